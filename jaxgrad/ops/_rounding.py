@@ -1,0 +1,117 @@
+"""Rounding, to integers or to a smaller float, that gradients pass through."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxgrad._numerics import is_inexact, narrow, widen, working_dtype
+from jaxgrad.ops._core import linear_rule, nonlinear_rule
+from jaxgrad.ops._operands import Leaf, Tree, flatten, map_leaves
+from jaxgrad.ops._primitive import Term
+
+
+def quantize(x: Tree, *, forward_mode: bool = False) -> Tree:
+    """Round to the nearest integer, halves to the even one, and pass the gradient through.
+
+    Examples:
+        >>> jaxgrad.quantize(jnp.array([0.5, 1.5, 2.5])).tolist()
+        [0.0, 2.0, 2.0]
+    """
+    return map_leaves(
+        lambda leaf: linear_rule(jnp.round(leaf.real()), Term(leaf.x), forward_mode=forward_mode), x=x
+    )
+
+
+def stochastic_round(
+    x: Tree, key: Array | None = None, *, noise: Tree | None = None, forward_mode: bool = False
+) -> Tree:
+    """Round up with probability `x - floor(x)`, so without bias, and pass the gradient through.
+
+    Args:
+        x: An array or a pytree.
+        key: A PRNG key. Each leaf gets its own stream.
+        noise: In place of `key`, samples from [0, 1) shaped like `x`. An element is rounded up where
+            `noise < x - floor(x)`.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
+    Examples:
+        >>> jaxgrad.stochastic_round(jnp.array([1.25, 1.25]), noise=jnp.array([0.2, 0.3])).tolist()
+        [2.0, 1.0]
+    """
+    if (key is None) == (noise is None):
+        raise ValueError("give exactly one of key and noise")
+    if key is not None:
+        leaves, treedef = flatten("x", x)
+        noise = treedef.unflatten(
+            jax.random.uniform(k, leaf.x.shape, working_dtype(leaf.real().dtype))
+            for k, leaf in zip(jax.random.split(key, len(leaves)), leaves, strict=True)
+        )
+
+    def rule(leaf: Leaf, noise: Leaf) -> Array:
+        x = leaf.real()
+        if not is_inexact(x):
+            return x
+        floor = jnp.floor(widen(x))
+        value = jnp.where(noise.real() < widen(x) - floor, floor + 1, floor).astype(x.dtype)
+        return linear_rule(value, Term(x), forward_mode=forward_mode)
+
+    return map_leaves(rule, x=x, noise=noise)
+
+
+def _float_dtype(name: str, dtype: Any) -> Any:
+    try:
+        if dtype is None or jnp.issubdtype(np.dtype(dtype), jnp.floating):
+            return None if dtype is None else np.dtype(dtype)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be a floating-point dtype or None, got {dtype!r}")
+
+
+def _saturating_cast(x: Array, dtype: Any, forward_mode: bool) -> Array:
+    value = x
+    if dtype is not None and dtype.itemsize < 8:
+        # torch's casts from float64 pass through float32 too.
+        largest = float(jnp.finfo(dtype).max)
+        wide = narrow(jnp.clip(widen(x), -largest, largest), np.float32).astype(np.float32)
+        value = narrow(wide, dtype).astype(x.dtype)
+    return linear_rule(value, Term(x), forward_mode=forward_mode)
+
+
+def round_to_dtype(
+    x: Tree,
+    *,
+    forward: DTypeLike | None = None,
+    backward: DTypeLike | None = None,
+    forward_mode: bool = False,
+) -> Tree:
+    """Round `x` to the values of the dtype `forward`, and its gradient to those of `backward`.
+
+    The arrays keep their own dtype. What is out of range, infinity too, becomes the largest finite value.
+
+    Args:
+        x: An array or a pytree. Integer leaves pass through.
+        forward: A dtype such as `jnp.float8_e4m3fn`, or its name. None leaves the value alone.
+        backward: Likewise for the gradient.
+        forward_mode: Use a form that `jax.jvp` accepts. Only without `backward`.
+
+    Examples:
+        >>> jaxgrad.round_to_dtype(jnp.array([1.1, 1e6]), forward=jnp.float8_e4m3fn).tolist()
+        [1.125, 448.0]
+    """
+    value_dtype, gradient_dtype = _float_dtype("forward", forward), _float_dtype("backward", backward)
+    if forward_mode and gradient_dtype is not None:
+        raise ValueError("forward_mode=True needs a rule that is linear in the cotangent, so backward=None")
+
+    def rule(leaf: Leaf) -> Array:
+        if not is_inexact(leaf.real()):
+            return leaf.x
+        value = _saturating_cast(leaf.x, value_dtype, forward_mode)
+        if gradient_dtype is None:
+            return value
+        return nonlinear_rule(value, leaf.x, lambda g: _saturating_cast(g, gradient_dtype, False))
+
+    return map_leaves(rule, x=x)

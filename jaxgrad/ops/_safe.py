@@ -1,0 +1,54 @@
+"""Roots and norms with exact values, and a gradient of 0 where the true one is infinite or undefined."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgrad._numerics import guarded_sqrt, squared_magnitude, widen
+from jaxgrad.ops._core import linear_rule
+from jaxgrad.ops._operands import Axis, Leaf, Tree, map_leaves
+from jaxgrad.ops._primitive import Term
+
+
+def safe_sqrt(x: Tree, *, forward_mode: bool = False) -> Tree:
+    """`sqrt(x)`, whose derivatives are 0 at 0. A negative `x` still gives NaN.
+
+    Examples:
+        >>> jax.grad(lambda x: jaxgrad.safe_sqrt(x).sum())(jnp.array([0.0, 4.0])).tolist()
+        [0.0, 0.25]
+    """
+
+    def rule(leaf: Leaf) -> Array:
+        x = leaf.floating()
+        return linear_rule(jnp.sqrt(x), Term(guarded_sqrt(widen(x))), forward_mode=forward_mode)
+
+    return map_leaves(rule, x=x)
+
+
+def safe_norm(
+    x: Tree, axis: Axis | None = None, *, keepdims: bool = False, forward_mode: bool = False
+) -> Tree:
+    """The Euclidean norm of each leaf over `axis`, whose derivatives are 0 at 0.
+
+    The squares neither overflow nor underflow.
+
+    Examples:
+        >>> float(jaxgrad.safe_norm(jnp.array([3.0, 4.0])))
+        5.0
+        >>> jax.grad(jaxgrad.safe_norm)(jnp.zeros(2)).tolist()
+        [0.0, 0.0]
+    """
+
+    def rule(leaf: Leaf) -> Array:
+        x = leaf.x if jnp.iscomplexobj(leaf.x) else leaf.floating()
+        axes = None if axis is None else leaf.axes("axis", axis)
+        peak = jnp.max(jnp.abs(jax.lax.stop_gradient(widen(x))), axes, keepdims=True, initial=0)
+        # Powers of two rescale without rounding.
+        edge = 2.0 ** (jnp.finfo(peak.dtype).maxexp // 4)
+        unit = jnp.where(peak > edge, edge**3, jnp.where(peak < 1 / edge, edge**-3, jnp.ones_like(peak)))
+        scaled = widen(x) * (1 / unit)
+        norm = guarded_sqrt(jnp.sum(squared_magnitude(scaled), axes, keepdims=True)) * unit
+        norm = norm if keepdims else jnp.squeeze(norm, axes)
+        return linear_rule(norm.astype(jnp.finfo(x.dtype).dtype), Term(norm), forward_mode=forward_mode)
+
+    return map_leaves(rule, x=x)

@@ -1,0 +1,59 @@
+"""Float64, four simulated CPU devices, full-precision matrix products, and seeded property tests."""
+
+import re
+import sys
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "highest")  # No TF32 on a GPU, no bfloat16 on a TPU.
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without-torch", action="store_true", help="leave out the files that import torch")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--without-torch") and collection_path.suffix == ".py":
+        return bool(re.search(r"^(import|from) torch", collection_path.read_text(), re.MULTILINE)) or None
+    return None
+
+
+def pytest_collection_finish():
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(
+            1
+        )  # The tensors are tiny, and the other core has its own worker.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_compiled_programs():
+    """Each one holds memory mappings, of which a process may have only so many."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def strict():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture
+def float32():
+    """JAX's default configuration."""
+    with jax.enable_x64(False):
+        yield

@@ -1,0 +1,145 @@
+"""Ops that scale a value, its gradient, or both."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ref.ops._core import (
+    Number,
+    Op,
+    StraightThrough,
+    Weighted,
+    check_same_shape,
+    check_scalar,
+    copy_of,
+    dims,
+    factor,
+    is_inexact,
+    tensor,
+    traceable,
+    wide,
+)
+
+
+class _ScaleAndShift(Op):
+    @staticmethod
+    def forward(x: Tensor, scale: Tensor, shift: Tensor, axes: tuple[int, ...] | None) -> Tensor:
+        return copy_of(x, scale, shift)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(inputs[1], inputs[2])
+        ctx.axes = inputs[3]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        scale, shift = ctx.saved_tensors
+        if ctx.axes is not None:
+            shift = shift * wide(grad.abs().sum(ctx.axes, keepdim=True))
+        return (wide(grad) * scale).to(grad.dtype) + shift.to(grad.dtype), None, None, None
+
+
+class _Product(Op):
+    """`x * scale` in `x`'s dtype, with its true derivatives."""
+
+    @staticmethod
+    def forward(x: Tensor, scale: Tensor) -> Tensor:
+        return (wide(x) * scale).to(x.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        x, scale = inputs
+        ctx.save_for_backward(x if scale.requires_grad else None, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, scale = ctx.saved_tensors
+        to_x = (wide(grad) * scale.conj()).to(grad.dtype)
+        if x is None:
+            return to_x, None
+        to_scale = (wide(grad) * wide(x).conj()).sum()
+        return to_x, to_scale if scale.is_complex() else to_scale.real
+
+
+@traceable
+def scaled_gradient(x: Tensor, scale: Number) -> Tensor:
+    """Return `x`, and multiply its gradient by `scale`."""
+    weight = factor("scale", scale, x)
+    return Weighted.apply(x.detach(), x, weight)
+
+
+@traceable
+def reverse_gradient(x: Tensor, scale: Number = 1.0) -> Tensor:
+    """Return `x`, and multiply its gradient by `-scale`."""
+    return scaled_gradient(x, -factor("scale", scale, x))
+
+
+@traceable
+def scaled_gradient_ext(
+    x: Tensor,
+    *,
+    scale: Number = 1.0,
+    shift: Number | None = None,
+    scale_shift_by_sum_over_axis: int | Sequence[int] | None = None,
+) -> Tensor:
+    """Return `x`, and turn its gradient `g` into `g * scale + shift`.
+
+    With an axis, `shift` is first multiplied by the sum of `abs(g)` over it.
+    """
+    axis = scale_shift_by_sum_over_axis
+    axes = None if axis is None else dims("scale_shift_by_sum_over_axis", axis, tensor("x", x))
+    if shift is None or (not isinstance(shift, Tensor) and shift == 0):
+        return scaled_gradient(x, scale)
+    return _ScaleAndShift.apply(x, factor("scale", scale, x), factor("shift", shift, x), axes)
+
+
+@traceable
+def scale_fwd(x: Tensor, scale: Number) -> Tensor:
+    """Return `x * scale`, and pass the gradient through unscaled."""
+    weight = factor("scale", scale, x)
+    if not is_inexact(x):
+        return (x * scale).detach()
+    dtype = torch.promote_types(x.dtype, scale.dtype) if isinstance(scale, Tensor) and scale.ndim else x.dtype
+    return StraightThrough.apply((wide(x) * weight).detach().to(dtype), x)
+
+
+@traceable
+def scale_bwd(x: Tensor, scale: Number) -> Tensor:
+    """Return `x`, and multiply its gradient by `scale`, first rounded to `x`'s dtype."""
+    weight = factor("scale", scale, x)
+    return scaled_gradient(x, weight.to(x.dtype) if is_inexact(x) else weight)
+
+
+def _scaled(name: str, x: Tensor, scale: Number) -> Tensor:
+    weight = factor("scale", scale, tensor(name, x))
+    return _Product.apply(x, weight) if is_inexact(x) else (x * scale).to(x.dtype)
+
+
+@traceable
+def multi_tensor_scale(tensors: Iterable[Tensor], scale: Number) -> tuple[Tensor, ...]:
+    """Multiply each tensor by the scalar `scale`, with true derivatives in both. Each keeps its dtype."""
+    check_scalar("scale", scale)
+    if isinstance(tensors, Tensor):
+        raise TypeError("tensors must be a list or tuple of tensors, got one tensor")
+    return tuple(_scaled(f"tensors[{i}]", x, scale) for i, x in enumerate(tensors))
+
+
+@torch.no_grad()
+def multi_tensor_scale_into(src: Sequence[Tensor], dst: Sequence[Tensor], scale: Number) -> None:
+    """Write `src[i] * scale` into `dst[i]`, outside autograd. On an error nothing is written.
+
+    The two lists may share tensors, in any order: every product is taken before the first is written.
+    """
+    if len(src) != len(dst):
+        raise ValueError(f"src has {len(src)} tensors, but dst has {len(dst)}")
+    for i, (source, target) in enumerate(zip(src, dst, strict=True)):
+        check_same_shape(f"src[{i}]", source, f"dst[{i}]", target)
+        if source.dtype != target.dtype:
+            raise TypeError(f"dst[{i}] is {target.dtype}, but src[{i}] is {source.dtype}")
+        if any(stride == 0 and size > 1 for stride, size in zip(target.stride(), target.shape, strict=True)):
+            raise ValueError(f"dst[{i}] is an expanded view, whose elements share memory")
+    products = multi_tensor_scale(src, scale)
+    if products:
+        torch._foreach_copy_(list(dst), products)

@@ -1,0 +1,51 @@
+"""Soft rounding and its inverse. They are computed in float64, which keeps the paper's formulas usable."""
+
+import torch
+from torch import Tensor
+
+from torch_ref.ops._core import StraightThrough, check_sign, factor, floating, traceable
+
+_FAINT = 1e-4  # Below this alpha, the series up to alpha**2 is exact in float64.
+
+
+def _prepare(name: str, x: Tensor, alpha: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with zeros in place of what is not finite, `alpha`, and an `alpha` safe for the closed form."""
+    check_sign("alpha", alpha, zero=True)
+    exact = floating(name, x).double()
+    sharpness = factor("alpha", alpha, exact).clamp(max=1e300)
+    return exact.masked_fill(~exact.isfinite(), 0), sharpness, sharpness.masked_fill(sharpness < _FAINT, 1)
+
+
+def _finish(x: Tensor, exact: Tensor, alpha: Tensor, closed: Tensor, sign: int) -> Tensor:
+    r = exact - exact.floor() - 0.5
+    series = exact + sign * alpha.clamp(max=1).square() * r * (0.25 - r * r) / 3
+    smooth = torch.where(alpha < _FAINT, series, closed)
+    x = floating("x", x)
+    return StraightThrough.apply(torch.where(exact == exact.floor(), x, smooth.to(x.dtype)).detach(), smooth)
+
+
+@traceable
+def soft_round(x: Tensor, alpha: Tensor | float) -> Tensor:
+    """A smooth staircase: the identity at `alpha = 0`, and `round` as `alpha` grows."""
+    exact, alpha, safe = _prepare("x", x, alpha)
+    r = exact - exact.floor() - 0.5
+    return _finish(x, exact, alpha, exact.floor() + (0.5 + (safe * r).tanh() / (safe / 2).tanh() / 2), 1)
+
+
+@traceable
+def soft_round_inverse(y: Tensor, alpha: Tensor | float) -> Tensor:
+    """The `x` for which `soft_round(x, alpha)` is `y`."""
+    exact, alpha, safe = _prepare("y", y, alpha)
+    up, down = exact - exact.floor(), exact.floor() + 1 - exact
+    small, large = safe.clamp(max=1), safe.clamp(min=1)
+    tail = (
+        (-large)
+        .exp()
+        .clamp(min=4 * torch.finfo(torch.promote_types(floating("y", y).dtype, torch.float32)).tiny)
+    )
+    r = torch.where(
+        safe < 1,
+        ((up - down) * (small / 2).tanh()).atanh() / small,
+        ((up + tail * down).log() - (down + tail * up).log()) / (2 * large),
+    )
+    return _finish(y, exact, alpha, exact.floor() + (0.5 + r), -1)
