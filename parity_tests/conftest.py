@@ -1,5 +1,6 @@
 """Float64, four simulated CPU devices, full-precision matrix products, and seeded property tests."""
 
+import os
 import re
 import sys
 
@@ -7,6 +8,10 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+if jax.__version_info__ < (0, 11) and "XLA_FLAGS" not in os.environ:
+    # The suite is thousands of tiny programs, which this compiles three times as fast. XLA's rewrites,
+    # which can change results, still run. Set XLA_FLAGS, even to nothing, for the default code generator.
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")  # No TF32 on a GPU, no bfloat16 on a TPU.

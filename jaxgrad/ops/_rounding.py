@@ -71,13 +71,24 @@ def _float_dtype(name: str, dtype: Any) -> Any:
     raise TypeError(f"{name} must be a floating-point dtype or None, got {dtype!r}")
 
 
+def _to_float8(x: Array, dtype: Any) -> Array:
+    """Round float32 by exact arithmetic. Not every backend has the casts, or has them right for -0."""
+    info = jnp.finfo(dtype)
+    exponent_bits = jax.lax.bitcast_convert_type(x, jnp.int32) & 0x7F800000
+    binade = jnp.maximum(
+        jax.lax.bitcast_convert_type(exponent_bits, jnp.float32), float(info.smallest_normal)
+    )
+    spacing = binade * 2.0**-info.nmant
+    return jnp.round(x / spacing) * spacing
+
+
 def _saturating_cast(x: Array, dtype: Any, forward_mode: bool) -> Array:
     value = x
     if dtype is not None and dtype.itemsize < 8:
         # torch's casts from float64 pass through float32 too.
         largest = float(jnp.finfo(dtype).max)
         wide = narrow(jnp.clip(widen(x), -largest, largest), np.float32).astype(np.float32)
-        value = narrow(wide, dtype).astype(x.dtype)
+        value = (_to_float8(wide, dtype) if dtype.itemsize == 1 else narrow(wide, dtype)).astype(x.dtype)
     return linear_rule(value, Term(x), forward_mode=forward_mode)
 
 

@@ -1,0 +1,45 @@
+"""The optimizers of `torch.optim` as optax transformations, with torch's arguments and torch's steps.
+
+Each number may be a float, a traced scalar or an optax schedule. All take two more arguments: `state_dtype`,
+the precision of the state, and `foreach=True`, which packs small leaves for speed. In `update`, a None in the
+gradients or a false entry of `active=` skips a parameter, as torch skips one whose `grad` is None.
+"""
+
+from jaxgrad.optim._adadelta import adadelta
+from jaxgrad.optim._adafactor import adafactor
+from jaxgrad.optim._adagrad import adagrad
+from jaxgrad.optim._adam import adam, adamw, legacy_adam, sparse_adam
+from jaxgrad.optim._adamax import adamax
+from jaxgrad.optim._asgd import asgd
+from jaxgrad.optim._clipping import clip_grad_norm, clip_grad_value
+from jaxgrad.optim._muon import muon
+from jaxgrad.optim._nadam import nadam
+from jaxgrad.optim._named import named_state, with_named_state
+from jaxgrad.optim._radam import radam
+from jaxgrad.optim._rmsprop import rmsprop
+from jaxgrad.optim._rprop import rprop
+from jaxgrad.optim._sgd import sgd
+from jaxgrad.optim._state import OptimizerState
+
+__all__ = [
+    "OptimizerState",
+    "adadelta",
+    "adafactor",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "asgd",
+    "clip_grad_norm",
+    "clip_grad_value",
+    "legacy_adam",
+    "muon",
+    "nadam",
+    "named_state",
+    "radam",
+    "rmsprop",
+    "rprop",
+    "sgd",
+    "sparse_adam",
+    "with_named_state",
+]

@@ -1,0 +1,90 @@
+"""Gradient clipping as `torch.nn.utils` does it, as transformations to chain before an optimizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.experimental.sparse import BCOO
+from jax.typing import ArrayLike
+
+from jaxgrad._checks import NON_NEGATIVE, POSITIVE, check_scalar, is_number
+from jaxgrad._numerics import clipping_factor, rescale, standard_promotion
+from jaxgrad.optim._trees import Params
+
+
+def _stateless(
+    edit: Callable[[Params, list[Array], Any], list[Array]],
+) -> optax.GradientTransformationExtraArgs:
+    """A transformation that edits the gradients' values: for a sparse one, the stored ones."""
+
+    @standard_promotion
+    def update(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: Any = None,
+        *,
+        active: Any = None,
+        **ignored: Any,
+    ) -> tuple[optax.Updates, optax.OptState]:
+        flat = Params(updates, "grads")
+        grads = [g.sum_duplicates(nse=g.nse) if isinstance(g, BCOO) else g for g in flat.leaves]
+        values = edit(flat, [g.data if isinstance(g, BCOO) else g for g in grads], active)
+        edited = [
+            BCOO((value, g.indices), shape=g.shape) if isinstance(g, BCOO) else value
+            for g, value in zip(grads, values, strict=True)
+        ]
+        return flat.treedef.unflatten(edited), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
+
+
+def clip_grad_norm(max_norm: ArrayLike, norm_type: float = 2.0) -> optax.GradientTransformationExtraArgs:
+    """`torch.nn.utils.clip_grad_norm_`: multiply all gradients by `min(1, max_norm / (norm + 1e-6))`.
+
+    Gradients that are None, or not `active`, do not count towards the norm. `norm_type` may be `inf`.
+
+    Examples:
+        >>> tx = optim.clip_grad_norm(1.0)
+        >>> clipped, _ = tx.update(jnp.array([3.0, 4.0]), tx.init(None))
+        >>> [round(g, 5) for g in clipped.tolist()]
+        [0.6, 0.8]
+    """
+    NON_NEGATIVE.check("max_norm", max_norm)
+    check_scalar("max_norm", max_norm)
+    if not is_number(norm_type):
+        raise TypeError("norm_type must be a Python number; under inject_hyperparams, list it in static_args")
+    POSITIVE.check("norm_type", norm_type)
+
+    def edit(flat: Params, grads: list[Array], active: Any) -> list[Array]:
+        pairs = zip(grads, flat.flags(active), strict=True)
+        counted = [g if flag is True else jnp.where(flag, g, 0) for g, flag in pairs if flag is not False]
+        factor = clipping_factor(counted, jnp.real(max_norm), norm_type)
+        return [rescale(g, factor) for g in grads]
+
+    return _stateless(edit)
+
+
+def clip_grad_value(clip_value: ArrayLike) -> optax.GradientTransformationExtraArgs:
+    """`torch.nn.utils.clip_grad_value_`: clamp every element to `[-clip_value, clip_value]`.
+
+    Examples:
+        >>> tx = optim.clip_grad_value(1.0)
+        >>> tx.update(jnp.array([-3.0, 0.5]), tx.init(None))[0].tolist()
+        [-1.0, 0.5]
+    """
+    NON_NEGATIVE.check("clip_value", clip_value)
+    check_scalar("clip_value", clip_value)
+
+    def edit(flat: Params, grads: list[Array], active: Any) -> list[Array]:
+        for i, g in enumerate(grads):
+            if jnp.iscomplexobj(g):
+                raise TypeError(
+                    f"clip_grad_value takes no complex gradients, but {flat.where(i)} is {g.dtype}"
+                )
+        return [
+            jnp.clip(g, -jnp.asarray(clip_value, g.dtype), jnp.asarray(clip_value, g.dtype)) for g in grads
+        ]
+
+    return _stateless(edit)

@@ -1,0 +1,161 @@
+"""The state under torch's keys, parameter by parameter, whatever its layout and whatever wraps it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxgrad.optim._state import OptimizerState, read_layout, stack, write_slots
+from jaxgrad.optim._trees import Params, by_path
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, OptimizerState)
+
+
+def find_states(state: optax.OptState) -> list[OptimizerState]:
+    """The states of this package's optimizers inside a chain, a partition or any other wrapper."""
+    return [_unboxed(node) for node in jax.tree.leaves(state, _is_state) if _is_state(node)]
+
+
+def _unboxed(state: OptimizerState) -> OptimizerState:
+    """`state` with bare arrays, where `nnx.Optimizer` has put each in a variable."""
+
+    def bare(box: Any) -> Any:
+        return jnp.asarray(jax.tree.leaves(box)[0])
+
+    return state._replace(
+        count=bare(state.count),
+        lr=bare(state.lr),
+        step=bare(state.step),
+        scalars={name: bare(box) for name, box in state.scalars.items()},
+        packed={name: tuple(map(bare, boxes)) for name, boxes in state.packed.items()},
+    )
+
+
+def _share(state: OptimizerState, states: list[OptimizerState], params: Params) -> tuple[Params, list[int]]:
+    """The parameters that `state` is for, and their positions among all. `states` are it and its siblings."""
+
+    def owned(state: OptimizerState) -> set[int]:
+        entries = by_path(next(iter(state.slots.values())))
+        holes = {path for path, entry in entries.items() if isinstance(entry, optax.MaskedNode)}
+        return {
+            i
+            for i, path in enumerate(params.paths)
+            if not any(path[:n] in holes for n in range(len(path) + 1))
+        }
+
+    if state.slots:
+        kept = owned(state)
+    else:
+        # Plain SGD keeps no tree, so in a partition it gets what the others leave.
+        kept = set(range(len(params))).difference(*(owned(other) for other in states if other.slots))
+        if len(state.step) != max(len(kept), 1):
+            raise ValueError(
+                "cannot tell which parameters the state of an sgd without momentum is for: "
+                "pass that state alone, with its own parameters"
+            )
+    leaves = [leaf if i in kept else optax.MaskedNode() for i, leaf in enumerate(params.leaves)]
+    return Params(params.treedef.unflatten(leaves)), sorted(kept)
+
+
+def named_state(state: optax.OptState, params: optax.Params) -> dict[str, Any]:
+    """Return `{torch's state key: a pytree like params}`, with `"step"` among the keys.
+
+    `state` may be packed, or inside a chain, a partition or another wrapper. A parameter that does not have
+    some piece of state gets None there.
+
+    Examples:
+        >>> params = {"w": jnp.ones(2)}
+        >>> sorted(optim.named_state(optim.adam().init(params), params))
+        ['exp_avg', 'exp_avg_sq', 'step']
+    """
+    flat = Params(params)
+    states = find_states(state)
+    if not states:
+        raise ValueError("state holds no optimizer from jaxgrad.optim")
+    named: dict[str, list[Any]] = {}
+    for one in states:
+        share, indices = _share(one, states, flat)
+        layout = read_layout(one, share)
+        columns = {name: list(vector) for name, vector in {"step": one.step, **one.scalars}.items()}
+        columns |= layout.slots
+        for name, arrays in one.packed.items():
+            for group, array in zip(layout.stacks, arrays, strict=True):
+                for i, row in zip(group, array, strict=True):
+                    columns[name][i] = row
+        for name, column in columns.items():
+            merged = named.setdefault(name, [None] * len(flat))
+            for i, value in zip(indices, column, strict=False):
+                if merged[i] is not None:
+                    raise ValueError(f"state holds two optimizers for {flat.where(i)}: pass the state of one")
+                merged[i] = (
+                    jnp.zeros_like(flat.leaves[i]) if value is None and not flat.leaves[i].size else value
+                )
+    return {name: flat.treedef.unflatten(column) for name, column in named.items() if name[0] != "_"}
+
+
+def with_named_state(
+    state: optax.OptState, params: optax.Params, named: Mapping[str, Any], *, count: int | None = None
+) -> optax.OptState:
+    """Return `state` with the values in `named`, which is laid out as `named_state` returns it.
+
+    Keys that `named` lacks and leaves that are None keep their value. `count` replaces the number of updates
+    that schedules see. This also moves a run between `foreach=False` and `foreach=True`.
+
+    Examples:
+        >>> params = [jnp.ones(2), jnp.ones(2)]
+        >>> _, plain = optim.adam().update(params, optim.adam().init(params))
+        >>> packed = optim.adam(foreach=True).init(params)
+        >>> packed = optim.with_named_state(packed, params, optim.named_state(plain, params), count=1)
+        >>> packed.step.tolist()
+        [1, 1]
+    """
+    flat = Params(params)
+    states = find_states(state)
+    known = {name for one in states for name in ("step", *one.scalars, *one.slots)}
+    for name in named.keys() - known:
+        raise ValueError(f"named has the key {name!r}, but the state has only {sorted(known)}")
+    given = {name: flat.line_up(f"named[{name!r}]", tree) for name, tree in named.items()}
+
+    def fill(boxed: Any) -> Any:
+        if not _is_state(boxed):
+            return boxed
+        one = _unboxed(boxed)
+        share, indices = _share(one, states, flat)
+        layout = read_layout(one, share)
+
+        def new(name: str, i: int, old: Any) -> Any:
+            value = given[name][indices[i]] if name in given and i < len(indices) else None
+            if value is None or old is None:
+                return old
+            if jnp.shape(value) != old.shape:
+                where = share.where(i, f"named[{name!r}]")
+                raise ValueError(f"{where} has shape {jnp.shape(value)}, but the state needs {old.shape}")
+            return jnp.array(value, old.dtype)
+
+        def vector(name: str, old: Any) -> Any:
+            return jnp.stack([new(name, i, value) for i, value in enumerate(old)])
+
+        step = vector("step", one.step)
+        scalars = {name: vector(name, old) for name, old in one.scalars.items()}
+        if "_started" in scalars and "step" in given:
+            scalars["_started"] = (step > 0).astype(scalars["_started"].dtype)
+        slots = {
+            name: [new(name, i, old) for i, old in enumerate(olds)] for name, olds in layout.slots.items()
+        }
+        packed = {
+            name: [
+                stack([new(name, i, row) for i, row in zip(group, array, strict=True)])
+                for group, array in zip(layout.stacks, arrays, strict=True)
+            ]
+            for name, arrays in one.packed.items()
+        }
+        filled = one._replace(step=step, scalars=scalars, **write_slots(share, slots, packed))
+        if count is not None:
+            filled = filled._replace(count=jnp.array(count, one.count.dtype))
+        return jax.tree.unflatten(jax.tree.structure(boxed), jax.tree.leaves(filled))
+
+    return jax.tree.map(fill, state, is_leaf=_is_state)

@@ -1,0 +1,78 @@
+"""Rectified Adam (Liu et al. 2020)."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxgrad._numerics import guarded_sqrt
+from jaxgrad.optim._adam import adam_moments
+from jaxgrad.optim._core import Optimizer, build
+from jaxgrad.optim._hyper import Pair, Scalar, adam_family
+from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values, bias_correction, log
+
+
+def _excess(x: Array) -> Array:
+    """`1 - x / expm1(x)`, without the cancellation near 0."""
+    small, large = jnp.minimum(x, 0.5), jnp.clip(x, 0.5, 40)
+    series = small / 2 - small**2 / 12 + small**4 / 720 - small**6 / 30240
+    return jnp.where(x < 0.5, series, 1 - large / jnp.expm1(large))
+
+
+def _prepare(h: Numbers) -> Values:
+    limit = 2 / (1 - h.beta2) - 1
+    correction = bias_correction(h.beta2, h.step)
+    if h.step.dtype == jnp.float64:
+        rho = limit - 2 * h.step * h.beta2**h.step / correction
+    else:
+        # The same number. torch's difference of two large terms would take the wrong branch in float32.
+        rate = -jnp.asarray(log(h.beta2))
+        rho = 1 + 2 / rate * (_excess(rate * h.step) - _excess(rate))
+    adaptive = (rho > 5) & (h.step > 5)
+    rho, limit = jnp.where(adaptive, rho, 6), jnp.where(adaptive, limit, 6)
+    rectifier = jnp.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) * correction)
+    step_size = h.lr / bias_correction(h.beta1, h.step) * jnp.where(adaptive, rectifier, 1)
+    return {"adaptive": adaptive, "step_size": step_size}
+
+
+def _step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
+    mean, square = adam_moments(h, leaf)
+    update = -h.step_size * mean / jnp.where(h.adaptive, guarded_sqrt(square) + h.eps, 1)
+    return update, {"exp_avg": mean, "exp_avg_sq": square}
+
+
+_RULE = Rule("radam", _step, {"exp_avg": Slot(), "exp_avg_sq": Slot()}, prepare=_prepare)
+
+
+def radam(
+    lr: Scalar = 1e-3,
+    betas: Pair = (0.9, 0.999),
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0,
+    decoupled_weight_decay: bool = False,
+    *,
+    maximize: bool = False,
+    foreach: bool | None = None,
+    state_dtype: DTypeLike | None = None,
+) -> Optimizer:
+    """`torch.optim.RAdam`. `m` and `v` are `adam`'s.
+
+    ```
+    R = 2 / (1 - beta2) - 1;  rho = R - 2 * t * beta2**t / (1 - beta2**t)
+    r = sqrt((rho - 4) * (rho - 2) * R / ((R - 4) * (R - 2) * rho))
+    p -= lr * m / (1 - beta1**t) * (r * sqrt(1 - beta2**t) / (sqrt(v) + eps) if rho > 5 else 1)
+    ```
+
+    Examples:
+        >>> tx, p = optim.radam(0.1), jnp.ones(())
+        >>> update, _ = tx.update(jnp.ones(()), tx.init(p), p)
+        >>> round(float(update), 4)
+        -0.1
+    """
+    return build(
+        _RULE,
+        adam_family(lr, betas, eps, weight_decay),
+        decoupled=decoupled_weight_decay,
+        maximize=maximize,
+        foreach=foreach,
+        state_dtype=state_dtype,
+    )

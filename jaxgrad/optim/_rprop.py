@@ -1,0 +1,69 @@
+"""Resilient backpropagation (Riedmiller and Braun 1993)."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxgrad._checks import Interval
+from jaxgrad.optim._core import Optimizer, build
+from jaxgrad.optim._hyper import Pair, Scalar, checked, unpack
+from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values
+
+
+def _sign(x: Array) -> Array:
+    """torch's sign, which is 0 at NaN."""
+    return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+
+
+def _step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
+    agreement = leaf.grad * leaf.state["prev"]
+    # torch reads lr once, at a parameter's first step.
+    size = jnp.where(h.first, h.lr, leaf.state["step_size"])
+    size = jnp.where(agreement > 0, size * h.eta_plus, jnp.where(agreement < 0, size * h.eta_minus, size))
+    size = leaf.stored(jnp.clip(size, h.smallest, h.largest))
+    grad = jnp.where(agreement < 0, 0, leaf.grad)
+    return -_sign(grad) * size, {"prev": grad, "step_size": size}
+
+
+_RULE = Rule(
+    "rprop",
+    _step,
+    {"prev": Slot(), "step_size": Slot(lambda h: h.lr)},
+    prepare=lambda h: {"first": h.step == 1},
+)
+
+
+def rprop(
+    lr: Scalar = 1e-2,
+    etas: Pair = (0.5, 1.2),
+    step_sizes: Pair = (1e-6, 50),
+    *,
+    maximize: bool = False,
+    foreach: bool | None = None,
+    state_dtype: DTypeLike | None = None,
+) -> Optimizer:
+    """`torch.optim.Rprop`. Each element has a step size `s`, which starts at `lr`.
+
+    ```
+    s *= etas[1] if g * prev > 0 else etas[0] if g * prev < 0 else 1      # clamped to step_sizes
+    prev = 0 if g * prev < 0 else g
+    p -= s * sign(prev)
+    ```
+
+    Examples:
+        >>> tx, p = optim.rprop(0.1), jnp.ones(())
+        >>> update, _ = tx.update(jnp.ones(()), tx.init(p), p)
+        >>> round(float(update), 4)
+        -0.1
+    """
+    (minus, plus), (smallest, largest) = unpack("etas", etas), unpack("step_sizes", step_sizes)
+    hyper = {
+        "lr": checked("lr", lr),
+        "eta_minus": checked("etas[0]", minus, Interval(0, 1, "()")),
+        "eta_plus": checked("etas[1]", plus, Interval(1, math.inf, "()")),
+        "smallest": checked("step_sizes[0]", smallest),
+        "largest": checked("step_sizes[1]", largest),
+    }
+    return build(_RULE, hyper, maximize=maximize, foreach=foreach, state_dtype=state_dtype)

@@ -1,0 +1,111 @@
+"""Lining up gradients, flags and state with the parameters, by path.
+
+Paths and not treedefs, because `nnx.Optimizer` wraps the leaves for `init` and unwraps them for `update`,
+and because an error should name the leaf.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.experimental.sparse import BCOO
+
+from jaxgrad._checks import is_array_like
+
+Path = tuple[Any, ...]
+_BOX = jax.tree_util.GetAttrKey("value")
+
+
+def is_gradient(x: Any) -> bool:
+    """The `is_leaf` of a tree of gradients, where None and sparse arrays are leaves."""
+    return x is None or isinstance(x, BCOO)
+
+
+def _unboxed(path: Path) -> Path:
+    return path[:-1] if path and path[-1] == _BOX else path
+
+
+def by_path(tree: Any) -> dict[Path, Any]:
+    """The leaves of `tree`, with None and the holes that `optax.partition` leaves."""
+    pairs, _ = jax.tree.flatten_with_path(tree, lambda x: is_gradient(x) or isinstance(x, optax.MaskedNode))
+    return {_unboxed(path): leaf for path, leaf in pairs}
+
+
+class Params:
+    """A flattened tree of parameters. `name` is the argument that it came from."""
+
+    def __init__(self, tree: Any, name: str = "params") -> None:
+        self.treedef: Any
+        pairs, self.treedef = jax.tree.flatten_with_path(tree, lambda x: isinstance(x, BCOO))
+        self.name = name
+        self.paths = [_unboxed(path) for path, _ in pairs]
+        self.leaves: list[Any] = []
+        self._tree = tree
+        for i, (_, leaf) in enumerate(pairs):
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                leaf = jnp.zeros(leaf.shape, leaf.dtype)
+            elif is_array_like(leaf):
+                leaf = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
+            elif not isinstance(leaf, BCOO) or name == "params":
+                raise TypeError(f"{self.where(i)} must be a dense array, got {type(leaf).__name__}")
+            if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+                raise TypeError(f"{self.where(i)} must be floating-point or complex, got {leaf.dtype}")
+            self.leaves.append(leaf)
+
+    def __len__(self) -> int:
+        return len(self.leaves)
+
+    def where(self, index: int, name: str | None = None) -> str:
+        return (name or self.name) + jax.tree_util.keystr(self.paths[index])
+
+    def line_up(self, name: str, tree: Any, *, prefix: bool = False) -> list[Any]:
+        """One entry of `tree` per parameter. None, or with `prefix` any leaf, may stand for a subtree."""
+        entries = by_path(tree)
+        used, found = set(), []
+        for i, path in enumerate(self.paths):
+            key = next((path[:n] for n in range(len(path), -1, -1) if path[:n] in entries), None)
+            if key is None or (key != path and entries[key] is not None and not prefix):
+                raise ValueError(f"{name} has no entry for {self.where(i)}")
+            used.add(key)
+            found.append(entries[key])
+        extra = [path for path, leaf in entries.items() if path not in used and is_entry(leaf)]
+        if extra and prefix:
+            # All flags reach each part of an `optax.partition`, which has holes for the other parts.
+            known = {path[:n] for path in by_path(self._tree) for n in range(len(path) + 1)}
+            extra = [path for path in extra if path not in known]
+        if extra:
+            raise ValueError(f"{name}{jax.tree_util.keystr(extra[0])} has no counterpart in {self.name}")
+        return found
+
+    def gradients(self, grads: Any) -> list[Any]:
+        found = self.line_up("grads", grads)
+        for i, (grad, param) in enumerate(zip(found, self.leaves, strict=True)):
+            if grad is None:
+                continue
+            if not isinstance(grad, jax.Array | BCOO):
+                if not is_array_like(grad):
+                    raise TypeError(f"{self.where(i, 'grads')} must be an array, got {type(grad).__name__}")
+                grad = found[i] = jnp.asarray(grad)
+            if grad.shape != param.shape:
+                raise ValueError(
+                    f"{self.where(i, 'grads')} has shape {grad.shape}, but {self.where(i)} has {param.shape}"
+                )
+            if grad.dtype.kind == "c" and param.dtype.kind != "c":
+                raise TypeError(f"{self.where(i, 'grads')} is complex, but {self.where(i)} is {param.dtype}")
+        return found
+
+    def flags(self, active: Any) -> list[Any]:
+        """`active` as one Python or traced boolean per parameter."""
+        if active is None:
+            return [True] * len(self)
+        found = self.line_up("active", active, prefix=True)
+        for i, flag in enumerate(found):
+            if not is_array_like(flag) or np.ndim(flag) or jnp.result_type(flag).kind != "b":
+                raise TypeError(f"{self.where(i, 'active')} must be one boolean, got {flag!r}")
+        return [flag if isinstance(flag, jax.Array) else bool(flag) for flag in found]
+
+
+def is_entry(leaf: Any) -> bool:
+    return leaf is not None and not isinstance(leaf, optax.MaskedNode)

@@ -1,0 +1,132 @@
+"""Schedules made of other schedules."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxgrad._checks import check_count, concrete
+from jaxgrad.schedules._core import Schedule
+
+
+def _wrapped(name: str, schedule: Any) -> Schedule:
+    if not callable(schedule):
+        raise TypeError(f"{name} must be a schedule, got {type(schedule).__name__}")
+    return schedule if isinstance(schedule, Schedule) else Schedule(None, schedule)
+
+
+def _parts(schedulers: Sequence[optax.Schedule]) -> list[Schedule]:
+    if not isinstance(schedulers, Sequence) or not schedulers:
+        raise ValueError(f"schedulers must be a list of at least one schedule, got {schedulers!r}")
+    return [_wrapped(f"schedulers[{i}]", part) for i, part in enumerate(schedulers)]
+
+
+def sequential_lr(schedulers: Sequence[optax.Schedule], milestones: Sequence[int]) -> Schedule:
+    """`SequentialLR`: at each milestone the next schedule takes over, from its own step 0.
+
+    `momentum` is set if any of them cycles it. It follows those that do, and keeps its value during others.
+
+    Examples:
+        >>> warm_up, decay = schedules.linear_lr(1.0, 0.5, total_iters=2), schedules.exponential_lr(1.0, 0.5)
+        >>> [float(schedules.sequential_lr([warm_up, decay], [2])(t)) for t in range(4)]
+        [0.5, 0.75, 1.0, 0.5]
+    """
+    parts = _parts(schedulers)
+    if len(milestones) != len(parts) - 1:
+        raise ValueError(f"{len(parts)} schedulers need {len(parts) - 1} milestones, got {len(milestones)}")
+    starts = [0, *milestones]
+    for i in range(1, len(parts)):
+        check_count(f"milestones[{i - 1}]", starts[i], starts[i - 1])
+        if (take_over := parts[i]._take_over) and starts[i]:
+            parts[i] = take_over(parts[i - 1](starts[i] - starts[i - 1] - 1))
+
+    def pick(t: Array, value: Callable[[int, Array], Any]) -> Any:
+        result = value(0, t)
+        for i in range(1, len(parts)):
+            result = jnp.where(t >= starts[i], value(i, jnp.maximum(t - starts[i], 0)), result)
+        return result
+
+    def advance(t: Array, rate: Any) -> Any:
+        return pick(t, lambda i, own: jnp.where(own == 0, parts[i](own), parts[i].advance(own, rate)))
+
+    cycled = [(i, part.momentum) for i, part in enumerate(parts) if part.momentum is not None]
+
+    def momentum(t: Array) -> Any:
+        result = cycled[-1][1](0)  # What constructing the last of them leaves in torch's optimizer.
+        for i, part in cycled:
+            end = t if i == len(parts) - 1 else jnp.minimum(t, starts[i + 1] - 1)
+            result = jnp.where(end >= starts[i], part(jnp.maximum(end - starts[i], 0)), result)
+        return result
+
+    return Schedule(
+        parts[0].base,
+        lambda t: pick(t, lambda i, own: parts[i](own)),
+        advance,
+        momentum=Schedule(None, momentum) if cycled else None,
+    )
+
+
+def chained_scheduler(schedulers: Sequence[Schedule]) -> Schedule:
+    """`ChainedScheduler`: at every step each scheduler in turn acts on the rate. They share one base rate.
+
+    Most chains have a closed form. One with `sequential_lr`, or with `cosine_annealing_lr` that has an
+    `eta_min` or is past `T_max`, follows torch's recursion, which takes a loop of `t` iterations at step `t`.
+
+    Examples:
+        >>> parts = [schedules.constant_lr(1.0, 0.5, total_iters=2), schedules.exponential_lr(1.0, 0.5)]
+        >>> [float(schedules.chained_scheduler(parts)(t)) for t in range(3)]
+        [0.5, 0.25, 0.25]
+    """
+    parts = _parts(schedulers)
+    for i, part in enumerate(schedulers):
+        if not isinstance(part, Schedule):
+            raise TypeError(f"schedulers[{i}] must come from jaxgrad.schedules, to say how it acts on a rate")
+    overwrites = any(part._advance is None for part in parts)
+    bases = [None if part.base is None else concrete(part.base) for part in parts]
+    if not overwrites and len({float(base) for base in bases if base is not None}) > 1:
+        raise ValueError(f"schedulers must all have the same base rate, got {[part.base for part in parts]}")
+    base = parts[0].base
+
+    def advance(t: Array, rate: Any) -> Array:
+        for part in parts:
+            rate = part.advance(t, rate)
+        return jnp.asarray(rate, float)
+
+    def product(t: Array) -> Array:
+        return jnp.asarray(math.prod(part._factor(t) for part in parts if part._factor) * base, float)
+
+    def rate(t: Array) -> Array:
+        if overwrites:
+            return advance(t, 0.0)
+        # The closed form gives the step from which the recursion goes on, often with no steps left.
+        if all(part._factor for part in parts):
+            known = jnp.minimum(t, int(min(2**31 - 1, *(part._factor_until for part in parts))))
+            start = product(known)
+        else:
+            known = jnp.zeros_like(t)
+            start = advance(known, base)
+        if all(part._factor and part._factor_until == math.inf for part in parts):
+            return start
+        return jax.lax.fori_loop(known + 1, t + 1, advance, start)
+
+    momenta = [part.momentum for part in parts if part.momentum is not None]
+    return Schedule(
+        base, jnp.vectorize(rate), None if overwrites else advance, momentum=momenta[-1] if momenta else None
+    )
+
+
+def per_epoch(schedule: optax.Schedule, steps_per_epoch: int) -> Schedule:
+    """`schedule`, stepped once per epoch, as when `scheduler.step()` stands outside torch's inner loop.
+
+    Examples:
+        >>> [float(schedules.per_epoch(schedules.exponential_lr(1.0, 0.5), 2)(t)) for t in range(4)]
+        [1.0, 1.0, 0.5, 0.5]
+    """
+    check_count("steps_per_epoch", steps_per_epoch)
+    inner = _wrapped("schedule", schedule)
+    momentum = None if inner.momentum is None else per_epoch(inner.momentum, steps_per_epoch)
+    return Schedule(inner.base, lambda t: inner(t // steps_per_epoch), momentum=momentum)

@@ -1,0 +1,67 @@
+"""What a schedule knows about itself, so that it can be combined as torch combines schedulers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxgrad._checks import NON_NEGATIVE, check_scalar
+from jaxgrad._numerics import standard_promotion
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """An optax schedule: called with the number of earlier steps, it returns the rate.
+
+    Attributes:
+        base: The optimizer's rate before any scheduler acts.
+        momentum: The schedule of the momentum or `betas[0]`, for those schedulers that cycle it.
+    """
+
+    base: Any
+    # The rate at an integer step.
+    _rate: Callable[[Array], Any]
+    # torch's recursion, from the step and the rate so far. None if the scheduler overwrites the rate.
+    _advance: Callable[[Array, Any], Any] | None = None
+    # What it has multiplied the rate by at a step, and the last step up to which that describes it.
+    _factor: Callable[[Array], Any] | None = None
+    _factor_until: float = float("inf")
+    # How it takes over in `sequential_lr`, from the last rate before it, if not by starting afresh.
+    _take_over: Callable[[Any], "Schedule"] | None = None
+    momentum: "Schedule | None" = None
+
+    @standard_promotion
+    def __call__(self, count: ArrayLike) -> Array:
+        return jnp.asarray(self._rate(jnp.asarray(count)), float)
+
+    def advance(self, count: Array, rate: Any) -> Any:
+        """The rate after this scheduler has acted on `rate` at step `count`, as it does in a chain."""
+        return self(count) if self._advance is None else self._advance(count, rate)
+
+
+def checked_rate(name: str, rate: Any) -> Any:
+    NON_NEGATIVE.check(name, rate)
+    check_scalar(name, rate)
+    return rate
+
+
+def multiplier(
+    lr: Any, factor: Callable[[Array], Any], ratio: Callable[[Array], Any], **fields: Any
+) -> Schedule:
+    """A scheduler that multiplies the rate by `ratio(t)` at each step `t > 0`, and by `factor(t)` in all."""
+    checked_rate("lr", lr)
+    return Schedule(
+        lr,
+        lambda t: lr * factor(t),
+        lambda t, rate: rate * jnp.where(t == 0, factor(t), ratio(jnp.maximum(t, 1))),
+        factor,
+        **fields,
+    )
+
+
+def half_cosine(done: Any, length: Any) -> Array:
+    """`(1 + cos(pi * done / length)) / 2`, without that form's cancellation near its zeros."""
+    return jnp.sin(jnp.pi / 2 * ((length - done) / length)) ** 2

@@ -1,0 +1,84 @@
+"""Schedulers made from a function of the step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgrad._checks import POSITIVE, check_count
+from jaxgrad.schedules._core import Schedule, checked_rate, multiplier
+
+
+def _lookup(table: np.ndarray) -> Callable[[Array], Array]:
+    return lambda t: jnp.asarray(table).at[t].get(mode="fill", fill_value=jnp.nan)
+
+
+def _of_step(fn: Callable[[Any], Any], total_steps: int | None) -> Callable[[Array], Any]:
+    """`fn` in a form that takes a traced step."""
+    if not callable(fn):
+        raise TypeError(f"lr_lambda must be a function, got {type(fn).__name__}")
+    if total_steps is not None:
+        check_count("total_steps", total_steps)
+        return _lookup(np.array([float(fn(t)) for t in range(total_steps + 1)]))
+    try:
+        jax.eval_shape(lambda t: fn(t), jax.ShapeDtypeStruct((), jnp.result_type(int)))
+    except TypeError as error:
+        raise TypeError(
+            "lr_lambda cannot be traced: write it with jax.numpy, or pass total_steps to have it tabulated"
+        ) from error
+    # The default integer, since JAX divides an int32 in float32 also where float64 is enabled.
+    return lambda t: fn(t.astype(int))
+
+
+def lambda_lr(lr: Any, lr_lambda: Callable[[Any], Any], *, total_steps: int | None = None) -> Schedule:
+    """`LambdaLR`: `lr * lr_lambda(t)`.
+
+    `lr_lambda` must be traceable, unless `total_steps` is given. Then it may be any Python function: it is
+    called for the steps up to `total_steps` at once, and later steps get NaN.
+
+    Examples:
+        >>> schedule = schedules.lambda_lr(1.0, lambda t: t / 4 if t < 4 else 1.0, total_steps=100)
+        >>> float(jax.jit(schedule)(1))
+        0.25
+    """
+    checked_rate("lr", lr)
+    factor = _of_step(lr_lambda, total_steps)
+    return Schedule(lr, lambda t: lr * factor(t))
+
+
+def multiplicative_lr(
+    lr: Any, lr_lambda: Callable[[Any], Any], *, total_steps: int | None = None
+) -> Schedule:
+    """`MultiplicativeLR`: multiply by `lr_lambda(t)` at each step `t > 0`.
+
+    `total_steps` is as in `lambda_lr`. Without it, the rate at step `t` takes a loop of `t` iterations.
+    """
+    ratio = _of_step(lr_lambda, total_steps)
+    if total_steps is None:
+        factor = jnp.vectorize(lambda t: jax.lax.fori_loop(1, t + 1, lambda i, f: f * ratio(i), jnp.ones(())))
+    else:
+        factor = _lookup(np.cumprod([1.0] + [float(lr_lambda(t)) for t in range(1, total_steps + 1)]))
+
+    def take_over(last: Any) -> Schedule:
+        return multiplier(last * ratio(jnp.array(0)), factor, ratio)
+
+    return multiplier(lr, factor, ratio, _take_over=take_over)
+
+
+def dann_ramp(total_steps: int, gamma: Any = 10.0, scale: Any = 1.0) -> Schedule:
+    """The strength of gradient reversal in Ganin and Lempitsky (2015), which rises from 0 towards `scale`.
+
+    It is `scale * (2 / (1 + exp(-gamma * p)) - 1)`, with `p = min(t / total_steps, 1)`.
+
+    Examples:
+        >>> [round(float(schedules.dann_ramp(100)(t)), 4) for t in (0, 10, 100)]
+        [0.0, 0.4621, 0.9999]
+    """
+    check_count("total_steps", total_steps)
+    POSITIVE.check("gamma", gamma)
+    return Schedule(
+        scale, lambda t: scale * jnp.tanh(gamma / 2 * jnp.minimum(t.astype(float) / total_steps, 1))
+    )

@@ -1,0 +1,155 @@
+"""Every scheduler against torch's, at every step."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from jaxgrad import optim, schedules
+from parity_tests.helpers import OP, TRAJECTORY, assert_close, normal
+from parity_tests.optim.cases import BY_NAME, displacement, gradients, run
+from parity_tests.optim.live import run_torch
+from parity_tests.optim.schedule_cases import COMBINED, LR, SINGLE, STEPS, in_torch
+from parity_tests.torch_helpers import default_float64, tensor
+
+
+def snake(name):
+    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower().replace("reduce_lron", "reduce_lr_on")
+
+
+def ours(name, *args):
+    factory = getattr(schedules, snake(name))
+    if name in ("SequentialLR", "ChainedScheduler"):
+        return factory([ours(*part) for part in args[0]], *args[1:])
+    return factory(*args) if name in ("CyclicLR", "OneCycleLR") else factory(LR, *args)
+
+
+def torch_values(row, steps=STEPS):
+    optimizer = torch.optim.SGD([torch.zeros(1)], LR, momentum=0.5)
+    scheduler, values = in_torch(lr_scheduler, optimizer, *row), []
+    for t in range(steps + 1):
+        values.append([optimizer.param_groups[0][key] for key in ("lr", "momentum")])
+        optimizer.step()
+        if t < steps:
+            scheduler.step()
+    return np.array(values).T
+
+
+def test_every_torch_scheduler_has_a_row():
+    assert {row[0] for row in SINGLE + COMBINED} == set(lr_scheduler.__all__) - {
+        "LRScheduler",
+        "ReduceLROnPlateau",
+    }
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("row", SINGLE + COMBINED, ids=lambda row: row[0])
+def test_equal_at_every_step(row, dtype):
+    rates, momenta = torch_values(row)
+    with jax.enable_x64(dtype == "float64"):
+        schedule, steps = ours(*row), jnp.arange(STEPS + 1, dtype=jnp.int32)
+        actual = jax.jit(jax.vmap(schedule))(steps)
+        assert_close(actual, rates, OP[dtype])
+        assert_close(schedule(9), rates[9], OP[dtype])
+        assert_close(
+            np.full(STEPS + 1, 0.5) if schedule.momentum is None else schedule.momentum(steps),
+            momenta,
+            OP[dtype],
+        )
+    # Small rates are right too, each relative to itself.
+    np.testing.assert_allclose(
+        actual, rates, rtol=100 * OP[dtype], atol=1e-17 if dtype == "float64" else 1e-12
+    )
+
+
+def test_a_long_float32_decay_keeps_its_digits(float32):
+    assert_close(schedules.exponential_lr(1.0, 0.99999)(200_000), 0.99999**200_000, OP["float32"])
+
+
+def test_one_cycle_holds_where_torch_raises():
+    schedule = schedules.one_cycle_lr(1.0, 10)
+    assert schedule(1000) == schedule(10)
+
+
+@pytest.mark.parametrize("name", ["lambda_lr", "multiplicative_lr"])
+def test_a_python_function_is_tabulated(name):
+    def fn(t):
+        return 0.5 if t % 3 else float(t + 1) / 7
+
+    with pytest.raises(TypeError, match="total_steps"):
+        getattr(schedules, name)(LR, fn)
+    values = getattr(schedules, name)(LR, fn, total_steps=STEPS)(jnp.arange(STEPS + 2))
+    assert_close(values[:-1], torch_values((name.title().replace("_Lr", "LR"), fn))[0])
+    assert np.isnan(values[-1])
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw", "nadam"])
+def test_one_cycle_drives_an_optimizer(name):
+    case, schedule = BY_NAME[name], schedules.one_cycle_lr(0.1, 40)
+    params = case.params()
+    grads = gradients(params, 40)
+    cycled = {"momentum": schedule.momentum} if name == "sgd" else {"betas": (schedule.momentum, 0.999)}
+    theirs, _ = run_torch(case, {}, params, grads, schedule=lambda o: lr_scheduler.OneCycleLR(o, 0.1, 40))
+    after, _ = run(getattr(optim, name)(schedule, **cycled), params, grads)
+    assert_close(displacement(after, params), displacement(theirs, params), TRAJECTORY["float64"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"patience": 1, "factor": 0.5},
+        {"mode": "max", "patience": 0, "cooldown": 2, "min_lr": 3e-4, "threshold": 0.3},
+        {"patience": 2, "threshold_mode": "abs", "threshold": 0.2, "eps": 1e-3},
+        {"mode": "max", "patience": 1, "threshold_mode": "abs", "threshold": 0.2},
+    ],
+)
+@pytest.mark.parametrize("name", ["adamw", "asgd"])
+def test_reduce_on_plateau(name, options):
+    metrics, grads, start = normal(0, 60) + np.linspace(1, -1, 60), normal(1, (60, 3)), normal(2, 3)
+    metrics[7] = np.nan
+    if name == "adamw":
+        tx = optax.chain(optim.adamw(LR), schedules.reduce_lr_on_plateau(LR, **options))
+    else:
+        tx = schedules.reduce_lr_on_plateau(LR, **options, optimizer=optim.asgd)
+    p, state, update, leaf = start, tx.init(start), jax.jit(tx.update), tensor(start, True)
+    optimizer = getattr(torch.optim, BY_NAME[name].torch_name)([leaf], LR)
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, **options)
+    for t, (metric, grad) in enumerate(zip(metrics, grads, strict=True)):
+        delta, state = update(grad, state, p, value=metric, observe=t % 2 == 1)
+        p, leaf.grad = p + delta, tensor(grad)
+        with default_float64():
+            optimizer.step()
+        if t % 2:
+            scheduler.step(metric)
+        assert_close((state[1] if name == "adamw" else state).lr, optimizer.param_groups[0]["lr"])
+    assert optimizer.param_groups[0]["lr"] < LR
+    assert_close(p - start, leaf - tensor(start), TRAJECTORY["float64"])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: schedules.step_lr(-1, 2), "lr"),
+        (lambda: schedules.step_lr(1, 0), "step_size"),
+        (lambda: schedules.linear_lr(1, 0), "start_factor"),
+        (lambda: schedules.cosine_annealing_warm_restarts(1, 2.5), "T_0"),
+        (lambda: schedules.one_cycle_lr(1), "total_steps"),
+        (lambda: schedules.cyclic_lr(0, 1, mode="square"), "mode"),
+        (lambda: schedules.sequential_lr([abs, abs], []), "milestones"),
+        (lambda: schedules.sequential_lr([abs, abs, abs], [5, 3]), r"milestones\[1\]"),
+        (
+            lambda: schedules.chained_scheduler([schedules.step_lr(1, 2), schedules.step_lr(2, 2)]),
+            "same base rate",
+        ),
+        (lambda: schedules.chained_scheduler([schedules.step_lr(1, 2), abs]), r"schedulers\[1\]"),
+        (lambda: schedules.reduce_lr_on_plateau(1, factor=1), "factor"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

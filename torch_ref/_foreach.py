@@ -1,0 +1,60 @@
+"""Lists of tensors that do arithmetic through `torch._foreach_*`, so that a rule reads like its formula."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Scalar = Tensor | float
+
+
+class Tensors:
+    """Every operation is out of place, and so differentiable, also in a scalar that is a tensor."""
+
+    def __init__(self, items: Iterable[Tensor]) -> None:
+        self.items = list(items)
+
+    def __add__(self, other: "Tensors | Scalar") -> "Tensors":
+        if isinstance(other, Tensor):
+            return self.map(lambda x: x + other)
+        return Tensors(torch._foreach_add(self.items, _operand(other)))
+
+    def __mul__(self, other: "Tensors | Scalar") -> "Tensors":
+        if isinstance(other, Tensor):
+            return self.map(lambda x: x * other)
+        return Tensors(torch._foreach_mul(self.items, _operand(other)))
+
+    def __truediv__(self, other: "Tensors") -> "Tensors":
+        return Tensors(torch._foreach_div(self.items, other.items))
+
+    def map(self, fn: Callable[..., Tensor], *others: "Tensors") -> "Tensors":
+        return Tensors(map(fn, self.items, *(other.items for other in others)))
+
+    def add_scaled(self, other: "Tensors", weight: Scalar) -> "Tensors":
+        if isinstance(weight, Tensor):
+            return self + other * weight
+        return Tensors(torch._foreach_add(self.items, other.items, alpha=weight))
+
+    def add_square(self, other: "Tensors", weight: Scalar) -> "Tensors":
+        if isinstance(weight, Tensor):
+            return self + other * other * weight
+        return Tensors(torch._foreach_addcmul(self.items, other.items, other.items, weight))
+
+    def lerp(self, other: "Tensors", weight: Scalar) -> "Tensors":
+        if isinstance(weight, Tensor):
+            return self.add_scaled(other.add_scaled(self, -1.0), weight)
+        return Tensors(torch._foreach_lerp(self.items, other.items, weight))
+
+    def maximum(self, other: "Tensors") -> "Tensors":
+        return self.map(torch.maximum, other)
+
+    def sqrt(self) -> "Tensors":
+        """The exact root, whose derivative at 0 is 0 instead of infinite."""
+        if any(x.requires_grad for x in self.items):
+            return self.map(lambda x: x.masked_fill(x == 0, 1).sqrt().masked_fill(x == 0, 0))
+        return Tensors(torch._foreach_sqrt(self.items))
+
+
+def _operand(other: "Tensors | float") -> Any:
+    return other.items if isinstance(other, Tensors) else other
