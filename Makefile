@@ -1,0 +1,55 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+DEV := .venv/.dev
+DOCS := .venv/.docs
+
+.PHONY: demo test lint compare bench docs figures notebooks distilgpt2 distributed test-newest test-install
+
+$(DEV): pyproject.toml requirements-dev.txt requirements-oracles.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps -r requirements-oracles.txt
+	touch $@
+
+$(DOCS): $(DEV) requirements-docs.txt
+	$(BIN)/pip install --quiet -r requirements-docs.txt
+	touch $@
+
+demo: $(DEV)
+	$(BIN)/python examples/digits_demo.py
+
+test: $(DEV)
+	$(BIN)/pytest -q -n 2
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+compare: $(DEV)
+	$(BIN)/python -m benchmarks.compare_optax
+
+bench: $(DEV)
+	$(BIN)/python -m benchmarks
+
+distributed: $(DEV)
+	$(BIN)/python examples/two_processes.py
+
+distilgpt2: $(DOCS)
+	$(BIN)/python examples/port_distilgpt2.py
+
+figures: $(DEV)
+	$(BIN)/python -m scripts.op_gallery
+
+docs: $(DOCS)
+	$(BIN)/mkdocs build --strict
+
+notebooks: $(DOCS)
+	$(BIN)/python scripts/run_notebooks.py $(NOTEBOOK_FLAGS)
+
+test-newest:
+	bash scripts/test_newest_jax.sh
+
+test-install:
+	PYTHON=$(PYTHON) bash scripts/test_install.sh
