@@ -10,7 +10,7 @@ Scalar = Tensor | float
 
 
 class Tensors:
-    """Every operation is out of place, and so differentiable, also in a scalar that is a tensor."""
+    """No operation changes its operands, and all are differentiable, also in a scalar that is a tensor."""
 
     def __init__(self, items: Iterable[Tensor]) -> None:
         self.items = list(items)
@@ -27,6 +27,18 @@ class Tensors:
 
     def __truediv__(self, other: "Tensors") -> "Tensors":
         return Tensors(torch._foreach_div(self.items, other.items))
+
+    def divide_by_root(self, square: "Tensors", eps: Scalar, weight: Scalar) -> "Tensors":
+        """`weight * self / (sqrt(square) + eps)`. Outside autograd it needs just one new tensor each."""
+        if torch.is_grad_enabled() or isinstance(eps, Tensor) or isinstance(weight, Tensor):
+            return self / (square.sqrt() + eps) * weight
+        result = torch._foreach_sqrt(square.items)
+        torch._foreach_add_(result, eps)
+        for numerator, out in zip(self.items, result, strict=True):
+            torch.div(numerator, out, out=out)
+        if weight != 1:
+            torch._foreach_mul_(result, weight)
+        return Tensors(result)
 
     def map(self, fn: Callable[..., Tensor], *others: "Tensors") -> "Tensors":
         return Tensors(map(fn, self.items, *(other.items for other in others)))

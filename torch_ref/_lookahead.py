@@ -45,8 +45,8 @@ def adam_step(optimizer: optim.Adam, detach_dp: bool = True, legacy: bool = Fals
         if group["amsgrad"]:
             square = square.maximum(batch.state("max_exp_avg_sq"))
         root = (1 - beta2**batch.step) ** 0.5
-        denominator = square.sqrt() + (group["eps"] if legacy else group["eps"] * root)
-        change = mean / denominator * (-group["lr"] * root / (1 - beta1**batch.step))
+        eps = group["eps"] if legacy else group["eps"] * root
+        change = mean.divide_by_root(square, eps, -group["lr"] * root / (1 - beta1**batch.step))
         if decoupled and not legacy and is_used(group["weight_decay"]):
             change = change.add_scaled(batch.params, -group["lr"] * group["weight_decay"])
         return change
@@ -59,10 +59,10 @@ def _rmsprop(batch: Batch) -> Tensors:
     variance = (batch.state("square_avg") * group["alpha"]).add_square(grads, 1 - group["alpha"])
     if group["centered"]:
         variance = variance.add_square(batch.state("grad_avg").lerp(grads, 1 - group["alpha"]), -1.0)
-    direction = grads / (variance.sqrt() + group["eps"])
+    change = grads.divide_by_root(variance, group["eps"], -group["lr"])
     if group["momentum"] > 0:
-        direction = direction.add_scaled(batch.state("momentum_buffer"), group["momentum"])
-    return direction * -group["lr"]
+        change = change.add_scaled(batch.state("momentum_buffer"), -group["lr"] * group["momentum"])
+    return change
 
 
 def rmsprop_step(optimizer: optim.RMSprop, detach_dp: bool = True) -> list[Tensor]:
@@ -76,11 +76,8 @@ def adagrad_step(optimizer: optim.Adagrad, detach_dp: bool = True) -> list[Tenso
     def rule(batch: Batch) -> Tensors:
         group, grads = batch.group, batch.grads()
         total = batch.state("sum", optimizer.defaults["initial_accumulator_value"]).add_square(grads, 1.0)
-        return (
-            grads
-            / (total.sqrt() + group["eps"])
-            * (-group["lr"] / (1 + (batch.step - 1) * group["lr_decay"]))
-        )
+        rate = group["lr"] / (1 + (batch.step - 1) * group["lr_decay"])
+        return grads.divide_by_root(total, group["eps"], -rate)
 
     return preview(optimizer, optim.Adagrad, rule, detach_dp, sparse=True)
 

@@ -12,7 +12,7 @@ from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values
 
 def _step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
     square = leaf.decay_and_add("square_avg", h.rho, (1 - h.rho) * leaf.grad * leaf.grad)
-    delta = jnp.sqrt(leaf.state["acc_delta"] + h.eps) / jnp.sqrt(square + h.eps) * leaf.grad
+    delta = jnp.sqrt((leaf.state["acc_delta"] + h.eps) / (square + h.eps)) * leaf.grad
     moved = leaf.decay_and_add("acc_delta", h.rho, (1 - h.rho) * delta * delta)
     return -h.lr * delta, {"square_avg": square, "acc_delta": moved}
 

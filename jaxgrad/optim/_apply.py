@@ -1,7 +1,7 @@
 """Applying a rule to one array, be it a parameter or a stack of them."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,8 +49,14 @@ class Step:
         self, index: int | list[int], dtype: Any, grad: Array, param: Any, slots: Values, mask: Array | None
     ) -> tuple[Array, Values]:
         """The update and the new slots of the parameters at `index`. Outside `mask` nothing changes."""
+
+        def select(vector: Array) -> Array:
+            if isinstance(index, int):
+                return self.row(vector, index)
+            return jax.lax.expand_dims(vector[np.array(index)], range(1, grad.ndim))
+
         wide = working_dtype(dtype)
-        h = _Selected(self.numbers(jnp.finfo(wide).dtype), index, grad.ndim)
+        h = _Selected(self.numbers(jnp.finfo(wide).dtype), select)
         grad = grad.astype(wide)
         param = None if param is None else param.astype(wide)
         if mask is not None:
@@ -81,18 +87,34 @@ class Step:
             update = update + h.shrinkage * param
         return update, new
 
+    def row(self, array: Array, index: int) -> Array:
+        """`array[index]`, in a form that lets XLA compile one kernel for all leaves of one shape.
+
+        A constant index would be built into each leaf's kernel, making them all different and compilation
+        several times as slow. So it is read from a small array, at a position that is 0 but not known to be.
+        """
+        if not isinstance(self.step, jax.core.Tracer):
+            return array[index]
+        return _take(array, _take(np.array([index, -1], np.int32), self._zero))
+
+    @functools.cached_property
+    def _zero(self) -> Array:
+        return jnp.minimum(self.step[0], 0)
+
+
+def _take(array: Any, index: Array) -> Array:
+    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
 
 class _Selected(Numbers):
-    """`values`, with each vector narrowed to the parameters at `index` when a rule first asks for it."""
+    """`values`, with each vector narrowed by `select` when a rule first asks for it."""
 
-    def __init__(self, values: Values, index: int | list[int], ndim: int) -> None:
-        super().__init__(_values=values, _index=index, _ndim=ndim)
+    def __init__(self, values: Values, select: Callable[[Array], Array]) -> None:
+        super().__init__(_values=values, _select=select)
 
     def __getattr__(self, name: str) -> Any:
         value = self._values[name]
-        if np.ndim(value) and isinstance(self._index, int):
-            value = jax.lax.index_in_dim(value, self._index, keepdims=False)
-        elif np.ndim(value):
-            value = jax.lax.expand_dims(value[np.array(self._index)], range(1, self._ndim))
+        if np.ndim(value):
+            value = self._select(value)
         setattr(self, name, value)
         return value

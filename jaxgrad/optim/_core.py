@@ -151,7 +151,7 @@ class _Update:
             )
         params = stack([self.params.leaves[i] for i in group]) if self.needs_params else None
         update, new = self.step(group, first.dtype, stack(grads), params, slots, mask)
-        return [sharded_like(row, grad) for row, grad in zip(jnp.unstack(update), grads, strict=True)], new
+        return [sharded_like(self.step.row(update, k), grad) for k, grad in enumerate(grads)], new
 
 
 def _vector(flags: Sequence[Any]) -> Any:

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxgrad._checks import is_number
 from jaxgrad._numerics import guarded_sqrt
 from jaxgrad.optim._core import Optimizer, build
 from jaxgrad.optim._hyper import Scalar, checked_all, is_zero
@@ -48,8 +49,9 @@ def rmsprop(
         direction = leaf.grad / (guarded_sqrt(variance) + h.eps)
         if buffered:
             direction = leaf.decay_and_add("momentum_buffer", h.momentum, direction)
-            # torch leaves the buffer alone while the momentum is 0.
-            new["momentum_buffer"] = jnp.where(h.momentum > 0, direction, leaf.state["momentum_buffer"])
+            new["momentum_buffer"] = direction
+            if not is_number(h.momentum) or h.momentum == 0:  # torch then leaves the buffer alone.
+                new["momentum_buffer"] = jnp.where(h.momentum > 0, direction, leaf.state["momentum_buffer"])
         return -h.lr * direction, new
 
     names = ["square_avg"] + ["grad_avg"] * bool(centered) + ["momentum_buffer"] * buffered

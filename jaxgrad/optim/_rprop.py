@@ -21,9 +21,13 @@ def _step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
     agreement = leaf.grad * leaf.state["prev"]
     # torch reads lr once, at a parameter's first step.
     size = jnp.where(h.first, h.lr, leaf.state["step_size"])
-    size = jnp.where(agreement > 0, size * h.eta_plus, jnp.where(agreement < 0, size * h.eta_minus, size))
-    size = leaf.stored(jnp.clip(size, h.smallest, h.largest))
-    grad = jnp.where(agreement < 0, 0, leaf.grad)
+    # The choice comes last, or XLA would compute size again for the update, from copies of the old state.
+    grown, shrunk, kept = (
+        jnp.clip(size * eta, h.smallest, h.largest) for eta in (h.eta_plus, h.eta_minus, 1)
+    )
+    size = leaf.stored(jnp.where(agreement > 0, grown, jnp.where(agreement < 0, shrunk, kept)))
+    # size is never negative. Reading it has XLA compute it first, and then overwrite prev without a copy.
+    grad = jnp.where((agreement < 0) | (size < 0), 0, leaf.grad)
     return -_sign(grad) * size, {"prev": grad, "step_size": size}
 
 

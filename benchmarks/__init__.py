@@ -1,0 +1,1 @@
+"""`python -m benchmarks` times steps and ops; `python -m benchmarks.compare_optax` counts matches."""

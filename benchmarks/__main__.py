@@ -1,0 +1,43 @@
+"""Print the benchmarks as Markdown tables."""
+
+import argparse
+import os
+import platform
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # On a GPU, leave memory for torch.
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's profiler, which measures its memory, is chatty.
+
+import jax
+import optax
+import torch
+
+from benchmarks import optimizers, other_costs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "--optimizers", nargs="*", choices=optimizers.OPTIMIZERS, default=optimizers.OPTIMIZERS
+    )
+    parser.add_argument("--workloads", nargs="*", choices=optimizers.WORKLOADS, default=optimizers.WORKLOADS)
+    parser.add_argument("--others", nargs="*", choices=["previews", "ops"], default=["previews", "ops"])
+    parser.add_argument("--rounds", type=int, default=9)
+    args = parser.parse_args()
+    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, optax {optax.__version__}, ", end="")
+    print(f"torch {torch.__version__} on {optimizers.DEVICE}; {os.cpu_count()} {platform.machine()} cores")
+    if (jax.default_backend() == "gpu") != torch.cuda.is_available():
+        parser.exit(
+            1, "Only one framework sees the GPU: install CUDA builds of both, or hide it from both.\n"
+        )
+    jax.jit(lambda x: x * x + 1)(1.0)  # The first compilation also starts the compiler.
+    for name in args.optimizers:
+        for workload in args.workloads:
+            if name == "adamw" or not workload.endswith("10x"):
+                optimizers.benchmark(name, workload, args.rounds)
+                jax.clear_caches()
+    for other in args.others:
+        getattr(other_costs, other)(args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""Timing several sides in turn, so that a machine's drifting speed cancels in their ratios."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+
+@dataclasses.dataclass
+class Side:
+    """`run` takes one step and waits for it."""
+
+    run: Callable[[], object]
+    compile_seconds: float | None = None
+    temporary_bytes: int | None = None
+
+
+def interleave(sides: dict[str, Side], rounds: int, burst_seconds: float = 0.1) -> dict[str, np.ndarray]:
+    """Each side's median seconds per step in each round. The order is shuffled from round to round."""
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    rng = np.random.default_rng(0)
+    for _ in range(rounds + 1):
+        for name in rng.permutation(list(sides)):
+            time.sleep(0.02)  # The last side's worker threads spin for a while.
+            sides[name].run()
+            burst: list[float] = []
+            while sum(burst) < burst_seconds:
+                start = time.perf_counter()
+                sides[name].run()
+                burst.append(time.perf_counter() - start)
+            times[name].append(float(np.median(burst)))
+    return {name: np.array(values[1:]) for name, values in times.items()}  # The first round is warm-up.
+
+
+def ratio(times: dict[str, np.ndarray], name: str, to: str) -> str:
+    """The median over the rounds, and in brackets the quartiles."""
+    if to not in times or name == to:
+        return ""
+    low, median, high = np.percentile(times[name] / times[to], [25, 50, 75])
+    return f"{median:.2f} ({low:.2f}-{high:.2f})"
+
+
+def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    print(f"\n### {title}\n")
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(row) + " |", flush=True)
