@@ -1,0 +1,22 @@
+"""Flax NNX layers. `jaxgrad.nn.linen` has the same for Linen."""
+
+from jaxgrad.nn import linen
+from jaxgrad.nn._compression import GDN, LowerBound, NonNegative
+from jaxgrad.nn._gradient import GradientReversal, ScaledGradient, Strength
+from jaxgrad.nn._lookahead import lookahead
+from jaxgrad.nn._statistics import BatchNorm, FakeQuantize
+from jaxgrad.nn._unit_scaling import UnitScaledLinear
+
+__all__ = [
+    "GDN",
+    "BatchNorm",
+    "FakeQuantize",
+    "GradientReversal",
+    "LowerBound",
+    "NonNegative",
+    "ScaledGradient",
+    "Strength",
+    "UnitScaledLinear",
+    "linen",
+    "lookahead",
+]

@@ -1,0 +1,72 @@
+"""The layers of learned compression (Ballé et al. 2016, 2018)."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxgrad import ops
+from jaxgrad._checks import NON_NEGATIVE, check_count
+from jaxgrad.nn import _functional as F
+from jaxgrad.ops._bounds import BoundGradient
+
+
+class LowerBound(nnx.Module):
+    """`jaxgrad.lower_bound` with a fixed bound, as a layer."""
+
+    def __init__(self, bound: float, *, gradient: BoundGradient = "identity_if_towards") -> None:
+        self.bound, self.gradient = float(bound), gradient
+
+    def __call__(self, x: Any) -> Any:
+        return ops.lower_bound(x, self.bound, gradient=self.gradient)
+
+
+class NonNegative(nnx.Module):
+    """Maps a free parameter to a value of at least `minimum`, without trapping it at that edge.
+
+    The value is `lower_bound(raw, sqrt(minimum + reparam_offset**2))**2 - reparam_offset**2`.
+
+    Examples:
+        >>> layer = jaxgrad.nn.NonNegative(minimum=0.25)
+        >>> [round(float(layer(raw)), 6) for raw in (-3.0, layer.inverse(4.0))]
+        [0.25, 4.0]
+    """
+
+    def __init__(self, minimum: float = 0.0, reparam_offset: float = F.REPARAM_OFFSET) -> None:
+        NON_NEGATIVE.check("minimum", minimum)
+        self.minimum, self.reparam_offset = minimum, reparam_offset
+
+    def __call__(self, raw: Array) -> Array:
+        return F.non_negative(raw, self.minimum, self.reparam_offset)
+
+    def inverse(self, value: Array) -> Array:
+        """The raw parameter that stands for `value`."""
+        return F.non_negative_inverse(value, self.reparam_offset)
+
+
+class GDN(nnx.Module):
+    """Generalized divisive normalization of the last axis: `x[i] / sqrt(beta[i] + gamma[i] @ x**2)`.
+
+    `inverse=True` multiplies by the root instead. `beta` and `gamma` are stored through `NonNegative`, and
+    `gamma` is (out, in) as in torch. `rngs` is not needed.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        inverse: bool = False,
+        beta_min: float = 1e-6,
+        gamma_init: float = 0.1,
+        *,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        check_count("num_features", num_features)
+        NON_NEGATIVE.check("beta_min", beta_min)
+        self.inverse, self.beta_min = inverse, beta_min
+        self.beta, self.gamma = map(nnx.Param, F.gdn_parameters(num_features, gamma_init, param_dtype))
+
+    def __call__(self, x: Array) -> Array:
+        return F.gdn(x, self.beta[...], self.gamma[...], self.beta_min, self.inverse)

@@ -1,0 +1,143 @@
+"""What the layers compute. The NNX and Linen classes only hold the variables."""
+
+import math
+import statistics
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgrad import ops
+from jaxgrad._checks import NON_NEGATIVE, check_choice
+from jaxgrad._numerics import standard_promotion, widen
+
+Constraint = Literal["to_output_scale", "to_grad_input_scale", "gmean", "hmean", "amean", None]
+REPARAM_OFFSET = 2.0**-18
+
+
+def check_features(x: Array, axis: int, expected: int) -> None:
+    if not -x.ndim <= axis < x.ndim or x.shape[axis] != expected:
+        raise ValueError(f"x must have {expected} features on axis {axis}, but has shape {x.shape}")
+
+
+def _other_axes(x: Array, axis: int | None) -> tuple[int, ...]:
+    return tuple(i for i in range(x.ndim) if axis is None or i != axis % x.ndim)
+
+
+def non_negative(raw: Array, minimum: float, offset: float = REPARAM_OFFSET) -> Array:
+    NON_NEGATIVE.check("minimum", minimum)
+    return ops.lower_bound(raw, math.sqrt(minimum + offset**2)) ** 2 - offset**2
+
+
+def non_negative_inverse(value: Array, offset: float = REPARAM_OFFSET) -> Array:
+    return jnp.sqrt(jnp.maximum(value, 0) + offset**2)
+
+
+def gdn_parameters(features: int, gamma_init: float, dtype: Any) -> tuple[Array, Array]:
+    NON_NEGATIVE.check("gamma_init", gamma_init)
+    beta, gamma = jnp.ones(features, dtype), gamma_init * jnp.eye(features, dtype=dtype)
+    return non_negative_inverse(beta), non_negative_inverse(gamma)
+
+
+@standard_promotion
+def gdn(x: Array, beta: Array, gamma: Array, beta_min: float, inverse: bool) -> Array:
+    check_features(x, -1, len(beta))
+    pool = non_negative(beta, beta_min) + (x * x) @ non_negative(gamma, 0.0).T
+    return x * jnp.sqrt(pool) if inverse else x / jnp.sqrt(pool)
+
+
+@standard_promotion
+def learned_quantize(
+    x: Array, initial_step: Array, step_change: Array, quant_min: int, quant_max: int, axis: int | None
+) -> tuple[Array, Array]:
+    """The quantized `x`, and `initial_step` with its zeros, which mean "not set yet", set from `x`."""
+    if not quant_min <= 0 < quant_max:
+        raise ValueError(f"the levels need quant_min <= 0 < quant_max, got {quant_min} and {quant_max}")
+    if axis is not None:
+        check_features(x, axis, initial_step.size)
+    typical = jnp.abs(widen(jax.lax.stop_gradient(x))).mean(_other_axes(x, axis))
+    usable = (initial_step == 0) & jnp.isfinite(typical)
+    initial_step = jnp.where(usable, 2 * typical / math.sqrt(quant_max), initial_step).astype(
+        initial_step.dtype
+    )
+    step = ops.lower_bound(widen(initial_step + step_change), 1e-12)
+    factor = (max(x.size, 1) / step.size * quant_max) ** -0.5
+    quantized = ops.fake_quantize(
+        x, step, 0, quant_min, quant_max, axis=axis, learnable=True, grad_factor=factor
+    )
+    return quantized, initial_step
+
+
+@standard_promotion
+def unit_scaled_linear(x: Array, kernel: Array, bias: Array | None, constraint: Constraint) -> Array:
+    check_choice("constraint", constraint, get_args(Constraint))
+    fan_in, fan_out = kernel.shape
+    check_features(x, -1, fan_in)
+    scales = [fan_in**-0.5, fan_out**-0.5]
+    if constraint is not None:
+        shared = {
+            "to_output_scale": scales[0],
+            "to_grad_input_scale": scales[1],
+            "gmean": math.sqrt(math.prod(scales)),
+            "hmean": statistics.harmonic_mean(scales),
+            "amean": statistics.fmean(scales),
+        }[constraint]
+        scales = [shared, shared]
+    kernel, bias = ops.scale_bwd((kernel, bias), max(x.size // fan_in, 1) ** -0.5)
+    y = ops.scale_bwd(x, scales[1]) @ kernel
+    return ops.scale_fwd(y if bias is None else y + bias, scales[0])
+
+
+class RunningStats(NamedTuple):
+    mean: Array
+    var: Array
+    num_batches_tracked: Array
+
+    @classmethod
+    def initial(cls, features: int, dtype: Any) -> "RunningStats":
+        return cls(jnp.zeros(features, dtype), jnp.ones(features, dtype), jnp.zeros((), jnp.int32))
+
+
+@standard_promotion
+def batch_norm(
+    x: Array,
+    affine: tuple[Array, Array] | None,
+    stats: RunningStats | None,
+    *,
+    use_running_average: bool,
+    eps: float,
+    momentum: float | None,
+    axis: int,
+    axis_name: Any,
+) -> tuple[Array, RunningStats | None]:
+    """The normalised `x`, and the new running statistics if they change."""
+    NON_NEGATIVE.check("eps", eps)
+    axes, exact, new = _other_axes(x, axis), widen(x), None
+
+    def average(values: Array) -> Array:
+        return values.mean(axes) if axis_name is None else jax.lax.pmean(values.mean(axes), axis_name)
+
+    def per_feature(values: Array) -> Array:
+        return jnp.expand_dims(values, axes)
+
+    if stats is not None and use_running_average:
+        mean, var = stats.mean, stats.var
+    else:
+        count = x.size // x.shape[axis] * (1 if axis_name is None else jax.lax.axis_size(axis_name))
+        if count < 2:
+            raise ValueError(
+                f"batch statistics need more than one value per feature, but x has shape {x.shape}"
+            )
+        mean = average(exact)
+        var = average((exact - per_feature(mean)) ** 2)
+        if stats is not None:
+            batches = stats.num_batches_tracked + 1
+            weight = 1 / batches.astype(exact.dtype) if momentum is None else momentum
+            pairs = zip(stats, jax.lax.stop_gradient((mean, var * count / (count - 1))), strict=False)
+            new_mean, new_var = (((1 - weight) * old + weight * now).astype(old.dtype) for old, now in pairs)
+            new = RunningStats(new_mean, new_var, batches)
+    y = (exact - per_feature(mean)) / jnp.sqrt(per_feature(var) + eps)
+    if affine is not None:
+        y = y * per_feature(affine[0]) + per_feature(affine[1])
+    return y.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else y.dtype), new

@@ -1,0 +1,37 @@
+"""Layers that scale the gradient."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jaxgrad import ops
+
+
+class Strength(nnx.Variable):
+    """A number that is not trained. Unlike a float attribute, it can change without a new compilation."""
+
+
+class ScaledGradient(nnx.Module):
+    """`jaxgrad.scaled_gradient` as a layer. Set `layer.scale[...]`, or pass `scale` to the call."""
+
+    def __init__(self, scale: ArrayLike = 1.0) -> None:
+        self.scale = Strength(jnp.array(scale, float))
+
+    def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
+        return ops.scaled_gradient(x, self.scale[...] if scale is None else scale)
+
+
+class GradientReversal(ScaledGradient):
+    """`jaxgrad.reverse_gradient` as a layer. Set `layer.scale[...]`, or pass `scale` to the call.
+
+    Examples:
+        >>> layer = jaxgrad.nn.GradientReversal()
+        >>> layer.scale[...] = schedules.dann_ramp(100)(10)
+        >>> round(float(jax.grad(layer)(1.0)), 3)
+        -0.462
+    """
+
+    def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
+        return ops.reverse_gradient(x, self.scale[...] if scale is None else scale)

@@ -1,0 +1,126 @@
+"""Layers that keep statistics of their input, and so follow `model.train()` and `model.eval()`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxgrad._checks import FRACTION, check_count
+from jaxgrad.nn import _functional as F
+
+
+class _WithStatistics(nnx.Module):
+    use_running_average: bool
+
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        """For `nnx.view`.
+
+        Args:
+            use_running_average: Use the stored statistics, and leave them as they are.
+        """
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
+
+class BatchNorm(_WithStatistics):
+    """`torch.nn.BatchNorm1d`, `2d` and `3d`, with the features on `axis`.
+
+    Unlike Flax's, `momentum` is the weight of the new batch (None for a plain average), and the running
+    variance is unbiased. `axis_name` pools the statistics over a `vmap` or `shard_map` axis, as
+    `SyncBatchNorm` does. `rngs` is not needed.
+
+    Examples:
+        >>> layer = jaxgrad.nn.BatchNorm(1)
+        >>> _ = layer(jnp.array([[0.0], [2.0]]))
+        >>> round(float(layer.mean[0]), 6), round(float(layer.var[0]), 6)
+        (0.1, 1.1)
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        axis: int = -1,
+        axis_name: Any = None,
+        use_running_average: bool = False,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        check_count("num_features", num_features)
+        if momentum is not None:
+            FRACTION.check("momentum", momentum)
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        self.axis, self.axis_name, self.use_running_average = axis, axis_name, use_running_average
+        if affine:
+            self.scale = nnx.Param(jnp.ones(num_features, param_dtype))
+            self.bias = nnx.Param(jnp.zeros(num_features, param_dtype))
+        if track_running_stats:
+            initial = F.RunningStats.initial(num_features, param_dtype)
+            self.mean, self.var, self.num_batches_tracked = map(nnx.BatchStat, initial)
+
+    def __call__(self, x: Array, use_running_average: bool | None = None) -> Array:
+        F.check_features(x, self.axis, self.num_features)
+        variables = [self.mean, self.var, self.num_batches_tracked] if self.track_running_stats else []
+        y, new = F.batch_norm(
+            x,
+            (self.scale[...], self.bias[...]) if self.affine else None,
+            F.RunningStats(*(variable[...] for variable in variables)) if variables else None,
+            use_running_average=self.use_running_average
+            if use_running_average is None
+            else use_running_average,
+            eps=self.eps,
+            momentum=self.momentum,
+            axis=self.axis,
+            axis_name=self.axis_name,
+        )
+        for variable, value in zip(variables, new or (), strict=False):
+            variable[...] = value
+        return y
+
+
+class FakeQuantize(_WithStatistics):
+    """Learned step size quantization (Esser et al. 2020) to the levels `quant_min..quant_max`.
+
+    The step is `initial_step + step_change`. The first is a batch statistic, set to
+    `2 * mean(abs(x)) / sqrt(quant_max)` by the first training batch that is not all zero. The second is the
+    parameter, and starts at 0. So no forward pass has to write to a parameter.
+
+    `num_channels` asks for one step per index of `axis`. `rngs` is not needed.
+    """
+
+    def __init__(
+        self,
+        quant_min: int = -128,
+        quant_max: int = 127,
+        *,
+        num_channels: int | None = None,
+        axis: int = -1,
+        use_running_average: bool = False,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        self.quant_min, self.quant_max, self.use_running_average = quant_min, quant_max, use_running_average
+        self.axis = None if num_channels is None else axis
+        shape = () if num_channels is None else (num_channels,)
+        self.initial_step = nnx.BatchStat(jnp.zeros(shape, param_dtype))
+        self.step_change = nnx.Param(jnp.zeros(shape, param_dtype))
+
+    @property
+    def step(self) -> Array:
+        """The step size."""
+        return self.initial_step[...] + self.step_change[...]
+
+    def __call__(self, x: Array) -> Array:
+        y, initial_step = F.learned_quantize(
+            x, self.initial_step[...], self.step_change[...], self.quant_min, self.quant_max, self.axis
+        )
+        if not self.use_running_average:
+            self.initial_step[...] = initial_step
+        return y

@@ -1,0 +1,38 @@
+"""A linear layer with unit scaling (Blake et al. 2023)."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxgrad._checks import check_count
+from jaxgrad.nn import _functional as F
+
+
+class UnitScaledLinear(nnx.Module):
+    """unit-scaling's `Linear`: weights, outputs and gradients all start near unit variance.
+
+    The output wants a factor of `in_features**-0.5` and the input's gradient one of `out_features**-0.5`.
+    Unless `constraint` is None, both get the one that it names, so that the gradient stays a true one.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = False,
+        constraint: F.Constraint = "to_output_scale",
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_count("in_features", in_features)
+        check_count("out_features", out_features)
+        self.constraint = constraint
+        self.kernel = nnx.Param(jax.random.normal(rngs.params(), (in_features, out_features), param_dtype))
+        self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else None
+
+    def __call__(self, x: Array) -> Array:
+        bias = None if self.bias is None else self.bias[...]
+        return F.unit_scaled_linear(x, self.kernel[...], bias, self.constraint)

@@ -1,0 +1,166 @@
+"""The layers of `jaxgrad.nn` for Flax Linen. They infer their input's size, and are otherwise the same."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgrad import ops
+from jaxgrad.nn import _functional as F
+from jaxgrad.ops._bounds import BoundGradient
+
+__all__ = [
+    "GDN",
+    "BatchNorm",
+    "FakeQuantize",
+    "GradientReversal",
+    "LowerBound",
+    "NonNegative",
+    "ScaledGradient",
+    "UnitScaledLinear",
+]
+
+
+class ScaledGradient(linen.Module):
+    """`jaxgrad.scaled_gradient`. A `scale` passed to the call may be traced."""
+
+    scale: ArrayLike = 1.0
+
+    def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
+        return ops.scaled_gradient(x, self.scale if scale is None else scale)
+
+
+class GradientReversal(ScaledGradient):
+    """`jaxgrad.reverse_gradient`. A `scale` passed to the call may be traced."""
+
+    def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
+        return ops.reverse_gradient(x, self.scale if scale is None else scale)
+
+
+class LowerBound(linen.Module):
+    """See `jaxgrad.nn.LowerBound`."""
+
+    bound: float
+    gradient: BoundGradient = "identity_if_towards"
+
+    def __call__(self, x: Any) -> Any:
+        return ops.lower_bound(x, self.bound, gradient=self.gradient)
+
+
+class NonNegative(linen.Module):
+    """See `jaxgrad.nn.NonNegative`."""
+
+    minimum: float = 0.0
+    reparam_offset: float = F.REPARAM_OFFSET
+
+    def __call__(self, raw: Array) -> Array:
+        return F.non_negative(raw, self.minimum, self.reparam_offset)
+
+    @linen.nowrap
+    def inverse(self, value: Array) -> Array:
+        """The raw parameter that stands for `value`."""
+        return F.non_negative_inverse(value, self.reparam_offset)
+
+
+class GDN(linen.Module):
+    """See `jaxgrad.nn.GDN`."""
+
+    inverse: bool = False
+    beta_min: float = 1e-6
+    gamma_init: float = 0.1
+    param_dtype: DTypeLike = jnp.float32
+
+    @linen.compact
+    def __call__(self, x: Array) -> Array:
+        def initial(_: Array, which: int) -> Array:
+            return F.gdn_parameters(x.shape[-1], self.gamma_init, self.param_dtype)[which]
+
+        beta, gamma = self.param("beta", initial, 0), self.param("gamma", initial, 1)
+        return F.gdn(x, beta, gamma, self.beta_min, self.inverse)
+
+
+class FakeQuantize(linen.Module):
+    """See `jaxgrad.nn.FakeQuantize`. With an `axis` there is one step per channel.
+
+    The first batch is the first that is applied with a mutable "batch_stats", not the one given to `init`.
+    """
+
+    quant_min: int = -128
+    quant_max: int = 127
+    axis: int | None = None
+    param_dtype: DTypeLike = jnp.float32
+
+    @linen.compact
+    def __call__(self, x: Array) -> Array:
+        shape = () if self.axis is None else (x.shape[self.axis],)
+        initial = self.variable("batch_stats", "initial_step", jnp.zeros, shape, self.param_dtype)
+        change = self.param("step_change", linen.initializers.zeros, shape, self.param_dtype)
+        y, initial_step = F.learned_quantize(
+            x, initial.value, change, self.quant_min, self.quant_max, self.axis
+        )
+        if self.is_mutable_collection("batch_stats") and not self.is_initializing():
+            initial.value = initial_step
+        return y
+
+
+class UnitScaledLinear(linen.Module):
+    """See `jaxgrad.nn.UnitScaledLinear`."""
+
+    features: int
+    use_bias: bool = False
+    constraint: F.Constraint = "to_output_scale"
+    param_dtype: DTypeLike = jnp.float32
+
+    @linen.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", jax.random.normal, (x.shape[-1], self.features), self.param_dtype)
+        zeros = linen.initializers.zeros
+        bias = self.param("bias", zeros, (self.features,), self.param_dtype) if self.use_bias else None
+        return F.unit_scaled_linear(x, kernel, bias, self.constraint)
+
+
+class BatchNorm(linen.Module):
+    """See `jaxgrad.nn.BatchNorm`. Give `use_running_average` either here or to the call."""
+
+    use_running_average: bool | None = None
+    eps: float = 1e-5
+    momentum: float | None = 0.1
+    affine: bool = True
+    track_running_stats: bool = True
+    axis: int = -1
+    axis_name: Any = None
+    param_dtype: DTypeLike = jnp.float32
+
+    @linen.compact
+    def __call__(self, x: Array, use_running_average: bool | None = None) -> Array:
+        running = linen.merge_param("use_running_average", self.use_running_average, use_running_average)
+        features, dtype = x.shape[self.axis], self.param_dtype
+        affine, variables = None, []
+        if self.affine:
+            scale = self.param("scale", linen.initializers.ones, (features,), dtype)
+            affine = scale, self.param("bias", linen.initializers.zeros, (features,), dtype)
+        if self.track_running_stats:
+            initial = F.RunningStats.initial(features, dtype)._asdict()
+            variables = [
+                self.variable("batch_stats", name, jnp.asarray, value) for name, value in initial.items()
+            ]
+        stats = F.RunningStats(*(variable.value for variable in variables)) if variables else None
+        if self.is_initializing():
+            # Only the shape matters, and the example batch may be a single row.
+            running, stats = True, F.RunningStats.initial(features, dtype)
+        y, new = F.batch_norm(
+            x,
+            affine,
+            stats,
+            use_running_average=running,
+            eps=self.eps,
+            momentum=self.momentum,
+            axis=self.axis,
+            axis_name=self.axis_name,
+        )
+        for variable, value in zip(variables, new or (), strict=False):
+            variable.value = value
+        return y

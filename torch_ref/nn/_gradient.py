@@ -1,0 +1,33 @@
+"""Layers that scale the gradient."""
+
+import math
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from torch_ref import ops
+
+
+class ScaledGradient(nn.Module):
+    """`scaled_gradient` as a layer. Set `layer.scale`, or pass `scale` to the call."""
+
+    def __init__(self, scale: Tensor | float = 1.0) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, x: Tensor, scale: Tensor | float | None = None) -> Tensor:
+        return ops.scaled_gradient(x, self.scale if scale is None else scale)
+
+
+class GradientReversal(ScaledGradient):
+    """`reverse_gradient` as a layer."""
+
+    def forward(self, x: Tensor, scale: Tensor | float | None = None) -> Tensor:
+        return ops.reverse_gradient(x, self.scale if scale is None else scale)
+
+
+def dann_ramp(total_steps: int, gamma: float = 10.0, scale: float = 1.0) -> Callable[[int], float]:
+    """The strength of gradient reversal at each step, as in Ganin and Lempitsky (2015)."""
+    if total_steps < 1:
+        raise ValueError(f"total_steps must be at least 1, got {total_steps}")
+    return lambda step: scale * (2 / (1 + math.exp(-gamma * min(step / total_steps, 1))) - 1)

@@ -1,0 +1,48 @@
+"""Layers that keep statistics of their input. The twin of `jaxgrad.nn.BatchNorm` is torch's own."""
+
+import torch
+from torch import Tensor, nn
+
+from torch_ref import ops
+
+
+class FakeQuantize(nn.Module):
+    """Learned step size quantization, with a step set from the first batch. See `jaxgrad.nn.FakeQuantize`."""
+
+    initial_step: Tensor
+
+    def __init__(
+        self, quant_min: int = -128, quant_max: int = 127, *, num_channels: int | None = None, axis: int = 1
+    ) -> None:
+        super().__init__()
+        if quant_min > 0 or quant_max <= 0:
+            raise ValueError(f"the levels need quant_min <= 0 < quant_max, got {quant_min} and {quant_max}")
+        self.quant_min, self.quant_max = quant_min, quant_max
+        self.axis = None if num_channels is None else axis
+        self.step_change = nn.Parameter(torch.zeros(() if num_channels is None else num_channels))
+        self.register_buffer("initial_step", torch.zeros_like(self.step_change))
+
+    @property
+    def step(self) -> Tensor:
+        return self.initial_step + self.step_change
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = (
+            x.detach().flatten()
+            if self.axis is None
+            else x.detach().movedim(self.axis, 0).reshape(x.shape[self.axis], -1)
+        )
+        guess = rows.abs().mean(-1).nan_to_num(0, 0) * 2 / self.quant_max**0.5
+        initial = torch.where(self.initial_step == 0, guess.to(self.initial_step.dtype), self.initial_step)
+        if self.training:
+            self.initial_step.copy_(initial)
+        return ops.fake_quantize(
+            x,
+            ops.lower_bound(initial + self.step_change, 1e-12),
+            0,
+            self.quant_min,
+            self.quant_max,
+            axis=self.axis,
+            learnable=True,
+            grad_factor=1 / (max(rows.shape[-1], 1) * self.quant_max) ** 0.5,
+        )
