@@ -1,0 +1,65 @@
+"""The rearrangements between a torch weight and its Flax counterpart. They work on NumPy and JAX arrays."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Layout(NamedTuple):
+    name: str
+    to_flax: Callable[[Any], Any]
+    to_torch: Callable[[Any], Any]
+
+
+SAME = Layout("same", lambda x: x, lambda x: x)
+TRANSPOSE = Layout("transpose", lambda x: x.T, lambda x: x.T)
+# (out, in, *window) and (*window, in, out). Also a transposed convolution's with transpose_kernel=True.
+CONV = Layout(
+    "conv",
+    lambda x: x.transpose(*range(2, x.ndim), 1, 0),
+    lambda x: x.transpose(x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)),
+)
+
+
+def flipped_conv(groups: int) -> Layout:
+    """A transposed convolution, (in, out / groups, *window), as a plain one over a dilated input."""
+
+    def swap(x: Any) -> Any:
+        grouped = x.reshape(groups, -1, *x.shape[1:]).swapaxes(1, 2)
+        swapped = grouped.reshape(-1, *grouped.shape[2:])
+        return swapped[(slice(None),) * 2 + (slice(None, None, -1),) * (x.ndim - 2)]
+
+    return Layout("flipped_conv", lambda x: CONV.to_flax(swap(x)), lambda x: swap(CONV.to_torch(x)))
+
+
+def heads(count: int, *, output: bool = False) -> Layout:
+    """An attention projection or its bias, with the heads on an axis of their own."""
+    if output:
+        return Layout(
+            "heads", lambda x: x.T.reshape(count, -1, len(x)), lambda x: x.reshape(-1, x.shape[-1]).T
+        )
+    return Layout(
+        "heads", lambda x: x.T.reshape(*x.shape[1:], count, -1), lambda x: x.reshape(*x.shape[:-2], -1).T
+    )
+
+
+def from_function(fn: Callable[[Any], Any], shape: tuple[int, ...]) -> Layout:
+    """The layout that `fn` produces. Applying it to the elements' indices checks it and gives its inverse."""
+    size = math.prod(shape)
+    order = np.asarray(fn(np.arange(size, dtype=np.min_scalar_type(-size - 1)).reshape(shape)))
+    inverse = np.argsort(order, axis=None).astype(np.min_scalar_type(size))
+    if order.dtype.kind != "i" or not np.array_equal(order.ravel()[inverse], np.arange(size)):
+        raise ValueError("it must only rearrange the elements")
+    return Layout("custom", lambda x: x.reshape(-1)[order], lambda x: x.reshape(-1)[inverse].reshape(shape))
+
+
+def after_flatten(channels: int) -> Callable[[Any], Any]:
+    """For `layouts=`: the weight of a `Linear` that reads a flattened feature map with so many channels.
+
+    torch flattens channel by channel (NCHW) and Flax pixel by pixel (NHWC), so the inputs change order.
+    """
+    return lambda weight: (
+        weight.reshape(len(weight), channels, -1).transpose(2, 1, 0).reshape(-1, len(weight))
+    )

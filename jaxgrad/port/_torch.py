@@ -1,0 +1,39 @@
+"""Reaching torch, which is optional, and moving arrays to and from it."""
+
+import importlib
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+
+def require(module: str = "torch") -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        raise ModuleNotFoundError(
+            f"this needs {package}: install jaxgrad with its [torch] extra, or run `pip install {package}`",
+            name=package,
+        ) from error
+
+
+def dtype_of(tensor: Any) -> np.dtype:
+    return jnp.dtype(str(tensor.dtype).removeprefix("torch."))
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    """The tensor's values in its own dtype, bfloat16 too. The result may share its memory."""
+    tensor = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
+    dtype = dtype_of(tensor)
+    if dtype.isbuiltin == 1:
+        return tensor.numpy()
+    return tensor.view(getattr(require(), f"int{8 * dtype.itemsize}")).numpy().view(dtype)
+
+
+def to_tensor(array: Any) -> Any:
+    """A tensor with memory of its own."""
+    torch, array = require(), np.array(array, order="C")
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(getattr(torch, array.dtype.name))
