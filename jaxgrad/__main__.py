@@ -1,0 +1,37 @@
+"""The `jaxgrad` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from jaxgrad import parity
+from jaxgrad.parity._format import MAX_BYTES
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="jaxgrad")
+    diff = parser.add_subparsers(dest="command", required=True).add_parser(
+        "diff",
+        help="compare two parity recordings",
+        description="Exits with 0 if the recordings agree, 1 if they differ, 2 if they cannot be compared.",
+    )
+    diff.add_argument("a", metavar="A", help="the reference")
+    diff.add_argument("b", metavar="B")
+    diff.add_argument(
+        "--tolerance", type=float, help="relative to each tensor's scale (default: as measured)"
+    )
+    diff.add_argument("--max-bytes", type=int, default=MAX_BYTES, help="refuse larger files (default: 2 GiB)")
+    diff.add_argument("--json", action="store_true", help="print the report as JSON")
+    args = parser.parse_args(argv)
+    try:
+        a, b = (parity.load(path, max_bytes=args.max_bytes) for path in (args.a, args.b))
+        report = parity.diff(a, b, tolerance=args.tolerance)
+    except (OSError, ValueError, TypeError, MemoryError) as error:
+        print(f"jaxgrad diff: {error}", file=sys.stderr)
+        return 2
+    print(report.to_json() if args.json else report)
+    return 0 if report.ok else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

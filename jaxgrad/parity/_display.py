@@ -1,0 +1,92 @@
+"""A report as text, HTML and a plot."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxgrad.parity._report import Finding, Report
+
+_SHOWN = 6
+
+
+def _headline(report: Report) -> str:
+    if not report.ok:
+        return f"FAILED: {report.title}, in {len(report.failures)} of {len(report.findings)} comparisons"
+    worst = max(finding.error for finding in report.findings if finding.status == "ok")
+    return f"OK: {report.title}, in {len(report.findings)} comparisons; the largest error is {worst:.1e}"
+
+
+def _sections(report: Report) -> dict[str, list[str]]:
+    def shortened(lines: list[str]) -> list[str]:
+        return lines[:_SHOWN] + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
+
+    unclear = dict.fromkeys(f.name for f in report.findings if f.status == "noise" and not f.detail)
+    noise = [f"lost in rounding noise: {', '.join(shortened(list(unclear)))}"] if unclear else []
+    sections = {
+        "Faults, the earliest cause first": shortened([str(finding) for finding in report.failures]),
+        "Notes": report.notes,
+        "Not checked": report.unchecked + noise,
+    }
+    return {title: lines for title, lines in sections.items() if lines}
+
+
+def text(report: Report) -> str:
+    lines = [_headline(report)]
+    for title, items in _sections(report).items():
+        lines += [
+            f"{title}:",
+            *(
+                textwrap.fill(
+                    item, 100, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False
+                )
+                for item in items
+            ),
+        ]
+    return "\n".join(lines)
+
+
+def html(report: Report) -> str:
+    colour = "#1a7f37" if report.ok else "#cf222e"
+    parts = [f'<div><p style="color:{colour}"><b>{escape(_headline(report))}</b></p>']
+    for title, items in _sections(report).items():
+        parts += [f"<p>{title}</p><ul>", *(f"<li>{escape(item)}</li>" for item in items), "</ul>"]
+    parts.append("<details><summary>The first 100 comparisons</summary><table>")
+    rows = [(f.label, f.status, f"{f.error:.1e}", f"{f.tolerance:.1e}") for f in report.findings[:100]]
+    for tag, row in [("th", ("compared", "status", "error", "allowed")), *(("td", row) for row in rows)]:
+        parts.append("<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>")
+    return "".join(parts) + "</table></details></div>"
+
+
+def _worst(findings: list[Finding]) -> Finding:
+    """The one that uses most of its tolerance."""
+    return max(findings, key=lambda f: f.error / f.tolerance if f.tolerance else (math.inf if f.error else 0))
+
+
+def plot(report: Report, ax: Any) -> Any:
+    try:
+        import matplotlib.pyplot as plt
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError("plot needs matplotlib: install jaxgrad with its [plot] extra") from error
+    ax = ax or plt.subplots(figsize=(7, 3.5), layout="constrained")[1]
+    findings = [f for f in report.findings if f.status in ("ok", "fault") and math.isfinite(f.error)]
+    by_step = any(finding.step is not None for finding in findings)
+    groups: dict[Any, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(finding.step or 0 if by_step else finding.name, []).append(finding)
+    worst = [_worst(group) for group in groups.values()]
+    xs = list(groups) if by_step else list(range(len(groups)))
+    errors = [max(finding.error, 1e-17) for finding in worst]
+    ax.semilogy(xs, errors, "o-", markersize=3, label="error")
+    ax.semilogy(xs, [max(finding.tolerance, 1e-17) for finding in worst], "k--", linewidth=1, label="allowed")
+    faults = [(x, error) for x, error, f in zip(xs, errors, worst, strict=True) if f.status == "fault"]
+    if faults:
+        ax.plot(*zip(*faults, strict=True), "rx", label="fault")
+    if not by_step:
+        ax.set_xticks(xs, [name.replace("$", r"\$") for name in groups], rotation=45, ha="right")
+    ax.set(xlabel="step" if by_step else "", ylabel="relative error", title=report.title)
+    ax.legend()
+    return ax

@@ -1,0 +1,122 @@
+"""Recordings, reports and the command line. No torch is needed: the stored recordings came from it."""
+
+import json
+import pathlib
+import subprocess
+import sys
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxgrad import optim, parity
+from jaxgrad.__main__ import main
+
+STORED = pathlib.Path(__file__).parents[1] / "stored"
+FUNCTION, OPTIMIZER = STORED / "recording-v1-function.zip", STORED / "recording-v1-optimizer.zip"
+
+
+def ported(tree, rows, power):
+    return {"y": jnp.tanh(tree["x"])[rows] ** power, "z": (tree["z"] * tree["z"], tree["half"] * 2)}
+
+
+def test_version_1_opens_and_replays_without_torch():
+    code = (
+        f"import sys; sys.modules['torch'] = None; from {__name__} import *; parity.replay(FUNCTION, "
+        "ported).assert_ok()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=STORED.parents[1])
+    parity.replay(OPTIMIZER, optim.adamw(amsgrad=True)).assert_ok()
+    assert not parity.replay(OPTIMIZER, optax.adamw(1e-3)).ok
+
+
+@pytest.mark.parametrize("path", [FUNCTION, OPTIMIZER])
+def test_saving_again_gives_the_same_bytes(path, tmp_path):
+    parity.load(path).save(tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == path.read_bytes()
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError("no space left")
+
+    (tmp_path / "file").write_text("old")
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match="no space"):
+        parity.load(FUNCTION).save(tmp_path / "file")
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_the_exit_status_of_diff(tmp_path, capsys):
+    right, wrong = str(tmp_path / "right"), str(tmp_path / "wrong")
+    parity.replay(OPTIMIZER, optim.adamw(amsgrad=True), save=right)
+    parity.replay(OPTIMIZER, optim.adamw(1.001e-3, amsgrad=True), save=wrong)
+    assert main(["diff", str(OPTIMIZER), right]) == 0
+    assert main(["diff", str(OPTIMIZER), wrong, "--tolerance", "0.01"]) == 0
+    capsys.readouterr()
+    assert main(["diff", str(OPTIMIZER), wrong, "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["findings"][0]["status"] == "fault"
+    for arguments, message in [
+        ([str(FUNCTION)], "same inputs"),
+        ([right + "?"], "No such file"),
+        ([right, "--max-bytes", "99"], "over the limit"),
+    ]:
+        assert main(["diff", str(OPTIMIZER), *arguments]) == 2
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "upgrade"),
+        ('"jaxgrad recording"', '"other"', "not a jaxgrad recording"),
+        ('"shape": [5, 4]', '"shape": [500000, 400000]', "over the limit"),
+        ('"shape": [5, 4]', '"shape": [5, 3]', "damaged"),
+        ('"float64"', '"object"', "damaged"),
+        ('"entries"', '"results"', "damaged"),
+        ("{", "", "damaged"),
+    ],
+)
+def test_edited_files_are_refused(old, new, message, tmp_path):
+    with zipfile.ZipFile(OPTIMIZER) as source, zipfile.ZipFile(tmp_path / "file", "w") as target:
+        for name in source.namelist():
+            data = source.read(name)
+            target.writestr(
+                name, data.replace(old.encode(), new.encode(), 1) if name.endswith("json") else data
+            )
+    with pytest.raises(parity.RecordingError, match=message):
+        parity.load(tmp_path / "file")
+
+
+def test_truncated_and_flipped_files_are_refused(tmp_path):
+    data, values = OPTIMIZER.read_bytes(), parity.load(OPTIMIZER).entries[0].value.tobytes()
+    for damaged in (b"", data[: len(data) // 2], data.replace(values, values[::-1])):
+        (tmp_path / "file").write_bytes(damaged)
+        with pytest.raises(parity.RecordingError, match="damaged"):
+            parity.load(tmp_path / "file")
+
+
+def test_a_report_in_all_its_forms():
+    findings = [
+        parity.Finding("<b>fc</b>", "output", "fault", np.inf, 1e-6, detail="a & b"),
+        parity.Finding("$x", "output", "ok", 0.0, 1e-6),
+    ]
+    report = parity.Report("<script>", findings, ["a note"], ["a gap"])
+    with pytest.raises(AssertionError, match=r"(?s)FAILED.*<b>fc</b>: output differs.*a note.*a gap"):
+        report.assert_ok()
+    html = report._repr_html_()
+    assert "&lt;b&gt;fc" in html and "<script>" not in html and "a &amp; b" in html
+    assert json.loads(report.to_json())["findings"][0]["error"] is None
+    assert not parity.Report("nothing") and parity.Report("one", findings[1:])
+
+
+def test_plots_over_steps_and_over_names():
+    from matplotlib.figure import Figure
+
+    by_step = parity.replay(OPTIMIZER, optax.adamw(1e-3)).plot(Figure().subplots())
+    assert by_step.lines[0].get_xdata().tolist() == [1, 2, 3, 4] and by_step.lines[2].get_label() == "fault"
+    by_name = parity.replay(FUNCTION, jax.jit(ported, static_argnums=2)).plot(Figure().subplots())
+    assert by_name.get_xticklabels()[0].get_text() == "output['y']"
