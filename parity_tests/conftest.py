@@ -1,5 +1,6 @@
 """Float64, four simulated CPU devices, full-precision matrix products, and seeded property tests."""
 
+import gc
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ if jax.__version_info__ < (0, 11) and "XLA_FLAGS" not in os.environ:
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")  # No TF32 on a GPU, no bfloat16 on a TPU.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 settings.register_profile(
     "seeded",
@@ -38,6 +40,8 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks through all of torch and JAX.
+    gc.set_threshold(50_000)
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(
             1

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jaxgrad._checks import NON_NEGATIVE
-from jaxgrad.parity._noise import is_inexact, scale_of, wide
+from jaxgrad.parity._noise import distance, is_inexact, scale_of, wide
 from jaxgrad.parity._report import Finding, Status
 
 
@@ -53,6 +53,24 @@ def _hint(expected: np.ndarray, actual: np.ndarray, allowed: float) -> str:
     return ""
 
 
+def _closer_look(expected: np.ndarray, actual: np.ndarray, allowed: float) -> tuple[float, str]:
+    """The largest difference, where NaN and inf have to be in the same places, and what is wrong."""
+    ours, theirs = wide(actual), wide(expected)
+    with np.errstate(invalid="ignore", over="ignore"):
+        same = (actual == expected) | (np.isnan(ours) & np.isnan(theirs))
+        difference = np.nan_to_num(distance(theirs, ours), nan=np.inf, posinf=np.inf)
+        # Large integers can differ and still round to one float.
+        difference = np.where(same, 0, difference if is_inexact(expected) else np.maximum(difference, 1))
+        worst = float(difference.max(initial=0))
+        if worst <= allowed:
+            return worst, ""
+        at = tuple(map(int, np.unravel_index(difference.argmax(), difference.shape)))
+        return worst, (
+            f"{int((difference > allowed).sum())} of {difference.size} elements are off; at {list(at)} it is "
+            f"{ours[at]:.9g}, not {theirs[at]:.9g}.{_hint(theirs, ours, allowed)}"
+        )
+
+
 def compare(
     name: str,
     what: str,
@@ -76,26 +94,12 @@ def compare(
     scale = scale_of(expected)
     if tolerance is not None and is_inexact(expected):
         allowed = tolerance * scale
-    ours, theirs = wide(actual), wide(expected)
-    with np.errstate(invalid="ignore", over="ignore"):
-        same = (actual == expected) | (np.isnan(ours) & np.isnan(theirs))
-        difference = np.where(same, 0, np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf))
-        if not is_inexact(expected):
-            difference = np.where(same, 0, np.maximum(difference, 1))  # Large integers round alike as floats.
-        worst, unit = float(difference.max(initial=0)), scale or 1.0
-        status: Status = "ok" if np.isfinite(theirs).any() else "empty"
-        detail = ""
-        if worst > allowed:
-            at = tuple(map(int, np.unravel_index(difference.argmax(), difference.shape)))
-            status = "fault"
-            detail = (
-                f"{int((difference > allowed).sum())} of {difference.size} elements are off; at {list(at)} "
-                "it is "
-                f"{ours[at]:.9g}, not {theirs[at]:.9g}.{_hint(theirs, ours, allowed)}"
-            )
-        elif tolerance is None and 0 < scale < 2 * allowed:
-            status = "noise"
-    return Finding(name, what, status, worst / unit, allowed / unit, step, detail)
+    unit, status = scale or 1.0, "noise" if tolerance is None and 0 < scale < 2 * allowed else "ok"
+    worst, detail = float(distance(expected, actual).max(initial=0)), ""
+    if not (worst <= allowed and expected.size and is_inexact(expected)):
+        worst, detail = _closer_look(expected, actual, allowed)
+        status = "fault" if detail else status if np.isfinite(wide(expected)).any() else "empty"
+    return Finding(name, what, cast(Status, status), worst / unit, allowed / unit, step, detail)
 
 
 def absent(name: str, what: str, side: str, step: int | None = None) -> Finding:

@@ -24,7 +24,7 @@ def _sections(report: Report) -> dict[str, list[str]]:
     def shortened(lines: list[str]) -> list[str]:
         return lines[:_SHOWN] + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
 
-    unclear = dict.fromkeys(f.name for f in report.findings if f.status == "noise" and not f.detail)
+    unclear = dict.fromkeys(f"{f.name} ({f.what})" for f in report.findings if f.status == "noise")
     noise = [f"lost in rounding noise: {', '.join(shortened(list(unclear)))}"] if unclear else []
     sections = {
         "Faults, the earliest cause first": shortened([str(finding) for finding in report.failures]),

@@ -1,5 +1,6 @@
 """Running a function and its derivatives, in torch and in JAX."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -163,13 +164,6 @@ def _case(
     }
 
 
-def _in_float64(fn: Callable[..., Any], case: dict[str, Any], order: int) -> Results:
-    try:
-        return _run_torch(fn, jax.tree.map(lambda x: _noise.wide(x) if is_inexact(x) else x, case), order)
-    except (RuntimeError, TypeError):  # It has float32 weights of its own.
-        return {}
-
-
 def record(
     torch_fn: Callable[..., Any], *inputs: Any, order: int = 1, probes: bool = False, seed: int = 0
 ) -> Recording:
@@ -187,12 +181,12 @@ def record(
         for case in cases:
             results = _run_torch(torch_fn, case, order)
             moved = (jax.tree.map(lambda x, t=t: _noise.jitter(x, t), case) for t in range(_TRIALS))
-            allowed = _noise.allowances(results, (_run_torch(torch_fn, other, order) for other in moved))
-            exact = _in_float64(torch_fn, case, order)
+            exact = functools.partial(_run_torch, torch_fn, _noise.in_float64(case), order)
+            allowed = _noise.allowances(
+                results, (_run_torch(torch_fn, other, order) for other in moved), exact
+            )
             for key, value in results.items():
-                # A far larger gap to float64 is no rounding: the function depends on its dtype.
-                gap = _noise.allowance(value, _noise.change(value, exact.get(key)))
-                limit = gap if allowed[key] < gap < 100 * allowed[key] else allowed[key]
+                limit = allowed[key]
                 size = max(_noise.scale_of(value), usual.setdefault(key, _noise.scale_of(value)))
                 if case["label"] and is_inexact(value):
                     # Jitter leaves kinks alone and so measures little here, but a wrong slope is a gross

@@ -13,7 +13,7 @@ from jaxgrad.parity._flax_run import FlaxRun
 from jaxgrad.parity._isolation import Isolation
 from jaxgrad.parity._report import Finding, Report
 from jaxgrad.parity._settings import wrong_settings, wrong_weights
-from jaxgrad.parity._torch_run import dropout_rate, trace
+from jaxgrad.parity._torch_run import Trace, dropout_rate, trace
 from jaxgrad.port import Mapping
 from jaxgrad.port._layers import is_conv, owner
 from jaxgrad.port._torch import require
@@ -42,6 +42,18 @@ def _innermost_layers(mapping: Mapping) -> dict[str, str]:
         if name and twin and wanted:
             found[name] = twin
     return found
+
+
+def _reference(run: Callable[..., Trace]) -> tuple[Trace, dict[Any, float]] | None:
+    """torch's trace and its tolerances, or None if two runs differ."""
+    with require().random.fork_rng(devices=[]):
+        reference = run()
+        if not _noise.same_results(
+            {k: v for k, v in reference.values.items() if k[0] != "grad"}, run().values
+        ):
+            return None
+        reruns = (run(trial).values for trial in range(_TRIALS))
+        return reference, _noise.allowances(reference.values, reruns, lambda: run("float64").values)
 
 
 def _forward(make: Callable[[Any], Isolation], views: list[Any]) -> Isolation:
@@ -111,21 +123,13 @@ def check_model(
     report = Report("model in Flax against torch", list(wrong_weights(mapping)))
     later: list[Finding] = []
     for train in (False, True):
-        with require().random.fork_rng(devices=[]):
-            reference, again = (trace(mapping, torch_fn, layers, inputs, train, seed) for _ in range(2))
-            if not _noise.same_results(
-                *({k: v for k, v in t.values.items() if k[0] != "grad"} for t in (reference, again))
-            ):
-                report.unchecked.append(
-                    f"{'train' if train else 'eval'} mode, in which the torch model is random"
-                )
-                continue
-            del again
-            reruns = (
-                trace(mapping, torch_fn, layers, inputs, train, seed, trial).values
-                for trial in range(_TRIALS)
+        run_torch = functools.partial(trace, mapping, torch_fn, layers, inputs, train, seed)
+        if (measured := _reference(run_torch)) is None:
+            report.unchecked.append(
+                f"{'train' if train else 'eval'} mode, in which the torch model is random"
             )
-            allowed = _noise.allowances(reference.values, reruns)
+            continue
+        reference, allowed = measured
         with jax_precision(inputs, mapping.flax.tree()):
             isolation = _forward(
                 functools.partial(

@@ -1,12 +1,13 @@
 """Measuring how much of a result is rounding noise, and the tolerance that follows from it.
 
 The reference is run again on inputs that are moved by a rounding error or two. Whatever that changes, another
-framework's rounding can change too.
+framework's rounding can change too. So can whatever separates it from float64.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -25,9 +26,24 @@ def wide(x: Any) -> np.ndarray:
     return np.asarray(x, complex if np.iscomplexobj(x) else float)
 
 
+def at_least_32(x: Any) -> np.ndarray:
+    """Enough for a difference or a maximum, and for a large float32 tensor far cheaper than `wide`."""
+    return np.asarray(x) if np.asarray(x).dtype in (np.float32, np.complex64) else wide(x)
+
+
+def _largest(sizes: np.ndarray) -> float:
+    """Of the finite ones."""
+    largest = float(sizes.max(initial=0))
+    return largest if np.isfinite(largest) else float(sizes.max(initial=0, where=np.isfinite(sizes)))
+
+
 def scale_of(x: np.ndarray) -> float:
-    size = np.abs(wide(x))
-    return float(size.max(initial=0, where=np.isfinite(size)))
+    return _largest(np.abs(at_least_32(x)))
+
+
+def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray(np.abs(at_least_32(a) - at_least_32(b)))
 
 
 def epsilon(dtype: Any) -> float:
@@ -46,27 +62,28 @@ def jitter(x: Any, trial: int, strength: float = 1) -> Any:
         moved = np.empty_like(x)
         moved.real, moved.imag = jitter(x.real, trial, strength), jitter(x.imag, trial, strength)
         return moved
-    exact = x.astype(float).reshape(-1)
-    mixed = exact.view(np.uint64) + np.uint64(trial + 1) * np.uint64(0x1234567)
-    for _ in range(2):
-        mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
-    move = mixed.view(np.int64) * (strength * _margins(x.dtype)[0] * epsilon(x.dtype) / 2.0**63)
+    exact = at_least_32(x).reshape(-1)
+    size = exact.itemsize
+    # A hash of each element's bits, as a signed integer, says how far it moves.
+    odd = np.random.default_rng(trial).integers(2 ** (8 * size - 1), dtype=f"u{size}") * 2 + 1
+    bits = exact.view(f"u{size}")
+    move = ((bits ^ (bits >> 4 * size)) * odd).view(f"i{size}").astype(exact.dtype)
+    move *= strength * _margins(x.dtype)[0] * epsilon(x.dtype) / 2.0 ** (8 * size - 1)
     with np.errstate(invalid="ignore", over="ignore"):
         fixed = ~np.isfinite(exact) | ((np.abs(exact) < 64) & (exact * 2 == np.round(exact * 2)))
-        return np.where(fixed, exact, exact + exact * move).astype(x.dtype).reshape(x.shape)
+        return np.where(fixed, exact, exact + exact * move).astype(x.dtype, copy=False).reshape(x.shape)
 
 
 def change(reference: np.ndarray, other: np.ndarray | None, *, jumps: bool = False) -> float:
     """The largest difference. Unless `jumps`, a few elements that crossed a discontinuity do not count."""
     if other is None or other.shape != reference.shape or not is_inexact(reference):
         return 0.0
-    with np.errstate(invalid="ignore"):
-        difference = np.abs(wide(reference) - wide(other)).reshape(-1)
-    difference = difference[np.isfinite(difference)]
-    if jumps or not difference.size:
-        return float(difference.max(initial=0))
-    typical = float(np.median(difference[:: 1 + difference.size // 100_000]))
-    return min(float(difference.max()), 100 * max(typical, epsilon(reference.dtype) * scale_of(reference)))
+    difference = distance(reference, other).reshape(-1)
+    largest, sample = _largest(difference), difference[:: 1 + difference.size // 100_000]
+    if jumps or not largest:
+        return largest
+    typical = float(np.median(np.nan_to_num(sample, posinf=0)))
+    return min(largest, 100 * max(typical, epsilon(reference.dtype) * scale_of(reference)))
 
 
 def allowance(reference: np.ndarray, noise: float = 0.0) -> float:
@@ -78,19 +95,48 @@ def allowance(reference: np.ndarray, noise: float = 0.0) -> float:
     return factor * noise + floor * epsilon(reference.dtype) * scale_of(reference) + float(flushed)
 
 
-def allowances(
-    reference: Mapping[Key, np.ndarray], reruns: Iterable[Mapping[Key, np.ndarray]], *, jumps: bool = False
-) -> dict[Key, float]:
-    noise = dict.fromkeys(reference, 0.0)
+def in_float64(tree: Any) -> Any:
+    return jax.tree.map(lambda x: wide(x) if is_inexact(x) else x, tree)
+
+
+def growing_allowances(
+    reference: Mapping[Key, np.ndarray],
+    reruns: Iterable[Mapping[Key, np.ndarray]],
+    exact: Callable[[], Mapping[Key, np.ndarray]] = dict,
+    *,
+    jumps: bool = False,
+) -> Iterator[dict[Key, float]]:
+    """The tolerances after each of `reruns` and then `exact`, for a caller that can stop once they suffice.
+
+    `exact` runs in float64. It shows errors that jitter does not stir, such as the bias of a long sum.
+    """
+    allowed = {key: allowance(value) for key, value in reference.items()}
+
+    def measured(rerun: Mapping[Key, np.ndarray]) -> dict[Key, float]:
+        return {key: allowance(x, change(x, rerun.get(key), jumps=jumps)) for key, x in reference.items()}
+
     for rerun in reruns:
-        noise = {
-            key: max(old, change(reference[key], rerun.get(key), jumps=jumps)) for key, old in noise.items()
-        }
-    return {key: allowance(value, noise[key]) for key, value in reference.items()}
+        allowed = {key: max(allowed[key], new) for key, new in measured(rerun).items()}
+        yield allowed
+    if any(is_inexact(x) and jnp.finfo(x.dtype).bits < 64 for x in reference.values()):
+        try:
+            gaps = measured(exact())
+        except (RuntimeError, TypeError):  # The reference has float32 tensors of its own.
+            return
+        # A far larger gap is no rounding: the reference depends on its dtype.
+        yield {key: gaps[key] if old < gaps[key] < 300 * old else old for key, old in allowed.items()}
+
+
+def allowances(
+    reference: Mapping[Key, np.ndarray],
+    reruns: Iterable[Mapping[Key, np.ndarray]],
+    exact: Callable[[], Mapping[Key, np.ndarray]],
+) -> dict[Key, float]:
+    return list(growing_allowances(reference, reruns, exact))[-1]
 
 
 def same_results(first: Mapping[Key, np.ndarray], second: Mapping[Key, np.ndarray]) -> bool:
-    """Whether two runs on the same input agree, up to the order of a parallel sum."""
-    return first.keys() == second.keys() and all(
-        change(value, second[key], jumps=True) <= 64 * allowance(value) for key, value in first.items()
+    """Whether a second run on the same input gave all of `first` again, up to the order of a parallel sum."""
+    return all(
+        key in second and change(x, second[key], jumps=True) <= 64 * allowance(x) for key, x in first.items()
     )

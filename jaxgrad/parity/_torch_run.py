@@ -4,17 +4,20 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from jaxgrad.parity._arrays import as_numpy, for_torch, is_tensor, random_like, torch_gradients
 from jaxgrad.parity._compare import named_leaves
-from jaxgrad.parity._noise import jitter
+from jaxgrad.parity._noise import in_float64, jitter
 from jaxgrad.port import Mapping
 from jaxgrad.port._mapping import named_tensors
 from jaxgrad.port._torch import require, to_numpy
+
+# The number of a jittered run, or the run in float64, or None for the reference itself.
+Trial = int | Literal["float64"] | None
 
 
 def dropout_rate(module: Any) -> float | None:
@@ -34,14 +37,17 @@ def device_of(model: Any) -> Any:
     return next((tensor.device for tensor in named_tensors(model).values()), "cpu")
 
 
-def moved_copy(model: Any, trial: int | None, strength: float = 1) -> Any:
-    """A copy without dropout. With a `trial`, its parameters are moved in their last bits."""
+def variant(model: Any, inputs: Any, trial: Trial = None, strength: float = 1) -> tuple[Any, Any]:
+    """A copy of the model without dropout, and its inputs as tensors, both changed as `trial` says."""
     clone = copy.deepcopy(model)
     turn_off_dropout(clone)
-    if trial is not None:
+    if trial == "float64":
+        clone, inputs = clone.double(), in_float64(inputs)
+    elif trial is not None:
+        inputs = jax.tree.map(lambda x: jitter(x, trial, strength), inputs)
         for param in clone.parameters():
             param.data.copy_(for_torch(jitter(to_numpy(param), trial, strength)))
-    return clone
+    return clone, for_torch(inputs, device_of(clone))
 
 
 def _is_float(x: Any) -> bool:
@@ -72,9 +78,10 @@ def trace(
     inputs: Any,
     train: bool,
     seed: int,
-    trial: int | None = None,
+    trial: Trial = None,
 ) -> Trace:
-    model, found = moved_copy(mapping.torch_model, trial).train(train), Trace()
+    (model, inputs), found = variant(mapping.torch_model, inputs, trial), Trace()
+    model.train(train)
     watched: dict[tuple[Any, ...], Any] = {}
     open_calls: list[int] = []
 
@@ -107,9 +114,6 @@ def trace(
         for k in mapping.links
         if _is_float(parameters.get(k.name))
     }
-    inputs = for_torch(
-        inputs if trial is None else jax.tree.map(lambda x: jitter(x, trial), inputs), device_of(model)
-    )
     with require().enable_grad():
         inputs = jax.tree.map_with_path(
             lambda p, x: watch(("argument", "inputs" + jax.tree_util.keystr(p)), x) if _is_float(x) else x,
@@ -123,7 +127,7 @@ def trace(
         }
         cotangents = [found.values["cotangent", name] for name in floats]
         cotangents = [
-            for_torch(c if trial is None else jitter(c, trial), y.device)
+            for_torch(jitter(c, trial) if isinstance(trial, int) else c, y.device)
             for c, y in zip(cotangents, floats.values(), strict=True)
         ]
         grads = torch_gradients(list(floats.values()), cotangents, list(watched.values()))

@@ -5,7 +5,7 @@ from jaxgrad.port._files import CheckpointError
 from jaxgrad.port._layouts import after_flatten
 from jaxgrad.port._mapping import Mapping
 from jaxgrad.port._match import MatchError, match
-from jaxgrad.port._resume import Options, from_torch, resume
+from jaxgrad.port._resume import ResumeOptions, from_torch, resume
 from jaxgrad.port._way_back import hand_back, to_torch
 
 __all__ = [
@@ -13,7 +13,7 @@ __all__ = [
     "CheckpointError",
     "Mapping",
     "MatchError",
-    "Options",
+    "ResumeOptions",
     "after_flatten",
     "from_torch",
     "hand_back",

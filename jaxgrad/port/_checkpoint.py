@@ -47,13 +47,15 @@ class Checkpoint:
         saved = {id(own[name]): tensor for name, tensor in self.state_dict.items() if name in own}
         problems = [f"{name} is not in the model" for name in self.state_dict if name not in own]
         for name, tensor in own.items():
-            if id(tensor) not in saved:
+            value = saved.get(id(tensor))
+            if value is None:
                 problems.append(f"{name} is not in the checkpoint")
-            elif getattr(tensor, "shape", None) != getattr(saved[id(tensor)], "shape", None):
+            elif getattr(tensor, "shape", None) != getattr(value, "shape", None):
                 problems.append(
-                    f"{name} has shape {tuple(saved[id(tensor)].shape)}, but {tuple(tensor.shape)} in the "
-                    "model"
+                    f"{name} has shape {tuple(value.shape)}, but {tuple(tensor.shape)} in the model"
                 )
+            elif (twin := self.state_dict.get(name, value)) is not value and not twin.equal(value):
+                problems.append(f"{name} is tied in the model, but not in the checkpoint")
         if optimizer is not None:
             problems += _misfits(optimizer, _only("optimizer", self.optimizers))
         if scheduler is not None:

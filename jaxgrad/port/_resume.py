@@ -21,14 +21,15 @@ from jaxgrad.port._torch import dtype_of, to_numpy
 from jaxgrad.port._transformation import combined, for_group
 
 
-class Options(TypedDict, total=False):
+class ResumeOptions(TypedDict, total=False):
     """The keyword arguments of `resume` and `from_torch`.
 
     Attributes:
         max_norm: Clip as `clip_grad_norm_` before each step. Frozen and missing gradients do not count.
         norm_type: The order of that norm.
         clip_value: Clip as `clip_grad_value_` before each step, after the norm.
-        steps_per_epoch: The number of optimizer steps per `scheduler.step()`, if that is not 1.
+        steps_per_epoch: The number of optimizer steps per `scheduler.step()`, if that is not 1. SGD and
+            Muon count no steps in torch, so for them the run has to stop at the end of an epoch.
         total_steps: For a scheduler that has no closed form here, such as a `LambdaLR` with Python branches
             or your own subclass: its rates are tabulated up to this step, and are NaN after it.
         zero_is_missing: JAX gives an unused parameter a zero gradient where torch gives None. These
@@ -112,9 +113,11 @@ def _loaded(groups: Groups, state: Any, params: Any, scheduler: Any, count: int)
     return groups.with_states(state, filled)
 
 
-def _port(groups: Groups, params: Any, scheduler: Any, options: Options) -> tuple[Any, Any]:
-    for name in options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"unknown argument {name!r}: the options are {', '.join(Options.__annotations__)}")
+def _port(groups: Groups, params: Any, scheduler: Any, options: ResumeOptions) -> tuple[Any, Any]:
+    for name in options.keys() - ResumeOptions.__annotations__.keys():
+        raise TypeError(
+            f"unknown argument {name!r}: the options are {', '.join(ResumeOptions.__annotations__)}"
+        )
     if scheduler is not None and getattr(scheduler, "optimizer", None) is not groups.optimizer:
         raise ValueError(
             "scheduler must be one torch scheduler of this optimizer; join several with ChainedScheduler"
@@ -154,11 +157,13 @@ def flat_links(named_parameters: Any) -> tuple[list[Link], dict[str, Any]]:
     return [Link(tuple(group), ((group[0],),), SAME) for group in names.values()], tensors
 
 
-def resume(mapping: Mapping, torch_optimizer: Any, scheduler: Any = None, **options: Unpack[Options]) -> Any:
+def resume(
+    mapping: Mapping, torch_optimizer: Any, scheduler: Any = None, **options: Unpack[ResumeOptions]
+) -> Any:
     """Copy the weights, and return an `nnx.Optimizer` that takes the steps which torch would take next.
 
     It carries the groups, each parameter's state and step count, and the scheduler. Parameters that torch
-    does not train stay as they are. For Linen variables it returns `(tx, state, variables)`. See `Options`
+    does not train stay as they are. For Linen variables it returns `(tx, state, variables)`. See `ResumeOptions`
     for clipping and the rest.
 
     Examples:
@@ -183,7 +188,7 @@ def resume(mapping: Mapping, torch_optimizer: Any, scheduler: Any = None, **opti
 
 
 def from_torch(
-    torch_optimizer: Any, named_parameters: Any, scheduler: Any = None, **options: Unpack[Options]
+    torch_optimizer: Any, named_parameters: Any, scheduler: Any = None, **options: Unpack[ResumeOptions]
 ) -> tuple[optax.GradientTransformationExtraArgs, optax.OptState, dict[str, jax.Array]]:
     """`resume` without Flax: return `(tx, state, params)`, with `params` under torch's names and layouts.
 

@@ -1,5 +1,6 @@
 """Handing a run back to torch."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,10 @@ def _prepare(
         entries += [(tensor, _entry(groups, link, tensor, named)) for link, tensor in groups.members[g]]
     if is_plateau(scheduler) != isinstance(parts[0], schedules.PlateauState):
         raise ValueError("scheduler must be a ReduceLROnPlateau exactly if the state has one")
+    if scheduler is None and any("initial_lr" in group for group in groups.optimizer.param_groups):
+        warnings.warn(
+            "the optimizer has a scheduler, but none was passed: it stays where it is", stacklevel=3
+        )
     steps = 0
     if scheduler is not None and not is_plateau(scheduler):
         steps = int(find_states(state)[0].count) // steps_per_epoch - position(scheduler)

@@ -116,6 +116,13 @@ def test_probes_find_the_kinks_that_random_inputs_miss(name, shape):
     assert parity.check(torch_fn, obvious, x, probes=True).failures[0].name == "grad(inputs[0])"
 
 
+def test_a_bias_in_torchs_own_rounding_is_no_fault():
+    """Each small term is lost in torch's running sum, however the inputs are jittered."""
+    x = np.float32([1.1, *[5e-8] * 400])
+    assert parity.check(sum, lambda x: x[0] + x[1:].sum(), x, order=0).ok
+    assert not parity.check(sum, lambda x: x[0] + 20 * x[1:].sum(), x, order=0).ok
+
+
 def test_probes_find_ties():
     report = parity.check(lambda x: x.max(0).values, lambda x: x.max(0), normal(0, 30), probes=True)
     assert "kinks" in report.failures[0].what

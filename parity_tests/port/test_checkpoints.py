@@ -144,3 +144,11 @@ def test_load_into_writes_nothing_unless_all_fits(tmp_path):
         with pytest.raises(port.CheckpointError, match=message):
             checkpoint.load_into(*arguments)
     assert not other.weight.equal(model.weight)
+
+
+def test_load_into_respects_ties():
+    model = torch.nn.ParameterDict(dict.fromkeys("ab", torch.nn.Parameter(torch.zeros(2))))
+    with pytest.raises(port.CheckpointError, match="a is tied in the model"):
+        port.Checkpoint({"a": torch.ones(2), "b": torch.zeros(2)}, {}, {}, {}).load_into(model)
+    port.Checkpoint({"b": torch.ones(2)}, {}, {}, {}).load_into(model)
+    assert model["a"].tolist() == [1, 1]

@@ -1,0 +1,42 @@
+"""What importing the packages does, and does not do."""
+
+import importlib.util
+import pathlib
+import re
+import subprocess
+import sys
+
+ROOT = pathlib.Path(__file__).parents[2]
+# A folder, and what none of its files may import.
+FORBIDDEN = {
+    "jaxgrad": r"jax\._src|torch|parity_tests",
+    "torch_ref": "jax|flax|optax",
+    "jaxgrad/ops": r"jaxgrad\.(nn|optim|port|parity)",
+    "jaxgrad/optim": r"jaxgrad\.(nn|ops|port|parity)",
+    "jaxgrad/port": r"jaxgrad\.(nn|parity)",
+}
+
+
+def test_imports_run_one_way():
+    for folder, names in FORBIDDEN.items():
+        for path in (ROOT / folder).rglob("*.py"):
+            assert not re.search(rf"^\s*(from|import) ({names})", path.read_text(), re.MULTILINE), path
+
+
+def test_importing_loads_no_other_framework_and_configures_nothing():
+    code = """
+import os, sys
+if sys.argv[1] == "torch_ref":
+    import torch_ref
+    assert "jax" not in sys.modules
+else:
+    import jax
+    before = dict(jax.config.values), dict(os.environ)
+    import jaxgrad
+    assert not {"torch", "flax"} & set(sys.modules)
+    assert before[0].items() <= jax.config.values.items() and before[1] == dict(os.environ)
+    jaxgrad.nn, jaxgrad.port, jaxgrad.parity
+    assert "torch" not in sys.modules
+"""
+    for package in ["jaxgrad"] + ["torch_ref"] * bool(importlib.util.find_spec("torch")):
+        subprocess.run([sys.executable, "-c", code, package], check=True, cwd=ROOT)
