@@ -51,6 +51,20 @@ def narrow(x: Array, dtype: Any) -> Array:
     return jax.lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
 
 
+def sharded_like(x: Array, other: Array) -> Array:
+    """`x` with the explicit sharding of `other`, to which it broadcasts. Automatic mesh axes need nothing."""
+    ours, theirs = jax.typeof(x).sharding, jax.typeof(other).sharding
+    if not any(ours.spec) and not any(theirs.spec):
+        return x
+    aligned = zip(
+        x.shape, other.shape[other.ndim - x.ndim :], theirs.spec[other.ndim - x.ndim :], strict=True
+    )
+    spec = jax.P(*(axis if size == other_size else None for size, other_size, axis in aligned))
+    if spec == ours.spec:
+        return x
+    return jax.sharding.reshard(x, (ours if theirs.mesh.empty else theirs).update(spec=spec))
+
+
 def guarded_sqrt(x: Array) -> Array:
     """The exact square root, with derivatives of 0 instead of inf and NaN at 0."""
     zero = x == 0
@@ -66,18 +80,27 @@ def squared_magnitude(x: Array) -> Array:
     return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x * x
 
 
-def clipping_factor(leaves: Sequence[Array], max_norm: Any, norm_type: float = 2.0) -> Array:
+def clipping_factor(leaves: Sequence[Array], max_norm: Any, norm_type: Any = 2.0) -> Array:
     """What `torch.nn.utils.clip_grad_norm_` multiplies the gradients `leaves` by."""
     wide = [widen(leaf) for leaf in leaves if leaf.size]
     if not wide:
         return jnp.ones(())
-    if norm_type == 2:
+
+    def largest() -> Array:
+        return jnp.stack([jnp.max(magnitude(leaf)) for leaf in wide]).max()
+
+    def of_order(p: Any) -> Array:
+        total = jnp.stack([jnp.sum(magnitude(leaf) ** p) for leaf in wide]).sum()
+        return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))
+
+    if isinstance(norm_type, Array):
+        norm = jnp.where(
+            jnp.isinf(norm_type), largest(), of_order(jnp.where(jnp.isinf(norm_type), 1, norm_type))
+        )
+    elif norm_type == 2:
         norm = guarded_sqrt(jnp.stack([jnp.sum(squared_magnitude(leaf)) for leaf in wide]).sum())
-    elif norm_type == np.inf:
-        norm = jnp.stack([jnp.max(magnitude(leaf)) for leaf in wide]).max()
     else:
-        total = jnp.stack([jnp.sum(magnitude(leaf) ** norm_type) for leaf in wide]).sum()
-        norm = jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / norm_type))
+        norm = largest() if norm_type == np.inf else of_order(norm_type)
     factor = jnp.asarray(max_norm, norm.dtype) / (norm + 1e-6)
     return jnp.where(factor > 1, 1, factor)
 

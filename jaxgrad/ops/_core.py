@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad._numerics import is_inexact, standard_promotion
+from jaxgrad._numerics import is_inexact, sharded_like, standard_promotion
 from jaxgrad.ops._primitive import Term, apply_slope, batched_with, linearized
 
 
@@ -17,16 +17,17 @@ def vary_with(x: Array, others: Any) -> Array:
     axes: set[Any] = set()
     for other in jax.tree.leaves(others):
         axes |= jax.typeof(other).manual_axis_type.varying
+        mesh = jax.typeof(other).sharding.mesh
+        if mesh.are_all_axes_explicit and jax.typeof(x).sharding.mesh.empty:
+            # A Python number is on no mesh, and vmap could not give its cotangent a sharded batch axis.
+            x = jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P()))
     missing = axes - jax.typeof(x).manual_axis_type.varying
     return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
 def spread(x: Array, like: Array) -> Array:
     """Broadcast `x` to the shape and the explicit sharding of `like`."""
-    if x.shape == like.shape:
-        return x
-    sharding = jax.typeof(like).sharding
-    return jnp.broadcast_to(x, like.shape, out_sharding=sharding if any(sharding.spec) else None)
+    return sharded_like(jnp.broadcast_to(x, like.shape), like)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

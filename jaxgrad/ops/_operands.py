@@ -10,7 +10,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxgrad._checks import is_array_like, is_number
-from jaxgrad._numerics import is_inexact, standard_promotion, working_dtype
+from jaxgrad._numerics import is_inexact, sharded_like, standard_promotion, working_dtype
 
 Tree = TypeVar("Tree")
 Axis = int | Sequence[int]
@@ -48,7 +48,7 @@ class Leaf(NamedTuple):
             dtype = jnp.promote_types(dtype, array.dtype)
         if not jnp.iscomplexobj(array):
             dtype = jnp.finfo(dtype).dtype
-        return jnp.asarray(value if is_number(value) else array, dtype)
+        return sharded_like(jnp.asarray(value if is_number(value) else array, dtype), self.x)
 
     def bounds(self, **bounds: Any) -> list[Any]:
         """The leaf, then `bounds`, all in one dtype. As in torch, a scalar does not widen a float."""

@@ -15,7 +15,8 @@ from jaxgrad.ops._primitive import Term
 
 def _torch_factor(leaf: Leaf, name: str, value: Any) -> Array:
     """A number that acts on torch's gradients, for JAX's, which are their conjugates."""
-    return jnp.conj(leaf.operand(name, value))
+    factor = leaf.operand(name, value)
+    return factor.conj() if jnp.iscomplexobj(factor) else factor
 
 
 def _product(leaf: Leaf, scale: Any) -> Array:

@@ -36,7 +36,7 @@ def straight_through(value: Tree, surrogate: Tree, *, forward_mode: bool = False
 
 
 def _sign(x: Array) -> Array:
-    return (x >= 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+    return jnp.where(x < 0, -1, x >= 0).astype(x.dtype)
 
 
 def signum(x: Tree, *, forward_mode: bool = False) -> Tree:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental.sparse import BCOO
 from jax.typing import ArrayLike
 
-from jaxgrad._checks import NON_NEGATIVE, POSITIVE, check_scalar, is_number
+from jaxgrad._checks import NON_NEGATIVE, POSITIVE, check_scalar
 from jaxgrad._numerics import clipping_factor, rescale, standard_promotion
 from jaxgrad.optim._trees import Params
 
@@ -40,7 +40,7 @@ def _stateless(
     return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
 
 
-def clip_grad_norm(max_norm: ArrayLike, norm_type: float = 2.0) -> optax.GradientTransformationExtraArgs:
+def clip_grad_norm(max_norm: ArrayLike, norm_type: ArrayLike = 2.0) -> optax.GradientTransformationExtraArgs:
     """`torch.nn.utils.clip_grad_norm_`: multiply all gradients by `min(1, max_norm / (norm + 1e-6))`.
 
     Gradients that are None, or not `active`, do not count towards the norm. `norm_type` may be `inf`.
@@ -53,14 +53,13 @@ def clip_grad_norm(max_norm: ArrayLike, norm_type: float = 2.0) -> optax.Gradien
     """
     NON_NEGATIVE.check("max_norm", max_norm)
     check_scalar("max_norm", max_norm)
-    if not is_number(norm_type):
-        raise TypeError("norm_type must be a Python number; under inject_hyperparams, list it in static_args")
     POSITIVE.check("norm_type", norm_type)
+    check_scalar("norm_type", norm_type)
 
     def edit(flat: Params, grads: list[Array], active: Any) -> list[Array]:
         pairs = zip(grads, flat.flags(active), strict=True)
         counted = [g if flag is True else jnp.where(flag, g, 0) for g, flag in pairs if flag is not False]
-        factor = clipping_factor(counted, jnp.real(max_norm), norm_type)
+        factor = clipping_factor(counted, jnp.real(max_norm), norm_type.real)
         return [rescale(g, factor) for g in grads]
 
     return _stateless(edit)

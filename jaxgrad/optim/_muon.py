@@ -9,11 +9,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import FINITE, Interval, check_choice, check_count
-from jaxgrad._numerics import guarded_sqrt, narrow
+from jaxgrad._numerics import guarded_sqrt, narrow, sharded_like
 from jaxgrad.optim._core import Optimizer, build
 from jaxgrad.optim._hyper import Scalar, checked, checked_all, unpack
 from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values
-from jaxgrad.optim._state import sharded_like
 
 
 def _orthogonalise(h: Numbers, matrix: Array, steps: Any) -> Array:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad._numerics import sharded_like
 from jaxgrad.optim._trees import Params
 
 PACKING_LIMIT = 4096
@@ -83,16 +83,6 @@ def write_slots(
         "slots": {name: params.treedef.unflatten(leaves) for name, leaves in slots.items()},
         "packed": {name: tuple(arrays) for name, arrays in packed.items() if arrays},
     }
-
-
-def sharded_like(x: Array, other: Array) -> Array:
-    """`x` with the explicit sharding of `other`. Automatic mesh axes need nothing."""
-    ours, theirs = jax.typeof(x).sharding, jax.typeof(other).sharding
-    return (
-        x
-        if ours.spec == theirs.spec
-        else jax.sharding.reshard(x, (ours if theirs.mesh.empty else theirs).update(spec=theirs.spec))
-    )
 
 
 def stack(arrays: Sequence[Array]) -> Array:

@@ -103,6 +103,19 @@ def test_sharded_arrays(case, axis_type):
         assert_close(both(jax.device_put(x, P("d"))), expected)
 
 
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize(
+    "name", ["scaled_gradient", "scale_fwd", "scaled_gradient_ext-shift", "lower_bound-identity_if_towards"]
+)
+def test_an_explicitly_sharded_argument_with_a_replicated_input(name, mapped):
+    op = functools.partial(next(case for case in CASES if case.id == name).call, jaxgrad)
+    gradient = jax.jit(jax.grad(lambda x, a: (jax.vmap(op, (None, 0)) if mapped else op)(x, a).sum()))
+    x, a = 0.5 if mapped else normal(0, 4), normal(1, 4)
+    expected = gradient(x, a)
+    with jax.set_mesh(mesh("Explicit")):
+        assert_close(gradient(x, jax.device_put(a, P("d"))), expected)
+
+
 @every_case
 def test_forward_mode_and_hessian(case):
     x = jnp.asarray(sample()[1])

@@ -213,6 +213,15 @@ def test_optax_can_map_over_the_state():
     assert (specs.step, specs.slots["exp_avg"]["a"]) == ("-", "d")
 
 
+@pytest.mark.parametrize("norm_type", [2.0, np.inf])
+def test_injection_into_clipping(norm_type):
+    tx = optax.inject_hyperparams(optim.clip_grad_norm)(0.1, norm_type)
+    assert_close(
+        jax.jit(tx.update)(PARAMS, tx.init(PARAMS), PARAMS)[0],
+        optim.clip_grad_norm(0.1, norm_type).update(PARAMS, ())[0],
+    )
+
+
 def test_injection_with_complex_parameters():
     p = jnp.array([1 + 2j], jnp.complex64)
     tx = optax.inject_hyperparams(optim.rmsprop)(0.1)
