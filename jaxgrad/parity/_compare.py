@@ -67,7 +67,8 @@ def _closer_look(expected: np.ndarray, actual: np.ndarray, allowed: float) -> tu
         at = tuple(map(int, np.unravel_index(difference.argmax(), difference.shape)))
         return worst, (
             f"{int((difference > allowed).sum())} of {difference.size} elements are off; at {list(at)} it is "
-            f"{ours[at]:.9g}, not {theirs[at]:.9g}.{_hint(theirs, ours, allowed)}"
+            f"{ours[at]:.9g}, not "
+            f"{theirs[at]:.9g}.{_hint(theirs, ours, allowed) if worst > 100 * allowed else ''}"
         )
 
 

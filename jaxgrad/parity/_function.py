@@ -50,6 +50,9 @@ def _run_torch(fn: Callable[..., Any], case: dict[str, Any], order: int) -> Resu
             fn(*for_torch(_with_leaves(case["inputs"], [x.clone() for x in xs]))), "output"
         )
         results: Results = {(name, "value"): np.asarray(as_numpy(y)) for name, y in outputs.items()}
+        for (name, _), value in results.items():
+            if value.dtype.kind in "OUS":
+                raise TypeError(f"torch_fn's {name} is not an array or a number")
         if not order or not case.get("cotangents"):
             return results
         ys = [require().as_tensor(outputs[name]) for name in case["cotangents"]]
@@ -142,11 +145,8 @@ def _probes(inputs: Any) -> Iterator[Any]:
 def _case(
     fn: Callable[..., Any], label: str, inputs: Any, order: int, rng: np.random.Generator
 ) -> dict[str, Any]:
-    values, again = (_run_torch(fn, {"inputs": inputs}, 0) for _ in range(2))
-    for (name, _), value in values.items():
-        if value.dtype.kind in "OUS":
-            raise TypeError(f"torch_fn's {name} is not an array or a number")
-    if not _noise.same_results(values, again):
+    values = _noise.repeatable(lambda: _run_torch(fn, {"inputs": inputs}, 0), lambda results: results)
+    if values is None:
         raise ValueError(
             "torch_fn gives different results for the same inputs: turn off dropout and other randomness"
         )

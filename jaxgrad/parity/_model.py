@@ -45,12 +45,12 @@ def _innermost_layers(mapping: Mapping) -> dict[str, str]:
 
 
 def _reference(run: Callable[..., Trace]) -> tuple[Trace, dict[Any, float]] | None:
-    """torch's trace and its tolerances, or None if two runs differ."""
+    """torch's trace and its tolerances, or None if it is random."""
     with require().random.fork_rng(devices=[]):
-        reference = run()
-        if not _noise.same_results(
-            {k: v for k, v in reference.values.items() if k[0] != "grad"}, run().values
-        ):
+        reference = _noise.repeatable(
+            run, lambda found: {k: v for k, v in found.values.items() if k[0] != "grad"}
+        )
+        if reference is None:
             return None
         reruns = (run(trial).values for trial in range(_TRIALS))
         return reference, _noise.allowances(reference.values, reruns, lambda: run("float64").values)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Key = TypeVar("Key")
+Result = TypeVar("Result")
 
 # bytes per real number: (the move in machine epsilons, the factor on the change it makes, the least
 # tolerance in machine epsilons). Float64 can afford to allow for special functions that differ by library.
@@ -112,15 +113,15 @@ def growing_allowances(
     """
     allowed = {key: allowance(value) for key, value in reference.items()}
 
-    def measured(rerun: Mapping[Key, np.ndarray]) -> dict[Key, float]:
+    def measured(rerun: Mapping[Key, np.ndarray], jumps: bool) -> dict[Key, float]:
         return {key: allowance(x, change(x, rerun.get(key), jumps=jumps)) for key, x in reference.items()}
 
     for rerun in reruns:
-        allowed = {key: max(allowed[key], new) for key, new in measured(rerun).items()}
+        allowed = {key: max(allowed[key], new) for key, new in measured(rerun, jumps).items()}
         yield allowed
     if any(is_inexact(x) and jnp.finfo(x.dtype).bits < 64 for x in reference.values()):
         try:
-            gaps = measured(exact())
+            gaps = measured(exact(), jumps=True)
         except (RuntimeError, TypeError):  # The reference has float32 tensors of its own.
             return
         # A far larger gap is no rounding: the reference depends on its dtype.
@@ -135,8 +136,19 @@ def allowances(
     return list(growing_allowances(reference, reruns, exact))[-1]
 
 
-def same_results(first: Mapping[Key, np.ndarray], second: Mapping[Key, np.ndarray]) -> bool:
-    """Whether a second run on the same input gave all of `first` again, up to the order of a parallel sum."""
-    return all(
-        key in second and change(x, second[key], jumps=True) <= 64 * allowance(x) for key, x in first.items()
-    )
+def repeatable(
+    run: Callable[[], Result], values: Callable[[Result], Mapping[Any, np.ndarray]]
+) -> Result | None:
+    """A result that `run` gives twice in a row, up to the order of a parallel sum. None if it is random.
+
+    The third try allows for a very first run that differs from all later ones.
+    """
+    result = run()
+    for _ in range(2):
+        before, result = values(result), run()
+        after = values(result)
+        if before.keys() == after.keys() and all(
+            change(x, after[key], jumps=True) <= 64 * allowance(x) for key, x in before.items()
+        ):
+            return result
+    return None

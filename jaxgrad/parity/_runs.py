@@ -56,8 +56,10 @@ class TorchSide:
         return self.backward(*variant(model, batch, trial, strength))
 
     def is_random(self, batch: Any) -> bool:
-        first = {key: value for key, value in self.rerun(self.model, batch).items() if key[1] != "gradient"}
-        return not _noise.same_results(first, self.rerun(self.model, batch))
+        def forward_only(results: Results) -> Results:
+            return {key: value for key, value in results.items() if key[1] != "gradient"}
+
+        return _noise.repeatable(lambda: self.rerun(self.model, batch), forward_only) is None
 
     def step(self) -> None:
         if self.before_step is not None:

@@ -163,8 +163,8 @@ def resume(
     """Copy the weights, and return an `nnx.Optimizer` that takes the steps which torch would take next.
 
     It carries the groups, each parameter's state and step count, and the scheduler. Parameters that torch
-    does not train stay as they are. For Linen variables it returns `(tx, state, variables)`. See `ResumeOptions`
-    for clipping and the rest.
+    does not train stay as they are. For Linen variables it returns `(tx, state, variables)`. See
+    `ResumeOptions` for clipping and the rest.
 
     Examples:
         >>> layer = torch.nn.Linear(2, 3)
