@@ -3,24 +3,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEV := .venv/.dev
 DOCS := .venv/.docs
+# Compiling every installed module takes minutes. Python compiles and keeps the few that are imported.
+PIP := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint compare bench docs figures notebooks distilgpt2 distributed test-newest test-install
 
 $(DEV): pyproject.toml requirements-dev.txt requirements-oracles.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps -r requirements-oracles.txt
+	$(PIP) --upgrade pip
+	$(PIP) -r requirements-dev.txt
+	$(PIP) --no-deps -r requirements-oracles.txt
 	touch $@
 
 $(DOCS): $(DEV) requirements-docs.txt
-	$(BIN)/pip install --quiet -r requirements-docs.txt
+	$(PIP) -r requirements-docs.txt
 	touch $@
 
 demo: $(DEV)
 	$(BIN)/python examples/digits_demo.py
 
 test: $(DEV)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 $(if $(ALL),,--quick)
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import sys
+import zlib
 
 import jax
 import pytest
@@ -31,6 +32,16 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--without-torch", action="store_true", help="leave out the files that import torch")
+    parser.addoption("--quick", action="store_true", help="run a third of the rows of the tests marked large")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        return item.get_closest_marker("large") and zlib.crc32(item.name.encode()) % 3
+
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+        items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -43,9 +54,8 @@ def pytest_collection_finish():
     gc.freeze()  # Or every full collection walks through all of torch and JAX.
     gc.set_threshold(50_000)
     if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(
-            1
-        )  # The tensors are tiny, and the other core has its own worker.
+        # The tensors are tiny, and the other core has its own worker.
+        sys.modules["torch"].set_num_threads(1)
 
 
 @pytest.fixture(autouse=True, scope="module")

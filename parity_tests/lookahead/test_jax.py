@@ -92,6 +92,7 @@ def test_muons_derivative_matches_its_iteration_in_float64():
     assert_close(actual, jax.grad(lambda g: jnp.vdot(weights, exact(g)))(grad), 2**-3)
 
 
+@pytest.mark.large
 @every_case
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_derivatives_are_finite_at_zero_gradients(case, dtype):
@@ -139,7 +140,7 @@ def test_betas_of_zero_have_finite_derivatives(float32):
         tx = optim.radam(0.1, betas)
         return jaxgrad.calc_delta_theta(tx, 1.0, tx.init(1.0), None, detach_dt=False)
 
-    assert np.isfinite(jax.grad(preview)(jnp.zeros(2))).all()
+    assert np.isfinite(jax.jit(jax.grad(preview))(jnp.zeros(2))).all()
 
 
 def test_use_sgd_change():

@@ -52,6 +52,7 @@ def test_every_public_op_has_a_row():
     assert {case.op for case in CASES} == set(jaxgrad.ops.__all__)
 
 
+@pytest.mark.large
 @every_case
 @pytest.mark.parametrize("shared", [False, True], ids=["mapped", "shared"])
 def test_all_five_transforms_nested(case, shared):
@@ -91,6 +92,7 @@ def test_a_nonlinear_rule_sees_the_sum_unless_an_argument_is_batched():
     assert grad(jnp.ones(2)) == -1.5
 
 
+@pytest.mark.large
 @every_case
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 def test_sharded_arrays(case, axis_type):
@@ -116,6 +118,7 @@ def test_an_explicitly_sharded_argument_with_a_replicated_input(name, mapped):
         assert_close(gradient(x, jax.device_put(a, P("d"))), expected)
 
 
+@pytest.mark.large
 @every_case
 def test_forward_mode_and_hessian(case):
     x = jnp.asarray(sample()[1])

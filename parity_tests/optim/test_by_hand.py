@@ -57,6 +57,7 @@ def test_a_bfloat16_second_moment_stalls_as_in_torch(state_dtype, expected):
     assert_close(optim.named_state(state, params)["exp_avg_sq"]["p"], [expected], 1e-4)
 
 
+@pytest.mark.large
 @every_case
 def test_packing_changes_no_result(case, strict):
     """With mixed dtypes, a missing subtree, flags, and scalar, empty and large leaves."""

@@ -22,10 +22,11 @@ def check(fault=None, kink="clamp", seed=0, dtype="float32"):
     return parity.check_model(mapping, cnn.batches(seed, seed + 1, dtype)[0][0], seed=seed)
 
 
-def test_the_right_port_raises_no_alarm_over_20_seeds(float32):
-    for seed in range(20):
-        report = check(kink=list(cnn.KINKS)[seed % 4], seed=seed)
-        report.assert_ok()
+@pytest.mark.large
+@pytest.mark.parametrize("seed", range(20))
+def test_the_right_port_raises_no_alarm(seed, float32):
+    report = check(kink=list(cnn.KINKS)[seed % 4], seed=seed)
+    report.assert_ok()
     assert "unused" in report.unchecked[0] and "channels last" in report.notes[0]
 
 
@@ -163,6 +164,7 @@ def check_run(change=None, dtype="float64", seed=0, steps=3, **options):
     )
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("seed", range(20))
 def test_a_right_run_raises_no_alarm_and_noise_is_called_noise(seed, float32):
     report = check_run(dtype="float32", seed=seed, steps=2)
