@@ -115,9 +115,8 @@ def main() -> int:
     flax_model = nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(0)))
 
     with PeakMemory() as peak:
-        weights = port.read_checkpoint(path).state_dict
         # The file also holds each layer's causal mask, which is no weight.
-        weights = {name: tensor for name, tensor in weights.items() if not name.endswith(".attn.bias")}
+        weights = port.read_checkpoint(path, ignore=["transformer.h.*.attn.bias"]).state_dict
         port.match(skeleton, flax_model, RENAME).copy_weights(weights)
         jax.block_until_ready(nnx.state(flax_model))
     ratio = peak.bytes / os.path.getsize(path)

@@ -6,9 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgrad._checks import (
-    POSITIVE,
-)
+from jaxgrad._checks import POSITIVE
 from jaxgrad._numerics import guarded_sqrt
 from jaxgrad.optim._core import Optimizer, build
 from jaxgrad.optim._hyper import Pair, Scalar, adam_family, checked

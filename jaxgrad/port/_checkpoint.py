@@ -4,10 +4,11 @@ import copy
 import dataclasses
 import os
 import pathlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxgrad.port._files import CheckpointError, load_file
+from jaxgrad.port._names import Patterns
 from jaxgrad.port._torch import require
 
 _USUAL_KEYS = (
@@ -157,7 +158,9 @@ def _stripped(path: pathlib.Path, weights: Mapping[str, Any], prefix: str) -> di
     return result
 
 
-def read_checkpoint(path: str | os.PathLike[str], *, key: str | None = None, prefix: str = "") -> Checkpoint:
+def read_checkpoint(
+    path: str | os.PathLike[str], *, key: str | None = None, prefix: str = "", ignore: Iterable[str] = ()
+) -> Checkpoint:
     """Read a file from `torch.save`, Lightning or safetensors. No code from the file is run.
 
     Args:
@@ -165,6 +168,8 @@ def read_checkpoint(path: str | os.PathLike[str], *, key: str | None = None, pre
         key: The dotted key of the weights, if the file holds several sets or uses an unusual key.
         prefix: Keep only the weights under this name, and remove it: "model" for a Lightning module that
             holds its network as `self.model`.
+        ignore: Names to leave out, without the prefixes, such as buffers that the model no longer has. As in
+            `match`, a name covers everything under it and `*` stands for one part.
 
     Raises:
         CheckpointError: The file is truncated, damaged, foreign or ambiguous, or holds pickled objects.
@@ -195,4 +200,8 @@ def read_checkpoint(path: str | os.PathLike[str], *, key: str | None = None, pre
         if key and isinstance(content, Mapping)
         else {}
     )
-    return Checkpoint(_stripped(path, found[key], prefix), optimizers, schedulers, extra)
+    ignored = Patterns("ignore", ignore)
+    weights = {name: x for name, x in _stripped(path, found[key], prefix).items() if not ignored.find(name)}
+    if unused := ignored.unused():
+        raise CheckpointError(f"{unused[0]} in {path}")
+    return Checkpoint(weights, optimizers, schedulers, extra)

@@ -62,6 +62,7 @@ GOOD = {
     "compiled-parallel": (lambda: saved(prefixed("_orig_mod.module.")), {}),
     "compiled-inside": (lambda: saved({k.replace(".", "._orig_mod."): v for k, v in WEIGHTS.items()}), {}),
     "safetensors": (lambda: safetensors.torch.save(prefixed("module.")), {}),
+    "ignored": (lambda: saved(WEIGHTS | prefixed("h.0.") | prefixed("h.1.")), {"ignore": ["h.*.fc"]}),
     "gpu": (from_a_gpu, {}),
 }
 
@@ -73,6 +74,12 @@ def test_reads(name, tmp_path):
     found = port.read_checkpoint(tmp_path / "file", **options).state_dict
     assert {name: x.dtype for name, x in found.items()} == {name: x.dtype for name, x in WEIGHTS.items()}
     assert_equal(found, WEIGHTS)
+
+
+def test_an_ignored_name_has_to_exist(tmp_path):
+    torch.save(WEIGHTS, tmp_path / "file")
+    with pytest.raises(port.CheckpointError, match="ignore has 'mask', which matches nothing"):
+        port.read_checkpoint(tmp_path / "file", ignore=["mask"])
 
 
 def test_lightnings_optimizer_and_scheduler_are_found(tmp_path):
