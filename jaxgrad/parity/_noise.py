@@ -100,6 +100,18 @@ def in_float64(tree: Any) -> Any:
     return jax.tree.map(lambda x: wide(x) if is_inexact(x) else x, tree)
 
 
+def widened(
+    reference: Mapping[Key, np.ndarray], exact: Callable[[], Mapping[Key, np.ndarray]]
+) -> Mapping[Key, np.ndarray]:
+    """The results of `exact`, which runs in float64. Empty if it cannot, or if the reference already does."""
+    if not any(is_inexact(x) and jnp.finfo(x.dtype).bits < 64 for x in reference.values()):
+        return {}
+    try:
+        return exact()
+    except (RuntimeError, TypeError):  # The reference has float32 tensors of its own.
+        return {}
+
+
 def growing_allowances(
     reference: Mapping[Key, np.ndarray],
     reruns: Iterable[Mapping[Key, np.ndarray]],
@@ -119,12 +131,9 @@ def growing_allowances(
     for rerun in reruns:
         allowed = {key: max(allowed[key], new) for key, new in measured(rerun, jumps).items()}
         yield allowed
-    if any(is_inexact(x) and jnp.finfo(x.dtype).bits < 64 for x in reference.values()):
-        try:
-            gaps = measured(exact(), jumps=True)
-        except (RuntimeError, TypeError):  # The reference has float32 tensors of its own.
-            return
-        # A far larger gap is no rounding: the reference depends on its dtype.
+    if in_full := widened(reference, exact):
+        gaps = measured(in_full, jumps=True)
+        # A far larger gap may be no rounding, but a reference that depends on its dtype.
         yield {key: gaps[key] if old < gaps[key] < 300 * old else old for key, old in allowed.items()}
 
 

@@ -21,6 +21,19 @@ from jaxgrad.port import Mapping
 from jaxgrad.port._torch import require
 
 
+def _nearer_to_float64(expected: Results, actual: Results, exact: Any) -> dict[Any, float]:
+    """The tolerances of the tensors for which the port is at most half as far from float64 as torch is.
+
+    torch's long float32 sums, such as a softmax over a vocabulary, have a bias that a deep model amplifies.
+    """
+    found = {}
+    for key in actual.keys() & exact.keys():
+        theirs, ours = (_noise.change(exact[key], np.asarray(x[key]), jumps=True) for x in (expected, actual))
+        if 2 * ours < theirs:
+            found[key] = 1.5 * theirs
+    return found
+
+
 def _judged(
     expected: Results, actual: Results, rerun: Callable[..., Results], step: int, tolerance: float | None
 ) -> list[Finding]:
@@ -33,21 +46,26 @@ def _judged(
                 return allowed, True
         return allowed, False
 
-    usual, explained = enough(
-        _noise.growing_allowances(expected, map(rerun, range(3)), lambda: rerun("float64"))
-    )
-    jumpy = usual
+    exact = functools.cache(lambda: rerun("float64"))
+    usual, explained = enough(_noise.growing_allowances(expected, map(rerun, range(3)), exact))
+    excused = usual
     if not explained and tolerance is None:
+        excused = usual | _nearer_to_float64(expected, actual, _noise.widened(expected, exact))
         # Rounding can push an activation across a kink. If it does so in torch as well, that is no fault.
-        jumpy, _ = enough(_noise.growing_allowances(expected, (rerun(t, 2) for t in range(8)), jumps=True))
+        errors_left = {key: error for key, error in errors.items() if error > max(usual[key], excused[key])}
+        if errors_left:
+            jumpy, _ = enough(
+                _noise.growing_allowances(expected, (rerun(t, 2) for t in range(8)), jumps=True)
+            )
+            excused |= {key: jumpy[key] for key in errors_left}
     findings = []
     for key, x in actual.items():
-        jumped = usual[key] < errors[key] <= jumpy[key]
+        noisy = usual[key] < errors[key] <= excused[key]
         finding = compare(
-            *key, expected[key], x, (jumpy if jumped else usual)[key], tolerance=tolerance, step=step
+            *key, expected[key], x, (excused if noisy else usual)[key], tolerance=tolerance, step=step
         )
         findings.append(
-            dataclasses.replace(finding, status="noise") if jumped and finding.status == "ok" else finding
+            dataclasses.replace(finding, status="noise") if noisy and finding.status == "ok" else finding
         )
     return findings
 

@@ -172,6 +172,22 @@ def test_a_right_run_raises_no_alarm_and_noise_is_called_noise(seed, float32):
     assert "features.0.bias drifts" in report.notes[0] and "nothing but rounding noise" in report.notes[0]
 
 
+@pytest.mark.parametrize(("factor", "ok"), [(1, True), (2, False), (-1, False)])
+def test_a_large_bias_in_torchs_sums_excuses_only_a_port_that_is_nearer_the_truth(factor, ok, float32):
+    """torch loses every small term, and the subtraction makes that 1% of the loss."""
+    model, net = torch.nn.Linear(1, 1, bias=False), nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
+    mapping, torch_optimizer = port.match(model, net), torch.optim.SGD(model.parameters())
+    report = parity.check_training(
+        mapping,
+        torch_optimizer,
+        port.resume(mapping, torch_optimizer),
+        lambda m, x: (sum(x) - 1 + 2e-3) * m.weight.sum(),
+        lambda m, x: (x[0] - 1 + factor * x[1:].sum() + 2e-3) * m.kernel[...].sum(),
+        [np.float32([1, *[5e-8] * 400])],
+    )
+    assert report.ok == ok, report
+
+
 def in_each_state(**fields):
     def change(optimizer):
         for state in jax.tree.leaves(optimizer.opt_state, lambda x: isinstance(x, optim.OptimizerState)):
