@@ -1,6 +1,7 @@
 """Print the benchmarks as Markdown tables."""
 
 import argparse
+import gc
 import os
 import platform
 
@@ -35,6 +36,7 @@ def main() -> None:
             if name == "adamw" or not workload.endswith("10x"):
                 optimizers.benchmark(name, workload, args.rounds)
                 jax.clear_caches()
+                gc.collect()
     for other in args.others:
         getattr(other_costs, other)(args.rounds)
 

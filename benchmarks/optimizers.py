@@ -112,6 +112,7 @@ def benchmark(name: str, workload: str, rounds: int) -> None:
         for label, mode in modes.items()
     }
     sides["JAX p + g"] = optax_side(optax.identity(), params, jax_grads)  # What any JAX step costs.
+    del params
     source, target = (torch.ones(size, device=DEVICE) for _ in range(2))
     sides["copy"] = torch_side(lambda: target.copy_(source))
     times = interleave(sides, rounds)

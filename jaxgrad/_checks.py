@@ -68,3 +68,8 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
 def check_scalar(name: str, value: Any) -> None:
     if np.ndim(value) != 0:
         raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}")
+
+
+def check_transformation(name: str, value: object) -> None:
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        raise TypeError(f"{name} must be an optax transformation, got {type(value).__name__}")

@@ -7,6 +7,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxgrad import optim
+from jaxgrad._checks import check_transformation
 
 
 def lookahead(tx: optax.GradientTransformation, detach: bool = True) -> optax.GradientTransformationExtraArgs:
@@ -25,8 +26,7 @@ def lookahead(tx: optax.GradientTransformation, detach: bool = True) -> optax.Gr
         >>> round(float(delta), 4), int(state.count)
         (-0.1, 0)
     """
-    if not (hasattr(tx, "init") and hasattr(tx, "update")):
-        raise TypeError(f"tx must be an optax transformation, got {type(tx).__name__}")
+    check_transformation("tx", tx)
     inner = tx if isinstance(tx, optax.MultiSteps) else optax.with_extra_args_support(tx)
 
     def update(

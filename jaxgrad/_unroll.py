@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgrad._checks import check_count
+from jaxgrad._checks import check_count, check_transformation
 
 
 def _length(batches: Any, steps: int | None) -> int:
@@ -78,6 +78,7 @@ def unroll(
         >>> float(jax.grad(final)(0.25))  # of (1 - lr)**2
         -1.5
     """
+    check_transformation("tx", tx)
     length = _length(batches, steps)
 
     def step(carry: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], Any]:

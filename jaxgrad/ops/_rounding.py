@@ -45,6 +45,8 @@ def stochastic_round(
     if (key is None) == (noise is None):
         raise ValueError("give exactly one of key and noise")
     if key is not None:
+        if not hasattr(key, "dtype"):
+            raise TypeError(f"key must come from jax.random.key, got {type(key).__name__}")
         leaves, treedef = flatten("x", x)
         noise = treedef.unflatten(
             jax.random.uniform(k, leaf.x.shape, working_dtype(leaf.real().dtype))

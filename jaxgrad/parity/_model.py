@@ -16,6 +16,7 @@ from jaxgrad.parity._settings import wrong_settings, wrong_weights
 from jaxgrad.parity._torch_run import Trace, dropout_rate, trace
 from jaxgrad.port import Mapping
 from jaxgrad.port._layers import is_conv, owner
+from jaxgrad.port._mapping import check_mapping
 from jaxgrad.port._torch import require
 
 _TRIALS = 3
@@ -111,6 +112,7 @@ def check_model(
         >>> print(parity.check_model(mapping, np.eye(4, dtype=np.float32)).failures[0])
         0: eps. It is 1e-05 in torch, but 1e-06 in Flax.
     """
+    check_mapping(mapping)
     if flax_fn is None and not mapping.flax.is_nnx:
         raise ValueError("Linen variables do not know their module: pass flax_fn")
     checked_tolerance(tolerance)

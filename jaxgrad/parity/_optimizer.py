@@ -115,6 +115,10 @@ def record_optimizer(
         before_step: Called with the parameters before each torch step, for clipping.
         seed: For the random numbers.
     """
+    if not callable(make_optimizer):
+        raise TypeError(
+            f"make_optimizer must be a function of the parameters, got {type(make_optimizer).__name__}"
+        )
     check_count("steps", steps)
     rng = np.random.default_rng(seed)
     if params is None:

@@ -76,6 +76,10 @@ class FlaxSide:
 
     def __init__(self, mapping: Mapping, optimizer: Any, loss_fn: Any, active: Any) -> None:
         is_nnx = isinstance(optimizer, nnx.Optimizer)
+        if not is_nnx and not (type(optimizer) in (tuple, list) and len(optimizer) == 2):
+            raise TypeError(
+                f"optimizer must be an nnx.Optimizer or (tx, state), got {type(optimizer).__name__}"
+            )
         tx, self.initial_state = (optimizer.tx, nnx.as_pure(optimizer.opt_state)) if is_nnx else optimizer
         self.mapping, self.run, self.active = mapping, FlaxRun(mapping, loss_fn), active
         like = nnx.as_pure(nnx.state(mapping.flax_model, optimizer.wrt)) if is_nnx else mapping.flax.params()

@@ -18,6 +18,7 @@ from jaxgrad.parity._runs import FlaxSide, Results, TorchSide, Values
 from jaxgrad.parity._settings import in_torch_layout, statistic_hint, with_hint, wrong_weights
 from jaxgrad.parity._torch_run import device_of, dropout_rate
 from jaxgrad.port import Mapping
+from jaxgrad.port._mapping import check_mapping
 from jaxgrad.port._torch import require
 
 
@@ -164,6 +165,7 @@ def check_training(
         active: From a batch to the flags for `mapping.active`, if the Flax loop passes `active=`.
         tolerance: Replaces the measured tolerances, relative to each tensor's largest element.
     """
+    check_mapping(mapping)
     checked_tolerance(tolerance)
     report = Report("training in Flax against torch", list(wrong_weights(mapping)))
     torch, flax = (

@@ -22,6 +22,8 @@ FROZEN = "frozen"
 def factory_for(optimizer: Any) -> Any:
     """Ours of the same name. A subclass counts only if it has not changed `step`."""
     torch = require()
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"torch_optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
     for cls in type(optimizer).__mro__:
         name = "sparse_adam" if cls.__name__ == "SparseAdam" else cls.__name__.lower()
         if cls is getattr(torch.optim, cls.__name__, None) and name in optim.__all__:

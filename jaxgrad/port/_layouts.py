@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgrad._checks import check_count
+
 
 class Layout(NamedTuple):
     name: str
@@ -60,6 +62,7 @@ def after_flatten(channels: int) -> Callable[[Any], Any]:
 
     torch flattens channel by channel (NCHW) and Flax pixel by pixel (NHWC), so the inputs change order.
     """
+    check_count("channels", channels)
     return lambda weight: (
         weight.reshape(len(weight), channels, -1).transpose(2, 1, 0).reshape(-1, len(weight))
     )

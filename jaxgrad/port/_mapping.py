@@ -145,3 +145,8 @@ class Mapping:
         widths = [max((len(row[i]) for row in rows), default=0) for i in range(2)]
         lines = [f"{a:{widths[0]}}  ->  {b:{widths[1]}}  {layout}" for a, b, layout in rows]
         return "\n".join(lines + [f"{name} is ignored" for name in self.ignored])
+
+
+def check_mapping(mapping: object) -> None:
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"mapping must come from port.match, got {type(mapping).__name__}")

@@ -15,9 +15,9 @@ from jaxgrad._checks import check_count
 from jaxgrad.optim._named import find_states
 from jaxgrad.port._groups import SCALAR_KEYS, Groups
 from jaxgrad.port._layouts import SAME
-from jaxgrad.port._mapping import Link, Mapping, named_tensors
+from jaxgrad.port._mapping import Link, Mapping, check_mapping, named_tensors
 from jaxgrad.port._schedulers import is_plateau, position
-from jaxgrad.port._torch import dtype_of, to_numpy
+from jaxgrad.port._torch import dtype_of, require, to_numpy
 from jaxgrad.port._transformation import combined, for_group
 
 
@@ -150,7 +150,15 @@ def groups_of(mapping: Mapping, torch_optimizer: Any) -> Groups:
 
 def flat_links(named_parameters: Any) -> tuple[list[Link], dict[str, Any]]:
     """Links for parameters that keep torch's names and layouts."""
-    tensors = dict(named_parameters)
+    pairs = named_parameters.items() if hasattr(named_parameters, "items") else named_parameters
+    pairs = list(pairs) if isinstance(pairs, Iterable) else [pairs]
+    for pair in pairs:
+        if not (isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[1], require().Tensor)):
+            raise TypeError(
+                "named_parameters must give (name, tensor) pairs, as model.named_parameters() does, "
+                f"not a {type(pair).__name__}"
+            )
+    tensors = dict(pairs)
     names: dict[int, list[str]] = {}
     for name, tensor in tensors.items():
         names.setdefault(id(tensor), []).append(name)
@@ -171,6 +179,7 @@ def resume(
         >>> mapping = port.match(layer, nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
         >>> optimizer = port.resume(mapping, torch.optim.AdamW(layer.parameters()), max_norm=1.0)
     """
+    check_mapping(mapping)
     params = jax.tree.map(
         lambda p: jnp.zeros(p.shape, p.dtype) if isinstance(p, jax.ShapeDtypeStruct) else p,
         mapping.flax.params(),

@@ -12,7 +12,7 @@ from jaxgrad._checks import check_count
 from jaxgrad.optim._named import find_states
 from jaxgrad.port._flax import by_keys
 from jaxgrad.port._groups import SCALAR_KEYS, Groups
-from jaxgrad.port._mapping import Link, Mapping
+from jaxgrad.port._mapping import Link, Mapping, check_mapping
 from jaxgrad.port._resume import flat_links, groups_of
 from jaxgrad.port._schedulers import advance, detached_copy, is_plateau, position
 from jaxgrad.port._torch import require, to_tensor
@@ -99,6 +99,7 @@ def hand_back(
     `optimizer` is what `resume` returned. For Linen it is the state, and the trained variables are first
     assigned to `mapping.flax_model`. The torch objects may be the old ones or new ones built alike.
     """
+    check_mapping(mapping)
     state = nnx.as_pure(optimizer.opt_state) if isinstance(optimizer, nnx.Optimizer) else optimizer
     write = _prepare(
         groups_of(mapping, torch_optimizer), state, mapping.flax.params(), scheduler, steps_per_epoch
