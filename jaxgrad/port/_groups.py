@@ -50,6 +50,7 @@ class Groups:
     def __init__(self, optimizer: Any, links: list[Link], tensors: Mapping[str, Any], params: Any) -> None:
         self.optimizer, self.factory = optimizer, factory_for(optimizer)
         self.in_torch_layout = self.factory in (optim.adafactor, optim.muon)
+        self.counts_steps = self.factory not in (optim.sgd, optim.muon)
         self.outer_links = links
         self.links = (
             [dataclasses.replace(k, paths=((k.name,),), layout=SAME) for k in links]

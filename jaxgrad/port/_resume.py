@@ -28,10 +28,11 @@ class ResumeOptions(TypedDict, total=False):
         max_norm: Clip as `clip_grad_norm_` before each step. Frozen and missing gradients do not count.
         norm_type: The order of that norm.
         clip_value: Clip as `clip_grad_value_` before each step, after the norm.
-        steps_per_epoch: The number of optimizer steps per `scheduler.step()`, if that is not 1. SGD and
-            Muon count no steps in torch, so for them the run has to stop at the end of an epoch.
+        steps_per_epoch: The number of optimizer steps per `scheduler.step()`, if that is not 1.
+        steps_into_epoch: The number of optimizer steps since the last `scheduler.step()`. It follows from
+            the step counts, except for SGD and Muon, which keep none.
         total_steps: For a scheduler that has no closed form here, such as a `LambdaLR` with Python branches
-            or your own subclass: its rates are tabulated up to this step, and are NaN after it.
+            or your own subclass: its rates are tabulated for so many `scheduler.step()`s, and are NaN after.
         zero_is_missing: JAX gives an unused parameter a zero gradient where torch gives None. These
             parameters, by torch name, or all if True, are skipped when their gradient is all zero. The
             default is those that have missed a step in torch. An `active=` passed to `update` overrides it.
@@ -43,13 +44,14 @@ class ResumeOptions(TypedDict, total=False):
     norm_type: float
     clip_value: float | None
     steps_per_epoch: int | None
+    steps_into_epoch: int | None
     total_steps: int | None
     zero_is_missing: bool | Iterable[str] | None
     foreach: bool | None
     state_dtype: Any
 
 
-def _count(groups: Groups, scheduler: Any, steps_per_epoch: int | None) -> int:
+def _count(groups: Groups, scheduler: Any, steps_per_epoch: int | None, into_epoch: int | None) -> int:
     """The number of updates so far, as the schedules have to see it."""
     taken = max(groups.steps(0).values(), default=0)
     if scheduler is None and any("initial_lr" in group for group in groups.optimizer.param_groups):
@@ -65,7 +67,14 @@ def _count(groups: Groups, scheduler: Any, steps_per_epoch: int | None) -> int:
             "stepped with every update: pass steps_per_epoch= to say how often it is stepped (1 for always)",
             stacklevel=4,
         )
-    return position(scheduler) * (steps_per_epoch or 1) + taken % (steps_per_epoch or 1)
+    length = steps_per_epoch or 1
+    if into_epoch is None and length > 1 and not groups.counts_steps:
+        warnings.warn(
+            f"{type(groups.optimizer).__name__} counts no steps, so the run is taken to be at the start of "
+            "an epoch: pass steps_into_epoch= to say where it is (0 for the start)",
+            stacklevel=4,
+        )
+    return position(scheduler) * length + (taken % length if into_epoch is None else into_epoch)
 
 
 def _sometimes_unused(groups: Groups, steps: dict[str, int], asked: Any) -> set[str]:
@@ -125,7 +134,13 @@ def _port(groups: Groups, params: Any, scheduler: Any, options: ResumeOptions) -
     per_epoch = options.get("steps_per_epoch")
     if per_epoch is not None:
         check_count("steps_per_epoch", per_epoch)
-    count = _count(groups, scheduler, per_epoch)
+    if (into_epoch := options.get("steps_into_epoch")) is not None:
+        check_count("steps_into_epoch", into_epoch, 0)
+        if into_epoch >= (per_epoch or 1):
+            raise ValueError(
+                f"steps_into_epoch must be below steps_per_epoch={per_epoch or 1}, got {into_epoch}"
+            )
+    count = _count(groups, scheduler, per_epoch, into_epoch)
     ours = {"foreach": options.get("foreach"), "state_dtype": options.get("state_dtype")}
     parts = [
         for_group(groups, g, scheduler, per_epoch or 1, options.get("total_steps"), **ours)

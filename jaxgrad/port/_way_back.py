@@ -34,7 +34,7 @@ def _entry(groups: Groups, link: Link, tensor: Any, named: dict[str, dict[Any, A
             )
     if not entry["step"] and groups.factory is not optim.adagrad:
         return {}
-    if groups.factory in (optim.sgd, optim.muon):
+    if not groups.counts_steps:
         del entry["step"]
     elif groups.factory is optim.sparse_adam:
         entry["step"] = int(entry["step"])

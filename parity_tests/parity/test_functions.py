@@ -123,6 +123,12 @@ def test_a_bias_in_torchs_own_rounding_is_no_fault():
     assert not parity.check(sum, lambda x: x[0] + 20 * x[1:].sum(), x, order=0).ok
 
 
+@pytest.mark.parametrize("limits", [(0, None), (None, 0)])
+def test_a_fault_that_only_one_sign_of_the_cotangent_shows(limits):
+    report = parity.check(torch.clone, lambda x: jaxgrad.clip_gradient(x, *limits), np.ones(1))
+    assert [failure.name for failure in report.failures] == ["grad(inputs[0])"]
+
+
 def test_probes_find_ties():
     report = parity.check(lambda x: x.max(0).values, lambda x: x.max(0), normal(0, 30), probes=True)
     assert "kinks" in report.failures[0].what

@@ -129,9 +129,9 @@ def test_rules_that_see_whole_weights_through_a_change_of_layout(name):
     assert_close([named[key] - p for key, p in before.items()], expected, case.tolerance())
 
 
-def assert_rates_continue(make_scheduler, taken=9, per_epoch=1, **options):
+def assert_rates_continue(make_scheduler, taken=9, per_epoch=1, name="SGD", **options):
     p = torch.nn.Parameter(torch.zeros(1, dtype=torch.float64))
-    optimizer = torch.optim.SGD([p], LR, momentum=0.5)
+    optimizer = getattr(torch.optim, name)([p], LR, momentum=0.5)
     scheduler = make_scheduler(optimizer)
 
     def steps(times):
@@ -166,10 +166,17 @@ def test_other_schedulers_are_tabulated(make):
     assert_rates_continue(make, total_steps=40)
 
 
-def test_a_scheduler_that_steps_once_per_epoch():
-    assert_rates_continue(
-        lambda o: lr_scheduler.ExponentialLR(o, 0.5), taken=8, per_epoch=4, steps_per_epoch=4
+@pytest.mark.parametrize("taken", [8, 10], ids=["at-its-end", "within-one"])
+def test_a_scheduler_that_steps_once_per_epoch(taken):
+    check = functools.partial(
+        assert_rates_continue, lambda o: lr_scheduler.ExponentialLR(o, 0.5), taken, 4, steps_per_epoch=4
     )
+    check("RMSprop")
+    check("SGD", steps_into_epoch=taken % 4)
+    with pytest.raises(UserWarning, match="SGD counts no steps"):  # Warnings are errors here.
+        check("SGD")
+    with pytest.raises(ValueError, match="steps_into_epoch must be below"):
+        check("SGD", steps_into_epoch=4)
 
 
 def test_reduce_on_plateau_there_and_back():
