@@ -65,10 +65,11 @@ def _closer_look(expected: np.ndarray, actual: np.ndarray, allowed: float) -> tu
         if worst <= allowed:
             return worst, ""
         at = tuple(map(int, np.unravel_index(difference.argmax(), difference.shape)))
+        # Near the tolerance, a factor of almost 1 would seem to explain any difference.
+        hint = _hint(theirs, ours, allowed) if worst > 100 * allowed else ""
         return worst, (
             f"{int((difference > allowed).sum())} of {difference.size} elements are off; at {list(at)} it is "
-            f"{ours[at]:.9g}, not "
-            f"{theirs[at]:.9g}.{_hint(theirs, ours, allowed) if worst > 100 * allowed else ''}"
+            f"{ours[at]:.9g}, not {theirs[at]:.9g}.{hint}"
         )
 
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
@@ -41,24 +41,24 @@ def _judged(
     """Measure torch's rounding noise, but only until it explains every difference."""
     errors = {key: _noise.change(expected[key], np.asarray(x), jumps=True) for key, x in actual.items()}
 
-    def enough(measurements: Iterable[dict[Any, float]]) -> tuple[dict[Any, float], bool]:
+    def unexplained(keys: Iterable[Any], allowed: dict[Any, float]) -> list[Any]:
+        return [key for key in keys if errors[key] > allowed[key]]
+
+    def enough(keys: Collection[Any], measurements: Iterable[dict[Any, float]]) -> dict[Any, float]:
         for allowed in measurements:
-            if all(error <= allowed[key] for key, error in errors.items()):
-                return allowed, True
-        return allowed, False
+            if not unexplained(keys, allowed):
+                break
+        return allowed
 
     exact = functools.cache(lambda: rerun("float64"))
-    usual, explained = enough(_noise.growing_allowances(expected, map(rerun, range(3)), exact))
-    excused = usual
-    if not explained and tolerance is None:
+    usual = excused = enough(errors, _noise.growing_allowances(expected, map(rerun, range(3)), exact))
+    if tolerance is None and (left := unexplained(errors, usual)):
         excused = usual | _nearer_to_float64(expected, actual, _noise.widened(expected, exact))
         # Rounding can push an activation across a kink. If it does so in torch as well, that is no fault.
-        errors_left = {key: error for key, error in errors.items() if error > max(usual[key], excused[key])}
-        if errors_left:
-            jumpy, _ = enough(
-                _noise.growing_allowances(expected, (rerun(t, 2) for t in range(8)), jumps=True)
-            )
-            excused |= {key: jumpy[key] for key in errors_left}
+        if left := unexplained(left, excused):
+            reruns = (rerun(trial, 2) for trial in range(8))
+            jumpy = enough(left, _noise.growing_allowances(expected, reruns, jumps=True))
+            excused |= {key: jumpy[key] for key in left}
     findings = []
     for key, x in actual.items():
         noisy = usual[key] < errors[key] <= excused[key]
