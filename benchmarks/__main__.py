@@ -12,7 +12,9 @@ import jax
 import optax
 import torch
 
-from benchmarks import optimizers, other_costs
+from benchmarks import memory, optimizers, other_costs
+
+OTHERS = {"previews": other_costs.previews, "ops": other_costs.ops, "memory": lambda _: memory.temporaries()}
 
 
 def main() -> None:
@@ -21,7 +23,7 @@ def main() -> None:
         "--optimizers", nargs="*", choices=optimizers.OPTIMIZERS, default=optimizers.OPTIMIZERS
     )
     parser.add_argument("--workloads", nargs="*", choices=optimizers.WORKLOADS, default=optimizers.WORKLOADS)
-    parser.add_argument("--others", nargs="*", choices=["previews", "ops"], default=["previews", "ops"])
+    parser.add_argument("--others", nargs="*", choices=OTHERS, default=OTHERS)
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, optax {optax.__version__}, ", end="")
@@ -38,7 +40,7 @@ def main() -> None:
                 jax.clear_caches()
                 gc.collect()
     for other in args.others:
-        getattr(other_costs, other)(args.rounds)
+        OTHERS[other](args.rounds)
 
 
 if __name__ == "__main__":
