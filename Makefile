@@ -7,7 +7,7 @@ DOCS := .venv/.docs
 PIP := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint compare bench docs figures notebooks distilgpt2 distributed test-newest test-install
+.PHONY: demo test lint power compare bench docs figures notebooks distilgpt2 distributed test-newest test-install
 
 $(DEV): pyproject.toml requirements-dev.txt requirements-oracles.txt
 	$(PYTHON) -m venv .venv
@@ -30,6 +30,9 @@ lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+power: $(DEV)
+	$(BIN)/python -m benchmarks.power
 
 compare: $(DEV)
 	$(BIN)/python -m benchmarks.compare_optax

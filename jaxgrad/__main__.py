@@ -13,14 +13,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     diff = parser.add_subparsers(dest="command", required=True).add_parser(
         "diff",
         help="compare two parity recordings",
-        description="Exits with 0 if the recordings agree, 1 if they differ, 2 if they cannot be compared.",
+        description=("Exits with 0 if the recordings agree, 1 if they differ, and 2 if that is inconclusive "
+"or ")
+        "they cannot be compared.",
     )
     diff.add_argument("a", metavar="A", help="the reference")
     diff.add_argument("b", metavar="B")
     diff.add_argument(
-        "--tolerance", type=float, help="relative to each tensor's scale (default: as measured)"
+        "--tolerance", type=float, help="relative to each tensor's scale (default: the judge's rule)"
     )
-    diff.add_argument("--max-bytes", type=int, default=MAX_BYTES, help="refuse larger files (default: 2 GiB)")
+    diff.add_argument(
+        "--max-bytes", type=int, default=MAX_BYTES, help="refuse files that take more memory (default: 2 GiB)"
+    )
     diff.add_argument("--json", action="store_true", help="print the report as JSON")
     args = parser.parse_args(argv)
     try:
@@ -30,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"jaxgrad diff: {error}", file=sys.stderr)
         return 2
     print(report.to_json() if args.json else report)
-    return 0 if report.ok else 1
+    return {"pass": 0, "fail": 1, "inconclusive": 2}[report.verdict]
 
 
 if __name__ == "__main__":

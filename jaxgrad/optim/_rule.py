@@ -94,5 +94,6 @@ def bias_correction(beta: Any, step: Array) -> Array:
 def shrinkage(amount: Any, dtype: Any) -> Any:
     """The relative change that torch's `param.mul_(1 - amount)` makes, with its rounding of the factor."""
     if is_number(amount):
-        return float(jnp.dtype(dtype).type(1 - amount)) - 1
+        # In the program and not in Python, so that a float64 evaluation of it sees the factor unrounded.
+        return jnp.subtract(jnp.asarray(1 - amount, dtype), 1)
     return jax.lax.optimization_barrier((1 - amount).astype(dtype)) - 1

@@ -1,13 +1,12 @@
 """Checking a JAX port against its PyTorch original, and finding where they disagree."""
 
-from jaxgrad.parity._check import check, check_optimizer, replay
+from jaxgrad.parity._check import check, check_optimizer, record, record_optimizer, replay
 from jaxgrad.parity._format import RecordingError
-from jaxgrad.parity._function import record
 from jaxgrad.parity._model import check_model
-from jaxgrad.parity._optimizer import record_optimizer
-from jaxgrad.parity._recording import Recording, diff, load
+from jaxgrad.parity._recording import Recording, load
 from jaxgrad.parity._report import Finding, Report
 from jaxgrad.parity._training import check_training
+from jaxgrad.parity._verdict import diff
 
 __all__ = [
     "Finding",

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._bridge.tensors import require, to_numpy, to_tensor
 from jaxgrad.parity._noise import is_inexact
-from jaxgrad.port._torch import require, to_numpy, to_tensor
 
 
 def is_tensor(x: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgrad._checks import NON_NEGATIVE
 from jaxgrad.parity._noise import distance, is_inexact, scale_of, wide
-from jaxgrad.parity._report import Finding, Status
+from jaxgrad.parity._report import Finding, Report, Status
 
 
 def named_leaves(tree: Any, name: str) -> dict[str, Any]:
@@ -106,3 +106,10 @@ def compare(
 
 def absent(name: str, what: str, side: str, step: int | None = None) -> Finding:
     return Finding(name, what, "fault", step=step, detail=f"The structures differ: only {side} has it.")
+
+
+def excuse_noise(report: Report) -> None:
+    noisy = dict.fromkeys(f"{f.name} ({f.what})" for f in report.findings if f.status == "noise")
+    if noisy:
+        report.notes.append(f"lost in rounding noise: {', '.join(noisy)}")
+    report.findings = [f for f in report.findings if f.status != "noise"]

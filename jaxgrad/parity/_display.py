@@ -11,25 +11,31 @@ if TYPE_CHECKING:
     from jaxgrad.parity._report import Finding, Report
 
 _SHOWN = 6
+_COLOURS = {"pass": "#1a7f37", "fail": "#cf222e", "inconclusive": "#9a6700"}
 
 
 def _headline(report: Report) -> str:
-    if not report.ok:
-        return f"FAILED: {report.title}, in {len(report.failures)} of {len(report.findings)} comparisons"
-    worst = max(finding.error for finding in report.findings if finding.status == "ok")
-    return f"OK: {report.title}, in {len(report.findings)} comparisons; the largest error is {worst:.1e}"
+    total = len(report.findings)
+    if report.verdict == "fail":
+        return f"FAILED: {report.title}, in {len(report.failures)} of {total} comparisons"
+    if report.verdict == "inconclusive":
+        return f"INCONCLUSIVE: {report.title}, in {len(report.unresolved)} of {total} comparisons"
+    return f"OK: {report.title}, in {total} comparisons"
+
+
+def _shortened(findings: list[Finding]) -> list[str]:
+    lines = [str(finding) for finding in findings[:_SHOWN]]
+    if len(findings) > _SHOWN:
+        lines.append(f"and {len(findings) - _SHOWN} more")
+    return lines
 
 
 def _sections(report: Report) -> dict[str, list[str]]:
-    def shortened(lines: list[str]) -> list[str]:
-        return lines[:_SHOWN] + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
-
-    unclear = dict.fromkeys(f"{f.name} ({f.what})" for f in report.findings if f.status == "noise")
-    noise = [f"lost in rounding noise: {', '.join(shortened(list(unclear)))}"] if unclear else []
     sections = {
-        "Faults, the earliest cause first": shortened([str(finding) for finding in report.failures]),
+        "Faults, the earliest cause first": _shortened(report.failures),
+        "Not resolved": _shortened(report.unresolved),
         "Notes": report.notes,
-        "Not checked": report.unchecked + noise,
+        "Not checked": report.unchecked,
     }
     return {title: lines for title, lines in sections.items() if lines}
 
@@ -50,7 +56,7 @@ def text(report: Report) -> str:
 
 
 def html(report: Report) -> str:
-    colour = "#1a7f37" if report.ok else "#cf222e"
+    colour = _COLOURS[report.verdict]
     parts = [f'<div><p style="color:{colour}"><b>{escape(_headline(report))}</b></p>']
     for title, items in _sections(report).items():
         parts += [f"<p>{title}</p><ul>", *(f"<li>{escape(item)}</li>" for item in items), "</ul>"]

@@ -1,5 +1,6 @@
 """The file format of recordings (see docs/formats.md): a zip of one JSON document and raw arrays."""
 
+import io
 import json
 import math
 import os
@@ -9,12 +10,20 @@ import zipfile
 import zlib
 from typing import Any
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
-VERSION = 1
+VERSIONS = (1, 2)
 MAX_BYTES = 2 << 30
-_MAX_HEADER_BYTES = 64 << 20
+# Upper bounds on the memory that Python takes: per byte of the zip's directory, per byte of JSON, and per
+# JSON value.
+_DIRECTORY_COST, _TEXT_COST, _VALUE_COST = 16, 9, 128
+_DTYPES = {
+    dtype.name: dtype
+    for dtype in map(
+        np.dtype, [*"?bhiqBHIQefdFD", *(getattr(ml_dtypes, n) for n in dir(ml_dtypes) if "float" in n)]
+    )
+}
 _FORMAT, _HEADER = "jaxgrad recording", "recording.json"
 
 
@@ -23,7 +32,7 @@ class RecordingError(ValueError):
 
 
 def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
-    if isinstance(node, np.ndarray) and (jnp.issubdtype(node.dtype, jnp.number) or node.dtype.kind == "b"):
+    if isinstance(node, np.ndarray) and node.dtype.name in _DTYPES:
         arrays.append(node.astype(node.dtype.newbyteorder("="), copy=False))
         return {"array": len(arrays) - 1, "dtype": node.dtype.name, "shape": node.shape}
     if type(node) is dict:
@@ -40,9 +49,9 @@ def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
     )
 
 
-def write(path: str | os.PathLike[str], content: Any) -> None:
+def write(path: str | os.PathLike[str], content: Any, version: int) -> None:
     path, arrays = pathlib.Path(path), list[np.ndarray]()
-    header = json.dumps({"format": _FORMAT, "version": VERSION, "content": _encode(content, arrays)})
+    header = json.dumps({"format": _FORMAT, "version": version, "content": _encode(content, arrays)})
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with temporary.open("xb") as file:
@@ -57,35 +66,59 @@ def write(path: str | os.PathLike[str], content: Any) -> None:
         temporary.unlink(missing_ok=True)
 
 
-class _Reader:
-    def __init__(self, path: Any, archive: zipfile.ZipFile, max_bytes: int) -> None:
-        self.path, self.archive, self.max_bytes, self.spent = path, archive, max_bytes, 0
-        self.check_size(sum(member.file_size for member in archive.infolist()), max_bytes)
+class _Budget:
+    """The memory that reading one file may still take. It is asked before the memory is taken."""
 
-    def check_size(self, size: int, limit: int) -> None:
-        if size > limit:
-            raise RecordingError(f"{self.path} declares {size:,} bytes, which is over the limit of {limit:,}")
+    def __init__(self, path: str | os.PathLike[str], limit: int) -> None:
+        self.path, self.limit, self.spent = path, limit, 0
 
-    def member(self, name: str, size: int) -> bytes:
-        """Never unpacks more than `size` bytes, whatever the archive claims."""
+    def spend(self, size: int) -> None:
         self.spent += size
-        self.check_size(self.spent, self.max_bytes)
+        if self.spent > self.limit:
+            raise RecordingError(
+                f"{self.path} needs at least {self.spent:,} bytes of memory, which is over the limit of "
+                f"{self.limit:,}: raise max_bytes if you trust it"
+            )
+
+
+class _Directory(io.FileIO):
+    """A file whose reads are charged to `budget` while there is one. `ZipFile` lists all members at once."""
+
+    budget: _Budget | None = None
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if self.budget is not None and size is not None and size > 0:
+            self.budget.spend(_DIRECTORY_COST * size)
+        return super().read(size)
+
+
+class _Reader:
+    def __init__(self, archive: zipfile.ZipFile, budget: _Budget) -> None:
+        self.path, self.archive, self.budget = budget.path, archive, budget
+
+    def member(self, name: str, size: int) -> bytearray:
+        """Never unpacks more than `size` bytes, whatever the archive claims."""
+        self.budget.spend(size)
         if self.archive.getinfo(name).file_size != size:
             raise ValueError(f"{name} does not have the {size} bytes that its shape needs")
         if self.archive.getinfo(name).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError(f"{name} has an unknown compression")
+        data = bytearray(size)
         with self.archive.open(name) as stream:
-            return stream.read(size)
+            for start in range(0, size, 1 << 18):
+                part = memoryview(data)[start : start + (1 << 18)]
+                part[:] = stream.read(len(part))
+        return data
 
     def decode(self, node: Any) -> Any:
         if not isinstance(node, dict):
             return node
         if "array" in node:
-            dtype, shape = jnp.dtype(str(node["dtype"])), [int(n) for n in node["shape"]]
-            if not (jnp.issubdtype(dtype, jnp.number) or dtype.kind == "b") or min(shape, default=0) < 0:
-                raise ValueError(f"an array has the dtype {dtype} and the shape {shape}")
+            dtype, shape = _DTYPES[node["dtype"]], [int(n) for n in node["shape"]]
+            if min(shape, default=0) < 0:
+                raise ValueError(f"an array has the shape {shape}")
             data = self.member(f"arrays/{node['array']}", math.prod(shape) * dtype.itemsize)
-            return np.frombuffer(data, dtype).reshape(shape).copy()
+            return np.frombuffer(data, dtype).reshape(shape)
         ((kind, body),) = node.items()
         if kind == "dict":
             return {self.decode(key): self.decode(value) for key, value in body}
@@ -97,23 +130,28 @@ class _Reader:
         header = None
         if _HEADER in self.archive.namelist():
             size = self.archive.getinfo(_HEADER).file_size
-            self.check_size(size, _MAX_HEADER_BYTES)
-            header = json.loads(self.member(_HEADER, size))
+            self.budget.spend((_TEXT_COST - 1) * size)
+            text = self.member(_HEADER, size)
+            self.budget.spend(_VALUE_COST * sum(map(text.count, b"[{,:")))
+            header = json.loads(text)
         if not isinstance(header, dict) or header.get("format") != _FORMAT:
             raise RecordingError(f"{self.path} is a zip archive, but not a jaxgrad recording")
-        if header["version"] != VERSION:
+        if header["version"] not in VERSIONS:
             raise RecordingError(
-                f"{self.path} has format version {header['version']}, and this jaxgrad reads {VERSION}: "
+                f"{self.path} has format version {header['version']}, and this jaxgrad reads up "
+                f"to {VERSIONS[-1]}: "
                 "upgrade it"
             )
         return self.decode(header["content"])
 
 
 def read(path: str | os.PathLike[str], max_bytes: int) -> Any:
-    with open(path, "rb") as file:
+    with _Directory(path) as file:
+        file.budget = budget = _Budget(path, max_bytes)
         try:
             with zipfile.ZipFile(file) as archive:
-                return _Reader(path, archive, max_bytes).content()
+                file.budget = None
+                return _Reader(archive, budget).content()
         except RecordingError:
             raise
         except (

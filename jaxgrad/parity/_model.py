@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 
+from jaxgrad._bridge.tensors import require
 from jaxgrad.parity import _noise, _views
 from jaxgrad.parity._arrays import as_numpy, jax_precision
-from jaxgrad.parity._compare import checked_tolerance
+from jaxgrad.parity._compare import checked_tolerance, excuse_noise
 from jaxgrad.parity._flax_run import FlaxRun
 from jaxgrad.parity._isolation import Isolation
 from jaxgrad.parity._report import Finding, Report
@@ -17,7 +18,6 @@ from jaxgrad.parity._torch_run import Trace, dropout_rate, trace
 from jaxgrad.port import Mapping
 from jaxgrad.port._layers import is_conv, owner
 from jaxgrad.port._mapping import check_mapping
-from jaxgrad.port._torch import require
 
 _TRIALS = 3
 
@@ -166,6 +166,7 @@ def check_model(
                 name or "the model", mapping.torch_model.get_submodule(name), mapping.flax.objects.get(twin)
             )
     report.findings += later
+    excuse_noise(report)
     if views == [_views.channels_last]:
         report.notes.append("the Flax model was given its inputs with the channels last")
     if any(map(dropout_rate, mapping.torch_model.modules())):

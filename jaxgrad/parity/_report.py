@@ -6,8 +6,10 @@ import math
 from typing import Any, Literal
 
 from jaxgrad.parity import _display
+from jaxgrad.parity._judge import Question
+from jaxgrad.parity._judge import Status as Status
 
-Status = Literal["ok", "fault", "noise", "empty"]
+Verdict = Literal["pass", "fail", "inconclusive"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,12 +19,15 @@ class Finding:
     Attributes:
         name: The tensor, the layer, or the gap between two layers.
         what: Which of its values was compared, and under which conditions.
-        status: "ok"; "fault"; "noise" where rounding alone explains a large difference, or could hide one;
-            "empty" where there were no finite numbers to compare.
-        error: The largest difference, over the reference's largest element. NaN if there is no number.
+        status: "ok"; "fault"; "noise" where rounding could hide a fault, which makes the verdict
+            inconclusive; "empty" where there were no finite numbers to compare.
+        error: The largest difference, over the reference's largest element. NaN if there is no number. For
+            a fault of precision, the port's relative distance from its own float64 result.
         tolerance: What was allowed, on the same scale.
         step: The training step, from 1, if there is one.
-        detail: Where the difference is, and its likely cause.
+        detail: Where the difference is, and its likely cause. For "noise", what would settle it.
+        question: What was asked last: the "form" (structure, shape, dtype or a setting), the "formula" in
+            float64, the "precision" in the real dtype, or the "value" in the real dtype alone.
     """
 
     name: str
@@ -32,6 +37,7 @@ class Finding:
     tolerance: float = math.nan
     step: int | None = None
     detail: str = ""
+    question: Question = "value"
 
     @property
     def label(self) -> str:
@@ -63,14 +69,26 @@ class Report:
     @property
     def failures(self) -> list[Finding]:
         """The faults, the earliest cause first."""
-        if any(finding.status in ("ok", "fault") for finding in self.findings):
+        if any(finding.status != "empty" for finding in self.findings):
             return [finding for finding in self.findings if finding.status == "fault"]
         return [Finding("nothing", "no numbers could be compared", "fault")]
 
     @property
+    def unresolved(self) -> list[Finding]:
+        """The comparisons that noise left open. Each says what would settle it."""
+        return [finding for finding in self.findings if finding.status == "noise"]
+
+    @property
+    def verdict(self) -> Verdict:
+        """One fault makes it "fail". Otherwise one unresolved comparison makes it "inconclusive"."""
+        if self.failures:
+            return "fail"
+        return "inconclusive" if self.unresolved else "pass"
+
+    @property
     def ok(self) -> bool:
         """Whether something was compared, and all of it agreed."""
-        return not self.failures
+        return self.verdict == "pass"
 
     def assert_ok(self) -> None:
         """Raise an `AssertionError` with the report as its message, unless it is `ok`."""
@@ -83,7 +101,7 @@ class Report:
         fields = dataclasses.asdict(self)
         for finding in fields["findings"]:
             finding.update({key: None for key in ("error", "tolerance") if not math.isfinite(finding[key])})
-        return json.dumps({"ok": self.ok, **fields}, indent=1, allow_nan=False)
+        return json.dumps({"ok": self.ok, "verdict": self.verdict, **fields}, indent=1, allow_nan=False)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the errors over the steps, or else over the layers, and return the matplotlib axes."""

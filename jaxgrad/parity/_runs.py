@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from jaxgrad._bridge.tensors import require
 from jaxgrad.parity import _noise
 from jaxgrad.parity._arrays import as_numpy, for_jax
 from jaxgrad.parity._flax_run import FlaxRun
@@ -16,7 +17,6 @@ from jaxgrad.parity._torch_run import Trial, turn_off_dropout, variant
 from jaxgrad.port import Mapping
 from jaxgrad.port._flax import Path, keys
 from jaxgrad.port._mapping import named_tensors
-from jaxgrad.port._torch import require
 
 Results = dict[tuple[str, str], np.ndarray]
 Values = dict[Path, Any]

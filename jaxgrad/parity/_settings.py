@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from flax import linen, nnx
 
+from jaxgrad._bridge.tensors import to_numpy
 from jaxgrad.parity._compare import compare
 from jaxgrad.parity._noise import allowance
 from jaxgrad.parity._report import Finding
@@ -15,7 +16,6 @@ from jaxgrad.parity._torch_run import dropout_rate
 from jaxgrad.port import Mapping
 from jaxgrad.port._layers import is_conv, owner
 from jaxgrad.port._mapping import Link, named_tensors
-from jaxgrad.port._torch import to_numpy
 
 
 def _first(layer: Any, *names: str) -> Any:

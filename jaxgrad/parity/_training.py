@@ -9,17 +9,34 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgrad._bridge.tensors import require
 from jaxgrad.parity import _noise
 from jaxgrad.parity._arrays import as_numpy, for_torch, jax_precision
-from jaxgrad.parity._compare import checked_tolerance, compare
-from jaxgrad.parity._optimizer import change_of, update_allowance
+from jaxgrad.parity._compare import checked_tolerance, compare, excuse_noise
 from jaxgrad.parity._report import Finding, Report
 from jaxgrad.parity._runs import FlaxSide, Results, TorchSide, Values
 from jaxgrad.parity._settings import in_torch_layout, statistic_hint, with_hint, wrong_weights
 from jaxgrad.parity._torch_run import device_of, dropout_rate
 from jaxgrad.port import Mapping
 from jaxgrad.port._mapping import check_mapping
-from jaxgrad.port._torch import require
+
+
+def change_of(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    return np.asarray(_noise.wide(after) - _noise.wide(before))
+
+
+def update_allowance(optimizer: Any, param: np.ndarray, update: np.ndarray) -> float:
+    """What any step may differ by: the rounding of the parameter, and that of the step's own arithmetic."""
+    eps = _noise.epsilon(param.dtype)
+    share = {16: 4 * eps, 32: 256 * eps, 64: 1e-11}[jax.numpy.finfo(param.dtype).bits]
+    if isinstance(optimizer, require().optim.Muon):
+        share = 2**-4  # It orthogonalises in bfloat16.
+    scalars = [
+        state[key] for state in optimizer.state.values() for key in ("mu_product", "eta") if key in state
+    ]
+    if scalars and scalars[0].element_size() == 4:
+        share = max(share, 1e-5)  # NAdam and ASGD keep these in torch's default dtype.
+    return share * _noise.scale_of(update) + 2 * eps * _noise.scale_of(param) * bool(update.any())
 
 
 def _nearer_to_float64(expected: Results, actual: Results, exact: Any) -> dict[Any, float]:
@@ -182,8 +199,9 @@ def check_training(
             findings, state = _one_step(torch, flax, state, batch, step, tolerance)
             report.findings += findings
             free, free_state = flax.step(*flax.backward(free, batch)[1:], free_state, batch)
-    if report.ok:
+    if not report.failures:
         report.notes += _drift(torch, free, report.findings)
+    excuse_noise(report)
     if any(map(dropout_rate, mapping.torch_model.modules())):
         report.unchecked.append("dropout, which was turned off on both sides")
     return report

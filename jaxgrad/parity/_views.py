@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxgrad._bridge.tensors import require
 from jaxgrad.parity._noise import wide
 from jaxgrad.port import Mapping
 from jaxgrad.port._layers import is_conv
-from jaxgrad.port._torch import require
 
 View = Callable[[np.ndarray], np.ndarray]
 

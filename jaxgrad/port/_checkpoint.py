@@ -7,9 +7,9 @@ import pathlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from jaxgrad._bridge.tensors import require
 from jaxgrad.port._files import CheckpointError, load_file
 from jaxgrad.port._names import Patterns
-from jaxgrad.port._torch import require
 
 _USUAL_KEYS = (
     "state_dict",

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgrad.port._torch import require
+from jaxgrad._bridge.tensors import require
 
 _FOREIGN = {
     b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull` to get the real file",

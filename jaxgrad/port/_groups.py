@@ -9,11 +9,11 @@ import jax
 import optax
 
 from jaxgrad import optim
+from jaxgrad._bridge.tensors import require
 from jaxgrad.optim._trees import is_gradient
 from jaxgrad.port._flax import Path, by_keys, keys
 from jaxgrad.port._layouts import SAME
 from jaxgrad.port._mapping import Link
-from jaxgrad.port._torch import require
 
 SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
 FROZEN = "frozen"

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from jaxgrad._bridge.tensors import require
 from jaxgrad.port import _layouts as layouts
 from jaxgrad.port._layouts import Layout
-from jaxgrad.port._torch import require
 
 _NORM_NAMES = {"weight": "scale", "running_mean": "mean", "running_var": "var"}
 

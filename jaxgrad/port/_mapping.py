@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._bridge.tensors import require, to_numpy, to_tensor
 from jaxgrad.port._flax import FlaxModel, Path, dotted, keys
 from jaxgrad.port._layouts import Layout
-from jaxgrad.port._torch import require, to_numpy, to_tensor
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxgrad._bridge.tensors import require
 from jaxgrad.port import _layouts
 from jaxgrad.port._flax import FlaxModel, Path
 from jaxgrad.port._layers import Convention, conventions, owner
 from jaxgrad.port._layouts import Layout
 from jaxgrad.port._mapping import Link, Mapping, named_tensors
 from jaxgrad.port._names import Patterns, join, loose
-from jaxgrad.port._torch import require
 
 _NAMED_LAYOUTS = {
     layout.name: layout

@@ -11,13 +11,13 @@ import optax
 from flax import nnx
 
 from jaxgrad import optim, schedules
+from jaxgrad._bridge.tensors import dtype_of, require, to_numpy
 from jaxgrad._checks import check_count
 from jaxgrad.optim._named import find_states
 from jaxgrad.port._groups import SCALAR_KEYS, Groups
 from jaxgrad.port._layouts import SAME
 from jaxgrad.port._mapping import Link, Mapping, check_mapping, named_tensors
 from jaxgrad.port._schedulers import is_plateau, position
-from jaxgrad.port._torch import dtype_of, require, to_numpy
 from jaxgrad.port._transformation import combined, for_group
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad import schedules
-from jaxgrad.port._torch import require
+from jaxgrad._bridge.tensors import require
 from jaxgrad.schedules import Schedule
 
 # torch's class: (our function, the attributes that are its arguments after the rate)

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad import optim, schedules
+from jaxgrad._bridge.tensors import require, to_tensor
 from jaxgrad._checks import check_count
 from jaxgrad.optim._named import find_states
 from jaxgrad.port._flax import by_keys
@@ -15,7 +16,6 @@ from jaxgrad.port._groups import SCALAR_KEYS, Groups
 from jaxgrad.port._mapping import Link, Mapping, check_mapping
 from jaxgrad.port._resume import flat_links, groups_of
 from jaxgrad.port._schedulers import advance, detached_copy, is_plateau, position
-from jaxgrad.port._torch import require, to_tensor
 
 
 def _entry(groups: Groups, link: Link, tensor: Any, named: dict[str, dict[Any, Any]]) -> dict[str, Any]:

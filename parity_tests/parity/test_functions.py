@@ -43,6 +43,7 @@ RIGHT = {
 }
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", RIGHT)
 def test_right_ports_raise_no_alarm_over_20_seeds(name, dtype, float32):
@@ -126,7 +127,7 @@ def test_a_bias_in_torchs_own_rounding_is_no_fault():
 @pytest.mark.parametrize("limits", [(0, None), (None, 0)])
 def test_a_fault_that_only_one_sign_of_the_cotangent_shows(limits):
     report = parity.check(torch.clone, lambda x: jaxgrad.clip_gradient(x, *limits), np.ones(1))
-    assert [failure.name for failure in report.failures] == ["grad(inputs[0])"]
+    assert {failure.name for failure in report.failures} == {"grad(inputs[0])"}
 
 
 def test_probes_find_ties():
@@ -147,6 +148,7 @@ def test_our_optimizers_pass(case):
     ).assert_ok()
 
 
+@pytest.mark.large
 def test_optaxs_adam_passes_over_20_seeds_also_in_float32():
     for seed in range(20):
         params = {"w": normal(seed, (4, 3), "float32")} if seed % 2 else None

@@ -4,6 +4,7 @@ import json
 import pathlib
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 
 import jax
@@ -16,6 +17,7 @@ from jaxgrad import optim, parity
 from jaxgrad.__main__ import main
 
 STORED = pathlib.Path(__file__).parents[1] / "stored"
+FUNCTION_2, OPTIMIZER_2 = STORED / "recording-v2-function.zip", STORED / "recording-v2-optimizer.zip"
 FUNCTION, OPTIMIZER = STORED / "recording-v1-function.zip", STORED / "recording-v1-optimizer.zip"
 
 
@@ -33,7 +35,7 @@ def test_version_1_opens_and_replays_without_torch():
     assert not parity.replay(OPTIMIZER, optax.adamw(1e-3)).ok
 
 
-@pytest.mark.parametrize("path", [FUNCTION, OPTIMIZER])
+@pytest.mark.parametrize("path", [FUNCTION, OPTIMIZER, FUNCTION_2, OPTIMIZER_2])
 def test_saving_again_gives_the_same_bytes(path, tmp_path):
     parity.load(path).save(tmp_path / "copy")
     assert (tmp_path / "copy").read_bytes() == path.read_bytes()
@@ -71,11 +73,12 @@ def test_the_exit_status_of_diff(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "upgrade"),
+        ('"version": 1', '"version": 3', "upgrade"),
         ('"jaxgrad recording"', '"other"', "not a jaxgrad recording"),
         ('"shape": [5, 4]', '"shape": [500000, 400000]', "over the limit"),
         ('"shape": [5, 4]', '"shape": [5, 3]', "damaged"),
         ('"float64"', '"object"', "damaged"),
+        ('"float64"', '"(2,"', "damaged"),
         ('"entries"', '"results"', "damaged"),
         ("{", "", "damaged"),
     ],
@@ -120,3 +123,46 @@ def test_plots_over_steps_and_over_names():
     assert by_step.lines[0].get_xdata().tolist() == [1, 2, 3, 4] and by_step.lines[2].get_label() == "fault"
     by_name = parity.replay(FUNCTION, jax.jit(ported, static_argnums=2)).plot(Figure().subplots())
     assert by_name.get_xticklabels()[0].get_text() == "output['y']"
+
+
+def test_version_2_replays_and_asks_both_questions():
+    parity.replay(FUNCTION_2, ported).assert_ok()
+    parity.replay(OPTIMIZER_2, optim.adamw(amsgrad=True)).assert_ok()
+    assert parity.replay(OPTIMIZER_2, optim.adamw(1.001e-3, amsgrad=True)).failures[0].question == "formula"
+    coarse = optim.adamw(amsgrad=True, state_dtype=jnp.bfloat16)
+    assert parity.replay(OPTIMIZER_2, coarse).failures[0].question == "precision"
+
+
+def test_version_1_says_that_it_has_no_float64():
+    assert "version 1" in parity.replay(FUNCTION, ported).notes[0]
+
+
+def test_diff_exits_with_2_where_a_version_1_tolerance_could_hide_a_fault(tmp_path, capsys):
+    entry = parity.load(FUNCTION).entries[0]
+    for name, values in {"a": [-1e9, 1, 2], "b": [-1e9, 5, 7]}.items():
+        entries = [entry._replace(value=np.float32(values), allowed=950.0)]
+        parity.Recording("function", name, {}, entries).save(tmp_path / name)
+    assert main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 2
+    assert "INCONCLUSIVE" in capsys.readouterr().out
+    report = parity.diff(tmp_path / "a", tmp_path / "b")
+    assert (report.ok, report.failures) == (False, []) and "record it again" in report.unresolved[0].detail
+    assert json.loads(report.to_json())["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "members"), [("[]", 500_000, 0), ('{"list":[]}', 100_000, 0), ("0", 1, 50_000)]
+)
+def test_max_bytes_bounds_the_memory_of_the_header_and_the_directory(item, count, members, tmp_path):
+    content = ",".join([item] * count)
+    with zipfile.ZipFile(tmp_path / "file", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(
+            "recording.json", f'{{"format":"jaxgrad recording","version":1,"content":[{content}]}}'
+        )
+        for i in range(members):
+            archive.writestr(str(i), "")
+    tracemalloc.start()
+    with pytest.raises(parity.RecordingError, match="over the limit"):
+        parity.load(tmp_path / "file", max_bytes=16 << 20)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 16 << 20

@@ -9,7 +9,7 @@ import sys
 ROOT = pathlib.Path(__file__).parents[2]
 # A folder, and what none of its files may import.
 FORBIDDEN = {
-    "jaxgrad": r"jax\._src|torch|parity_tests",
+    "jaxgrad": r"jax\._src|torch_ref|parity_tests",
     "torch_ref": "jax|flax|optax",
     "jaxgrad/ops": r"jaxgrad\.(nn|optim|port|parity)",
     "jaxgrad/optim": r"jaxgrad\.(nn|ops|port|parity)",

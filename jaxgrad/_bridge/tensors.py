@@ -1,10 +1,16 @@
 """Reaching torch, which is optional, and moving arrays to and from it."""
 
+from __future__ import annotations
+
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+
+if TYPE_CHECKING:
+    import torch
 
 
 def require(module: str = "torch") -> Any:
@@ -18,11 +24,15 @@ def require(module: str = "torch") -> Any:
         ) from error
 
 
-def dtype_of(tensor: Any) -> np.dtype:
-    return jnp.dtype(str(tensor.dtype).removeprefix("torch."))
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return jnp.dtype(str(dtype).removeprefix("torch."))
 
 
-def to_numpy(tensor: Any) -> np.ndarray:
+def dtype_of(tensor: torch.Tensor) -> np.dtype:
+    return numpy_dtype(tensor.dtype)
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """The tensor's values in its own dtype, bfloat16 too. The result may share its memory."""
     tensor = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
     dtype = dtype_of(tensor)
@@ -31,9 +41,15 @@ def to_numpy(tensor: Any) -> np.ndarray:
     return tensor.view(getattr(require(), f"int{8 * dtype.itemsize}")).numpy().view(dtype)
 
 
-def to_tensor(array: Any) -> Any:
+def to_tensor(array: ArrayLike) -> torch.Tensor:
     """A tensor with memory of its own."""
     torch, array = require(), np.array(array, order="C")
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def named_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and buffers, tied ones under each of their names."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    return dict((*parameters, *model.named_buffers(remove_duplicate=False)))

@@ -1,0 +1,232 @@
+"""The judge: whether two sides agree on one tensor. Every tolerance of every check is here.
+
+It asks two questions. Is it the same formula, with both sides in float64, element by element? And is the port
+as precise, by each side's distance from its own float64 result? docs/parity.md states the rule.
+"""
+
+import dataclasses
+import math
+from typing import Literal
+
+import ml_dtypes
+import numpy as np
+
+from jaxgrad.parity._measured import Measured
+from jaxgrad.parity._numbers import bits, distance, epsilon, is_float, largest, wide
+
+Status = Literal["ok", "fault", "noise", "empty"]
+Question = Literal["form", "formula", "precision", "value"]
+
+FLOOR = 2.0**-20
+"""What an element may always differ by, as a share of its size plus the typical size: 8 float32 epsilons."""
+FLOOR_64 = 2.0**-28
+"""The same for float64 results. It has room for special functions that differ by library."""
+NUDGE = 2.0**-40
+"""The share by which the reference's inputs are moved, to see how it amplifies float64's rounding."""
+MARGIN = 8
+"""The factor on measured noise."""
+RESOLUTION = 0.01
+"""Noise that could hide a fault of this share settles nothing."""
+CANCELLED = 2.0**-36
+"""What float64 leaves of terms that cancel, as a share of their size."""
+CANCELLED_AT_MOST = 2.0**-14
+"""The limit on that, as a share of a tensor that is tiny and yet no mere rounding error."""
+OUTSIZED = 2.0**6
+"""Elements this many times the unit, such as a mask's, do not count as typical."""
+IMPRECISION = 100
+"""How many times torch's rounding error the port may have."""
+IMPRECISION_16 = 8
+"""The same in half precision, where a hundred roundings would leave no digit."""
+IMPRECISION_COARSER = 4
+"""The same for a port that computes in a coarser dtype than any that torch uses."""
+_BLOCK = 1 << 18  # Large tensors are judged in parts, which bounds the temporaries.
+
+
+@dataclasses.dataclass(frozen=True)
+class Judgement:
+    """`error` and `allowed` are absolute. For precision they are relative, and hold for the whole tensor."""
+
+    status: Status
+    question: Question
+    error: float = math.nan
+    allowed: float = math.nan
+    index: int = 0
+    """The flat position of the element that `error` belongs to."""
+    count: int = 0
+    """How many elements are off, or unresolved."""
+
+
+def judge(reference: Measured, port: Measured, tolerance: float | None = None) -> Judgement:
+    """A `tolerance` replaces the two questions with one bound, as a share of the largest element."""
+    if reference.value.shape != port.value.shape or _kind(reference) != _kind(port):
+        return Judgement("fault", "form")
+    if not reference.value.size:
+        return Judgement("empty", "value")
+    if not is_float(reference.value):
+        return _discrete(reference, port)
+    bound = None if tolerance is None else tolerance * largest(reference.value)
+    reference, port = reference.map(np.ravel), port.map(np.ravel)
+    edges = np.linspace(0, reference.value.size, math.ceil(reference.value.size / _BLOCK) + 1).astype(int)
+    parts = []
+    for block in map(slice, edges[:-1], edges[1:]):
+        theirs, ours = (side.map(lambda x, block=block: x[block]) for side in (reference, port))  # type: ignore[misc]
+        with np.errstate(all="ignore"):
+            found = _floats(theirs, ours, bound)
+        parts.append(dataclasses.replace(found, index=found.index + block.start))
+    worst = max(parts, key=_severity)
+    return dataclasses.replace(worst, count=sum(p.count for p in parts if p.status == worst.status))
+
+
+def _severity(found: Judgement) -> tuple[int, bool, float]:
+    return ("empty", "ok", "noise", "fault").index(found.status), found.question != "precision", found.error
+
+
+def _kind(side: Measured) -> str:
+    """JAX narrows integers by default, which changes no value."""
+    return "integer" if side.value.dtype.kind in "iu" else side.value.dtype.name
+
+
+def _discrete(reference: Measured, port: Measured) -> Judgement:
+    """Integers and booleans. They differ by rounding only where what they were decided on is near a tie."""
+    off = reference.value != port.value
+    status: Status = "fault"
+    question: Question = "value"
+    if reference.exact is not None and port.exact is not None and not (reference.rough or port.rough):
+        if np.any(reference.exact != port.exact):
+            off, question = reference.exact != port.exact, "formula"
+        else:
+            theirs, ours = (np.count_nonzero(side.value != side.exact) for side in (reference, port))
+            status, question = "ok" if ours <= IMPRECISION_16 * theirs else "noise", "precision"
+    if status == "ok" or not off.any():
+        return Judgement("ok", question, 0.0, 0.0)
+    return Judgement(status, question, 1.0, 0.0, int(off.argmax()), int(off.sum()))
+
+
+def _floats(reference: Measured, port: Measured, bound: float | None) -> Judgement:
+    if bound is not None:
+        gap = distance(reference.value, port.value)
+        return _worst("value", reference.value, gap, np.full_like(gap, bound))
+    dtype = reference.dtype or reference.value.dtype
+    doubt = _total(reference.doubt, port.doubt)
+    if reference.exact is not None and port.exact is not None:
+        formula = _elementwise(
+            "formula", reference, reference.exact, port.exact, doubt + _total(reference.noise)
+        )
+        if formula.status == "ok" and not reference.formula_only:
+            return _precision(reference, port) or formula
+        if formula.status in ("ok", "empty") or not (reference.rough or port.rough):
+            return formula
+    # Without float64, rounding itself is the noise: what torch's result has, and what its inputs' would add.
+    noise = doubt + _input_rounding(reference) + reference.grain
+    if reference.exact is not None:
+        noise = noise + distance(reference.value, reference.exact) + epsilon(dtype) / 2 * abs(reference.exact)
+    return _elementwise(
+        "value", reference, reference.value, port.value, noise, reference.allowed + port.allowed
+    )
+
+
+def _total(*parts: np.ndarray | None) -> np.ndarray:
+    return sum((wide(part) for part in parts if part is not None), np.zeros(1))
+
+
+def _input_rounding(reference: Measured) -> np.ndarray:
+    """What one rounding of the inputs would change."""
+    return _total(reference.noise) * (epsilon(reference.dtype or reference.value.dtype) / 4 / NUDGE)
+
+
+def _ordinary(reference: Measured, sizes: np.ndarray) -> np.ndarray:
+    """The magnitudes that are neither zero nor outsized. Never empty."""
+    limit = OUTSIZED * reference.unit
+    found = sizes[(sizes > 0) & (sizes <= limit)]
+    return found if found.size else np.array([min(limit, sizes.max())])
+
+
+def _has_cancelled(reference: Measured, sizes: np.ndarray) -> bool:
+    """Whether the tensor is zero but for rounding, as the gradient of a bias before batch norm is."""
+    return bool(
+        sizes.max() <= CANCELLED * reference.unit
+        and _total(reference.noise).max() >= RESOLUTION * sizes.max()
+    )
+
+
+def _elementwise(
+    question: Question,
+    reference: Measured,
+    expected: np.ndarray,
+    actual: np.ndarray,
+    noise: np.ndarray,
+    stored: float = 0.0,
+) -> Judgement:
+    share = FLOOR_64 if bits(reference.dtype or reference.value.dtype) == 64 else FLOOR
+    gap, sizes = distance(expected, actual), np.nan_to_num(np.abs(wide(expected)), posinf=0)
+    blur = CANCELLED * reference.unit
+    if not _has_cancelled(reference, sizes):
+        blur = min(blur, CANCELLED_AT_MOST * sizes.max())
+    blur += 4 * MARGIN * reference.grain * epsilon(float) / epsilon(reference.dtype or float)
+    scale = sizes + max(float(np.median(_ordinary(reference, sizes))), blur / share)
+    floor = share * scale
+    if np.all(gap <= floor):
+        return _worst(question, expected, gap, floor)
+    allowed = floor + MARGIN * _pooled(noise, scale) + stored
+    if question == "value":
+        allowed += _flushed(reference)
+    found = _worst(question, expected, gap, allowed)
+    unresolved = (gap > floor) & (allowed > RESOLUTION * scale)
+    if found.status == "fault" or not unresolved.any():
+        return found
+    at = int(np.where(unresolved, gap, 0).argmax())
+    return Judgement("noise", question, float(gap[at]), float(allowed[at]), at, int(unresolved.sum()))
+
+
+def _pooled(noise: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """One sample of an element's noise can be small by luck, so add that of the elements of its size."""
+    noise = np.broadcast_to(np.nan_to_num(noise, posinf=0), scale.shape)
+    size_class = (np.frexp(scale)[1] + 1100) // 4
+    squares = np.bincount(size_class, np.nan_to_num(noise / scale, posinf=0) ** 2)
+    return noise + scale * np.sqrt(squares / np.bincount(size_class))[size_class]
+
+
+def _flushed(reference: Measured) -> float:
+    """XLA sets subnormal numbers to zero."""
+    return float(np.finfo(np.float64 if bits(reference.value.dtype) == 64 else np.float32).tiny)
+
+
+def _worst(question: Question, expected: np.ndarray, gap: np.ndarray, allowed: np.ndarray) -> Judgement:
+    off = gap > allowed
+    if off.any():
+        at = int(np.where(off, gap, 0).argmax())
+        return Judgement("fault", question, float(gap[at]), float(allowed[at]), at, int(off.sum()))
+    at = int(gap.argmax())
+    status: Status = "ok" if np.isfinite(wide(expected)).any() else "empty"
+    return Judgement(status, question, float(gap[at]), float(allowed[at]), at)
+
+
+def _precision(reference: Measured, port: Measured) -> Judgement | None:
+    """None if the port is precise enough."""
+    assert reference.exact is not None and port.exact is not None
+    dtype, sizes = reference.dtype or reference.value.dtype, np.abs(reference.exact)
+    # Where torch itself overflows, or nearly does, there is nothing to live up to.
+    counted = np.isfinite(wide(reference.value)) & (sizes < float(ml_dtypes.finfo(dtype).max) / 2)
+    if not counted.any():
+        return None
+    sizes = np.where(counted, sizes, 0)
+    typical = reference.unit if _has_cancelled(reference, sizes) else _rms(_ordinary(reference, sizes))
+
+    def relative(error: np.ndarray | float) -> np.ndarray:
+        return np.where(counted, np.maximum(error - _flushed(reference), 0) / (sizes + typical), 0)
+
+    ours = relative(distance(port.value, port.exact) if port.error is None else port.error)
+    errors = (distance(reference.value, reference.exact), _input_rounding(reference), reference.grain)
+    theirs = max(epsilon(dtype) / 4, *(_rms(np.nan_to_num(relative(error), posinf=0)) for error in errors))
+    if epsilon(port.coarsest) > epsilon(reference.coarsest):
+        allowed = IMPRECISION_COARSER * theirs
+    else:
+        allowed = (IMPRECISION_16 if bits(reference.coarsest) <= 16 else IMPRECISION) * theirs
+    if _rms(ours) <= allowed:
+        return None
+    return Judgement("fault", "precision", _rms(ours), allowed, int(ours.argmax()))
+
+
+def _rms(x: np.ndarray) -> float:
+    top = float(x.max())
+    return top * math.sqrt(np.mean((x / top) ** 2)) if 0 < top < math.inf else top
