@@ -13,9 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     diff = parser.add_subparsers(dest="command", required=True).add_parser(
         "diff",
         help="compare two parity recordings",
-        description=("Exits with 0 if the recordings agree, 1 if they differ, and 2 if that is inconclusive "
-"or ")
-        "they cannot be compared.",
+        description="Exits with 0 if they agree, 1 if they differ, and 2 if that cannot be settled.",
     )
     diff.add_argument("a", metavar="A", help="the reference")
     diff.add_argument("b", metavar="B")

@@ -22,7 +22,7 @@ _MAGNITUDES = {
 
 
 class Case(TypedDict):
-    """One set of inputs, as it is stored in a recording. The arrays are by the name of their output or input."""
+    """One set of inputs, as it is stored in a recording. Arrays go by their output's or input's name."""
 
     label: str
     inputs: PyTree

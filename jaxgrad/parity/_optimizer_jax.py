@@ -19,7 +19,7 @@ Arrays = Mapping[str, Any]
 def _trajectory(
     tx: optax.GradientTransformation, params: Arrays, grads: Arrays, active: Arrays | None
 ) -> Arrays:
-    """The parameters before the first step and after each. `grads` and `active` are stacked over the steps."""
+    """The parameters at the start and after each step. `grads` and `active` are stacked over the steps."""
     update = tx.update if isinstance(tx, optax.MultiSteps) else optax.with_extra_args_support(tx).update
 
     def step(

@@ -227,11 +227,11 @@ class Shadows(TorchDispatchMode):
             given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write
         ]
         for tensor in outputs + _tensors(written):
-            if _is_dense(tensor) and (memory := self._memories.get(tensor.untyped_storage())):
-                if memory.dtype != tensor.dtype.to_real():
-                    del self._memories[tensor.untyped_storage()]
-                    continue
-            self._keep(tensor, tensor.detach().to(_wider(tensor.dtype), copy=True))
+            memory = self._memories.get(tensor.untyped_storage()) if _is_dense(tensor) else None
+            if memory is not None and memory.dtype != tensor.dtype.to_real():
+                del self._memories[tensor.untyped_storage()]
+            else:
+                self._keep(tensor, tensor.detach().to(_wider(tensor.dtype), copy=True))
 
 
 _MISSING = object()
