@@ -3,11 +3,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEV := .venv/.dev
 DOCS := .venv/.docs
+LIBRARIES := .venv-libraries/.ready
 # Compiling every installed module takes minutes. Python compiles and keeps the few that are imported.
 PIP := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint power compare bench docs figures notebooks distilgpt2 distributed test-newest test-install
+.PHONY: demo test lint power compare bench docs figures notebooks distilgpt2 distributed trainer test-libraries test-newest test-install
 
 $(DEV): pyproject.toml requirements-dev.txt requirements-oracles.txt
 	$(PYTHON) -m venv .venv
@@ -18,6 +19,12 @@ $(DEV): pyproject.toml requirements-dev.txt requirements-oracles.txt
 
 $(DOCS): $(DEV) requirements-docs.txt
 	$(PIP) -r requirements-docs.txt
+	touch $@
+
+# timm needs torchvision, and that needs its own torch.
+$(LIBRARIES): pyproject.toml requirements-libraries.txt
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/pip install --quiet --no-compile -r requirements-libraries.txt
 	touch $@
 
 demo: $(DEV)
@@ -54,6 +61,12 @@ docs: $(DOCS)
 
 notebooks: $(DOCS)
 	$(BIN)/python scripts/run_notebooks.py $(NOTEBOOK_FLAGS)
+
+test-libraries: $(LIBRARIES)
+	.venv-libraries/bin/pytest -q -n 2 parity_tests/libraries
+
+trainer: $(LIBRARIES)
+	.venv-libraries/bin/python -m examples.resume_trainer
 
 test-newest:
 	bash scripts/test_newest_jax.sh

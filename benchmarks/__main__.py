@@ -12,9 +12,15 @@ import jax
 import optax
 import torch
 
-from benchmarks import memory, optimizers, other_costs
+from benchmarks import memory, optimizers, other_costs, porting
 
-OTHERS = {"previews": other_costs.previews, "ops": other_costs.ops, "memory": lambda _: memory.temporaries()}
+OTHERS = {
+    "previews": other_costs.previews,
+    "ops": other_costs.ops,
+    "memory": lambda _: memory.temporaries(),
+    "groups": porting.groups,
+    "shards": porting.shards,
+}
 
 
 def main() -> None:

@@ -1,8 +1,13 @@
 """Timing several sides in turn, so that a machine's drifting speed cancels in their ratios."""
 
+import concurrent.futures
 import dataclasses
+import multiprocessing
+import pathlib
+import re
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +44,24 @@ def ratio(times: dict[str, np.ndarray], name: str, to: str) -> str:
         return ""
     low, median, high = np.percentile(times[name] / times[to], [25, 50, 75])
     return f"{median:.2f} ({low:.2f}-{high:.2f})"
+
+
+def in_new_process(fn: Callable[..., Any], *arguments: Any) -> Any:
+    """For measuring memory, which an allocator keeps from earlier work."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(fn, *arguments).result()
+
+
+def peak_growth(fn: Callable[[], object]) -> int:
+    """By how many bytes the resident memory rises at most while `fn` runs. Linux only."""
+
+    def kilobytes(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[0])
+
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
+    before = kilobytes("VmRSS")
+    fn()
+    return 1024 * (kilobytes("VmHWM") - before)
 
 
 def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:

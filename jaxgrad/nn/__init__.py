@@ -4,11 +4,14 @@ from jaxgrad.nn import linen
 from jaxgrad.nn._compression import GDN, LowerBound, NonNegative
 from jaxgrad.nn._gradient import GradientReversal, ScaledGradient, Strength
 from jaxgrad.nn._lookahead import lookahead
+from jaxgrad.nn._recurrent import GRU, LSTM
 from jaxgrad.nn._statistics import BatchNorm, FakeQuantize
 from jaxgrad.nn._unit_scaling import UnitScaledLinear
 
 __all__ = [
     "GDN",
+    "GRU",
+    "LSTM",
     "BatchNorm",
     "FakeQuantize",
     "GradientReversal",

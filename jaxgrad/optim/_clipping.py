@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxgrad._checks import NON_NEGATIVE, POSITIVE, check_scalar
 from jaxgrad._numerics import clipping_factor, rescale, standard_promotion
-from jaxgrad.optim._trees import Params
+from jaxgrad._params import Params
 
 
 def _stateless(

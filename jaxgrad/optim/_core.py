@@ -10,13 +10,13 @@ import optax
 from jax import Array
 
 from jaxgrad._numerics import sharded_like, standard_promotion
+from jaxgrad._params import Params
 from jaxgrad.optim._apply import Step
 from jaxgrad.optim._hyper import evaluate, is_zero
 from jaxgrad.optim._init import checked_dtype, init_state
 from jaxgrad.optim._rule import Rule, Values
 from jaxgrad.optim._sparse import densify
 from jaxgrad.optim._state import Layout, OptimizerState, read_layout, stack, write_slots
-from jaxgrad.optim._trees import Params
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 

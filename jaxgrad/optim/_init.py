@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxgrad._checks import concrete
 from jaxgrad._numerics import working_dtype
+from jaxgrad._params import Params
 from jaxgrad.optim._hyper import evaluate
 from jaxgrad.optim._rule import Numbers, Rule, Slot
 from jaxgrad.optim._state import OptimizerState, plan_stacks, stack, write_slots
-from jaxgrad.optim._trees import Params
 
 
 def checked_dtype(state_dtype: Any) -> np.dtype | None:

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
+from jaxgrad._params import Params, by_path
 from jaxgrad.optim._state import OptimizerState, read_layout, stack, write_slots
-from jaxgrad.optim._trees import Params, by_path
 
 
 def _is_state(node: Any) -> bool:
@@ -59,6 +60,21 @@ def _share(state: OptimizerState, states: list[OptimizerState], params: Params) 
             )
     leaves = [leaf if i in kept else optax.MaskedNode() for i, leaf in enumerate(params.leaves)]
     return Params(params.treedef.unflatten(leaves)), sorted(kept)
+
+
+def _placed_like(value: Any, old: jax.Array) -> jax.Array:
+    """`value` with the dtype and sharding of `old`. From the host, each device gets only its shard."""
+    if (
+        isinstance(old, jax.core.Tracer)
+        or isinstance(value, jax.core.Tracer)
+        or not getattr(old, "committed", False)
+    ):
+        return jnp.array(value, old.dtype)
+    if isinstance(value, jax.Array):
+        return jax.device_put(jnp.array(value, old.dtype), old.sharding)
+    return jax.make_array_from_callback(
+        old.shape, old.sharding, lambda index: np.array(np.asarray(value)[index], old.dtype)
+    )
 
 
 def named_state(state: optax.OptState, params: optax.Params) -> dict[str, Any]:
@@ -134,7 +150,7 @@ def with_named_state(
             if jnp.shape(value) != old.shape:
                 where = share.where(i, f"named[{name!r}]")
                 raise ValueError(f"{where} has shape {jnp.shape(value)}, but the state needs {old.shape}")
-            return jnp.array(value, old.dtype)
+            return _placed_like(value, old)
 
         def vector(name: str, old: Any) -> Any:
             return jnp.stack([new(name, i, value) for i, value in enumerate(old)])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad._numerics import sharded_like
-from jaxgrad.optim._trees import Params
+from jaxgrad._params import Params
 
 PACKING_LIMIT = 4096
 """With `foreach=True`, leaves of at most this many elements are stacked with their like."""

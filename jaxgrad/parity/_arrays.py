@@ -65,3 +65,7 @@ def jax_precision(*trees: Any) -> Iterator[None]:
     has_64 = any(is_inexact(x) and jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(trees))
     with jax.enable_x64(has_64 or jax.enable_x64.value), jax.default_matmul_precision("highest"):
         yield
+
+
+def is_conv(layer: Any) -> bool:
+    return isinstance(layer, require().nn.modules.conv._ConvNd)

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from flax import linen, nnx
 
+from jaxgrad._bridge.models import Path, by_keys, dotted, keys, walk
 from jaxgrad.port import Mapping
-from jaxgrad.port._flax import Path, by_keys, dotted, keys, walk
 
 # (the layer's Flax name, the layer, the function that runs it, its arguments, its keyword arguments)
 Interceptor = Callable[[str, Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -39,7 +39,9 @@ class FlaxRun:
         intercept: Interceptor | None = None,
     ) -> tuple[Any, dict[Path, Any]]:
         """The result, and every leaf afterwards. A `train` of None keeps the model's mode."""
-        return (self._nnx if self.flax.is_nnx else self._linen)(values, args, train, intercept)
+        return (self._nnx if isinstance(self.flax.model, nnx.Module) else self._linen)(
+            values, args, train, intercept
+        )
 
     def _nnx(self, values: Any, args: Any, train: bool | None, intercept: Interceptor | None) -> Any:
         model = nnx.clone(self.flax.model)

@@ -4,14 +4,14 @@ import io
 import json
 import math
 import os
-import pathlib
-import uuid
 import zipfile
 import zlib
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+
+from jaxgrad._atomic import replacing
 
 VERSIONS = (1, 2)
 MAX_BYTES = 2 << 30
@@ -50,20 +50,12 @@ def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
 
 
 def write(path: str | os.PathLike[str], content: Any, version: int) -> None:
-    path, arrays = pathlib.Path(path), list[np.ndarray]()
+    arrays: list[np.ndarray] = []
     header = json.dumps({"format": _FORMAT, "version": version, "content": _encode(content, arrays)})
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with temporary.open("xb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(zipfile.ZipInfo(_HEADER), header)
-                for i, array in enumerate(arrays):
-                    archive.writestr(zipfile.ZipInfo(f"arrays/{i}"), array.tobytes())
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as temporary, zipfile.ZipFile(temporary, "x") as archive:
+        archive.writestr(zipfile.ZipInfo(_HEADER), header)
+        for i, array in enumerate(arrays):
+            archive.writestr(zipfile.ZipInfo(f"arrays/{i}"), array.tobytes())
 
 
 class _Budget:

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from flax import nnx
 
+from jaxgrad._bridge.adapters import owner
+from jaxgrad._bridge.mapping import check_mapping
 from jaxgrad._bridge.tensors import require
 from jaxgrad.parity import _noise, _views
-from jaxgrad.parity._arrays import as_numpy, jax_precision
+from jaxgrad.parity._arrays import as_numpy, is_conv, jax_precision
 from jaxgrad.parity._compare import checked_tolerance, excuse_noise
 from jaxgrad.parity._flax_run import FlaxRun
 from jaxgrad.parity._isolation import Isolation
@@ -16,8 +19,6 @@ from jaxgrad.parity._report import Finding, Report
 from jaxgrad.parity._settings import wrong_settings, wrong_weights
 from jaxgrad.parity._torch_run import Trace, dropout_rate, trace
 from jaxgrad.port import Mapping
-from jaxgrad.port._layers import is_conv, owner
-from jaxgrad.port._mapping import check_mapping
 
 _TRIALS = 3
 
@@ -113,7 +114,7 @@ def check_model(
         0: eps. It is 1e-05 in torch, but 1e-06 in Flax.
     """
     check_mapping(mapping)
-    if flax_fn is None and not mapping.flax.is_nnx:
+    if flax_fn is None and not isinstance(mapping.flax.model, nnx.Module):
         raise ValueError("Linen variables do not know their module: pass flax_fn")
     checked_tolerance(tolerance)
     inputs, layers = as_numpy(inputs), _innermost_layers(mapping)
@@ -132,7 +133,7 @@ def check_model(
             )
             continue
         reference, allowed = measured
-        with jax_precision(inputs, mapping.flax.tree()):
+        with jax_precision(inputs, mapping.flax.values()):
             isolation = _forward(
                 functools.partial(
                     Isolation, mapping, run, layers, reference, allowed, train, tolerance, inputs

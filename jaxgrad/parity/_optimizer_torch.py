@@ -2,13 +2,14 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from jax.typing import DTypeLike
 
+from jaxgrad._bridge.loops import milestones
 from jaxgrad.parity._measured import Key
 from jaxgrad.parity._numbers import bits, wide
 from jaxgrad.parity._recording import Recording
@@ -19,16 +20,6 @@ from jaxgrad.parity._trees import as_numpy, own_generator, random_like
 Arrays = Mapping[str, Any]
 Maker = Callable[[list[torch.Tensor]], Any]
 _STEPS, _MOST_STEPS = 30, 300
-_MILESTONES = (
-    "step_size",
-    "milestones",
-    "_milestones",
-    "T_max",
-    "T_0",
-    "total_iters",
-    "total_steps",
-    "total_size",
-)
 
 
 class _Default(NamedTuple):
@@ -104,26 +95,14 @@ def _gradients(
     return sequence
 
 
-def _milestones(scheduler: Any) -> Iterator[int]:
-    """The steps at which one of torch's schedulers changes its course."""
-    for name in _MILESTONES:
-        found: Any = getattr(scheduler, name, ())
-        yield from (
-            int(step) for step in (found if hasattr(found, "__iter__") else [found]) if step is not None
-        )
-    starts = [0, *getattr(scheduler, "_milestones", ())]
-    for i, part in enumerate(getattr(scheduler, "_schedulers", ())):
-        yield from (step + (starts[i] if len(starts) > 1 else 0) for step in _milestones(part))
-
-
 def _steps_for(scheduler: Any) -> int:
     """A few past the last milestone that is in reach. OneCycleLR cannot be stepped past its end."""
-    steps = max([_STEPS, *(step + 5 for step in _milestones(scheduler) if step <= _MOST_STEPS)])
+    steps = max([_STEPS, *(step + 5 for step in milestones(scheduler) if step <= _MOST_STEPS)])
     return min(steps, getattr(scheduler, "total_steps", steps))
 
 
 def _horizon(scheduler: Any, steps: int) -> list[str]:
-    ahead = sorted(step for step in _milestones(scheduler) if step >= steps)
+    ahead = sorted(step for step in milestones(scheduler) if step >= steps)
     if scheduler is None or getattr(scheduler, "total_steps", None) == steps:
         return []
     advice = f": its next milestone is at step {ahead[0]}, so pass steps={ahead[0] + 5}" if ahead else ""

@@ -9,14 +9,13 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxgrad._bridge.tensors import require
+from jaxgrad._bridge.models import Path, keys
+from jaxgrad._bridge.tensors import named_tensors, require
 from jaxgrad.parity import _noise
 from jaxgrad.parity._arrays import as_numpy, for_jax
 from jaxgrad.parity._flax_run import FlaxRun
 from jaxgrad.parity._torch_run import Trial, turn_off_dropout, variant
 from jaxgrad.port import Mapping
-from jaxgrad.port._flax import Path, keys
-from jaxgrad.port._mapping import named_tensors
 
 Results = dict[tuple[str, str], np.ndarray]
 Values = dict[Path, Any]
@@ -85,7 +84,10 @@ class FlaxSide:
         like = nnx.as_pure(nnx.state(mapping.flax_model, optimizer.wrt)) if is_nnx else mapping.flax.params()
         self.treedef: Any
         pairs, self.treedef = jax.tree.flatten_with_path(like)
-        self.paths = [keys(path) if mapping.flax.is_nnx else ("params", *keys(path)) for path, _ in pairs]
+        self.paths = [
+            keys(path) if isinstance(mapping.flax.model, nnx.Module) else ("params", *keys(path))
+            for path, _ in pairs
+        ]
         update = optax.with_extra_args_support(tx).update
 
         @jax.jit

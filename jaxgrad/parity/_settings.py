@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from flax import linen, nnx
 
-from jaxgrad._bridge.tensors import to_numpy
+from jaxgrad._bridge.adapters import owner
+from jaxgrad._bridge.links import Link
+from jaxgrad._bridge.tensors import named_tensors, to_numpy
+from jaxgrad.parity._arrays import is_conv
 from jaxgrad.parity._compare import compare
 from jaxgrad.parity._noise import allowance
 from jaxgrad.parity._report import Finding
 from jaxgrad.parity._torch_run import dropout_rate
 from jaxgrad.port import Mapping
-from jaxgrad.port._layers import is_conv, owner
-from jaxgrad.port._mapping import Link, named_tensors
 
 
 def _first(layer: Any, *names: str) -> Any:

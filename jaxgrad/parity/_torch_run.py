@@ -9,12 +9,11 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxgrad._bridge.tensors import require, to_numpy
+from jaxgrad._bridge.tensors import named_tensors, require, to_numpy
 from jaxgrad.parity._arrays import as_numpy, for_torch, is_tensor, random_like, torch_gradients
 from jaxgrad.parity._compare import named_leaves
 from jaxgrad.parity._noise import in_float64, jitter
 from jaxgrad.port import Mapping
-from jaxgrad.port._mapping import named_tensors
 
 # The number of a jittered run, or the run in float64, or None for the reference itself.
 Trial = int | Literal["float64"] | None

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgrad._bridge.mapping import check_mapping
 from jaxgrad._bridge.tensors import require
 from jaxgrad.parity import _noise
 from jaxgrad.parity._arrays import as_numpy, for_torch, jax_precision
@@ -18,7 +19,6 @@ from jaxgrad.parity._runs import FlaxSide, Results, TorchSide, Values
 from jaxgrad.parity._settings import in_torch_layout, statistic_hint, with_hint, wrong_weights
 from jaxgrad.parity._torch_run import device_of, dropout_rate
 from jaxgrad.port import Mapping
-from jaxgrad.port._mapping import check_mapping
 
 
 def change_of(before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -190,7 +190,7 @@ def check_training(
         FlaxSide(mapping, optimizer, flax_loss, active),
     )
     free, free_state, state = mapping.flax.values(), flax.initial_state, flax.initial_state
-    with require().random.fork_rng(devices=[]), jax_precision(mapping.flax.tree()):
+    with require().random.fork_rng(devices=[]), jax_precision(mapping.flax.values()):
         for step, batch in enumerate(map(as_numpy, batches), 1):
             if step == 1 and torch.is_random(batch):
                 raise ValueError(

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxgrad._bridge.tensors import require
+from jaxgrad.parity._arrays import is_conv
 from jaxgrad.parity._noise import wide
 from jaxgrad.port import Mapping
-from jaxgrad.port._layers import is_conv
 
 View = Callable[[np.ndarray], np.ndarray]
 
@@ -27,7 +27,8 @@ def _batch_first(x: np.ndarray) -> np.ndarray:
 
 def candidates(mapping: Mapping, name: str, *, output: bool) -> list[View]:
     """The likeliest first."""
-    nn, layer = require().nn, mapping.torch_model.get_submodule(name)
+    nn = require().nn
+    layer: Any = mapping.torch_model.get_submodule(name)
     link = next((link for link in mapping.links if link.name == f"{name}.weight"), None)
     if isinstance(layer, nn.Linear) and link is not None and link.layout.name == "custom":
         # The layout reorders the weight's rows and columns, and the features with them.

@@ -1,12 +1,14 @@
 """Moving weights, optimizers and checkpoints from PyTorch to JAX, and back."""
 
+from jaxgrad._bridge.layouts import after_flatten
+from jaxgrad._bridge.mapping import Mapping
 from jaxgrad.port._checkpoint import Checkpoint, read_checkpoint
 from jaxgrad.port._files import CheckpointError
-from jaxgrad.port._layouts import after_flatten
-from jaxgrad.port._mapping import Mapping
 from jaxgrad.port._match import MatchError, match
+from jaxgrad.port._register import register_layer
 from jaxgrad.port._resume import ResumeOptions, from_torch, resume
 from jaxgrad.port._way_back import hand_back, to_torch
+from jaxgrad.port._writing import write_checkpoint
 
 __all__ = [
     "Checkpoint",
@@ -19,6 +21,8 @@ __all__ = [
     "hand_back",
     "match",
     "read_checkpoint",
+    "register_layer",
     "resume",
     "to_torch",
+    "write_checkpoint",
 ]

@@ -1,15 +1,24 @@
 """Finding the weights, the optimizer and the scheduler in a checkpoint."""
 
-import copy
+from __future__ import annotations
+
 import dataclasses
 import os
 import pathlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from jaxgrad._bridge.tensors import require
-from jaxgrad.port._files import CheckpointError, load_file
-from jaxgrad.port._names import Patterns
+from jaxgrad._bridge.loops import Scheduler, unwrapped
+from jaxgrad._bridge.names import Patterns
+from jaxgrad.port._files import CheckpointError
+from jaxgrad.port._fit import fitted_optimizer, fitted_scheduler
+from jaxgrad.port._forms import Form, Place, is_optimizer, is_scheduler, is_weights, read_form
+from jaxgrad.port._shards import ShardedWeights
+from jaxgrad.port._weights import fitted_weights, plain_names
+
+if TYPE_CHECKING:
+    import torch
 
 _USUAL_KEYS = (
     "state_dict",
@@ -21,187 +30,206 @@ _USUAL_KEYS = (
     "weights",
     "module",
 )
+# With Lightning's WeightAveraging, `state_dict` is the average, and this is what the optimizer trains.
+LIVE_WEIGHTS = "current_model_state"
+
+
+@dataclasses.dataclass
+class Origin:
+    """Where a checkpoint's parts came from, for `write_checkpoint`."""
+
+    form: Form
+    weights: Place | None
+    trained: Place | None
+    """The weights that the optimizer's state belongs to."""
+    names: dict[str, str]
+    """The name in the file of each weight."""
+    optimizers: dict[str, Place]
+    schedulers: dict[str, Place]
+
+    @property
+    def is_adapter(self) -> bool:
+        first = self.weights[0] if self.weights else self.form.path.name
+        return str(first).startswith("adapter_model")
+
+    @property
+    def is_average(self) -> bool:
+        """Whether the weights are an average that was saved beside the live ones."""
+        words = re.split("[._]", self.form.key(self.trained or ()).lower())
+        return bool({"ema", "swa"} & set(words)) and len(list(self.form.find(is_weights))) > 1
+
+    def state_dict(self, place: Place | None) -> Any:
+        saved = {} if place is None else self.form.at(place)
+        if isinstance(saved, ShardedWeights):
+            return ShardedWeights(self.form.shards[place[0] if place else ""], self.names)
+        return {name: saved[old] for name, old in self.names.items()}
+
+    @property
+    def versions(self) -> Any:
+        """Of the modules that were saved, which `load_state_dict` reads. They go by the names in the file."""
+        if self.weights is None or any(name != old for name, old in self.names.items()):
+            return None
+        return getattr(self.form.at(self.weights), "_metadata", None)
 
 
 @dataclasses.dataclass(repr=False)
 class Checkpoint:
-    """The content of a checkpoint file, with tensors on the CPU in their saved dtypes.
+    """The content of a checkpoint, with tensors on the CPU in their saved dtypes.
 
     Attributes:
-        state_dict: The weights, without the prefixes that `DataParallel` and `torch.compile` add.
+        state_dict: The weights, without the prefixes that `DataParallel` and `torch.compile` add. For shards
+            it is a read-only mapping that reads each tensor when it is asked for.
         optimizers: The `state_dict` of each optimizer, by its dotted key in the file.
         schedulers: Likewise for the schedulers.
         extra: Everything else at the top of the file, such as the epoch.
+        foreign: The class of each object that was replaced by an inert stand-in, by its dotted key.
     """
 
     state_dict: dict[str, Any]
     optimizers: dict[str, Any]
     schedulers: dict[str, Any]
     extra: dict[str, Any]
+    foreign: dict[str, str] = dataclasses.field(default_factory=dict)
+    origin: Origin | None = None
 
-    def load_into(self, model: Any, optimizer: Any = None, scheduler: Any = None) -> None:
+    def load_into(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | None = None,
+        scheduler: Scheduler = None,
+    ) -> None:
         """Restore torch objects that were built as for the saved run, ready for `match` and `resume`.
 
-        Nothing is written unless all of them fit. A tied weight may be saved under just one of its names.
+        Nothing is written unless all of them fit. A tied weight may be saved under just one of its names. An
+        adapter from peft loads into a peft model, whose base weights stay as they are.
         """
-        own = model.state_dict(keep_vars=True)
-        saved = {id(own[name]): tensor for name, tensor in self.state_dict.items() if name in own}
-        problems = [f"{name} is not in the model" for name in self.state_dict if name not in own]
-        for name, tensor in own.items():
-            value = saved.get(id(tensor))
-            if value is None:
-                problems.append(f"{name} is not in the checkpoint")
-            elif getattr(tensor, "shape", None) != getattr(value, "shape", None):
-                problems.append(
-                    f"{name} has shape {tuple(value.shape)}, but {tuple(tensor.shape)} in the model"
-                )
-            elif (twin := self.state_dict.get(name, value)) is not value and not twin.equal(value):
-                problems.append(f"{name} is tied in the model, but not in the checkpoint")
-        if optimizer is not None:
-            problems += _misfits(optimizer, _only("optimizer", self.optimizers))
+        origin, weights, problems = self.origin, self.state_dict, list[str]()
+        if optimizer is not None and origin is not None and origin.trained != origin.weights:
+            weights = origin.state_dict(origin.trained)
+        is_adapter, versions = (origin.is_adapter, origin.versions) if origin else (False, None)
+        loads: list[tuple[Any, Any]] = [
+            (model, fitted_weights(model, weights, is_adapter, versions, problems))
+        ]
         if scheduler is not None:
-            missing = scheduler.state_dict().keys() - _only("scheduler", self.schedulers).keys()
-            problems += [
-                f"the saved scheduler has no {n!r}: is it a {type(scheduler).__name__}?"
-                for n in sorted(missing)
-                if n[0] != "_"
-            ]
+            scheduler = unwrapped(scheduler)
+            loads.append(
+                (scheduler, fitted_scheduler(scheduler, only("scheduler", self.schedulers), problems))
+            )
+        if optimizer is not None:
+            if origin is not None and origin.is_average:
+                problems.append(
+                    "the optimizer's state belongs to the live weights, not to their average: leave out key="
+                )
+            saved = only("optimizer", self.optimizers)
+            loads.append(
+                (unwrapped(optimizer), fitted_optimizer(unwrapped(optimizer), saved, model, problems))
+            )
         if problems:
             raise CheckpointError("the checkpoint does not fit:\n  " + "\n  ".join(problems))
-        model.load_state_dict({name: saved[id(tensor)] for name, tensor in own.items()})
-        for target, states in ((scheduler, self.schedulers), (optimizer, self.optimizers)):
-            if target is not None:
-                target.load_state_dict(copy.deepcopy(*states.values()))
+        for target, state in loads:
+            target.load_state_dict(state)
 
     def __repr__(self) -> str:
+        foreign = f", stand-ins for {self.foreign}" if self.foreign else ""
         return (
             f"Checkpoint({len(self.state_dict)} tensors, optimizers={list(self.optimizers)}, "
-            f"schedulers={list(self.schedulers)}, extra={list(self.extra)})"
+            f"schedulers={list(self.schedulers)}, extra={list(self.extra)}{foreign})"
         )
 
 
-def _only(kind: str, states: dict[str, Any]) -> Any:
+def only(kind: str, states: Mapping[str, Any]) -> Any:
     if len(states) != 1:
-        hint = f" ({', '.join(states)}): load the right one from checkpoint.{kind}s" if states else ""
+        hint = (
+            f" ({', '.join(states)}): delete all but the right one from checkpoint.{kind}s" if states else ""
+        )
         raise CheckpointError(f"the checkpoint has {len(states)} {kind}s{hint}")
     return next(iter(states.values()))
 
 
-def _misfits(optimizer: Any, saved: dict[str, Any]) -> Iterator[str]:
-    """torch pairs state with parameters by position, and does not check that it fits."""
-    sizes = [
-        [len(group["params"]) for group in groups]
-        for groups in (saved["param_groups"], optimizer.param_groups)
-    ]
-    if sizes[0] != sizes[1]:
-        yield f"the saved optimizer has groups of {sizes[0]} parameters, but this one of {sizes[1]}"
-        return
-    for g, (theirs, ours) in enumerate(zip(saved["param_groups"], optimizer.param_groups, strict=True)):
-        for name in {"betas", "momentum", "alpha", "rho", "etas", "lr_decay"} & (theirs.keys() ^ ours.keys()):
-            yield f"only one side has {name!r}: was the saved optimizer a {type(optimizer).__name__}?"
-        for i, (index, param) in enumerate(zip(theirs["params"], ours["params"], strict=True)):
-            for key, value in saved["state"].get(index, {}).items():
-                if (
-                    getattr(value, "ndim", 0)
-                    and value.shape != param.shape
-                    and key not in ("row_var", "col_var")
-                ):
-                    yield (
-                        f"param_groups[{g}]['params'][{i}] has shape {tuple(param.shape)}, but its saved "
-                        f"{key} {tuple(value.shape)}"
-                    )
+def _chosen_weights(form: Form, found: dict[str, Place], key: str | None) -> Place:
+    if key is None:
+        usual = [name for name in found if name.split(".")[0] in _USUAL_KEYS and not form.is_folder]
+        if len(usual or found) > 1:
+            raise CheckpointError(
+                f"{form.path} is ambiguous: it has weights under {usual or list(found)}. Choose with key="
+            )
+        (key,) = usual or found
+    if key not in found:
+        raise CheckpointError(f"{form.path} has no weights under {key!r}, only under {list(found)}")
+    return found[key]
 
 
-def _is_weights(node: Any) -> bool:
-    if not isinstance(node, Mapping) or not all(isinstance(name, str) for name in node):
-        return False
-    values = [value for name, value in node.items() if not name.endswith("_extra_state")]
-    return bool(values) and all(isinstance(value, require().Tensor) for value in values)
+def _no_weights(form: Form) -> CheckpointError:
+    if foreign := list(form.foreign().values()):
+        return CheckpointError(
+            f"{form.path} holds no state_dict, but a pickled {foreign[0]}, and loading that would run code. "
+            "Save state_dict()s and plain values instead of whole objects."
+        )
+    content = form.content
+    held = f"the keys {list(content)[:8]}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
+    return CheckpointError(f"{form.path} holds no state_dict, only {held}")
 
 
-def _is_optimizer(node: Any) -> bool:
-    return isinstance(node, Mapping) and {"state", "param_groups"} <= node.keys()
-
-
-def _is_scheduler(node: Any) -> bool:
-    return isinstance(node, Mapping) and ("_last_lr" in node or {"last_epoch", "base_lrs"} <= node.keys())
-
-
-def _find(node: Any, wanted: Callable[[Any], bool], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    if wanted(node):
-        yield ".".join(path), node
-    elif isinstance(node, Mapping | list | tuple) and len(path) < 3 and not _is_optimizer(node):
-        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from _find(child, wanted, (*path, str(key)))
-
-
-def _stripped(path: pathlib.Path, weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    def strip(names: list[str]) -> list[str]:
-        while all(name.startswith("module.") for name in names):
-            names = [name.removeprefix("module.") for name in names]
-        return names
-
-    names = [".".join(part for part in name.split(".") if part != "_orig_mod") for name in weights]
-    prefix = prefix and prefix.rstrip(".") + "."
-    if not any(name.startswith(prefix) for name in names):
-        names = strip(names)
+def _names(form: Form, saved: Iterable[str], prefix: str, ignore: Iterable[str]) -> dict[str, str]:
+    saved, prefix, ignored = list(saved), prefix and prefix.rstrip(".") + ".", Patterns("ignore", ignore)
+    names = plain_names(saved, unless_starting_with=prefix or None)
     chosen = [
-        (n.removeprefix(prefix), t)
-        for n, t in zip(names, weights.values(), strict=True)
-        if n.startswith(prefix)
+        (name.removeprefix(prefix), old)
+        for name, old in zip(names, saved, strict=True)
+        if name.startswith(prefix)
     ]
-    if not chosen:
-        raise CheckpointError(f"no name in {path} starts with {prefix!r}; the first is {names[0]!r}")
-    result = dict(zip(strip([name for name, _ in chosen]), (tensor for _, tensor in chosen), strict=True))
-    if len(result) < len(chosen):
-        raise CheckpointError(f"{path} has the same names with and without '_orig_mod.': choose with prefix=")
-    return result
+    if saved and not chosen:
+        raise CheckpointError(f"no name in {form.path} starts with {prefix!r}; the first is {names[0]!r}")
+    found = dict(zip(plain_names([name for name, _ in chosen]), (old for _, old in chosen), strict=True))
+    if len(found) < len(chosen):
+        raise CheckpointError(
+            f"{form.path} has the same names with and without '_orig_mod.': choose with prefix="
+        )
+    found = {name: old for name, old in found.items() if not ignored.find(name)}
+    if unused := ignored.unused():
+        raise CheckpointError(f"{unused[0]} in {form.path}")
+    return found
 
 
 def read_checkpoint(
     path: str | os.PathLike[str], *, key: str | None = None, prefix: str = "", ignore: Iterable[str] = ()
 ) -> Checkpoint:
-    """Read a file from `torch.save`, Lightning or safetensors. No code from the file is run.
+    """Read what `torch.save`, safetensors, transformers, accelerate, peft, Lightning or timm wrote.
+
+    No code from a file is run. Foreign objects become inert stand-ins, which `foreign` lists.
 
     Args:
-        path: The file.
-        key: The dotted key of the weights, if the file holds several sets or uses an unusual key.
+        path: A file, a folder, or the index of shards.
+        key: The dotted key of the weights, if there are several sets or the key is unusual.
         prefix: Keep only the weights under this name, and remove it: "model" for a Lightning module that
             holds its network as `self.model`.
         ignore: Names to leave out, without the prefixes, such as buffers that the model no longer has. As in
             `match`, a name covers everything under it and `*` stands for one part.
 
     Raises:
-        CheckpointError: The file is truncated, damaged, foreign or ambiguous, or holds pickled objects.
+        CheckpointError: It is truncated, damaged, foreign or ambiguous, or a shard is missing.
     """
-    path = pathlib.Path(path)
-    content = load_file(path)
-    found = dict(_find(content, _is_weights))
-    if key is None:
-        usual = [name for name in found if name.split(".")[0] in _USUAL_KEYS]
-        if not found:
-            held = (
-                f"the keys {list(content)[:8]}"
-                if isinstance(content, Mapping)
-                else f"a {type(content).__name__}"
-            )
-            raise CheckpointError(f"{path} holds no state_dict, only {held}")
-        if len(usual or found) > 1:
-            raise CheckpointError(
-                f"{path} is ambiguous: it has weights under {usual or list(found)}. Choose with key="
-            )
-        (key,) = usual or found
-    if key not in found:
-        raise CheckpointError(f"{path} has no weights under {key!r}, only under {list(found)}")
-    optimizers, schedulers = dict(_find(content, _is_optimizer)), dict(_find(content, _is_scheduler))
-    used = {name.split(".")[0] for name in (key, *optimizers, *schedulers)}
-    extra = (
-        {k: v for k, v in content.items() if str(k) not in used}
-        if key and isinstance(content, Mapping)
-        else {}
+    form = read_form(pathlib.Path(path))
+    sets, optimizers, schedulers = (
+        {form.key(place): place for place in form.find(wanted)}
+        for wanted in (is_weights, is_optimizer, is_scheduler)
     )
-    ignored = Patterns("ignore", ignore)
-    weights = {name: x for name, x in _stripped(path, found[key], prefix).items() if not ignored.find(name)}
-    if unused := ignored.unused():
-        raise CheckpointError(f"{unused[0]} in {path}")
-    return Checkpoint(weights, optimizers, schedulers, extra)
+    if not sets and () not in (*optimizers.values(), *schedulers.values()):
+        raise _no_weights(form)
+    weights = _chosen_weights(form, sets, key) if sets else None
+    trained = sets[LIVE_WEIGHTS] if weights == ("state_dict",) and LIVE_WEIGHTS in sets else weights
+    names = _names(form, () if weights is None else form.at(weights), prefix, ignore)
+    origin = Origin(form, weights, trained, names, optimizers, schedulers)
+    places = [weights or (), *optimizers.values(), *schedulers.values()]
+    extra = {}
+    if isinstance(form.content, dict) and all(places):
+        used = {place[0] for place in places}
+        extra = {form.key((k,)) if form.is_folder else k: v for k, v in form.content.items() if k not in used}
+    return Checkpoint(
+        origin.state_dict(weights),
+        {name: form.at(place) for name, place in optimizers.items()},
+        {name: form.at(place) for name, place in schedulers.items()},
+        extra,
+        form.foreign(),
+        origin,
+    )

@@ -1,22 +1,24 @@
 """Loading a checkpoint file without running code from it, and saying why if that fails."""
 
 import argparse
+import contextlib
+import io
+import json
 import pathlib
-import pickle
-import re
 import warnings
 import zipfile
 import zlib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from jaxgrad._bridge.tensors import require
+from jaxgrad.port._stand_ins import StandIns
 
 _FOREIGN = {
     b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull` to get the real file",
     b"<": "an HTML or XML page, perhaps from a failed download",
-    b"{": "a JSON file; for a sharded model, read each shard that its index lists",
     b"\x89HDF": "an HDF5 file, as Keras saves them",
     b"\x93NUMPY": "a NumPy array",
     b"\x1f\x8b": "compressed with gzip: unpack it first",
@@ -28,71 +30,148 @@ class CheckpointError(ValueError):
     """A file is damaged, is no PyTorch checkpoint, or is ambiguous."""
 
 
-def _check_archive(path: pathlib.Path) -> None:
-    """torch does not verify its archive's checksums, so a flipped bit would become a wrong weight."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = [name.rpartition("/")[2] for name in archive.namelist()]
-            if "constants.pkl" in names:
-                raise CheckpointError(f"{path} is a TorchScript program: save its state_dict() instead")
-            if "data.pkl" not in names:
-                raise CheckpointError(f"{path} is a zip archive (a NumPy .npz?), but not one from torch.save")
-            for member in archive.infolist():
-                if member.CRC:  # torch can be told to write none.
-                    with archive.open(member) as stream:
-                        while stream.read(1 << 22):
-                            pass
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError) as error:
-        raise CheckpointError(f"{path} is truncated or damaged ({error})") from error
+Format = Literal["torch", "safetensors", "json"]
 
 
-def _plain_data() -> list[Any]:
-    """Beyond torch's own list: the arguments and NumPy numbers that training scripts save beside weights."""
+class File(NamedTuple):
+    content: Any
+    format: Format
+    stand_ins: StandIns
+    metadata: dict[str, str] | None = None
+    """A safetensors file's."""
+
+
+def _survey_archive(path: pathlib.Path, stand_ins: StandIns) -> int:
+    """Return the pickle's protocol. torch verifies no checksums, so a flipped bit would become a wrong
+    weight.
+    """
+    with zipfile.ZipFile(path) as archive:
+        members = {member.filename.rpartition("/")[2]: member for member in archive.infolist()}
+        if "constants.pkl" in members:
+            raise CheckpointError(f"{path} is a TorchScript program: save its state_dict() instead")
+        if "data.pkl" not in members:
+            raise CheckpointError(f"{path} is a zip archive (a NumPy .npz?), but not one from torch.save")
+        for member in archive.infolist():
+            if member.external_attr & 0x10 and member.file_size:  # torch would leave the tensor unfilled.
+                raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
+            with archive.open(member) as stream:
+                if not member.CRC:  # torch can be told to write none.
+                    stream._expected_crc = None  # type: ignore[attr-defined]
+                if member is members["data.pkl"]:
+                    pickled = stream.read()
+                while stream.read(1 << 22):
+                    pass
+    stand_ins.survey(io.BytesIO(pickled), 1)
+    return pickled[1]
+
+
+def _plain_data() -> dict[str, Any]:
+    """Beyond torch's own list: the arguments and NumPy values that training scripts save beside weights."""
     scalar, rebuild = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
-    aliases = [(fn, f"numpy.core.multiarray.{fn.__name__}") for fn in (scalar, rebuild)]  # type: ignore[union-attr]
-    dtypes = [type(np.dtype(code)) for code in "?bhilBHILefdFD"]
-    return [argparse.Namespace, np.dtype, np.ndarray, scalar, rebuild, *aliases, *dtypes]
+    dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"]
+    things: list[Any] = [argparse.Namespace, np.dtype, np.ndarray, scalar, rebuild, *dtypes]
+    found = {f"{thing.__module__}.{thing.__qualname__}": thing for thing in things}
+    return found | {f"numpy.core.multiarray.{fn.__name__}": fn for fn in things[3:5]}
 
 
-def _load_pickle(path: pathlib.Path) -> Any:
-    torch = require()
-    already = torch.serialization.get_safe_globals()
+def _load_pickle(path: pathlib.Path, head: bytes) -> File:
+    torch, stand_ins = require(), StandIns()
     try:
+        if head.startswith(b"PK"):
+            protocol = _survey_archive(path, stand_ins)
+        else:
+            with path.open("rb") as file:
+                stand_ins.survey(file, 4)  # The content follows a magic number, a version and a description.
+            protocol = head[1]
+        if protocol > 3:
+            raise CheckpointError(
+                f"{path} was saved with pickle_protocol={protocol}, which torch cannot read "
+                "without running code. "
+                "If you trust it, load it with weights_only=False and save it again with the default protocol"
+            )
+        if blocked := [
+            name for name in stand_ins.classes if name.partition(".")[0] in ("sys", "os", "posix", "nt")
+        ]:
+            raise CheckpointError(f"{path} holds a pickled {blocked[0]}, and loading that would run code")
+        # torch's own list comes first, so its tensors and containers are real.
+        admitted = [(thing, name) for name, thing in (stand_ins.classes | _plain_data()).items()]
+        already = torch.serialization.get_safe_globals()
         with (
-            torch.serialization.safe_globals([x for x in _plain_data() if x not in already]),
+            torch.serialization.safe_globals([pair for pair in admitted if pair not in already]),
             warnings.catch_warnings(),
             path.open("rb") as file,
         ):
             warnings.filterwarnings("ignore", "Detected pickle protocol")
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return File(
+                torch.load(file, map_location="cpu", weights_only=True, mmap=False), "torch", stand_ins
+            )
+    except (CheckpointError, MemoryError):
+        raise
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({error})") from error
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        found = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-        if found:
+        if head.startswith(b"PK") and stand_ins.classes:
             raise CheckpointError(
-                f"{path} holds a pickled {found[1]}, and loading that would run code. "
-                "Save state_dict()s and plain values instead of whole objects."
-            ) from None
+                f"{path} has an object, such as a tensor subclass, and loading that would run code. "
+                "Save state_dict()s and plain values instead"
+            ) from error
         raise CheckpointError(
             f"{path} is truncated or damaged, or is a pickle that torch.save did not write"
         ) from error
 
 
-def load_file(path: pathlib.Path) -> Any:
-    """The file's content. Its first bytes decide the format, not its name."""
-    if path.is_dir():
-        raise CheckpointError(f"{path} is a folder: name the checkpoint file in it")
+@contextlib.contextmanager
+def opened_safetensors(path: pathlib.Path) -> Iterator[Any]:
+    safetensors = require("safetensors")
+    try:
+        with safetensors.safe_open(path, "pt", device="cpu") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{path} is a truncated or damaged safetensors file ({error})") from error
+
+
+def read_tensor(path: pathlib.Path, name: str) -> Any:
+    """safetensors maps the file. A copy does not change with it, and closing it gives the pages back."""
+    with opened_safetensors(path) as file:
+        return file.get_tensor(name).clone()
+
+
+def _head(path: pathlib.Path) -> bytes:
     with path.open("rb") as file:
-        head = file.read(32)
-    if not head:
+        return file.read(32)
+
+
+def is_safetensors(path: pathlib.Path) -> bool:
+    head = _head(path)
+    return head[8:9] == b"{" and head[4:8] == bytes(4)
+
+
+def load_file(path: pathlib.Path) -> File:
+    """The first bytes decide the format. Only JSON is known by its name."""
+    if not (head := _head(path)):
         raise CheckpointError(f"{path} is empty")
-    if head[8:9] == b"{" and head[4:8] == bytes(4):
+    if is_safetensors(path):
+        with opened_safetensors(path) as file:
+            names, metadata = file.offset_keys(), file.metadata()
+        return File({name: read_tensor(path, name) for name in names}, "safetensors", StandIns(), metadata)
+    if head.startswith((b"PK", b"\x80")):
+        return _load_pickle(path, head)
+    kind = next((kind for magic, kind in _FOREIGN.items() if head.lstrip().startswith(magic)), None)
+    if kind is None and path.suffix == ".json":
         try:
-            return require("safetensors.torch").load_file(path, device="cpu")
-        except require("safetensors").SafetensorError as error:
-            raise CheckpointError(f"{path} is a truncated or damaged safetensors file ({error})") from error
-    if head.startswith(b"PK"):
-        _check_archive(path)
-    elif not head.startswith(b"\x80"):
-        kind = next((kind for magic, kind in _FOREIGN.items() if head.lstrip().startswith(magic)), None)
-        raise CheckpointError(f"{path} is {kind or 'neither from torch.save nor a safetensors file'}")
-    return _load_pickle(path)
+            return File(json.loads(path.read_bytes()), "json", StandIns())
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(f"{path} is not valid JSON ({error})") from error
+    raise CheckpointError(f"{path} is {kind or 'neither from torch.save nor a safetensors file'}")
+
+
+def save_file(path: pathlib.Path, like: File, content: Any) -> None:
+    if like.format == "json":
+        path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+    elif like.format == "safetensors":
+        # It refuses tensors that share memory.
+        tensors = {name: x.detach().cpu().contiguous().clone() for name, x in content.items()}
+        require("safetensors.torch").save_file(tensors, path, like.metadata)
+    else:
+        with path.open("xb") as file:
+            require().save(content, file, pickle_module=like.stand_ins.pickle_module())

@@ -1,136 +1,140 @@
 """A torch optimizer's parameter groups, lined up with a tree of JAX parameters."""
 
-import dataclasses
+from __future__ import annotations
+
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
 
 import jax
 import optax
 
 from jaxgrad import optim
+from jaxgrad._bridge.links import Link, by_leaf, flat_link, traced_leaf
+from jaxgrad._bridge.models import Path, PyTree, Values, by_keys
 from jaxgrad._bridge.tensors import require
-from jaxgrad.optim._trees import is_gradient
-from jaxgrad.port._flax import Path, by_keys, keys
-from jaxgrad.port._layouts import SAME
-from jaxgrad.port._mapping import Link
+
+if TYPE_CHECKING:
+    import torch
 
 SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
-FROZEN = "frozen"
 
 
-def factory_for(optimizer: Any) -> Any:
-    """Ours of the same name. A subclass counts only if it has not changed `step`."""
-    torch = require()
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"torch_optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
+def factory_for(optimizer: torch.optim.Optimizer) -> Callable[..., optax.GradientTransformationExtraArgs]:
+    """Ours of the same name. A subclass, or an instance, counts only if it has not changed `step`."""
+    own = inspect.unwrap(optimizer.step)
     for cls in type(optimizer).__mro__:
         name = "sparse_adam" if cls.__name__ == "SparseAdam" else cls.__name__.lower()
-        if cls is getattr(torch.optim, cls.__name__, None) and name in optim.__all__:
-            if inspect.unwrap(type(optimizer).step) is inspect.unwrap(cls.step):
+        if cls is getattr(require().optim, cls.__name__, None) and name in optim.__all__:
+            if inspect.unwrap(getattr(own, "__func__", own)) is inspect.unwrap(cls.step):
                 return getattr(optim, name)
             break
     raise NotImplementedError(
-        f"{type(optimizer).__name__} has no counterpart in jaxgrad.optim, which has all of torch.optim but "
-        "LBFGS"
+        f"{type(optimizer).__name__} has no counterpart in jaxgrad.optim, which has all of "
+        "torch.optim but LBFGS, "
+        "or its step() was replaced"
     )
 
 
 class Groups:
-    """Which leaves belong to which group.
+    """Which tensors belong to which group, and what the rules see of them.
 
-    Adafactor and Muon treat a weight as a whole, and give other steps in another layout. For them the leaves
-    are turned into torch's tensors before each step and the updates turned back, so their state is torch's.
+    The rules see JAX's leaves wherever that gives torch's steps. Otherwise the leaves are turned into torch's
+    tensors before each step and the updates are turned back, so the state is in torch's layout. That is so
+    for Adafactor and Muon, which treat a weight as a whole, and where the parts of one leaf step differently.
 
     Attributes:
-        links: The trained parameters, with paths into the tree that the rules see.
+        outer_links: The parameters, with paths into the JAX tree.
+        links: The same, with paths into the tree that the rules see.
         members: For each group, its links and their tensors.
+        paths: For each group, its leaves in the order of that tree.
     """
 
-    def __init__(self, optimizer: Any, links: list[Link], tensors: Mapping[str, Any], params: Any) -> None:
-        self.optimizer, self.factory = optimizer, factory_for(optimizer)
-        self.in_torch_layout = self.factory in (optim.adafactor, optim.muon)
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        links: list[Link],
+        tensors: Mapping[str, torch.Tensor],
+        params: PyTree,
+    ) -> None:
+        self.optimizer, self.factory, self.outer_links = optimizer, factory_for(optimizer), links
         self.counts_steps = self.factory not in (optim.sgd, optim.muon)
-        self.outer_links = links
+        self._tensors, self._outer_order, self._outer_leaves = tensors, list(by_keys(params)), by_leaf(links)
+        self.arrange(self.factory in (optim.adafactor, optim.muon))
+
+    def arrange(self, in_torch_layout: bool) -> None:
+        self.in_torch_layout = in_torch_layout
         self.links = (
-            [dataclasses.replace(k, paths=((k.name,),), layout=SAME) for k in links]
-            if self.in_torch_layout
-            else links
+            [flat_link(link.names) for link in self.outer_links] if in_torch_layout else self.outer_links
         )
-        by_tensor = {id(tensors[name]): link for link in self.links for name in link.names}
-        self.members: list[list[tuple[Link, Any]]] = []
-        self.labels: dict[Path, str] = {}
-        for g, group in enumerate(optimizer.param_groups):
-            self.members.append([])
-            for i, tensor in enumerate(group["params"]):
-                link = by_tensor.get(id(tensor))
-                if link is None and tensor.requires_grad:
-                    name = next(
-                        (n for n, t in tensors.items() if t is tensor), f"param_groups[{g}]['params'][{i}]"
-                    )
-                    raise ValueError(
-                        f"the optimizer trains {name} of shape {tuple(tensor.shape)}, which is not a "
-                        "parameter in JAX"
-                    )
-                if link is not None:
-                    if link.paths[0] in self.labels:
-                        raise ValueError(
-                            f"the optimizer steps {link.name} twice: make tied weights one Parameter"
-                        )
-                    self.members[g].append((link, tensor))
-                    self.labels |= dict.fromkeys(link.paths, str(g))
-        self.partitioned = len(self.members) > 1 or len(self.labels) < len(
-            jax.tree.leaves(jax.eval_shape(self.inward, params))
-        )
+        self.order = sorted(link.paths[0] for link in self.links) if in_torch_layout else self._outer_order
+        by_tensor = {id(self._tensors[name]): link for link in self.links for name in link.names}
+        self.members = [self._members(g, by_tensor) for g in range(len(self.optimizer.param_groups))]
+        seen = set()
+        for link, _ in (pair for members in self.members for pair in members):
+            if link.name in seen:
+                raise ValueError(f"the optimizer steps {link.name} twice: make tied weights one Parameter")
+            seen.add(link.name)
+        rank = {path: i for i, path in enumerate(self.order)}
+        self.paths = [
+            sorted(by_leaf(k for k, _ in members), key=rank.__getitem__) for members in self.members
+        ]
+        self.is_partitioned = len(self.members) > 1 or len(self.paths[0]) < len(self.order)
 
-    def inward(self, tree: Any) -> Any:
-        """A tree like the parameters, as the rules see it."""
-        if not self.in_torch_layout:
-            return tree
-        leaves = by_keys(tree)
-        return {link.name: link.to_torch([leaves[path] for path in link.paths]) for link in self.outer_links}
+    def _members(self, group: int, by_tensor: dict[int, Link]) -> list[tuple[Link, torch.Tensor]]:
+        members = []
+        for i, tensor in enumerate(self.optimizer.param_groups[group]["params"]):
+            if id(tensor) in by_tensor:
+                members.append((by_tensor[id(tensor)], tensor))
+            elif tensor.requires_grad:
+                names = (name for name, other in self._tensors.items() if other is tensor)
+                name = next(names, f"param_groups[{group}]['params'][{i}]")
+                raise ValueError(
+                    f"the optimizer trains {name} of shape {tuple(tensor.shape)}, which is not a "
+                    "parameter in JAX"
+                )
+        return members
 
-    def outward(self, tree: Any, like: Any) -> Any:
+    def parts_step_alike(self, zero_is_missing: Collection[str]) -> bool:
+        """Whether every leaf that joins several tensors can be stepped as one."""
+        traits: dict[str, Any] = {}
+        for g, members in enumerate(self.members):
+            for link, tensor in members:
+                state = self.optimizer.state.get(tensor, {})
+                numbers = {
+                    key: float(value) if key in SCALAR_KEYS else value is None for key, value in state.items()
+                }
+                traits[link.name] = g, tensor.requires_grad, numbers
+        for first, *others in self._outer_leaves.values():
+            for link in others:
+                is_summed = any(piece.is_added for piece in first.pieces + link.pieces)
+                is_skipped = first.name in zero_is_missing or link.name in zero_is_missing
+                if is_summed or is_skipped or traits.get(first.name) != traits.get(link.name):
+                    return False
+        return True
+
+    def inward(self, values: Values, *, is_weight: bool = False) -> Values:
+        """The leaves as the rules see them. A tensor is None if one of its leaves is."""
         if not self.in_torch_layout:
-            return tree
-        leaves = {
-            p: x for k in self.outer_links for p, x in zip(k.paths, k.to_flax(tree[k.name]), strict=True)
+            return values
+        found = {}
+        for link in self.outer_links:
+            is_given = all(values[path] is not None for path in link.paths)
+            found[link.name,] = link.read(values, is_weight=is_weight) if is_given else None
+        return found
+
+    def outward(self, updates: Values, like: Values) -> Values:
+        if not self.in_torch_layout:
+            return updates
+        return {
+            path: traced_leaf(path, links, lambda link: updates[link.name,], like[path])
+            for path, links in self._outer_leaves.items()
         }
-        return jax.tree.map_with_path(lambda path, x: leaves.get(keys(path), jax.numpy.zeros_like(x)), like)
 
-    def label(self, tree: Any) -> Any:
-        return jax.tree.map_with_path(
-            lambda path, _: self.labels.get(keys(path), FROZEN),
-            tree,
-            is_leaf=lambda x: x is not None and is_gradient(x),
-        )
-
-    def share(self, group: int, tree: Any, values: Mapping[Path, Any] | None = None) -> Any:
-        """`tree` as that group's optimizer sees it, with `values` for its leaves if they are given."""
-
-        def pick(path: Path, leaf: Any) -> Any:
-            if self.labels.get(keys(path)) != str(group):
-                return optax.MaskedNode()
-            return leaf if values is None else values.get(keys(path))
-
-        return jax.tree.map_with_path(pick, tree)
-
-    def states(self, state: Any) -> list[Any]:
-        """Each group's part of the state."""
-        if not self.partitioned:
-            return [state]
-        if (
-            not hasattr(state, "inner_states")
-            or not {str(g) for g in range(len(self.members))} <= state.inner_states.keys()
-        ):
-            raise ValueError("the state does not come from porting this optimizer: its groups differ")
-        return [state.inner_states[str(g)].inner_state for g in range(len(self.members))]
-
-    def with_states(self, state: Any, states: list[Any]) -> Any:
-        if not self.partitioned:
-            return states[0]
-        return state._replace(
-            inner_states=state.inner_states | {str(g): optax.MaskedState(s) for g, s in enumerate(states)}
+    def tree_structure(self, params: PyTree) -> Any:
+        """Of the tree that the rules see."""
+        return jax.tree.structure(
+            dict.fromkeys((path[0] for path in self.order), 0) if self.in_torch_layout else params
         )
 
     def steps(self, fallback: int) -> dict[str, int]:
@@ -143,3 +147,6 @@ class Groups:
                 started = stateless or state.get("momentum_buffer") is not None
                 found[link.name] = int(state.get("step", fallback * started))
         return found
+
+    def own(self, group: int, values: Mapping[Path, Any]) -> list[Any]:
+        return [values[path] for path in self.paths[group]]

@@ -1,131 +1,137 @@
-"""Reading a live torch scheduler as a schedule, and moving one to a later step."""
+"""Reading a live scheduler as schedules, which are verified against what it really does."""
 
-import copy
+import functools
 import math
-import types
-import warnings
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad import schedules
-from jaxgrad._bridge.tensors import require
+from jaxgrad._bridge.loops import Loop, Scheduler, detached_copy, milestones, position, quiet_schedulers
+from jaxgrad.port._closed_forms import Untranslatable, translate
 from jaxgrad.schedules import Schedule
 
-# torch's class: (our function, the attributes that are its arguments after the rate)
-_PLAIN: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "StepLR": (schedules.step_lr, ("step_size", "gamma")),
-    "ExponentialLR": (schedules.exponential_lr, ("gamma",)),
-    "ConstantLR": (schedules.constant_lr, ("factor", "total_iters")),
-    "LinearLR": (schedules.linear_lr, ("start_factor", "end_factor", "total_iters")),
-    "PolynomialLR": (schedules.polynomial_lr, ("total_iters", "power")),
-    "CosineAnnealingLR": (schedules.cosine_annealing_lr, ("T_max", "eta_min")),
-    "CosineAnnealingWarmRestarts": (schedules.cosine_annealing_warm_restarts, ("T_0", "T_mult", "eta_min")),
-}
+# Without total_steps a schedule is verified past its milestones, but within these many steps.
+_LEAST_AHEAD, _MOST_AHEAD = 1000, 100_000
+_TABULATE = "Pass total_steps= to have torch's own rates tabulated up to that step."
+_SAY_HOW = (
+    "Say how the loop steps it, with total_steps= and step_scheduler=lambda scheduler, step: "
+    "..., where step is "
+    "the number of optimizer steps so far."
+)
 
 
-def is_plateau(scheduler: Any) -> bool:
-    return isinstance(scheduler, require().optim.lr_scheduler.ReduceLROnPlateau)
-
-
-def position(scheduler: Any) -> int:
-    """How often the scheduler has been stepped."""
-    return scheduler.last_epoch if hasattr(scheduler, "last_epoch") else position(scheduler._schedulers[0])
-
-
-def momentum_of(group: dict[str, Any]) -> float:
+def _momentum_of(group: dict[str, Any]) -> float:
     return float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
 
 
-def _translate(scheduler: Any, index: int) -> Schedule:
-    kind, group = type(scheduler).__name__, scheduler.optimizer.param_groups[index]
-    if type(scheduler) is not getattr(require().optim.lr_scheduler, kind, None):
-        raise TypeError(f"{kind} is not one of torch's own schedulers")
-    if kind in ("SequentialLR", "ChainedScheduler"):
-        parts = [_translate(part, index) for part in scheduler._schedulers]
-        if kind == "SequentialLR":
-            return schedules.sequential_lr(parts, scheduler._milestones)
-        return schedules.chained_scheduler(parts)
-    lr = float(scheduler.base_lrs[index])
-    if kind in _PLAIN:
-        return _PLAIN[kind][0](lr, *(getattr(scheduler, name) for name in _PLAIN[kind][1]))
-    if kind == "MultiStepLR":
-        return schedules.multi_step_lr(lr, scheduler.milestones.elements(), scheduler.gamma)
-    if kind in ("LambdaLR", "MultiplicativeLR"):
-        try:
-            return (schedules.lambda_lr if kind == "LambdaLR" else schedules.multiplicative_lr)(
-                lr, scheduler.lr_lambdas[index]
+def _others(group: dict[str, Any]) -> dict[str, Any]:
+    """The options that no schedule is made for."""
+    options = {key: value for key, value in group.items() if isinstance(value, int | float)}
+    return options | {"lr": None, "momentum": None, "betas": tuple(group.get("betas", ()))[1:]}
+
+
+def _simulated(
+    scheduler: Scheduler, loop: Loop, start: int, stop: int, *, may_end: bool = False
+) -> np.ndarray:
+    """The rate and the momentum of each group at each count from `start` on, by stepping a copy."""
+    clone = detached_copy(scheduler)
+    groups = clone.optimizer.param_groups
+    before = list(map(_others, groups))
+
+    def row() -> list[tuple[float, float]]:
+        return [(float(group["lr"]), _momentum_of(group)) for group in groups]
+
+    rows = [row()]
+    try:
+        with quiet_schedulers():
+            for _ in loop.advance(clone, start, stop):
+                rows.append(row())
+    except (ValueError, IndexError, ArithmeticError):  # OneCycleLR raises after its end, and so may a lambda.
+        if not may_end:
+            raise
+    for old, group in zip(before, groups, strict=True):
+        for key in (key for key, value in old.items() if _others(group).get(key) != value):
+            raise NotImplementedError(
+                f"the scheduler also changes {key!r}, and only the rate and momentum are carried"
             )
-        except TypeError as error:
-            raise TypeError(f"JAX cannot trace the function of this {kind}") from error
-    cycled = {"cycle_momentum": scheduler.cycle_momentum}
-    cycled |= {name: group[name] for name in ("base_momentum", "max_momentum") if name in group}
-    if kind == "CyclicLR":
-        up = round(scheduler.total_size * scheduler.step_ratio, 9)
-        shape = (scheduler.mode, scheduler.gamma, scheduler._scale_fn_custom, scheduler.scale_mode)
-        return schedules.cyclic_lr(
-            lr, scheduler.max_lrs[index], up, scheduler.total_size - up, *shape, **cycled
+    return np.array(rows)
+
+
+def _table(rows: np.ndarray, start: int) -> Schedule:
+    def column(values: np.ndarray) -> Callable[[Any], Any]:
+        return lambda t: (
+            jnp.asarray(values).at[jnp.maximum(t - start, 0)].get(mode="fill", fill_value=jnp.nan)
         )
-    return schedules.one_cycle_lr(
-        group["max_lr"],
-        scheduler.total_steps,
-        pct_start=(scheduler._schedule_phases[0]["end_step"] + 1) / scheduler.total_steps,
-        anneal_strategy=scheduler._anneal_func_type,
-        div_factor=group["max_lr"] / group["initial_lr"],
-        final_div_factor=group["initial_lr"] / group["min_lr"],
-        three_phase=len(scheduler._schedule_phases) == 3,
-        **cycled,
+
+    rates, momenta = rows.T
+    return Schedule(
+        rates[0], column(rates), momentum=Schedule(None, column(momenta)) if np.ptp(momenta) else None
     )
 
 
-def detached_copy(scheduler: Any) -> Any:
-    """A copy that steps copies of the optimizer's groups, without copying any tensors in them."""
-    optimizer = scheduler.optimizer
-    groups = [copy.deepcopy({**group, "params": []}) for group in optimizer.param_groups]
-    stand_in = types.SimpleNamespace(param_groups=groups, defaults=optimizer.defaults, step=None)
-    return copy.deepcopy(scheduler, {id(optimizer): stand_in})
+def _first_difference(schedule: Schedule, rows: np.ndarray, start: int) -> int | None:
+    steps, (rates, momenta) = jnp.arange(start, start + len(rows), dtype=jnp.int32), rows.T
+    ours = np.broadcast_to(schedule(steps), rates.shape)
+    same = np.isclose(ours, rates, rtol=1e-4, atol=1e-6 * max(rates.max(), schedule.base))
+    same |= np.logical_and.accumulate(np.isnan(ours[::-1]))[
+        ::-1
+    ]  # A table ends in NaN, which no run survives.
+    if schedule.momentum is not None:
+        same &= np.isclose(schedule.momentum(steps), momenta, rtol=1e-4)
+    return None if same.all() else int(same.argmin())
 
 
-def advance(scheduler: Any, steps: int) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # That optimizer.step() was not called in between.
-        for _ in range(steps):
-            scheduler.step()
+def _check_in_step(scheduler: Scheduler, index: int, expected: float) -> None:
+    now = float(scheduler.optimizer.param_groups[index]["lr"])
+    base = float(scheduler.optimizer.param_groups[index].get("initial_lr", now))
+    if not math.isclose(expected, now, rel_tol=1e-4, abs_tol=1e-7 * base):
+        raise ValueError(
+            f"group {index} has the rate {now:g}, but its scheduler alone gives {expected:g} at step "
+            f"{position(scheduler)}. Was only one of the two restored from a checkpoint, or the "
+            "scheduler built "
+            "with other arguments? If the rate was set by hand, or the scheduler is given its "
+            f"epoch: {_SAY_HOW}"
+        )
 
 
-def _tabulate(scheduler: Any, index: int, total_steps: int) -> Schedule:
-    """The values that stepping a copy of the scheduler really gives, from now up to `total_steps`."""
-    if total_steps < position(scheduler):
-        raise ValueError(f"total_steps is {total_steps}, but the scheduler is at step {position(scheduler)}")
-    clone = detached_copy(scheduler)
-    group = clone.optimizer.param_groups[index]
-    rows = [(float(group["lr"]), momentum_of(group))] * (position(scheduler) + 1)
-    while len(rows) <= total_steps:
-        advance(clone, 1)
-        rows.append((float(group["lr"]), momentum_of(group)))
-    rates, momenta = np.array(rows).T
-    momentum = schedules.lambda_lr(1.0, momenta.__getitem__, total_steps=total_steps)
-    table = schedules.lambda_lr(1.0, rates.__getitem__, total_steps=total_steps)
-    return Schedule(rates[0], table, momentum=momentum if np.ptp(momenta) else None)
-
-
-def schedule_for(scheduler: Any, index: int, total_steps: int | None) -> Schedule:
-    """The schedule of one parameter group, checked against the rate that the group has now."""
-    now, step = float(scheduler.optimizer.param_groups[index]["lr"]), position(scheduler)
-    try:
-        schedule = _translate(scheduler, index)
-        rate = float(jax.jit(schedule)(jnp.int32(step)))
-        if not math.isclose(rate, now, rel_tol=1e-4, abs_tol=1e-7 * schedule.base):
-            raise ValueError(
-                f"group {index} has the rate {now:g}, but its scheduler alone gives {rate:g} at step {step}. "
-                "Was the rate set by hand, or was only one of the two restored from a checkpoint?"
-            )
-    except (TypeError, ValueError) as error:
+def schedules_for(scheduler: Scheduler, loop: Loop, total_steps: int | None) -> list[Schedule]:
+    """One for each group, as a function of the number of updates."""
+    indices = range(len(scheduler.optimizer.param_groups))
+    start = position(scheduler) if loop.step_scheduler is None else loop.count
+    if not isinstance(start, int | np.integer):
+        raise ValueError(f"this {type(scheduler).__name__} does not count whole steps of its own. {_SAY_HOW}")
+    if total_steps is not None and total_steps < start:
+        raise ValueError(f"total_steps is {total_steps}, but the scheduler is at step {start}")
+    if loop.step_scheduler is not None:
         if total_steps is None:
             raise ValueError(
-                f"{error}\nPass total_steps= to have torch's own rates tabulated up to that step."
-            ) from error
-        return _tabulate(scheduler, index, total_steps)
-    return schedule
+                "step_scheduler needs total_steps=, the number of optimizer steps of the whole run"
+            )
+        rows = _simulated(scheduler, loop, loop.count, total_steps)
+        return [_table(rows[:, index], loop.count) for index in indices]
+
+    ahead = min(max([_LEAST_AHEAD, *(2 * step - start for step in milestones(scheduler))]), _MOST_AHEAD)
+    stop = start + ahead if total_steps is None else total_steps
+    simulate = functools.cache(
+        lambda may_end: _simulated(scheduler, Loop(), int(start), int(stop), may_end=may_end)
+    )
+    found, tables = [], dict[Any, Any]()
+    for index in indices:
+        try:
+            schedule = translate(scheduler, index, tables)
+            _check_in_step(scheduler, index, float(schedule(jnp.int32(start))))
+            if (step := _first_difference(schedule, simulate(True)[:, index], int(start))) is not None:
+                raise Untranslatable(
+                    f"the schedule of group {index} would leave torch's at step {start + step}"
+                )
+        except Untranslatable as error:
+            if total_steps is None:
+                raise ValueError(f"{error}. {_TABULATE}") from error
+            if hasattr(scheduler, "_last_lr"):
+                _check_in_step(scheduler, index, float(scheduler._last_lr[index]))
+            schedule = _table(simulate(False)[:, index], int(start))
+        found.append(schedules.per_epoch(schedule, loop.steps_per_epoch or 1))
+    return found

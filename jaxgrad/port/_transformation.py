@@ -1,18 +1,24 @@
 """The optax transformation that does what a torch optimizer, its scheduler and its clipping do."""
 
+import dataclasses
 import inspect
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgrad import schedules
-from jaxgrad.optim._trees import Params
-from jaxgrad.port._flax import keys
-from jaxgrad.port._groups import FROZEN, Groups
-from jaxgrad.port._schedulers import is_plateau, schedule_for
+from jaxgrad import optim, schedules
+from jaxgrad._bridge.links import by_leaf
+from jaxgrad._bridge.loops import Loop, Scheduler, is_plateau
+from jaxgrad._bridge.models import PyTree, Values, by_keys, plain_keys, replaced
+from jaxgrad._params import Params
+from jaxgrad.port import _states
+from jaxgrad.port._groups import Groups
+from jaxgrad.port._states import GroupState
+
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 def _plain(value: Any) -> Any:
@@ -22,23 +28,22 @@ def _plain(value: Any) -> Any:
 
 
 def for_group(
-    groups: Groups, index: int, scheduler: Any, steps_per_epoch: int, total_steps: int | None, **ours: Any
-) -> optax.GradientTransformationExtraArgs:
+    groups: Groups, index: int, scheduler: Scheduler, schedule: schedules.Schedule | None, **ours: Any
+) -> Transformation:
     group = groups.optimizer.param_groups[index]
     known = inspect.signature(groups.factory).parameters
     options = {name: _plain(value) for name, value in group.items() if name in known} | ours
+    options.pop("transposed", None)  # Ours alone: the rule gets torch's layout.
     if is_plateau(scheduler):
         names = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")
         return schedules.reduce_lr_on_plateau(
             options["lr"],
             **{name: getattr(scheduler, name) for name in names},
-            min_lr=scheduler.min_lrs[index],
+            min_lr=_plain(scheduler.min_lrs[index]),
             optimizer=lambda lr: groups.factory(**options | {"lr": lr}),
         )
-    if scheduler is not None:
-        schedule = options["lr"] = schedules.per_epoch(
-            schedule_for(scheduler, index, total_steps), steps_per_epoch
-        )
+    if schedule is not None:
+        options["lr"] = schedule
         if schedule.momentum is not None and "betas" in options:
             options["betas"] = (schedule.momentum, options["betas"][1])
         elif schedule.momentum is not None:
@@ -46,50 +51,90 @@ def for_group(
     return groups.factory(**options)
 
 
-def combined(
-    groups: Groups,
-    parts: list[optax.GradientTransformationExtraArgs],
-    clippers: list[optax.GradientTransformationExtraArgs],
-    zero_is_missing: Collection[str],
-) -> optax.GradientTransformationExtraArgs:
-    """Decide who has a gradient, clip those, and step each group."""
-    inner = parts[0]
-    if groups.partitioned:
-        inner = optax.partition(
-            {str(g): part for g, part in enumerate(parts)} | {FROZEN: optax.set_to_zero()}, groups.label
-        )
-    trained = {link.name for members in groups.members for link, tensor in members if tensor.requires_grad}
+@dataclasses.dataclass
+class Ported:
+    """Decides who has a gradient, clips those, and steps each group."""
 
-    def update(
-        updates: Any, state: Any, params: Any = None, *, active: Any = None, **extra: Any
-    ) -> tuple[Any, Any]:
+    groups: Groups
+    rules: list[Transformation]
+    loop: Loop
+    zero_is_missing: Collection[str]
+    compact: bool
+
+    def __post_init__(self) -> None:
+        self._trained = {
+            k.name for members in self.groups.members for k, tensor in members if tensor.requires_grad
+        }
+        self._clippers = []
+        if self.loop.max_norm is not None:
+            self._clippers.append(optim.clip_grad_norm(self.loop.max_norm, self.loop.norm_type))
+        if self.loop.clip_value is not None:
+            self._clippers.append(optim.clip_grad_value(self.loop.clip_value))
+        self._examples: list[GroupState | None] = [None] * len(self.rules)
+
+    def transformation(self) -> Transformation:
+        def init(params: PyTree) -> optax.OptState:
+            return _states.stored(self.groups, self.fresh_states(params), params, self.compact)
+
+        def update(
+            updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: Any
+        ) -> tuple[PyTree, Any]:
+            return self._update(updates, state, params, **extra)
+
+        return Transformation(init, update)
+
+    def fresh_states(self, params: PyTree) -> list[GroupState]:
+        values = self.groups.inward(by_keys(params), is_weight=True)
+        states = [rule.init(self.groups.own(g, values)) for g, rule in enumerate(self.rules)]
+        self._examples = [jax.tree.map(lambda _: 0, state) for state in states]
+        return states
+
+    def _gradients(self, flat: Params, grads: PyTree) -> Values:
+        """By the paths of `flat`. Parameters that torch does not train need none."""
+        needed = by_leaf(link for link in self.groups.outer_links if link.name in self._trained)
+        paths = list(map(plain_keys, flat.paths))
+        optional = {i for i, path in enumerate(paths) if path not in needed}
+        return dict(zip(paths, flat.gradients(grads, optional), strict=True))
+
+    def _flags(self, grads: Values, asked: Values, is_explicit: bool) -> Values:
+        """Whether each leaf that the rules see is stepped."""
+        flags: Values = dict.fromkeys(self.groups.order, False)
+        for outer, link in zip(self.groups.outer_links, self.groups.links, strict=True):
+            own = [grads[path] for path in link.paths]
+            if link.name not in self._trained or any(grad is None for grad in own):
+                continue
+            if not is_explicit and link.name in self.zero_is_missing:
+                used = jnp.stack([jnp.any(jax.tree.leaves(grad)[0] != 0) for grad in own]).any()
+                flags |= dict.fromkeys(link.paths, used)
+            else:
+                flags |= {path: asked[given] for path, given in zip(link.paths, outer.paths, strict=False)}
+        return flags
+
+    def _update(
+        self, updates: PyTree, state: optax.OptState, params: PyTree, *, active: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, optax.OptState]:
         if params is None:
             raise ValueError("a ported optimizer needs params: call update(grads, state, params)")
-        flat = Params(params)
-        paths = [keys(path) for path in flat.paths]
-        grads = dict(zip(paths, flat.gradients(updates), strict=True))
-        asked, flags = dict(zip(paths, flat.flags(active), strict=True)), dict.fromkeys(paths, False)
-        for link in groups.outer_links:
-            own = [grads[path] for path in link.paths]
-            if link.name in trained and all(grad is not None for grad in own):
-                flags |= {path: asked[path] for path in link.paths}
-                if active is None and link.name in zero_is_missing:
-                    used: Any = jnp.stack(
-                        [jnp.any(x != 0) for g in own for x in jax.tree.leaves(g)[:1]]
-                    ).any()
-                    flags |= dict.fromkeys(link.paths, used)
-        filled = [
-            jnp.zeros_like(p) if grads[path] is None else grads[path]
-            for path, p in zip(paths, flat.leaves, strict=True)
-        ]
-        updates, active = flat.treedef.unflatten(filled), flat.treedef.unflatten(flags.values())
-        for clipper in clippers:
-            updates, _ = clipper.update(updates, optax.EmptyState(), active=active)
-        if groups.in_torch_layout:
-            active = {link.name: flags[link.paths[0]] for link in groups.outer_links}
-        updates, state = inner.update(
-            groups.inward(updates), state, groups.inward(params), active=active, **extra
-        )
-        return groups.outward(updates, params), state
-
-    return optax.GradientTransformationExtraArgs(lambda params: inner.init(groups.inward(params)), update)
+        groups, flat = self.groups, Params(params)
+        outer_grads = self._gradients(flat, updates)
+        outer = dict(zip(outer_grads, flat.leaves, strict=True))
+        grads, values = groups.inward(outer_grads), groups.inward(outer, is_weight=True)
+        flags = self._flags(grads, dict(zip(outer, flat.flags(active), strict=True)), active is not None)
+        stepped = [path for path, flag in flags.items() if flag is not False]
+        for clipper in self._clippers:
+            clipped, _ = clipper.update([grads[p] for p in stepped], (), active=[flags[p] for p in stepped])
+            grads = grads | dict(zip(stepped, clipped, strict=True))
+        old, new, changes = _states.parts(state), [], Values()
+        if len(old) != len(self.rules):
+            raise ValueError("the state does not come from porting this optimizer: its groups differ")
+        for g, (rule, paths) in enumerate(zip(self.rules, groups.paths, strict=True)):
+            own = old[g] if self.compact else _states.as_lists(old[g], paths, self._examples[g])
+            found, own = rule.update(
+                groups.own(g, grads), own, groups.own(g, values), active=groups.own(g, flags), **extra
+            )
+            changes.update(zip(paths, found, strict=True))
+            new.append(_states.shaped_like(own, old[g]))
+        changes |= {path: jnp.zeros_like(x) for path, x in values.items() if path not in changes}
+        changes = groups.outward(changes, outer)
+        changes |= {path: jnp.zeros_like(x) for path, x in outer.items() if path not in changes}
+        return replaced(params, changes), _states.with_parts(state, new)

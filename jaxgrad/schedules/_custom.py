@@ -1,5 +1,6 @@
 """Schedulers made from a function of the step."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -24,13 +25,31 @@ def _of_step(fn: Callable[[Any], Any], total_steps: int | None) -> Callable[[Arr
         check_count("total_steps", total_steps)
         return _lookup(np.array([float(fn(t)) for t in range(total_steps + 1)]))
     try:
-        jax.eval_shape(lambda t: fn(t), jax.ShapeDtypeStruct((), jnp.result_type(int)))
+        jaxpr = jax.make_jaxpr(lambda t: fn(t))(jax.ShapeDtypeStruct((), jnp.result_type(int)))
     except TypeError as error:
         raise TypeError(
             "lr_lambda cannot be traced: write it with jax.numpy, or pass total_steps to have it tabulated"
         ) from error
+    if _multiplies_integers(jaxpr):
+        # Python's integers never overflow, and `2 ** -1` is a half. A float acts like that, and an int32 does
+        # not.
+        with contextlib.suppress(TypeError, IndexError):  # It indexes with the step.
+            jax.eval_shape(lambda t: fn(t), jax.ShapeDtypeStruct((), jnp.result_type(float)))
+            return lambda t: fn(t.astype(float))
     # The default integer, since JAX divides an int32 in float32 also where float64 is enabled.
     return lambda t: fn(t.astype(int))
+
+
+def _multiplies_integers(jaxpr: Any) -> bool:
+    for eqn in jaxpr.eqns:
+        if (
+            eqn.primitive.name in ("mul", "pow", "integer_pow", "square")
+            and eqn.outvars[0].aval.dtype.kind in "iu"
+        ):
+            return True
+        if any(_multiplies_integers(inner) for inner in eqn.params.values() if hasattr(inner, "eqns")):
+            return True
+    return False
 
 
 def lambda_lr(lr: Any, lr_lambda: Callable[[Any], Any], *, total_steps: int | None = None) -> Schedule:

@@ -142,7 +142,9 @@ def assert_rates_continue(make_scheduler, taken=9, per_epoch=1, name="SGD", **op
                 scheduler.step()
 
     steps(range(taken))
-    tx, state, params = port.from_torch(optimizer, [("p", p)], scheduler, **options)
+    tx, state, params = port.from_torch(
+        optimizer, [("p", p)], scheduler, **{"steps_per_epoch": per_epoch} | options
+    )
     steps(range(taken, 40))
     assert_close(run(tx, params, {"p": np.ones((40 - taken, 1))}, state)[0]["p"], p, TRAJECTORY["float64"])
 

@@ -13,7 +13,9 @@ FORBIDDEN = {
     "torch_ref": "jax|flax|optax",
     "jaxgrad/ops": r"jaxgrad\.(nn|optim|port|parity)",
     "jaxgrad/optim": r"jaxgrad\.(nn|ops|port|parity)",
-    "jaxgrad/port": r"jaxgrad\.(nn|parity)",
+    "jaxgrad/_bridge": r"jaxgrad\.(nn|optim|port|parity)",
+    "jaxgrad/port": r"jaxgrad\.(nn|parity|\w+(?<!port)\._)",
+    "jaxgrad/parity": r"jaxgrad\.(nn|\w+(?<!parity)\._)",
 }
 
 

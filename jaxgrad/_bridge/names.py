@@ -39,3 +39,7 @@ def join(*parts: str) -> str:
 def loose(name: str) -> str:
     """One spelling for torch's `net.0`, NNX's `net.layers.0` and Linen's `net.layers_0` and `net_0`."""
     return re.sub(r"(^|\.)layers\.(?=\d)", r"\1", re.sub(r"_(\d+)(?=\.|$)", r".\1", name))
+
+
+def is_under(name: str, prefix: str) -> bool:
+    return f"{name}.".startswith(f"{prefix}.")

@@ -4,6 +4,7 @@ Paths and not treedefs, because `nnx.Optimizer` wraps the leaves for `init` and 
 and because an error should name the leaf.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -60,12 +61,20 @@ class Params:
     def where(self, index: int, name: str | None = None) -> str:
         return (name or self.name) + jax.tree_util.keystr(self.paths[index])
 
-    def line_up(self, name: str, tree: Any, *, prefix: bool = False) -> list[Any]:
-        """One entry of `tree` per parameter. None, or with `prefix` any leaf, may stand for a subtree."""
+    def line_up(
+        self, name: str, tree: Any, *, prefix: bool = False, optional: Collection[int] = ()
+    ) -> list[Any]:
+        """One entry of `tree` per parameter. None, or with `prefix` any leaf, may stand for a subtree.
+
+        The parameters at the positions `optional` get None if they have no entry.
+        """
         entries = by_path(tree)
-        used, found = set(), []
+        used, found = set(), list[Any]()
         for i, path in enumerate(self.paths):
             key = next((path[:n] for n in range(len(path), -1, -1) if path[:n] in entries), None)
+            if key is None and i in optional:
+                found.append(None)
+                continue
             if key is None or (key != path and entries[key] is not None and not prefix):
                 raise ValueError(f"{name} has no entry for {self.where(i)}")
             used.add(key)
@@ -79,8 +88,8 @@ class Params:
             raise ValueError(f"{name}{jax.tree_util.keystr(extra[0])} has no counterpart in {self.name}")
         return found
 
-    def gradients(self, grads: Any) -> list[Any]:
-        found = self.line_up("grads", grads)
+    def gradients(self, grads: Any, optional: Collection[int] = ()) -> list[Any]:
+        found = self.line_up("grads", grads, optional=optional)
         for i, (grad, param) in enumerate(zip(found, self.leaves, strict=True)):
             if grad is None:
                 continue

@@ -25,7 +25,7 @@ CONV = Layout(
 )
 
 
-def flipped_conv(groups: int) -> Layout:
+def flipped_conv(groups: int, then: Layout = CONV) -> Layout:
     """A transposed convolution, (in, out / groups, *window), as a plain one over a dilated input."""
 
     def swap(x: Any) -> Any:
@@ -33,7 +33,24 @@ def flipped_conv(groups: int) -> Layout:
         swapped = grouped.reshape(-1, *grouped.shape[2:])
         return swapped[(slice(None),) * 2 + (slice(None, None, -1),) * (x.ndim - 2)]
 
-    return Layout("flipped_conv", lambda x: CONV.to_flax(swap(x)), lambda x: swap(CONV.to_torch(x)))
+    return Layout("flipped_conv", lambda x: then.to_flax(swap(x)), lambda x: swap(then.to_torch(x)))
+
+
+NAMED = {layout.name: layout for layout in (SAME, TRANSPOSE, CONV, flipped_conv(1))}
+
+
+def reshaped(in_torch: tuple[int, ...], in_jax: tuple[int, ...]) -> Layout:
+    """For tensors that differ only in axes of length 1."""
+    return Layout("reshape", lambda x: x.reshape(in_jax), lambda x: x.reshape(in_torch))
+
+
+def given(layout: str | Callable[[Any], Any], shape: tuple[int, ...]) -> Layout:
+    """What a user passed for a tensor of this shape."""
+    if callable(layout):
+        return from_function(layout, shape)
+    if layout not in NAMED:
+        raise ValueError(f"it must be a function or one of {', '.join(map(repr, NAMED))}")
+    return NAMED[layout]
 
 
 def heads(count: int, *, output: bool = False) -> Layout:

@@ -1,0 +1,46 @@
+"""One adapter per type of torch layer: its names and layouts in JAX, and settings that must agree."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from jaxgrad._bridge.adapters import recurrent, reparametrized, standard
+from jaxgrad._bridge.adapters.base import Adapter
+from jaxgrad._bridge.names import join
+from jaxgrad._bridge.tensors import require
+
+if TYPE_CHECKING:
+    import torch
+
+REGISTERED: dict[type, Adapter] = {}
+
+
+def for_class(cls: type) -> Adapter:
+    """The nearest base class decides. Classes are known by name, so torch need not be imported."""
+    for base in cls.__mro__:
+        if base in REGISTERED:
+            return REGISTERED[base]
+        key = base.__module__.partition(".")[0], base.__name__
+        if found := standard.ADAPTERS.get(key) or recurrent.ADAPTERS.get(key):
+            return found
+    return Adapter()
+
+
+def adapter_of(layer: torch.nn.Module) -> Adapter:
+    adapter = for_class(type(layer))
+    if type(adapter) is Adapter and type(layer).__name__ == "Conv1D" and hasattr(layer, "nf"):
+        adapter = standard.Conv1D()  # Many projects have their own copy of GPT-2's.
+    return reparametrized.wrapped(layer, adapter)
+
+
+def owner(model: torch.nn.Module, name: str) -> tuple[str, str]:
+    """Split a tensor's name into its layer's name and the rest. Some layers own their children's tensors."""
+    parts, layer = name.split("."), model
+    for i, part in enumerate(parts[:-1]):
+        is_parametrization = part == "parametrizations" and require().nn.utils.parametrize.is_parametrized(
+            layer
+        )
+        if is_parametrization or part in for_class(type(layer)).children:
+            return join(*parts[:i]), join(*parts[i:])
+        layer = getattr(layer, part)
+    return join(*parts[:-1]), parts[-1]

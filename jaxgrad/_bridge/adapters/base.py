@@ -1,0 +1,131 @@
+"""What an adapter says about a layer. This base class serves the layers that have none of their own."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jaxgrad._bridge.layouts import SAME, Layout
+from jaxgrad._bridge.links import Rows
+
+if TYPE_CHECKING:
+    import torch
+
+Shape = tuple[int, ...]
+_STATISTICS = {"running_mean": "mean", "running_var": "var"}
+
+
+class Target(NamedTuple):
+    """A leaf, by its name within the JAX layer. The other fields are those of a `Piece`."""
+
+    name: str
+    rows: Rows = None
+    into: Rows = None
+    is_added: bool = False
+
+
+class Convention(NamedTuple):
+    """One way in which a JAX layer may keep a tensor."""
+
+    targets: tuple[Target, ...]
+    layout: Layout | None
+    """None if the names do not tell."""
+    refusal: str = ""
+    """Why a layer that has these names cannot hold the tensor."""
+
+
+def single(name: str, layout: Layout | None = SAME) -> Convention:
+    return Convention((Target(name),), layout)
+
+
+def equal_parts(names: list[str], length: int, layout: Layout) -> Convention:
+    size = length // len(names)
+    return Convention(
+        tuple(Target(n, (range(i * size, (i + 1) * size),)) for i, n in enumerate(names)), layout
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """The JAX side of a layer, for an adapter to look at."""
+
+    shape: Callable[[str], Shape | None]
+    """Of the leaf with this name, if there is one. A stack's first axes are included."""
+    holder: Callable[[str], Any]
+    """The object that has the leaf with this name, or None where there are only arrays."""
+
+    def is_equinox(self, name: str) -> bool:
+        return any(cls.__module__.startswith("equinox.nn") for cls in type(self.holder(name)).__mro__)
+
+
+class Setting(NamedTuple):
+    """A number that always changes the result, however faintly. Either value may be None for unknown."""
+
+    name: str
+    in_torch: Any
+    in_jax: Any
+    hint: str = ""
+
+
+class Axes(enum.Enum):
+    """How the activations at a layer may be arranged in JAX."""
+
+    SAME = "as in torch"
+    CHANNELS_LAST = "with the channels last"
+    BATCH_FIRST = "with the batch first"
+
+
+def first_attribute(layer: Any, *names: str) -> Any:
+    return next((getattr(layer, name) for name in names if hasattr(layer, name)), None)
+
+
+class Adapter:
+    children: tuple[str, ...] = ()
+    """The submodules whose tensors count as this layer's own."""
+    is_isolated = True
+    """Whether the JAX layer takes and returns what torch's does, so that they can be compared alone."""
+
+    def conventions(self, layer: torch.nn.Module, name: str, site: Site) -> list[Convention]:
+        """Where the tensor `name` may be in JAX, best first."""
+        if name in _STATISTICS:
+            return [single(_STATISTICS[name]), single(name)]
+        if name == "weight":
+            return [single(name), single("scale"), single("embedding"), single("kernel", None)]
+        return [single(name)]
+
+    def output_axis(self, layer: torch.nn.Module, name: str) -> int:
+        return 0
+
+    def is_matrix(self, layer: torch.nn.Module, name: str) -> bool:
+        """Whether a JAX layer can only have this tensor as it is or transposed."""
+        return False
+
+    def alias(self, name: str) -> tuple[str, str] | None:
+        """The part of the layer that a tensor belongs to, which `rename` can name, and its name in there."""
+        return None
+
+    def is_derived(self, name: str) -> bool:
+        """Whether the tensor needs no counterpart."""
+        return name == "num_batches_tracked"
+
+    def spares(self) -> tuple[str, ...]:
+        """The JAX leaves that need no counterpart."""
+        return ("num_batches_tracked",)
+
+    def restore_derived(self, layer: torch.nn.Module, missing: list[str]) -> None:
+        """Bring the tensors without a counterpart up to date, after the others came back from JAX."""
+
+    def settings(self, layer: torch.nn.Module, twin: Any) -> Iterator[Setting]:
+        yield Setting(
+            "eps", first_attribute(layer, "eps", "variance_epsilon"), first_attribute(twin, "epsilon", "eps")
+        )
+
+    def suspects(self, layer: torch.nn.Module, twin: Any) -> Iterator[str]:
+        """For a layer whose output is wrong: settings that may be why, and that can also be right."""
+        return iter(())
+
+    def axes(self, layer: torch.nn.Module) -> tuple[Axes, ...] | None:
+        """The arrangements that a JAX layer of this type can have, the usual one first. None for any."""
+        return None

@@ -1,0 +1,183 @@
+"""The adapters of the feed-forward layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from flax import linen, nnx
+
+from jaxgrad._bridge import layouts
+from jaxgrad._bridge.adapters.base import (
+    Adapter,
+    Axes,
+    Convention,
+    Setting,
+    Site,
+    equal_parts,
+    first_attribute,
+    single,
+)
+from jaxgrad._bridge.layouts import SAME, TRANSPOSE, Layout
+
+# torch's stubs type every attribute of a module as `Tensor | Module`, so the layers are untyped here.
+Layer = Any
+
+
+class Linear(Adapter):
+    kernel_layout = TRANSPOSE
+
+    def conventions(self, layer: Layer, name: str, site: Site) -> list[Convention]:
+        if name != "weight":
+            return [single(name)]
+        return [single("kernel", self.kernel_layout), single(name, SAME if site.is_equinox(name) else None)]
+
+    def is_matrix(self, layer: Layer, name: str) -> bool:
+        return name == "weight"
+
+    def axes(self, layer: Layer) -> tuple[Axes, ...]:
+        return Axes.SAME, Axes.BATCH_FIRST
+
+
+class Conv1D(Linear):
+    """GPT-2's linear layer, which is (in, out) already."""
+
+    kernel_layout = SAME
+
+    def conventions(self, layer: Layer, name: str, site: Site) -> list[Convention]:
+        if name == "weight" and site.is_equinox(name):
+            return [single(name, TRANSPOSE)]
+        return super().conventions(layer, name, site)
+
+    def output_axis(self, layer: Layer, name: str) -> int:
+        return int(name == "weight")
+
+
+class Conv(Adapter):
+    def conventions(self, layer: Layer, name: str, site: Site) -> list[Convention]:
+        if name != "weight":
+            in_equinox = layouts.Layout(
+                "reshape", lambda x: x.reshape(-1, *[1] * len(layer.kernel_size)), lambda x: x.reshape(-1)
+            )
+            return [single(name, in_equinox if name == "bias" and site.is_equinox(name) else SAME)]
+        if site.is_equinox(name):
+            return [single(name, layouts.flipped_conv(layer.groups, SAME) if layer.transposed else SAME)]
+        return [
+            single("kernel", self._transposed(layer, site) if layer.transposed else layouts.CONV),
+            single(name, None),
+        ]
+
+    def _transposed(self, layer: Layer, site: Site) -> Layout | None:
+        """Linen variables do not say whether `transpose_kernel` is set. Their shape does, unless it is
+        square.
+        """
+        twin, shape = site.holder("kernel"), site.shape("kernel")
+        if isinstance(twin, nnx.Module):
+            is_plain = getattr(twin, "transpose_kernel", False)
+        elif layer.groups == 1 and layer.in_channels == layer.out_channels:
+            return None
+        else:
+            is_plain = layer.groups == 1 and shape is not None and shape[-1] == layer.in_channels
+        return layouts.CONV if is_plain else layouts.flipped_conv(layer.groups)
+
+    def output_axis(self, layer: Layer, name: str) -> int:
+        return int(layer.transposed and name == "weight")
+
+    def suspects(self, layer: Layer, twin: Any) -> Iterator[str]:
+        names = {
+            "padding": ("padding",),
+            "stride": ("strides", "stride"),
+            "dilation": ("kernel_dilation", "dilation"),
+        }
+        for setting, in_jax in names.items():
+            theirs = getattr(layer, setting)
+            ours: Any = first_attribute(twin, *in_jax) or (0 if setting == "padding" else 1)
+            if isinstance(theirs, str) or isinstance(ours, str):
+                same = str(theirs).upper() == str(ours).upper() or (ours == "VALID" and not any(theirs))
+            else:
+                per_axis = [ours] * len(theirs) if isinstance(ours, int) else ours
+                same = all(np.all(np.equal(a, b)) for a, b in zip(theirs, per_axis, strict=False))
+            if not same:
+                yield f"Its {setting} is {theirs!r} in torch and {ours!r} in Flax."
+        if layer.padding_mode != "zeros":
+            yield f"torch pads with {layer.padding_mode!r}."
+
+    def axes(self, layer: Layer) -> tuple[Axes, ...]:
+        return Axes.CHANNELS_LAST, Axes.SAME
+
+
+class Embedding(Adapter):
+    def conventions(self, layer: Layer, name: str, site: Site) -> list[Convention]:
+        return [single("embedding"), single(name)] if name == "weight" else [single(name)]
+
+
+class ChannelNorm(Adapter):
+    """Batch, instance and group norm."""
+
+    def settings(self, layer: Layer, twin: Any) -> Iterator[Setting]:
+        yield from super().settings(layer, twin)
+        if not getattr(layer, "track_running_stats", False):
+            return
+        if isinstance(twin, nnx.BatchNorm | linen.BatchNorm):
+            hint = "That is 1 minus Flax's momentum, which is the weight of the old value."
+            yield Setting("momentum", layer.momentum, 1 - twin.momentum, hint)
+        else:
+            yield Setting("momentum", layer.momentum, first_attribute(twin, "momentum"))
+
+    def axes(self, layer: Layer) -> tuple[Axes, ...]:
+        return Axes.CHANNELS_LAST, Axes.SAME
+
+
+class Dropout(Adapter):
+    is_isolated = False
+
+    def settings(self, layer: Layer, twin: Any) -> Iterator[Setting]:
+        yield Setting("dropout rate", layer.p, first_attribute(twin, "rate", "p"))
+
+
+class Attention(Adapter):
+    children = ("out_proj",)
+
+    def conventions(self, layer: Layer, name: str, site: Site) -> list[Convention]:
+        parts, by_head = ("query", "key", "value"), layouts.heads(layer.num_heads)
+        if name in ("in_proj_weight", "in_proj_bias"):
+            flax, equinox = ("kernel", "weight") if name == "in_proj_weight" else ("bias", "bias")
+            return [
+                equal_parts([f"{part}.{flax}" for part in parts], 3 * layer.embed_dim, by_head),
+                equal_parts([f"{part}_proj.{equinox}" for part in parts], 3 * layer.embed_dim, SAME),
+            ]
+        for part in parts:
+            if name == f"{part[0]}_proj_weight":
+                return [single(f"{part}.kernel", by_head), single(f"{part}_proj.weight")]
+        if name == "out_proj.weight":
+            return [
+                single("out.kernel", layouts.heads(layer.num_heads, output=True)),
+                single("output_proj.weight"),
+            ]
+        if name == "out_proj.bias":
+            return [single("out.bias"), single("output_proj.bias")]
+        return [single(name)]
+
+    def is_matrix(self, layer: Layer, name: str) -> bool:
+        return name.endswith("weight")
+
+    def settings(self, layer: Layer, twin: Any) -> Iterator[Setting]:
+        yield Setting("dropout rate", layer.dropout, first_attribute(twin, "dropout_rate"))
+        yield Setting("number of heads", layer.num_heads, first_attribute(twin, "num_heads"))
+
+    def axes(self, layer: Layer) -> tuple[Axes, ...]:
+        return (Axes.SAME,) if layer.batch_first else (Axes.BATCH_FIRST, Axes.SAME)
+
+
+# By the package and the name of the class.
+ADAPTERS: dict[tuple[str, str], Adapter] = {
+    ("torch", "Linear"): Linear(),
+    ("torch", "_ConvNd"): Conv(),
+    ("torch", "Embedding"): Embedding(),
+    ("torch", "EmbeddingBag"): Embedding(),
+    ("torch", "_NormBase"): ChannelNorm(),
+    ("torch", "GroupNorm"): ChannelNorm(),
+    ("torch", "_DropoutNd"): Dropout(),
+    ("torch", "MultiheadAttention"): Attention(),
+}

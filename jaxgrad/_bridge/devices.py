@@ -1,0 +1,59 @@
+"""Putting host arrays on JAX's devices, and getting them back, also across processes."""
+
+import contextlib
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from numpy.typing import DTypeLike
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """JAX on a CPU takes over memory that is aligned like this, where it would copy any other."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def sharding_of(like: Any, name: str) -> Sharding | None:
+    """Where a replacement for `like` belongs. None leaves that to JAX."""
+    sharding = getattr(like, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return sharding if getattr(like, "committed", False) else None
+    if not isinstance(sharding.mesh, AbstractMesh):
+        return sharding
+    if sharding.mesh.empty:
+        return None
+    mesh = jax.sharding.get_mesh()  # `eval_shape` keeps the axes of the mesh, but not its devices.
+    if mesh.shape != sharding.mesh.shape:
+        raise ValueError(
+            f"{name} is abstract and sharded over {dict(sharding.mesh.shape)}: "
+            "call this inside `with jax.set_mesh(mesh)`, with the mesh that it was made under"
+        )
+    return NamedSharding(mesh, sharding.spec)
+
+
+def mesh_of(tree: Any) -> contextlib.AbstractContextManager[Any]:
+    """Flax makes an annotated variable only under a mesh. This sets that of the arrays, if none is set."""
+    for leaf in jax.tree.leaves(tree) if jax.sharding.get_abstract_mesh().empty else ():
+        if isinstance(getattr(leaf, "sharding", None), NamedSharding):
+            return jax.set_mesh(leaf.sharding.mesh)
+    return contextlib.nullcontext()
+
+
+def placed(array: np.ndarray, sharding: Sharding | None) -> jax.Array:
+    """Each device gets only its shard. `array` must not be written to afterwards."""
+    if sharding is None:
+        return jax.device_put(array)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def on_host(array: Any) -> np.ndarray:
+    """The whole array. If it spans several processes, all of them have to call this."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+    return np.asarray(array)

@@ -1,0 +1,138 @@
+"""What torch's objects do not say about a training loop, and seeing through their wrappers."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from jaxgrad._bridge.tensors import require
+
+if TYPE_CHECKING:
+    import torch
+
+# torch's, timm's, or anything else with an `optimizer` whose rates it sets.
+Scheduler = Any
+_WRAPPERS = {
+    "AcceleratedOptimizer": "optimizer",
+    "AcceleratedScheduler": "scheduler",
+    "LightningOptimizer": "_optimizer",
+}
+_MILESTONES = (
+    "step_size",
+    "milestones",
+    "_milestones",
+    "T_max",
+    "T_0",
+    "total_iters",
+    "total_steps",
+    "total_size",
+)
+
+
+def unwrapped(thing: Any) -> Any:
+    """The optimizer or scheduler inside accelerate's and Lightning's wrappers."""
+    for cls in type(thing).__mro__:
+        if cls.__name__ in _WRAPPERS:
+            return unwrapped(getattr(thing, _WRAPPERS[cls.__name__]))
+    return thing
+
+
+def torch_pair(optimizer: Any, scheduler: Scheduler) -> tuple[torch.optim.Optimizer, Scheduler]:
+    """Both unwrapped, and known to belong together."""
+    optimizer, scheduler = unwrapped(optimizer), unwrapped(scheduler)
+    if not isinstance(optimizer, require().optim.Optimizer):
+        raise TypeError(f"torch_optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
+    if scheduler is not None and unwrapped(getattr(scheduler, "optimizer", None)) is not optimizer:
+        raise ValueError(
+            "scheduler must be one scheduler of this optimizer; join several with ChainedScheduler"
+        )
+    return optimizer, scheduler
+
+
+def is_plateau(scheduler: Scheduler) -> bool:
+    return isinstance(scheduler, require().optim.lr_scheduler.ReduceLROnPlateau)
+
+
+def position(scheduler: Scheduler) -> Any:
+    """How often the scheduler has been stepped. None if it keeps no count, as timm's do not."""
+    if hasattr(scheduler, "_schedulers") and not hasattr(scheduler, "last_epoch"):
+        return position(scheduler._schedulers[0])
+    return getattr(scheduler, "last_epoch", None)
+
+
+def milestones(scheduler: Scheduler) -> Iterator[int]:
+    """The steps at which one of torch's schedulers changes its course."""
+    for name in _MILESTONES:
+        found: Any = getattr(scheduler, name, None)
+        if found is not None:
+            yield from map(int, found if hasattr(found, "__iter__") else [found])
+    starts = [0, *getattr(scheduler, "_milestones", ())]
+    for i, part in enumerate(getattr(scheduler, "_schedulers", ())):
+        yield from (step + starts[min(i, len(starts) - 1)] for step in milestones(part))
+
+
+def detached_copy(scheduler: Scheduler) -> Scheduler:
+    """A copy that steps copies of the optimizer's groups, without copying any parameters."""
+    optimizer = scheduler.optimizer
+    groups = [copy.deepcopy({**group, "params": []}) for group in optimizer.param_groups]
+    stand_in = types.SimpleNamespace(param_groups=groups, defaults=optimizer.defaults, step=None)
+    return copy.deepcopy(scheduler, {id(optimizer): stand_in, id(unwrapped(optimizer)): stand_in})
+
+
+@dataclasses.dataclass
+class Loop:
+    """What the user told `resume`, which `hand_back`, `write_checkpoint` and the checks then know.
+
+    Attributes:
+        count: The number of updates when the two sides were last in step.
+        first_count: The number when the run came over from torch.
+        fingerprint: Of the JAX weights at `count`.
+    """
+
+    steps_per_epoch: int | None = None
+    step_scheduler: Callable[[Scheduler, int], object] | None = None
+    max_norm: float | None = None
+    norm_type: float = 2.0
+    clip_value: float | None = None
+    count: int = 0
+    first_count: int = 0
+    fingerprint: int | None = None
+
+    def advance(self, scheduler: Scheduler, start: int, stop: int) -> Iterator[int]:
+        """Do to the scheduler what the loop does after its updates `start + 1` to `stop`, and yield each
+        number.
+        """
+        for count in range(start + 1, stop + 1):
+            if self.step_scheduler is not None:
+                self.step_scheduler(scheduler, count)
+            elif count % (self.steps_per_epoch or 1) == 0:
+                scheduler.step()
+            yield count
+
+    def move(self, scheduler: Scheduler, start: int, stop: int) -> None:
+        with quiet_schedulers():
+            for _ in self.advance(scheduler, start, stop):
+                pass
+
+
+def quiet_schedulers() -> warnings.catch_warnings[None]:
+    """Without torch's warning that `optimizer.step()` was not called in between."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
+
+
+_LOOPS = weakref.WeakKeyDictionary[Any, Loop]()
+
+
+def remember(loop: Loop, *holders: object) -> None:
+    """A holder is a transformation's `update`, a mapping, or a torch optimizer."""
+    for holder in holders:
+        _LOOPS[holder] = loop
+
+
+def recall(*holders: object) -> Loop | None:
+    return next((_LOOPS[holder] for holder in holders if holder is not None and holder in _LOOPS), None)

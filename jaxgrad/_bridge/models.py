@@ -1,0 +1,206 @@
+"""The JAX side of a port, as leaves with paths: an NNX module, Linen variables, or any other pytree."""
+
+import abc
+import enum
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+Path = tuple[Any, ...]
+PyTree = Any
+Values = dict[Path, Any]
+_BOX = jax.tree_util.GetAttrKey("value")
+
+
+def _plain(key: Any) -> Any:
+    return next(getattr(key, field) for field in ("key", "idx", "name") if hasattr(key, field))
+
+
+def plain_keys(path: Path) -> Path:
+    return tuple(map(_plain, path))
+
+
+def keys(path: Path) -> Path:
+    """A JAX key path as plain keys, without the step into a variable's box."""
+    return plain_keys(path[:-1] if path and path[-1] == _BOX else path)
+
+
+def by_keys(tree: PyTree) -> Values:
+    return {keys(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def replaced(tree: PyTree, values: Mapping[Path, Any]) -> PyTree:
+    return jax.tree.map_with_path(lambda path, leaf: values.get(keys(path), leaf), tree)
+
+
+def dotted(path: Path) -> str:
+    """Flax's `WeightNorm` and `SpectralNorm` use whole paths as keys."""
+    return ".".join(dotted(key) if isinstance(key, tuple) else str(key) for key in path)
+
+
+def is_array(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def _is_float_array(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+class Role(enum.Enum):
+    PARAMETER = enum.auto()
+    STATISTIC = enum.auto()
+    OTHER = enum.auto()
+    """May have a counterpart in torch, but needs none."""
+
+
+class JaxLeaf(NamedTuple):
+    names: list[str]
+    """More than one if the variable is shared."""
+    role: Role
+
+
+class JaxModel(abc.ABC):
+    """All that porting and checking need of a model, whatever library it was written with.
+
+    Attributes:
+        model: The user's object.
+        leaves: Its arrays.
+        objects: Its layers by name, as far as it has them.
+    """
+
+    model: Any
+    leaves: dict[Path, JaxLeaf]
+    objects: dict[str, Any]
+
+    @abc.abstractmethod
+    def params(self) -> PyTree:
+        """The tree that an optimizer sees."""
+
+    def param_path(self, path: Path) -> Path:
+        """Where a leaf is in `params()`."""
+        return path
+
+    def values(self) -> Values:
+        return {path: leaf for path, leaf in by_keys(self.model).items() if is_array(leaf)}
+
+    def with_values(self, values: Mapping[Path, Any]) -> Any:
+        """A copy of the model."""
+        return replaced(self.model, values)
+
+    def write(self, values: Iterable[tuple[Path, jax.Array]]) -> None:
+        self.model = self.with_values(dict(values))
+
+    def name(self, path: Path) -> str:
+        return self.leaves[path].names[0]
+
+
+def walk(node: Any, prefix: Path = (), ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Everything in an NNX module, under each of its names. NNX's own iterators give shared objects once."""
+    yield dotted(prefix), node
+    if id(node) in ancestors or isinstance(node, nnx.Variable):
+        return
+    children: Iterable[tuple[Any, Any]] = ()
+    if isinstance(node, nnx.Pytree):
+        children = [(key, value) for key, value in vars(node).items() if not str(key).startswith("_pytree")]
+    elif isinstance(node, Mapping):
+        children = node.items()
+    elif isinstance(node, list | tuple):
+        children = enumerate(node)
+    for key, child in children:
+        yield from walk(child, (*prefix, key), (*ancestors, id(node)))
+
+
+class NnxModel(JaxModel):
+    """The only kind that is changed in place."""
+
+    def __init__(self, model: nnx.Module) -> None:
+        self.model, self.objects, self.leaves = model, dict(walk(model)), {}
+        names: dict[int, list[str]] = {}
+        for name, node in self.objects.items():
+            names.setdefault(id(node), []).append(name)
+        for path in self.values():
+            node = self.objects.get(dotted(path))
+            if isinstance(node, nnx.RngState):
+                continue
+            role = Role.OTHER
+            if isinstance(node, nnx.Param):
+                role = Role.PARAMETER
+            elif isinstance(node, nnx.BatchStat):
+                role = Role.STATISTIC
+            self.leaves[path] = JaxLeaf(
+                names[id(node)] if isinstance(node, nnx.Variable) else [dotted(path)], role
+            )
+
+    def params(self) -> PyTree:
+        return nnx.as_pure(nnx.state(self.model, nnx.Param))
+
+    def values(self) -> Values:
+        return by_keys(nnx.state(self.model))
+
+    def with_values(self, values: Mapping[Path, Any]) -> nnx.Module:
+        model = nnx.clone(self.model)
+        nnx.update(model, nnx.from_flat_state(dict(values)))
+        return model
+
+    def write(self, values: Iterable[tuple[Path, jax.Array]]) -> None:
+        for pair in values:  # One at a time, so that the old array is freed at once.
+            nnx.update(self.model, nnx.from_flat_state([pair]))
+
+
+class LinenModel(JaxModel):
+    """A path starts with its collection, and a name does not."""
+
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        self.model, self.objects, self.leaves = variables, {}, {}
+        for path in self.values():
+            names = [dotted(path[1:])]
+            if "/" in str(path[-1]):
+                # A wrapper's variable, such as "Dense_0/kernel/scale". That layer is its child or its
+                # sibling.
+                names += [dotted((*parent, *path[-1].split("/"))) for parent in (path[1:-1], path[1:-2])]
+            roles = {"params": Role.PARAMETER, "batch_stats": Role.STATISTIC}
+            self.leaves[path] = JaxLeaf(list(dict.fromkeys(names)), roles.get(path[0], Role.OTHER))
+
+    def params(self) -> PyTree:
+        return self.model["params"]
+
+    def param_path(self, path: Path) -> Path:
+        return path[1:]
+
+
+class PyTreeModel(JaxModel):
+    """Every float array is a parameter, as with `eqx.filter(model, eqx.is_inexact_array)`."""
+
+    def __init__(self, model: PyTree) -> None:
+        self.model, self.objects, self.leaves = model, {}, {}
+        self._visit(model, ())
+
+    def _visit(self, node: PyTree, path: Path) -> None:
+        name = dotted(plain_keys(path))
+        self.objects[name] = node
+        if is_array(node):
+            self.leaves[keys(path)] = JaxLeaf([name], Role.PARAMETER if _is_float_array(node) else Role.OTHER)
+        for step, child in jax.tree.leaves_with_path(node, lambda x: x is not node):
+            if step:
+                self._visit(child, path + step)
+
+    def params(self) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf if _is_float_array(leaf) else None, self.model)
+
+
+def jax_model(model: Any) -> JaxModel:
+    if isinstance(model, nnx.Module):
+        return NnxModel(model)
+    if isinstance(model, Mapping) and "params" in model:
+        return LinenModel(model)
+    if not any(map(is_array, jax.tree.leaves(model))):
+        raise TypeError(
+            "flax_model must be an nnx.Module, Linen variables with their 'params' collection, "
+            "or a pytree of "
+            f"arrays, got {type(model).__name__}"
+        )
+    return PyTreeModel(model)

@@ -1,0 +1,108 @@
+"""What a torch run may have that a port of its optimizer would not do. All of it is named."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+
+from jaxgrad._bridge.loops import Loop, Scheduler, is_plateau, position
+from jaxgrad._bridge.tensors import require
+from jaxgrad.port._groups import Groups
+
+# Options that choose a kernel, or that torch's schedulers keep their own numbers in.
+_NO_EFFECT = frozenset(
+    [
+        "params",
+        "param_names",
+        "foreach",
+        "fused",
+        "capturable",
+        "differentiable",
+        "initial_lr",
+        "max_lr",
+        "min_lr",
+        "base_momentum",
+        "max_momentum",
+        "swa_lr",
+    ]
+)
+
+
+def group_options(groups: Groups, loop: Loop) -> Iterator[str]:
+    """An option of the optimizer itself that we lack is refused. Any other can only matter to the loop."""
+    known = _NO_EFFECT | inspect.signature(groups.factory).parameters.keys()
+    for g, group in enumerate(groups.optimizer.param_groups):
+        for key, value in group.items():
+            if key in known or (key == "decoupled_weight_decay" and value):
+                continue
+            if key in groups.optimizer.defaults:
+                raise NotImplementedError(
+                    f"param_groups[{g}] has {key}={value!r}, which jaxgrad.optim does not know"
+                )
+            if not isinstance(value, str) and not (key == "lr_scale" and loop.step_scheduler):
+                yield (
+                    f"a group has the option {key!r}, which torch's optimizer does not read and which is not "
+                    "carried. If the loop sets the rate from it, say how with step_scheduler=; else delete it"
+                )
+
+
+def hooks(groups: Groups) -> Iterator[str]:
+    module = require("torch.optim.optimizer")
+    step_hooks = (
+        groups.optimizer._optimizer_step_pre_hooks,
+        groups.optimizer._optimizer_step_post_hooks,
+        module._global_optimizer_pre_hooks,
+        module._global_optimizer_post_hooks,
+    )
+    if any(step_hooks):
+        yield "the optimizer has step hooks, which are not carried: do the same around `update`, and check it"
+    pairs = [pair for members in groups.members for pair in members]
+    if hooked := [
+        link.name for link, tensor in pairs if tensor._backward_hooks or tensor._post_accumulate_grad_hooks
+    ]:
+        yield (
+            f"{', '.join(hooked[:3])} has a gradient hook, which is not carried: do the same to "
+            "the gradients in "
+            "JAX, and check it"
+        )
+
+
+def summed_biases(groups: Groups) -> Iterator[str]:
+    if summed := [link.name for link in groups.outer_links if any(piece.is_added for piece in link.pieces)]:
+        yield (
+            f"the JAX cell keeps {summed[0]} and torch's other bias as one sum, so it trains "
+            "differently. This "
+            "optimizer takes the steps of both, but L2 weight decay sees only the sum, and any "
+            "other optimizer "
+            "takes one step for two. jaxgrad.nn.LSTM and jaxgrad.nn.GRU train exactly as torch's"
+        )
+
+
+def stepping(groups: Groups, scheduler: Scheduler, loop: Loop, into_epoch: int | None) -> Iterator[str]:
+    """Signs that the loop does not step its scheduler as it will now be stepped."""
+    if scheduler is None and any("initial_lr" in group for group in groups.optimizer.param_groups):
+        yield "the optimizer has had a scheduler, but none was passed: its rate stays as it is now"
+    if scheduler is None or is_plateau(scheduler) or loop.step_scheduler:
+        return
+    kind, taken, stepped = (
+        type(groups.optimizer).__name__,
+        max(groups.steps(0).values(), default=0),
+        position(scheduler),
+    )
+    advice = (
+        "It will now be stepped with every update: pass steps_per_epoch= to say how often it is (1 "
+        "for always)"
+    )
+    if loop.steps_per_epoch is None and not groups.counts_steps:
+        if stepped:
+            yield f"{kind} counts no steps, so nothing shows how often its scheduler is stepped. {advice}"
+    elif loop.steps_per_epoch is None and (taken > stepped or 0 < 2 * taken <= stepped):
+        yield (
+            f"the optimizer has taken {taken} steps and its scheduler {stepped}. {advice}, or step_scheduler="
+        )
+    elif into_epoch is None and (loop.steps_per_epoch or 1) > 1 and not groups.counts_steps:
+        yield (
+            f"{kind} counts no steps, so the run is taken to be at the start of an epoch: pass "
+            "steps_into_epoch= "
+            "to say where it is (0 for the start)"
+        )
