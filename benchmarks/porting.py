@@ -53,7 +53,7 @@ def _read_shards(folder: str, stacked: bool) -> int:
 
     if stacked:
         mapping = port.match(
-            model, nnx.eval_shape(lambda: nnx.vmap(layer)(nnx.Rngs(0).fork(split=LAYERS))), {"*": ""}
+            model, nnx.eval_shape(lambda: nnx.vmap(layer)(nnx.Rngs(0).split(LAYERS))), {"*": ""}
         )
     else:
         mapping = port.match(

@@ -60,7 +60,7 @@ class Bert(nnx.Module):
         self.positions = nnx.Embed(config.max_position_embeddings, width, rngs=rngs)
         self.segments = nnx.Embed(config.type_vocab_size, width, rngs=rngs)
         self.norm, self.drop = layer_norm(config, rngs), nnx.Dropout(config.hidden_dropout_prob, rngs=rngs)
-        self.blocks = nnx.vmap(lambda rngs: block(config, rngs))(rngs.fork(split=config.num_hidden_layers))
+        self.blocks = nnx.vmap(lambda rngs: block(config, rngs))(rngs.split(config.num_hidden_layers))
         self.pool = nnx.Linear(width, width, rngs=rngs)
         self.classifier = nnx.Linear(width, config.num_labels, rngs=rngs)
 

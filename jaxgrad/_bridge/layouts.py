@@ -13,6 +13,8 @@ class Layout(NamedTuple):
     name: str
     to_flax: Callable[[Any], Any]
     to_torch: Callable[[Any], Any]
+    arguments: tuple[Any, ...] = ()
+    """What `rebuilt` needs beside the name."""
 
 
 SAME = Layout("same", lambda x: x, lambda x: x)
@@ -33,7 +35,7 @@ def flipped_conv(groups: int, then: Layout = CONV) -> Layout:
         swapped = grouped.reshape(-1, *grouped.shape[2:])
         return swapped[(slice(None),) * 2 + (slice(None, None, -1),) * (x.ndim - 2)]
 
-    return Layout("flipped_conv", lambda x: then.to_flax(swap(x)), lambda x: swap(then.to_torch(x)))
+    return Layout("flipped_conv", lambda x: then.to_flax(swap(x)), lambda x: swap(then.to_torch(x)), (groups, then.name))
 
 
 NAMED = {layout.name: layout for layout in (SAME, TRANSPOSE, CONV, flipped_conv(1))}
@@ -41,7 +43,7 @@ NAMED = {layout.name: layout for layout in (SAME, TRANSPOSE, CONV, flipped_conv(
 
 def reshaped(in_torch: tuple[int, ...], in_jax: tuple[int, ...]) -> Layout:
     """For tensors that differ only in axes of length 1."""
-    return Layout("reshape", lambda x: x.reshape(in_jax), lambda x: x.reshape(in_torch))
+    return Layout("reshape", lambda x: x.reshape(in_jax), lambda x: x.reshape(in_torch), (in_torch, in_jax))
 
 
 def given(layout: str | Callable[[Any], Any], shape: tuple[int, ...]) -> Layout:
@@ -53,14 +55,14 @@ def given(layout: str | Callable[[Any], Any], shape: tuple[int, ...]) -> Layout:
     return NAMED[layout]
 
 
-def heads(count: int, *, output: bool = False) -> Layout:
+def heads(count: int, output: bool = False) -> Layout:
     """An attention projection or its bias, with the heads on an axis of their own."""
     if output:
         return Layout(
-            "heads", lambda x: x.T.reshape(count, -1, len(x)), lambda x: x.reshape(-1, x.shape[-1]).T
+            "heads", lambda x: x.T.reshape(count, -1, len(x)), lambda x: x.reshape(-1, x.shape[-1]).T, (count, True)
         )
     return Layout(
-        "heads", lambda x: x.T.reshape(*x.shape[1:], count, -1), lambda x: x.reshape(*x.shape[:-2], -1).T
+        "heads", lambda x: x.T.reshape(*x.shape[1:], count, -1), lambda x: x.reshape(*x.shape[:-2], -1).T, (count, False)
     )
 
 
@@ -71,7 +73,18 @@ def from_function(fn: Callable[[Any], Any], shape: tuple[int, ...]) -> Layout:
     inverse = np.argsort(order, axis=None).astype(np.min_scalar_type(size))
     if order.dtype.kind != "i" or not np.array_equal(order.ravel()[inverse], np.arange(size)):
         raise ValueError("it must only rearrange the elements")
-    return Layout("custom", lambda x: x.reshape(-1)[order], lambda x: x.reshape(-1)[inverse].reshape(shape))
+    return Layout("custom", lambda x: x.reshape(-1)[order], lambda x: x.reshape(-1)[inverse].reshape(shape), (order, shape))
+
+
+def rebuilt(name: str, arguments: tuple[Any, ...]) -> Layout:
+    """A layout that was stored as its name and arguments."""
+    if name == "flipped_conv":
+        return flipped_conv(arguments[0], NAMED[arguments[1]])
+    if name == "custom":
+        return from_function(lambda _: arguments[0], arguments[1])
+    if name == "heads":
+        return heads(*arguments)
+    return reshaped(*arguments) if name == "reshape" else NAMED[name]
 
 
 def after_flatten(channels: int) -> Callable[[Any], Any]:

@@ -13,6 +13,7 @@ from jaxgrad._checks import check_choice, check_count, check_transformation
 from jaxgrad.parity._findings import checked_tolerance
 from jaxgrad.parity._function_jax import replay_function
 from jaxgrad.parity._measured import Key, Measured
+from jaxgrad.parity._model import replay_model
 from jaxgrad.parity._numbers import is_float
 from jaxgrad.parity._optimizer_jax import replay_optimizer, takes
 from jaxgrad.parity._recording import PathLike, Recording, opened
@@ -98,17 +99,23 @@ def replay(
     *,
     tolerance: float | None = None,
     save: PathLike | None = None,
+    flax_fn: Callable[..., Any] | None = None,
 ) -> Report:
-    """Run a JAX function or an optax transformation on a recording's inputs, and compare. It needs no torch.
+    """Run a JAX function, transformation or model on a recording's inputs, and compare. It needs no torch.
 
     Args:
-        recording: From `record` or `record_optimizer`, or the path of a saved one.
-        subject: The JAX function, or the transformation.
+        recording: From `record`, `record_optimizer` or `record_model`, or the path of a saved one.
+        subject: The JAX function, the optax transformation, or the model. A model runs on the recorded weights.
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
         save: A path for the JAX side's own recording, which `diff` can compare with any other.
+        flax_fn: For a model, as in `check_model`.
     """
     checked_tolerance(tolerance)
     reference, source = opened(recording), f"jax {jax.__version__}"
+    if reference.kind == "run":
+        raise TypeError("this recording is of a watched run: give it to parity.check_run")
+    if reference.kind == "model":
+        return replay_model(reference, subject, flax_fn, tolerance, save)
     real_only = save is None and (tolerance is not None or reference.evidence is None)
     results: Iterable[tuple[Key, Measured]]
     if reference.kind == "function":

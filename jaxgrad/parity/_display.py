@@ -30,9 +30,16 @@ def _shortened(findings: list[Finding]) -> list[str]:
     return lines
 
 
+def _places(findings: list[Finding]) -> list[str]:
+    names = list(dict.fromkeys(finding.name for finding in findings))
+    more = f", and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ["; ".join(names[:_SHOWN]) + more] if names else []
+
+
 def _sections(report: Report) -> dict[str, list[str]]:
     sections = {
         "Faults, the earliest cause first": _shortened(report.failures),
+        "Consequences": _places(report.consequences),
         "Not resolved": _shortened(report.unresolved),
         "Notes": report.notes,
         "Not checked": report.unchecked,

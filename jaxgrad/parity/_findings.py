@@ -142,3 +142,7 @@ def fallback_note(reference: Measured, port: Measured) -> str | None:
     """What a report says of a pair of which float64 could not be had."""
     cause = reference.rough or port.rough
     return f"compared in the real dtype where float64 did not settle it, since {cause}" if cause else None
+
+
+def as_consequence(finding: Finding) -> Finding:
+    return dataclasses.replace(finding, status="consequence") if finding.status in ("fault", "noise") else finding

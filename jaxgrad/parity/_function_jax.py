@@ -11,7 +11,7 @@ from jax import Array
 from jaxgrad.parity import _cases
 from jaxgrad.parity._cases import Case
 from jaxgrad.parity._measured import Key, Measured, Results
-from jaxgrad.parity._numbers import is_float
+from jaxgrad.parity._numbers import is_float, widen_input
 from jaxgrad.parity._program import Program, real_precision
 from jaxgrad.parity._recording import Recording
 from jaxgrad.parity._trees import PyTree, float_leaves, named_leaves, with_leaves
@@ -115,7 +115,7 @@ def replay_function(
             with real_precision(case):
                 if shapes not in programs:
                     port = _Derivatives(fn, case["inputs"])
-                    programs[shapes] = port, Program(port, *_arguments(case))
+                    programs[shapes] = port, Program(port, *_arguments(case), widen=widen_input)
                 found = _one_pass(*programs[shapes], case, what, reference, real_only)
             while found:
                 yield found.popitem()

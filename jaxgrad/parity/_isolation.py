@@ -1,218 +1,238 @@
-"""One mode of `check_model`: the Flax model with torch's own activations put in at every layer.
-
-Each layer and each stretch of code between two layers then starts from right inputs, so a fault shows where
-it is and nowhere else. The backward pass is cut in the same places.
-"""
+"""Finding which layer, or which gap between two layers, a difference of the whole model comes from."""
 
 import collections
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad.parity import _settings, _views
-from jaxgrad.parity._arrays import for_jax, pairing
-from jaxgrad.parity._compare import absent, compare, named_leaves
-from jaxgrad.parity._flax_run import FlaxRun
-from jaxgrad.parity._noise import is_inexact
+from jaxgrad._bridge.adapters.base import Axes, is_equinox
+from jaxgrad._bridge.models import Values
+from jaxgrad.parity._findings import Pattern, as_consequence, compare, pattern_of, with_hint
+from jaxgrad.parity._jax_float64 import Pair, widened
+from jaxgrad.parity._measured import Key, Measured
+from jaxgrad.parity._pairing import Layer
+from jaxgrad.parity._pass_jax import JaxPass
+from jaxgrad.parity._passes import Activation, Activations, Part, Parts
+from jaxgrad.parity._program import Program, in_float64_mode
 from jaxgrad.parity._report import Finding
-from jaxgrad.parity._torch_run import Trace
-from jaxgrad.parity._views import View
-from jaxgrad.port import Mapping
+from jaxgrad.parity._substitution import LIVE, Substitution
+from jaxgrad.parity._taps import OUTPUT, SEEN, Site, Visit, visits
 
-Key = tuple[Any, ...]
+Shape = tuple[int, ...]
+View = Callable[[np.ndarray], np.ndarray]
+_VIEWS: dict[Axes, View] = {
+    Axes.SAME: lambda x: x,
+    Axes.CHANNELS_LAST: lambda x: np.moveaxis(x, 1, -1) if x.ndim > 2 else x,
+    Axes.BATCH_FIRST: lambda x: x.swapaxes(0, 1) if x.ndim > 2 else x,
+}
 
 
-def _split(output: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """A layer's main output, and the function that puts another in its place."""
-    if type(output) is tuple and output:
-        return output[0], lambda y: (y, *output[1:])
-    return output, lambda y: y
+class _Cut(NamedTuple):
+    """A mark, with torch's activation there."""
+
+    activation: Activation
+    key: Key
+    view: View | None
+    """From torch's arrangement to JAX's. None if no arrangement has JAX's shape."""
+    shape: Shape
+
+
+class _Located(NamedTuple):
+    finding: Finding
+    cone: int
+    site: Site | None = None
 
 
 @dataclasses.dataclass
 class Isolation:
-    mapping: Mapping
-    run: FlaxRun
-    layers: dict[str, str]
-    trace: Trace
-    allowed: dict[Key, float]
-    train: bool
+    """`whole` is the pass that differs. `key_of` names its results."""
+
+    whole: JaxPass
+    leaves: Values
+    parts: Parts
+    activations: Activations
+    mode: str
+    key_of: Callable[[Part], Key]
     tolerance: float | None
-    inputs: Any
-    input_view: View
-    broke: bool = False  # Whether the Flax model raised an error after a fault.
 
     def __post_init__(self) -> None:
-        self.mode = "train mode" if self.train else "eval mode"
-        self.args = for_jax(jax.tree.map(lambda x: self.input_view(x) if is_inexact(x) else x, self.inputs))
-        self.forward: list[Finding] = []
-        self.doubts: list[Finding] = []  # Faults only if the whole model is wrong too.
-        self.views: dict[Key, View] = {}
-        self.order: list[int] = []  # The calls of torch's that Flax makes too, in Flax's order.
-        self.plan: list[int | None] = []  # For each call in Flax, torch's, if it can be isolated.
+        self.layers = {name: layer for name, layer in self.whole.pairing.layers.items() if layer.is_isolated}
+        runner = dataclasses.replace(self.whole.runner, marked={layer.twin for layer in self.layers.values()})
+        self.marked = dataclasses.replace(self.whole, runner=runner)
+        self.order: list[str] = []
+        """The isolated calls, in JAX's order."""
+        self.assumed: dict[Axes, None] = {}
 
-    def _compare(self, name: str, what: str, key: Key, actual: Any, view: View = _views.as_is) -> Finding:
-        expected = view(self.trace.values[key])
-        return compare(
-            name, f"{what} in {self.mode}", expected, actual, self.allowed[key], tolerance=self.tolerance
-        )
+    def _twin(self, layer: Layer) -> Any:
+        return self.whole.runner.flax.objects.get(layer.twin)
 
-    def _gap(self, position: int) -> str:
-        """The code before the call at `position`."""
-        names = ["the input", *(self.trace.calls[i].layer for i in self.order), "the output"]
-        return f"between {names[position]} and {names[position + 1]}" if self.order else "the model"
+    def _view(self, layer: Layer, position: int, theirs: np.ndarray, shape: Shape) -> View | None:
+        """The first arrangement that the layer's type allows and that has JAX's shape."""
+        if layer.features is not None:
+            order = layer.features[position == OUTPUT]
+            return (lambda x: x[..., order]) if theirs.shape == shape else None
+        options = list(layer.axes or Axes)
+        if is_equinox(self._twin(layer)):
+            options = [Axes.SAME]
+        elif layer.axes is None and self.whole.images is Axes.CHANNELS_LAST and theirs.ndim > 3:
+            options.insert(0, Axes.CHANNELS_LAST)
+        for axes in options:
+            if _VIEWS[axes](theirs).shape == shape:
+                self.assumed[axes if theirs.ndim > 2 else Axes.SAME] = None
+                return _VIEWS[axes]
+        first = _VIEWS[options[0]]
+        if theirs.size == np.prod(shape) and first(theirs).shape[-1:] == shape[-1:]:
+            return lambda x: first(x).reshape(shape)  # Batch axes that are merged, split or squeezed.
+        return None
 
-    def _swap(self, name: str, what: str, key: Key, ours: Any, views: list[View], hint: str = "") -> Any:
-        """Compare with torch's value, and return that in Flax's layout."""
-        if key not in self.trace.values or not is_inexact(ours):
-            return ours
-        theirs = self.trace.values[key]
-        if (view := _views.best_view(views, theirs, ours)) is None:
-            detail = f"The shape is {ours.shape}, and {theirs.shape} in torch.{hint}"
-            self.doubts.append(Finding(name, f"{what} in {self.mode}", "fault", detail=detail))
-            self.forward.append(self.doubts[-1])
-            return ours
-        self.views[key] = view
-        finding = self._compare(name, what, key, ours, view)
-        if key[0] == "in" and "another order" in finding.detail:
-            hint = " After flattening a feature map, match with layouts={...: port.after_flatten(channels)}."
-        self.forward.append(_settings.with_hint(finding, hint))
-        return jnp.asarray(view(theirs), ours.dtype)
+    def _gap(self, index: int) -> str:
+        """The code before the call at `index`."""
+        names = ["the input", *self.order, "the output"]
+        return f"between {names[index]} and {names[index + 1]}" if self.order else "the model"
 
-    def values(self) -> None:
-        """The forward pass, and the statistics that it leaves."""
-        waiting = collections.defaultdict(collections.deque)  # type: ignore[var-annotated]
-        for i, call in enumerate(self.trace.calls):
-            waiting[self.layers[call.layer]].append(i)
+    def _cuts(self, found: Iterable[tuple[Visit, Shape]], is_complete: bool) -> dict[Visit, _Cut]:
+        """Pair the marks with torch's calls, for each layer that both sides call equally often."""
+        shapes, theirs = dict(found), collections.defaultdict(list)
+        for index, name in enumerate(self.whole.given.calls):
+            theirs[self.layers[name].twin].append(index)
+        ours = collections.defaultdict(list)
+        calls = dict.fromkeys((v.site.twin, v.site.serial, v.iteration) for v in shapes if not v.site.is_gradient)
+        for call in calls:
+            ours[call[0]].append(call)
+        paired = {}
+        for twin, own in ours.items():
+            if len(own) == len(theirs[twin]) or not is_complete:
+                paired.update(zip(own, theirs[twin], strict=False))
+        places = {call: i for i, call in enumerate(call for call in calls if call in paired)}
+        self.order = [self.whole.given.calls[paired[call]] for call in places]
+        cuts = {}
+        for visit, shape in shapes.items():
+            call = visit.site.twin, visit.site.serial, visit.iteration
+            activation = Activation(paired.get(call, -1), visit.site.position, visit.site.is_gradient)
+            if activation in self.activations:
+                name, value = self.order[places[call]], self.activations[activation].value
+                view = self._view(self.layers[name], activation.position, value, shape)
+                cuts[visit] = _Cut(activation, self._key(activation, places[call]), view, shape)
+        return cuts
 
-        def intercept(flax_name: str, twin: Any, call: Any, args: Any, kwargs: Any) -> Any:
-            traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs)))
-            if traced or not waiting[flax_name] or any(map(is_inexact, jax.tree.leaves(kwargs))):
-                self.plan.append(None)
-                return call(*args, **kwargs)
-            index = waiting[flax_name].popleft()
-            self.plan.append(index)
-            self.order.append(index)
-            name, gap, args = self.trace.calls[index].layer, self._gap(len(self.order) - 1), list(args)
-            layer = self.mapping.torch_model.get_submodule(name)
-            for i, first in self.trace.calls[index].inputs.items():
-                if i < len(args):
-                    views = _views.candidates(self.mapping, name, output=False)
-                    args[i] = self._swap(gap, f"the input of {name}", ("in", index, first), args[i], views)
-            self.forward += [f for f in _settings.wrong_settings(name, layer, twin) if f not in self.forward]
-            output, replace = _split(call(*args, **kwargs))
-            if isinstance(output, jax.core.Tracer):
-                return replace(output)
-            views = _views.candidates(self.mapping, name, output=True)
-            return replace(
-                self._swap(
-                    name, "output", ("out", index), output, views, _settings.suspect_settings(layer, twin)
-                )
-            )
+    def _key(self, activation: Activation, place: int) -> Key:
+        name = self.order[place]
+        if activation.position == OUTPUT and activation.is_gradient:
+            where, what = self._gap(place + 1), f"the gradient that reaches {name}"
+        elif activation.position == OUTPUT:
+            where, what = name, "output"
+        elif activation.is_gradient:
+            where, what = name, "the gradient of its input"
+        else:
+            where, what = self._gap(place), f"the input of {name}"
+        return Key(where, f"{what} in {self.mode} mode")
 
-        result, after = self.run(self.mapping.flax.values(), self.args, self.train, intercept)
-        self.forward += self.results(result, self._gap(len(self.order)))
-        for link in self.mapping.links:
-            if self.train and ("buffer", link.name) in self.trace.values:
-                name, tensor = _settings.layer_and_tensor(self.mapping, link)
-                finding = self._compare(
-                    name, tensor, ("buffer", link.name), _settings.in_torch_layout(link, after)
-                )
-                self.forward.append(_settings.with_hint(finding, _settings.statistic_hint(link)))
+    def _hint(self, cut: _Cut) -> str:
+        layer = self.layers[self.whole.given.calls[cut.activation.call]]
+        if cut.activation.position != OUTPUT or cut.activation.is_gradient or self._twin(layer) is None:
+            return ""
+        return " ".join(layer.adapter.suspects(layer.module, self._twin(layer)))
 
-    def results(self, result: Any, name: str) -> list[Finding]:
-        ours, findings = named_leaves(result, "output"), []
-        for key in (key for key in self.trace.values if key[0] == "result"):
-            if key[1] not in ours:
-                findings.append(absent(name, key[1], "torch"))
-                continue
-            value = np.asarray(ours.pop(key[1]))
-            view = _views.best_view([_views.as_is, _views.channels_last], self.trace.values[key], value)
-            if view and view(self.trace.values[key]).ndim == self.trace.values[key].ndim:
-                self.views[key] = view
-            findings.append(self._compare(name, key[1], key, value, self.views.get(key, _views.as_is)))
-        return findings + [absent(name, extra, "Flax") for extra in ours]
+    def _wrong_shape(self, cuts: Iterable[_Cut]) -> Finding | None:
+        for cut in cuts:
+            theirs = self.activations[cut.activation].value
+            if cut.view is None and theirs.size != np.prod(cut.shape):
+                detail = f"The shape is {cut.shape}, and {theirs.shape} in torch."
+                return with_hint(Finding(*cut.key[:2], "fault", detail=detail, question="form"), self._hint(cut))
+        return None
 
-    def whole(self) -> list[Finding]:
-        """The model as it really runs."""
-        return self.results(self.run(self.mapping.flax.values(), self.args, self.train)[0], "the model")
+    def why_it_raises(self) -> tuple[int, Finding | None]:
+        """How many marks the model gets past, and the first wrong shape among them."""
+        token = SEEN.set(seen := [])
+        try:
+            jax.eval_shape(self.marked.forward, *self.marked.arguments(self.leaves)[:2])
+        except Exception:  # The caller has this error already.
+            pass
+        finally:
+            SEEN.reset(token)
+        return len(seen), self._wrong_shape(self._cuts(((Visit(s), shape) for s, shape in seen), False).values())
 
-    def gradients(self) -> list[Finding]:
-        """The backward pass, from the output to the input."""
-        values, links = (
-            self.mapping.flax.values(),
-            [k for k in self.mapping.links if ("grad", "weight", k.name) in self.trace.values],
-        )
-        weights = {path: values[path] for link in links for path in link.paths}
-        cuts = {
-            key: jnp.asarray(view(self.trace.values[key]))
-            for key, view in self.views.items()
-            if key[0] != "result"
-        }
+    def _run(self, program: Program, cuts: dict[Visit, _Cut], follow: bool) -> tuple[list[Pair], Any, list[int], Any]:
+        """What arrives at the cuts and what the model returns, each with its cone."""
+        constants = {key: found.value for key, found in program.constants.items()}
+        arguments = self.marked.arguments(self.leaves)
+        cones: list[Any] = []
 
-        def total(weights: Any, cuts: Any, args: Any) -> Any:
-            terms, plan = [jnp.zeros(())], iter(self.plan)
+        def run(pairs: list[Pair], values: list[Pair]) -> tuple[list[Pair], list[Pair]]:
+            options = {"follow": follow, "pin": program.is_random, "torch_values": dict(zip(cuts, values, strict=True))}
+            interpreter = Substitution(constants, program.use.deliberate(), **options)  # type: ignore[arg-type]
+            pairs = [pair._replace(wide=widened(pair.wide)) for pair in pairs]
+            interpreter.set_cone((x for x in pairs if x.wide.dtype.kind in "fc"), LIVE)
+            results, arrived = interpreter(program.jaxpr, pairs), [interpreter.seen[visit] for visit in cuts]
+            cones.extend([interpreter.cone(x.wide) for x in group] for group in (arrived, results))
+            return arrived, results
 
-            def cut(key: Key, ours: Any, counted: bool = True) -> Any:
-                if key not in cuts:
-                    return ours
-                terms.append(pairing(ours, self.views[key](self.trace.values["grad", *key])) * counted)
-                return cuts[key].astype(ours.dtype)
+        values = []
+        for cut in cuts.values():
+            assert cut.view is not None
+            theirs = self.activations[cut.activation].map(cut.view)
+            values.append(Pair(theirs.exact, theirs.value if follow else None))
+        with in_float64_mode():
+            arrived, results = jax.tree.map(np.asarray, jax.jit(run)(program.pairs(arguments, follow=follow), values))
+        return arrived, results, cones[0], program.unflatten(cones[1])
 
-            def intercept(flax_name: str, twin: Any, call: Any, args: Any, kwargs: Any) -> Any:
-                if (index := next(plan, None)) is None:
-                    return call(*args, **kwargs)
-                firsts = self.trace.calls[index].inputs
-                args = [cut(("in", index, firsts.get(i)), x, firsts.get(i) == i) for i, x in enumerate(args)]
-                output, replace = _split(call(*args, **kwargs))
-                return replace(cut(("out", index), output))
+    def _compared(self, key: Key, reference: Measured, ours: Pair, coarsest: str) -> Finding:
+        if ours.real is None:
+            reference = dataclasses.replace(reference, formula_only=True)
+        value = ours.wide if ours.real is None else ours.real
+        return compare(key, reference, Measured(value.astype(reference.value.dtype), ours.wide, coarsest=coarsest), self.tolerance)
 
-            for name, y in named_leaves(
-                self.run(values | weights, args, self.train, intercept)[0], "output"
-            ).items():
-                if ("cotangent", name) in self.trace.values and ("result", name) in self.views:
-                    terms.append(pairing(y, self.views["result", name](self.trace.values["cotangent", name])))
-            return sum(terms)
+    def _located(self, program: Program, cuts: dict[Visit, _Cut], follow: bool) -> Iterator[_Located]:
+        """In the order of the run: forward, the results, backward, and the gradients of the weights."""
+        arrived, results, cones, result_cones = self._run(program, cuts, follow)
+        masked, at_cuts = self.whole.given.masked, []
+        for (visit, cut), ours, cone in zip(cuts.items(), arrived, cones, strict=True):
+            assert cut.view is not None
+            reference, ours = self.activations[cut.activation].map(cut.view).map(masked), jax.tree.map(masked, ours)
+            finding, hint = self._compared(cut.key, reference, ours, program.coarsest), self._hint(cut)
+            if finding.status == "fault" and visit.site.position != OUTPUT and not visit.site.is_gradient:
+                if pattern_of(reference.value, ours.wide) is Pattern.REORDERED:
+                    hint = "After flattening a feature map, match with layouts={...: port.after_flatten(channels)}."
+            at_cuts.append(_Located(with_hint(finding, hint), cone, visit.site))
+        exact = self.marked.results(program.unflatten([x.wide for x in results]))
+        real = self.marked.results(program.unflatten([x.real for x in results])) if follow else {}
+        part_cones = {part: found for part, found, _ in self.marked.parts(result_cones)}
 
-        treedef: Any
-        leaves, treedef = jax.tree.flatten_with_path(self.args)
-        floats = {"inputs" + jax.tree_util.keystr(path): x for path, x in leaves if is_inexact(x)}
+        def of_role(*roles: str) -> Iterator[_Located]:
+            for part, reference in self.parts.items():
+                if part.role in roles and part in exact and exact[part].shape == reference.value.shape:
+                    gaps = {"output": self._gap(len(self.order)), "input gradient": self._gap(0)}
+                    key = self.key_of(part)
+                    key = key._replace(name=gaps.get(part.role, key.name))
+                    finding = self._compared(key, reference, Pair(exact[part], real.get(part)), program.coarsest)
+                    yield _Located(finding, int(np.bitwise_or.reduce(np.array(part_cones[part], object))))
 
-        def of_floats(weights: Any, cuts: Any, floats: Any) -> Any:
-            args = treedef.unflatten(
-                floats.get("inputs" + jax.tree_util.keystr(path), x) for path, x in leaves
-            )
-            return total(weights, cuts, args)
+        yield from (x for x in at_cuts if x.site and not x.site.is_gradient)
+        yield from of_role("output", "statistic")
+        yield from (x for x in at_cuts if x.site and x.site.is_gradient)
+        yield from of_role("input gradient", "gradient")
 
-        return self._backward_findings(
-            links, *jax.tree.map(np.conj, jax.grad(of_floats, (0, 1, 2))(weights, cuts, floats))
-        )
-
-    def _backward_findings(self, links: Any, by_weight: Any, by_cut: Any, by_input: Any) -> list[Finding]:
-        findings = []
-        for position, index in reversed(list(enumerate(self.order))):
-            name = self.trace.calls[index].layer
-            for key in sorted((key for key in by_cut if key[1] == index), key=lambda key: key[0] != "out"):
-                where, what = (
-                    (self._gap(position + 1), f"the gradient that reaches {name}")
-                    if key[0] == "out"
-                    else (name, "the gradient of its input")
-                )
-                findings.append(self._compare(where, what, ("grad", *key), by_cut[key], self.views[key]))
-        for name, grad in by_input.items():
-            findings.append(
-                self._compare(
-                    self._gap(0), f"the gradient of {name}", ("grad", "argument", name), grad, self.input_view
-                )
-            )
-        for link in links:
-            name, tensor = _settings.layer_and_tensor(self.mapping, link)
-            grad = _settings.in_torch_layout(link, by_weight)
-            findings.append(
-                self._compare(name, f"the gradient of {tensor}", ("grad", "weight", link.name), grad)
-            )
-        return findings
+    def findings(self, follow: bool) -> list[Finding]:
+        """With `follow` the precision is compared, and otherwise the formula."""
+        program = self.marked.program(self.leaves)
+        if program.jaxpr is None:
+            return []
+        cuts = self._cuts(visits(program.jaxpr), is_complete=True)
+        if wrong_shape := self._wrong_shape(cuts.values()):
+            return [wrong_shape]
+        found, blamed, faulty_cones, faulty_sites = [], set(), 0, set()
+        for finding, cone, site in self._located(program, {v: c for v, c in cuts.items() if c.view}, follow):
+            if finding.status == "fault":
+                # The same code in a later iteration of a scan, or a result that flows from faulty operations.
+                is_inherited = site in faulty_sites or (cone & faulty_cones) > LIVE
+                faulty_cones |= cone
+                faulty_sites |= {site} - {None}
+                if is_inherited or finding.name in blamed:
+                    finding = as_consequence(finding)
+                else:
+                    blamed.add(finding.name)
+            found.append(finding)
+        return found

@@ -11,10 +11,11 @@ from jax import Array, lax
 from jax.extend.core import Literal
 
 from jaxgrad._numerics import narrow
-from jaxgrad.parity._jaxprs import AnyJaxpr, Equation, inner_programs, opened, rounds_to
+from jaxgrad.parity._draws import PINNED, kind_of_draw
+from jaxgrad.parity._jaxprs import AnyJaxpr, Equation, inner_programs, opened, rounds_to, scan_operands
 from jaxgrad.parity._numbers import is_float, is_float_dtype
 
-_CALLS = (
+CALLS = (
     "jit",
     "pjit",
     "closed_call",
@@ -36,10 +37,14 @@ _STEPS = ("sign", "floor", "ceil", "round")
 
 
 class Pair(NamedTuple):
-    """One variable. `real` is None unless the real program runs alongside."""
+    """One variable, in float64 and in its real dtype. A side that is not computed is None."""
 
     wide: Any
     real: Any = None
+
+    @property
+    def lead(self) -> Any:
+        return self.real if self.wide is None else self.wide
 
 
 def wider(dtype: np.dtype) -> np.dtype:
@@ -58,18 +63,22 @@ def _bind(eqn: Equation, operands: Sequence[Any], params: dict[str, Any]) -> lis
 
 @dataclasses.dataclass
 class Interpreter:
-    """Call it with x64 enabled.
+    """It computes the sides that its arguments have. For `wide`, call it with x64 enabled.
 
     Attributes:
         constants: The float64 value of each constant, by the `id` of its literal or variable.
         deliberate: The dtypes that a cast really rounds to.
-        follow: Run the real program alongside, and take every branch that it takes.
+        wide: Compute in float64.
+        follow: Compute in the real dtypes. Float64 then takes every branch that those take.
+        pin: Give random draws the fixed values that torch's get.
         rough: Why some operation has no float64, or empty.
     """
 
     constants: Mapping[int, Any]
     deliberate: frozenset[np.dtype]
+    wide: bool = True
     follow: bool = False
+    pin: bool = False
     rough: str = ""
 
     def __call__(self, jaxpr: AnyJaxpr, arguments: Sequence[Pair]) -> list[Pair]:
@@ -87,11 +96,18 @@ class Interpreter:
     def _constant(self, atom: Any, value: Any) -> Pair:
         if not isinstance(value, Array):  # A Python number would take x64's default dtype.
             value = np.array(value, atom.aval.dtype)
-        return Pair(self.constants.get(id(atom), value), value if self.follow else None)
+        return self._pair(self.constants.get(id(atom), value), value)
+
+    def _pair(self, wide: Any, real: Any) -> Pair:
+        return Pair(wide if self.wide else None, real if self.follow else None)
 
     def _equation(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
         name, params = eqn.primitive.name, eqn.params
-        if name in _CALLS:
+        if self.pin and (kind := kind_of_draw(eqn)):
+            shape, dtype = eqn.outvars[0].aval.shape, eqn.outvars[0].aval.dtype
+            fixed = jnp.full(shape, PINNED[kind], dtype)
+            return [self._pair(self.wide and widened(fixed), fixed)]
+        if name in CALLS:
             return self(inner_programs(eqn)[0], inputs)
         if name == "scan":
             return self._scan(eqn, inputs)
@@ -99,13 +115,15 @@ class Interpreter:
             return self._while(params, inputs)
         if name == "cond":
             branches = [lambda xs, branch=branch: self(branch, xs) for branch in params["branches"]]
-            return lax.switch(inputs[0].wide, branches, inputs[1:])
+            return lax.switch(inputs[0].lead, branches, inputs[1:])
         if name == "custom_linear_solve":
             counts = params["const_lengths"]
             start = counts.matvec + counts.vecmat
             return self(params["jaxprs"].solve, inputs[start : start + counts.solve] + inputs[sum(counts) :])
         if not eqn.outvars:  # Printing and the like.
             return []
+        if not self.wide:
+            return [Pair(None, x) for x in _bind(eqn, [x.real for x in inputs], params)]
         results = self._operation(eqn, [x.wide for x in inputs])
         if not self.follow:
             return list(map(Pair, results))
@@ -148,11 +166,8 @@ class Interpreter:
         return list(map(widened, _bind(eqn, narrowed, eqn.params)))
 
     def _scan(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
-        # The parameters that say which operand is which differ by version. The shapes say it too.
-        body, _ = opened(eqn.params["jaxpr"])
-        carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, body.outvars, strict=True))
-        unsliced = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.invars, body.invars, strict=True))
-        fixed = unsliced - carried
+        fixed, carried = scan_operands(eqn)
+        unsliced = fixed + carried
 
         def step(carry: list[Pair], xs: list[Pair]) -> tuple[list[Pair], list[Pair]]:
             results = self(eqn.params["jaxpr"], inputs[:fixed] + carry + xs)
@@ -166,7 +181,7 @@ class Interpreter:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
         def goes_on(carry: list[Pair]) -> Array:
-            return self(params["cond_jaxpr"], inputs[:first] + carry)[0].wide
+            return self(params["cond_jaxpr"], inputs[:first] + carry)[0].lead
 
         def step(carry: list[Pair]) -> list[Pair]:
             stepped = self(params["body_jaxpr"], inputs[first:second] + carry)

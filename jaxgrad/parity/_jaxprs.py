@@ -53,6 +53,14 @@ def rounds_to(eqn: Equation) -> np.dtype | None:
     return _FORMATS.get((eqn.params["exponent_bits"], eqn.params["mantissa_bits"]))
 
 
+def scan_operands(eqn: Equation) -> tuple[int, int]:
+    """How many operands of a scan are fixed, and how many carried. The parameters for that differ by version."""
+    body, _ = opened(eqn.params["jaxpr"])
+    carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, body.outvars, strict=True))
+    unsliced = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.invars, body.invars, strict=True))
+    return unsliced - carried, carried
+
+
 def _equations(jaxpr: AnyJaxpr) -> Iterator[Equation]:
     for eqn in jaxpr.eqns:
         if not (inner := inner_programs(eqn)):
@@ -124,25 +132,36 @@ def unrounded_constants(jaxpr: AnyJaxpr, in_float64: AnyJaxpr | None) -> dict[in
     def identity(x: np.ndarray) -> tuple[Any, ...]:
         return x.dtype, x.shape, x.tobytes()
 
-    uses = collections.defaultdict(list)
-    for key, x in float_constants(jaxpr):
+    def rounded_as(x: np.ndarray, dtype: np.dtype) -> tuple[Any, ...] | None:
+        if _numbers.bits(x.dtype) < 64 or np.iscomplexobj(x) != (dtype.kind == "c"):
+            return None
+        with np.errstate(over="ignore"):
+            return identity(x.astype(dtype))
+
+    own = list(float_constants(jaxpr))
+    precise = [x for _, x in float_constants(in_float64)] if in_float64 else []
+    found: dict[int, Constant] = {}
+    if len(own) == len(precise):  # The two traces are one program, so the constants pair by their places.
+        for (key, x), twin in zip(own, precise, strict=True):
+            if rounded_as(twin, x.dtype) == identity(x):
+                found[key] = Constant(twin)
+    uses, originals = collections.defaultdict(list), collections.defaultdict(list)
+    for key, x in own:
         uses[identity(x)].append((key, x))
-    originals = collections.defaultdict(list)
-    precise = (
-        [x for _, x in float_constants(in_float64) if _numbers.bits(x.dtype) == 64] if in_float64 else []
-    )
     for dtype in {dtype for dtype, _, _ in uses if _numbers.bits(dtype) < 64}:
         for x in precise:
-            if np.iscomplexobj(x) == (dtype.kind == "c"):
-                with np.errstate(over="ignore"):
-                    originals[identity(x.astype(dtype))].append(x)
-    found: dict[int, Constant] = {}
+            originals[rounded_as(x, dtype)].append(x)
     for rounded, places in uses.items():
         values = originals[rounded]
         if values and all(np.array_equal(x, values[0]) for x in values):
             values = values[:1] * len(places)
         if len(values) == len(places):
-            found |= {key: Constant(value) for (key, _), value in zip(places, values, strict=True)}
+            constants = list(map(Constant, values))
+        elif values:  # Several constants round to this one, as 0.999 and 1 do in bfloat16.
+            value = _numbers.wide(places[0][1])
+            constants = [Constant(value, max(values, key=lambda x, value=value: np.abs(x - value).max()))] * len(places)  # type: ignore[misc]
         else:
-            found |= dict.fromkeys((key for key, _ in places), _guessed(places[0][1]))
+            constants = [_guessed(places[0][1])] * len(places)
+        for (key, _), constant in zip(places, constants, strict=True):
+            found.setdefault(key, constant)
     return found

@@ -14,7 +14,7 @@ import numpy as np
 from jaxgrad.parity._measured import Measured
 from jaxgrad.parity._numbers import bits, distance, epsilon, is_float, largest, wide
 
-Status = Literal["ok", "fault", "noise", "empty"]
+Status = Literal["ok", "fault", "noise", "empty", "consequence"]
 Question = Literal["form", "formula", "precision", "value"]
 
 FLOOR = 2.0**-20
@@ -39,6 +39,10 @@ IMPRECISION_16 = 8
 """The same in half precision, where a hundred roundings would leave no digit."""
 IMPRECISION_COARSER = 4
 """The same for a port that computes in a coarser dtype than any that torch uses."""
+JITTER = 4
+"""By how many epsilons the weights are moved, to measure the noise of a run that was only watched."""
+ROUNDINGS = 4
+"""By how many of its own roundings a weight that was only watched may differ."""
 _BLOCK = 1 << 18  # Large tensors are judged in parts, which bounds the temporaries.
 
 
@@ -141,6 +145,10 @@ def _ordinary(reference: Measured, sizes: np.ndarray) -> np.ndarray:
     return found if found.size else np.array([min(limit, sizes.max())])
 
 
+def has_cancelled(reference: Measured) -> bool:
+    return reference.exact is not None and _has_cancelled(reference, np.abs(reference.exact))
+
+
 def _has_cancelled(reference: Measured, sizes: np.ndarray) -> bool:
     """Whether the tensor is zero but for rounding, as the gradient of a bias before batch norm is."""
     return bool(
@@ -230,3 +238,44 @@ def _precision(reference: Measured, port: Measured) -> Judgement | None:
 def _rms(x: np.ndarray) -> float:
     top = float(x.max())
     return top * math.sqrt(np.mean((x / top) ** 2)) if 0 < top < math.inf else top
+
+
+def spread(sample: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    """Three measures of a tensor's size, from a sample and from sums over all of it. Each sees other faults.
+
+    Adam blows up the rounding of a few tiny gradients, which the median does not see. A fault in a few rows of
+    an embedding shows only in the sums.
+    """
+    sizes = np.nan_to_num(np.abs(sample), nan=np.inf, posinf=np.inf)
+    return np.array([sizes.mean(), np.median(sizes), np.nan_to_num(np.abs(sums).mean(), nan=np.inf, posinf=np.inf)])
+
+
+def judge_watched(size: np.ndarray, gap: np.ndarray, noise: np.ndarray, stored: np.ndarray, dtype: np.dtype) -> Judgement:
+    """For a loop that cannot be run again in float64. All arguments are `spread`s, and so is the result's error.
+
+    Args:
+        size: Of torch's result.
+        gap: Of its difference from the port's.
+        noise: Of the change in the port's when the weights are moved by `JITTER`.
+        stored: Of the numbers that the result is a difference of, or of the result itself.
+        dtype: Theirs.
+    """
+    grain = stored * epsilon(dtype) / 4
+    # Without float64 the two questions are one, so the floor has room for a port that is less precise.
+    floor = (FLOOR_64 if bits(dtype) == 64 else IMPRECISION * FLOOR) * size + ROUNDINGS * grain
+    allowed = floor + MARGIN * np.maximum(noise - 2 * grain, 0)  # Moving a weight rounds it anew.
+    if np.any(gap > allowed):
+        at = int(np.argmax(gap > allowed))
+        return Judgement("fault", "value", gap[at] / (size[at] or 1), allowed[at] / (size[at] or 1))
+    is_resolved = gap[0] - ROUNDINGS * grain[0] <= RESOLUTION / 2 * size[0]
+    return Judgement("ok" if is_resolved else "noise", "value", gap[0] / (size[0] or 1), allowed[0] / (size[0] or 1))
+
+
+def is_rounded_away(size: float, stored: float, dtype: np.dtype) -> bool:
+    """Whether a step is so small against its weights that their rounding leaves under one digit of it."""
+    return size < IMPRECISION_16 * stored * epsilon(dtype) / 4
+
+
+def is_only_rounding(gradient: float, largest_gradient: float, dtype: np.dtype) -> bool:
+    """Whether a watched gradient has cancelled to zero, as that of a bias before batch norm does."""
+    return 0 < gradient < MARGIN * epsilon(dtype) * largest_gradient

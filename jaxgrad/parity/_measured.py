@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgrad.parity._numbers import epsilon, largest
+
 
 class Key(NamedTuple):
     """Which result this is, under a name that both sides agree on."""
@@ -55,6 +57,13 @@ class Measured:
         """With every array rearranged, or cut, by `fn`."""
         changed: dict = {name: fn(array) for name, array in self.arrays().items()}
         return dataclasses.replace(self, **changed)
+
+
+def as_update(change: Measured, dtype: np.dtype, weight_size: float) -> Measured:
+    """`change` is a difference of two weights of this dtype and size."""
+    grain = max(weight_size, largest(change.value)) * epsilon(dtype) / 4
+    unit = largest(change.value if change.exact is None else change.exact) or grain or 1.0
+    return dataclasses.replace(change, dtype=dtype.name, grain=grain, unit=unit)
 
 
 Results = dict[Key, Measured]

@@ -1,110 +1,103 @@
-"""Checking a ported model, layer by layer."""
+"""Checking a ported model, at once or from a recording."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from flax import nnx
+import numpy as np
 
-from jaxgrad._bridge.adapters import owner
-from jaxgrad._bridge.mapping import check_mapping
-from jaxgrad._bridge.tensors import require
-from jaxgrad.parity import _noise, _views
-from jaxgrad.parity._arrays import as_numpy, is_conv, jax_precision
-from jaxgrad.parity._compare import checked_tolerance, excuse_noise
-from jaxgrad.parity._flax_run import FlaxRun
-from jaxgrad.parity._isolation import Isolation
-from jaxgrad.parity._report import Finding, Report
-from jaxgrad.parity._settings import wrong_settings, wrong_weights
-from jaxgrad.parity._torch_run import Trace, dropout_rate, trace
-from jaxgrad.port import Mapping
-
-_TRIALS = 3
-
-
-def _call(model: Any, *inputs: Any) -> Any:
-    return model(*inputs)
+from jaxgrad._bridge.mapping import Mapping
+from jaxgrad._bridge.models import jax_model
+from jaxgrad._bridge.tensors import named_tensors, require, to_numpy
+from jaxgrad._checks import check_choice
+from jaxgrad.parity._draws import Draw
+from jaxgrad.parity._findings import checked_tolerance
+from jaxgrad.parity._measured import Measured
+from jaxgrad.parity._model_jax import ModelCheck, Reference, stored_key
+from jaxgrad.parity._pairing import Pairing, Weights, pairing_of
+from jaxgrad.parity._passes import Activation, Activations, Part, Pass
+from jaxgrad.parity._progress import progress
+from jaxgrad.parity._recording import PathLike, Recording
+from jaxgrad.parity._report import Report
+from jaxgrad.parity._runners import call_model, runner_for
+from jaxgrad.parity._trees import PyTree, as_numpy, own_generator
 
 
-def _innermost_layers(mapping: Mapping) -> dict[str, str]:
-    """The layers to isolate: those with paired tensors, and those that have none on either side."""
-    owners = {owner(mapping.torch_model, name)[0] for link in mapping.links for name in link.names}
-    flax_names = [
-        name for link in mapping.links for path in link.paths for name in mapping.flax.leaves[path].names
-    ]
-    found = {}
-    for name, twin in mapping.layers.items():
-        layer = mapping.torch_model.get_submodule(name)
-        if name in owners:
-            wanted = not any(other.startswith(f"{name}.") for other in owners)
-        else:
-            bare = not list(layer.children()) and dropout_rate(layer) is None
-            wanted = bare and not any(leaf.startswith(f"{twin}.") for leaf in flax_names)
-        if name and twin and wanted:
-            found[name] = twin
-    return found
+def torch_weights(mapping: Mapping) -> Weights:
+    """They share the model's memory where they can."""
+    tensors = named_tensors(mapping.torch_model)
+    return {link.name: to_numpy(tensors[link.name]) for link in mapping.links}
 
 
-def _reference(run: Callable[..., Trace]) -> tuple[Trace, dict[Any, float]] | None:
-    """torch's trace and its tolerances, or None if it is random."""
-    with require().random.fork_rng(devices=[]):
-        reference = _noise.repeatable(
-            run, lambda found: {k: v for k, v in found.values.items() if k[0] != "grad"}
-        )
-        if reference is None:
-            return None
-        reruns = (run(trial).values for trial in range(_TRIALS))
-        return reference, _noise.allowances(reference.values, reruns, lambda: run("float64").values)
+def _references(
+    mapping: Mapping,
+    pairing: Pairing,
+    torch_fn: Callable[..., Any],
+    given: Pass,
+    modes: Sequence[str],
+    seed: int,
+    show: Callable[[str], None],
+) -> Iterator[Reference]:
+    from jaxgrad.parity._pass_torch import TorchPass
+    from jaxgrad.parity._torch_state import ModelState
+
+    if isinstance(modes, str) or not modes:
+        raise ValueError(f"modes must be a tuple of 'eval', 'train' or both, got {modes!r}")
+    for mode in modes:
+        check_choice("each of modes", mode, ("eval", "train"))
+    isolated = [name for name, layer in pairing.layers.items() if layer.is_isolated]
+
+    def activations(one: TorchPass) -> Activations:
+        found = one.measure(ModelState(mapping.torch_model), isolated)
+        return {key: x for key, x in found.items() if isinstance(key, Activation)}
+
+    for mode in dict.fromkeys(modes):
+        show(f"{mode} mode in torch")
+        own = dataclasses.replace(given, cotangents={})
+        one = TorchPass(mapping.torch_model, pairing, torch_fn, own, mode == "train", own_generator(seed))
+        parts = one.measure(ModelState(mapping.torch_model))
+        if given.mask is not None and all(own.mask_for(x.value) is None for p, x in parts.items() if p.role == "output"):
+            raise ValueError(f"mask has the shape {given.mask.shape}, which no output's shape starts with")
+        yield Reference(mode, own, parts, functools.cache(functools.partial(activations, one)))
 
 
-def _forward(make: Callable[[Any], Isolation], views: list[Any]) -> Isolation:
-    """The forward pass with the input layout that gets furthest. An error after a fault is swallowed."""
-    attempts: list[tuple[Isolation, Exception | None]] = []
-    for view in views:
-        isolation, error = make(view), None
-        try:
-            isolation.values()
-        except Exception as raised:  # The user's model can raise anything.
-            error = raised
-        if error is None and all(finding.status != "fault" for finding in isolation.forward):
-            return isolation
-        attempts.append((isolation, error))
-
-    def progress(attempt: tuple[Isolation, Any]) -> tuple[int, bool]:
-        statuses = [finding.status for finding in attempt[0].forward]
-        return [*statuses, "fault"].index("fault"), attempt[1] is None
-
-    isolation, error = max(attempts, key=progress)
-    if error is not None:
-        if all(finding.status != "fault" for finding in isolation.forward):
-            raise error
-        isolation.broke = True
-    return isolation
+def _given(inputs: tuple[PyTree, ...], kwargs: Any, mask: Any) -> Pass:
+    if mask is not None and not (mask := np.asarray(as_numpy(mask)) != 0).any():
+        raise ValueError("mask must be true at the positions to compare, but it is true nowhere")
+    return Pass(as_numpy((inputs, dict(kwargs or {}))), mask)
 
 
 def check_model(
     mapping: Mapping,
-    *inputs: Any,
-    torch_fn: Callable[..., Any] = _call,
+    *inputs: PyTree,
+    kwargs: dict[str, PyTree] | None = None,
+    modes: Sequence[str] = ("eval", "train"),
+    mask: Any = None,
+    torch_fn: Callable[..., Any] = call_model,
     flax_fn: Callable[..., Any] | None = None,
     channels_last: bool | None = None,
     tolerance: float | None = None,
     seed: int = 0,
 ) -> Report:
-    """Compare two models' weights, settings, activations, statistics and gradients, in eval and train mode.
+    """Compare two models' weights, settings, outputs, statistics, gradients and randomness.
 
-    Each Flax layer gets torch's own input, so a failure names the faulty layer, or the gap between two. It
-    works on copies, with dropout off.
+    If they differ, each JAX layer is given torch's own input, so that the failure names the faulty layer or the
+    gap between two. Both models end as they began.
 
     Args:
         mapping: From `port.match`, with the weights copied.
-        *inputs: NumPy arrays in torch's layout. Real data finds faults at kinks that random numbers miss.
-        torch_fn: `torch_fn(model, *inputs)`, if calling the model does not give just what is to be compared.
+        *inputs: Arrays in torch's layout. Real data finds faults at kinks that random numbers miss.
+        kwargs: Keyword inputs, for both models.
+        modes: `("eval",)` for a port that only serves inference.
+        mask: Such as an attention mask. Where it is 0, outputs whose first axes have its shape are left out.
+        torch_fn: `torch_fn(model, *inputs, **kwargs)`, if calling the model does not give what is to be compared.
         flax_fn: Likewise. Linen needs it, as `flax_fn(variables, *inputs, train)`, which returns
             `(output, changed variables)` as `apply(..., mutable=[...])` does.
-        channels_last: Whether the Flax model takes its images with the channels last. None tries both.
-        tolerance: Replaces the measured tolerances, relative to each tensor's largest element.
+        channels_last: Whether the JAX model takes its images with the channels last. By default it does if it
+            has Flax's convolutions and accepts that shape. The report says what was assumed.
+        tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
         seed: For the cotangents.
 
     Examples:
@@ -113,64 +106,60 @@ def check_model(
         >>> print(parity.check_model(mapping, np.eye(4, dtype=np.float32)).failures[0])
         0: eps. It is 1e-05 in torch, but 1e-06 in Flax.
     """
-    check_mapping(mapping)
-    if flax_fn is None and not isinstance(mapping.flax.model, nnx.Module):
-        raise ValueError("Linen variables do not know their module: pass flax_fn")
+    pairing, given = pairing_of(mapping), _given(inputs, kwargs, mask)
     checked_tolerance(tolerance)
-    inputs, layers = as_numpy(inputs), _innermost_layers(mapping)
-    run = FlaxRun(mapping, flax_fn or _call, set(layers.values()))
-    views: list[_views.View] = [_views.channels_last if channels_last else _views.as_is]
-    has_images = any(_noise.is_inexact(x) and x.ndim > 2 for x in jax.tree.leaves(inputs))
-    if channels_last is None and has_images:
-        views.insert(0 if any(map(is_conv, mapping.torch_model.modules())) else 1, _views.channels_last)
-    report = Report("model in Flax against torch", list(wrong_weights(mapping)))
-    later: list[Finding] = []
-    for train in (False, True):
-        run_torch = functools.partial(trace, mapping, torch_fn, layers, inputs, train, seed)
-        if (measured := _reference(run_torch)) is None:
-            report.unchecked.append(
-                f"{'train' if train else 'eval'} mode, in which the torch model is random"
-            )
-            continue
-        reference, allowed = measured
-        with jax_precision(inputs, mapping.flax.values()):
-            isolation = _forward(
-                functools.partial(
-                    Isolation, mapping, run, layers, reference, allowed, train, tolerance, inputs
-                ),
-                views,
-            )
-            views = [isolation.input_view]
-            whole = [] if isolation.broke else isolation.whole()
-            if whole and all(finding.status != "fault" for finding in whole):
-                report.unchecked += [
-                    f"{doubt.label}, whose shape differs harmlessly" for doubt in isolation.doubts
-                ]
-                isolation.forward = [
-                    finding for finding in isolation.forward if finding not in isolation.doubts
-                ]
-            said = {finding for finding in report.findings if finding.status == "fault"}
-            report.findings += [finding for finding in isolation.forward if finding not in said]
-            if isolation.broke:
-                report.unchecked.append(f"the rest of {isolation.mode}, since the Flax model raised an error")
-            else:
-                later += whole + isolation.gradients()
-        skipped = set(layers) - {reference.calls[i].layer for i in isolation.order}
-        if skipped:
-            reason = "not called on both sides, or only under a JAX transformation"
-            report.unchecked.append(
-                f"on their own in {isolation.mode} ({reason}): {', '.join(sorted(skipped))}"
-            )
-    for name, twin in mapping.layers.items():
-        if name not in layers:
-            later += wrong_settings(
-                name or "the model", mapping.torch_model.get_submodule(name), mapping.flax.objects.get(twin)
-            )
-    report.findings += later
-    excuse_noise(report)
-    if views == [_views.channels_last]:
-        report.notes.append("the Flax model was given its inputs with the channels last")
-    if any(map(dropout_rate, mapping.torch_model.modules())):
-        report.unchecked.append("dropout, which was turned off on both sides")
-    report.unchecked += [f"{name}, which the mapping ignores" for name in mapping.ignored]
+    runner_for(mapping.flax, flax_fn)
+    with progress("check_model") as show:
+        flax = jax_model(mapping.flax_model)
+        check = ModelCheck(pairing, torch_weights(mapping), flax, flax_fn, channels_last, tolerance, show)
+        return check.run(_references(mapping, pairing, torch_fn, given, modes, seed, show))
+
+
+def record_model(
+    mapping: Mapping,
+    *inputs: PyTree,
+    kwargs: dict[str, PyTree] | None = None,
+    modes: Sequence[str] = ("eval", "train"),
+    mask: Any = None,
+    torch_fn: Callable[..., Any] = call_model,
+    channels_last: bool | None = None,
+    seed: int = 0,
+) -> Recording:
+    """Run the torch side of `check_model`, which describes the arguments, for `replay` to compare with later.
+
+    The recording holds the weights, the pairing and each layer's activations, so `replay` needs only the model.
+    """
+    pairing, passes, results = pairing_of(mapping), {}, {}
+    with progress("record_model") as show:
+        for reference in _references(mapping, pairing, torch_fn, _given(inputs, kwargs, mask), modes, seed, show):
+            activations = {tuple(key): vars(x) for key, x in reference.activations().items()}
+            given = vars(reference.given) | {"draws": list(map(tuple, reference.given.draws))}
+            passes[reference.mode] = {"given": given, "parts": list(map(tuple, reference.parts)), "activations": activations}
+            results |= {stored_key(part, reference.mode): x for part, x in reference.parts.items()}
+    weights = {name: np.array(x) for name, x in torch_weights(mapping).items()}
+    content = {"pairing": pairing.to_dict(), "weights": weights, "channels_last": channels_last, "passes": passes}
+    return Recording.of("model", f"torch {require().__version__}", content, results)
+
+
+def _stored_references(recording: Recording) -> Iterator[Reference]:
+    results = recording.results()
+    for mode, stored in recording.given["passes"].items():
+        given = Pass(**stored["given"] | {"draws": [Draw(*draw) for draw in stored["given"]["draws"]]})
+        parts = {Part(*part): results[stored_key(Part(*part), mode)] for part in stored["parts"]}
+        activations = {Activation(*key): Measured(**x) for key, x in stored["activations"].items()}
+        yield Reference(mode, given, parts, activations.copy)
+
+
+def replay_model(
+    recording: Recording, model: Any, flax_fn: Callable[..., Any] | None, tolerance: float | None, save: PathLike | None
+) -> Report:
+    given, flax = recording.given, jax_model(model)
+    pairing = Pairing.from_dict(given["pairing"])
+    pairing.check_fits(flax, given["weights"])
+    runner_for(flax, flax_fn)
+    with progress("replay") as show:
+        check = ModelCheck(pairing, given["weights"], flax, flax_fn, given["channels_last"], tolerance, show)
+        report = check.run(_stored_references(recording), may_be_fresh=True)
+    if save is not None:
+        Recording.of("model", f"jax {jax.__version__}", given, check.results).save(save)
     return report

@@ -89,7 +89,7 @@ def is_plain(x: np.ndarray, significant_bits: int) -> np.ndarray:
     return ((x.view(np.uint64) & unused) == 0) | ~np.isfinite(x)
 
 
-def moved(x: np.ndarray, share: float, keep: np.ndarray | None = None) -> np.ndarray:
+def moved(x: np.ndarray, share: float, keep: np.ndarray | None = None, salt: int = 0) -> np.ndarray:
     """`x` in float64, each element changed by a half to a whole of `share`, up or down.
 
     The change is a hash of the magnitude, so ties stay ties. Where `keep` is true nothing changes. By default
@@ -97,12 +97,12 @@ def moved(x: np.ndarray, share: float, keep: np.ndarray | None = None) -> np.nda
     """
     if np.iscomplexobj(x):
         result = np.empty(x.shape, complex)
-        result.real, result.imag = moved(x.real, share, keep), moved(x.imag, share, keep)
+        result.real, result.imag = moved(x.real, share, keep, salt), moved(x.imag, share, keep, salt)
         return result
 
     def move(part: np.ndarray, stays: np.ndarray | None = None) -> np.ndarray:
         part = wide(part)
-        hashed = np.abs(part).view(np.uint64)
+        hashed = np.abs(part).view(np.uint64) + np.uint64(salt)
         for _ in range(2):
             hashed ^= hashed >> np.uint64(32)
             hashed *= np.uint64(0x9E3779B97F4A7C15)
@@ -123,3 +123,25 @@ def constant(x: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     if np.all(certain & (value.imag == 0)):
         return value, None
     return value, moved(value, epsilon(x.dtype) / 2, keep=certain & (value.imag == 0))
+
+
+FOLDED = 16381  # A prime, so that no stride of a tensor lines up with it.
+
+
+def folded(x: np.ndarray) -> np.ndarray:
+    """A large tensor as `FOLDED` weighted sums. Each element is in one of them, so none escapes a comparison."""
+    if x.size <= 4 * FOLDED or not is_float(x):
+        return np.array(x)
+    flat, starts = x.reshape(-1), range(0, x.size, FOLDED)
+    rng, sums = np.random.default_rng(0), wide(np.zeros(FOLDED, x.dtype))
+    weights = rng.uniform(0.5, 1.5, len(starts)) * rng.choice([-1, 1], len(starts)) / np.sqrt(len(starts))
+    with np.errstate(invalid="ignore", over="ignore"):
+        for start, weight in zip(starts, weights, strict=True):
+            part = flat[start : start + FOLDED]
+            sums[: part.size] += weight * wide(part)
+    return sums
+
+
+def folded_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(wide(folded(np.asarray(after))) - wide(folded(np.asarray(before))))

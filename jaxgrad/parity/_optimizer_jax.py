@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from jaxgrad.parity._measured import Key, Results
-from jaxgrad.parity._numbers import wide
+from jaxgrad.parity._numbers import wide, widen_input
 from jaxgrad.parity._program import Program, real_precision
 from jaxgrad.parity._recording import Recording
 
@@ -81,5 +81,5 @@ def replay_optimizer(recording: Recording, tx: optax.GradientTransformation, rea
         }
 
     with real_precision(recording.given):
-        program = Program(lambda *xs: _trajectory(tx, *xs), *arguments)
+        program = Program(lambda *xs: _trajectory(tx, *xs), *arguments, widen=widen_input)
         return program.measure(arguments, recording.results(), changes, real_only=real_only)

@@ -10,10 +10,10 @@ import torch
 from jax.typing import DTypeLike
 
 from jaxgrad._bridge.loops import milestones
-from jaxgrad.parity._measured import Key
-from jaxgrad.parity._numbers import bits, wide
+from jaxgrad.parity._measured import Key, as_update
+from jaxgrad.parity._numbers import bits, largest, wide
 from jaxgrad.parity._recording import Recording
-from jaxgrad.parity._reference import Lens, as_update, measure
+from jaxgrad.parity._reference import Lens, measure
 from jaxgrad.parity._torch_float64 import default_dtype
 from jaxgrad.parity._trees import as_numpy, own_generator, random_like
 
@@ -154,6 +154,6 @@ def record_steps(
             sequence = _checked_grads(params, grads)
         given = {"params": params, "grads": sequence}
         results = measure(lambda lens: _run(make, given, before_step, lens))
-    results = {key: as_update(found, params[key.name]) for key, found in results.items()}
+    results = {key: as_update(found, params[key.name].dtype, largest(params[key.name])) for key, found in results.items()}
     unchecked += _horizon(scheduler, len(sequence))
     return Recording.of("optimizer", f"torch {torch.__version__}", given, results, unchecked)

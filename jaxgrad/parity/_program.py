@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -11,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxgrad.parity._jax_float64 import Interpreter, Pair, wider
+from jaxgrad.parity._draws import draws_in
+from jaxgrad.parity._jax_float64 import Interpreter, Pair, widened, wider
 from jaxgrad.parity._jaxprs import Constant, dtype_use, float_constants, unrounded_constants
 from jaxgrad.parity._judge import judge
 from jaxgrad.parity._measured import Measured
@@ -19,7 +21,7 @@ from jaxgrad.parity._numbers import bits, constant, distance, is_float, wide, wi
 
 K = TypeVar("K", bound=Hashable)
 PyTree = Any
-_UNTRACEABLE = (
+UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
@@ -34,7 +36,7 @@ def real_precision(*trees: PyTree) -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def _float64() -> Iterator[None]:
+def in_float64_mode() -> Iterator[None]:
     """A TPU has no float64, but its host has."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     if jax.default_backend() not in ("cpu", "gpu"):
@@ -49,89 +51,116 @@ def _float64() -> Iterator[None]:
 
 
 def _on_host(tree: PyTree) -> PyTree:
-    return jax.tree.map(np.asarray, tree)
+    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jax.dtypes.extended) else np.asarray(x), tree)
+
+
+def _everything(outputs: PyTree) -> PyTree:
+    return outputs
 
 
 class Program:
-    """A JAX function of arrays, traced once for arguments like `example`.
+    """A JAX function of arrays, traced once for arguments like `example`. Use it inside `real_precision`.
 
-    Use it inside `real_precision`. `widen` turns a float argument into float64.
+    Args:
+        fn: The function.
+        *example: Its arguments.
+        widen: Turns a float argument into float64. By default XLA does, which needs no copy.
+        pin: Give random draws fixed values.
+        exact_part: The outputs that are wanted in float64, with None for the rest.
     """
 
     def __init__(
         self,
         fn: Callable[..., PyTree],
         *example: PyTree,
-        widen: Callable[[np.ndarray], np.ndarray] = widen_input,
+        widen: Callable[[np.ndarray], np.ndarray] | None = None,
+        pin: bool = False,
+        exact_part: Callable[[PyTree], PyTree] = _everything,
     ) -> None:
-        self.fn, self.widen, self.rough, self.coarsest = fn, widen, "", "float64"
+        self.fn, self.widen, self.exact_part, self.rough = fn, widen, exact_part, ""
         self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)
-        self._jaxpr: Any
+        self.jaxpr: Any
         self._outputs: Any
         try:
-            self._jaxpr, outputs = jax.make_jaxpr(fn, return_shape=True)(*example)
-        except _UNTRACEABLE:
-            self._jaxpr, self.rough = None, "the port cannot be traced, so its casts stay in"
+            self.jaxpr, outputs = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*example)
+        except UNTRACEABLE:
+            self.jaxpr, self.rough = None, "the port cannot be traced, so its casts stay in"
             floats = [x.dtype for x in jax.tree.leaves(example) if is_float(x)]
             self.coarsest = min([np.dtype(float), *floats], key=bits).name
             return
-        self._outputs, self._use = jax.tree.structure(outputs), dtype_use(self._jaxpr)
-        self.coarsest = self._use.coarsest()
-        self._real = jax.jit(jaxpr_as_fun(self._jaxpr))
+        self._outputs, self.use = jax.tree.structure(outputs), dtype_use(self.jaxpr)
+        self.coarsest, self.is_random = self.use.coarsest(), pin and bool(draws_in(self.jaxpr))
+        self._real = jax.jit(self._pinned if self.is_random else jaxpr_as_fun(self.jaxpr))
         self._wide = jax.jit(self._interpret)
 
+    def _pinned(self, *leaves: Any) -> list[Any]:
+        interpreter = Interpreter({}, frozenset(), wide=False, follow=True, pin=True)
+        return [x.real for x in interpreter(self.jaxpr, [Pair(None, x) for x in leaves])]
+
+    def takes(self, arguments: tuple[PyTree, ...]) -> bool:
+        def types(tree: PyTree) -> Any:
+            return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+
+        return types(arguments) == types(self._shapes)
+
+    def unflatten(self, leaves: list[Any]) -> PyTree:
+        """As the function's outputs."""
+        return self._outputs.unflatten(leaves)
+
     def real(self, *arguments: PyTree) -> PyTree:
-        if self._jaxpr is None:
+        if self.jaxpr is None:
             return _on_host(self.fn(*jax.tree.map(jnp.asarray, arguments)))
         return self._outputs.unflatten(_on_host(self._real(*jax.tree.leaves(arguments))))
 
     @functools.cached_property
-    def _constants(self) -> dict[int, Constant]:
+    def constants(self) -> dict[int, Constant]:
         in_float64 = None
-        if any(bits(x.dtype) < 32 or constant(x)[1] is not None for _, x in float_constants(self._jaxpr)):
-            shapes = jax.tree.map(
-                lambda x: x.update(dtype=wider(x.dtype)) if is_float(x) else x, self._shapes
-            )
+        if any(bits(x.dtype) < 32 or constant(x)[1] is not None for _, x in float_constants(self.jaxpr)):
+            shapes = jax.tree.map(lambda x: x.update(dtype=wider(x.dtype)) if is_float(x) else x, self._shapes)
             # Code that insists on its dtype can raise anything. Its constants then keep their doubt.
-            with _float64(), contextlib.suppress(Exception):
+            with in_float64_mode(), contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 in_float64 = jax.make_jaxpr(lambda *xs: self.fn(*xs))(*shapes)
-        return unrounded_constants(self._jaxpr, in_float64)
+        return unrounded_constants(self.jaxpr, in_float64)
 
     @functools.cached_property
     def _passed_in(self) -> dict[int, Constant]:
         """Only a constant that is large, or may be shaken, is an argument. XLA simplifies with the rest."""
-        return {
-            key: found
-            for key, found in self._constants.items()
-            if found.shaken is not None or found.value.ndim
-        }
+        return {key: found for key, found in self.constants.items() if found.shaken is not None or found.value.ndim}
 
-    def _interpret(self, passed_in: list[Any], arguments: list[Pair]) -> list[Pair]:
-        constants = {key: found.value for key, found in self._constants.items()}
+    def _interpret(self, passed_in: list[Any], arguments: list[Pair]) -> tuple[PyTree, PyTree]:
+        constants = {key: found.value for key, found in self.constants.items()}
         constants.update(zip(self._passed_in, passed_in, strict=True))
         follow = any(x.real is not None for x in arguments)
-        interpreter = Interpreter(constants, self._use.deliberate(), follow)
-        results = interpreter(self._jaxpr, arguments)
+        interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, pin=self.is_random)
+        results = interpreter(self.jaxpr, [x._replace(wide=widened(x.wide)) for x in arguments])
         self.rough = interpreter.rough
-        return results
+        exact, real = (self._outputs.unflatten(x[side] for x in results) for side in range(2))
+        return self.exact_part(exact), self.exact_part(real)
 
-    def _run_wide(self, arguments: PyTree, *, shake: bool = False, follow: bool = False) -> list[Pair]:
-        constants = [
-            c.shaken if shake and c.shaken is not None else c.value for c in self._passed_in.values()
-        ]
-        pairs = []
-        for x, aval in zip(jax.tree.leaves(arguments), self._jaxpr.in_avals, strict=True):
+    def pairs(self, arguments: PyTree, precise: PyTree = None, follow: bool = False) -> list[Pair]:
+        """`precise` is like `arguments`, with more digits of some of them."""
+        leaves, found = jax.tree.leaves(arguments), []
+        for x, better, aval in zip(leaves, jax.tree.leaves(precise) or leaves, self.jaxpr.in_avals, strict=True):
             if not jnp.issubdtype(x.dtype, jax.dtypes.extended):
-                x = np.asarray(x, aval.dtype)
-            pairs.append(Pair(self.widen(x) if is_float(x) else x, x if follow else None))
-        with _float64():
+                x, better = np.asarray(x, aval.dtype), np.asarray(better)
+                if not is_float(x):
+                    better = x
+                elif self.widen is not None:
+                    better = self.widen(better)
+            found.append(Pair(better, x if follow else None))
+        return found
+
+    def _run_wide(self, pairs: list[Pair], shake: bool = False) -> tuple[PyTree, PyTree]:
+        constants = [c.shaken if shake and c.shaken is not None else c.value for c in self._passed_in.values()]
+        with in_float64_mode():
             return _on_host(self._wide(constants, pairs))
 
-    def exact(self, *arguments: PyTree, shake: bool = False) -> PyTree:
-        if self._jaxpr is None:
-            with _float64():
-                return self.real(*jax.tree.map(lambda x: self.widen(x) if is_float(x) else x, arguments))
-        return self._outputs.unflatten(x.wide for x in self._run_wide(arguments, shake=shake))
+    def exact(self, arguments: tuple[PyTree, ...], precise: PyTree = None, shake: bool = False) -> PyTree:
+        if self.jaxpr is not None:
+            return self._run_wide(self.pairs(arguments, precise), shake)[0]
+        with in_float64_mode():
+            widen = self.widen or wide
+            return self.real(*jax.tree.map(lambda x: widen(x) if is_float(x) else x, precise or arguments))
 
     def measure(
         self,
@@ -140,18 +169,23 @@ class Program:
         results: Callable[[PyTree], Mapping[K, np.ndarray]],
         *,
         real_only: bool = False,
+        precise: PyTree = None,
+        keep: Callable[[PyTree, bool], None] = lambda outputs, is_exact: None,
     ) -> dict[K, Measured]:
-        """`results` names the function's outputs, as `reference` names torch's."""
-        real = results(self.real(*arguments))
+        """`results` names the function's outputs, as `reference` names torch's. `keep` sees them as they are."""
+
+        def named(outputs: PyTree, is_exact: bool) -> Mapping[K, np.ndarray]:
+            keep(outputs, is_exact)
+            return results(outputs)
+
+        real = named(self.real(*arguments), False)
         if real_only:
             return {key: Measured(x, rough="it was not asked for") for key, x in real.items()}
         shaken: Mapping[K, np.ndarray] = {}
         try:
-            exact = results(self.exact(*arguments))
-            if self._jaxpr is not None and any(
-                found.shaken is not None for found in self._constants.values()
-            ):
-                shaken = results(self.exact(*arguments, shake=True))
+            exact = named(self.exact(arguments, precise), True)
+            if self.jaxpr is not None and any(found.shaken is not None for found in self.constants.values()):
+                shaken = results(self.exact(arguments, precise, shake=True))
         except Exception as error:  # The port ran a moment ago, so it is the float64 run that failed.
             reason = f"JAX's float64 run raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
             return {key: Measured(x, rough=reason, coarsest=self.coarsest) for key, x in real.items()}
@@ -164,11 +198,11 @@ class Program:
             doubt = distance(twin, shaken[key]) if key in shaken and is_float(value) else None
             twin = wide(twin) if is_float(twin) else twin
             found[key] = Measured(value, twin, doubt=doubt, rough=self.rough, coarsest=self.coarsest)
-        return self._without_jumps(arguments, reference, results, found)
+        return self._without_jumps((arguments, precise), reference, results, found)
 
     def _without_jumps(
         self,
-        arguments: tuple[PyTree, ...],
+        arguments: tuple[PyTree, PyTree],
         reference: Mapping[K, Measured],
         results: Callable[[PyTree], Mapping[K, np.ndarray]],
         found: dict[K, Measured],
@@ -181,10 +215,9 @@ class Program:
             judgement = judge(reference[key], found[key])
             return judgement.status == "fault" and judgement.question == "precision"
 
-        if self._jaxpr is None or not (suspects := list(filter(seems_imprecise, found))):
+        if self.jaxpr is None or not (suspects := list(filter(seems_imprecise, found))):
             return found
-        pairs = self._run_wide(arguments, follow=True)
-        exact, real = (results(self._outputs.unflatten(side)) for side in zip(*pairs, strict=True))
+        exact, real = map(results, self._run_wide(self.pairs(*arguments, follow=True)))
         for key in suspects:
             # An overflow is no rounding, whichever branch led to it.
             overflowed = np.isinf(distance(found[key].value, found[key].exact))  # type: ignore[arg-type]

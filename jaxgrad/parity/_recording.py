@@ -12,7 +12,7 @@ from jaxgrad.parity import _format
 from jaxgrad.parity._measured import Key, Measured, Results
 
 PathLike = str | os.PathLike[str]
-Kind = Literal["function", "optimizer"]
+Kind = Literal["function", "optimizer", "model", "run"]
 
 
 class Entry(NamedTuple):

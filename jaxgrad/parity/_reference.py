@@ -21,14 +21,20 @@ K = TypeVar("K", bound=Hashable)
 class Lens:
     """How a run gets its inputs and hands back its results. This one changes nothing."""
 
+    is_exact = False
+
     def tensor(self, array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
         return to_tensor(array).to(device)
 
-    def weight(self, tensor: torch.Tensor) -> None:
-        """Take a tensor that exists as an input, which the port is given too."""
+    def weight(self, tensor: torch.Tensor, precise: np.ndarray | None = None) -> None:
+        """Take a tensor that exists as an input, which the port is given too. `precise` has more digits of it."""
 
-    def read(self, tensor: torch.Tensor) -> np.ndarray:
-        return np.array(to_numpy(tensor))
+    def read(self, tensor: torch.Tensor, copy: bool = True) -> np.ndarray:
+        return np.array(to_numpy(tensor), copy=copy or None)
+
+    def aside(self) -> contextlib.AbstractContextManager[None]:
+        """For work that is no part of the run."""
+        return contextlib.nullcontext()
 
 
 class _Jittered(Lens):
@@ -42,27 +48,31 @@ class _Jittered(Lens):
 
 
 class _Float64(Lens):
-    def __init__(self, shadows: Shadows, nudge: bool = False) -> None:
-        self.shadows, self.nudge = shadows, nudge
+    is_exact = True
 
-    def _adopt(self, tensor: torch.Tensor, exact: np.ndarray) -> None:
-        self.shadows.adopt(tensor, moved(exact, _judge.NUDGE) if self.nudge else np.array(exact))
+    def __init__(self, shadows: Shadows, widen: Callable[[np.ndarray], np.ndarray], nudge: bool) -> None:
+        self.shadows, self.widen, self.nudge = shadows, widen, nudge
+
+    def _adopt(self, tensor: torch.Tensor, array: np.ndarray) -> None:
+        if is_float(array):
+            exact = moved(array, _judge.NUDGE) if self.nudge else array.astype(np.promote_types(array.dtype, float))
+            self.shadows.adopt(tensor, exact)
 
     def tensor(self, array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
-        with self.shadows.paused():
+        with self.aside():
             tensor = super().tensor(array, device)
-        if is_float(array):
-            self._adopt(tensor, widen_input(array))
+        self._adopt(tensor, self.widen(array) if is_float(array) else array)
         return tensor
 
-    def weight(self, tensor: torch.Tensor) -> None:
-        with self.shadows.paused():
-            array = to_numpy(tensor)
-        if is_float(array):
-            self._adopt(tensor, wide(array))
+    def weight(self, tensor: torch.Tensor, precise: np.ndarray | None = None) -> None:
+        with self.aside():
+            self._adopt(tensor, to_numpy(tensor) if precise is None else precise)
 
-    def read(self, tensor: torch.Tensor) -> np.ndarray:
-        return self.shadows.read(tensor)
+    def read(self, tensor: torch.Tensor, copy: bool = True) -> np.ndarray:
+        return np.array(self.shadows.read(tensor), copy=copy or None)
+
+    def aside(self) -> contextlib.AbstractContextManager[None]:
+        return self.shadows.paused()
 
 
 @contextlib.contextmanager
@@ -71,8 +81,11 @@ def same_random_state() -> Iterator[None]:
         yield
 
 
-def measure(run: Callable[[Lens], Mapping[K, np.ndarray]]) -> dict[K, Measured]:
-    """`run` has to take its inputs from the lens, and to read its results through it."""
+def measure(run: Callable[[Lens], Mapping[K, np.ndarray]], widen: Callable[[np.ndarray], np.ndarray] = widen_input, with_noise: bool = True) -> dict[K, Measured]:
+    """`run` has to take its inputs from the lens, and to read its results through it.
+
+    The port's inputs have to be widened in the same way.
+    """
 
     def once(lens: Lens) -> dict[K, np.ndarray]:
         with same_random_state():
@@ -80,7 +93,7 @@ def measure(run: Callable[[Lens], Mapping[K, np.ndarray]]) -> dict[K, Measured]:
 
     def in_float64(shadows: Shadows, nudge: bool = False) -> dict[K, np.ndarray]:
         with portable_kernels(), shadows:
-            return once(_Float64(shadows, nudge))
+            return once(_Float64(shadows, widen, nudge))
 
     def change(before: Mapping[K, np.ndarray], after: dict[K, np.ndarray]) -> dict[K, np.ndarray]:
         """In bfloat16, since only its order of magnitude matters."""
@@ -96,7 +109,8 @@ def measure(run: Callable[[Lens], Mapping[K, np.ndarray]]) -> dict[K, Measured]:
         exact = in_float64(shadows)
         if deliberate := shadows.use.deliberate():
             exact = in_float64(Shadows(deliberate))
-        noise = change(exact, in_float64(Shadows(deliberate), nudge=True))
+        if with_noise:
+            noise = change(exact, in_float64(Shadows(deliberate), nudge=True))
         if shadows.has_doubts:
             doubt = change(exact, in_float64(Shadows(deliberate, shake=True)))
         rough = shadows.rough
@@ -157,11 +171,3 @@ def gradients(
         materialize_grads=True,
     )
     return dict(zip(wrt, grads, strict=True))
-
-
-def as_update(change: Measured, before: np.ndarray) -> Measured:
-    """`change` is a difference of two weights, which were rounded as `before` is."""
-    size = max(largest(before), largest(change.value))
-    grain = size * epsilon(before.dtype) / 4
-    unit = largest(change.exact if change.exact is not None else change.value) or grain or 1.0
-    return dataclasses.replace(change, dtype=before.dtype.name, grain=grain, unit=unit)

@@ -123,7 +123,11 @@ class Shadows(TorchDispatchMode):
     def read(self, tensor: torch.Tensor) -> np.ndarray:
         self.use.given.add(dtype_of(tensor))
         with self.paused():
-            return np.array(to_numpy(self._shadow(tensor)))
+            return to_numpy(self._shadow(tensor))
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._memories.clear()  # The model's weights live on, and their shadows should not.
 
     def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
         if not _is_float(tensor.dtype):

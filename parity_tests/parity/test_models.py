@@ -27,7 +27,7 @@ def check(fault=None, kink="clamp", seed=0, dtype="float32"):
 def test_the_right_port_raises_no_alarm(seed, float32):
     report = check(kink=list(cnn.KINKS)[seed % 4], seed=seed)
     report.assert_ok()
-    assert "unused" in report.unchecked[0] and "channels last" in report.notes[0]
+    assert "channels last" in report.notes[0] and not report.unchecked
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ class LinenBlock(linen.Module):
     @linen.compact
     def __call__(self, tokens, train=False):
         x = linen.Embed(9, 8, name="embed")(tokens)
-        y = linen.MultiHeadDotProductAttention(2, dropout_rate=0.1, deterministic=True, name="attention")(x)
+        y = linen.MultiHeadDotProductAttention(2, dropout_rate=0.1, deterministic=not train, name="attention")(x)
         x = (x + (jaxgrad.scaled_gradient(y, 0.5) if self.fault else y)).mean(1)
         return jaxgrad.nn.linen.BatchNorm(not train, name="norm")(x) * self.param(
             "gain", linen.initializers.ones, (8,)
@@ -116,7 +116,7 @@ def test_linen_with_attention(fault, float32):
     tx, state, _ = port.resume(mapping, torch_optimizer)
 
     def apply(variables, tokens, train=True):
-        return module.apply(variables, tokens, train, mutable=["batch_stats"])
+        return module.apply(variables, tokens, train, mutable=["batch_stats"], rngs={"dropout": jax.random.key(0)})
 
     def loss(variables, tokens):
         y, changed = apply(variables, tokens)
@@ -128,7 +128,7 @@ def test_linen_with_attention(fault, float32):
     )
     assert [f.name for f in by_layer.failures[:1]] == ["between attention and norm"] * fault, by_layer
     assert [f.what for f in by_step.failures[:1]] == ["gradient"] * fault, by_step
-    assert "dropout" in by_layer.unchecked[-1]
+    assert any("broadcast_dropout" in note for note in by_layer.notes)
 
 
 def test_a_flax_model_that_breaks_after_a_fault(float32):

@@ -12,6 +12,7 @@ from jaxgrad._bridge.tensors import require
 if TYPE_CHECKING:
     import torch
 
+BUILT_IN = standard.ADAPTERS | recurrent.ADAPTERS
 REGISTERED: dict[type, Adapter] = {}
 
 
@@ -21,8 +22,8 @@ def for_class(cls: type) -> Adapter:
         if base in REGISTERED:
             return REGISTERED[base]
         key = base.__module__.partition(".")[0], base.__name__
-        if found := standard.ADAPTERS.get(key) or recurrent.ADAPTERS.get(key):
-            return found
+        if key in BUILT_IN:
+            return BUILT_IN[key]
     return Adapter()
 
 

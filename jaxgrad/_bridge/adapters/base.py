@@ -47,6 +47,11 @@ def equal_parts(names: list[str], length: int, layout: Layout) -> Convention:
     )
 
 
+def is_equinox(layer: Any) -> bool:
+    """Equinox's own layers lay out their weights and their activations as torch does."""
+    return any(cls.__module__.startswith("equinox.nn") for cls in type(layer).__mro__)
+
+
 @dataclasses.dataclass(frozen=True)
 class Site:
     """The JAX side of a layer, for an adapter to look at."""
@@ -57,7 +62,7 @@ class Site:
     """The object that has the leaf with this name, or None where there are only arrays."""
 
     def is_equinox(self, name: str) -> bool:
-        return any(cls.__module__.startswith("equinox.nn") for cls in type(self.holder(name)).__mro__)
+        return is_equinox(self.holder(name))
 
 
 class Setting(NamedTuple):
@@ -67,6 +72,8 @@ class Setting(NamedTuple):
     in_torch: Any
     in_jax: Any
     hint: str = ""
+    is_random: bool = False
+    """It is a rate of dropout, which acts only in train mode."""
 
 
 class Axes(enum.Enum):
@@ -129,3 +136,7 @@ class Adapter:
     def axes(self, layer: torch.nn.Module) -> tuple[Axes, ...] | None:
         """The arrangements that a JAX layer of this type can have, the usual one first. None for any."""
         return None
+
+    def advice(self, name: str) -> str:
+        """For a statistic that comes out wrong."""
+        return ""

@@ -57,9 +57,7 @@ class Conv1D(Linear):
 class Conv(Adapter):
     def conventions(self, layer: Layer, name: str, site: Site) -> list[Convention]:
         if name != "weight":
-            in_equinox = layouts.Layout(
-                "reshape", lambda x: x.reshape(-1, *[1] * len(layer.kernel_size)), lambda x: x.reshape(-1)
-            )
+            in_equinox = layouts.reshaped((-1,), (-1, *[1] * len(layer.kernel_size)))
             return [single(name, in_equinox if name == "bias" and site.is_equinox(name) else SAME)]
         if site.is_equinox(name):
             return [single(name, layouts.flipped_conv(layer.groups, SAME) if layer.transposed else SAME)]
@@ -128,12 +126,17 @@ class ChannelNorm(Adapter):
     def axes(self, layer: Layer) -> tuple[Axes, ...]:
         return Axes.CHANNELS_LAST, Axes.SAME
 
+    def advice(self, name: str) -> str:
+        if name != "running_var":
+            return ""
+        return "Flax's BatchNorm keeps a biased variance, and jaxgrad.nn.BatchNorm torch's unbiased one."
+
 
 class Dropout(Adapter):
     is_isolated = False
 
     def settings(self, layer: Layer, twin: Any) -> Iterator[Setting]:
-        yield Setting("dropout rate", layer.p, first_attribute(twin, "rate", "p"))
+        yield Setting("dropout rate", layer.p, first_attribute(twin, "rate", "p"), is_random=True)
 
 
 class Attention(Adapter):
@@ -163,7 +166,7 @@ class Attention(Adapter):
         return name.endswith("weight")
 
     def settings(self, layer: Layer, twin: Any) -> Iterator[Setting]:
-        yield Setting("dropout rate", layer.dropout, first_attribute(twin, "dropout_rate"))
+        yield Setting("dropout rate", layer.dropout, first_attribute(twin, "dropout_rate"), is_random=True)
         yield Setting("number of heads", layer.num_heads, first_attribute(twin, "num_heads"))
 
     def axes(self, layer: Layer) -> tuple[Axes, ...]:
