@@ -44,8 +44,9 @@ power: $(DEV)
 compare: $(DEV)
 	$(BIN)/python -m benchmarks.compare_optax
 
-bench: $(DEV)
+bench: $(DEV) $(LIBRARIES)
 	$(BIN)/python -m benchmarks
+	.venv-libraries/bin/python -m benchmarks.checks
 
 distributed: $(DEV)
 	$(BIN)/python examples/two_processes.py

@@ -14,7 +14,10 @@ class Block(nnx.Module):
     def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
         stride, self.activation = outputs // inputs, jax.nn.relu
         self.conv1, self.conv2 = conv(inputs, outputs, 3, stride, rngs), conv(outputs, outputs, 3, 1, rngs)
-        self.bn1, self.bn2 = jaxgrad.nn.BatchNorm(outputs, rngs=rngs), jaxgrad.nn.BatchNorm(outputs, rngs=rngs)
+        self.bn1, self.bn2 = (
+            jaxgrad.nn.BatchNorm(outputs, rngs=rngs),
+            jaxgrad.nn.BatchNorm(outputs, rngs=rngs),
+        )
         shortcut = [conv(inputs, outputs, 1, stride, rngs), jaxgrad.nn.BatchNorm(outputs, rngs=rngs)]
         self.downsample = nnx.Sequential(*shortcut) if stride > 1 else None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 from typing import Any
 
 import jax
@@ -12,11 +13,12 @@ from numpy.typing import DTypeLike
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """JAX on a CPU takes over memory that is aligned like this, where it would copy any other."""
+    """JAX on a CPU takes over memory that is aligned, where it would copy any other."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
+    if size < 1 << 20:
+        return np.zeros(shape, dtype)
+    # Pages of its own. On the heap, arrays that come and go would leave holes.
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
 
 
 def sharding_of(like: Any, name: str) -> Sharding | None:

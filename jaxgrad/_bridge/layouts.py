@@ -35,7 +35,9 @@ def flipped_conv(groups: int, then: Layout = CONV) -> Layout:
         swapped = grouped.reshape(-1, *grouped.shape[2:])
         return swapped[(slice(None),) * 2 + (slice(None, None, -1),) * (x.ndim - 2)]
 
-    return Layout("flipped_conv", lambda x: then.to_flax(swap(x)), lambda x: swap(then.to_torch(x)), (groups, then.name))
+    return Layout(
+        "flipped_conv", lambda x: then.to_flax(swap(x)), lambda x: swap(then.to_torch(x)), (groups, then.name)
+    )
 
 
 NAMED = {layout.name: layout for layout in (SAME, TRANSPOSE, CONV, flipped_conv(1))}
@@ -59,10 +61,16 @@ def heads(count: int, output: bool = False) -> Layout:
     """An attention projection or its bias, with the heads on an axis of their own."""
     if output:
         return Layout(
-            "heads", lambda x: x.T.reshape(count, -1, len(x)), lambda x: x.reshape(-1, x.shape[-1]).T, (count, True)
+            "heads",
+            lambda x: x.T.reshape(count, -1, len(x)),
+            lambda x: x.reshape(-1, x.shape[-1]).T,
+            (count, True),
         )
     return Layout(
-        "heads", lambda x: x.T.reshape(*x.shape[1:], count, -1), lambda x: x.reshape(*x.shape[:-2], -1).T, (count, False)
+        "heads",
+        lambda x: x.T.reshape(*x.shape[1:], count, -1),
+        lambda x: x.reshape(*x.shape[:-2], -1).T,
+        (count, False),
     )
 
 
@@ -73,7 +81,12 @@ def from_function(fn: Callable[[Any], Any], shape: tuple[int, ...]) -> Layout:
     inverse = np.argsort(order, axis=None).astype(np.min_scalar_type(size))
     if order.dtype.kind != "i" or not np.array_equal(order.ravel()[inverse], np.arange(size)):
         raise ValueError("it must only rearrange the elements")
-    return Layout("custom", lambda x: x.reshape(-1)[order], lambda x: x.reshape(-1)[inverse].reshape(shape), (order, shape))
+    return Layout(
+        "custom",
+        lambda x: x.reshape(-1)[order],
+        lambda x: x.reshape(-1)[inverse].reshape(shape),
+        (order, shape),
+    )
 
 
 def rebuilt(name: str, arguments: tuple[Any, ...]) -> Layout:

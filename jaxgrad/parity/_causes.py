@@ -1,18 +1,24 @@
-"""The likely cause of a difference in a watched step, where a simple relation accounts for nearly all of it."""
+"""The likely cause of a difference in a watched step, where a simple relation accounts for most of it."""
 
 import numpy as np
 
 from jaxgrad.parity._numbers import folded, wide
 from jaxgrad.parity._watched import Step
 
-_UNEXPLAINED = 0.3  # A hint is given if it leaves no more than this share of the difference. It excuses nothing.
+_UNEXPLAINED = (
+    0.3  # A hint is given if it leaves no more than this share of the difference. It excuses nothing.
+)
 
 
 def _fit(gap: np.ndarray, *directions: np.ndarray) -> np.ndarray | None:
     """The multiples of `directions` that add up to `gap`."""
     basis, gap = np.stack([wide(x).ravel() for x in directions], 1), wide(gap).ravel()
     sizes = np.linalg.norm(basis, axis=0)
-    if gap.size <= len(directions) or not np.isfinite(gap).all() or not np.all((sizes > 0) & np.isfinite(sizes)):
+    if (
+        gap.size <= len(directions)
+        or not np.isfinite(gap).all()
+        or not np.all((sizes > 0) & np.isfinite(sizes))
+    ):
         return None
     found = np.linalg.lstsq(basis / sizes, gap)[0] / sizes
     return found.real if np.linalg.norm(gap - basis @ found) < _UNEXPLAINED * np.linalg.norm(gap) else None
@@ -32,7 +38,7 @@ def _is_unchanged(ratio: float) -> bool:
 
 
 def of_state(step: Step, name: str, key: str, gap: np.ndarray) -> str:
-    """`gap` is folded. The first moment takes in the gradient, so it shows a factor that Adam's step hides."""
+    """`gap` is folded. The first moment takes in the gradient, so it shows a factor that Adam hides."""
     if key not in ("exp_avg", "momentum_buffer") or name not in step["grads"]:
         return ""
     gain = 1 - float(step["groups"][name].get("betas", (0,))[0])
@@ -41,7 +47,9 @@ def of_state(step: Step, name: str, key: str, gap: np.ndarray) -> str:
     factor, (raw, norm), calls = 1 + found[0], _norms(step), len(step["calls"])
     text = f"The gradients are torch's times {factor:.4g}."
     if calls > 1 and (np.isclose(factor, calls, rtol=0.01) or np.isclose(factor * calls, 1, rtol=0.01)):
-        return f"{text} The step has {calls} micro-batches: one side sums them, and the other takes their mean."
+        return (
+            f"{text} The step has {calls} micro-batches: one side sums them, and the other takes their mean."
+        )
     if not raw or _is_unchanged(norm / raw):
         return f"{text} torch did not clip here: look for a factor on the loss, or for clipping in the port."
     if _is_unchanged(factor * norm / raw):

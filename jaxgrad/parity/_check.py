@@ -105,7 +105,8 @@ def replay(
 
     Args:
         recording: From `record`, `record_optimizer` or `record_model`, or the path of a saved one.
-        subject: The JAX function, the optax transformation, or the model. A model runs on the recorded weights.
+        subject: The JAX function, the optax transformation, or the model. A model runs on the recorded
+            weights.
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
         save: A path for the JAX side's own recording, which `diff` can compare with any other.
         flax_fn: For a model, as in `check_model`.

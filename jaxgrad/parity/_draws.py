@@ -1,7 +1,7 @@
 """Comparing the randomness of two models.
 
-Both sides' draws are listed and given the same fixed values. Dropout then drops nothing but still scales by its
-rate, so the numbers can be compared, and they show where it acts.
+Both sides' draws are listed and given the same fixed values. Dropout then drops nothing but still scales by
+its rate, so the numbers can be compared, and they show where it acts.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -66,8 +66,10 @@ def _is_flax_attention(theirs: Draw, ours: Draw) -> bool:
     return len(ours.shape) == 4 and ours.shape[:2] == (1, 1) and ours.shape[2:] == theirs.shape[-2:]
 
 
-def compare_draws(theirs: Sequence[Draw], ours: Sequence[Draw], where: str, notes: list[str]) -> Iterator[Finding]:
-    """At most one fault: the first dropout that one side lacks, or has at another rate or with another mask."""
+def compare_draws(
+    theirs: Sequence[Draw], ours: Sequence[Draw], where: str, notes: list[str]
+) -> Iterator[Finding]:
+    """At most one fault: the first dropout that one side lacks, or has with another rate or mask."""
     if any(draw.kind == "uniform" for draw in (*theirs, *ours)):
         return  # The rate of such a mask shows only in the numbers.
     lonely, spare = ([d for d in side if d.kind == "bernoulli" and d.keep != 1] for side in (theirs, ours))
@@ -86,7 +88,10 @@ def compare_draws(theirs: Sequence[Draw], ours: Sequence[Draw], where: str, note
 
     pair_off(lambda a, b: same_rate(a, b) and np.prod(a.shape) == np.prod(b.shape))
     if pair_off(lambda a, b: same_rate(a, b) and _is_flax_attention(a, b)):
-        notes.append("Flax's attention uses one dropout mask for all examples and heads: broadcast_dropout=False is torch's")
+        notes.append(
+            "Flax's attention uses one dropout mask for all examples and heads: "
+            "broadcast_dropout=False is torch's"
+        )
     if lonely and spare and same_rate(lonely[0], spare[0]):
         detail = f"Its mask has the shape {lonely[0].shape} in torch, but {spare[0].shape} in JAX."
     elif lonely and spare:

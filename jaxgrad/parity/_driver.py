@@ -43,23 +43,33 @@ class Driver:
         """The leaves before and after one step from `weights`."""
         like = self.flax.values()
         before = self.pairing.leaves(weights, like)
-        self.flax.write((p, jnp.copy(placed(x, sharding_of(like[p], self.flax.name(p))))) for p, x in before.items())
+        self.flax.write(
+            (p, jnp.copy(placed(x, sharding_of(like[p], self.flax.name(p))))) for p, x in before.items()
+        )
         model, result = self.flax.model, self.train_step(self.flax.model, self.optimizer, batch)
         is_pair = isinstance(result, tuple) and len(result) >= 2
         if not isinstance(model, nnx.Module) or (is_pair and isinstance(result[0], nnx.Module)):
-            if not is_pair or jax.tree.structure(result[0]) != jax.tree.structure(model):
-                raise TypeError("train_step must return (model, optimizer), or more after those, unless it is for NNX")
+            if not is_pair or type(result[0]) is not type(model):
+                raise TypeError(
+                    "train_step must return (model, optimizer), or more after those, unless it is for NNX"
+                )
             self.flax, self.optimizer = jax_model(result[0]), result[1]
         after = self.flax.values()
         return before, {path: on_host(after[path]) for path in before}
 
     def state(self) -> dict[str, dict[str, Any]]:
-        """For each of torch's state keys, the tensors by name. Empty if the optimizer's state cannot be read."""
+        """For each of torch's state keys, the tensors by name. Empty if the state cannot be read."""
         is_nnx, flax = isinstance(self.optimizer, nnx.Optimizer), self.flax
         state = nnx.as_pure(self.optimizer.opt_state) if is_nnx else self.optimizer
         params = nnx.as_pure(nnx.state(flax.model, self.optimizer.wrt)) if is_nnx else flax.params()
-        links = [link.moved(flax.param_path) for link in self.pairing.links if link.name in self.pairing.parameters]
-        adams = [x for x in jax.tree.leaves(state, lambda x: isinstance(x, optax.ScaleByAdamState)) if hasattr(x, "mu")]
+        links = [
+            link.moved(flax.param_path) for link in self.pairing.links if link.name in self.pairing.parameters
+        ]
+        adams = [
+            x
+            for x in jax.tree.leaves(state, lambda x: isinstance(x, optax.ScaleByAdamState))
+            if hasattr(x, "mu")
+        ]
         named = {"exp_avg": {}, "exp_avg_sq": {}} if adams else dict[str, Values]()
         for adam in adams:
             named["exp_avg"] |= by_keys(adam.mu)

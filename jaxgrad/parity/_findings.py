@@ -145,4 +145,8 @@ def fallback_note(reference: Measured, port: Measured) -> str | None:
 
 
 def as_consequence(finding: Finding) -> Finding:
-    return dataclasses.replace(finding, status="consequence") if finding.status in ("fault", "noise") else finding
+    return (
+        dataclasses.replace(finding, status="consequence")
+        if finding.status in ("fault", "noise")
+        else finding
+    )

@@ -16,7 +16,7 @@ from jaxgrad.parity._measured import Key, Measured
 from jaxgrad.parity._pairing import Layer
 from jaxgrad.parity._pass_jax import JaxPass
 from jaxgrad.parity._passes import Activation, Activations, Part, Parts
-from jaxgrad.parity._program import Program, in_float64_mode
+from jaxgrad.parity._program import QUICK_TO_COMPILE, Program, in_float64_mode
 from jaxgrad.parity._report import Finding
 from jaxgrad.parity._substitution import LIVE, Substitution
 from jaxgrad.parity._taps import OUTPUT, SEEN, Site, Visit, visits
@@ -99,10 +99,12 @@ class Isolation:
         for index, name in enumerate(self.whole.given.calls):
             theirs[self.layers[name].twin].append(index)
         ours = collections.defaultdict(list)
-        calls = dict.fromkeys((v.site.twin, v.site.serial, v.iteration) for v in shapes if not v.site.is_gradient)
+        calls = dict.fromkeys(
+            (v.site.twin, v.site.serial, v.iteration) for v in shapes if not v.site.is_gradient
+        )
         for call in calls:
             ours[call[0]].append(call)
-        paired = {}
+        paired: dict[Any, int] = {}
         for twin, own in ours.items():
             if len(own) == len(theirs[twin]) or not is_complete:
                 paired.update(zip(own, theirs[twin], strict=False))
@@ -141,28 +143,39 @@ class Isolation:
             theirs = self.activations[cut.activation].value
             if cut.view is None and theirs.size != np.prod(cut.shape):
                 detail = f"The shape is {cut.shape}, and {theirs.shape} in torch."
-                return with_hint(Finding(*cut.key[:2], "fault", detail=detail, question="form"), self._hint(cut))
+                return with_hint(
+                    Finding(*cut.key[:2], "fault", detail=detail, question="form"), self._hint(cut)
+                )
         return None
 
     def why_it_raises(self) -> tuple[int, Finding | None]:
         """How many marks the model gets past, and the first wrong shape among them."""
-        token = SEEN.set(seen := [])
+        seen: list[tuple[Site, Shape]] = []
+        token = SEEN.set(seen)
         try:
             jax.eval_shape(self.marked.forward, *self.marked.arguments(self.leaves)[:2])
         except Exception:  # The caller has this error already.
             pass
         finally:
             SEEN.reset(token)
-        return len(seen), self._wrong_shape(self._cuts(((Visit(s), shape) for s, shape in seen), False).values())
+        return len(seen), self._wrong_shape(
+            self._cuts(((Visit(s), shape) for s, shape in seen), False).values()
+        )
 
-    def _run(self, program: Program, cuts: dict[Visit, _Cut], follow: bool) -> tuple[list[Pair], Any, list[int], Any]:
+    def _run(
+        self, program: Program, cuts: dict[Visit, _Cut], follow: bool
+    ) -> tuple[list[Pair], Any, list[int], Any]:
         """What arrives at the cuts and what the model returns, each with its cone."""
         constants = {key: found.value for key, found in program.constants.items()}
         arguments = self.marked.arguments(self.leaves)
         cones: list[Any] = []
 
         def run(pairs: list[Pair], values: list[Pair]) -> tuple[list[Pair], list[Pair]]:
-            options = {"follow": follow, "pin": program.is_random, "torch_values": dict(zip(cuts, values, strict=True))}
+            options = {
+                "follow": follow,
+                "pin": program.is_random,
+                "torch_values": dict(zip(cuts, values, strict=True)),
+            }
             interpreter = Substitution(constants, program.use.deliberate(), **options)  # type: ignore[arg-type]
             pairs = [pair._replace(wide=widened(pair.wide)) for pair in pairs]
             interpreter.set_cone((x for x in pairs if x.wide.dtype.kind in "fc"), LIVE)
@@ -176,14 +189,24 @@ class Isolation:
             theirs = self.activations[cut.activation].map(cut.view)
             values.append(Pair(theirs.exact, theirs.value if follow else None))
         with in_float64_mode():
-            arrived, results = jax.tree.map(np.asarray, jax.jit(run)(program.pairs(arguments, follow=follow), values))
+            arrived, results = jax.tree.map(
+                np.asarray,
+                jax.jit(run, compiler_options=QUICK_TO_COMPILE)(
+                    program.pairs(arguments, follow=follow), values
+                ),
+            )
         return arrived, results, cones[0], program.unflatten(cones[1])
 
     def _compared(self, key: Key, reference: Measured, ours: Pair, coarsest: str) -> Finding:
         if ours.real is None:
             reference = dataclasses.replace(reference, formula_only=True)
         value = ours.wide if ours.real is None else ours.real
-        return compare(key, reference, Measured(value.astype(reference.value.dtype), ours.wide, coarsest=coarsest), self.tolerance)
+        return compare(
+            key,
+            reference,
+            Measured(value.astype(reference.value.dtype), ours.wide, coarsest=coarsest),
+            self.tolerance,
+        )
 
     def _located(self, program: Program, cuts: dict[Visit, _Cut], follow: bool) -> Iterator[_Located]:
         """In the order of the run: forward, the results, backward, and the gradients of the weights."""
@@ -191,11 +214,20 @@ class Isolation:
         masked, at_cuts = self.whole.given.masked, []
         for (visit, cut), ours, cone in zip(cuts.items(), arrived, cones, strict=True):
             assert cut.view is not None
-            reference, ours = self.activations[cut.activation].map(cut.view).map(masked), jax.tree.map(masked, ours)
+            reference, ours = (
+                self.activations[cut.activation].map(cut.view).map(masked),
+                jax.tree.map(masked, ours),
+            )
             finding, hint = self._compared(cut.key, reference, ours, program.coarsest), self._hint(cut)
-            if finding.status == "fault" and visit.site.position != OUTPUT and not visit.site.is_gradient:
-                if pattern_of(reference.value, ours.wide) is Pattern.REORDERED:
-                    hint = "After flattening a feature map, match with layouts={...: port.after_flatten(channels)}."
+            is_input = visit.site.position != OUTPUT and not visit.site.is_gradient
+            if (
+                finding.status == "fault"
+                and is_input
+                and pattern_of(np.asarray(reference.exact), ours.wide) is Pattern.REORDERED
+            ):
+                hint = (
+                    "After flattening a feature map, match with layouts={...: port.after_flatten(channels)}."
+                )
             at_cuts.append(_Located(with_hint(finding, hint), cone, visit.site))
         exact = self.marked.results(program.unflatten([x.wide for x in results]))
         real = self.marked.results(program.unflatten([x.real for x in results])) if follow else {}
@@ -207,7 +239,9 @@ class Isolation:
                     gaps = {"output": self._gap(len(self.order)), "input gradient": self._gap(0)}
                     key = self.key_of(part)
                     key = key._replace(name=gaps.get(part.role, key.name))
-                    finding = self._compared(key, reference, Pair(exact[part], real.get(part)), program.coarsest)
+                    finding = self._compared(
+                        key, reference, Pair(exact[part], real.get(part)), program.coarsest
+                    )
                     yield _Located(finding, int(np.bitwise_or.reduce(np.array(part_cones[part], object))))
 
         yield from (x for x in at_cuts if x.site and not x.site.is_gradient)

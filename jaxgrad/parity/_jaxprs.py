@@ -54,7 +54,7 @@ def rounds_to(eqn: Equation) -> np.dtype | None:
 
 
 def scan_operands(eqn: Equation) -> tuple[int, int]:
-    """How many operands of a scan are fixed, and how many carried. The parameters for that differ by version."""
+    """How many operands of a scan are fixed, and how many carried. Its parameters differ by version."""
     body, _ = opened(eqn.params["jaxpr"])
     carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, body.outvars, strict=True))
     unsliced = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.invars, body.invars, strict=True))
@@ -159,7 +159,8 @@ def unrounded_constants(jaxpr: AnyJaxpr, in_float64: AnyJaxpr | None) -> dict[in
             constants = list(map(Constant, values))
         elif values:  # Several constants round to this one, as 0.999 and 1 do in bfloat16.
             value = _numbers.wide(places[0][1])
-            constants = [Constant(value, max(values, key=lambda x, value=value: np.abs(x - value).max()))] * len(places)  # type: ignore[misc]
+            furthest = values[int(np.argmax([np.abs(x - value).max() for x in values]))]
+            constants = [Constant(value, furthest)] * len(places)
         else:
             constants = [_guessed(places[0][1])] * len(places)
         for (key, _), constant in zip(places, constants, strict=True):

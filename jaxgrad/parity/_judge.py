@@ -243,15 +243,20 @@ def _rms(x: np.ndarray) -> float:
 def spread(sample: np.ndarray, sums: np.ndarray) -> np.ndarray:
     """Three measures of a tensor's size, from a sample and from sums over all of it. Each sees other faults.
 
-    Adam blows up the rounding of a few tiny gradients, which the median does not see. A fault in a few rows of
-    an embedding shows only in the sums.
+    Adam blows up the rounding of a few tiny gradients, which the median does not see. A fault in a few rows
+    of an embedding shows only in the sums.
     """
     sizes = np.nan_to_num(np.abs(sample), nan=np.inf, posinf=np.inf)
-    return np.array([sizes.mean(), np.median(sizes), np.nan_to_num(np.abs(sums).mean(), nan=np.inf, posinf=np.inf)])
+    return np.array(
+        [sizes.mean(), np.median(sizes), np.nan_to_num(np.abs(sums).mean(), nan=np.inf, posinf=np.inf)]
+    )
 
 
-def judge_watched(size: np.ndarray, gap: np.ndarray, noise: np.ndarray, stored: np.ndarray, dtype: np.dtype) -> Judgement:
-    """For a loop that cannot be run again in float64. All arguments are `spread`s, and so is the result's error.
+def judge_watched(
+    size: np.ndarray, gap: np.ndarray, noise: np.ndarray, stored: np.ndarray, dtype: np.dtype
+) -> Judgement:
+    """For a loop that cannot be run again in float64. All arguments are `spread`s, and so is the result's
+    error.
 
     Args:
         size: Of torch's result.
@@ -268,7 +273,9 @@ def judge_watched(size: np.ndarray, gap: np.ndarray, noise: np.ndarray, stored: 
         at = int(np.argmax(gap > allowed))
         return Judgement("fault", "value", gap[at] / (size[at] or 1), allowed[at] / (size[at] or 1))
     is_resolved = gap[0] - ROUNDINGS * grain[0] <= RESOLUTION / 2 * size[0]
-    return Judgement("ok" if is_resolved else "noise", "value", gap[0] / (size[0] or 1), allowed[0] / (size[0] or 1))
+    return Judgement(
+        "ok" if is_resolved else "noise", "value", gap[0] / (size[0] or 1), allowed[0] / (size[0] or 1)
+    )
 
 
 def is_rounded_away(size: float, stored: float, dtype: np.dtype) -> bool:

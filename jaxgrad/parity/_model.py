@@ -14,7 +14,7 @@ from jaxgrad._bridge.tensors import named_tensors, require, to_numpy
 from jaxgrad._checks import check_choice
 from jaxgrad.parity._draws import Draw
 from jaxgrad.parity._findings import checked_tolerance
-from jaxgrad.parity._measured import Measured
+from jaxgrad.parity._measured import Measured, Results
 from jaxgrad.parity._model_jax import ModelCheck, Reference, stored_key
 from jaxgrad.parity._pairing import Pairing, Weights, pairing_of
 from jaxgrad.parity._passes import Activation, Activations, Part, Pass
@@ -58,7 +58,9 @@ def _references(
         own = dataclasses.replace(given, cotangents={})
         one = TorchPass(mapping.torch_model, pairing, torch_fn, own, mode == "train", own_generator(seed))
         parts = one.measure(ModelState(mapping.torch_model))
-        if given.mask is not None and all(own.mask_for(x.value) is None for p, x in parts.items() if p.role == "output"):
+        if given.mask is not None and all(
+            own.mask_for(x.value) is None for p, x in parts.items() if p.role == "output"
+        ):
             raise ValueError(f"mask has the shape {given.mask.shape}, which no output's shape starts with")
         yield Reference(mode, own, parts, functools.cache(functools.partial(activations, one)))
 
@@ -83,8 +85,8 @@ def check_model(
 ) -> Report:
     """Compare two models' weights, settings, outputs, statistics, gradients and randomness.
 
-    If they differ, each JAX layer is given torch's own input, so that the failure names the faulty layer or the
-    gap between two. Both models end as they began.
+    If they differ, each JAX layer is given torch's own input, so that the failure names the faulty layer or
+    the gap between two. Both models end as they began.
 
     Args:
         mapping: From `port.match`, with the weights copied.
@@ -92,7 +94,8 @@ def check_model(
         kwargs: Keyword inputs, for both models.
         modes: `("eval",)` for a port that only serves inference.
         mask: Such as an attention mask. Where it is 0, outputs whose first axes have its shape are left out.
-        torch_fn: `torch_fn(model, *inputs, **kwargs)`, if calling the model does not give what is to be compared.
+        torch_fn: `torch_fn(model, *inputs, **kwargs)`, if calling the model does not give what is to be
+            compared.
         flax_fn: Likewise. Linen needs it, as `flax_fn(variables, *inputs, train)`, which returns
             `(output, changed variables)` as `apply(..., mutable=[...])` does.
         channels_last: Whether the JAX model takes its images with the channels last. By default it does if it
@@ -127,17 +130,29 @@ def record_model(
 ) -> Recording:
     """Run the torch side of `check_model`, which describes the arguments, for `replay` to compare with later.
 
-    The recording holds the weights, the pairing and each layer's activations, so `replay` needs only the model.
+    The recording holds the weights, the pairing and each layer's activations, so `replay` needs only the
+    model.
     """
-    pairing, passes, results = pairing_of(mapping), {}, {}
+    pairing, passes, results = pairing_of(mapping), {}, Results()
     with progress("record_model") as show:
-        for reference in _references(mapping, pairing, torch_fn, _given(inputs, kwargs, mask), modes, seed, show):
+        for reference in _references(
+            mapping, pairing, torch_fn, _given(inputs, kwargs, mask), modes, seed, show
+        ):
             activations = {tuple(key): vars(x) for key, x in reference.activations().items()}
             given = vars(reference.given) | {"draws": list(map(tuple, reference.given.draws))}
-            passes[reference.mode] = {"given": given, "parts": list(map(tuple, reference.parts)), "activations": activations}
+            passes[reference.mode] = {
+                "given": given,
+                "parts": list(map(tuple, reference.parts)),
+                "activations": activations,
+            }
             results |= {stored_key(part, reference.mode): x for part, x in reference.parts.items()}
     weights = {name: np.array(x) for name, x in torch_weights(mapping).items()}
-    content = {"pairing": pairing.to_dict(), "weights": weights, "channels_last": channels_last, "passes": passes}
+    content = {
+        "pairing": pairing.to_dict(),
+        "weights": weights,
+        "channels_last": channels_last,
+        "passes": passes,
+    }
     return Recording.of("model", f"torch {require().__version__}", content, results)
 
 
@@ -151,7 +166,11 @@ def _stored_references(recording: Recording) -> Iterator[Reference]:
 
 
 def replay_model(
-    recording: Recording, model: Any, flax_fn: Callable[..., Any] | None, tolerance: float | None, save: PathLike | None
+    recording: Recording,
+    model: Any,
+    flax_fn: Callable[..., Any] | None,
+    tolerance: float | None,
+    save: PathLike | None,
 ) -> Report:
     given, flax = recording.given, jax_model(model)
     pairing = Pairing.from_dict(given["pairing"])

@@ -42,11 +42,18 @@ def _key(pairing: Pairing, mode: str, part: Part) -> Key:
         name, what = "the model", part.name
     else:
         name, what = pairing.owners[part.name]
-    return Key(name, f"{what if part.role in ('output', 'statistic') else f'the gradient of {what}'} in {mode} mode")
+    return Key(
+        name, f"{what if part.role in ('output', 'statistic') else f'the gradient of {what}'} in {mode} mode"
+    )
 
 
 def compare_parts(
-    theirs: Parts, ours: Parts, key_of: Callable[[Part], Key], pairing: Pairing, report: Report, tolerance: float | None
+    theirs: Parts,
+    ours: Parts,
+    key_of: Callable[[Part], Key],
+    pairing: Pairing,
+    report: Report,
+    tolerance: float | None,
 ) -> list[Finding]:
     findings = [absent(key_of(part), "JAX") for part in ours if part.role == "output" and part not in theirs]
     for part, reference in theirs.items():
@@ -61,7 +68,9 @@ def compare_parts(
     return findings
 
 
-def with_randomness(findings: list[Finding], whole: JaxPass, program: Program, leaves: Any, where: str, report: Report) -> list[Finding]:
+def with_randomness(
+    findings: list[Finding], whole: JaxPass, program: Program, leaves: Any, where: str, report: Report
+) -> list[Finding]:
     """`findings`, after what the two sides' draws say about them."""
     theirs, ours = whole.given.draws, whole.draws(program, leaves)
     differs = any(finding.status == "fault" for finding in findings)
@@ -77,7 +86,9 @@ def with_randomness(findings: list[Finding], whole: JaxPass, program: Program, l
         wrong = list(wrong_settings(whole.pairing, whole.runner.flax, random=True)) or wrong
         return wrong + list(map(as_consequence, findings))
     if theirs:
-        report.notes.append("dropout was compared by its rate, its mask's shape and its place, with nothing dropped")
+        report.notes.append(
+            "dropout was compared by its rate, its mask's shape and its place, with nothing dropped"
+        )
     return findings
 
 
@@ -115,7 +126,15 @@ class ModelCheck:
     def _isolation(self, whole: JaxPass, reference: Reference) -> Isolation:
         self.show(f"{reference.mode} mode, layer by layer")
         key_of = functools.partial(_key, self.pairing, reference.mode)
-        return Isolation(whole, self.leaves, reference.parts, reference.activations(), reference.mode, key_of, self.tolerance)
+        return Isolation(
+            whole,
+            self.leaves,
+            reference.parts,
+            reference.activations(),
+            reference.mode,
+            key_of,
+            self.tolerance,
+        )
 
     def _traced(self, reference: Reference) -> tuple[JaxPass, Program] | Finding:
         """The first layout of the inputs that the model accepts, or else the wrong shape that breaks it."""
@@ -140,25 +159,35 @@ class ModelCheck:
         try:
             located = isolation.findings(follow=all(fault.question == "precision" for fault in faults))
         except Exception as error:  # The verdict stands without it.
-            self.report.unchecked.append(f"the layers one by one, which raised {type(error).__name__}: {error}")
+            self.report.unchecked.append(
+                f"the layers one by one, which raised {type(error).__name__}: {error}"
+            )
             return findings
         for axes in isolation.assumed.keys() - {Axes.SAME}:
-            self.report.notes.append(f"the activations at some layers were taken to be {axes.value}, as their types and shapes say")
+            self.report.notes.append(
+                f"the activations at some layers were taken to be {axes.value}, as their types and shapes say"
+            )
         if not any(finding.status == "fault" for finding in located):
             return findings
         by_key = {(f.name, f.what): f for f in findings if f.status == "fault"}
         for part in (part for part in reference.parts if part.role == "statistic"):
             key = _key(self.pairing, reference.mode, part)[:2]
-            located = [by_key.get(key, f) if (f.name, f.what) == key and f.status == "fault" else f for f in located]
+            located = [
+                by_key.get(key, f) if (f.name, f.what) == key and f.status == "fault" else f for f in located
+            ]
         return [f for f in located if f.status != "noise"] + [as_consequence(f) for f in by_key.values()]
 
     def _one_mode(self, reference: Reference) -> list[Finding]:
         self.show(f"{reference.mode} mode in JAX")
         if isinstance(traced := self._traced(reference), Finding):
-            self.report.unchecked.append(f"the rest of {reference.mode} mode, since the JAX model raised an error")
+            self.report.unchecked.append(
+                f"the rest of {reference.mode} mode, since the JAX model raised an error"
+            )
             return [traced]
         whole, program = traced
-        ours = program.measure(whole.arguments(self.leaves), reference.parts, whole.results, real_only=self.tolerance is not None)
+        ours = program.measure(
+            whole.arguments(self.leaves), reference.parts, whole.results, real_only=self.tolerance is not None
+        )
         self.results |= {stored_key(part, reference.mode): x for part, x in ours.items()}
         key_of = functools.partial(_key, self.pairing, reference.mode)
         findings = compare_parts(reference.parts, ours, key_of, self.pairing, self.report, self.tolerance)
@@ -166,7 +195,9 @@ class ModelCheck:
             self.report.notes.append("the JAX model was given its inputs with the channels last")
         self.report.notes += whole.notes
         self.report.unchecked += [f"{name}, which is no tensor" for name in reference.given.left_out]
-        weighed = with_randomness(findings, whole, program, self.leaves, f" in {reference.mode} mode", self.report)
+        weighed = with_randomness(
+            findings, whole, program, self.leaves, f" in {reference.mode} mode", self.report
+        )
         return self._blamed(findings, whole, reference) if weighed is findings else weighed
 
     def _weights(self, may_be_fresh: bool) -> list[Finding]:
@@ -194,7 +225,10 @@ class ModelCheck:
         report.findings = _each_place_once(report.findings)
         report.unchecked += [f"{mode} mode" for mode in ("eval", "train") if mode not in modes]
         report.unchecked += [f"{name}, which the mapping ignores" for name in self.pairing.ignored]
-        report.notes, report.unchecked = list(dict.fromkeys(report.notes)), list(dict.fromkeys(report.unchecked))
+        report.notes, report.unchecked = (
+            list(dict.fromkeys(report.notes)),
+            list(dict.fromkeys(report.unchecked)),
+        )
         return report
 
 

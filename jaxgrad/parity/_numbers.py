@@ -129,7 +129,7 @@ FOLDED = 16381  # A prime, so that no stride of a tensor lines up with it.
 
 
 def folded(x: np.ndarray) -> np.ndarray:
-    """A large tensor as `FOLDED` weighted sums. Each element is in one of them, so none escapes a comparison."""
+    """A large tensor as `FOLDED` weighted sums. Each element is in one, so none escapes comparison."""
     if x.size <= 4 * FOLDED or not is_float(x):
         return np.array(x)
     flat, starts = x.reshape(-1), range(0, x.size, FOLDED)

@@ -154,6 +154,9 @@ def record_steps(
             sequence = _checked_grads(params, grads)
         given = {"params": params, "grads": sequence}
         results = measure(lambda lens: _run(make, given, before_step, lens))
-    results = {key: as_update(found, params[key.name].dtype, largest(params[key.name])) for key, found in results.items()}
+    results = {
+        key: as_update(found, params[key.name].dtype, largest(params[key.name]))
+        for key, found in results.items()
+    }
     unchecked += _horizon(scheduler, len(sequence))
     return Recording.of("optimizer", f"torch {torch.__version__}", given, results, unchecked)

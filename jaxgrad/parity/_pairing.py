@@ -26,7 +26,8 @@ class Layer:
         module: The torch layer, or its plain attributes.
         axes: How the counterpart may arrange its activations. None if the type does not say.
         is_isolated: Whether the two can be compared on their own.
-        features: For a linear layer with a layout of the user's, JAX's order of its inputs and of its outputs.
+        features: For a linear layer with a layout of the user's, JAX's order of its inputs and of its
+            outputs.
     """
 
     twin: str
@@ -39,7 +40,9 @@ class Layer:
 
 @dataclasses.dataclass
 class Pairing:
-    """`owners` has the layer of each link, and the tensor's name in it. A model's own tensor stands for itself."""
+    """`owners` has the layer of each link, and the tensor's name in it. A model's own tensor stands for
+    itself.
+    """
 
     links: list[Link]
     parameters: list[str]
@@ -64,11 +67,16 @@ class Pairing:
         values = flax.values()
         for link in self.links:
             try:
-                fits = link.read({p: np.empty(values[p].shape, bool) for p in link.paths}).shape == weights[link.name].shape
+                fits = (
+                    link.read({p: np.empty(values[p].shape, bool) for p in link.paths}).shape
+                    == weights[link.name].shape
+                )
             except (KeyError, ValueError, IndexError):
                 fits = False
             if not fits:
-                raise ValueError(f"the model has no {dotted(link.paths[0])} that fits the recorded {link.name}")
+                raise ValueError(
+                    f"the model has no {dotted(link.paths[0])} that fits the recorded {link.name}"
+                )
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -81,7 +89,9 @@ class Pairing:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Pairing":
-        links = [Link(names, tuple(_piece(*p) for p in pieces), axis) for names, pieces, axis in stored["links"]]
+        links = [
+            Link(names, tuple(_piece(*p) for p in pieces), axis) for names, pieces, axis in stored["links"]
+        ]
         layers = {name: _layer(**layer) for name, layer in stored["layers"].items()}
         return cls(links, stored["parameters"], stored["owners"], layers, stored["ignored"])
 
@@ -102,7 +112,11 @@ def _piece(path: Any, layout: Any, rows: Any, into: Any, at: Any, is_added: bool
 
 def _stored_layer(layer: Layer) -> dict[str, Any]:
     def is_plain(value: Any) -> bool:
-        return all(map(is_plain, value)) if type(value) is tuple else type(value) in (bool, int, float, str, type(None))
+        return (
+            all(map(is_plain, value))
+            if type(value) is tuple
+            else type(value) in (bool, int, float, str, type(None))
+        )
 
     adapter = getattr(layer.adapter, "inner", layer.adapter)
     return {
@@ -117,7 +131,12 @@ def _stored_layer(layer: Layer) -> dict[str, Any]:
 
 def _layer(adapter: Any, module: dict[str, Any], axes: Any, **rest: Any) -> Layer:
     known = adapters.BUILT_IN.get(adapter, Adapter())
-    return Layer(adapter=known, module=types.SimpleNamespace(**module), axes=axes and tuple(Axes[x] for x in axes), **rest)
+    return Layer(
+        adapter=known,
+        module=types.SimpleNamespace(**module),
+        axes=axes and tuple(Axes[x] for x in axes),
+        **rest,
+    )
 
 
 def _features(module: Any, links: list[Link]) -> tuple[np.ndarray, np.ndarray] | None:

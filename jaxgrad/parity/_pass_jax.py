@@ -26,12 +26,16 @@ Outputs = tuple[Arrays, Numbered, Arrays, Numbered]
 
 
 def arrays_of(inputs: Any) -> Arrays:
-    return {jax.tree_util.keystr(p): x for p, x in jax.tree.leaves_with_path(inputs) if isinstance(x, np.ndarray)}
+    return {
+        jax.tree_util.keystr(p): x for p, x in jax.tree.leaves_with_path(inputs) if isinstance(x, np.ndarray)
+    }
 
 
 @dataclasses.dataclass
 class JaxPass:
-    """`images` is how the model takes its inputs of three or more axes, and `notes` says what else was assumed."""
+    """`images` is how the model takes its inputs of three or more axes, and `notes` says what else was
+    assumed.
+    """
 
     runner: Runner
     pairing: Pairing
@@ -44,19 +48,27 @@ class JaxPass:
 
     def __post_init__(self) -> None:
         self.paths = list(by_leaf(self.pairing.links))
-        trained = {path for link in self.pairing.links if link.name in self.pairing.parameters for path in link.paths}
+        trained = {
+            path for link in self.pairing.links if link.name in self.pairing.parameters for path in link.paths
+        }
         self._trained = {i for i, path in enumerate(self.paths) if path in trained}
 
     def arguments(self, leaves: Values, given: Pass | None = None) -> tuple[Numbered, Arrays, Arrays]:
         given = given or self.given
-        return {i: leaves[path] for i, path in enumerate(self.paths)}, arrays_of(given.inputs), given.cotangents
+        return (
+            {i: leaves[path] for i, path in enumerate(self.paths)},
+            arrays_of(given.inputs),
+            given.cotangents,
+        )
 
     def by_path(self, numbered: Numbered) -> dict[Path, Any]:
         return {self.paths[i]: x for i, x in numbered.items()}
 
     def _named(self, result: Any) -> Arrays:
         """The outputs under torch's names, where the containers differ but leave no doubt."""
-        found = {name: y for name, y in named_leaves(result, "output").items() if name not in self.given.left_out}
+        found = {
+            name: y for name, y in named_leaves(result, "output").items() if name not in self.given.left_out
+        }
         if found.keys() != self.outputs.keys() and hasattr(result, "_asdict"):
             return self._named(result._asdict())
         if list(found) == ["output"] and len(self.outputs) == 1:
@@ -67,7 +79,9 @@ class JaxPass:
         """By the shapes and the layout of the inputs, and never by the numbers."""
         y, shape = jnp.asarray(y), self.outputs.get(name)
         could_be_last = y.ndim > 2 and (y.shape[0], y.shape[-1], *y.shape[1:-1]) == shape
-        if could_be_last and (self.images is Axes.CHANNELS_LAST or (self.may_move_outputs and y.shape != shape)):
+        if could_be_last and (
+            self.images is Axes.CHANNELS_LAST or (self.may_move_outputs and y.shape != shape)
+        ):
             self.notes[f"the JAX model's {name} was taken to have its channels last"] = None
             y = jnp.moveaxis(y, -1, 1)
         mask = self.given.mask_for(y)
@@ -75,7 +89,9 @@ class JaxPass:
 
     def forward(self, leaves: Numbered, arrays: Arrays) -> tuple[Arrays, Numbered]:
         if self.images is Axes.CHANNELS_LAST:
-            arrays = {n: jnp.moveaxis(x, 1, -1) if is_float(x) and x.ndim > 2 else x for n, x in arrays.items()}
+            arrays = {
+                n: jnp.moveaxis(x, 1, -1) if is_float(x) and x.ndim > 2 else x for n, x in arrays.items()
+            }
         result, after = self.runner(self.by_path(leaves), *with_leaves(self.given.inputs, "", arrays))
         outputs = {name: self._as_in_torch(name, y) for name, y in self._named(result).items()}
         return outputs, {i: after[path] for i, path in enumerate(self.paths) if i not in self._trained}
@@ -83,11 +99,15 @@ class JaxPass:
     def __call__(self, leaves: Numbered, arrays: Arrays, cotangents: Arrays) -> Outputs:
         def differentiable(weights: Numbered, floats: Arrays) -> tuple[Arrays, tuple[Arrays, Numbered]]:
             outputs, statistics = self.forward(leaves | weights, arrays | floats)
-            return {n: y for n, y in outputs.items() if n in cotangents and is_float(y)}, (outputs, statistics)
+            return {n: y for n, y in outputs.items() if n in cotangents and is_float(y)}, (
+                outputs,
+                statistics,
+            )
 
         weights = {i: x for i, x in leaves.items() if i in self._trained and is_float(x)}
         floats = {} if self.runner.train is None else {name: x for name, x in arrays.items() if is_float(x)}
-        ys, pullback, (outputs, statistics) = jax.vjp(differentiable, weights, floats, has_aux=True)
+        traced: Any = jax.vjp(differentiable, weights, floats, has_aux=True)  # type: ignore[call-overload]
+        ys, pullback, (outputs, statistics) = traced
         if not ys or {n: y.shape for n, y in ys.items()} != {n: c.shape for n, c in cotangents.items()}:
             return outputs, statistics, {}, {}
         # torch's complex gradients are the conjugates of JAX's.
@@ -96,7 +116,7 @@ class JaxPass:
         return outputs, statistics, by_input, by_weight
 
     def parts(self, outputs: Outputs) -> Iterator[tuple[Part, list[Any], Any]]:
-        """Each result, with the arrays that it is in, and the link that takes it out of them if it needs one."""
+        """Each result, with the arrays that it is in, and the link, if any, that takes it out of them."""
         values, statistics, by_input, by_weight = outputs
         for name, y in values.items():
             yield Part("output", name), [y], None
@@ -118,7 +138,11 @@ class JaxPass:
         return Program(self, *self.arguments(leaves), pin=True)
 
     def draws(self, program: Program, leaves: Values) -> list[Draw] | None:
-        """Of the forward pass, which a checkpointed backward pass repeats. None if the model cannot be traced."""
+        """Of the forward pass, which a checkpointed backward pass repeats. None if the model cannot be
+        traced.
+        """
         if program.jaxpr is None:
             return None
-        return draws_in(jax.make_jaxpr(self.forward)(*self.arguments(leaves)[:2])) if program.is_random else []
+        return (
+            draws_in(jax.make_jaxpr(self.forward)(*self.arguments(leaves)[:2])) if program.is_random else []
+        )

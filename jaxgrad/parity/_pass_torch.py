@@ -82,7 +82,9 @@ def _hooks(model: torch.nn.Module, pins: Pins, watcher: _Watcher, watched: Colle
         for name, module in model.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
                 continue
-            stack.enter_context(module.register_forward_pre_hook(lambda *_, name=name: pins.layers.append(name)))  # type: ignore[misc]
+            stack.enter_context(
+                module.register_forward_pre_hook(lambda *_, name=name: pins.layers.append(name))
+            )
             stack.enter_context(module.register_forward_hook(leave))
             if name in watched:
                 # Last before and first after, so that the user's own hooks belong to the gaps.
@@ -121,7 +123,8 @@ class TorchPass:
         xs = {name: lens.tensor(x, device) for name, x in float_leaves(given.inputs, "").items()}
         copies = {name: x.requires_grad_(self.train is not None).clone() for name, x in xs.items()}
         args, kwargs = jax.tree.map(
-            lambda x: lens.tensor(x, device) if isinstance(x, np.ndarray) else x, with_leaves(given.inputs, "", copies)
+            lambda x: lens.tensor(x, device) if isinstance(x, np.ndarray) else x,
+            with_leaves(given.inputs, "", copies),
         )
         # A GPU's fused kernels draw their dropout inside, where it cannot be pinned.
         kernels = portable_kernels() if device.type != "cpu" and model.training else contextlib.nullcontext()
@@ -148,10 +151,13 @@ class TorchPass:
         for name, y in outputs.items():
             value = found[Part("output", name)] = given.masked(lens.read(y))
             if is_float(value) and name not in given.cotangents:
-                given.cotangents[name] = given.masked(random_like(value, self.rng) if self.rng else np.ones_like(value))
+                given.cotangents[name] = given.masked(
+                    random_like(value, self.rng) if self.rng else np.ones_like(value)
+                )
         ys = {name: y for name, y in outputs.items() if y.requires_grad}
         if ys:
-            # Not `autograd.grad`, which reentrant checkpointing refuses, and which skips hooks on the weights.
+            # Not `autograd.grad`, which reentrant checkpointing refuses, and which skips hooks on the
+            # weights.
             cotangents = [lens.tensor(given.cotangents[name], y.device) for name, y in ys.items()]
             torch.autograd.backward(list(ys.values()), cotangents)
 

@@ -17,10 +17,14 @@ from jaxgrad.parity._jax_float64 import Interpreter, Pair, widened, wider
 from jaxgrad.parity._jaxprs import Constant, dtype_use, float_constants, unrounded_constants
 from jaxgrad.parity._judge import judge
 from jaxgrad.parity._measured import Measured
-from jaxgrad.parity._numbers import bits, constant, distance, is_float, wide, widen_input
+from jaxgrad.parity._numbers import bits, constant, distance, is_float, wide
 
 K = TypeVar("K", bound=Hashable)
 PyTree = Any
+# The float64 program runs only a few times. The real one is compiled as the user's is.
+QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
 UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -91,7 +95,7 @@ class Program:
         self._outputs, self.use = jax.tree.structure(outputs), dtype_use(self.jaxpr)
         self.coarsest, self.is_random = self.use.coarsest(), pin and bool(draws_in(self.jaxpr))
         self._real = jax.jit(self._pinned if self.is_random else jaxpr_as_fun(self.jaxpr))
-        self._wide = jax.jit(self._interpret)
+        self._wide = jax.jit(self._interpret, compiler_options=QUICK_TO_COMPILE)
 
     def _pinned(self, *leaves: Any) -> list[Any]:
         interpreter = Interpreter({}, frozenset(), wide=False, follow=True, pin=True)
@@ -116,7 +120,9 @@ class Program:
     def constants(self) -> dict[int, Constant]:
         in_float64 = None
         if any(bits(x.dtype) < 32 or constant(x)[1] is not None for _, x in float_constants(self.jaxpr)):
-            shapes = jax.tree.map(lambda x: x.update(dtype=wider(x.dtype)) if is_float(x) else x, self._shapes)
+            shapes = jax.tree.map(
+                lambda x: x.update(dtype=wider(x.dtype)) if is_float(x) else x, self._shapes
+            )
             # Code that insists on its dtype can raise anything. Its constants then keep their doubt.
             with in_float64_mode(), contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 in_float64 = jax.make_jaxpr(lambda *xs: self.fn(*xs))(*shapes)
@@ -125,7 +131,11 @@ class Program:
     @functools.cached_property
     def _passed_in(self) -> dict[int, Constant]:
         """Only a constant that is large, or may be shaken, is an argument. XLA simplifies with the rest."""
-        return {key: found for key, found in self.constants.items() if found.shaken is not None or found.value.ndim}
+        return {
+            key: found
+            for key, found in self.constants.items()
+            if found.shaken is not None or found.value.ndim
+        }
 
     def _interpret(self, passed_in: list[Any], arguments: list[Pair]) -> tuple[PyTree, PyTree]:
         constants = {key: found.value for key, found in self.constants.items()}
@@ -140,7 +150,9 @@ class Program:
     def pairs(self, arguments: PyTree, precise: PyTree = None, follow: bool = False) -> list[Pair]:
         """`precise` is like `arguments`, with more digits of some of them."""
         leaves, found = jax.tree.leaves(arguments), []
-        for x, better, aval in zip(leaves, jax.tree.leaves(precise) or leaves, self.jaxpr.in_avals, strict=True):
+        for x, better, aval in zip(
+            leaves, jax.tree.leaves(precise) or leaves, self.jaxpr.in_avals, strict=True
+        ):
             if not jnp.issubdtype(x.dtype, jax.dtypes.extended):
                 x, better = np.asarray(x, aval.dtype), np.asarray(better)
                 if not is_float(x):
@@ -151,7 +163,9 @@ class Program:
         return found
 
     def _run_wide(self, pairs: list[Pair], shake: bool = False) -> tuple[PyTree, PyTree]:
-        constants = [c.shaken if shake and c.shaken is not None else c.value for c in self._passed_in.values()]
+        constants = [
+            c.shaken if shake and c.shaken is not None else c.value for c in self._passed_in.values()
+        ]
         with in_float64_mode():
             return _on_host(self._wide(constants, pairs))
 
@@ -172,7 +186,7 @@ class Program:
         precise: PyTree = None,
         keep: Callable[[PyTree, bool], None] = lambda outputs, is_exact: None,
     ) -> dict[K, Measured]:
-        """`results` names the function's outputs, as `reference` names torch's. `keep` sees them as they are."""
+        """`results` names the function's outputs, as `reference` names torch's. `keep` sees them raw."""
 
         def named(outputs: PyTree, is_exact: bool) -> Mapping[K, np.ndarray]:
             keep(outputs, is_exact)

@@ -11,7 +11,7 @@ DELAY = 3.0
 
 @contextlib.contextmanager
 def progress(title: str) -> Iterator[Callable[[str], None]]:
-    """Yield a function that takes the current stage. The line is redrawn each second, and erased at the end."""
+    """Yield a function that takes the stage. The line is redrawn each second, and erased at the end."""
     stream, stages, done, start = sys.stderr, [""], threading.Event(), time.monotonic()
 
     def draw() -> None:

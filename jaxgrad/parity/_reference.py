@@ -1,7 +1,6 @@
 """The first stage: running torch code in all the ways that the judge needs. This module imports torch."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TypeVar
 
@@ -12,7 +11,7 @@ import torch
 from jaxgrad._bridge.tensors import to_numpy, to_tensor
 from jaxgrad.parity import _judge
 from jaxgrad.parity._measured import Measured
-from jaxgrad.parity._numbers import distance, epsilon, is_float, largest, moved, wide, widen_input
+from jaxgrad.parity._numbers import distance, epsilon, is_float, moved, wide, widen_input
 from jaxgrad.parity._torch_float64 import Shadows, portable_kernels
 
 K = TypeVar("K", bound=Hashable)
@@ -26,8 +25,10 @@ class Lens:
     def tensor(self, array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
         return to_tensor(array).to(device)
 
-    def weight(self, tensor: torch.Tensor, precise: np.ndarray | None = None) -> None:
-        """Take a tensor that exists as an input, which the port is given too. `precise` has more digits of it."""
+    def weight(self, tensor: torch.Tensor, precise: np.ndarray | None = None, is_nudged: bool = True) -> None:
+        """Take a tensor that exists as an input, which the port is given too. `precise` has more digits of
+        it.
+        """
 
     def read(self, tensor: torch.Tensor, copy: bool = True) -> np.ndarray:
         return np.array(to_numpy(tensor), copy=copy or None)
@@ -50,23 +51,25 @@ class _Jittered(Lens):
 class _Float64(Lens):
     is_exact = True
 
-    def __init__(self, shadows: Shadows, widen: Callable[[np.ndarray], np.ndarray], nudge: bool) -> None:
+    def __init__(self, shadows: Shadows, widen: Callable[[np.ndarray], np.ndarray], nudge: float) -> None:
         self.shadows, self.widen, self.nudge = shadows, widen, nudge
 
-    def _adopt(self, tensor: torch.Tensor, array: np.ndarray) -> None:
+    def _adopt(self, tensor: torch.Tensor, array: np.ndarray, nudge: float) -> None:
         if is_float(array):
-            exact = moved(array, _judge.NUDGE) if self.nudge else array.astype(np.promote_types(array.dtype, float))
+            exact = moved(array, nudge) if nudge else array.astype(np.promote_types(array.dtype, float))
             self.shadows.adopt(tensor, exact)
 
     def tensor(self, array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
         with self.aside():
             tensor = super().tensor(array, device)
-        self._adopt(tensor, self.widen(array) if is_float(array) else array)
+        self._adopt(tensor, self.widen(array) if is_float(array) else array, self.nudge)
         return tensor
 
-    def weight(self, tensor: torch.Tensor, precise: np.ndarray | None = None) -> None:
+    def weight(self, tensor: torch.Tensor, precise: np.ndarray | None = None, is_nudged: bool = True) -> None:
         with self.aside():
-            self._adopt(tensor, to_numpy(tensor) if precise is None else precise)
+            self._adopt(
+                tensor, to_numpy(tensor) if precise is None else precise, self.nudge if is_nudged else 0
+            )
 
     def read(self, tensor: torch.Tensor, copy: bool = True) -> np.ndarray:
         return np.array(self.shadows.read(tensor), copy=copy or None)
@@ -81,17 +84,21 @@ def same_random_state() -> Iterator[None]:
         yield
 
 
-def measure(run: Callable[[Lens], Mapping[K, np.ndarray]], widen: Callable[[np.ndarray], np.ndarray] = widen_input, with_noise: bool = True) -> dict[K, Measured]:
+def measure(
+    run: Callable[[Lens], Mapping[K, np.ndarray]],
+    widen: Callable[[np.ndarray], np.ndarray] = widen_input,
+    nudge: float | None = None,
+) -> dict[K, Measured]:
     """`run` has to take its inputs from the lens, and to read its results through it.
 
-    The port's inputs have to be widened in the same way.
+    The port's inputs have to be widened in the same way. `nudge` replaces the judge's.
     """
 
     def once(lens: Lens) -> dict[K, np.ndarray]:
         with same_random_state():
             return dict(run(lens))
 
-    def in_float64(shadows: Shadows, nudge: bool = False) -> dict[K, np.ndarray]:
+    def in_float64(shadows: Shadows, nudge: float = 0) -> dict[K, np.ndarray]:
         with portable_kernels(), shadows:
             return once(_Float64(shadows, widen, nudge))
 
@@ -109,8 +116,7 @@ def measure(run: Callable[[Lens], Mapping[K, np.ndarray]], widen: Callable[[np.n
         exact = in_float64(shadows)
         if deliberate := shadows.use.deliberate():
             exact = in_float64(Shadows(deliberate))
-        if with_noise:
-            noise = change(exact, in_float64(Shadows(deliberate), nudge=True))
+        noise = change(exact, in_float64(Shadows(deliberate), nudge or _judge.NUDGE))
         if shadows.has_doubts:
             doubt = change(exact, in_float64(Shadows(deliberate, shake=True)))
         rough = shadows.rough

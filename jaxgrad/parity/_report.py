@@ -20,7 +20,8 @@ class Finding:
         name: The tensor, the layer, or the gap between two layers.
         what: Which of its values was compared, and under which conditions.
         status: "ok"; "fault"; "noise" where rounding could hide a fault, which makes the verdict
-            inconclusive; "empty" where there were no finite numbers to compare; "consequence" for a difference that an earlier fault accounts for.
+            inconclusive; "empty" where there were no finite numbers to compare; "consequence" for a
+            difference that an earlier fault accounts for.
         error: The largest difference, over the reference's largest element. NaN if there is no number. For
             a fault of precision, the port's relative distance from its own float64 result.
         tolerance: What was allowed, on the same scale.

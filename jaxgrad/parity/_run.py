@@ -86,7 +86,10 @@ class _RunCheck:
             for link in self.pairing.links:
                 if is_float(weights[link.name]) and weights[link.name].size:
                     what = "update" if link.name in self.pairing.parameters else "statistic"
-                    yield Key(link.name, what, number), _View.of(link.read(after)).minus(_View.of(link.read(before)))
+                    yield (
+                        Key(link.name, what, number),
+                        _View.of(link.read(after)).minus(_View.of(link.read(before))),
+                    )
 
     def _pairs(self) -> dict[Key, _Pair]:
         links, like, pairs = {link.name: link for link in self.pairing.links}, self.flax.values(), {}
@@ -114,50 +117,78 @@ class _RunCheck:
         """The parameters whose gradient has cancelled in every step. What Adam makes of that is noise."""
         found = set(self.pairing.parameters)
         for step in (self.run.steps[number - 1] for number in self.batches):
-            sizes = {name: float(np.abs(wide(folded(grad))).mean()) for name, grad in step["grads"].items() if grad.size}
+            sizes = {
+                name: float(np.abs(wide(folded(grad))).mean())
+                for name, grad in step["grads"].items()
+                if grad.size
+            }
             top = max(sizes.values(), default=0)
-            found &= {n for n, size in sizes.items() if _judge.is_only_rounding(size, top, step["grads"][n].dtype)}
+            found &= {
+                n for n, size in sizes.items() if _judge.is_only_rounding(size, top, step["grads"][n].dtype)
+            }
         return found
 
     def _measure_noise(self, pairs: dict[Key, _Pair], show: Callable[[str], None]) -> None:
-        """Only until it accounts for every difference. Several trials let a ReLU input that is near 0 flip."""
+        """Only until it accounts for every difference. Several trials let a ReLU input near 0 flip."""
         for trial in range(_TRIALS):
             faulty = [key.step or 0 for key, pair in pairs.items() if pair.judged().status == "fault"]
             if not faulty:
                 return
             show(f"measuring the noise, trial {trial + 1}")
             # After two trials the first faulty step decides, since the later ones follow from it.
-            for key, view in self._drive(max(faulty) if trial < 2 or trial == _TRIALS - 1 else min(faulty), trial):
+            for key, view in self._drive(
+                max(faulty) if trial < 2 or trial == _TRIALS - 1 else min(faulty), trial
+            ):
                 if key in pairs:
                     noise = np.nan_to_num(view.minus(pairs[key].ours).spread, posinf=0)
                     pairs[key].noise = np.maximum(pairs[key].noise, noise)
 
     def _finding(self, key: Key, pair: _Pair, findings: dict[Key, Finding]) -> Finding:
         found, step = pair.judged(), self.run.steps[(key.step or 0) - 1]
-        finding = Finding(key.name, key.what, found.status, float(found.error), float(found.allowed), key.step)
+        finding = Finding(
+            key.name, key.what, found.status, float(found.error), float(found.allowed), key.step
+        )
         gap = pair.ours.minus(pair.theirs)
         if step["is_random"] and found.status != "ok":
-            detail = "The torch model drew random numbers, which JAX's are not. Watch a run with dropout turned off."
+            detail = (
+                "The torch model drew random numbers, which JAX's are not. Watch a run with dropout "
+                "turned off."
+            )
             return dataclasses.replace(finding, status="noise", detail=detail)
         if found.status == "noise":
-            return dataclasses.replace(finding, detail="Rounding could hide a fault of 1%. Watch a run in a wider dtype.")
+            return dataclasses.replace(
+                finding, detail="Rounding could hide a fault of 1%. Watch a run in a wider dtype."
+            )
         if key.what == "statistic":
             return with_advice(finding, self.pairing, key.name)
         if key.what != "update":
-            return with_hint(finding, _causes.of_state(step, key.name, key.what, gap.sums) if found.status == "fault" else "")
+            return with_hint(
+                finding,
+                _causes.of_state(step, key.name, key.what, gap.sums) if found.status == "fault" else "",
+            )
         if found.status == "fault":
             moments = (findings.get(key._replace(what=what)) for what in ("exp_avg", "momentum_buffer"))
             agree = any(moment and moment.status == "ok" for moment in moments)
-            return with_hint(finding, _causes.of_update(pair.theirs.sample, pair.stored.sample, gap.sample, agree))
+            return with_hint(
+                finding, _causes.of_update(pair.theirs.sample, pair.stored.sample, gap.sample, agree)
+            )
         is_stepped = np.any(step["grads"].get(key.name, 0)) and float(step["groups"][key.name]["lr"]) > 0
         moves = np.abs(pair.theirs.sample[pair.theirs.sample != 0])
-        if is_stepped and _judge.is_rounded_away(moves.max(initial=0) or pair.theirs.spread[2], pair.stored.spread[0], pair.dtype):
-            detail = f"The step is lost in the rounding of {pair.dtype} weights. Watch a run with a higher rate or a wider dtype."
+        if is_stepped and _judge.is_rounded_away(
+            moves.max(initial=0) or pair.theirs.spread[2], pair.stored.spread[0], pair.dtype
+        ):
+            detail = (
+                f"The step is lost in the rounding of {pair.dtype} weights. Watch a run with a higher "
+                "rate or a wider dtype."
+            )
             return dataclasses.replace(finding, status="noise", detail=detail)
         return finding
 
     def report(self, show: Callable[[str], None]) -> Report:
-        report = Report(f"run in JAX against {self.run.source}, over {len(self.batches)} steps", unchecked=list(self.run.unchecked))
+        report = Report(
+            f"run in JAX against {self.run.source}, over {len(self.batches)} steps",
+            unchecked=list(self.run.unchecked),
+        )
         show("the steps")
         noisy = self._only_rounding()
         pairs = {key: pair for key, pair in self._pairs().items() if key.name not in noisy}
@@ -166,13 +197,24 @@ class _RunCheck:
         findings: dict[Key, Finding] = {}
         for key, pair in pairs.items():
             findings[key] = self._finding(key, pair, findings)
-        first = min((f.step or 0 for f in findings.values() if f.status == "fault"), default=len(self.run.steps))
+        first = min(
+            (f.step or 0 for f in findings.values() if f.status == "fault"), default=len(self.run.steps)
+        )
         report.findings = [as_consequence(f) if (f.step or 0) > first else f for f in findings.values()]
         if noisy:
             report.unchecked.append(f"{', '.join(sorted(noisy))}, whose gradients are zero but for rounding")
-        if any(any(step["state"].values()) for step in self.run.steps) and {k.what for k in pairs} <= {"update", "statistic"}:
-            report.unchecked.append("the optimizer's state, which cannot be read, so a factor on Adam's gradients would not show")
-        report.unchecked += [f"step {n}, which torch skipped" for n in range(1, len(self.run.steps) + 1) if n not in self.batches]
+        if any(any(step["state"].values()) for step in self.run.steps) and {k.what for k in pairs} <= {
+            "update",
+            "statistic",
+        }:
+            report.unchecked.append(
+                "the optimizer's state, which cannot be read, so a factor on Adam's gradients would not show"
+            )
+        report.unchecked += [
+            f"step {n}, which torch skipped"
+            for n in range(1, len(self.run.steps) + 1)
+            if n not in self.batches
+        ]
         report.unchecked += [f"{name}, which the mapping ignores" for name in self.pairing.ignored]
         return report
 
@@ -180,12 +222,18 @@ class _RunCheck:
 def _batches(run: Run, batches: Iterable[Any] | None) -> dict[int, Any]:
     taken = [number for number, step in enumerate(run.steps, 1) if not step["skipped"]]
     if not taken:
-        raise ValueError("run has no steps: the loop inside `watch` has to call the model and then optimizer.step()")
+        raise ValueError(
+            "run has no steps: the loop inside `watch` has to call the model and then optimizer.step()"
+        )
     if batches is None and not all(run.inputs):
-        raise ValueError("the loop did not call the watched model itself, so its inputs are unknown: pass batches=")
+        raise ValueError(
+            "the loop did not call the watched model itself, so its inputs are unknown: pass batches="
+        )
     given = [batch for _, batch in zip(run.steps, run.inputs if batches is None else batches, strict=False)]
     if len(given) < len(run.steps):
-        raise ValueError(f"batches has {len(given)} entries, but the run has {len(run.steps)} steps, skipped ones included")
+        raise ValueError(
+            f"batches has {len(given)} entries, but the run has {len(run.steps)} steps, skipped ones included"
+        )
     return {number: given[number - 1] for number in taken}
 
 
@@ -199,15 +247,15 @@ def check_run(
     """Drive your own JAX step through the steps that `watch` saw, each from torch's weights, and compare.
 
     It compares the changes of the weights and of the statistics, and the optimizer's state if that is
-    `jaxgrad.optim`'s or optax's Adam's. It names the first step and tensor that differ, and the likely cause. It
-    works on copies of the model and the optimizer.
+    `jaxgrad.optim`'s or optax's Adam's. It names the first step and tensor that differ, and the likely cause.
+    It works on copies of the model and the optimizer.
 
     Args:
         run: From `watch`, or the path of a saved one.
         mapping: From `port.match`. For a run that was saved with its mapping, the JAX model is enough.
         optimizer: Whatever `train_step` takes, in the state that torch's had when the watch began.
-        train_step: `train_step(model, optimizer, batch)`, jitted or not. With NNX it works in place. Otherwise it
-            returns `(model, optimizer)`, and may return more after those.
+        train_step: `train_step(model, optimizer, batch)`, jitted or not. With NNX it works in place.
+            Otherwise it returns `(model, optimizer)`, and may return more after those.
         batches: One for each watched step. The default is `run.inputs`.
     """
     recording = opened(run)
@@ -217,7 +265,9 @@ def check_run(
     if isinstance(mapping, Mapping):
         pairing, flax = pairing_of(mapping), mapping.flax
     elif watched.given["pairing"] is None:
-        raise TypeError("mapping must come from port.match, unless the run was saved with run.save(path, mapping)")
+        raise TypeError(
+            "mapping must come from port.match, unless the run was saved with run.save(path, mapping)"
+        )
     else:
         pairing, flax = Pairing.from_dict(watched.given["pairing"]), jax_model(mapping)
     check = _RunCheck(watched, pairing, flax, optimizer, train_step, _batches(watched, batches))

@@ -29,7 +29,7 @@ def _mark(model: Any, names: Collection[str]) -> None:
         is_layer = isinstance(node, nnx.Module) or dataclasses.is_dataclass(node)
         if name in names and is_layer and callable(node) and id(node) not in done:
             done.add(id(node))
-            object.__setattr__(node, "__class__", _tapped(type(node), name))
+            object.__setattr__(node, "__class__", _tapped(node.__class__, name))
 
 
 @dataclasses.dataclass
@@ -68,7 +68,8 @@ class _Linen(Runner):
             result = self.fn(variables, *args, **kwargs, **mode)
         if not (isinstance(result, tuple) and len(result) == 2 and hasattr(result[1], "keys")):
             raise TypeError(
-                "for Linen, the function must return (result, changed variables), as apply(..., mutable=[...]) does"
+                "for Linen, the function must return (result, changed variables), as apply(..., "
+                "mutable=[...]) does"
             )
         return result[0], by_keys(variables) | by_keys(result[1])
 

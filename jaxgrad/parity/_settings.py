@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxgrad._bridge.devices import on_host
-from jaxgrad._bridge.links import by_leaf
 from jaxgrad._bridge.models import JaxModel, Values
 from jaxgrad.parity._findings import as_consequence, compare, with_hint
 from jaxgrad.parity._judge import FLOOR
@@ -23,7 +22,9 @@ def wrong_weights(pairing: Pairing, weights: Weights, leaves: Values, flax: JaxM
         expected = link.read(leaves) if link.name in summed else weights[link.name]
         actual = link.read(ours)
         if expected.dtype != actual.dtype or not np.array_equal(expected, actual):
-            finding = compare(Key(*pairing.owners[link.name]), Measured(np.asarray(expected)), Measured(np.asarray(actual)))
+            finding = compare(
+                Key(*pairing.owners[link.name]), Measured(np.asarray(expected)), Measured(np.asarray(actual))
+            )
             if finding.status == "fault":
                 yield with_hint(finding, "The models do not start from the same weights.")
 

@@ -1,7 +1,7 @@
 """Running a marked JAX program with torch's own activations put in at every mark.
 
-Each layer, and each stretch of code between two layers, then starts from right inputs. So a fault shows where it
-is. The backward pass is cut in the same places.
+Each layer, and each stretch of code between two layers, then starts from right inputs. So a fault shows where
+it is. The backward pass is cut in the same places.
 """
 
 import dataclasses
@@ -21,7 +21,9 @@ LIVE = 1
 
 @dataclasses.dataclass
 class Substitution(Interpreter):
-    """It puts in `torch_values`, and keeps what arrived at each mark in `seen`. Scans with marks are unrolled."""
+    """It puts in `torch_values`, and keeps what arrived at each mark in `seen`. Scans with marks are
+    unrolled.
+    """
 
     torch_values: Mapping[Visit, Pair] = dataclasses.field(default_factory=dict)
     seen: dict[Visit, Pair] = dataclasses.field(default_factory=dict)
@@ -77,7 +79,11 @@ class Substitution(Interpreter):
             for x in stacked:
                 # What an earlier scan stacked is taken apart again, so that each layer keeps its own cone.
                 layers = self._layers.get(id(x.wide))
-                sliced.append(layers[i] if layers else jax.tree.map(lambda a, i=i: jax.lax.index_in_dim(a, i, 0, False), x))
+                sliced.append(
+                    layers[i]
+                    if layers
+                    else jax.tree.map(lambda a, i=i: jax.lax.index_in_dim(a, i, 0, False), x)
+                )
                 if not layers:
                     self.set_cone(sliced[-1:], self.cone(x.wide))
             results = self(eqn.params["jaxpr"], inputs[:fixed] + carry + sliced)

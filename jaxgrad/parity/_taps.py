@@ -1,4 +1,4 @@
-"""Marks on what enters and leaves a JAX layer. They stay in the traced program, through scan, vmap and grad."""
+"""Marks on what enters and leaves a JAX layer. They stay in the trace, through scan, vmap and grad."""
 
 import contextvars
 import itertools

@@ -31,11 +31,17 @@ class ModelState:
     def __init__(self, model: torch.nn.Module) -> None:
         self._modules = [(m, dict(vars(m)), dict(m._buffers), dict(m._parameters)) for m in model.modules()]
         tensors = {id(x): x for x in named_tensors(model).values()}.values()
-        self._tensors = [(x, x.data, x.detach().clone(), x.grad if x.is_leaf else None, x.requires_grad) for x in tensors]
+        self._tensors = [
+            (x, x.data, x.detach().clone(), x.grad if x.is_leaf else None, x.requires_grad) for x in tensors
+        ]
 
     def restore(self) -> None:
         for module, attributes, buffers, parameters in self._modules:
-            for current, before in ((vars(module), attributes), (module._buffers, buffers), (module._parameters, parameters)):
+            for current, before in (
+                (vars(module), attributes),
+                (module._buffers, buffers),
+                (module._parameters, parameters),
+            ):
                 current.clear()
                 current.update(before)  # type: ignore[arg-type]
         for tensor, data, values, grad, requires_grad in self._tensors:
@@ -65,7 +71,7 @@ def _schedulers(scheduler: Any) -> Iterator[Any]:
 @contextlib.contextmanager
 def scratch_state(optimizer: torch.optim.Optimizer, scheduler: Any = None) -> Iterator[None]:
     """Inside, the optimizer and the scheduler work on copies of their state."""
-    holders = [vars(optimizer), *optimizer.param_groups, *map(vars, _schedulers(scheduler))]
+    holders: list[Any] = [vars(optimizer), *optimizer.param_groups, *map(vars, _schedulers(scheduler))]
     before = [dict(holder) for holder in holders]
     for holder in holders:
         holder.update((k, _copied(x)) for k, x in holder.items() if k not in ("params", "param_groups"))
@@ -110,5 +116,7 @@ class Pins(TorchDispatchMode):
         keep = None
         if kind == "bernoulli" and func is not _aten.bernoulli.default:
             keep = (*args, kwargs.get("p", 0.5))[1]
-        self.draws.append(Draw(kind, tuple(result.shape), keep if isinstance(keep, float) else None, self.layers[-1]))
+        self.draws.append(
+            Draw(kind, tuple(result.shape), keep if isinstance(keep, float) else None, self.layers[-1])
+        )
         return result.fill_(PINNED[kind])

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxgrad._bridge.links import by_leaf
 from jaxgrad._bridge.loops import Loop, is_plateau, position, recall, torch_pair
 from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import Values
@@ -51,10 +50,15 @@ def _drift(pairing: Pairing, start: Weights, end: Values, free: Values, cancelle
     for link in pairing.links:
         if link.name in start and (moved := largest(folded(link.read(end)) - start[link.name])):
             shares[link.name] = largest(folded_change(link.read(end), link.read(free))) / moved
-    drifting = sorted((name for name in shares if shares[name] > RESOLUTION), key=lambda n: (n not in cancelled, -shares[n]))
+    drifting = sorted(
+        (name for name in shares if shares[name] > RESOLUTION), key=lambda n: (n not in cancelled, -shares[n])
+    )
     notes = []
     for name in drifting[:_DRIFTS_SHOWN]:
-        notes.append(f"{name} drifts by {shares[name]:.0e} of its displacement in a free run: amplified rounding noise, not a fault.")
+        notes.append(
+            f"{name} drifts by {shares[name]:.0e} of its displacement in a free run: amplified "
+            "rounding noise, not a fault."
+        )
         if name in cancelled:
             notes[-1] += " Its gradient is nothing but rounding noise, which the optimizer scales up."
     if len(drifting) > _DRIFTS_SHOWN:
@@ -69,7 +73,9 @@ def _loop(optimizer: Any, scheduler: Any, steps_per_epoch: int | None) -> Loop:
         check_count("steps_per_epoch", steps_per_epoch)
         loop.steps_per_epoch = steps_per_epoch
     if scheduler is not None and position(scheduler) is None and loop.step_scheduler is None:
-        raise ValueError("this scheduler has no plain step(): use an optimizer from resume(..., step_scheduler=)")
+        raise ValueError(
+            "this scheduler has no plain step(): use an optimizer from resume(..., step_scheduler=)"
+        )
     return loop
 
 
@@ -113,19 +119,30 @@ def check_training(
     torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
     ours, like = JaxTraining(mapping, pairing, optimizer, flax_loss, active), mapping.flax.values()
     loop = _loop(optimizer, scheduler, steps_per_epoch)
-    theirs = TorchTraining(mapping.torch_model, pairing, torch_optimizer, scheduler, loop, torch_loss, before_step)
+    theirs = TorchTraining(
+        mapping.torch_model, pairing, torch_optimizer, scheduler, loop, torch_loss, before_step
+    )
     leaves = pairing.leaves(torch_weights(mapping), like)
-    report = Report("training in Flax against torch", list(wrong_weights(pairing, torch_weights(mapping), leaves, mapping.flax)))
-    start = {link.name: folded(link.read(leaves)) for link in pairing.links if link.name in pairing.parameters}
+    report = Report(
+        "training in Flax against torch",
+        list(wrong_weights(pairing, torch_weights(mapping), leaves, mapping.flax)),
+    )
+    start = {
+        link.name: folded(link.read(leaves)) for link in pairing.links if link.name in pairing.parameters
+    }
     taken, cancelled = [], set()
     with progress("check_training") as show, theirs.running(), real_precision(like):
         for step, batch in enumerate(map(as_numpy, batches), 1):
             show(f"step {step}, the gradients")
             taken.append(given := Pass(((batch,), {})))
             reference = theirs.backward(given)
-            cancelled |= {part.name for part, x in reference.items() if part.role == "gradient" and has_cancelled(x)}
+            cancelled |= {
+                part.name for part, x in reference.items() if part.role == "gradient" and has_cancelled(x)
+            }
             parts, grads = ours.backward(given, leaves, reference, real_only)
-            findings = compare_parts(reference, parts, functools.partial(_key, step), pairing, report, tolerance)
+            findings = compare_parts(
+                reference, parts, functools.partial(_key, step), pairing, report, tolerance
+            )
             findings = with_randomness(findings, *ours.pass_for(given, leaves), leaves, "", report)
             report.findings += [dataclasses.replace(finding, step=step) for finding in findings]
             if not grads:
@@ -133,10 +150,12 @@ def check_training(
                 break
 
             show(f"step {step}, the updates")
-            has_gradient, grads = set(theirs.gradients()), ours.with_torchs(grads, theirs.gradients())
-            before = {name: np.array(x) for name, x in torch_weights(mapping).items() if name in start}
-            expected = _as_sums(pairing, theirs.measure_step(before), like)
-            del before
+            has_gradient = set(theirs.gradients())
+            grads = ours.only_needed(grads, has_gradient)
+            del leaves  # torch's step in float64 is the peak of the memory.
+            expected = _as_sums(pairing, theirs.measure_step(), like)
+            leaves = pairing.leaves(torch_weights(mapping), like)
+            grads = ours.with_torchs(grads, theirs.gradients())
             for name, change in ours.measure_step(leaves, grads, batch, expected, real_only).items():
                 finding = compare(Key(name, "update", step), expected[name], change, tolerance)
                 hint = "" if name in has_gradient else "It has no gradient in torch, which skips it."

@@ -36,23 +36,43 @@ class JaxTraining:
     """The loss and the optimizer, as programs of arrays."""
 
     def __init__(
-        self, mapping: Mapping, pairing: Pairing, optimizer: Any, loss: Callable[..., Any], active: Callable[..., Any] | None
+        self,
+        mapping: Mapping,
+        pairing: Pairing,
+        optimizer: Any,
+        loss: Callable[..., Any],
+        active: Callable[..., Any] | None,
     ) -> None:
         tx, state = transformation_and_state(optimizer)
-        self.mapping, self.pairing, self.active, self.runner = mapping, pairing, active, runner_for(mapping.flax, loss)
-        self.state = self.initial_state = jax.tree.map(lambda x: x if hasattr(x, "dtype") else np.asarray(x), state)
+        self.mapping, self.pairing, self.active, self.runner = (
+            mapping,
+            pairing,
+            active,
+            runner_for(mapping.flax, loss),
+        )
+        self.state = self.initial_state = jax.tree.map(
+            lambda x: x if hasattr(x, "dtype") else np.asarray(x), state
+        )
         self._precise: PyTree = None
         """More digits of the state, if that is in half precision."""
-        self._update = tx.update if isinstance(tx, optax.MultiSteps) else optax.with_extra_args_support(tx).update
+        self._update = (
+            tx.update if isinstance(tx, optax.MultiSteps) else optax.with_extra_args_support(tx).update
+        )
         is_nnx = isinstance(optimizer, nnx.Optimizer)
-        self._params = nnx.as_pure(nnx.state(mapping.flax_model, optimizer.wrt)) if is_nnx else mapping.flax.params()
-        self._links = [link.moved(mapping.flax.param_path) for link in pairing.links if link.name in pairing.parameters]
+        self._params = (
+            nnx.as_pure(nnx.state(mapping.flax_model, optimizer.wrt)) if is_nnx else mapping.flax.params()
+        )
+        self._links = [
+            link.moved(mapping.flax.param_path) for link in pairing.links if link.name in pairing.parameters
+        ]
         self._passes: dict[str, tuple[JaxPass, Program]] = {}
         self._step: Program | None = None
 
     def pass_for(self, given: Pass, leaves: Values) -> tuple[JaxPass, Program]:
         """One program for all batches with the same shapes and Python values."""
-        signature = repr(jax.tree.map(lambda x: (x.shape, x.dtype) if isinstance(x, np.ndarray) else x, given.inputs))
+        signature = repr(
+            jax.tree.map(lambda x: (x.shape, x.dtype) if isinstance(x, np.ndarray) else x, given.inputs)
+        )
         if signature not in self._passes:
             one = JaxPass(self.runner, self.pairing, given, {"output": ()})
             self._passes[signature] = one, one.program(leaves)
@@ -60,8 +80,10 @@ class JaxTraining:
         one.given = given
         return one, program
 
-    def backward(self, given: Pass, leaves: Values, reference: Parts, real_only: bool) -> tuple[Parts, Values]:
-        """The results, and the gradients of the leaves that torch has none for."""
+    def backward(
+        self, given: Pass, leaves: Values, reference: Parts, real_only: bool
+    ) -> tuple[Parts, Values]:
+        """The results, and the gradients of the leaves."""
         one, program = self.pass_for(given, leaves)
         own: Values = {}
 
@@ -69,7 +91,9 @@ class JaxTraining:
             if not is_exact:
                 own.update(one.by_path(outputs[3]))
 
-        return program.measure(one.arguments(leaves), reference, one.results, real_only=real_only, keep=keep), own
+        return program.measure(
+            one.arguments(leaves), reference, one.results, real_only=real_only, keep=keep
+        ), own
 
     def _tree(self, leaves: Values, default: PyTree) -> PyTree:
         wanted = {self.mapping.flax.param_path(path): x for path, x in leaves.items()}
@@ -80,7 +104,12 @@ class JaxTraining:
         zeros = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), self._params)
         grads = {path: np.conj(x) if np.iscomplexobj(x) else x for path, x in grads.items()}
         trained = {path: x for path, x in leaves.items() if path in grads}
-        return self._tree(trained, self._params), self._tree(grads, zeros), state, jax.tree.map(np.asarray, flags)
+        return (
+            self._tree(trained, self._params),
+            self._tree(grads, zeros),
+            state,
+            jax.tree.map(np.asarray, flags),
+        )
 
     def _program(self, arguments: tuple[PyTree, ...]) -> Program:
         def step(params: PyTree, grads: PyTree, state: PyTree, extra: Any) -> tuple[PyTree, PyTree]:
@@ -92,12 +121,24 @@ class JaxTraining:
             self._step = Program(step, *arguments, exact_part=lambda out: out if is_half else (out[0], None))
         return self._step
 
+    def only_needed(self, own: Values, has_gradient: set[str]) -> Values:
+        """`own` gradients, without the memory of those that torch's will replace."""
+        sharing = by_leaf(self.pairing.links)
+        replaceable = [path for path in own if all(link.name in has_gradient for link in sharing[path])]
+        return own | {
+            path: np.broadcast_to(np.zeros((), own[path].dtype), own[path].shape) for path in replaceable
+        }
+
     def with_torchs(self, own: Values, theirs: Weights) -> Values:
         """`own` gradients, with torch's in their place wherever it has any."""
 
         def gradient(link: Any) -> np.ndarray:
-            if any(piece.is_added for piece in link.pieces):  # Both biases have the one gradient of their sum.
-                return np.where(link.read(ones(link), is_weight=True), theirs.get(link.name, link.read(own)), 0)
+            if any(
+                piece.is_added for piece in link.pieces
+            ):  # Both biases have the one gradient of their sum.
+                return np.where(
+                    link.read(ones(link), is_weight=True), theirs.get(link.name, link.read(own)), 0
+                )
             return theirs[link.name] if link.name in theirs else link.read(own)
 
         def ones(link: Any) -> Values:
@@ -115,11 +156,20 @@ class JaxTraining:
 
         def changes(outputs: tuple[PyTree, PyTree]) -> dict[str, np.ndarray]:
             after = before | by_keys(outputs[0])
-            return {k.name: folded_change(k.read(before), k.read(after)) for k in self._links if k.paths[0] in before}
+            return {
+                k.name: folded_change(k.read(before), k.read(after))
+                for k in self._links
+                if k.paths[0] in before
+            }
 
         precise = None if self._precise is None else (*arguments[:2], self._precise, arguments[3])
         found = self._program(arguments).measure(
-            arguments, reference, changes, real_only=real_only, precise=precise, keep=lambda out, is_exact: states.update({is_exact: out[1]})
+            arguments,
+            reference,
+            changes,
+            real_only=real_only,
+            precise=precise,
+            keep=lambda out, is_exact: states.update({is_exact: out[1]}),
         )
         self.state, self._precise = states[False], states.get(True)
         return found
@@ -131,4 +181,6 @@ class JaxTraining:
         arguments = self._arguments(leaves, one.by_path(grads), state, given.inputs[0][0])
         params, state = self._program(arguments).real(*arguments)
         stepped, param_path = by_keys(params), self.mapping.flax.param_path
-        return leaves | one.by_path(statistics) | {p: stepped.get(param_path(p), leaves[p]) for p in one.by_path(grads)}, state
+        return leaves | one.by_path(statistics) | {
+            p: stepped.get(param_path(p), leaves[p]) for p in one.by_path(grads)
+        }, state

@@ -11,7 +11,7 @@ import torch
 from jaxgrad._bridge.loops import Loop, Scheduler, is_plateau
 from jaxgrad._bridge.tensors import dtype_of, named_tensors, to_numpy
 from jaxgrad.parity._measured import Measured, as_update
-from jaxgrad.parity._numbers import bits, folded_change, largest, wide
+from jaxgrad.parity._numbers import bits, epsilon, folded, folded_change, largest, wide
 from jaxgrad.parity._pairing import Pairing
 from jaxgrad.parity._pass_torch import TorchPass
 from jaxgrad.parity._passes import Parts, Pass
@@ -69,11 +69,14 @@ class TorchTraining:
             self.before_step(self.model)
         self.optimizer.step()
 
-    def measure_step(self, before: dict[str, np.ndarray]) -> dict[str, Measured]:
-        """Each parameter's change from `before`. The step is not kept."""
-        tensors, precise = named_tensors(self.model), {}
+    def measure_step(self) -> dict[str, Measured]:
+        """Each parameter's change. The step is not kept."""
+        tensors, precise = named_tensors(self.model), dict[tuple[int, str], np.ndarray]()
         params = {name: tensors[name] for name in self.pairing.parameters}
+        before = {name: folded(to_numpy(x)) for name, x in params.items()}
         grads = {param: param.grad for param in self.model.parameters() if param.grad is not None}
+
+        is_narrow = any(bits(dtype_of(x)) < 64 for _, x in self._state() if x.ndim)
 
         def run(lens: Lens) -> dict[str, np.ndarray]:
             with contextlib.ExitStack() as stack:
@@ -85,22 +88,28 @@ class TorchTraining:
                 for param in self.model.parameters():
                     for tensor in (param, param.grad):
                         if tensor is not None and not tensor.is_sparse:
-                            lens.weight(tensor)
+                            lens.weight(tensor, is_nudged=False)
                 for key, tensor in self._state():
                     lens.weight(tensor, self._precise.get(key))
                 self._step()
                 if lens.is_exact and not precise:
                     halves = ((key, x) for key, x in self._state() if bits(dtype_of(x)) == 16)
                     precise.update((key, lens.read(x).astype(np.float32)) for key, x in halves)
-                return {name: folded_change(before[name], lens.read(x, copy=False)) for name, x in params.items()}
+                return {
+                    name: folded_change(before[name], lens.read(x, copy=False)) for name, x in params.items()
+                }
 
         def restore(lens: Lens, state: ModelState) -> None:
             with lens.aside():
                 state.restore()
 
-        changes = measure(run, wide, with_noise=False)
+        # Each side has rounded its own state in the earlier steps, so that is known only to a rounding.
+        changes = measure(run, wide, nudge=epsilon(np.float32 if is_narrow else float))
+        changes = {name: dataclasses.replace(x, noise=None, doubt=x.noise) for name, x in changes.items()}
         self._precise = precise
-        return {name: as_update(x, before[name].dtype, largest(before[name])) for name, x in changes.items()}
+        return {
+            name: as_update(x, dtype_of(params[name]), largest(before[name])) for name, x in changes.items()
+        }
 
     def step(self) -> None:
         self._step()

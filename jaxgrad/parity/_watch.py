@@ -1,4 +1,6 @@
-"""Observing any torch training loop through hooks, which change none of its numbers. This module imports torch."""
+"""Observing any torch training loop through hooks, which change none of its numbers. This module imports
+torch.
+"""
 
 import contextlib
 import dataclasses
@@ -14,7 +16,9 @@ from jaxgrad.parity._watched import Run, Step
 
 
 def _plain(value: Any) -> Any:
-    """Tensors as arrays of their own, containers as plain ones, and None for what is neither, such as a cache."""
+    """Tensors as arrays of their own, containers as plain ones, and None for what is neither, such as a
+    cache.
+    """
     if torch.is_tensor(value):
         return np.array(to_numpy(value))
     if isinstance(value, Mapping):
@@ -67,14 +71,29 @@ class _Observer:
     def on_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         if self.is_done or not torch.is_grad_enabled():  # Evaluation is no part of a step.
             return
-        if self.had_backward and not any(p.grad is not None and p.grad.to_dense().any() for p in self.model.parameters()):
-            self._finish(skipped=True)  # The gradients were thrown away, as a loss scaler does after an overflow.
+        if self.had_backward and not any(
+            p.grad is not None and p.grad.to_dense().any() for p in self.model.parameters()
+        ):
+            self._finish(
+                skipped=True
+            )  # The gradients were thrown away, as a loss scaler does after an overflow.
         if self.current is None:
             before = self.catch_up()
             if len(self.run.steps) == self.limit:
                 self.is_done = True
                 return
-            self.current = Step(calls=[], before=before, after={}, grads={}, state={}, groups={}, norms={}, skipped=False, is_random=False, autocast=None)
+            self.current = Step(
+                calls=[],
+                before=before,
+                after={},
+                grads={},
+                state={},
+                groups={},
+                norms={},
+                skipped=False,
+                is_random=False,
+                autocast=None,
+            )
         device = next((p.device.type for p in module.parameters()), "cpu")
         if torch.is_autocast_enabled(device):
             self.current["autocast"] = numpy_dtype(torch.get_autocast_dtype(device)).name
@@ -84,7 +103,9 @@ class _Observer:
     def on_gradient(self, name: str, param: torch.Tensor) -> None:
         if self.current is not None and param.grad is not None:
             self.had_backward = True
-            self.current["norms"][name] = float(param.grad.detach().to_dense().norm(dtype=torch.float32 if param.element_size() < 4 else None))
+            self.current["norms"][name] = float(
+                param.grad.detach().to_dense().norm(dtype=torch.float32 if param.element_size() < 4 else None)
+            )
 
     def on_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         groups = {id(param): group for group in optimizer.param_groups for param in group["params"]}
@@ -94,9 +115,15 @@ class _Observer:
         if self.current is None:  # A second optimizer of the same step.
             self.current = self.run.steps.pop()
         for name, param in own.items():
-            options = {key: x for key, x in groups[id(param)].items() if key in ("lr", "betas", "weight_decay")}
+            options = {
+                key: x for key, x in groups[id(param)].items() if key in ("lr", "betas", "weight_decay")
+            }
             self.current["groups"][name] = _plain(options)
-            self.current["state"][name] = {k: _plain(x) for k, x in optimizer.state.get(param, {}).items() if torch.is_tensor(x) and x.shape == param.shape and k != "step"}
+            self.current["state"][name] = {
+                k: _plain(x)
+                for k, x in optimizer.state.get(param, {}).items()
+                if torch.is_tensor(x) and x.shape == param.shape and k != "step"
+            }
             if param.grad is not None:
                 self.current["grads"][name] = _plain(param.grad)
         # A fused optimizer is called even after an overflow, and told so.
@@ -122,8 +149,13 @@ def observing(model: torch.nn.Module, run: Run, steps: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(register_optimizer_step_post_hook(observer.on_step))
         # The children too: a Lightning module's training_step may never call the module itself.
-        for module in (model, *(m for m in model.modules() if m is not model and not isinstance(m, torch.jit.ScriptModule))):
-            stack.enter_context(module.register_forward_pre_hook(observer.on_forward, with_kwargs=True, prepend=True))
+        for module in (
+            model,
+            *(m for m in model.modules() if m is not model and not isinstance(m, torch.jit.ScriptModule)),
+        ):
+            stack.enter_context(
+                module.register_forward_pre_hook(observer.on_forward, with_kwargs=True, prepend=True)
+            )
         for module in (model, *model.children()):
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_pre_hook(enter))

@@ -46,7 +46,7 @@ class Run(Recording):
         return [step["calls"] for step in self.steps]
 
     def save(self, path: PathLike, mapping: Mapping | None = None) -> None:
-        """Write the file atomically. With `mapping`, `check_run` can take the JAX model alone, without torch."""
+        """Write the file atomically. With `mapping`, `check_run` needs only the JAX model, and no torch."""
         if mapping is not None:
             self.given["pairing"] = pairing_of(mapping).to_dict()
         super().save(path)
@@ -59,8 +59,8 @@ class Run(Recording):
 def watch(torch_model: Any, steps: int = 4) -> Iterator[Run]:
     """Observe the first steps of any torch loop inside the block, for `check_run`. It changes no number.
 
-    The loop may make its optimizer inside, and may go on for longer. Each step keeps a copy of the weights, the
-    gradients and the optimizer's state.
+    The loop may make its optimizer inside, and may go on for longer. Each step keeps a copy of the weights,
+    the gradients and the optimizer's state.
 
     Args:
         torch_model: The module that is trained, or a mapping from `port.match`, which `save` then stores too.

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from jaxgrad._bridge.devices import aligned_zeros
 from jaxgrad._bridge.tensors import require
 from jaxgrad.port._stand_ins import StandIns
 
@@ -133,7 +134,11 @@ def opened_safetensors(path: pathlib.Path) -> Iterator[Any]:
 def read_tensor(path: pathlib.Path, name: str) -> Any:
     """safetensors maps the file. A copy does not change with it, and closing it gives the pages back."""
     with opened_safetensors(path) as file:
-        return file.get_tensor(name).clone()
+        mapped = file.get_tensor(name)
+        if not mapped.numel():
+            return mapped.clone()
+        memory = require().from_numpy(aligned_zeros((mapped.nbytes,), np.uint8))
+        return memory.view(mapped.dtype).reshape(mapped.shape).copy_(mapped)
 
 
 def _head(path: pathlib.Path) -> bytes:

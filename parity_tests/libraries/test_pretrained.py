@@ -1,4 +1,4 @@
-"""Right ports of three pretrained models pass, and faults that are planted in them are blamed on one place."""
+"""Right ports of three pretrained models pass, and faults planted in them are blamed on one place."""
 
 import functools
 
@@ -66,10 +66,22 @@ def halved_gradient(x):
 # name: (the layer, its attribute, the wrong value, the mode, the place to blame)
 RESNET_FAULTS = {
     "SAME padding": (lambda n: n.layer3.layers[0].conv1, "padding", "SAME", "eval", "layer3.0.conv1"),
-    "eps": (lambda n: n.layer2.layers[1].bn1, "epsilon", 1e-3, "eval", "layer2.1.bn1"),
+    "eps": (lambda n: n.layer2.layers[1].bn1, "eps", 1e-3, "eval", "layer2.1.bn1"),
     "momentum": (lambda n: n.bn1, "momentum", 0.01, "train", "bn1"),
-    "leaky": (lambda n: n.layer1.layers[1], "activation", jax.nn.leaky_relu, "eval", "between layer1.1.bn1 and layer1.1.conv2"),
-    "gradient": (lambda n: n.layer4.layers[0], "activation", halved_gradient, "train", "between layer4.0.bn1 and layer4.0.conv2"),
+    "leaky": (
+        lambda n: n.layer1.layers[1],
+        "activation",
+        jax.nn.leaky_relu,
+        "eval",
+        "between layer1.1.bn1 and layer1.1.conv2",
+    ),
+    "gradient": (
+        lambda n: n.layer4.layers[0],
+        "activation",
+        halved_gradient,
+        "train",
+        "between layer4.0.bn1 and layer4.0.conv2",
+    ),
 }
 
 
@@ -83,7 +95,9 @@ def test_resnet_faults(name):
 
 
 def bert(block=flax_bert.Block, layers=6, dropout=0.1, **wrong):
-    model = resume_trainer.pretrained(num_hidden_layers=layers, hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout)
+    model = resume_trainer.pretrained(
+        num_hidden_layers=layers, hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout
+    )
     config = type(model.config)(**model.config.to_dict() | wrong)
     mapping = port.match(model, flax_bert.Bert(config, nnx.Rngs(0), block), flax_bert.RENAME)
     mapping.copy_weights()
@@ -124,8 +138,14 @@ class InOneLayer(flax_bert.Block):
 LAYER = "bert.encoder.layer"
 BERT_FAULTS = {
     "tanh gelu": ({"block": TanhGelu}, f"between {LAYER}.0.intermediate.dense and {LAYER}.0.output.dense"),
-    "no mask": ({"block": Unmasked}, f"between bert.embeddings.LayerNorm and {LAYER}.0.attention.output.dense"),
-    "heads": ({"num_attention_heads": 6}, f"between bert.embeddings.LayerNorm and {LAYER}.0.attention.output.dense"),
+    "no mask": (
+        {"block": Unmasked},
+        f"between bert.embeddings.LayerNorm and {LAYER}.0.attention.output.dense",
+    ),
+    "heads": (
+        {"num_attention_heads": 6},
+        f"between bert.embeddings.LayerNorm and {LAYER}.0.attention.output.dense",
+    ),
     "one layer": ({"block": InOneLayer}, f"between {LAYER}.2.intermediate.dense and {LAYER}.2.output.dense"),
     "no attention dropout": ({"attention_probs_dropout_prob": 0.0}, f"{LAYER}.0.attention.self"),
 }
@@ -148,33 +168,55 @@ class DecoderLayer(nnx.Module):
         def linear(inputs, outputs):
             return nnx.Linear(inputs, outputs, use_bias=False, rngs=rngs)
 
-        width, inner, shared = config.hidden_size, config.intermediate_size, config.num_key_value_heads * config.head_dim
+        width, inner, shared = (
+            config.hidden_size,
+            config.intermediate_size,
+            config.num_key_value_heads * config.head_dim,
+        )
         self.fault, self.size, self.base = fault, config.head_dim, config.rope_parameters["rope_theta"]
-        self.self_attn = nnx.Dict(q_proj=linear(width, width), k_proj=linear(width, shared), v_proj=linear(width, shared), o_proj=linear(width, width))
-        self.mlp = nnx.Dict(gate_proj=linear(width, inner), up_proj=linear(width, inner), down_proj=linear(inner, width))
+        self.self_attn = nnx.Dict(
+            q_proj=linear(width, width),
+            k_proj=linear(width, shared),
+            v_proj=linear(width, shared),
+            o_proj=linear(width, width),
+        )
+        self.mlp = nnx.Dict(
+            gate_proj=linear(width, inner), up_proj=linear(width, inner), down_proj=linear(inner, width)
+        )
         self.input_layernorm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs)
-        self.post_attention_layernorm = nnx.RMSNorm(width, epsilon=1e-6 if fault == "eps" else config.rms_norm_eps, rngs=rngs)
+        self.post_attention_layernorm = nnx.RMSNorm(
+            width, epsilon=1e-6 if fault == "eps" else config.rms_norm_eps, rngs=rngs
+        )
 
     def rotated(self, x):
         base = 10_000 if self.fault == "rotary base" else self.base
         angles = jnp.arange(x.shape[1])[:, None, None] * base ** -(jnp.arange(0, self.size, 2) / self.size)
         a, b = (x[..., ::2], x[..., 1::2]) if self.fault == "rotary pairs" else jnp.split(x, 2, -1)
-        return jnp.concatenate([a * jnp.cos(angles) - b * jnp.sin(angles), b * jnp.cos(angles) + a * jnp.sin(angles)], -1)
+        return jnp.concatenate(
+            [a * jnp.cos(angles) - b * jnp.sin(angles), b * jnp.cos(angles) + a * jnp.sin(angles)], -1
+        )
 
     def __call__(self, x, mask):
         h, attention, mlp = self.input_layernorm(x), self.self_attn, self.mlp
-        q, k, v = (layer(h).reshape(*x.shape[:2], -1, self.size) for layer in (attention.q_proj, attention.k_proj, attention.v_proj))
+        q, k, v = (
+            layer(h).reshape(*x.shape[:2], -1, self.size)
+            for layer in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
         keys = None if self.fault == "padding" else mask[:, None, None] > 0
         mixed = jax.nn.dot_product_attention(self.rotated(q), self.rotated(k), v, mask=keys, is_causal=True)
         x = x + attention.o_proj(mixed.reshape(x.shape))
         h = self.post_attention_layernorm(x)
-        return x + mlp.down_proj((jax.nn.gelu if self.fault == "gelu" else jax.nn.silu)(mlp.gate_proj(h)) * mlp.up_proj(h))
+        return x + mlp.down_proj(
+            (jax.nn.gelu if self.fault == "gelu" else jax.nn.silu)(mlp.gate_proj(h)) * mlp.up_proj(h)
+        )
 
 
 class Decoder(nnx.Module):
     def __init__(self, config, fault, rngs):
         self.embed_tokens = nnx.Embed(config.vocab_size, config.hidden_size, rngs=rngs)
-        self.layers = nnx.List([DecoderLayer(config, fault if i == 1 else None, rngs) for i in range(config.num_hidden_layers)])
+        self.layers = nnx.List(
+            [DecoderLayer(config, fault if i == 1 else None, rngs) for i in range(config.num_hidden_layers)]
+        )
         self.norm = nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs)
 
     def __call__(self, input_ids, attention_mask):
@@ -186,8 +228,17 @@ class Decoder(nnx.Module):
 
 def check_decoder(fault=None, seed=0, **options):
     model = transformers.AutoModel.from_pretrained(SMOL, num_hidden_layers=3, dtype=torch.float32)
-    texts = ["The quick brown fox jumps over the lazy dog again", "Rain", "Two and two make four", "It was late, and the last train had left"]
-    batch = dict(transformers.AutoTokenizer.from_pretrained(SMOL, padding_side="left")(texts[seed:][:2], padding=True, return_tensors="np"))
+    texts = [
+        "The quick brown fox jumps over the lazy dog again",
+        "Rain",
+        "Two and two make four",
+        "It was late, and the last train had left",
+    ]
+    batch = dict(
+        transformers.AutoTokenizer.from_pretrained(SMOL, padding_side="left")(
+            texts[seed:][:2], padding=True, return_tensors="np"
+        )
+    )
     mapping = matched(model, lambda: Decoder(model.config, fault, nnx.Rngs(0)))
     return parity.check_model(mapping, kwargs=batch, mask=batch["attention_mask"], seed=seed, **options)
 
@@ -214,16 +265,28 @@ def test_decoder_faults(name):
 
 def test_a_trainers_loop_passes_against_a_right_step_and_fails_against_wrong_ones(tmp_path):
     mapping = bert(layers=2, dropout=0.0)
-    options = {"gradient_accumulation_steps": 2, "max_grad_norm": 0.5, "max_steps": 4, "warmup_steps": 0, "save_strategy": "no"}
+    options = {
+        "gradient_accumulation_steps": 2,
+        "max_grad_norm": 0.5,
+        "max_steps": 4,
+        "warmup_steps": 0,
+        "save_strategy": "no",
+    }
     with parity.watch(mapping.torch_model, steps=3) as run:
         resume_trainer.new_trainer(str(tmp_path), mapping.torch_model, **options).train()
 
     def kinds(params):
-        return jax.tree.map_with_path(lambda path, _: path[-2 + (len(path) < 2 or hasattr(path[-1], "key"))].key in ("bias", "scale"), params)
+        return jax.tree.map_with_path(
+            lambda path, _: path[-2 + (len(path) < 2 or hasattr(path[-1], "key"))].key in ("bias", "scale"),
+            params,
+        )
 
     def check(rate=5e-5, decay=0.01, max_norm=0.5, total=4, used=2, beta2=0.999):
         schedule = schedules.linear_lr(rate, 1.0, 0.0, total)
-        groups = {is_plain: optim.adamw(schedule, (0.9, beta2), weight_decay=0 if is_plain else decay) for is_plain in (False, True)}
+        groups = {
+            is_plain: optim.adamw(schedule, (0.9, beta2), weight_decay=0 if is_plain else decay)
+            for is_plain in (False, True)
+        }
         tx = optax.chain(optim.clip_grad_norm(max_norm), optax.partition(groups, kinds))
 
         @nnx.jit

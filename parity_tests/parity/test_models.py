@@ -100,7 +100,9 @@ class LinenBlock(linen.Module):
     @linen.compact
     def __call__(self, tokens, train=False):
         x = linen.Embed(9, 8, name="embed")(tokens)
-        y = linen.MultiHeadDotProductAttention(2, dropout_rate=0.1, deterministic=not train, name="attention")(x)
+        y = linen.MultiHeadDotProductAttention(
+            2, dropout_rate=0.1, deterministic=not train, name="attention"
+        )(x)
         x = (x + (jaxgrad.scaled_gradient(y, 0.5) if self.fault else y)).mean(1)
         return jaxgrad.nn.linen.BatchNorm(not train, name="norm")(x) * self.param(
             "gain", linen.initializers.ones, (8,)
@@ -116,7 +118,9 @@ def test_linen_with_attention(fault, float32):
     tx, state, _ = port.resume(mapping, torch_optimizer)
 
     def apply(variables, tokens, train=True):
-        return module.apply(variables, tokens, train, mutable=["batch_stats"], rngs={"dropout": jax.random.key(0)})
+        return module.apply(
+            variables, tokens, train, mutable=["batch_stats"], rngs={"dropout": jax.random.key(0)}
+        )
 
     def loss(variables, tokens):
         y, changed = apply(variables, tokens)

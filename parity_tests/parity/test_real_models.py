@@ -39,7 +39,12 @@ class Two(nn.Module):
 class FlaxTwo(nnx.Module):
     def __init__(self, body):
         rngs = nnx.Rngs(0)
-        self.a, self.b, self.body, self.rngs = nnx.Linear(4, 4, rngs=rngs), nnx.Linear(4, 4, rngs=rngs), body, rngs
+        self.a, self.b, self.body, self.rngs = (
+            nnx.Linear(4, 4, rngs=rngs),
+            nnx.Linear(4, 4, rngs=rngs),
+            body,
+            rngs,
+        )
 
     def drop(self, x, rate, shape=None):
         return jnp.where(jax.random.bernoulli(self.rngs(), 1 - rate, shape or x.shape), x / (1 - rate), 0)
@@ -92,7 +97,8 @@ BODIES = {
     "transposed output": (lambda m, x: m.a(x) @ m.b(x).mT, lambda m, x: (m.a(x) @ m.b(x).mT).mT, ["between b and the output"], "transpose"),
     "in bfloat16": (lambda m, x: m.b(m.a(x).tanh()), lambda m, x: m.b(jnp.tanh(m.a(x).astype("bfloat16")).astype("f")), ["between a and b"], "less precise"),
     "a container for an array": (lambda m, x: {"y": m.a(x), "cache": object()}, lambda m, x: m.a(x), [], ""),
-    "an output too few": (lambda m, x: {"y": m.a(x), "z": m.b(x)}, lambda m, x: {"y": m.a(x)}, ["the model"], "only torch"),
+    "an output too few": (lambda m, x: {"y": m.a(x), "z": m.b(x)}, lambda m, x: {"y": m.a(x)}, [("the "
+"model")], "only torch"),
 }  # fmt: skip
 
 
@@ -106,7 +112,9 @@ def test_bodies(name):
 
 def test_what_inherits_a_fault_is_listed_as_a_consequence():
     report = parity.check_model(two(*BODIES["through a skip"][:2]), X)
-    assert "between b and the output" in {f.name for f in report.consequences} and "Consequences" in str(report)
+    assert "between b and the output" in {f.name for f in report.consequences} and "Consequences" in str(
+        report
+    )
 
 
 def test_randomness_that_cannot_be_pinned_is_inconclusive():
@@ -146,7 +154,9 @@ class WeightNormed(nnx.Module):
         self.weight_g, self.weight_v = nnx.Param(jnp.ones((4, 1))), nnx.Param(jnp.ones((4, 4)))
 
     def __call__(self, x):
-        return x @ (self.weight_g * self.weight_v / jnp.linalg.norm(self.weight_v[...], axis=1, keepdims=True)).T
+        return (
+            x @ (self.weight_g * self.weight_v / jnp.linalg.norm(self.weight_v[...], axis=1, keepdims=True)).T
+        )
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -156,19 +166,36 @@ def test_parametrizations(norm):
     parity.check_model(mapping, X[0, :4]).assert_ok()
 
 
-@pytest.mark.parametrize("ours", [lambda r: jaxgrad.nn.LSTM(4, 3, batch_first=True, rngs=r), lambda r: nnx.RNN(nnx.LSTMCell(4, 3, rngs=r))])
+@pytest.mark.parametrize(
+    "ours",
+    [
+        lambda r: jaxgrad.nn.LSTM(4, 3, batch_first=True, rngs=r),
+        lambda r: nnx.RNN(nnx.LSTMCell(4, 3, rngs=r)),
+    ],
+)
 def test_recurrent_layers(ours):
     mapping = matched(nn.LSTM(4, 3, batch_first=True), ours(nnx.Rngs(0)))
-    report = parity.check_model(mapping, X, torch_fn=lambda m, x: m(x)[0], flax_fn=lambda m, x: jax.tree.leaves(m(x))[0])
+    report = parity.check_model(
+        mapping, X, torch_fn=lambda m, x: m(x)[0], flax_fn=lambda m, x: jax.tree.leaves(m(x))[0]
+    )
     assert report.ok and not report.notes, report
 
 
 @pytest.mark.parametrize(("activation", "blamed"), [(jnp.tanh, []), (jnp.sin, ["between 0 and 3"])])
 def test_equinox_under_vmap(activation, blamed):
     key = jax.random.key(0)
-    net = eqx.nn.Sequential([eqx.nn.Linear(4, 4, key=key), eqx.nn.Lambda(lambda x: activation(x)), eqx.nn.Dropout(0.3), eqx.nn.Linear(4, 2, key=key)])
+    net = eqx.nn.Sequential(
+        [
+            eqx.nn.Linear(4, 4, key=key),
+            eqx.nn.Lambda(lambda x: activation(x)),
+            eqx.nn.Dropout(0.3),
+            eqx.nn.Linear(4, 2, key=key),
+        ]
+    )
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Dropout(0.3), nn.Linear(4, 2))
-    report = parity.check_model(matched(model, net), X[0], flax_fn=lambda m, x: jax.vmap(m)(x, key=jax.random.split(key, 5)))
+    report = parity.check_model(
+        matched(model, net), X[0], flax_fn=lambda m, x: jax.vmap(m)(x, key=jax.random.split(key, 5))
+    )
     assert places(report) == ["1"] * len(blamed), report
 
 
@@ -203,7 +230,10 @@ def test_large_gradients_are_compared_whole():
         net.kernel[...] = net.kernel[...].at[123, 45].set(jaxgrad.scaled_gradient(net.kernel[123, 45], 1.01))
         return net(x)
 
-    mapping, x = matched(nn.Linear(300, 300), nnx.Linear(300, 300, rngs=nnx.Rngs(0))), normal(0, (2, 300), "float32")
+    mapping, x = (
+        matched(nn.Linear(300, 300), nnx.Linear(300, 300, rngs=nnx.Rngs(0))),
+        normal(0, (2, 300), "float32"),
+    )
     assert parity.check_model(mapping, x, modes=("eval",)).ok
     assert places(parity.check_model(mapping, x, flax_fn=ours, modes=("eval",))) == ["weight"]
 
@@ -223,8 +253,14 @@ def loss(model, x):
     ],
 )
 def test_small_steps_are_resolved(dtype, tx, ok):
-    mapping = matched(nn.Linear(4, 4).to(getattr(torch, dtype)), nnx.Linear(4, 4, param_dtype=jnp.dtype(dtype), rngs=nnx.Rngs(0)))
-    theirs, ours = torch.optim.AdamW(mapping.torch_model.parameters(), 2e-5), nnx.Optimizer(mapping.flax_model, tx, wrt=nnx.Param)
+    mapping = matched(
+        nn.Linear(4, 4).to(getattr(torch, dtype)),
+        nnx.Linear(4, 4, param_dtype=jnp.dtype(dtype), rngs=nnx.Rngs(0)),
+    )
+    theirs, ours = (
+        torch.optim.AdamW(mapping.torch_model.parameters(), 2e-5),
+        nnx.Optimizer(mapping.flax_model, tx, wrt=nnx.Param),
+    )
     report = parity.check_training(mapping, theirs, ours, loss, loss, X.astype(dtype))
     assert report.verdict == ("pass" if ok else "fail"), report
 
@@ -244,14 +280,22 @@ def test_check_training_knows_the_loop_and_runs_the_optimizers_hooks():
 def test_check_training_with_summed_biases():
     mapping = matched(nn.LSTM(4, 3, batch_first=True), nnx.RNN(nnx.LSTMCell(4, 3, rngs=nnx.Rngs(0))))
     theirs = torch.optim.Adam(mapping.torch_model.parameters())
-    for ours, ok in [(port.resume(mapping, theirs), True), (nnx.Optimizer(mapping.flax_model, optim.adam(), wrt=nnx.Param), False)]:
-        assert parity.check_training(mapping, theirs, ours, lambda m, x: (m(x)[0] ** 2).mean(), loss, [X]).ok == ok
+    for ours, ok in [
+        (port.resume(mapping, theirs), True),
+        (nnx.Optimizer(mapping.flax_model, optim.adam(), wrt=nnx.Param), False),
+    ]:
+        assert (
+            parity.check_training(mapping, theirs, ours, lambda m, x: (m(x)[0] ** 2).mean(), loss, [X]).ok
+            == ok
+        )
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_progress_shows_only_in_a_terminal(is_terminal, monkeypatch):
     monkeypatch.setattr(_progress, "DELAY", 0.01)
-    monkeypatch.setattr("sys.stderr", stream := type("Stream", (io.StringIO,), {"isatty": lambda _: is_terminal})())
+    monkeypatch.setattr(
+        "sys.stderr", stream := type("Stream", (io.StringIO,), {"isatty": lambda _: is_terminal})()
+    )
     with _progress.progress("check") as show:
         show("a stage")
         for _ in range(500 if is_terminal else 5):

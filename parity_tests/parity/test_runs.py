@@ -19,9 +19,16 @@ DATA = normal(0, (5, 2, 16, 6), "float32")  # Steps, micro-batches, rows, featur
 
 def build(dropout=0.0):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Linear(12, 3), nn.Dropout(dropout))
+    model = nn.Sequential(
+        nn.Linear(6, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Linear(12, 3), nn.Dropout(dropout)
+    )
     rngs = nnx.Rngs(0)
-    net = nnx.Sequential(nnx.Linear(6, 12, rngs=rngs), jaxgrad.nn.BatchNorm(12, rngs=rngs), jax.nn.relu, nnx.Linear(12, 3, rngs=rngs))
+    net = nnx.Sequential(
+        nnx.Linear(6, 12, rngs=rngs),
+        jaxgrad.nn.BatchNorm(12, rngs=rngs),
+        jax.nn.relu,
+        nnx.Linear(12, 3, rngs=rngs),
+    )
     return port.match(model, net)
 
 
@@ -58,7 +65,9 @@ def check(run, mapping, rate=1e-2, epoch=3, make=optim.adamw, max_norm=50.0, red
 
     schedule = schedules.per_epoch(schedules.step_lr(rate, 1, 0.5), epoch)
     tx = optax.chain(optim.clip_grad_norm(max_norm), make(schedule, **{"weight_decay": 0.01} | options))
-    return parity.check_run(run, mapping, nnx.Optimizer(getattr(mapping, "flax_model", mapping), tx, wrt=nnx.Param), step)
+    return parity.check_run(
+        run, mapping, nnx.Optimizer(getattr(mapping, "flax_model", mapping), tx, wrt=nnx.Param), step
+    )
 
 
 def test_watching_changes_no_number_and_leaves_no_hook():
@@ -93,7 +102,11 @@ def test_a_right_step_passes_and_the_users_model_stays_as_it_was(make, seen):
     ("wrong", "step", "said"),
     [
         ({"reduce": lambda losses: sum(losses) / 2}, 1, "one side sums them"),
-        ({"reduce": lambda losses: sum(losses) * 1.01, "make": optax.adamw}, 1, "gradients are torch's times 1.01"),
+        (
+            {"reduce": lambda losses: sum(losses) * 1.01, "make": optax.adamw},
+            1,
+            "gradients are torch's times 1.01",
+        ),
         ({"max_norm": 0.1}, 1, "clipping in the port"),
         ({"rate": 1.001e-2}, 1, "times 1.001: another learning rate."),
         ({"weight_decay": 0.0}, 1, "less weight decay"),
@@ -124,13 +137,22 @@ def test_a_saved_run_needs_only_the_jax_model(seen, tmp_path):
     with pytest.raises(TypeError, match=r"run\.save\(path, mapping\)"):
         check(tmp_path / "bare", mapping.flax_model)
     run.save(tmp_path / "whole", mapping)
-    assert check(tmp_path / "whole", mapping.flax_model).ok and not check(tmp_path / "whole", mapping.flax_model, 2e-2).ok
+    assert (
+        check(tmp_path / "whole", mapping.flax_model).ok
+        and not check(tmp_path / "whole", mapping.flax_model, 2e-2).ok
+    )
 
 
-@pytest.mark.parametrize(("dtype", "rate", "verdict"), [("float32", 0.1, "pass"), ("bfloat16", 1e-5, "inconclusive")])
+@pytest.mark.parametrize(
+    ("dtype", "rate", "verdict"), [("float32", 0.1, "pass"), ("bfloat16", 1e-5, "inconclusive")]
+)
 def test_linen_with_its_own_batches(dtype, rate, verdict):
     torch.manual_seed(0)
-    model, dense, data = nn.Linear(6, 3).to(getattr(torch, dtype)), linen.Dense(3, param_dtype=dtype), DATA[:, 0].astype(dtype)
+    model, dense, data = (
+        nn.Linear(6, 3).to(getattr(torch, dtype)),
+        linen.Dense(3, param_dtype=dtype),
+        DATA[:, 0].astype(dtype),
+    )
     mapping, tx = port.match(model, dense.init(jax.random.key(0), data[0])), optax.sgd(rate)
     with parity.watch(model, 2) as run:
         optimizer = torch.optim.SGD(model.parameters(), rate)
@@ -141,7 +163,12 @@ def test_linen_with_its_own_batches(dtype, rate, verdict):
         updates, state = tx.update(jax.grad(lambda v: jnp.mean(dense.apply(v, x) ** 2))(variables), state)
         return optax.apply_updates(variables, updates), state
 
-    assert parity.check_run(run, mapping, tx.init(mapping.flax_model), jax.jit(step, donate_argnums=0), data).verdict == verdict
+    assert (
+        parity.check_run(
+            run, mapping, tx.init(mapping.flax_model), jax.jit(step, donate_argnums=0), data
+        ).verdict
+        == verdict
+    )
     with pytest.raises(ValueError, match="batches has 1 entries"):
         parity.check_run(run, mapping, (), step, data[:1])
     with pytest.raises(TypeError, match="train_step must return"):

@@ -1,0 +1,88 @@
+"""What the parity checks cost in time and memory. It downloads two pretrained models."""
+
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import timm
+import torch
+import transformers
+from flax import nnx
+
+from benchmarks.timing import in_new_process, peak_growth, print_table
+from examples import flax_bert, resume_trainer
+from examples.flax_resnet import ResNet18
+from jaxgrad import parity, port
+
+
+def seconds(fn: Callable[[], object]) -> float:
+    jax.clear_caches()
+    start = time.perf_counter()
+    jax.block_until_ready(fn())
+    return time.perf_counter() - start
+
+
+def resnet_ratios(rounds: int = 3) -> list[float]:
+    """`check_model`, to the first call of a jitted gradient."""
+    mapping = port.match(timm.create_model("resnet18.a1_in1k", pretrained=True), ResNet18(nnx.Rngs(0)))
+    net, x = mapping.copy_weights(), np.random.default_rng(0).standard_normal((4, 3, 64, 64), np.float32)
+
+    def gradient() -> object:
+        return nnx.jit(nnx.grad(lambda net, x: net(x).sum()))(nnx.clone(net), np.moveaxis(x, 1, -1))
+
+    return [
+        seconds(lambda: parity.check_model(mapping, x).assert_ok()) / seconds(gradient) for _ in range(rounds)
+    ]
+
+
+def function_memory() -> float:
+    x = np.random.default_rng(0).standard_normal(10**7, np.float32)
+    parity.check(torch.tanh, jnp.tanh, x[:10])
+    return peak_growth(lambda: parity.check(torch.tanh, jnp.tanh, x).assert_ok()) / x.nbytes
+
+
+def bert_costs(layers: int, training: bool) -> tuple[float, float, float]:
+    """The seconds, the growth of the memory in MB, and that growth to the weights."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, rows = resume_trainer.pretrained(num_hidden_layers=layers), resume_trainer.sentences()[:4]
+    mapping = port.match(model, flax_bert.Bert(model.config, nnx.Rngs(0)), flax_bert.RENAME)
+    batch = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    torch_optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
+    optimizer = port.resume(mapping, torch_optimizer)
+
+    def check() -> None:
+        if training:
+            losses = (lambda model, batch: model(**batch).loss, resume_trainer.loss_of)
+            parity.check_training(mapping, torch_optimizer, optimizer, *losses, [batch] * 3).assert_ok()
+        else:
+            parity.check_model(
+                mapping, kwargs={name: batch[name] for name in ("input_ids", "attention_mask")}
+            ).assert_ok()
+
+    start, growth = time.perf_counter(), peak_growth(check)
+    return time.perf_counter() - start, growth / 1e6, growth / sum(p.nbytes for p in model.parameters())
+
+
+def main() -> None:
+    ratios = in_new_process(resnet_ratios)
+    rows = [
+        [
+            "check_model on ResNet-18, to a jitted gradient's first call",
+            f"{np.median(ratios):.1f} ({min(ratios):.1f}-{max(ratios):.1f})",
+        ],
+        ["check on 1e7 elements: memory, to the input's", f"{in_new_process(function_memory):.1f}"],
+    ]
+    print_table("The checks", ["Cost", "Ratio"], rows)
+    rows = []
+    for name in ("check_model", "check_training"):
+        for layers in (6, 12, 24):
+            costs = in_new_process(bert_costs, layers, name == "check_training")
+            rows.append([name, str(layers), *map("{:.{}f}".format, costs, (0, 0, 1))])
+    print_table("MiniLM, and deeper", ["Check", "Layers", "Seconds", "Memory, MB", "To the weights"], rows)
+
+
+if __name__ == "__main__":
+    main()
