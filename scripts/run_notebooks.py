@@ -27,6 +27,9 @@ def main() -> None:
             record_timing=False,
             coalesce_streams=True,
         ).execute(cwd=FOLDER)
+        for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+            # An erased line of progress leaves blanks behind.
+            cell.outputs = [output for output in cell.outputs if output.get("text", "?").strip()]
         if not args.check:
             nbformat.write(notebook, path)
         print(f"{path.name}: {time.perf_counter() - start:.0f} s", flush=True)

@@ -16,6 +16,7 @@ from jaxgrad.parity._measured import Key, Measured
 from jaxgrad.parity._model import replay_model
 from jaxgrad.parity._numbers import is_float
 from jaxgrad.parity._optimizer_jax import replay_optimizer, takes
+from jaxgrad.parity._progress import progress
 from jaxgrad.parity._recording import PathLike, Recording, opened
 from jaxgrad.parity._report import Report
 from jaxgrad.parity._trees import PyTree, as_numpy
@@ -164,8 +165,11 @@ def check(
         'grad(inputs[0]): gradient at kinks, probe 1'
     """
     checked_tolerance(tolerance)
-    recording = record(torch_fn, *inputs, order=order, probes=probes, seed=seed, cotangents=cotangents)
-    return replay(recording, jax_fn, tolerance=tolerance)
+    with progress("check") as show:
+        show("torch")
+        recording = record(torch_fn, *inputs, order=order, probes=probes, seed=seed, cotangents=cotangents)
+        show("JAX")
+        return replay(recording, jax_fn, tolerance=tolerance)
 
 
 def check_optimizer(
@@ -187,4 +191,8 @@ def check_optimizer(
         'step 1, weight: update'
     """
     check_transformation("tx", tx)
-    return replay(record_optimizer(make_optimizer, like=tx, **options), tx, tolerance=tolerance)
+    with progress("check_optimizer") as show:
+        show("torch")
+        recording = record_optimizer(make_optimizer, like=tx, **options)
+        show("JAX")
+        return replay(recording, tx, tolerance=tolerance)

@@ -30,8 +30,9 @@ def _shortened(findings: list[Finding]) -> list[str]:
     return lines
 
 
-def _places(findings: list[Finding]) -> list[str]:
-    names = list(dict.fromkeys(finding.name for finding in findings))
+def _places(findings: list[Finding], named_already: list[Finding]) -> list[str]:
+    known = {finding.name for finding in named_already}
+    names = list(dict.fromkeys(finding.name for finding in findings if finding.name not in known))
     more = f", and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
     return ["; ".join(names[:_SHOWN]) + more] if names else []
 
@@ -39,7 +40,7 @@ def _places(findings: list[Finding]) -> list[str]:
 def _sections(report: Report) -> dict[str, list[str]]:
     sections = {
         "Faults, the earliest cause first": _shortened(report.failures),
-        "Consequences": _places(report.consequences),
+        "Consequences": _places(report.consequences, report.failures),
         "Not resolved": _shortened(report.unresolved),
         "Notes": report.notes,
         "Not checked": report.unchecked,

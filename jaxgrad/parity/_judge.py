@@ -285,4 +285,5 @@ def is_rounded_away(size: float, stored: float, dtype: np.dtype) -> bool:
 
 def is_only_rounding(gradient: float, largest_gradient: float, dtype: np.dtype) -> bool:
     """Whether a watched gradient has cancelled to zero, as that of a bias before batch norm does."""
-    return 0 < gradient < MARGIN * epsilon(dtype) * largest_gradient
+    # In half precision that much would take in gradients that are real.
+    return gradient < IMPRECISION * min(epsilon(dtype), epsilon(np.float32)) * largest_gradient

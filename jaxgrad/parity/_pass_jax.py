@@ -106,7 +106,7 @@ class JaxPass:
 
         weights = {i: x for i, x in leaves.items() if i in self._trained and is_float(x)}
         floats = {} if self.runner.train is None else {name: x for name, x in arrays.items() if is_float(x)}
-        traced: Any = jax.vjp(differentiable, weights, floats, has_aux=True)  # type: ignore[call-overload]
+        traced: Any = jax.vjp(differentiable, weights, floats, has_aux=True)
         ys, pullback, (outputs, statistics) = traced
         if not ys or {n: y.shape for n, y in ys.items()} != {n: c.shape for n, c in cotangents.items()}:
             return outputs, statistics, {}, {}

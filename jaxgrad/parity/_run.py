@@ -115,18 +115,19 @@ class _RunCheck:
 
     def _only_rounding(self) -> set[str]:
         """The parameters whose gradient has cancelled in every step. What Adam makes of that is noise."""
-        found = set(self.pairing.parameters)
+        found, nonzero = set(self.pairing.parameters), set[str]()
         for step in (self.run.steps[number - 1] for number in self.batches):
             sizes = {
                 name: float(np.abs(wide(folded(grad))).mean())
                 for name, grad in step["grads"].items()
                 if grad.size
             }
+            nonzero |= {name for name, size in sizes.items() if size}
             top = max(sizes.values(), default=0)
             found &= {
                 n for n, size in sizes.items() if _judge.is_only_rounding(size, top, step["grads"][n].dtype)
             }
-        return found
+        return found & nonzero
 
     def _measure_noise(self, pairs: dict[Key, _Pair], show: Callable[[str], None]) -> None:
         """Only until it accounts for every difference. Several trials let a ReLU input near 0 flip."""

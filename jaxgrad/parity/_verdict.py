@@ -54,6 +54,8 @@ def diff(a: Recording | PathLike, b: Recording | PathLike, *, tolerance: float |
         ValueError: They were not given the same inputs, so they cannot be compared.
     """
     first, second = opened(a), opened(b)
+    if "run" in (first.kind, second.kind):
+        raise ValueError("a watched run has no second side to compare with: give it to parity.check_run")
     if first.kind != second.kind or not _same_given(first.given, second.given):
         raise ValueError(
             "the recordings were not given the same inputs: make the second with replay(..., save=)"

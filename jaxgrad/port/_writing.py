@@ -186,6 +186,11 @@ def write_checkpoint(
         return
     if path.is_file() or path.suffix == ".json":
         raise ValueError(f"path must be a folder, since the checkpoint has several files, got {path}")
+    for child in path.iterdir() if path.is_dir() else ():
+        if STATE_FILE.fullmatch(child.name) and child.name not in form.files:
+            raise ValueError(
+                f"{path} has {child.name}, which would be stale beside new weights: write to another folder"
+            )
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary:
         temporary.mkdir()

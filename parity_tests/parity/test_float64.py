@@ -61,6 +61,7 @@ AWKWARD = {
 }  # fmt: skip
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_code_passes_and_a_factor_of_1_001_fails(name):
     torch_fn, port, x = AWKWARD[name]

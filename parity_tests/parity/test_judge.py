@@ -73,8 +73,23 @@ ROWS = {
 }
 
 
+def watched(gap, noise=0.0, weight=0.0):
+    """A step of size 1."""
+    return (*(np.full(3, x) for x in (1.0, gap, noise, weight)), np.dtype("float32"))
+
+
+ROWS |= {
+    "watched, within the floor": (watched(5e-5), "ok", "value"),
+    "watched, over the floor": (watched(5e-4), "fault", "value"),
+    "watched, a rounding of the weight": (watched(1e-3, weight=1e4), "ok", "value"),
+    "watched, four roundings": (watched(4e-3, weight=1e4), "fault", "value"),
+    "watched, within the noise": (watched(2e-3, 1e-3), "ok", "value"),
+    "watched, noise that could hide 1%": (watched(2e-2, 1e-2), "noise", "value"),
+}
+
+
 def outcome(name):
-    found = _judge.judge(*ROWS[name][0])
+    found = (_judge.judge if len(ROWS[name][0]) == 2 else _judge.judge_watched)(*ROWS[name][0])
     return found.status, found.question
 
 
@@ -83,9 +98,9 @@ def test_rows(name):
     assert outcome(name) == ROWS[name][1:]
 
 
-# The nudge acts while recording: test_float64.py holds it.
+# The nudge and the jitter act while measuring: test_float64.py and test_runs.py hold them.
 @pytest.mark.parametrize(
-    "constant", [c for c in vars(_judge) if c.isupper() and c not in ("_BLOCK", "NUDGE")]
+    "constant", [c for c in vars(_judge) if c.isupper() and c not in ("_BLOCK", "NUDGE", "JITTER")]
 )
 def test_no_constant_can_be_loosened_a_hundredfold(constant, monkeypatch):
     monkeypatch.setattr(_judge, constant, 100 * getattr(_judge, constant))

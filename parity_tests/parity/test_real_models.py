@@ -130,7 +130,7 @@ def test_keywords_and_masked_positions():
     assert not parity.check_model(mapping, X, kwargs=kwargs, modes=("eval",)).ok
     report = parity.check_model(mapping, X, kwargs=kwargs, mask=kwargs["keep"], modes=("eval",))
     assert report.ok and "train mode" in report.unchecked
-    with pytest.raises(ValueError, match="^mask has the shape"):
+    with pytest.raises(ValueError, match=r"^mask has the shape"):
         parity.check_model(mapping, X, kwargs=kwargs, mask=np.ones(7))
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 import jaxgrad
 from jaxgrad import optim, parity, port, schedules
+from jaxgrad.parity import _judge
 from parity_tests.helpers import assert_equal, normal
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -181,3 +182,10 @@ def test_a_run_without_steps_is_refused():
         mapping.torch_model(torch.ones(2, 6))
     with pytest.raises(ValueError, match="run has no steps"):
         check(run, mapping)
+
+
+def test_the_jitter_cannot_be_loosened_a_hundredfold(seen, monkeypatch):
+    assert check(*seen, reduce=lambda losses: sum(losses) * 1.0003).failures[0].what == "exp_avg"
+    monkeypatch.setattr(_judge, "JITTER", 100 * _judge.JITTER)
+    failures = check(*seen, reduce=lambda losses: sum(losses) * 1.0003).failures
+    assert not any(failure.what == "exp_avg" and failure.name == "0.weight" for failure in failures)

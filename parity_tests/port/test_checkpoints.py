@@ -354,4 +354,9 @@ def test_a_failed_write_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
     assert {p: p.read_bytes() for p in folder.iterdir()} == before and list(tmp_path.iterdir()) == [folder]
     port.write_checkpoint(folder, model, like=port.read_checkpoint(folder))
     assert set(folder.iterdir()) == set(before)
+    (folder / "optimizer.pt").write_bytes(saved(OPTIMIZER))
+    with pytest.raises(ValueError, match=r"optimizer\.pt, which would be stale"):
+        port.write_checkpoint(
+            folder, model, like=port.read_checkpoint(folder / "model.safetensors.index.json")
+        )
     assert_equal(dict(port.read_checkpoint(folder).state_dict), dict(model.state_dict()))
