@@ -157,7 +157,9 @@ def test_bert_faults(name):
     mapping = bert(layers=3, **options)
     if name == "one layer":
         mapping.flax_model.blocks.gain[2] = 1.001
-    assert_blamed(parity.check_model(mapping, kwargs=reviews(0), modes=("train",)), place)
+    assert_blamed(
+        parity.check_model(mapping, kwargs=reviews(0), modes=("eval" if name == "heads" else "train",)), place
+    )
 
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -276,12 +278,12 @@ def test_a_trainers_loop_passes_against_a_right_step_and_fails_against_wrong_one
         resume_trainer.new_trainer(str(tmp_path), mapping.torch_model, **options).train()
 
     def kinds(params):
+        """The Trainer decays neither biases nor norms."""
         return jax.tree.map_with_path(
-            lambda path, _: path[-2 + (len(path) < 2 or hasattr(path[-1], "key"))].key in ("bias", "scale"),
-            params,
+            lambda path, _: any(x in str(path) for x in ("'bias'", "'scale'")), params
         )
 
-    def check(rate=5e-5, decay=0.01, max_norm=0.5, total=4, used=2, beta2=0.999):
+    def check(rate=5e-5, decay=0.01, max_norm=0.5, total=4, divisor=1, beta2=0.999):
         schedule = schedules.linear_lr(rate, 1.0, 0.0, total)
         groups = {
             is_plain: optim.adamw(schedule, (0.9, beta2), weight_decay=0 if is_plain else decay)
@@ -292,7 +294,7 @@ def test_a_trainers_loop_passes_against_a_right_step_and_fails_against_wrong_one
         @nnx.jit
         def step(net, optimizer, calls):
             def loss(net):
-                return sum(resume_trainer.loss_of(net, kwargs) for _, kwargs in calls[:used]) / used
+                return sum(resume_trainer.loss_of(net, kwargs) for _, kwargs in calls) / divisor
 
             optimizer.update(net, nnx.grad(loss)(net))
 
@@ -304,7 +306,7 @@ def test_a_trainers_loop_passes_against_a_right_step_and_fails_against_wrong_one
         ({"decay": 0.0}, 1, "less weight decay"),
         ({"max_norm": 1e9}, 1, "torch's clipping, which the port lacks"),
         ({"total": 5}, 2, "another learning rate"),
-        ({"used": 1}, 1, "exp_avg"),
+        ({"divisor": 2}, 1, "one side sums them"),
         ({"beta2": 0.99}, 1, "exp_avg_sq"),
     ]:
         first = check(**wrong).failures[0]
