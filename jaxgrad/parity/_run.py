@@ -132,9 +132,16 @@ class _RunCheck:
     def _measure_noise(self, pairs: dict[Key, _Pair], show: Callable[[str], None]) -> None:
         """Only until it accounts for every difference. Several trials let a ReLU input near 0 flip."""
         for trial in range(_TRIALS):
-            faulty = [key.step or 0 for key, pair in pairs.items() if pair.judged().status == "fault"]
-            if not faulty:
+            faults = [key for key, pair in pairs.items() if pair.judged().status == "fault"]
+            if not (faulty := [key.step or 0 for key in faults]):
                 return
+            if trial == 2:
+                earliest = [key for key in faults if key.step == min(faulty)]
+                causes = [self._cause(key, pairs[key], gradients_agree=False) for key in earliest]
+                if sum(map(bool, causes)) >= max(
+                    len(causes) / 4, 3
+                ):  # No flip gives several tensors one factor.
+                    return
             show(f"measuring the noise, trial {trial + 1}")
             # After two trials the first faulty step decides, since the later ones follow from it.
             for key, view in self._drive(
@@ -144,12 +151,17 @@ class _RunCheck:
                     noise = np.nan_to_num(view.minus(pairs[key].ours).spread, posinf=0)
                     pairs[key].noise = np.maximum(pairs[key].noise, noise)
 
+    def _cause(self, key: Key, pair: _Pair, gradients_agree: bool) -> str:
+        gap = pair.ours.minus(pair.theirs)
+        if key.what == "update":
+            return _causes.of_update(pair.theirs.sample, pair.stored.sample, gap.sample, gradients_agree)
+        return _causes.of_state(self.run.steps[(key.step or 0) - 1], key.name, key.what, gap.sums)
+
     def _finding(self, key: Key, pair: _Pair, findings: dict[Key, Finding]) -> Finding:
         found, step = pair.judged(), self.run.steps[(key.step or 0) - 1]
         finding = Finding(
             key.name, key.what, found.status, float(found.error), float(found.allowed), key.step
         )
-        gap = pair.ours.minus(pair.theirs)
         if step["is_random"] and found.status != "ok":
             detail = (
                 "The torch model drew random numbers, which JAX's are not. Watch a run with dropout "
@@ -162,17 +174,12 @@ class _RunCheck:
             )
         if key.what == "statistic":
             return with_advice(finding, self.pairing, key.name)
-        if key.what != "update":
-            return with_hint(
-                finding,
-                _causes.of_state(step, key.name, key.what, gap.sums) if found.status == "fault" else "",
-            )
         if found.status == "fault":
             moments = (findings.get(key._replace(what=what)) for what in ("exp_avg", "momentum_buffer"))
             agree = any(moment and moment.status == "ok" for moment in moments)
-            return with_hint(
-                finding, _causes.of_update(pair.theirs.sample, pair.stored.sample, gap.sample, agree)
-            )
+            return with_hint(finding, self._cause(key, pair, agree))
+        if key.what != "update":
+            return finding
         is_stepped = np.any(step["grads"].get(key.name, 0)) and float(step["groups"][key.name]["lr"]) > 0
         moves = np.abs(pair.theirs.sample[pair.theirs.sample != 0])
         if is_stepped and _judge.is_rounded_away(

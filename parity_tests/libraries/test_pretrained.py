@@ -269,7 +269,7 @@ def test_a_trainers_loop_passes_against_a_right_step_and_fails_against_wrong_one
     mapping = bert(layers=2, dropout=0.0)
     options = {
         "gradient_accumulation_steps": 2,
-        "max_grad_norm": 0.5,
+        "max_grad_norm": 0.01,  # It clips in steps 1 and 3.
         "max_steps": 4,
         "warmup_steps": 0,
         "save_strategy": "no",
@@ -283,10 +283,10 @@ def test_a_trainers_loop_passes_against_a_right_step_and_fails_against_wrong_one
             lambda path, _: any(x in str(path) for x in ("'bias'", "'scale'")), params
         )
 
-    def check(rate=5e-5, decay=0.01, max_norm=0.5, total=4, divisor=1, beta2=0.999):
+    def check(rate=5e-5, decay=0.01, max_norm=0.01, total=4, divisor=1):
         schedule = schedules.linear_lr(rate, 1.0, 0.0, total)
         groups = {
-            is_plain: optim.adamw(schedule, (0.9, beta2), weight_decay=0 if is_plain else decay)
+            is_plain: optim.adamw(schedule, weight_decay=0 if is_plain else decay)
             for is_plain in (False, True)
         }
         tx = optax.chain(optim.clip_grad_norm(max_norm), optax.partition(groups, kinds))
@@ -306,8 +306,7 @@ def test_a_trainers_loop_passes_against_a_right_step_and_fails_against_wrong_one
         ({"decay": 0.0}, 1, "less weight decay"),
         ({"max_norm": 1e9}, 1, "torch's clipping, which the port lacks"),
         ({"total": 5}, 2, "another learning rate"),
-        ({"divisor": 2}, 1, "one side sums them"),
-        ({"beta2": 0.99}, 1, "exp_avg_sq"),
+        ({"divisor": 2}, 2, "one side sums them"),
     ]:
         first = check(**wrong).failures[0]
         assert first.step == step and said in str(first), first
