@@ -153,13 +153,13 @@ def unrounded_constants(jaxpr: AnyJaxpr, in_float64: AnyJaxpr | None) -> dict[in
             originals[rounded_as(x, dtype)].append(x)
     for rounded, places in uses.items():
         values = originals[rounded]
-        if values and all(np.array_equal(x, values[0]) for x in values):
+        if values and all(np.array_equal(x, values[0], equal_nan=True) for x in values):
             values = values[:1] * len(places)
         if len(values) == len(places):
             constants = list(map(Constant, values))
         elif values:  # Several constants round to this one, as 0.999 and 1 do in bfloat16.
             value = _numbers.wide(places[0][1])
-            furthest = values[int(np.argmax([np.abs(x - value).max() for x in values]))]
+            furthest = values[int(np.argmax([_numbers.distance(x, value).max() for x in values]))]
             constants = [Constant(value, furthest)] * len(places)
         else:
             constants = [_guessed(places[0][1])] * len(places)
