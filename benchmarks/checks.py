@@ -78,7 +78,7 @@ def main() -> None:
     print_table("The checks", ["Cost", "Ratio"], rows)
     rows = []
     for name in ("check_model", "check_training"):
-        for layers in (6, 12, 24):
+        for layers in (6, 12):
             costs = in_new_process(bert_costs, layers, name == "check_training")
             rows.append([name, str(layers), *map("{:.{}f}".format, costs, (0, 0, 1))])
     print_table("MiniLM, and deeper", ["Check", "Layers", "Seconds", "Memory, MB", "To the weights"], rows)

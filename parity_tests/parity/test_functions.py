@@ -108,6 +108,7 @@ def test_faults_are_named(name):
     assert report.failures[0].name == where and detail in report.failures[0].detail
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", KINKS)
 @pytest.mark.parametrize("shape", [(), (40,)])
 def test_probes_find_the_kinks_that_random_inputs_miss(name, shape):

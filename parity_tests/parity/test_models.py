@@ -30,6 +30,7 @@ def test_the_right_port_raises_no_alarm(seed, float32):
     assert "channels last" in report.notes[0] and not report.unchecked
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("fault", "kink", "name", "said"),
     [
@@ -211,6 +212,7 @@ def before(clipper):
     return change
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("change", "options", "step", "names"),
     [

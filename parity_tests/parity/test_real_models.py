@@ -102,6 +102,7 @@ BODIES = {
 }  # fmt: skip
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", BODIES)
 def test_bodies(name):
     theirs, ours, blamed, said = BODIES[name]
@@ -242,6 +243,7 @@ def loss(model, x):
     return (model(x) ** 2).mean()
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("dtype", "tx", "ok"),
     [

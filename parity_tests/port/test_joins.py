@@ -167,6 +167,7 @@ CELLS = {
 }
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", CELLS)
 def test_cells_compute_the_same_and_come_back(name):
     def output(cell):
@@ -249,6 +250,7 @@ class Wrapped(linen.Module):
         return layer(x) if self.wrapper is linen.WeightNorm else layer(x, update_stats=False)
 
 
+@pytest.mark.large
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(("kind", "form", "library"), itertools.product(NORMS, (0, 1), ("nnx", "linen")))
 def test_both_forms_of_the_norms_pair_with_flaxs(kind, form, library):
