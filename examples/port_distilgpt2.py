@@ -128,7 +128,8 @@ def main() -> int:
 
     torch_model = transformers.GPT2LMHeadModel.from_pretrained(MODEL)
     mapping = port.match(torch_model, flax_model, RENAME)
-    by_layer = parity.check_model(mapping, tokens[0], torch_fn=torch_logits)
+    # The Flax model has no dropout, so it equals torch's only in eval mode.
+    by_layer = parity.check_model(mapping, tokens[0], torch_fn=torch_logits, modes=("eval",))
     print(by_layer, end="\n\n", flush=True)
 
     torch_optimizer = torch.optim.AdamW(torch_model.parameters(), lr=5e-5)
