@@ -1,30 +1,38 @@
-# Every target sets up what it needs in .venv.
+# Every target but device-check sets up what it needs, in .venv or in a folder beside it.
 PYTHON ?= python3
 BIN := .venv/bin
 DEV := .venv/.dev
 DOCS := .venv/.docs
 LIBRARIES := .venv-libraries/.ready
+RELEASE := a3eec35
 # Compiling every installed module takes minutes. Python compiles and keeps the few that are imported.
-PIP := $(BIN)/pip install --quiet --no-compile
+INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint power compare bench docs figures notebooks distilgpt2 distributed trainer test-libraries test-newest test-install
+.PHONY: demo test lint api power compare bench device-check docs figures notebooks distilgpt2 distributed trainer
+.PHONY: test-libraries test-versions test-install
 
-$(DEV): pyproject.toml requirements-dev.txt requirements-oracles.txt
+$(DEV): pyproject.toml requirements/dev.txt requirements/test.txt requirements/oracles.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) --upgrade pip
-	$(PIP) -r requirements-dev.txt
-	$(PIP) --no-deps -r requirements-oracles.txt
+	$(BIN)/$(INSTALL) -r requirements/dev.txt
+	$(BIN)/$(INSTALL) --no-deps -r requirements/oracles.txt
 	touch $@
 
-$(DOCS): $(DEV) requirements-docs.txt
-	$(PIP) -r requirements-docs.txt
+$(DOCS): $(DEV) requirements/docs.txt
+	$(BIN)/$(INSTALL) -r requirements/docs.txt
 	touch $@
 
 # timm needs torchvision, and that needs its own torch.
-$(LIBRARIES): pyproject.toml requirements-libraries.txt
+$(LIBRARIES): pyproject.toml requirements/libraries.txt
 	$(PYTHON) -m venv .venv-libraries
-	.venv-libraries/bin/pip install --quiet --no-compile -r requirements-libraries.txt
+	.venv-libraries/bin/$(INSTALL) -r requirements/libraries.txt
+	touch $@
+
+# .venv-oldest-torch and .venv-newest. Their JAX needs Python 3.12 or newer.
+.venv-%/.versions: pyproject.toml requirements/%.txt requirements/test.txt requirements/oracles.txt
+	"$$(bash scripts/newest_python.sh)" -m venv .venv-$*
+	.venv-$*/bin/$(INSTALL) -r requirements/$*.txt
+	.venv-$*/bin/$(INSTALL) --no-deps -r requirements/oracles.txt
 	touch $@
 
 demo: $(DEV)
@@ -37,6 +45,13 @@ lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+api: $(DEV)
+	$(BIN)/griffe check jaxgrad --against $(RELEASE)
+	$(BIN)/griffe check torch_ref --against $(RELEASE)
+
+device-check:
+	$(PYTHON) -m device_check $(DEVICE_FLAGS)
 
 power: $(DEV)
 	$(BIN)/python -m benchmarks.power
@@ -69,8 +84,9 @@ test-libraries: $(LIBRARIES)
 trainer: $(LIBRARIES)
 	.venv-libraries/bin/python -m examples.resume_trainer
 
-test-newest:
-	bash scripts/test_newest_jax.sh
+test-versions: .venv-oldest-torch/.versions .venv-newest/.versions
+	.venv-oldest-torch/bin/pytest -q -n 2 $(if $(ALL),,--sample 0/8)
+	.venv-newest/bin/pytest -q -n 2 $(if $(ALL),,--sample 1/5)
 
 test-install:
 	PYTHON=$(PYTHON) bash scripts/test_install.sh

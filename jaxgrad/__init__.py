@@ -1,4 +1,4 @@
-"""PyTorch's gradient tricks and optimizers in JAX, provably the same."""
+"""PyTorch's gradient tricks and optimizers in JAX, with the tools to check a port."""
 
 import importlib as _importlib
 import typing as _typing
@@ -36,6 +36,7 @@ from jaxgrad.ops import (
     straight_through,
     upper_bound,
 )
+from jaxgrad.ops._custom import gradient_op
 
 __all__ = [
     "binarize",
@@ -44,6 +45,7 @@ __all__ = [
     "clip_gradient",
     "clip_gradient_norm",
     "fake_quantize",
+    "gradient_op",
     "hard_softmax",
     "lookahead",
     "lower_bound",

@@ -80,11 +80,11 @@ def squared_magnitude(x: Array) -> Array:
     return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x * x
 
 
-def clipping_factor(leaves: Sequence[Array], max_norm: Any, norm_type: Any = 2.0) -> Array:
-    """What `torch.nn.utils.clip_grad_norm_` multiplies the gradients `leaves` by."""
+def total_norm(leaves: Sequence[Array], norm_type: Any = 2.0) -> Array:
+    """The norm of all elements of `leaves`, in float32 or wider, with finite derivatives at 0."""
     wide = [widen(leaf) for leaf in leaves if leaf.size]
     if not wide:
-        return jnp.ones(())
+        return jnp.zeros(())
 
     def largest() -> Array:
         return jnp.stack([jnp.max(magnitude(leaf)) for leaf in wide]).max()
@@ -94,13 +94,18 @@ def clipping_factor(leaves: Sequence[Array], max_norm: Any, norm_type: Any = 2.0
         return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))
 
     if isinstance(norm_type, Array):
-        norm = jnp.where(
-            jnp.isinf(norm_type), largest(), of_order(jnp.where(jnp.isinf(norm_type), 1, norm_type))
-        )
-    elif norm_type == 2:
-        norm = guarded_sqrt(jnp.stack([jnp.sum(squared_magnitude(leaf)) for leaf in wide]).sum())
-    else:
-        norm = largest() if norm_type == np.inf else of_order(norm_type)
+        is_max = jnp.isinf(norm_type)
+        return jnp.where(is_max, largest(), of_order(jnp.where(is_max, 1, norm_type)))
+    if norm_type == 2:
+        return guarded_sqrt(jnp.stack([jnp.sum(squared_magnitude(leaf)) for leaf in wide]).sum())
+    return largest() if norm_type == np.inf else of_order(norm_type)
+
+
+def clipping_factor(leaves: Sequence[Array], max_norm: Any, norm_type: Any = 2.0) -> Array:
+    """What `torch.nn.utils.clip_grad_norm_` multiplies the gradients `leaves` by."""
+    if not any(leaf.size for leaf in leaves):
+        return jnp.ones(())
+    norm = total_norm(leaves, norm_type)
     factor = jnp.asarray(max_norm, norm.dtype) / (norm + 1e-6)
     return jnp.where(factor > 1, 1, factor)
 

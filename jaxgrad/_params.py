@@ -4,8 +4,8 @@ Paths and not treedefs, because `nnx.Optimizer` wraps the leaves for `init` and 
 and because an error should name the leaf.
 """
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.experimental.sparse import BCOO
 
 from jaxgrad._checks import is_array_like
 
+PyTree: TypeAlias = Any
 Path = tuple[Any, ...]
 _BOX = jax.tree_util.GetAttrKey("value")
 
@@ -24,14 +25,29 @@ def is_gradient(x: Any) -> bool:
     return x is None or isinstance(x, BCOO)
 
 
-def _unboxed(path: Path) -> Path:
-    return path[:-1] if path and path[-1] == _BOX else path
+def is_box(node: Any) -> bool:
+    """Whether Flax wraps an array in `node`. By name, so that Flax need not be imported."""
+    return any(
+        cls.__name__ in ("Variable", "AxisMetadata") and cls.__module__.startswith("flax.")
+        for cls in type(node).__mro__
+    )
 
 
-def by_path(tree: Any) -> dict[Path, Any]:
+def unboxed(tree: PyTree, paths: list[Path]) -> list[Path]:
+    """`paths` into `tree` without their step into a box. A user's field may be called `value` too."""
+    if not any(path and path[-1] == _BOX for path in paths):
+        return paths
+    boxes = {path for path, node in jax.tree.leaves_with_path(tree, is_box) if is_box(node)}
+    return [path[:-1] if path and path[-1] == _BOX and path[:-1] in boxes else path for path in paths]
+
+
+def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] = lambda node: False) -> dict[Path, Any]:
     """The leaves of `tree`, with None and the holes that `optax.partition` leaves."""
-    pairs, _ = jax.tree.flatten_with_path(tree, lambda x: is_gradient(x) or isinstance(x, optax.MaskedNode))
-    return {_unboxed(path): leaf for path, leaf in pairs}
+    pairs = jax.tree.leaves_with_path(
+        tree, lambda x: is_gradient(x) or isinstance(x, optax.MaskedNode) or (is_leaf(x) and not is_box(x))
+    )
+    paths = unboxed(tree, [path for path, _ in pairs])
+    return {path: leaf for path, (_, leaf) in zip(paths, pairs, strict=True)}
 
 
 class Params:
@@ -41,7 +57,7 @@ class Params:
         self.treedef: Any
         pairs, self.treedef = jax.tree.flatten_with_path(tree, lambda x: isinstance(x, BCOO))
         self.name = name
-        self.paths = [_unboxed(path) for path, _ in pairs]
+        self.paths = unboxed(tree, [path for path, _ in pairs])
         self.leaves: list[Any] = []
         self._tree = tree
         for i, (_, leaf) in enumerate(pairs):
@@ -61,14 +77,30 @@ class Params:
     def where(self, index: int, name: str | None = None) -> str:
         return (name or self.name) + jax.tree_util.keystr(self.paths[index])
 
+    def node_types(self) -> set[type]:
+        """The types of the containers in the tree."""
+        found, waiting = set(), [self.treedef]
+        while waiting:
+            treedef = waiting.pop()
+            if node := treedef.node_data():
+                found.add(node[0])
+                waiting += treedef.children()
+        return found
+
     def line_up(
-        self, name: str, tree: Any, *, prefix: bool = False, optional: Collection[int] = ()
+        self,
+        name: str,
+        tree: Any,
+        *,
+        prefix: bool = False,
+        optional: Collection[int] = (),
+        is_leaf: Callable[[Any], bool] = lambda node: False,
     ) -> list[Any]:
         """One entry of `tree` per parameter. None, or with `prefix` any leaf, may stand for a subtree.
 
         The parameters at the positions `optional` get None if they have no entry.
         """
-        entries = by_path(tree)
+        entries = by_path(tree, is_leaf)
         used, found = set(), list[Any]()
         for i, path in enumerate(self.paths):
             key = next((path[:n] for n in range(len(path), -1, -1) if path[:n] in entries), None)
@@ -82,8 +114,10 @@ class Params:
         extra = [path for path, leaf in entries.items() if path not in used and is_entry(leaf)]
         if extra and prefix:
             # All flags reach each part of an `optax.partition`, which has holes for the other parts.
-            known = {path[:n] for path in by_path(self._tree) for n in range(len(path) + 1)}
-            extra = [path for path in extra if path not in known]
+            own = by_path(self._tree)
+            known = {path[:n] for path in own for n in range(len(path) + 1)}
+            holes = {path for path, leaf in own.items() if isinstance(leaf, optax.MaskedNode)}
+            extra = [p for p in extra if p not in known and not any(p[:n] in holes for n in range(len(p)))]
         if extra:
             raise ValueError(f"{name}{jax.tree_util.keystr(extra[0])} has no counterpart in {self.name}")
         return found

@@ -1,5 +1,6 @@
 """Several optimizer steps as one differentiable function."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,10 @@ import optax
 
 from jaxgrad._checks import check_count, check_transformation
 
+_NO_CARRY = object()  # None is a pytree, and so may be a carry.
 
-def _length(batches: Any, steps: int | None) -> int:
+
+def number_of_steps(batches: Any, steps: int | None) -> int:
     if steps is not None:
         check_count("steps", steps, 0)
     source = "steps"
@@ -43,33 +46,53 @@ def _scan_in_blocks(step: Callable[..., Any], carry: Any, batches: Any, steps: i
     return carry, outputs
 
 
+def _pair(result: Any, when: str, expected: str) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"{when}, loss_fn must return {expected}, got {type(result).__name__}")
+    return result[0], result[1]
+
+
+def _understood(tx: optax.GradientTransformation, extra: dict[str, Any]) -> dict[str, Any]:
+    """Those of the keyword arguments `extra` that `tx.update` takes."""
+    accepted = inspect.signature(tx.update).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    if takes_any and isinstance(tx, optax.GradientTransformationExtraArgs | optax.MultiSteps):
+        return extra
+    return {name: extra[name] for name in list(accepted)[3:] if name in extra}
+
+
 def unroll(
     tx: optax.GradientTransformation,
-    loss_fn: Callable[[Any, Any], Any],
+    loss_fn: Callable[..., Any],
     params: optax.Params,
     state: optax.OptState,
     batches: Any,
     *,
+    carry: Any = _NO_CARRY,
     steps: int | None = None,
     first_order: bool = False,
     remat: bool = False,
     has_aux: bool = False,
-) -> tuple[optax.Params, optax.OptState, Any]:
+) -> tuple[Any, ...]:
     """Take one optimizer step per batch, in a `scan`, and return `(params, state, losses)`.
 
     The results are differentiable in `params`, `state`, `batches`, the hyperparameters of `tx` and whatever
     `loss_fn` closes over. Each loss is the one before its step.
 
     Args:
-        tx: Any optax transformation.
+        tx: Any optax transformation. Its `update` also gets the step's `value`, `grad` and `value_fn`, which
+            line searches and `reduce_lr_on_plateau` need.
         loss_fn: `loss_fn(params, batch)` returns a scalar.
         params: The initial parameters.
         state: The initial state, from `tx.init`.
         batches: A pytree whose leaves have one entry per step on their first axis, or None.
+        carry: What else goes from step to step, such as batch statistics or a random key. With it,
+            `loss_fn(params, carry, batch)` returns `(loss, carry)`, and the result is
+            `(params, state, carry, losses)`.
         steps: The number of steps, needed if `batches` is None.
         first_order: Treat each step's gradients as constants, as first-order MAML does.
         remat: Recompute steps in the backward pass, so that memory grows as the square root of their number.
-        has_aux: `loss_fn` returns `(loss, aux)`, and `losses` is that pair, stacked.
+        has_aux: `loss_fn` returns `(loss, aux)` in place of `loss`, and `losses` is that pair, stacked.
 
     Examples:
         >>> def final(lr):
@@ -79,16 +102,28 @@ def unroll(
         -1.5
     """
     check_transformation("tx", tx)
-    length = _length(batches, steps)
+    length = number_of_steps(batches, steps)
 
-    def step(carry: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], Any]:
-        params, state = carry
-        loss, grads = jax.value_and_grad(loss_fn, has_aux=has_aux)(params, batch)
-        updates, state = tx.update(jax.lax.stop_gradient(grads) if first_order else grads, state, params)
-        return (optax.apply_updates(params, updates), state), loss
+    def objective(params: optax.Params, carried: Any, batch: Any) -> tuple[Any, tuple[Any, Any]]:
+        if carry is _NO_CARRY:
+            output = loss_fn(params, batch)
+        else:
+            output, carried = _pair(loss_fn(params, carried, batch), "with carry=", "(loss, carry)")
+        loss = _pair(output, "with has_aux=True", "(loss, aux)")[0] if has_aux else output
+        return loss, (output, carried)
 
+    def step(now: tuple[Any, Any, Any], batch: Any) -> tuple[tuple[Any, Any, Any], Any]:
+        params, state, before = now
+        (loss, (output, after)), grads = jax.value_and_grad(objective, has_aux=True)(params, before, batch)
+        if first_order:
+            loss, grads = jax.lax.stop_gradient((loss, grads))
+        extra = {"value": loss, "grad": grads, "value_fn": lambda params: objective(params, before, batch)[0]}
+        updates, state = tx.update(grads, state, params, **_understood(tx, extra))
+        return (optax.apply_updates(params, updates), state, after), output
+
+    first = params, state, None if carry is _NO_CARRY else carry
     if remat:
-        (params, state), losses = _scan_in_blocks(step, (params, state), batches, length)
+        last, losses = _scan_in_blocks(step, first, batches, length)
     else:
-        (params, state), losses = jax.lax.scan(step, (params, state), batches, length=length)
-    return params, state, losses
+        last, losses = jax.lax.scan(step, first, batches, length=length)
+    return (*last[:2], losses) if carry is _NO_CARRY else (*last, losses)

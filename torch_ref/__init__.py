@@ -41,6 +41,7 @@ from torch_ref.ops import (
     straight_through,
     upper_bound,
 )
+from torch_ref.ops._custom import gradient_op
 
 __all__ = [
     "adagrad_step",
@@ -51,6 +52,7 @@ __all__ = [
     "clip_gradient",
     "clip_gradient_norm",
     "fake_quantize",
+    "gradient_op",
     "hard_softmax",
     "lower_bound",
     "map_gradient",

@@ -1,4 +1,4 @@
-"""The step that a `torch.optim` optimizer would take next, not taken.
+"""The step that a torch optimizer would take next, not taken.
 
 Each function returns one change per parameter that has a gradient, in the order of the parameter groups, and
 alters nothing. With `detach_dp=False` the changes are differentiable in the gradients, the parameters, the
@@ -8,17 +8,19 @@ state and any hyperparameter that is a tensor.
 import torch
 from torch import Tensor, optim
 
-from torch_ref._batches import Batch, is_used, preview
-from torch_ref._foreach import Tensors
+from torch_ref._preview.batches import Batch, is_used, preview
+from torch_ref._preview.foreach import Tensors
+from torch_ref._preview.rehearsal import rehearse
+from torch_ref.ops._core import clamp
 
 
 def _sgd(batch: Batch) -> Tensors:
     group, grads = batch.group, batch.grads()
-    if group["momentum"] != 0:
+    if is_used(group["momentum"]):
         buffer = grads
         if batch.has("momentum_buffer"):
             buffer = (batch.state("momentum_buffer") * group["momentum"]).add_scaled(
-                grads, 1 - group["dampening"]
+                grads, 1 - group["dampening"] if group["momentum"] != 0 else 1.0
             )
         grads = grads.add_scaled(buffer, group["momentum"]) if group["nesterov"] else buffer
     return grads * -group["lr"]
@@ -51,7 +53,24 @@ def adam_step(optimizer: optim.Adam, detach_dp: bool = True, legacy: bool = Fals
             change = change.add_scaled(batch.params, -group["lr"] * group["weight_decay"])
         return change
 
-    return preview(optimizer, optim.Adam, rule, detach_dp)
+    return preview(optimizer, optim.Adam, rule, detach_dp, always=legacy)
+
+
+def _sparse_adam(batch: Batch) -> Tensors:
+    """Autograd cannot follow the sparse constructors in torch's own step."""
+    if len(batch.sparse_grads) < len(batch.params.items):
+        raise ValueError("SparseAdam takes only sparse gradients")
+    group, (beta1, beta2), grads = batch.group, batch.group["betas"], batch.grads(decay=False)
+    mean = batch.state("exp_avg").lerp(grads, 1 - beta1)
+    square = (batch.state("exp_avg_sq") * beta2).add_square(grads, 1 - beta2)
+    rate = group["lr"] * (1 - beta2**batch.step) ** 0.5 / (1 - beta1**batch.step)
+
+    def where_stored(change: Tensor, grad: Tensor) -> Tensor:
+        stored = torch.zeros_like(change, dtype=torch.bool)
+        stored[tuple(grad.detach().coalesce().indices())] = True
+        return torch.where(stored, change, 0)
+
+    return mean.divide_by_root(square, group["eps"], -rate).map(where_stored, Tensors(batch.sparse_grads))
 
 
 def _rmsprop(batch: Batch) -> Tensors:
@@ -60,7 +79,7 @@ def _rmsprop(batch: Batch) -> Tensors:
     if group["centered"]:
         variance = variance.add_square(batch.state("grad_avg").lerp(grads, 1 - group["alpha"]), -1.0)
     change = grads.divide_by_root(variance, group["eps"], -group["lr"])
-    if group["momentum"] > 0:
+    if is_used(group["momentum"]):
         change = change.add_scaled(batch.state("momentum_buffer"), -group["lr"] * group["momentum"])
     return change
 
@@ -89,9 +108,7 @@ def _rprop(batch: Batch) -> Tensors:
     def change(grad: Tensor, previous: Tensor, size: Tensor) -> Tensor:
         # An element whose gradient flipped does not move, so its shrunken size is not needed.
         agreement = grad * previous
-        size = (
-            torch.where(agreement > 0, size * group["etas"][1], size).clamp(min=smallest).clamp(max=largest)
-        )
+        size = clamp(torch.where(agreement > 0, size * group["etas"][1], size), smallest, largest)
         return -grad.masked_fill(agreement < 0, 0).sign() * size
 
     return grads.map(change, batch.state("prev"), batch.state("step_size", group["lr"]))
@@ -103,9 +120,15 @@ def rprop_step(optimizer: optim.Rprop, detach_dp: bool = True) -> list[Tensor]:
 
 
 def calc_delta_theta(
-    optimizer: optim.Optimizer, use_sgd_change: bool, lr: Tensor | float | None = None, detach_dt: bool = True
+    optimizer: optim.Optimizer,
+    use_sgd_change: bool = False,
+    lr: Tensor | float | None = None,
+    detach_dt: bool = True,
 ) -> list[Tensor]:
     """The next step of `optimizer`, or `-lr * grad` if `use_sgd_change` is set.
+
+    It takes any optimizer that needs no closure, with its hooks. With `detach_dt=False` it raises
+    `NotImplementedError` for one whose step cannot be differentiated exactly.
 
     Examples:
         >>> p = torch.ones((), requires_grad=True)
@@ -114,6 +137,8 @@ def calc_delta_theta(
         >>> round(torch_ref.calc_delta_theta(optimizer, use_sgd_change=False)[0].item(), 4)
         -0.11
     """
+    if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
+        raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
     if use_sgd_change:
         if lr is None:
             raise ValueError("use_sgd_change=True needs lr")
@@ -132,6 +157,6 @@ def calc_delta_theta(
         return adagrad_step(optimizer, detach_dt)
     if isinstance(optimizer, optim.Rprop):
         return rprop_step(optimizer, detach_dt)
-    raise NotImplementedError(
-        f"no lookahead for {type(optimizer).__name__}: only for SGD, Adam, AdamW, RMSprop, Adagrad and Rprop"
-    )
+    if isinstance(optimizer, optim.SparseAdam):
+        return preview(optimizer, optim.SparseAdam, _sparse_adam, detach_dt, sparse=True)
+    return rehearse(optimizer, detach_dt)

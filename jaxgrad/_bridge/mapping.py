@@ -12,7 +12,7 @@ import numpy as np
 from jaxgrad._bridge.adapters import adapter_of, owner
 from jaxgrad._bridge.devices import on_host, placed, sharding_of
 from jaxgrad._bridge.links import Link, Piece, by_leaf, host_leaf
-from jaxgrad._bridge.models import JaxModel, Path, PyTree, Role, dotted, jax_model, keys
+from jaxgrad._bridge.models import JaxModel, Path, PyTree, Role, by_keys, dotted, jax_model, replaced
 from jaxgrad._bridge.names import is_under
 from jaxgrad._bridge.tensors import named_tensors, require, to_numpy, to_tensor
 
@@ -139,7 +139,8 @@ class Mapping:
                     "need one flag. "
                     "To skip some of them, name those in resume's zero_is_missing="
                 )
-        return jax.tree.map_with_path(lambda path, _: found.get(keys(path), True), self.flax.params())
+        params = self.flax.params()
+        return replaced(params, dict.fromkeys(by_keys(params), True) | found)
 
     def __repr__(self) -> str:
         rows = [(" = ".join(k.names), ", ".join(map(_place, k.pieces)), k.layout.name) for k in self.links]

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxgrad._params import PyTree as PyTree
+from jaxgrad._params import unboxed
+
 Path = tuple[Any, ...]
-PyTree = Any
 Values = dict[Path, Any]
-_BOX = jax.tree_util.GetAttrKey("value")
 
 
 def _plain(key: Any) -> Any:
@@ -24,17 +25,17 @@ def plain_keys(path: Path) -> Path:
     return tuple(map(_plain, path))
 
 
-def keys(path: Path) -> Path:
-    """A JAX key path as plain keys, without the step into a variable's box."""
-    return plain_keys(path[:-1] if path and path[-1] == _BOX else path)
-
-
 def by_keys(tree: PyTree) -> Values:
-    return {keys(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    """The leaves by plain keys, without the step into a variable's box."""
+    pairs = jax.tree.leaves_with_path(tree)
+    paths = unboxed(tree, [path for path, _ in pairs])
+    return {plain_keys(path): leaf for path, (_, leaf) in zip(paths, pairs, strict=True)}
 
 
 def replaced(tree: PyTree, values: Mapping[Path, Any]) -> PyTree:
-    return jax.tree.map_with_path(lambda path, leaf: values.get(keys(path), leaf), tree)
+    return jax.tree.unflatten(
+        jax.tree.structure(tree), [values.get(path, leaf) for path, leaf in by_keys(tree).items()]
+    )
 
 
 def dotted(path: Path) -> str:
@@ -183,7 +184,8 @@ class PyTreeModel(JaxModel):
         name = dotted(plain_keys(path))
         self.objects[name] = node
         if is_array(node):
-            self.leaves[keys(path)] = JaxLeaf([name], Role.PARAMETER if _is_float_array(node) else Role.OTHER)
+            role = Role.PARAMETER if _is_float_array(node) else Role.OTHER
+            self.leaves[plain_keys(unboxed(self.model, [path])[0])] = JaxLeaf([name], role)
         for step, child in jax.tree.leaves_with_path(node, lambda x: x is not node):
             if step:
                 self._visit(child, path + step)

@@ -1,12 +1,13 @@
 """Flax NNX layers. `jaxgrad.nn.linen` has the same for Linen."""
 
-from jaxgrad.nn import linen
+from jaxgrad.nn import linen, unit_scaled
 from jaxgrad.nn._compression import GDN, LowerBound, NonNegative
 from jaxgrad.nn._gradient import GradientReversal, ScaledGradient, Strength
 from jaxgrad.nn._lookahead import lookahead
 from jaxgrad.nn._recurrent import GRU, LSTM
 from jaxgrad.nn._statistics import BatchNorm, FakeQuantize
 from jaxgrad.nn._unit_scaling import UnitScaledLinear
+from jaxgrad.nn._unroll import unroll
 
 __all__ = [
     "GDN",
@@ -22,4 +23,6 @@ __all__ = [
     "UnitScaledLinear",
     "linen",
     "lookahead",
+    "unit_scaled",
+    "unroll",
 ]

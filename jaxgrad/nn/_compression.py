@@ -7,7 +7,6 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgrad import ops
 from jaxgrad._checks import NON_NEGATIVE, check_count
 from jaxgrad.nn import _functional as F
 from jaxgrad.ops._bounds import BoundGradient
@@ -20,7 +19,7 @@ class LowerBound(nnx.Module):
         self.bound, self.gradient = float(bound), gradient
 
     def __call__(self, x: Any) -> Any:
-        return ops.lower_bound(x, self.bound, gradient=self.gradient)
+        return F.lower_bound(x, self.bound, self.gradient)
 
 
 class NonNegative(nnx.Module):
@@ -50,7 +49,7 @@ class GDN(nnx.Module):
     """Generalized divisive normalization of the last axis: `x[i] / sqrt(beta[i] + gamma[i] @ x**2)`.
 
     `inverse=True` multiplies by the root instead. `beta` and `gamma` are stored through `NonNegative`, and
-    `gamma` is (out, in) as in torch. `rngs` is not needed.
+    `gamma` is (out, in) as in torch. `dtype` is that of the computation. `rngs` is not needed.
     """
 
     def __init__(
@@ -60,13 +59,14 @@ class GDN(nnx.Module):
         beta_min: float = 1e-6,
         gamma_init: float = 0.1,
         *,
+        dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         check_count("num_features", num_features)
         NON_NEGATIVE.check("beta_min", beta_min)
-        self.inverse, self.beta_min = inverse, beta_min
+        self.inverse, self.beta_min, self.dtype = inverse, beta_min, dtype
         self.beta, self.gamma = map(nnx.Param, F.gdn_parameters(num_features, gamma_init, param_dtype))
 
     def __call__(self, x: Array) -> Array:
-        return F.gdn(x, self.beta[...], self.gamma[...], self.beta_min, self.inverse)
+        return F.gdn(x, self.beta[...], self.gamma[...], self.beta_min, self.inverse, self.dtype)

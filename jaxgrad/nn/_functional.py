@@ -1,24 +1,33 @@
 """What the layers compute. The NNX and Linen classes only hold the variables."""
 
 import math
-import statistics
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxgrad import ops
-from jaxgrad._checks import NON_NEGATIVE, check_choice
+from jaxgrad._checks import NON_NEGATIVE
 from jaxgrad._numerics import standard_promotion, widen
+from jaxgrad.ops._bounds import BoundGradient
 
-Constraint = Literal["to_output_scale", "to_grad_input_scale", "gmean", "hmean", "amean", None]
 REPARAM_OFFSET = 2.0**-18
 
 
 def check_features(x: Array, axis: int, expected: int) -> None:
     if not -x.ndim <= axis < x.ndim or x.shape[axis] != expected:
         raise ValueError(f"x must have {expected} features on axis {axis}, but has shape {x.shape}")
+
+
+def cast(dtype: DTypeLike | None, *arrays: Any) -> tuple[Any, ...]:
+    """The inputs and parameters of a layer in its compute `dtype`. With None they promote as usual."""
+    return arrays if dtype is None else jax.tree.map(lambda x: jnp.asarray(x, dtype), arrays)
+
+
+def lower_bound(x: Any, bound: float, gradient: BoundGradient) -> Any:
+    return ops.lower_bound(x, bound, gradient=gradient, forward_mode=gradient != "identity_if_towards")
 
 
 def _other_axes(x: Array, axis: int | None) -> tuple[int, ...]:
@@ -41,15 +50,26 @@ def gdn_parameters(features: int, gamma_init: float, dtype: Any) -> tuple[Array,
 
 
 @standard_promotion
-def gdn(x: Array, beta: Array, gamma: Array, beta_min: float, inverse: bool) -> Array:
+def gdn(
+    x: Array, beta: Array, gamma: Array, beta_min: float, inverse: bool, dtype: DTypeLike | None
+) -> Array:
     check_features(x, -1, len(beta))
-    pool = non_negative(beta, beta_min) + (x * x) @ non_negative(gamma, 0.0).T
+    # The raw parameters would lose their offset in half precision, so the cast comes after.
+    x, beta, gamma = cast(dtype, x, non_negative(beta, beta_min), non_negative(gamma, 0.0))
+    pool = beta + (x * x) @ gamma.T
     return x * jnp.sqrt(pool) if inverse else x / jnp.sqrt(pool)
 
 
 @standard_promotion
 def learned_quantize(
-    x: Array, initial_step: Array, step_change: Array, quant_min: int, quant_max: int, axis: int | None
+    x: Array,
+    initial_step: Array,
+    step_change: Array,
+    quant_min: int,
+    quant_max: int,
+    axis: int | None,
+    dtype: DTypeLike | None,
+    forward_mode: bool,
 ) -> tuple[Array, Array]:
     """The quantized `x`, and `initial_step` with its zeros, which mean "not set yet", set from `x`."""
     if not quant_min <= 0 < quant_max:
@@ -61,32 +81,14 @@ def learned_quantize(
     initial_step = jnp.where(usable, 2 * typical / math.sqrt(quant_max), initial_step).astype(
         initial_step.dtype
     )
-    step = ops.lower_bound(widen(initial_step + step_change), 1e-12)
+    step = lower_bound(
+        widen(initial_step + step_change), 1e-12, "disconnected" if forward_mode else "identity_if_towards"
+    )
     factor = (max(x.size, 1) / step.size * quant_max) ** -0.5
     quantized = ops.fake_quantize(
-        x, step, 0, quant_min, quant_max, axis=axis, learnable=True, grad_factor=factor
+        x, step, 0, quant_min, quant_max, axis=axis, learnable=True, grad_factor=factor, forward_mode=True
     )
-    return quantized, initial_step
-
-
-@standard_promotion
-def unit_scaled_linear(x: Array, kernel: Array, bias: Array | None, constraint: Constraint) -> Array:
-    check_choice("constraint", constraint, get_args(Constraint))
-    fan_in, fan_out = kernel.shape
-    check_features(x, -1, fan_in)
-    scales = [fan_in**-0.5, fan_out**-0.5]
-    if constraint is not None:
-        shared = {
-            "to_output_scale": scales[0],
-            "to_grad_input_scale": scales[1],
-            "gmean": math.sqrt(math.prod(scales)),
-            "hmean": statistics.harmonic_mean(scales),
-            "amean": statistics.fmean(scales),
-        }[constraint]
-        scales = [shared, shared]
-    kernel, bias = ops.scale_bwd((kernel, bias), max(x.size // fan_in, 1) ** -0.5)
-    y = ops.scale_bwd(x, scales[1]) @ kernel
-    return ops.scale_fwd(y if bias is None else y + bias, scales[0])
+    return cast(dtype, quantized)[0], initial_step
 
 
 class RunningStats(NamedTuple):
@@ -110,6 +112,7 @@ def batch_norm(
     momentum: float | None,
     axis: int,
     axis_name: Any,
+    dtype: DTypeLike | None,
 ) -> tuple[Array, RunningStats | None]:
     """The normalised `x`, and the new running statistics if they change."""
     NON_NEGATIVE.check("eps", eps)
@@ -140,4 +143,6 @@ def batch_norm(
     y = (exact - per_feature(mean)) / jnp.sqrt(per_feature(var) + eps)
     if affine is not None:
         y = y * per_feature(affine[0]) + per_feature(affine[1])
-    return y.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else y.dtype), new
+    if dtype is None:
+        dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else y.dtype
+    return y.astype(dtype), new

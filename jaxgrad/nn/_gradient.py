@@ -20,7 +20,7 @@ class ScaledGradient(nnx.Module):
         self.scale = Strength(jnp.array(scale, float))
 
     def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
-        return ops.scaled_gradient(x, self.scale[...] if scale is None else scale)
+        return ops.scaled_gradient(x, self.scale[...] if scale is None else scale, forward_mode=True)
 
 
 class GradientReversal(ScaledGradient):
@@ -34,4 +34,4 @@ class GradientReversal(ScaledGradient):
     """
 
     def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
-        return ops.reverse_gradient(x, self.scale[...] if scale is None else scale)
+        return ops.reverse_gradient(x, self.scale[...] if scale is None else scale, forward_mode=True)

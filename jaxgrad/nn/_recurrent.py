@@ -145,9 +145,7 @@ class LSTM(_Recurrent):
     def __call__(
         self, x: Array, hx: Carry | None = None, *, lengths: ArrayLike | None = None
     ) -> tuple[Array, Carry]:
-        """Return `(output, (h, c))`. With `lengths`, it is torch's result for a packed sequence, padded
-        again.
-        """
+        """Return `(output, (h, c))`. `lengths` gives torch's result for a packed sequence, padded again."""
         return self._run(x, hx, (self.proj_size or self.hidden_size, self.hidden_size), lengths)
 
 

@@ -29,7 +29,8 @@ class BatchNorm(_WithStatistics):
 
     Unlike Flax's, `momentum` is the weight of the new batch (None for a plain average), and the running
     variance is unbiased. `axis_name` pools the statistics over a `vmap` or `shard_map` axis, as
-    `SyncBatchNorm` does. `rngs` is not needed.
+    `SyncBatchNorm` does. `dtype` is that of the result; the statistics are float32 or wider. `rngs` is not
+    needed.
 
     Examples:
         >>> layer = jaxgrad.nn.BatchNorm(1)
@@ -49,6 +50,7 @@ class BatchNorm(_WithStatistics):
         axis: int = -1,
         axis_name: Any = None,
         use_running_average: bool = False,
+        dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
     ) -> None:
@@ -58,6 +60,7 @@ class BatchNorm(_WithStatistics):
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
         self.axis, self.axis_name, self.use_running_average = axis, axis_name, use_running_average
+        self.dtype = dtype
         if affine:
             self.scale = nnx.Param(jnp.ones(num_features, param_dtype))
             self.bias = nnx.Param(jnp.zeros(num_features, param_dtype))
@@ -79,6 +82,7 @@ class BatchNorm(_WithStatistics):
             momentum=self.momentum,
             axis=self.axis,
             axis_name=self.axis_name,
+            dtype=self.dtype,
         )
         for variable, value in zip(variables, new or (), strict=False):
             variable[...] = value
@@ -92,7 +96,10 @@ class FakeQuantize(_WithStatistics):
     `2 * mean(abs(x)) / sqrt(quant_max)` by the first training batch that is not all zero. The second is the
     parameter, and starts at 0. So no forward pass has to write to a parameter.
 
-    `num_channels` asks for one step per index of `axis`. `rngs` is not needed.
+    `num_channels` asks for one step per index of `axis`. `dtype` is that of the result. `rngs` is not needed.
+
+    Forward mode in the input always works. In the step it needs `forward_mode=True`, with which a step that
+    has fallen to 0 gets no gradient to bring it back.
     """
 
     def __init__(
@@ -103,10 +110,13 @@ class FakeQuantize(_WithStatistics):
         num_channels: int | None = None,
         axis: int = -1,
         use_running_average: bool = False,
+        forward_mode: bool = False,
+        dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         self.quant_min, self.quant_max, self.use_running_average = quant_min, quant_max, use_running_average
+        self.dtype, self.forward_mode = dtype, forward_mode
         self.axis = None if num_channels is None else axis
         shape = () if num_channels is None else (num_channels,)
         self.initial_step = nnx.BatchStat(jnp.zeros(shape, param_dtype))
@@ -119,7 +129,14 @@ class FakeQuantize(_WithStatistics):
 
     def __call__(self, x: Array) -> Array:
         y, initial_step = F.learned_quantize(
-            x, self.initial_step[...], self.step_change[...], self.quant_min, self.quant_max, self.axis
+            x,
+            self.initial_step[...],
+            self.step_change[...],
+            self.quant_min,
+            self.quant_max,
+            self.axis,
+            self.dtype,
+            self.forward_mode,
         )
         if not self.use_running_average:
             self.initial_step[...] = initial_step

@@ -8,6 +8,8 @@ from jax.typing import DTypeLike
 
 from jaxgrad._checks import check_count
 from jaxgrad.nn import _functional as F
+from jaxgrad.nn import unit_scaled
+from jaxgrad.nn._scales import Constraint
 
 
 class UnitScaledLinear(nnx.Module):
@@ -15,6 +17,9 @@ class UnitScaledLinear(nnx.Module):
 
     The output wants a factor of `in_features**-0.5` and the input's gradient one of `out_features**-0.5`.
     Unless `constraint` is None, both get the one that it names, so that the gradient stays a true one.
+
+    Under `vmap` or `shard_map`, give the layer or the call `batch_size`, as `jaxgrad.nn.unit_scaled`
+    explains. `dtype` is that of the computation.
     """
 
     def __init__(
@@ -23,16 +28,20 @@ class UnitScaledLinear(nnx.Module):
         out_features: int,
         *,
         use_bias: bool = False,
-        constraint: F.Constraint = "to_output_scale",
+        constraint: Constraint = "to_output_scale",
+        batch_size: int | None = None,
+        dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
         check_count("in_features", in_features)
         check_count("out_features", out_features)
-        self.constraint = constraint
+        self.constraint, self.batch_size, self.dtype = constraint, batch_size, dtype
         self.kernel = nnx.Param(jax.random.normal(rngs.params(), (in_features, out_features), param_dtype))
         self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else None
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, *, batch_size: int | None = None) -> Array:
         bias = None if self.bias is None else self.bias[...]
-        return F.unit_scaled_linear(x, self.kernel[...], bias, self.constraint)
+        x, kernel, bias = F.cast(self.dtype, x, self.kernel[...], bias)
+        rows = self.batch_size if batch_size is None else batch_size
+        return unit_scaled.linear(x, kernel, bias, self.constraint, batch_size=rows)

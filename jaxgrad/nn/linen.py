@@ -10,6 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgrad import ops
 from jaxgrad.nn import _functional as F
+from jaxgrad.nn import unit_scaled
+from jaxgrad.nn._scales import Constraint
 from jaxgrad.ops._bounds import BoundGradient
 
 __all__ = [
@@ -30,14 +32,14 @@ class ScaledGradient(linen.Module):
     scale: ArrayLike = 1.0
 
     def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
-        return ops.scaled_gradient(x, self.scale if scale is None else scale)
+        return ops.scaled_gradient(x, self.scale if scale is None else scale, forward_mode=True)
 
 
 class GradientReversal(ScaledGradient):
     """`jaxgrad.reverse_gradient`. A `scale` passed to the call may be traced."""
 
     def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
-        return ops.reverse_gradient(x, self.scale if scale is None else scale)
+        return ops.reverse_gradient(x, self.scale if scale is None else scale, forward_mode=True)
 
 
 class LowerBound(linen.Module):
@@ -47,7 +49,7 @@ class LowerBound(linen.Module):
     gradient: BoundGradient = "identity_if_towards"
 
     def __call__(self, x: Any) -> Any:
-        return ops.lower_bound(x, self.bound, gradient=self.gradient)
+        return F.lower_bound(x, self.bound, self.gradient)
 
 
 class NonNegative(linen.Module):
@@ -72,6 +74,7 @@ class GDN(linen.Module):
     beta_min: float = 1e-6
     gamma_init: float = 0.1
     param_dtype: DTypeLike = jnp.float32
+    dtype: DTypeLike | None = None
 
     @linen.compact
     def __call__(self, x: Array) -> Array:
@@ -79,7 +82,7 @@ class GDN(linen.Module):
             return F.gdn_parameters(x.shape[-1], self.gamma_init, self.param_dtype)[which]
 
         beta, gamma = self.param("beta", initial, 0), self.param("gamma", initial, 1)
-        return F.gdn(x, beta, gamma, self.beta_min, self.inverse)
+        return F.gdn(x, beta, gamma, self.beta_min, self.inverse, self.dtype)
 
 
 class FakeQuantize(linen.Module):
@@ -92,6 +95,8 @@ class FakeQuantize(linen.Module):
     quant_max: int = 127
     axis: int | None = None
     param_dtype: DTypeLike = jnp.float32
+    dtype: DTypeLike | None = None
+    forward_mode: bool = False
 
     @linen.compact
     def __call__(self, x: Array) -> Array:
@@ -99,7 +104,7 @@ class FakeQuantize(linen.Module):
         initial = self.variable("batch_stats", "initial_step", jnp.zeros, shape, self.param_dtype)
         change = self.param("step_change", linen.initializers.zeros, shape, self.param_dtype)
         y, initial_step = F.learned_quantize(
-            x, initial.value, change, self.quant_min, self.quant_max, self.axis
+            x, initial.value, change, self.quant_min, self.quant_max, self.axis, self.dtype, self.forward_mode
         )
         if self.is_mutable_collection("batch_stats") and not self.is_initializing():
             initial.value = initial_step
@@ -111,15 +116,19 @@ class UnitScaledLinear(linen.Module):
 
     features: int
     use_bias: bool = False
-    constraint: F.Constraint = "to_output_scale"
+    constraint: Constraint = "to_output_scale"
     param_dtype: DTypeLike = jnp.float32
+    dtype: DTypeLike | None = None
+    batch_size: int | None = None
 
     @linen.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, *, batch_size: int | None = None) -> Array:
         kernel = self.param("kernel", jax.random.normal, (x.shape[-1], self.features), self.param_dtype)
         zeros = linen.initializers.zeros
         bias = self.param("bias", zeros, (self.features,), self.param_dtype) if self.use_bias else None
-        return F.unit_scaled_linear(x, kernel, bias, self.constraint)
+        x, kernel, bias = F.cast(self.dtype, x, kernel, bias)
+        rows = self.batch_size if batch_size is None else batch_size
+        return unit_scaled.linear(x, kernel, bias, self.constraint, batch_size=rows)
 
 
 class BatchNorm(linen.Module):
@@ -133,6 +142,7 @@ class BatchNorm(linen.Module):
     axis: int = -1
     axis_name: Any = None
     param_dtype: DTypeLike = jnp.float32
+    dtype: DTypeLike | None = None
 
     @linen.compact
     def __call__(self, x: Array, use_running_average: bool | None = None) -> Array:
@@ -160,6 +170,7 @@ class BatchNorm(linen.Module):
             momentum=self.momentum,
             axis=self.axis,
             axis_name=self.axis_name,
+            dtype=self.dtype,
         )
         for variable, value in zip(variables, new or (), strict=False):
             variable.value = value

@@ -30,13 +30,18 @@ def spread(x: Array, like: Array) -> Array:
     return sharded_like(jnp.broadcast_to(x, like.shape), like)
 
 
+def _kept(residuals: Any) -> Any:
+    """Copies that cost nothing. Under `checkify`, JAX mixes up residuals that are unchanged inputs."""
+    return jax.tree.map(lambda x: linearized(x, [Term(x)] if is_inexact(x) else []), residuals)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _linear(dtypes: tuple[Any, ...], value: Array, terms: tuple[Term, ...]) -> Array:
     return linearized(value, terms)
 
 
 def _linear_forward(dtypes: tuple[Any, ...], value: Array, terms: tuple[Term, ...]) -> tuple[Array, Any]:
-    return linearized(value, terms), [term.slope for term in terms]
+    return linearized(value, terms), _kept([term.slope for term in terms])
 
 
 def _linear_backward(dtypes: tuple[Any, ...], slopes: Any, g: Array) -> tuple[None, tuple[Term, ...]]:
@@ -55,7 +60,8 @@ def linear_rule(value: Array, *terms: Term, forward_mode: bool) -> Array:
     terms = tuple(term for term in terms if is_inexact(term.input))
     if not is_inexact(value):
         return value
-    value = vary_with(jax.lax.stop_gradient(value), terms)
+    # The primitive ignores the tangent of its value, and `linear_transpose` knows no `stop_gradient`.
+    value = vary_with(value if forward_mode else jax.lax.stop_gradient(value), terms)
     terms = tuple(Term(vary_with(spread(term.input, value), value), term.slope) for term in terms)
     if forward_mode:
         return linearized(value, terms)
@@ -69,12 +75,11 @@ def _nonlinear(backward: Callable[..., Any], values: list[Array], xs: list[Array
 
 def _nonlinear_forward(backward: Callable[..., Any], values: Any, xs: Any, saved: Any) -> tuple[Any, Any]:
     # Calling the op again makes a second backward pass apply the rule again, and makes forward mode raise.
-    return _nonlinear(backward, values, xs, saved), saved
+    return _nonlinear(backward, values, xs, saved), _kept(saved)
 
 
 def _nonlinear_backward(backward: Callable[..., Any], saved: Any, gs: list[Array]) -> tuple[None, Any, None]:
-    results = standard_promotion(backward)(gs, *saved)
-    return None, [vary_with(r.astype(g.dtype), g) for r, g in zip(results, gs, strict=True)], None
+    return None, backward(gs, *saved), None
 
 
 _nonlinear.defvjp(_nonlinear_forward, _nonlinear_backward)
@@ -83,10 +88,17 @@ _nonlinear.defvjp(_nonlinear_forward, _nonlinear_backward)
 def joint_rule(
     values: Sequence[Array], xs: Sequence[Array], backward: Callable[..., Sequence[Array]], *saved: Any
 ) -> list[Array]:
-    """Return `values`, and send `backward(cotangents, *saved)` to `xs`, which are of their types."""
+    """Return `values`, and send `backward(cotangents, *saved)` to `xs`."""
     values = [vary_with(jax.lax.stop_gradient(value), (xs, saved)) for value in values]
     xs = [vary_with(x, value) for x, value in zip(xs, values, strict=True)]
-    return _nonlinear(backward, values, xs, saved)
+    dtypes = [x.dtype for x in xs]
+
+    @standard_promotion
+    def fitted(gs: list[Array], *saved: Any) -> list[Array]:
+        results = zip(backward(gs, *saved), dtypes, gs, strict=True)
+        return [vary_with(result.astype(dtype), g) for result, dtype, g in results]
+
+    return _nonlinear(fitted, values, xs, saved)
 
 
 def nonlinear_rule(value: Array, x: Array, backward: Callable[..., Array], *saved: Any) -> Array:

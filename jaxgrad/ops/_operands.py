@@ -59,7 +59,7 @@ class Leaf(NamedTuple):
                 self._check_broadcast(name, array, may_grow=True)
                 if array.ndim or not jnp.issubdtype(dtype, jnp.floating):
                     dtype = jnp.result_type(dtype, array)
-        cast = [None if b is None else constant(name, jnp.asarray(b, dtype)) for name, b in bounds.items()]
+        cast = [None if b is None else jnp.asarray(constant(name, b), dtype) for name, b in bounds.items()]
         return [self.x if self.x.dtype == dtype else self.x.astype(dtype), *cast]
 
     def axes(self, name: str, axis: Axis) -> tuple[int, ...]:
@@ -107,7 +107,7 @@ def map_leaves(fn: Callable[..., Array], **trees: Any) -> Any:
     return treedef.unflatten(map(fn, leaves, *(other_leaves for _, (other_leaves, _) in others)))
 
 
-def constant(name: str, value: Array) -> Array:
+def constant(name: str, value: Any) -> Any:
     """`value`, which raises if it is being differentiated, where it would silently get no gradient."""
     if not isinstance(value, jax.core.Tracer):
         return value

@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxgrad._numerics import standard_promotion
+from jaxgrad.ops._pallas import allow_in_kernels
 
 
 class Blocked(NamedTuple):
@@ -52,6 +53,7 @@ _linearized_p = Primitive("jaxgrad_linearized")
 
 def linearized(value: Array, terms: Sequence[Term]) -> Array:
     """`value`, whose tangent is the sum over `terms` of the slope times the input's tangent."""
+    allow_in_kernels(_linearized_p)
     operands, tree = jax.tree.flatten(tuple(terms))
     return _linearized_p.bind(value, *operands, tree=tree)
 
@@ -71,6 +73,18 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> tup
         if not isinstance(tangent.input, ad.Zero) and not isinstance(term.slope, Blocked)
     ]
     return out, sum(parts[1:], parts[0]) if parts else ad.Zero(jax.typeof(out).to_tangent_aval())
+
+
+def _transpose(g: Any, value: Any, *operands: Any, tree: Any) -> list[Any]:
+    """For `jax.linear_transpose`, which then gives what `jax.vjp` gives."""
+    cotangents = []
+    for term in tree.unflatten(operands):
+        flows = ad.is_undefined_primal(term.input) and not isinstance(g, ad.Zero)
+        if ad.is_undefined_primal(term.slope):
+            raise TypeError("this op's slope depends on its input, so it has no linear transpose")
+        cotangents.append(apply_slope(jnp.asarray(g), term.slope, term.input.aval.dtype) if flows else None)
+        cotangents += [None for _ in jax.tree.leaves(term.slope)]
+    return [None, *cotangents]
 
 
 def _batch(operands: Sequence[Array], dims: Sequence[int | None], *, tree: Any) -> tuple[Array, int]:
@@ -95,4 +109,5 @@ _linearized_p.def_impl(lambda value, *_, tree: value)
 _linearized_p.def_abstract_eval(lambda value, *_, tree: value)
 mlir.register_lowering(_linearized_p, lambda context, value, *_, tree: [value])
 ad.primitive_jvps[_linearized_p] = _jvp
+ad.primitive_transposes[_linearized_p] = _transpose
 batching.primitive_batchers[_linearized_p] = _batch

@@ -1,8 +1,9 @@
 """The optimizers of `torch.optim` as optax transformations, with torch's arguments and torch's steps.
 
-Each number may be a float, a traced scalar or an optax schedule. All take two more arguments: `state_dtype`,
-the precision of the state, and `foreach=True`, which packs small leaves for speed. In `update`, a None in the
-gradients or a false entry of `active=` skips a parameter, as torch skips one whose `grad` is None.
+Each number may be a float, a traced scalar, an optax schedule, an array that broadcasts to the parameters, or
+a tree of those that is a prefix of the parameters. All take two more arguments: `state_dtype`, the precision
+of the state, and `foreach=True`, which packs small leaves for speed. In `update`, a None in the gradients or
+a false entry of `active=` skips a parameter, as torch skips one whose `grad` is None.
 """
 
 from jaxgrad.optim._adadelta import adadelta
@@ -11,18 +12,26 @@ from jaxgrad.optim._adagrad import adagrad
 from jaxgrad.optim._adam import adam, adamw, legacy_adam, sparse_adam
 from jaxgrad.optim._adamax import adamax
 from jaxgrad.optim._asgd import asgd
-from jaxgrad.optim._clipping import clip_grad_norm, clip_grad_value
+from jaxgrad.optim._averaging import averaged_params, ema, swa
+from jaxgrad.optim._clipping import clip_grad_norm, clip_grad_value, grad_norm
+from jaxgrad.optim._core import from_rule
 from jaxgrad.optim._muon import muon
 from jaxgrad.optim._nadam import nadam
 from jaxgrad.optim._named import named_state, with_named_state
 from jaxgrad.optim._radam import radam
+from jaxgrad.optim._rate import current_lr
 from jaxgrad.optim._rmsprop import rmsprop
 from jaxgrad.optim._rprop import rprop
+from jaxgrad.optim._rule import Counters, Leaf, Rule, Slot
 from jaxgrad.optim._sgd import sgd
 from jaxgrad.optim._state import OptimizerState
 
 __all__ = [
+    "Counters",
+    "Leaf",
     "OptimizerState",
+    "Rule",
+    "Slot",
     "adadelta",
     "adafactor",
     "adagrad",
@@ -30,8 +39,13 @@ __all__ = [
     "adamax",
     "adamw",
     "asgd",
+    "averaged_params",
     "clip_grad_norm",
     "clip_grad_value",
+    "current_lr",
+    "ema",
+    "from_rule",
+    "grad_norm",
     "legacy_adam",
     "muon",
     "nadam",
@@ -41,5 +55,6 @@ __all__ = [
     "rprop",
     "sgd",
     "sparse_adam",
+    "swa",
     "with_named_state",
 ]

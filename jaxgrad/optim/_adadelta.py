@@ -1,30 +1,38 @@
 """Adadelta (Zeiler 2012)."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import FRACTION
-from jaxgrad.optim._core import Optimizer, build
-from jaxgrad.optim._hyper import Scalar, checked, checked_all
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values
+from jaxgrad.optim._core import Optimizer, from_rule
+from jaxgrad.optim._hyper import Setting, checked, checked_all
+from jaxgrad.optim._rule import Leaf, Number, Rule, Slot, Slots
 
 
-def _step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
+class _Hyper(NamedTuple):
+    lr: Number
+    rho: Number
+    eps: Number
+
+
+def _step(h: _Hyper, leaf: Leaf) -> tuple[Array, Slots]:
     square = leaf.decay_and_add("square_avg", h.rho, (1 - h.rho) * leaf.grad * leaf.grad)
     delta = jnp.sqrt((leaf.state["acc_delta"] + h.eps) / (square + h.eps)) * leaf.grad
     moved = leaf.decay_and_add("acc_delta", h.rho, (1 - h.rho) * delta * delta)
     return -h.lr * delta, {"square_avg": square, "acc_delta": moved}
 
 
-_RULE = Rule("adadelta", _step, {"square_avg": Slot(), "acc_delta": Slot()})
+_RULE = Rule("adadelta", _Hyper, _step, {"square_avg": Slot(), "acc_delta": Slot()})
 
 
 def adadelta(
-    lr: Scalar = 1.0,
-    rho: Scalar = 0.9,
-    eps: Scalar = 1e-6,
-    weight_decay: Scalar = 0,
+    lr: Setting = 1.0,
+    rho: Setting = 0.9,
+    eps: Setting = 1e-6,
+    weight_decay: Setting = 0,
     *,
     maximize: bool = False,
     foreach: bool | None = None,
@@ -46,4 +54,4 @@ def adadelta(
         -0.0032
     """
     hyper = checked_all(lr=lr, eps=eps, weight_decay=weight_decay) | {"rho": checked("rho", rho, FRACTION)}
-    return build(_RULE, hyper, maximize=maximize, foreach=foreach, state_dtype=state_dtype)
+    return from_rule(_RULE, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

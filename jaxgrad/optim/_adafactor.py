@@ -1,6 +1,7 @@
 """Adafactor (Shazeer and Stern 2018), in torch's variant."""
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,13 +9,30 @@ from jax.typing import DTypeLike
 
 from jaxgrad._checks import Interval
 from jaxgrad._numerics import guarded_sqrt
-from jaxgrad.optim._core import Optimizer, build
-from jaxgrad.optim._hyper import Scalar, checked, checked_all, unpack
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values
+from jaxgrad.optim._core import Optimizer, from_rule
+from jaxgrad.optim._hyper import Setting, checked, checked_all, unpack
+from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
 
 
-def _prepare(h: Numbers) -> Values:
-    return {"weight": h.step**h.beta2_decay, "rate": jnp.minimum(h.lr, 1 / jnp.sqrt(h.step))}
+class _Hyper(NamedTuple):
+    lr: Number
+    beta2_decay: Number
+    eps1: Number
+    eps2: Number
+    d: Number
+
+
+class _Coefficients(NamedTuple):
+    rate: Number
+    weight: Number
+    eps1: Number
+    eps2: Number
+    d: Number
+
+
+def _prepare(h: _Hyper, counters: Counters) -> tuple[_Coefficients, Slots]:
+    rate = jnp.minimum(h.lr, 1 / jnp.sqrt(counters.step))
+    return _Coefficients(rate, counters.step**h.beta2_decay, h.eps1, h.eps2, h.d), {}
 
 
 def _rms(x: Array) -> Array:
@@ -29,11 +47,11 @@ _SLOTS = {
 
 
 def adafactor(
-    lr: Scalar = 1e-2,
-    beta2_decay: Scalar = -0.8,
-    eps: tuple[Scalar | None, Scalar] = (None, 1e-3),
-    d: Scalar = 1.0,
-    weight_decay: Scalar = 0.0,
+    lr: Setting = 1e-2,
+    beta2_decay: Setting = -0.8,
+    eps: tuple[Setting | None, Setting] = (None, 1e-3),
+    d: Setting = 1.0,
+    weight_decay: Setting = 0.0,
     *,
     maximize: bool = False,
     foreach: bool | None = None,
@@ -61,11 +79,10 @@ def adafactor(
         "beta2_decay": checked("beta2_decay", beta2_decay, Interval(-math.inf, 0, "(]")),
         "eps2": checked("eps[1]", eps2),
         "d": checked("d", d, Interval(1, math.inf, "[]")),
+        "eps1": 0.0 if eps1 is None else checked("eps[0]", eps1),
     }
-    if eps1 is not None:
-        hyper["eps1"] = checked("eps[0]", eps1)
 
-    def step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
+    def step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
         floor = float(jnp.finfo(leaf.dtype).eps) if eps1 is None else h.eps1
         square = leaf.grad * leaf.grad
         if square.ndim > 1:
@@ -81,6 +98,15 @@ def adafactor(
         return -size * direction, new
 
     rule = Rule(
-        "adafactor", step, _SLOTS, prepare=_prepare, reads_params=True, elementwise=False, complex=False
+        "adafactor",
+        _Hyper,
+        step,
+        _SLOTS,
+        decay="decoupled",
+        reads_params=True,
+        elementwise=False,
+        prepare=_prepare,
+        whole=("beta2_decay", "eps1"),
+        complex=False,
     )
-    return build(rule, hyper, decoupled=True, maximize=maximize, foreach=foreach, state_dtype=state_dtype)
+    return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

@@ -1,34 +1,55 @@
 """Adagrad (Duchi et al. 2011)."""
 
+from typing import NamedTuple
+
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._numerics import guarded_sqrt
-from jaxgrad.optim._core import Optimizer, build
-from jaxgrad.optim._hyper import Scalar, checked_all, is_zero
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values
+from jaxgrad.optim._core import Optimizer, from_rule
+from jaxgrad.optim._hyper import Setting, checked_all, is_zero
+from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
 
 
-def _prepare(h: Numbers) -> Values:
-    return {"rate": h.lr if is_zero(h.lr_decay) else h.lr / (1 + (h.step - 1) * h.lr_decay)}
+class _Hyper(NamedTuple):
+    lr: Number
+    lr_decay: Number
+    initial_accumulator_value: Number
+    eps: Number
 
 
-def _step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
+class _Coefficients(NamedTuple):
+    rate: Number
+    eps: Number
+
+
+def _prepare(h: _Hyper, counters: Counters) -> tuple[_Coefficients, Slots]:
+    rate = h.lr if is_zero(h.lr_decay) else h.lr / (1 + (counters.step - 1) * h.lr_decay)
+    return _Coefficients(rate, h.eps), {}
+
+
+def _step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
     total = leaf.stored(leaf.state["sum"] + leaf.grad * leaf.grad)
     return -h.rate * leaf.grad / (guarded_sqrt(total) + h.eps), {"sum": total}
 
 
 _RULE = Rule(
-    "adagrad", _step, {"sum": Slot(lambda h: h.initial_accumulator_value)}, prepare=_prepare, sparse="stored"
+    "adagrad",
+    _Hyper,
+    _step,
+    {"sum": Slot(lambda h: h.initial_accumulator_value)},
+    prepare=_prepare,
+    sparse="stored",
+    torch_starts_empty=False,
 )
 
 
 def adagrad(
-    lr: Scalar = 1e-2,
-    lr_decay: Scalar = 0,
-    weight_decay: Scalar = 0,
-    initial_accumulator_value: Scalar = 0,
-    eps: Scalar = 1e-10,
+    lr: Setting = 1e-2,
+    lr_decay: Setting = 0,
+    weight_decay: Setting = 0,
+    initial_accumulator_value: Setting = 0,
+    eps: Setting = 1e-10,
     *,
     maximize: bool = False,
     foreach: bool | None = None,
@@ -54,4 +75,4 @@ def adagrad(
         initial_accumulator_value=initial_accumulator_value,
         eps=eps,
     )
-    return build(_RULE, hyper, maximize=maximize, foreach=foreach, state_dtype=state_dtype)
+    return from_rule(_RULE, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

@@ -1,6 +1,7 @@
 """Adam (Kingma and Ba 2015) and its closest relatives."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,38 +9,50 @@ from jax.typing import DTypeLike
 
 from jaxgrad._checks import POSITIVE
 from jaxgrad._numerics import guarded_sqrt
-from jaxgrad.optim._core import Optimizer, build
-from jaxgrad.optim._hyper import Pair, Scalar, adam_family, checked
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values, bias_correction
+from jaxgrad.optim._arithmetic import adam_moments, bias_correction
+from jaxgrad.optim._core import Optimizer, from_rule
+from jaxgrad.optim._hyper import Pair, Setting, adam_family, checked
+from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
 
 
-def _prepare(h: Numbers) -> Values:
-    root = jnp.sqrt(bias_correction(h.beta2, h.step))
-    return {"step_size": h.lr * root / bias_correction(h.beta1, h.step), "scaled_eps": h.eps * root}
+class AdamHyper(NamedTuple):
+    lr: Number
+    beta1: Number
+    beta2: Number
+    eps: Number
 
 
-def _rule(name: str, amsgrad: bool, *, legacy: bool = False) -> Rule:
-    def step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
-        mean, square = adam_moments(h, leaf)
+class _Coefficients(NamedTuple):
+    step_size: Number
+    beta1: Number
+    beta2: Number
+    eps: Number
+
+
+def _rule(name: str, amsgrad: bool, *, decoupled: bool = False, legacy: bool = False) -> Rule[AdamHyper]:
+    def prepare(h: AdamHyper, counters: Counters) -> tuple[_Coefficients, Slots]:
+        root = jnp.sqrt(bias_correction(h.beta2, counters.step))
+        step_size = h.lr * root / bias_correction(h.beta1, counters.step)
+        return _Coefficients(step_size, h.beta1, h.beta2, h.eps if legacy else h.eps * root), {}
+
+    def step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
+        mean, square = adam_moments(leaf, h.beta1, h.beta2)
         new = {"exp_avg": mean, "exp_avg_sq": square}
         if amsgrad:
             square = new["max_exp_avg_sq"] = jnp.maximum(leaf.state["max_exp_avg_sq"], square)
-        return -h.step_size * mean / (guarded_sqrt(square) + (h.eps if legacy else h.scaled_eps)), new
+        return -h.step_size * mean / (guarded_sqrt(square) + h.eps), new
 
-    names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(amsgrad)
-    return Rule(name, step, dict.fromkeys(names, Slot()), prepare=_prepare)
-
-
-def adam_moments(h: Numbers, leaf: Leaf) -> tuple[Array, Array]:
-    mean = leaf.lerp("exp_avg", leaf.grad, 1 - h.beta1)
-    return mean, leaf.decay_and_add("exp_avg_sq", h.beta2, (1 - h.beta2) * leaf.grad * leaf.grad)
+    slots = {"exp_avg": Slot(), "exp_avg_sq": Slot()}
+    if amsgrad:
+        slots["max_exp_avg_sq"] = Slot()
+    return Rule(name, AdamHyper, step, slots, decay="decoupled" if decoupled else "coupled", prepare=prepare)
 
 
 def adam(
-    lr: Scalar = 1e-3,
+    lr: Setting = 1e-3,
     betas: Pair = (0.9, 0.999),
-    eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0,
+    eps: Setting = 1e-8,
+    weight_decay: Setting = 0,
     amsgrad: bool = False,
     *,
     maximize: bool = False,
@@ -62,21 +75,15 @@ def adam(
         -0.05
     """
     hyper = adam_family(lr, betas, eps, weight_decay)
-    return build(
-        _rule("adam", amsgrad),
-        hyper,
-        decoupled=decoupled_weight_decay,
-        maximize=maximize,
-        foreach=foreach,
-        state_dtype=state_dtype,
-    )
+    rule = _rule("adam", amsgrad, decoupled=decoupled_weight_decay)
+    return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)
 
 
 def adamw(
-    lr: Scalar = 1e-3,
+    lr: Setting = 1e-3,
     betas: Pair = (0.9, 0.999),
-    eps: Scalar = 1e-8,
-    weight_decay: Scalar = 1e-2,
+    eps: Setting = 1e-8,
+    weight_decay: Setting = 1e-2,
     amsgrad: bool = False,
     *,
     maximize: bool = False,
@@ -91,20 +98,14 @@ def adamw(
         >>> round(float(update), 4)
         -0.101
     """
-    return build(
-        _rule("adamw", amsgrad),
-        adam_family(lr, betas, eps, weight_decay),
-        decoupled=True,
-        maximize=maximize,
-        foreach=foreach,
-        state_dtype=state_dtype,
-    )
+    rule, hyper = _rule("adamw", amsgrad, decoupled=True), adam_family(lr, betas, eps, weight_decay)
+    return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)
 
 
 def legacy_adam(
-    lr: Scalar = 1e-3,
+    lr: Setting = 1e-3,
     betas: Pair = (0.9, 0.999),
-    eps: Scalar = 1e-8,
+    eps: Setting = 1e-8,
     amsgrad: bool = False,
     *,
     foreach: bool | None = None,
@@ -123,15 +124,15 @@ def legacy_adam(
         -0.0031
     """
     rule = _rule("legacy_adam", amsgrad, legacy=True)
-    return build(
-        rule, adam_family(lr, betas, eps, 0), maximize=False, foreach=foreach, state_dtype=state_dtype
+    return from_rule(
+        rule, maximize=False, foreach=foreach, state_dtype=state_dtype, **adam_family(lr, betas, eps, 0)
     )
 
 
 def sparse_adam(
-    lr: Scalar = 1e-3,
+    lr: Setting = 1e-3,
     betas: Pair = (0.9, 0.999),
-    eps: Scalar = 1e-8,
+    eps: Setting = 1e-8,
     maximize: bool = False,
     *,
     foreach: bool | None = None,
@@ -148,11 +149,7 @@ def sparse_adam(
         >>> [round(u, 4) for u in update.ravel().tolist()]
         [0.0, -0.1]
     """
-    rule = dataclasses.replace(_rule("sparse_adam", False, legacy=True), sparse="rows", complex=False)
-    return build(
-        rule,
-        adam_family(lr, betas, checked("eps", eps, POSITIVE), 0),
-        maximize=maximize,
-        foreach=foreach,
-        state_dtype=state_dtype,
-    )
+    dense = _rule("sparse_adam", False, legacy=True)
+    rule = dataclasses.replace(dense, sparse="rows", complex=False, torch_step="int")
+    hyper = adam_family(lr, betas, checked("eps", eps, POSITIVE), 0)
+    return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

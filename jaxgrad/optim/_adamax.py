@@ -5,29 +5,31 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._numerics import magnitude
-from jaxgrad.optim._core import Optimizer, build
-from jaxgrad.optim._hyper import Pair, Scalar, adam_family
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values, bias_correction
+from jaxgrad.optim._adam import AdamHyper
+from jaxgrad.optim._arithmetic import bias_correction
+from jaxgrad.optim._core import Optimizer, from_rule
+from jaxgrad.optim._hyper import Pair, Setting, adam_family
+from jaxgrad.optim._rule import Counters, Leaf, Rule, Slot, Slots
 
 
-def _prepare(h: Numbers) -> Values:
-    return {"step_size": h.lr / bias_correction(h.beta1, h.step)}
+def _prepare(h: AdamHyper, counters: Counters) -> tuple[AdamHyper, Slots]:
+    return h._replace(lr=h.lr / bias_correction(h.beta1, counters.step)), {}
 
 
-def _step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
+def _step(h: AdamHyper, leaf: Leaf) -> tuple[Array, Slots]:
     mean = leaf.lerp("exp_avg", leaf.grad, 1 - h.beta1)
     peak = leaf.stored(jnp.maximum(h.beta2 * leaf.state["exp_inf"], magnitude(leaf.grad) + h.eps))
-    return -h.step_size * mean / peak, {"exp_avg": mean, "exp_inf": peak}
+    return -h.lr * mean / peak, {"exp_avg": mean, "exp_inf": peak}
 
 
-_RULE = Rule("adamax", _step, {"exp_avg": Slot(), "exp_inf": Slot()}, prepare=_prepare)
+_RULE = Rule("adamax", AdamHyper, _step, {"exp_avg": Slot(), "exp_inf": Slot()}, prepare=_prepare)
 
 
 def adamax(
-    lr: Scalar = 2e-3,
+    lr: Setting = 2e-3,
     betas: Pair = (0.9, 0.999),
-    eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0,
+    eps: Setting = 1e-8,
+    weight_decay: Setting = 0,
     *,
     maximize: bool = False,
     foreach: bool | None = None,
@@ -47,10 +49,5 @@ def adamax(
         >>> round(float(update), 4)
         -0.1
     """
-    return build(
-        _RULE,
-        adam_family(lr, betas, eps, weight_decay),
-        maximize=maximize,
-        foreach=foreach,
-        state_dtype=state_dtype,
-    )
+    hyper = adam_family(lr, betas, eps, weight_decay)
+    return from_rule(_RULE, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

@@ -2,61 +2,112 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad._numerics import narrow, working_dtype
-from jaxgrad.optim._hyper import is_zero
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Values, shrinkage
+from jaxgrad._numerics import working_dtype
+from jaxgrad.optim._arithmetic import shrinkage
+from jaxgrad.optim._hyper import Share, is_zero
+from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slots
+from jaxgrad.optim._state import OptimizerState
 
 
-@dataclass
-class Step:
-    """One `update` call: the rule with the numbers that it runs on."""
+class Rows:
+    """Indexing, in a form that lets XLA compile one kernel for all leaves of one shape.
 
-    rule: Rule
-    hyper: Values
+    A constant index would be built into each leaf's kernel, making them all different and compilation
+    several times as slow. So it is read from a small array, at a position that is 0 but not known to be.
+    """
+
+    def __init__(self, steps: Array) -> None:
+        self._steps = steps
+
+    def __call__(self, array: Array | tuple[Array, ...], index: int) -> Array:
+        if isinstance(array, tuple) or not isinstance(self._steps, jax.core.Tracer):
+            return array[index]
+        return _take(array, _take(np.array([index, -1], np.int32), self._zero))
+
+    @functools.cached_property
+    def _zero(self) -> Array:
+        return jnp.minimum(self._steps[0], 0)
+
+
+def _take(array: Any, index: Array) -> Array:
+    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+class _Prepared(NamedTuple):
+    coefficients: Any
+    """What the rule's `step` gets."""
+    scalars: Mapping[str, Number]
+    weight_decay: Number
+    shrinkage: Number
     step: Array
-    scalars: Mapping[str, Array]
-    maximize: bool
-    decoupled: bool
 
-    def __post_init__(self) -> None:
-        self.numbers = functools.cache(self._numbers)
 
-    @property
-    def decays(self) -> bool:
-        return not is_zero(self.hyper.get("weight_decay", 0))
+class Step:
+    """One `update` call, for parameters that share their hyperparameters.
 
-    def _numbers(self, dtype: np.dtype) -> Values:
-        """All that a rule reads, for arithmetic in `dtype`: scalars, and vectors over the parameters."""
-        values = {name: scalar.astype(float) for name, scalar in self.scalars.items()}
-        values |= self.hyper | {"step": self.step.astype(float) + 1}
-        values |= self.rule.prepare(Numbers(**values, dtype=dtype))
-        if self.decays and self.decoupled:
-            values["shrinkage"] = shrinkage(values["lr"] * values["weight_decay"], dtype)
-        return {
-            name: value.astype(dtype) if isinstance(value, Array) and value.dtype != bool else value
-            for name, value in values.items()
-        }
+    What the rule prepares is a vector over all parameters, unless this is for one parameter `alone`. Then it
+    broadcasts to that parameter.
+    """
+
+    def __init__(
+        self, rule: Rule[Any], share: Share, state: OptimizerState, rows: Rows, *, maximize: bool, alone: bool
+    ) -> None:
+        self.rule, self.share, self.maximize, self.alone, self._rows = rule, share, maximize, alone, rows
+        self.weight_decay = share.values["weight_decay"]
+        self._step, self._scalars = state.step, state.scalars
+        if alone:
+            self._step = rows(state.step, share.members[0])
+            self._scalars = {name: rows(column, share.members[0]) for name, column in state.scalars.items()}
+        self.prepared = functools.cache(self._prepare)
+
+    def _prepare(self, dtype: np.dtype) -> _Prepared:
+        step, values = self._step.astype(float) + 1, self.share.values
+        coefficients, scalars = self.rule.filled(values), dict[str, Number]()
+        if self.rule.prepare is not None:
+            old = {name: jnp.asarray(column, float) for name, column in self._scalars.items()}
+            coefficients, new = self.rule.prepare(coefficients, Counters(step, old, dtype))
+            if new.keys() != self.rule.scalars.keys():
+                raise ValueError(
+                    f"{self.rule.name}'s prepare returned the scalars {sorted(new)}, "
+                    f"but its rule has {sorted(self.rule.scalars)}"
+                )
+            scalars.update(new)
+        shrinks = self.rule.decay == "decoupled" and not is_zero(self.weight_decay)
+        change = shrinkage(values["lr"] * self.weight_decay, dtype) if shrinks else 0.0
+        return jax.tree.map(
+            lambda x: x.astype(dtype) if isinstance(x, Array) and x.dtype != bool else x,
+            _Prepared(coefficients, scalars, self.weight_decay, change, step),
+        )
 
     def __call__(
-        self, index: int | list[int], dtype: Any, grad: Array, param: Any, slots: Values, mask: Array | None
-    ) -> tuple[Array, Values]:
+        self,
+        index: int | list[int],
+        dtype: np.dtype,
+        grad: Array,
+        param: Array | None,
+        slots: Slots,
+        mask: Array | None,
+    ) -> tuple[Array, Slots]:
         """The update and the new slots of the parameters at `index`. Outside `mask` nothing changes."""
 
-        def select(vector: Array) -> Array:
+        def select(value: Any) -> Any:
+            if self.alone or not np.ndim(value):
+                return value
             if isinstance(index, int):
-                return self.row(vector, index)
-            return jax.lax.expand_dims(vector[np.array(index)], range(1, grad.ndim))
+                return self._rows(value, index)
+            return jax.lax.expand_dims(value[np.array(index)], range(1, grad.ndim))
 
         wide = working_dtype(dtype)
-        h = _Selected(self.numbers(jnp.finfo(wide).dtype), select)
+        prepared = self.prepared(jnp.finfo(wide).dtype)
+        prepared = prepared._replace(coefficients=jax.tree.map(select, prepared.coefficients))
+        real = functools.partial(self._real, prepared, lambda: select(prepared.step), dtype)
         grad = grad.astype(wide)
         param = None if param is None else param.astype(wide)
         if mask is not None:
@@ -65,56 +116,50 @@ class Step:
         if wide.kind == "c":
             # torch steps the two parts as real parameters, and its gradients are the conjugates of JAX's.
             arrays = (grad.conj(), param, slots)
-            parts = [self._real(h, dtype, *jax.tree.map(part, arrays)) for part in (jnp.real, jnp.imag)]
+            parts = [real(*jax.tree.map(part, arrays)) for part in (jnp.real, jnp.imag)]
             update, new = jax.tree.map(jax.lax.complex, *parts)
         else:
-            update, new = self._real(h, dtype, grad, param, slots)
+            update, new = real(grad, param, slots)
         new = {name: new[name].astype(old.dtype) if name in new else old for name, old in slots.items()}
         if mask is not None:
             update = jnp.where(mask, update, 0)
             new = {name: jnp.where(mask, new[name], old) for name, old in slots.items()}
         return update.astype(dtype), new
 
-    def _real(self, h: Any, dtype: Any, grad: Array, param: Any, slots: Values) -> tuple[Array, Values]:
+    def _real(
+        self,
+        prepared: _Prepared,
+        step: Callable[[], Array],
+        dtype: np.dtype,
+        grad: Array,
+        param: Any,
+        slots: Slots,
+    ) -> tuple[Array, Slots]:
+        rule, decays = self.rule, not is_zero(self.weight_decay)
         storage = next(iter(slots.values()), grad).dtype
         state = {name: slot.astype(grad.dtype) for name, slot in slots.items()}
         if self.maximize:
             grad = -grad
-        if self.decays and not self.decoupled:
-            grad = grad + h.weight_decay * param
-        update, new = self.rule.step(h, Leaf(grad, param, state, lambda x: narrow(x, storage), dtype))
-        if self.decays and self.decoupled:
-            update = update + h.shrinkage * param
+        if decays and rule.decay == "coupled":
+            grad = grad + prepared.weight_decay * param
+        leaf = Leaf(grad, state, dtype, param if rule.reads_params else None, step, storage)
+        update, new = _checked(rule, leaf, rule.step(prepared.coefficients, leaf))
+        if decays and rule.decay == "decoupled":
+            update = update + prepared.shrinkage * param
         return update, new
 
-    def row(self, array: Array, index: int) -> Array:
-        """`array[index]`, in a form that lets XLA compile one kernel for all leaves of one shape.
 
-        A constant index would be built into each leaf's kernel, making them all different and compilation
-        several times as slow. So it is read from a small array, at a position that is 0 but not known to be.
-        """
-        if not isinstance(self.step, jax.core.Tracer):
-            return array[index]
-        return _take(array, _take(np.array([index, -1], np.int32), self._zero))
-
-    @functools.cached_property
-    def _zero(self) -> Array:
-        return jnp.minimum(self.step[0], 0)
-
-
-def _take(array: Any, index: Array) -> Array:
-    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-
-class _Selected(Numbers):
-    """`values`, with each vector narrowed by `select` when a rule first asks for it."""
-
-    def __init__(self, values: Values, select: Callable[[Array], Array]) -> None:
-        super().__init__(_values=values, _select=select)
-
-    def __getattr__(self, name: str) -> Any:
-        value = self._values[name]
-        if np.ndim(value):
-            value = self._select(value)
-        setattr(self, name, value)
-        return value
+def _checked(rule: Rule[Any], leaf: Leaf, result: Any) -> tuple[Array, Slots]:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise TypeError(f"{rule.name}'s step must return the change and a dict of the new slots")
+    update, new = result
+    if jnp.shape(update) != leaf.grad.shape:
+        raise ValueError(
+            f"{rule.name}'s step returned a change of shape {jnp.shape(update)} for one of {leaf.grad.shape}"
+        )
+    # A state that another rule made may have more slots, which stay as they are.
+    expected = {name: slot.shape for name, slot in leaf.state.items() if name in rule.slots}
+    returned = {name: jnp.shape(slot) for name, slot in new.items()}
+    if returned != expected:
+        raise ValueError(f"{rule.name}'s step returned the slots {returned}, but its rule has {expected}")
+    return update, dict(new)

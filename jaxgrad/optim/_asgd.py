@@ -1,46 +1,63 @@
 """Averaged stochastic gradient descent (Polyak and Juditsky 1992)."""
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import FINITE, Interval
-from jaxgrad.optim._core import Optimizer, build
-from jaxgrad.optim._hyper import Scalar, checked, checked_all
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values, shrinkage
+from jaxgrad.optim._arithmetic import shrinkage
+from jaxgrad.optim._core import Optimizer, from_rule
+from jaxgrad.optim._hyper import Setting, checked, checked_all
+from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
 
 
-def _prepare(h: Numbers) -> Values:
+class _Hyper(NamedTuple):
+    lr: Number
+    lambd: Number
+    alpha: Number
+    t0: Number
+
+
+class _Coefficients(NamedTuple):
+    rate: Number
+    shrinkage: Number
+    weight: Number
+
+
+def _prepare(h: _Hyper, counters: Counters) -> tuple[_Coefficients, Slots]:
     # torch works out each step's rates at the end of the step before.
-    rate = jnp.where(h.step == 1, h.lr, h.eta)
-    return {
-        "rate": rate,
-        "shrinkage": shrinkage(h.lambd * rate, h.dtype),
-        "weight": h.mu,
-        "eta": h.lr / (1 + h.lambd * h.lr * h.step) ** h.alpha,
-        "mu": 1 / jnp.maximum(1, h.step - h.t0),
-    }
+    step, old = counters.step, counters.scalars
+    rate = jnp.where(step == 1, h.lr, old["eta"])
+    new = {"eta": h.lr / (1 + h.lambd * h.lr * step) ** h.alpha, "mu": 1 / jnp.maximum(1, step - h.t0)}
+    return _Coefficients(rate, shrinkage(h.lambd * rate, counters.dtype), old["mu"]), new
 
 
-def _step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
+def _step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
     update = h.shrinkage * leaf.param - h.rate * leaf.grad
     moved = leaf.param + update
     return update, {"ax": jnp.where(h.weight == 1, moved, leaf.lerp("ax", moved, h.weight))}
 
 
 _RULE = Rule(
-    "asgd", _step, {"ax": Slot()}, {"eta": lambda h: h.lr, "mu": lambda h: 1.0}, _prepare, reads_params=True
+    "asgd",
+    _Hyper,
+    _step,
+    {"ax": Slot()},
+    reads_params=True,
+    prepare=_prepare,
+    scalars={"eta": lambda h: h.lr, "mu": 1.0},
 )
 
 
 def asgd(
-    lr: Scalar = 1e-2,
-    lambd: Scalar = 1e-4,
-    alpha: Scalar = 0.75,
-    t0: Scalar = 1e6,
-    weight_decay: Scalar = 0,
+    lr: Setting = 1e-2,
+    lambd: Setting = 1e-4,
+    alpha: Setting = 0.75,
+    t0: Setting = 1e6,
+    weight_decay: Setting = 0,
     *,
     maximize: bool = False,
     foreach: bool | None = None,
@@ -62,4 +79,4 @@ def asgd(
     """
     hyper = checked_all(lr=lr, weight_decay=weight_decay) | checked_all(FINITE, lambd=lambd, alpha=alpha)
     hyper["t0"] = checked("t0", t0, Interval(-math.inf, math.inf, "[]"))
-    return build(_RULE, hyper, maximize=maximize, foreach=foreach, state_dtype=state_dtype)
+    return from_rule(_RULE, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

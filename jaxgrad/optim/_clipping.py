@@ -10,8 +10,36 @@ from jax.experimental.sparse import BCOO
 from jax.typing import ArrayLike
 
 from jaxgrad._checks import NON_NEGATIVE, POSITIVE, check_scalar
-from jaxgrad._numerics import clipping_factor, rescale, standard_promotion
+from jaxgrad._numerics import clipping_factor, rescale, standard_promotion, total_norm
 from jaxgrad._params import Params
+
+
+def _coalesced(flat: Params) -> tuple[list[Any], list[Array]]:
+    """The gradients with duplicate indices summed, and their values."""
+    grads = [g.sum_duplicates(nse=g.nse) if isinstance(g, BCOO) else g for g in flat.leaves]
+    return grads, [g.data if isinstance(g, BCOO) else g for g in grads]
+
+
+def _counted(values: list[Array], flags: list[Any]) -> list[Array]:
+    pairs = zip(values, flags, strict=True)
+    return [g if flag is True else jnp.where(flag, g, 0) for g, flag in pairs if flag is not False]
+
+
+@standard_promotion
+def grad_norm(grads: optax.Updates, norm_type: ArrayLike = 2.0, *, active: Any = None) -> Array:
+    """The norm that `torch.nn.utils.clip_grad_norm_` returns and `clip_grad_norm` acts on.
+
+    Gradients that are None, or not `active`, do not count. `norm_type` may be `inf`. The result is float32 or
+    wider.
+
+    Examples:
+        >>> float(optim.grad_norm({"a": jnp.array([3.0]), "b": jnp.array([4.0]), "c": None}))
+        5.0
+    """
+    POSITIVE.check("norm_type", norm_type)
+    check_scalar("norm_type", norm_type)
+    flat = Params(grads, "grads")
+    return total_norm(_counted(_coalesced(flat)[1], flat.flags(active)), norm_type.real)
 
 
 def _stateless(
@@ -29,8 +57,8 @@ def _stateless(
         **ignored: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
         flat = Params(updates, "grads")
-        grads = [g.sum_duplicates(nse=g.nse) if isinstance(g, BCOO) else g for g in flat.leaves]
-        values = edit(flat, [g.data if isinstance(g, BCOO) else g for g in grads], active)
+        grads, values = _coalesced(flat)
+        values = edit(flat, values, active)
         edited = [
             BCOO((value, g.indices), shape=g.shape) if isinstance(g, BCOO) else value
             for g, value in zip(grads, values, strict=True)
@@ -57,9 +85,7 @@ def clip_grad_norm(max_norm: ArrayLike, norm_type: ArrayLike = 2.0) -> optax.Gra
     check_scalar("norm_type", norm_type)
 
     def edit(flat: Params, grads: list[Array], active: Any) -> list[Array]:
-        pairs = zip(grads, flat.flags(active), strict=True)
-        counted = [g if flag is True else jnp.where(flag, g, 0) for g, flag in pairs if flag is not False]
-        factor = clipping_factor(counted, jnp.real(max_norm), norm_type.real)
+        factor = clipping_factor(_counted(grads, flat.flags(active)), jnp.real(max_norm), norm_type.real)
         return [rescale(g, factor) for g in grads]
 
     return _stateless(edit)

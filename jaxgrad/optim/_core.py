@@ -1,42 +1,78 @@
 """From a rule for one leaf to an optax transformation of a whole pytree."""
 
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+import math
+from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 import optax
-from jax import Array
+from jax.typing import DTypeLike
 
-from jaxgrad._numerics import sharded_like, standard_promotion
+from jaxgrad._checks import NON_NEGATIVE, Interval
+from jaxgrad._numerics import standard_promotion
 from jaxgrad._params import Params
-from jaxgrad.optim._apply import Step
-from jaxgrad.optim._hyper import evaluate, is_zero
+from jaxgrad.optim._hyper import Setting, checked, evaluate, is_zero
 from jaxgrad.optim._init import checked_dtype, init_state
-from jaxgrad.optim._rule import Rule, Values
-from jaxgrad.optim._sparse import densify
-from jaxgrad.optim._state import Layout, OptimizerState, read_layout, stack, write_slots
+from jaxgrad.optim._rule import Rule
+from jaxgrad.optim._state import Layout, OptimizerState, read_layout
+from jaxgrad.optim._update import Update
 
-Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
+_ANY_NUMBER = Interval(-math.inf, math.inf, "[]")
 
 
-def build(
-    rule: Rule,
-    hyper: Mapping[str, Any],
+class Optimizer(optax.GradientTransformationExtraArgs):
+    """An optax transformation that knows its rule."""
+
+    rule: Rule[Any]
+
+
+def _settings(rule: Rule[Any], given: dict[str, Setting]) -> dict[str, Setting]:
+    names = dict.fromkeys([*rule.hyper._fields, "weight_decay"])
+    given = {"weight_decay": 0.0} | rule.hyper._field_defaults | given
+    for name in given.keys() - names.keys():
+        raise TypeError(f"{rule.name} has no hyperparameter {name!r}, only {', '.join(names)}")
+    if missing := [name for name in names if name not in given]:
+        raise TypeError(f"{rule.name} needs a value for {', '.join(missing)}")
+    return {
+        name: checked(name, value, NON_NEGATIVE if name in ("lr", "weight_decay") else _ANY_NUMBER)
+        for name, value in given.items()
+    }
+
+
+def from_rule(
+    rule: Rule[Any],
     *,
-    maximize: bool,
-    foreach: bool | None,
-    state_dtype: Any,
-    decoupled: bool = False,
+    maximize: bool = False,
+    foreach: bool | None = None,
+    state_dtype: DTypeLike | None = None,
+    **hyper: Setting,
 ) -> Optimizer:
-    """The transformation for `rule`. The core applies `hyper["weight_decay"]`, `decoupled` or not."""
-    storage = checked_dtype(state_dtype)
-    needs_params = rule.reads_params or not is_zero(hyper.get("weight_decay", 0))
+    """The optax transformation that applies `rule` to every parameter. Ours are all made this way.
+
+    It adds pytrees, schedules, hyperparameters per leaf and per element, weight decay, missing and sparse
+    gradients, complex values, half precision and packing.
+
+    Args:
+        rule: What to do for one parameter.
+        maximize: Negate the gradients.
+        foreach: Pack the state of small leaves.
+        state_dtype: The precision of the state.
+        **hyper: The fields of `rule.hyper`, and `weight_decay`.
+
+    Examples:
+        >>> import collections
+        >>> Hyper = collections.namedtuple("Hyper", "lr")
+        >>> rule = optim.Rule("sign_sgd", Hyper, lambda h, leaf: (-h.lr * jnp.sign(leaf.grad), {}))
+        >>> tx = optim.from_rule(rule, lr=0.5)
+        >>> float(tx.update(3.0, tx.init(1.0))[0])
+        -0.5
+    """
+    if not isinstance(rule, Rule):
+        raise TypeError(f"rule must be an optim.Rule, got {type(rule).__name__}")
+    storage, settings = checked_dtype(state_dtype), _settings(rule, hyper)
+    needs_params = rule.reads_params or not is_zero(settings["weight_decay"])
 
     @standard_promotion
     def init(params: optax.Params) -> OptimizerState:
-        return init_state(rule, hyper, Params(params), storage, bool(foreach))
+        return init_state(rule, settings, Params(params), storage, bool(foreach))
 
     @standard_promotion
     def update(
@@ -52,14 +88,17 @@ def build(
             raise ValueError(f"{rule.name} needs params, since {reason}: call update(grads, state, params)")
         flat = Params(updates, "grads") if params is None else Params(params)
         layout = _checked_layout(rule, state, flat)
-        step = Step(rule, evaluate(hyper, state.count), state.step, state.scalars, maximize, decoupled)
-        run = _Update(step, flat, flat.gradients(updates), flat.flags(active), needs_params)
-        return run(state, layout)
+        shares = evaluate(rule, settings, state.count, flat)
+        return Update(rule, shares, state, flat, flat.gradients(updates), flat.flags(active), maximize)(
+            layout
+        )
 
-    return Optimizer(init, update)
+    optimizer = Optimizer(init, update)
+    optimizer.rule = rule
+    return optimizer
 
 
-def _checked_layout(rule: Rule, state: OptimizerState, params: Params) -> Layout:
+def _checked_layout(rule: Rule[Any], state: OptimizerState, params: Params) -> Layout:
     if not isinstance(state, OptimizerState):
         raise TypeError(f"state must come from {rule.name}'s init, got {type(state).__name__}")
     missing = [name for name in (*rule.slots, *rule.scalars) if name not in state.slots | state.scalars]
@@ -79,85 +118,3 @@ def _checked_layout(rule: Rule, state: OptimizerState, params: Params) -> Layout
                     f"but its {name} in the state has {getattr(array, 'shape', None)}"
                 )
     return layout
-
-
-class _Update:
-    """The walk over the leaves and stacks in one `update` call."""
-
-    def __init__(
-        self, step: Step, params: Params, grads: list[Any], flags: list[Any], needs_params: bool
-    ) -> None:
-        self.step, self.params, self.grads, self.needs_params = step, params, grads, needs_params
-        self.flags: list[Any] = [
-            False if grad is None else flag for grad, flag in zip(grads, flags, strict=True)
-        ]
-
-    def __call__(self, state: OptimizerState, layout: Layout) -> tuple[optax.Updates, OptimizerState]:
-        updates: list[Any] = [None] * len(self.params)
-        slots = {name: list(arrays) for name, arrays in layout.slots.items()}
-        packed = {name: list(arrays) for name, arrays in state.packed.items()}
-        for k, group in enumerate(layout.stacks):
-            rows, new = self._stack(group, {name: arrays[k] for name, arrays in packed.items()})
-            for i, row in zip(group, rows, strict=True):
-                updates[i] = row
-            for name, array in new.items():
-                packed[name][k] = array
-        for i, done in enumerate(updates):
-            if done is None:
-                own = {name: arrays[i] for name, arrays in slots.items() if arrays[i] is not None}
-                updates[i], new = self._leaf(i, own)
-                for name, array in new.items():
-                    slots[name][i] = array
-        taken = _vector(self.flags or [False])
-        numbers = self.step.numbers(state.lr.dtype) if state.scalars else {}
-        return self.params.treedef.unflatten(updates), OptimizerState(
-            count=optax.safe_increment(state.count),
-            lr=jnp.array(self.step.hyper["lr"], state.lr.dtype),
-            step=jnp.where(taken, optax.safe_increment(state.step), state.step),
-            scalars={name: jnp.where(taken, numbers[name], old) for name, old in state.scalars.items()},
-            **write_slots(self.params, slots, packed),
-        )
-
-    def _zeros(self, i: int) -> Array:
-        param = self.params.leaves[i]
-        return jnp.zeros_like(param) if isinstance(param, Array) else jnp.zeros(param.shape, param.dtype)
-
-    def _dense(self, i: int) -> tuple[Array, Array | None]:
-        if self.flags[i] is False:
-            return self._zeros(i), None
-        decay = self.step.hyper.get("weight_decay", 0)
-        return densify(self.step.rule, self.grads[i], decay, self.params.where(i, "grads"))
-
-    def _leaf(self, i: int, slots: Values) -> tuple[Array, Values]:
-        param = self.params.leaves[i]
-        if self.flags[i] is False or not param.size:
-            return self._zeros(i), {}
-        grad, touched = self._dense(i)
-        mask = _both(None if self.flags[i] is True else self.flags[i], touched)
-        return self.step(i, param.dtype, grad, param if self.needs_params else None, slots, mask)
-
-    def _stack(self, group: list[int], slots: Values) -> tuple[Sequence[Array], Values]:
-        flags = [self.flags[i] for i in group]
-        if all(flag is False for flag in flags):
-            return [self._zeros(i) for i in group], {}
-        grads, touched = zip(*map(self._dense, group), strict=True)
-        first = self.params.leaves[group[0]]
-        mask = None
-        if not all(flag is True for flag in flags):
-            mask = jnp.reshape(_vector(flags), (-1,) + (1,) * first.ndim)
-        if any(t is not None for t in touched):
-            mask = _both(
-                mask, stack([jnp.broadcast_to(True if t is None else t, first.shape) for t in touched])
-            )
-        params = stack([self.params.leaves[i] for i in group]) if self.needs_params else None
-        update, new = self.step(group, first.dtype, stack(grads), params, slots, mask)
-        return [sharded_like(self.step.row(update, k), grad) for k, grad in enumerate(grads)], new
-
-
-def _vector(flags: Sequence[Any]) -> Any:
-    return np.array(flags) if all(isinstance(flag, bool) for flag in flags) else jnp.stack(flags)
-
-
-def _both(*masks: Array | None) -> Array | None:
-    given = [mask for mask in masks if mask is not None]
-    return functools.reduce(jnp.logical_and, given) if given else None

@@ -1,6 +1,6 @@
 """Allocating an optimizer's state, after checking that the rule can handle the parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +11,8 @@ from jax import Array
 from jaxgrad._checks import concrete
 from jaxgrad._numerics import working_dtype
 from jaxgrad._params import Params
-from jaxgrad.optim._hyper import evaluate
-from jaxgrad.optim._rule import Numbers, Rule, Slot
+from jaxgrad.optim._hyper import PerLeaf, Setting, Share, evaluate, largest_rate
+from jaxgrad.optim._rule import Counters, Number, Rule, Slot
 from jaxgrad.optim._state import OptimizerState, plan_stacks, stack, write_slots
 
 
@@ -31,7 +31,7 @@ def checked_dtype(state_dtype: Any) -> np.dtype | None:
     raise TypeError(f"state_dtype must be float16, bfloat16, float32, float64 or None, got {state_dtype!r}")
 
 
-def _storage_dtype(param: Array, state_dtype: np.dtype | None) -> Any:
+def storage_dtype(param: Array, state_dtype: np.dtype | None) -> Any:
     if state_dtype is None:
         return param.dtype
     if param.dtype.kind == "c":
@@ -39,8 +39,25 @@ def _storage_dtype(param: Array, state_dtype: np.dtype | None) -> Any:
     return state_dtype
 
 
-def _check(rule: Rule, params: Params, eps: Any, state_dtype: np.dtype | None) -> None:
-    eps = None if eps is None or callable(eps) else concrete(eps)
+def _check_eps(eps: Any, params: Params, index: int, state_dtype: np.dtype | None) -> None:
+    eps = None if callable(eps) else concrete(eps)
+    if eps is None:
+        return
+    is_half = storage_dtype(params.leaves[index], state_dtype) == np.float16
+    if is_half and np.any((eps > 0) & (eps <= 2.0**-25)):
+        raise ValueError(
+            f"eps={eps} rounds to 0 in float16, the dtype of the state for {params.where(index)}: "
+            "pass state_dtype=jnp.float32 or a larger eps"
+        )
+    if eps.dtype == np.float16 and np.any(eps == 0):
+        raise ValueError(
+            "eps arrived as a float16 zero: pass hyperparam_dtype=jnp.float32 to optax.inject_hyperparams, "
+            "and state_dtype=jnp.float32 to the optimizer"
+        )
+
+
+def _check(rule: Rule[Any], params: Params, eps: Setting, state_dtype: np.dtype | None) -> None:
+    entries = eps.entries(params) if isinstance(eps, PerLeaf) else [eps] * len(params)
     for i, param in enumerate(params.leaves):
         if param.dtype.kind == "c" and not rule.complex:
             raise TypeError(
@@ -51,53 +68,84 @@ def _check(rule: Rule, params: Params, eps: Any, state_dtype: np.dtype | None) -
                 f"{rule.name} takes only {rule.ndim}-D parameters, but {params.where(i)} has shape "
                 f"{param.shape}: give it to another optimizer with optax.partition"
             )
-        if eps is not None and _storage_dtype(param, state_dtype) == np.float16 and 0 < eps <= 2.0**-25:
-            raise ValueError(
-                f"eps={eps} rounds to 0 in float16, the dtype of the state for {params.where(i)}: "
-                "pass state_dtype=jnp.float32 or a larger eps"
-            )
-    if eps is not None and eps.dtype == np.float16 and eps == 0:
-        raise ValueError(
-            "eps arrived as a float16 zero: pass hyperparam_dtype=jnp.float32 to optax.inject_hyperparams, "
-            "and state_dtype=jnp.float32 to the optimizer"
-        )
+        if eps is not None:
+            _check_eps(entries[i], params, i, state_dtype)
 
 
-def _filled(slot: Slot, h: Numbers, param: Array, state_dtype: np.dtype | None) -> Array:
+def _first(initial: float | Callable[[Any], Number], hyper: Any) -> Number:
+    return initial(hyper) if callable(initial) else initial
+
+
+def _filled(slot: Slot, value: Number, param: Array, state_dtype: np.dtype | None) -> Array:
     like = param if slot.axis is None else param.sum(slot.axis, keepdims=True)
-    value = slot.initial(h) * (1 + 1j if param.dtype.kind == "c" else 1)
-    dtype = _storage_dtype(param, state_dtype)
+    dtype = storage_dtype(param, state_dtype)
+    value = jnp.asarray(value * (1 + 1j if param.dtype.kind == "c" else 1), dtype)
     # Depending on the parameter gives the state its sharding under jit too.
-    return jnp.where(True, jnp.asarray(value, dtype), jax.lax.stop_gradient(like).astype(dtype))
+    return jnp.where(True, value, jax.lax.stop_gradient(like).astype(dtype))
+
+
+def _scalar_shapes(rule: Rule[Any], share: Share, dtype: np.dtype) -> dict[str, tuple[int, ...]]:
+    """A scalar varies by element if a hyperparameter does that it follows, as ASGD's `eta` follows `lr`."""
+    prepare, hyper = rule.prepare, rule.filled(share.values)
+    if not share.is_per_element or prepare is None:
+        return dict.fromkeys(rule.scalars, ())
+
+    def after_a_step() -> Mapping[str, Number]:
+        first = {name: jnp.asarray(_first(initial, hyper)) for name, initial in rule.scalars.items()}
+        return prepare(hyper, Counters(jnp.ones(()), first, dtype))[1]
+
+    return {name: value.shape for name, value in jax.eval_shape(after_a_step).items()}
+
+
+def _scalars(rule: Rule[Any], shares: list[Share], length: int, dtype: np.dtype) -> dict[str, Any]:
+    if len(shares) == 1 and not shares[0].is_per_element:
+        hyper = rule.filled(shares[0].values)
+        return {name: jnp.full(length, _first(first, hyper), dtype) for name, first in rule.scalars.items()}
+    columns: dict[str, list[Any]] = {name: [None] * length for name in rule.scalars}
+    for share in shares:
+        for name, shape in _scalar_shapes(rule, share, dtype).items():
+            first = _first(rule.scalars[name], rule.filled(share.values))
+            for i in share.members:
+                columns[name][i] = jnp.zeros(shape, dtype) + jnp.asarray(first, dtype)
+    return {
+        name: tuple(column) if any(x.ndim for x in column) else jnp.stack(column)
+        for name, column in columns.items()
+    }
 
 
 def init_state(
-    rule: Rule, hyper: Mapping[str, Any], params: Params, state_dtype: np.dtype | None, foreach: bool
+    rule: Rule[Any], hyper: Mapping[str, Setting], params: Params, state_dtype: np.dtype | None, foreach: bool
 ) -> OptimizerState:
     _check(rule, params, hyper.get("eps"), state_dtype)
     count = jnp.zeros((), jnp.int32)
-    h = Numbers(**evaluate(hyper, count))
+    shares = evaluate(rule, hyper, count, params)
+    own = {i: rule.filled(share.values) for share in shares for i in share.members}
     stacks = plan_stacks(params) if foreach and rule.elementwise else []
     stacked = {i for group in stacks for i in group}
+
+    def for_leaf(slot: Slot, i: int) -> Array:
+        return _filled(slot, _first(slot.initial, own[i]), params.leaves[i], state_dtype)
+
+    def for_stack(slot: Slot, group: list[int]) -> Array:
+        if len(shares) > 1 and callable(slot.initial):
+            return stack([for_leaf(slot, i) for i in group])
+        together = stack([params.leaves[i] for i in group])
+        return _filled(slot, _first(slot.initial, own[group[0]]), together, state_dtype)
+
     slots = {
         name: [
-            _filled(slot, h, param, state_dtype)
-            if param.size and i not in stacked and slot.wanted(param.ndim)
-            else None
+            for_leaf(slot, i) if param.size and i not in stacked and slot.wanted(param.ndim) else None
             for i, param in enumerate(params.leaves)
         ]
         for name, slot in rule.slots.items()
     }
-    packed = {
-        name: [_filled(slot, h, stack([params.leaves[i] for i in group]), state_dtype) for group in stacks]
-        for name, slot in rule.slots.items()
-    }
+    packed = {name: [for_stack(slot, group) for group in stacks] for name, slot in rule.slots.items()}
     widest = np.result_type(np.float32, *{jnp.finfo(working_dtype(p.dtype)).dtype for p in params.leaves})
     length = max(len(params), 1)  # Orbax cannot save an empty array.
     return OptimizerState(
         count=count,
-        lr=jnp.array(h.lr, widest),
+        lr=jnp.array(largest_rate(shares), widest),
         step=jnp.zeros(length, jnp.int32),
-        scalars={name: jnp.full(length, initial(h), widest) for name, initial in rule.scalars.items()},
+        scalars=_scalars(rule, shares, length, widest),
         **write_slots(params, slots, packed),
     )

@@ -1,7 +1,8 @@
 """Muon: momentum, orthogonalised by Newton-Schulz iterations (Jordan et al. 2024)."""
 
 import math
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,29 @@ from jax.typing import DTypeLike
 
 from jaxgrad._checks import FINITE, Interval, check_choice, check_count
 from jaxgrad._numerics import guarded_sqrt, narrow, sharded_like
-from jaxgrad.optim._core import Optimizer, build
-from jaxgrad.optim._hyper import Scalar, checked, checked_all, unpack
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values
+from jaxgrad.optim._core import Optimizer, from_rule
+from jaxgrad.optim._hyper import Setting, checked, checked_all, unpack
+from jaxgrad.optim._rule import Leaf, Number, Rule, Slot, Slots
+
+# The square of the factor on the rate, from the rows and columns of torch's weight.
+_ADJUSTMENTS: dict[str | None, Callable[[int, int], float]] = {
+    None: lambda rows, columns: max(1, rows / columns),
+    "original": lambda rows, columns: max(1, rows / columns),
+    "match_rms_adamw": lambda rows, columns: 0.04 * max(rows, columns),
+    "spectral_unclamped": lambda rows, columns: rows / columns,
+}
 
 
-def _orthogonalise(h: Numbers, matrix: Array, steps: Any) -> Array:
+class _Hyper(NamedTuple):
+    lr: Number
+    momentum: Number
+    a: Number
+    b: Number
+    c: Number
+    eps: Number
+
+
+def _orthogonalise(h: _Hyper, matrix: Array, steps: Any) -> Array:
     """In bfloat16 with float32 sums, rounded at the same points as torch's `addmm`."""
 
     def product(x: Array, y: Array) -> Array:
@@ -37,14 +55,14 @@ def _orthogonalise(h: Numbers, matrix: Array, steps: Any) -> Array:
 
 
 def muon(
-    lr: Scalar = 1e-3,
-    weight_decay: Scalar = 0.1,
-    momentum: Scalar = 0.95,
+    lr: Setting = 1e-3,
+    weight_decay: Setting = 0.1,
+    momentum: Setting = 0.95,
     nesterov: bool = True,
-    ns_coefficients: tuple[Scalar, Scalar, Scalar] = (3.4445, -4.775, 2.0315),
-    eps: Scalar = 1e-7,
+    ns_coefficients: tuple[Setting, Setting, Setting] = (3.4445, -4.775, 2.0315),
+    eps: Setting = 1e-7,
     ns_steps: int = 5,
-    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+    adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None,
     *,
     transposed: bool = False,
     foreach: bool | None = None,
@@ -58,9 +76,9 @@ def muon(
     p = (1 - lr * weight_decay) * p - lr * sqrt(max(1, rows / columns)) * o
     ```
 
-    With `adjust_lr_fn="match_rms_adamw"` the last factor is `0.2 * sqrt(max(rows, columns))`. torch's weights
-    are (out, in): pass `transposed=True` for Flax's (in, out) kernels to get the same rate. `foreach` has no
-    effect here.
+    With `adjust_lr_fn="match_rms_adamw"` the factor on the rate is `0.2 * sqrt(max(rows, columns))`, and with
+    `"spectral_unclamped"` it is `sqrt(rows / columns)`. torch's weights are (out, in): pass `transposed=True`
+    for Flax's (in, out) kernels to get the same rate. `foreach` has no effect here.
 
     Examples:
         >>> tx, p = optim.muon(0.1, weight_decay=0), jnp.eye(2)
@@ -68,7 +86,7 @@ def muon(
         >>> round(float(update[0, 0]), 1)
         -0.1
     """
-    check_choice("adjust_lr_fn", adjust_lr_fn, (None, "original", "match_rms_adamw"))
+    check_choice("adjust_lr_fn", adjust_lr_fn, _ADJUSTMENTS)
     Interval(0, 100).check("ns_steps", ns_steps)
     if not isinstance(ns_steps, Array):
         check_count("ns_steps", ns_steps, 0)
@@ -76,12 +94,23 @@ def muon(
     for i, value in enumerate(unpack("ns_coefficients", ns_coefficients, 3)):
         hyper["abc"[i]] = checked(f"ns_coefficients[{i}]", value, FINITE)
 
-    def step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
+    def step(h: _Hyper, leaf: Leaf) -> tuple[Array, Slots]:
         buffer = leaf.lerp("momentum_buffer", leaf.grad, 1 - h.momentum)
         direction = leaf.grad + h.momentum * (buffer - leaf.grad) if nesterov else buffer
         rows, columns = buffer.shape[::-1] if transposed else buffer.shape
-        ratio = 0.04 * max(rows, columns) if adjust_lr_fn == "match_rms_adamw" else max(1, rows / columns)
+        ratio = _ADJUSTMENTS[adjust_lr_fn](rows, columns)
         return -h.lr * math.sqrt(ratio) * _orthogonalise(h, direction, ns_steps), {"momentum_buffer": buffer}
 
-    rule = Rule("muon", step, {"momentum_buffer": Slot()}, elementwise=False, complex=False, ndim=2)
-    return build(rule, hyper, decoupled=True, maximize=False, foreach=foreach, state_dtype=state_dtype)
+    rule = Rule(
+        "muon",
+        _Hyper,
+        step,
+        {"momentum_buffer": Slot()},
+        decay="decoupled",
+        elementwise=False,
+        whole=("a", "b", "c", "eps"),
+        complex=False,
+        ndim=2,
+        torch_step=None,
+    )
+    return from_rule(rule, maximize=False, foreach=foreach, state_dtype=state_dtype, **hyper)

@@ -1,45 +1,56 @@
 """Adam with Nesterov momentum (Dozat 2016)."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._numerics import guarded_sqrt
-from jaxgrad.optim._adam import adam_moments
-from jaxgrad.optim._core import Optimizer, build
-from jaxgrad.optim._hyper import Pair, Scalar, adam_family, checked_all
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values, bias_correction
+from jaxgrad.optim._arithmetic import adam_moments, bias_correction
+from jaxgrad.optim._core import Optimizer, from_rule
+from jaxgrad.optim._hyper import Pair, Setting, adam_family, checked_all
+from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
 
 
-def _prepare(h: Numbers) -> Values:
-    mu, mu_next = (h.beta1 * (1 - 0.5 * 0.96 ** (t * h.momentum_decay)) for t in (h.step, h.step + 1))
-    product = h.mu_product * mu
-    root = jnp.sqrt(bias_correction(h.beta2, h.step))
-    return {
-        "mu_product": product,
-        "on_grad": h.lr * root * (1 - mu) / (1 - product),
-        "on_mean": h.lr * root * mu_next / (1 - product * mu_next),
-        "scaled_eps": h.eps * root,
-    }
+class _Hyper(NamedTuple):
+    lr: Number
+    beta1: Number
+    beta2: Number
+    eps: Number
+    momentum_decay: Number
 
 
-def _step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
-    mean, square = adam_moments(h, leaf)
-    update = -(h.on_grad * leaf.grad + h.on_mean * mean) / (guarded_sqrt(square) + h.scaled_eps)
+class _Coefficients(NamedTuple):
+    on_grad: Number
+    on_mean: Number
+    beta1: Number
+    beta2: Number
+    eps: Number
+
+
+def _prepare(h: _Hyper, counters: Counters) -> tuple[_Coefficients, Slots]:
+    step = counters.step
+    mu, mu_next = (h.beta1 * (1 - 0.5 * 0.96 ** (t * h.momentum_decay)) for t in (step, step + 1))
+    product = counters.scalars["mu_product"] * mu
+    root = jnp.sqrt(bias_correction(h.beta2, step))
+    on_grad = h.lr * root * (1 - mu) / (1 - product)
+    on_mean = h.lr * root * mu_next / (1 - product * mu_next)
+    return _Coefficients(on_grad, on_mean, h.beta1, h.beta2, h.eps * root), {"mu_product": product}
+
+
+def _step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
+    mean, square = adam_moments(leaf, h.beta1, h.beta2)
+    update = -(h.on_grad * leaf.grad + h.on_mean * mean) / (guarded_sqrt(square) + h.eps)
     return update, {"exp_avg": mean, "exp_avg_sq": square}
 
 
-_RULE = Rule(
-    "nadam", _step, {"exp_avg": Slot(), "exp_avg_sq": Slot()}, {"mu_product": lambda h: 1.0}, _prepare
-)
-
-
 def nadam(
-    lr: Scalar = 2e-3,
+    lr: Setting = 2e-3,
     betas: Pair = (0.9, 0.999),
-    eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0,
-    momentum_decay: Scalar = 4e-3,
+    eps: Setting = 1e-8,
+    weight_decay: Setting = 0,
+    momentum_decay: Setting = 4e-3,
     decoupled_weight_decay: bool = False,
     *,
     maximize: bool = False,
@@ -61,11 +72,13 @@ def nadam(
         -0.1056
     """
     hyper = adam_family(lr, betas, eps, weight_decay) | checked_all(momentum_decay=momentum_decay)
-    return build(
-        _RULE,
-        hyper,
-        decoupled=decoupled_weight_decay,
-        maximize=maximize,
-        foreach=foreach,
-        state_dtype=state_dtype,
+    rule = Rule(
+        "nadam",
+        _Hyper,
+        _step,
+        {"exp_avg": Slot(), "exp_avg_sq": Slot()},
+        decay="decoupled" if decoupled_weight_decay else "coupled",
+        prepare=_prepare,
+        scalars={"mu_product": 1.0},
     )
+    return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

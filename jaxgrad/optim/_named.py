@@ -8,12 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxgrad._params import Params, by_path
+from jaxgrad._params import Params, by_path, is_box
 from jaxgrad.optim._state import OptimizerState, read_layout, stack, write_slots
 
 
 def _is_state(node: Any) -> bool:
     return isinstance(node, OptimizerState)
+
+
+def bare(state: optax.OptState) -> optax.OptState:
+    """`state`, or that of an `nnx.Optimizer`, with its arrays taken out of their variables."""
+    state = getattr(state, "opt_state", state)
+    return jax.tree.map(lambda x: jax.tree.leaves(x)[0] if is_box(x) else x, state, is_leaf=is_box)
 
 
 def find_states(state: optax.OptState) -> list[OptimizerState]:
@@ -22,18 +28,7 @@ def find_states(state: optax.OptState) -> list[OptimizerState]:
 
 
 def _unboxed(state: OptimizerState) -> OptimizerState:
-    """`state` with bare arrays, where `nnx.Optimizer` has put each in a variable."""
-
-    def bare(box: Any) -> Any:
-        return jnp.asarray(jax.tree.leaves(box)[0])
-
-    return state._replace(
-        count=bare(state.count),
-        lr=bare(state.lr),
-        step=bare(state.step),
-        scalars={name: bare(box) for name, box in state.scalars.items()},
-        packed={name: tuple(map(bare, boxes)) for name, boxes in state.packed.items()},
-    )
+    return jax.tree.map(jnp.asarray, bare(state._replace(slots={})))._replace(slots=state.slots)
 
 
 def _share(state: OptimizerState, states: list[OptimizerState], params: Params) -> tuple[Params, list[int]]:
@@ -75,6 +70,13 @@ def _placed_like(value: Any, old: jax.Array) -> jax.Array:
     return jax.make_array_from_callback(
         old.shape, old.sharding, lambda index: np.array(np.asarray(value)[index], old.dtype)
     )
+
+
+def _started(step: jax.Array, old: Any) -> Any:
+    """SGD's buffer is in use once its parameter has taken a step."""
+    if isinstance(old, tuple):
+        return tuple(jnp.full_like(x, count > 0) for count, x in zip(step, old, strict=True))
+    return (step > 0).astype(old.dtype)
 
 
 def named_state(state: optax.OptState, params: optax.Params) -> dict[str, Any]:
@@ -153,12 +155,13 @@ def with_named_state(
             return _placed_like(value, old)
 
         def vector(name: str, old: Any) -> Any:
-            return jnp.stack([new(name, i, value) for i, value in enumerate(old)])
+            column = [new(name, i, value) for i, value in enumerate(old)]
+            return tuple(column) if isinstance(old, tuple) else jnp.stack(column)
 
         step = vector("step", one.step)
         scalars = {name: vector(name, old) for name, old in one.scalars.items()}
         if "_started" in scalars and "step" in given:
-            scalars["_started"] = (step > 0).astype(scalars["_started"].dtype)
+            scalars["_started"] = _started(step, scalars["_started"])
         slots = {
             name: [new(name, i, old) for i, old in enumerate(olds)] for name, olds in layout.slots.items()
         }

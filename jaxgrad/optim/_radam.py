@@ -1,14 +1,17 @@
 """Rectified Adam (Liu et al. 2020)."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._numerics import guarded_sqrt
-from jaxgrad.optim._adam import adam_moments
-from jaxgrad.optim._core import Optimizer, build
-from jaxgrad.optim._hyper import Pair, Scalar, adam_family
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values, bias_correction, log
+from jaxgrad.optim._adam import AdamHyper
+from jaxgrad.optim._arithmetic import adam_moments, bias_correction, log
+from jaxgrad.optim._core import Optimizer, from_rule
+from jaxgrad.optim._hyper import Pair, Setting, adam_family
+from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
 
 
 def _excess(x: Array) -> Array:
@@ -18,36 +21,42 @@ def _excess(x: Array) -> Array:
     return jnp.where(x < 0.5, series, 1 - large / jnp.expm1(large))
 
 
-def _prepare(h: Numbers) -> Values:
+class _Coefficients(NamedTuple):
+    step_size: Number
+    adaptive: Number
+    beta1: Number
+    beta2: Number
+    eps: Number
+
+
+def _prepare(h: AdamHyper, counters: Counters) -> tuple[_Coefficients, Slots]:
+    step = counters.step
     limit = 2 / (1 - h.beta2) - 1
-    correction = bias_correction(h.beta2, h.step)
-    if h.step.dtype == jnp.float64:
-        rho = limit - 2 * h.step * h.beta2**h.step / correction
+    correction = bias_correction(h.beta2, step)
+    if step.dtype == jnp.float64:
+        rho = limit - 2 * step * h.beta2**step / correction
     else:
         # The same number. torch's difference of two large terms would take the wrong branch in float32.
         rate = -jnp.asarray(log(h.beta2))
-        rho = 1 + 2 / rate * (_excess(rate * h.step) - _excess(rate))
-    adaptive = (rho > 5) & (h.step > 5)
+        rho = 1 + 2 / rate * (_excess(rate * step) - _excess(rate))
+    adaptive = (rho > 5) & (step > 5)
     rho, limit = jnp.where(adaptive, rho, 6), jnp.where(adaptive, limit, 6)
     rectifier = jnp.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) * correction)
-    step_size = h.lr / bias_correction(h.beta1, h.step) * jnp.where(adaptive, rectifier, 1)
-    return {"adaptive": adaptive, "step_size": step_size}
+    step_size = h.lr / bias_correction(h.beta1, step) * jnp.where(adaptive, rectifier, 1)
+    return _Coefficients(step_size, adaptive, h.beta1, h.beta2, h.eps), {}
 
 
-def _step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
-    mean, square = adam_moments(h, leaf)
+def _step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
+    mean, square = adam_moments(leaf, h.beta1, h.beta2)
     update = -h.step_size * mean / jnp.where(h.adaptive, guarded_sqrt(square) + h.eps, 1)
     return update, {"exp_avg": mean, "exp_avg_sq": square}
 
 
-_RULE = Rule("radam", _step, {"exp_avg": Slot(), "exp_avg_sq": Slot()}, prepare=_prepare)
-
-
 def radam(
-    lr: Scalar = 1e-3,
+    lr: Setting = 1e-3,
     betas: Pair = (0.9, 0.999),
-    eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0,
+    eps: Setting = 1e-8,
+    weight_decay: Setting = 0,
     decoupled_weight_decay: bool = False,
     *,
     maximize: bool = False,
@@ -68,11 +77,13 @@ def radam(
         >>> round(float(update), 4)
         -0.1
     """
-    return build(
-        _RULE,
-        adam_family(lr, betas, eps, weight_decay),
-        decoupled=decoupled_weight_decay,
-        maximize=maximize,
-        foreach=foreach,
-        state_dtype=state_dtype,
+    rule = Rule(
+        "radam",
+        AdamHyper,
+        _step,
+        {"exp_avg": Slot(), "exp_avg_sq": Slot()},
+        decay="decoupled" if decoupled_weight_decay else "coupled",
+        prepare=_prepare,
     )
+    hyper = adam_family(lr, betas, eps, weight_decay)
+    return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

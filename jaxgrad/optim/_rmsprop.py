@@ -1,22 +1,30 @@
 """RMSprop (Hinton 2012; centered as in Graves 2013)."""
 
-import jax.numpy as jnp
+from typing import NamedTuple
+
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgrad._checks import is_number
 from jaxgrad._numerics import guarded_sqrt
-from jaxgrad.optim._core import Optimizer, build
-from jaxgrad.optim._hyper import Scalar, checked_all, is_zero
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values
+from jaxgrad.optim._arithmetic import next_buffer
+from jaxgrad.optim._core import Optimizer, from_rule
+from jaxgrad.optim._hyper import Setting, checked_all, is_zero
+from jaxgrad.optim._rule import Leaf, Number, Rule, Slot, Slots
+
+
+class _Hyper(NamedTuple):
+    lr: Number
+    alpha: Number
+    eps: Number
+    momentum: Number
 
 
 def rmsprop(
-    lr: Scalar = 1e-2,
-    alpha: Scalar = 0.99,
-    eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0,
-    momentum: Scalar = 0,
+    lr: Setting = 1e-2,
+    alpha: Setting = 0.99,
+    eps: Setting = 1e-8,
+    weight_decay: Setting = 0,
+    momentum: Setting = 0,
     centered: bool = False,
     *,
     maximize: bool = False,
@@ -40,7 +48,7 @@ def rmsprop(
     hyper = checked_all(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)
     buffered = not is_zero(hyper["momentum"])
 
-    def step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
+    def step(h: _Hyper, leaf: Leaf) -> tuple[Array, Slots]:
         variance = leaf.decay_and_add("square_avg", h.alpha, (1 - h.alpha) * leaf.grad * leaf.grad)
         new = {"square_avg": variance}
         if centered:
@@ -49,16 +57,13 @@ def rmsprop(
         direction = leaf.grad / (guarded_sqrt(variance) + h.eps)
         if buffered:
             direction = leaf.decay_and_add("momentum_buffer", h.momentum, direction)
-            new["momentum_buffer"] = direction
-            if not is_number(h.momentum) or h.momentum == 0:  # torch then leaves the buffer alone.
-                new["momentum_buffer"] = jnp.where(h.momentum > 0, direction, leaf.state["momentum_buffer"])
+            new["momentum_buffer"] = next_buffer(h.momentum, direction, leaf.state["momentum_buffer"])
         return -h.lr * direction, new
 
-    names = ["square_avg"] + ["grad_avg"] * bool(centered) + ["momentum_buffer"] * buffered
-    return build(
-        Rule("rmsprop", step, dict.fromkeys(names, Slot())),
-        hyper,
-        maximize=maximize,
-        foreach=foreach,
-        state_dtype=state_dtype,
-    )
+    slots = {"square_avg": Slot()}
+    if centered:
+        slots["grad_avg"] = Slot()
+    if buffered:
+        slots["momentum_buffer"] = Slot()
+    rule = Rule("rmsprop", _Hyper, step, slots)
+    return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

@@ -1,15 +1,24 @@
 """Resilient backpropagation (Riedmiller and Braun 1993)."""
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import Interval
-from jaxgrad.optim._core import Optimizer, build
-from jaxgrad.optim._hyper import Pair, Scalar, checked, unpack
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values
+from jaxgrad.optim._core import Optimizer, from_rule
+from jaxgrad.optim._hyper import Pair, Setting, checked, unpack
+from jaxgrad.optim._rule import Leaf, Number, Rule, Slot, Slots
+
+
+class _Hyper(NamedTuple):
+    lr: Number
+    eta_minus: Number
+    eta_plus: Number
+    smallest: Number
+    largest: Number
 
 
 def _sign(x: Array) -> Array:
@@ -17,10 +26,10 @@ def _sign(x: Array) -> Array:
     return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
-def _step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
+def _step(h: _Hyper, leaf: Leaf) -> tuple[Array, Slots]:
     agreement = leaf.grad * leaf.state["prev"]
     # torch reads lr once, at a parameter's first step.
-    size = jnp.where(h.first, h.lr, leaf.state["step_size"])
+    size = jnp.where(leaf.step == 1, h.lr, leaf.state["step_size"])
     # The choice comes last, or XLA would compute size again for the update, from copies of the old state.
     grown, shrunk, kept = (
         jnp.clip(size * eta, h.smallest, h.largest) for eta in (h.eta_plus, h.eta_minus, 1)
@@ -31,16 +40,11 @@ def _step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
     return -_sign(grad) * size, {"prev": grad, "step_size": size}
 
 
-_RULE = Rule(
-    "rprop",
-    _step,
-    {"prev": Slot(), "step_size": Slot(lambda h: h.lr)},
-    prepare=lambda h: {"first": h.step == 1},
-)
+_RULE = Rule("rprop", _Hyper, _step, {"prev": Slot(), "step_size": Slot(lambda h: h.lr)})
 
 
 def rprop(
-    lr: Scalar = 1e-2,
+    lr: Setting = 1e-2,
     etas: Pair = (0.5, 1.2),
     step_sizes: Pair = (1e-6, 50),
     *,
@@ -70,4 +74,4 @@ def rprop(
         "smallest": checked("step_sizes[0]", smallest),
         "largest": checked("step_sizes[1]", largest),
     }
-    return build(_RULE, hyper, maximize=maximize, foreach=foreach, state_dtype=state_dtype)
+    return from_rule(_RULE, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

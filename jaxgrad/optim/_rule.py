@@ -1,99 +1,146 @@
-"""What an update rule consists of, and the arithmetic that rules have in common."""
+"""What an update rule consists of."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxgrad._checks import is_number
+from jaxgrad._checks import check_choice
+from jaxgrad._numerics import narrow
 
-# The hyperparameters at the current step, as attributes, with whatever `Rule.prepare` derived from them.
-Numbers = SimpleNamespace
-Values = dict[str, Any]
+Number: TypeAlias = Array | float
+"""A hyperparameter at the current step. An array broadcasts to the parameter."""
+Slots: TypeAlias = dict[str, Array]
+H = TypeVar("H", bound=tuple[Any, ...])
 
 
-class Leaf(NamedTuple):
-    """One parameter as a rule sees it: real, and in float32 or wider."""
+@dataclass(frozen=True)
+class Leaf:
+    """One parameter as a rule sees it: real, and in float32 or wider.
+
+    Attributes:
+        grad: The gradient, after `maximize` and coupled weight decay.
+        state: The slots before this step.
+        dtype: The parameter's own dtype.
+    """
 
     grad: Array
-    """After `maximize` and coupled weight decay."""
-    param: Array
-    """Only for rules with `reads_params`."""
     state: Mapping[str, Array]
-    stored: Callable[[Array], Array]
-    """Rounds to the precision of the state, which torch does after each in-place operation."""
-    dtype: Any
-    """The parameter's own dtype."""
+    dtype: np.dtype
+    _param: Array | None
+    _step: Callable[[], Array]
+    _state_dtype: np.dtype
 
-    def lerp(self, name: str, target: Array, weight: Any) -> Array:
+    @property
+    def param(self) -> Array:
+        """The parameter, for a rule with `reads_params=True`."""
+        if self._param is None:
+            raise ValueError("this rule reads leaf.param, so it needs Rule(..., reads_params=True)")
+        return self._param
+
+    @property
+    def step(self) -> Array:
+        """This parameter's number of steps, this one included, as a float."""
+        return self._step()
+
+    def stored(self, x: Array) -> Array:
+        """`x` rounded to the precision of the state, as torch rounds after each in-place operation."""
+        return narrow(x, self._state_dtype)
+
+    def lerp(self, name: str, target: Array, weight: Number) -> Array:
         """torch's `state[name].lerp_(target, weight)`."""
         return self.stored(self.state[name] + weight * (target - self.state[name]))
 
-    def decay_and_add(self, name: str, decay: Any, term: Array) -> Array:
+    def decay_and_add(self, name: str, decay: Number, term: Array) -> Array:
         """torch's `state[name].mul_(decay).add_(term)`."""
         return self.stored(self.stored(decay * self.state[name]) + term)
 
 
-class Slot(NamedTuple):
-    """A piece of state that has its parameter's shape, or that shape with `axis` reduced to 1."""
+class Counters(NamedTuple):
+    """The state that is one number per parameter, for `Rule.prepare`. It may hold many parameters at once.
 
-    initial: Callable[[Numbers], Any] = lambda h: 0.0
+    Attributes:
+        step: The number of steps, this one included, as a float.
+        scalars: The rule's `scalars` before this step.
+        dtype: The dtype that the step is computed in.
+    """
+
+    step: Array
+    scalars: Mapping[str, Array]
+    dtype: np.dtype
+
+
+class Slot(NamedTuple):
+    """A piece of state that has its parameter's shape.
+
+    Attributes:
+        initial: Its first value, or a function that gives it from the hyperparameters.
+        axis: An axis on which it has length 1 instead.
+        wanted: Whether a parameter with so many dimensions has it.
+    """
+
+    initial: float | Callable[[Any], Number] = 0.0
     axis: int | None = None
     wanted: Callable[[int], bool] = lambda ndim: True
 
 
 @dataclass(frozen=True)
-class Rule:
-    """An optimizer, without pytrees, schedules, missing gradients, complex numbers, dtypes and packing.
+class Rule(Generic[H]):
+    """An optimizer's arithmetic for one parameter. `from_rule` makes an optax transformation of it.
 
     Attributes:
         name: For error messages.
-        step: The change of one parameter, and its new slots.
+        hyper: A `NamedTuple` class with the hyperparameters, `lr` among them.
+        step: `step(hyper, leaf)` returns the parameter's change and a dict of its new slots.
         slots: The state per element, under torch's keys.
-        scalars: The initial values of the state that is one number per parameter.
-        prepare: Derives what `step` needs from the hyperparameters, `scalars` and `h.step`, the 1-based
-            count, for all parameters at once. Results named like one of `scalars` are its new value.
+        decay: How `weight_decay` acts: added to the gradient, or as `param *= 1 - lr * weight_decay`.
         reads_params: Whether `step` uses `leaf.param`.
-        elementwise: Whether `step` treats each element alone. Only such rules are packed.
-        complex: Whether complex parameters are allowed.
+        elementwise: Whether `step` treats each element alone. Say False if it takes a norm or a mean, or
+            reads the shape. Such a rule is never packed, and `port` gives it torch's layout.
+        prepare: `prepare(hyper, counters)` returns a `NamedTuple` that `step` gets in place of `hyper`, and
+            a dict of the new `scalars`. It runs once for all parameters, so bias corrections belong here.
+        scalars: The first values of the state that is one number per parameter, given as in `Slot`.
+        whole: The hyperparameters that cannot vary by element.
+        complex: Whether complex parameters are allowed. Their two parts are stepped as real ones.
         sparse: What a `BCOO` gradient means: an error, the same as a dense one, or that only the stored
             elements change. "rows" adds that the all-zero rows of a dense gradient do not change.
         ndim: The only number of dimensions that a parameter may have.
+        torch_step: How the torch optimizer keeps `state["step"]`, or None if it does not.
+        torch_starts_empty: Whether it has no state for a parameter until that takes a step.
     """
 
     name: str
-    step: Callable[[Numbers, Leaf], tuple[Array, Values]]
-    slots: Mapping[str, Slot]
-    scalars: Mapping[str, Callable[[Numbers], Any]] = field(default_factory=dict)
-    prepare: Callable[[Numbers], Values] = lambda h: {}
+    hyper: type[H]
+    step: Callable[[Any, Leaf], tuple[Array, Slots]]
+    slots: Mapping[str, Slot] = field(default_factory=dict)
+    _: KW_ONLY
+    decay: Literal["coupled", "decoupled"] = "coupled"
     reads_params: bool = False
     elementwise: bool = True
+    prepare: Callable[[H, Counters], tuple[Any, Mapping[str, Number]]] | None = None
+    scalars: Mapping[str, float | Callable[[H], Number]] = field(default_factory=dict)
+    whole: Collection[str] = ()
     complex: bool = True
     sparse: Literal["refused", "dense", "stored", "rows"] = "refused"
     ndim: int | None = None
+    torch_step: Literal["tensor", "int"] | None = "tensor"
+    torch_starts_empty: bool = True
 
+    def __post_init__(self) -> None:
+        if "lr" not in getattr(self.hyper, "_fields", ()):
+            raise TypeError(f"hyper must be a NamedTuple class with the field lr, got {self.hyper!r}")
+        if not isinstance(self.slots, Mapping) or not all(isinstance(s, Slot) for s in self.slots.values()):
+            raise TypeError(f"slots must be a dict of optim.Slot, got {self.slots!r}")
+        if "step" in (*self.slots, *self.scalars):
+            raise ValueError("the state's key 'step' is taken: read the count as leaf.step")
+        if self.scalars and self.prepare is None:
+            raise ValueError("scalars needs prepare, which gives their new values")
+        check_choice("decay", self.decay, ("coupled", "decoupled"))
+        check_choice("sparse", self.sparse, ("refused", "dense", "stored", "rows"))
+        check_choice("torch_step", self.torch_step, ("tensor", "int", None))
 
-def log(beta: Any) -> Any:
-    """The logarithm of a decay rate, floored so that it stays finite. A Python number gets float64."""
-    return math.log(max(beta, 1e-30)) if is_number(beta) else jnp.log(jnp.maximum(beta, 1e-30))
-
-
-def bias_correction(beta: Any, step: Array) -> Array:
-    """`1 - beta**step`. In float64 it is torch's own expression; float32 would lose half its digits to it."""
-    plain = 1 - beta**step
-    if step.dtype == jnp.float64:
-        return plain
-    return jnp.where(beta > 0.5, -jnp.expm1(step * log(beta)), plain)
-
-
-def shrinkage(amount: Any, dtype: Any) -> Any:
-    """The relative change that torch's `param.mul_(1 - amount)` makes, with its rounding of the factor."""
-    if is_number(amount):
-        # In the program and not in Python, so that a float64 evaluation of it sees the factor unrounded.
-        return jnp.subtract(jnp.asarray(1 - amount, dtype), 1)
-    return jax.lax.optimization_barrier((1 - amount).astype(dtype)) - 1
+    def filled(self, values: Mapping[str, Number]) -> H:
+        """`hyper`, from values that may include a `weight_decay` which it does not list."""
+        return self.hyper(**{name: values[name] for name in self.hyper._fields})  # type: ignore[attr-defined]

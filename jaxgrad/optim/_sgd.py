@@ -1,29 +1,47 @@
 """Stochastic gradient descent with momentum."""
 
+import dataclasses
+from typing import NamedTuple
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgrad._checks import FINITE, concrete, is_number
-from jaxgrad.optim._core import Optimizer, build
-from jaxgrad.optim._hyper import Scalar, checked, is_zero
-from jaxgrad.optim._rule import Leaf, Numbers, Rule, Slot, Values
+from jaxgrad._checks import FINITE, is_number
+from jaxgrad.optim._arithmetic import next_buffer
+from jaxgrad.optim._core import Optimizer, from_rule
+from jaxgrad.optim._hyper import Setting, checked, is_zero, known_entries
+from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
 
 
-def _prepare(h: Numbers) -> Values:
-    # torch starts the buffer at the first gradient, undamped, and leaves it alone while the momentum is 0.
-    started = h._started > 0
-    return {
-        "gain": jnp.where(started, 1 - h.dampening, 1.0),
-        "_started": jnp.where(h.momentum != 0, 1.0, h._started),
-    }
+class _Hyper(NamedTuple):
+    lr: Number
+    momentum: Number
+    dampening: Number
+
+
+class _Coefficients(NamedTuple):
+    lr: Number
+    momentum: Number
+    gain: Number
+
+
+def _prepare(h: _Hyper, counters: Counters) -> tuple[_Coefficients, Slots]:
+    # torch starts the buffer at the first gradient, undamped, and knows no dampening while the momentum is 0.
+    started, is_on = counters.scalars["_started"], h.momentum != 0
+    gain = 1.0 if is_zero(h.dampening) else jnp.where((started > 0) & is_on, 1 - h.dampening, 1.0)
+    return _Coefficients(h.lr, h.momentum, gain), {"_started": jnp.where(is_on, 1.0, started)}
+
+
+_PLAIN = Rule("sgd", _Hyper, lambda h, leaf: (-h.lr * leaf.grad, {}), sparse="dense", torch_step=None)
 
 
 def sgd(
-    lr: Scalar = 1e-3,
-    momentum: Scalar = 0,
-    dampening: Scalar = 0,
-    weight_decay: Scalar = 0,
+    lr: Setting = 1e-3,
+    momentum: Setting = 0,
+    dampening: Setting = 0,
+    weight_decay: Setting = 0,
     nesterov: bool = False,
     *,
     maximize: bool = False,
@@ -50,27 +68,23 @@ def sgd(
         "weight_decay": checked("weight_decay", weight_decay),
     }
     if nesterov:
-        known_momentum, known_dampening = (
-            None if callable(v) else concrete(v) for v in (momentum, dampening)
-        )
-        if known_momentum == 0 or (known_dampening is not None and known_dampening != 0):
+        lacks_momentum = any(np.any(x == 0) for x in known_entries(hyper["momentum"]))
+        if lacks_momentum or any(x.any() for x in known_entries(hyper["dampening"])):
             raise ValueError(
                 f"nesterov needs momentum > 0 and dampening = 0, got {momentum=} and {dampening=}"
             )
 
-    def step(h: Numbers, leaf: Leaf) -> tuple[Array, Values]:
-        gain = 1 if is_zero(h.dampening) else h.gain
-        buffer = leaf.decay_and_add("momentum_buffer", h.momentum, gain * leaf.grad)
+    def step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
+        buffer = leaf.decay_and_add("momentum_buffer", h.momentum, h.gain * leaf.grad)
         direction = leaf.grad + h.momentum * buffer if nesterov else buffer
-        if not is_number(h.momentum) or h.momentum == 0:
-            direction = jnp.where(h.momentum == 0, leaf.grad, direction)
-            buffer = jnp.where(h.momentum == 0, leaf.state["momentum_buffer"], buffer)
-        return -h.lr * direction, {"momentum_buffer": buffer}
+        old = leaf.state["momentum_buffer"]
+        if not nesterov and (not is_number(h.momentum) or h.momentum == 0):
+            # The gradient, not rounded to the state's precision. The term that is 0 gives the derivative.
+            direction = jnp.where(h.momentum == 0, leaf.grad + h.momentum * old, direction)
+        return -h.lr * direction, {"momentum_buffer": next_buffer(h.momentum, buffer, old)}
 
-    if is_zero(hyper["momentum"]):
-        rule = Rule("sgd", lambda h, leaf: (-h.lr * leaf.grad, {}), {}, sparse="dense")
-    else:
-        rule = Rule(
-            "sgd", step, {"momentum_buffer": Slot()}, {"_started": lambda h: 0.0}, _prepare, sparse="dense"
-        )
-    return build(rule, hyper, maximize=maximize, foreach=foreach, state_dtype=state_dtype)
+    rule = _PLAIN
+    if not is_zero(hyper["momentum"]):
+        slots = {"momentum_buffer": Slot()}
+        rule = dataclasses.replace(rule, step=step, slots=slots, prepare=_prepare, scalars={"_started": 0.0})
+    return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

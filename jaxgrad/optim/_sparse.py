@@ -10,7 +10,7 @@ from jaxgrad._checks import concrete
 from jaxgrad.optim._rule import Rule
 
 
-def densify(rule: Rule, grad: Array | BCOO, weight_decay: Any, where: str) -> tuple[Array, Array | None]:
+def densify(rule: Rule[Any], grad: Array | BCOO, weight_decay: Any, where: str) -> tuple[Array, Array | None]:
     """The dense gradient, with duplicate indices summed, and the elements to step (None for all)."""
     if not isinstance(grad, BCOO):
         if rule.sparse == "rows":
@@ -26,7 +26,7 @@ def densify(rule: Rule, grad: Array | BCOO, weight_decay: Any, where: str) -> tu
     if decay is None:
         # Too late to raise, and a step with the decay left out would be silently wrong.
         dense = jnp.where(weight_decay == 0, dense, jnp.nan)
-    elif decay != 0:
+    elif decay.any():
         raise ValueError(f"weight_decay must be 0 with sparse gradients, but {where} is a BCOO array")
     if rule.sparse == "dense":
         return dense, None

@@ -18,9 +18,9 @@ class OptimizerState(NamedTuple):
 
     Attributes:
         count: The number of `update` calls so far, which is what schedules see.
-        lr: The rate of the latest update; before the first, the rate of the first.
+        lr: The rate of the latest update; before the first, the rate of the first. Of several, the largest.
         step: Each parameter's own number of steps, in the order of `jax.tree.leaves(params)`.
-        scalars: Further numbers per parameter, likewise.
+        scalars: Further numbers per parameter, likewise. One that varies by element is a tuple of arrays.
         slots: For each of torch's state keys a tree like `params`, with None for a leaf that is in `packed`
             or does not have that state.
         packed: For each of those keys, the stacks of small leaves of one shape and dtype.
@@ -29,7 +29,7 @@ class OptimizerState(NamedTuple):
     count: Array  # type: ignore[assignment]
     lr: Array
     step: Array
-    scalars: dict[str, Array]
+    scalars: dict[str, Any]
     slots: dict[str, Any]
     packed: dict[str, tuple[Array, ...]]
 

@@ -83,7 +83,9 @@ class Driver:
                 named = {key: by_keys(tree) for key, tree in optim.named_state(state, flat).items()}
                 links = [flat_link(link.names) for link in links]
         found: dict[str, dict[str, Any]] = {}
-        for key in named.keys() - {"step", "mu_product", "eta", "mu"}:
+        kept = jax.tree.leaves(state, lambda x: isinstance(x, optim.OptimizerState))
+        counters = {"step"}.union(*(x.scalars for x in kept if isinstance(x, optim.OptimizerState)))
+        for key in named.keys() - counters:
             leaves = {path: on_host(x) for path, x in named[key].items()}
             found[key] = {k.name: k.read(leaves) for k in links if all(path in leaves for path in k.paths)}
         return found

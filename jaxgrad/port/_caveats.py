@@ -2,42 +2,27 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator
 
 from jaxgrad._bridge.loops import Loop, Scheduler, is_plateau, position
 from jaxgrad._bridge.tensors import require
 from jaxgrad.port._groups import Groups
-
-# Options that choose a kernel, or that torch's schedulers keep their own numbers in.
-_NO_EFFECT = frozenset(
-    [
-        "params",
-        "param_names",
-        "foreach",
-        "fused",
-        "capturable",
-        "differentiable",
-        "initial_lr",
-        "max_lr",
-        "min_lr",
-        "base_momentum",
-        "max_momentum",
-        "swa_lr",
-    ]
-)
+from jaxgrad.port._optimizers import NO_EFFECT
 
 
 def group_options(groups: Groups, loop: Loop) -> Iterator[str]:
     """An option of the optimizer itself that we lack is refused. Any other can only matter to the loop."""
-    known = _NO_EFFECT | inspect.signature(groups.factory).parameters.keys()
     for g, group in enumerate(groups.optimizer.param_groups):
         for key, value in group.items():
-            if key in known or (key == "decoupled_weight_decay" and value):
+            if (
+                key in NO_EFFECT
+                or groups.counterpart.takes(key)
+                or (key == "decoupled_weight_decay" and value)
+            ):
                 continue
             if key in groups.optimizer.defaults:
                 raise NotImplementedError(
-                    f"param_groups[{g}] has {key}={value!r}, which jaxgrad.optim does not know"
+                    f"param_groups[{g}] has {key}={value!r}, which its counterpart in JAX does not take"
                 )
             if not isinstance(value, str) and not (key == "lr_scale" and loop.step_scheduler):
                 yield (
@@ -62,20 +47,31 @@ def hooks(groups: Groups) -> Iterator[str]:
     ]:
         yield (
             f"{', '.join(hooked[:3])} has a gradient hook, which is not carried: do the same to "
-            "the gradients in "
-            "JAX, and check it"
+            "the gradients in JAX, and check it"
         )
 
 
 def summed_biases(groups: Groups) -> Iterator[str]:
     if summed := [link.name for link in groups.outer_links if any(piece.is_added for piece in link.pieces)]:
         yield (
-            f"the JAX cell keeps {summed[0]} and torch's other bias as one sum, so it trains "
-            "differently. This "
-            "optimizer takes the steps of both, but L2 weight decay sees only the sum, and any "
-            "other optimizer "
-            "takes one step for two. jaxgrad.nn.LSTM and jaxgrad.nn.GRU train exactly as torch's"
+            f"the JAX cell keeps {summed[0]} and torch's other bias as one sum, so it trains differently. "
+            "This optimizer takes the steps of both, but L2 weight decay sees only the sum, and any other "
+            "optimizer takes one step for two. jaxgrad.nn.LSTM and jaxgrad.nn.GRU train exactly as torch's"
         )
+
+
+def half_precision(groups: Groups) -> Iterator[str]:
+    torch = require()
+    for group, members in zip(groups.optimizer.param_groups, groups.members, strict=True):
+        halves = [link.name for link, tensor in members if tensor.dtype in (torch.bfloat16, torch.float16)]
+        if halves and not group.get("fused"):
+            yield (
+                f"{halves[0]} is in half precision. Without fused=True, torch rounds it and its state "
+                "after each operation, and may round the weight decay away. jaxgrad computes in float32 and "
+                "rounds the update and then the sum, much as torch's fused step does. The two runs will "
+                "drift apart, unless the weights are float32"
+            )
+            return
 
 
 def stepping(groups: Groups, scheduler: Scheduler, loop: Loop, into_epoch: int | None) -> Iterator[str]:
@@ -103,6 +99,5 @@ def stepping(groups: Groups, scheduler: Scheduler, loop: Loop, into_epoch: int |
     elif into_epoch is None and (loop.steps_per_epoch or 1) > 1 and not groups.counts_steps:
         yield (
             f"{kind} counts no steps, so the run is taken to be at the start of an epoch: pass "
-            "steps_into_epoch= "
-            "to say where it is (0 for the start)"
+            "steps_into_epoch= to say where it is (0 for the start)"
         )

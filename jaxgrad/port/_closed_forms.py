@@ -94,6 +94,11 @@ def _cyclic(scheduler: Scheduler, index: int, lr: float) -> Schedule:
 
 def _translate(scheduler: Scheduler, index: int, factors: dict[int, Factor]) -> Schedule:
     kind = type(scheduler).__name__
+    if type(scheduler) is require().optim.swa_utils.SWALR:
+        final = float(scheduler.optimizer.param_groups[index]["swa_lr"])
+        return schedules.swa_lr(
+            float(scheduler.base_lrs[index]), final, scheduler.anneal_epochs, scheduler._anneal_strategy
+        )
     if type(scheduler) is not getattr(require().optim.lr_scheduler, kind, None):
         raise Untranslatable(f"{kind} is not one of torch's own schedulers")
     if kind in ("SequentialLR", "ChainedScheduler"):

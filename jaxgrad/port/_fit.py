@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from jaxgrad._bridge.loops import Scheduler
 from jaxgrad._bridge.tensors import require
+from jaxgrad.port._optimizers import Counterpart
 from jaxgrad.port._weights import plain_names
 
 if TYPE_CHECKING:
@@ -34,7 +36,6 @@ _OPTIONS = frozenset(
         "correct_bias",
     ]
 )
-_NEEDS = {"Adamax": "exp_inf", "RAdam": "exp_avg_sq"}  # These two have the same options.
 _SCHEDULER_OPTIONS = frozenset(
     [
         "step_size",
@@ -69,8 +70,15 @@ def _other_kind(optimizer: torch.optim.Optimizer, saved: State) -> Iterator[str]
         flags = {group.get("decoupled_weight_decay") for group in (theirs, ours)}
         if flags == {True, False} and theirs.get("weight_decay"):
             yield f"only one side decouples its weight decay: was the saved optimizer a {kind}?"
-    if kind in _NEEDS and any(state and _NEEDS[kind] not in state for state in saved["state"].values()):
-        yield f"the saved state has no {_NEEDS[kind]!r}: was the saved optimizer a {kind}?"
+    # Adamax and RAdam have the same options. An optimizer that has no counterpart can still be loaded.
+    with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+        counterpart = Counterpart(optimizer)
+        for theirs in saved["param_groups"]:
+            slots = set(counterpart.rule(theirs).slots)
+            for state in (saved["state"].get(index, {}) for index in theirs["params"]):
+                arrays = {key for key, value in state.items() if getattr(value, "ndim", None) is not None}
+                if arrays - slots - {"step"} and slots - arrays:
+                    yield f"the saved state has no {min(slots - arrays)!r}: was the saved optimizer a {kind}?"
 
 
 def _in_our_order(theirs: State, ours: State, names: dict[int, str]) -> State:

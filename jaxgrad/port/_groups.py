@@ -2,38 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
-import optax
 
-from jaxgrad import optim
 from jaxgrad._bridge.links import Link, by_leaf, flat_link, traced_leaf
 from jaxgrad._bridge.models import Path, PyTree, Values, by_keys
-from jaxgrad._bridge.tensors import require
+from jaxgrad.port._optimizers import Counterpart
 
 if TYPE_CHECKING:
     import torch
-
-SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
-
-
-def factory_for(optimizer: torch.optim.Optimizer) -> Callable[..., optax.GradientTransformationExtraArgs]:
-    """Ours of the same name. A subclass, or an instance, counts only if it has not changed `step`."""
-    own = inspect.unwrap(optimizer.step)
-    for cls in type(optimizer).__mro__:
-        name = "sparse_adam" if cls.__name__ == "SparseAdam" else cls.__name__.lower()
-        if cls is getattr(require().optim, cls.__name__, None) and name in optim.__all__:
-            if inspect.unwrap(getattr(own, "__func__", own)) is inspect.unwrap(cls.step):
-                return getattr(optim, name)
-            break
-    raise NotImplementedError(
-        f"{type(optimizer).__name__} has no counterpart in jaxgrad.optim, which has all of "
-        "torch.optim but LBFGS, "
-        "or its step() was replaced"
-    )
 
 
 class Groups:
@@ -41,7 +20,7 @@ class Groups:
 
     The rules see JAX's leaves wherever that gives torch's steps. Otherwise the leaves are turned into torch's
     tensors before each step and the updates are turned back, so the state is in torch's layout. That is so
-    for Adafactor and Muon, which treat a weight as a whole, and where the parts of one leaf step differently.
+    for rules that treat a weight as a whole, as Muon does, and where the parts of one leaf step differently.
 
     Attributes:
         outer_links: The parameters, with paths into the JAX tree.
@@ -57,10 +36,12 @@ class Groups:
         tensors: Mapping[str, torch.Tensor],
         params: PyTree,
     ) -> None:
-        self.optimizer, self.factory, self.outer_links = optimizer, factory_for(optimizer), links
-        self.counts_steps = self.factory not in (optim.sgd, optim.muon)
+        self.optimizer, self.counterpart, self.outer_links = optimizer, Counterpart(optimizer), links
+        self.rules = [self.counterpart.rule(group) for group in optimizer.param_groups]
+        self.counts_steps = all(rule.torch_step for rule in self.rules)
+        self.scalar_keys = {"step"}.union(*(rule.scalars for rule in self.rules))
         self._tensors, self._outer_order, self._outer_leaves = tensors, list(by_keys(params)), by_leaf(links)
-        self.arrange(self.factory in (optim.adafactor, optim.muon))
+        self.arrange(not all(rule.elementwise for rule in self.rules))
 
     def arrange(self, in_torch_layout: bool) -> None:
         self.in_torch_layout = in_torch_layout
@@ -102,7 +83,8 @@ class Groups:
             for link, tensor in members:
                 state = self.optimizer.state.get(tensor, {})
                 numbers = {
-                    key: float(value) if key in SCALAR_KEYS else value is None for key, value in state.items()
+                    key: float(value) if key in self.scalar_keys else value is None
+                    for key, value in state.items()
                 }
                 traits[link.name] = g, tensor.requires_grad, numbers
         for first, *others in self._outer_leaves.values():
@@ -138,13 +120,12 @@ class Groups:
         )
 
     def steps(self, fallback: int) -> dict[str, int]:
-        """Each parameter's number of steps. SGD and Muon count none, so theirs is `fallback` or 0."""
+        """Each parameter's number of steps. Where torch counts none, as for SGD, it is `fallback` or 0."""
         found = {}
-        for group, members in zip(self.optimizer.param_groups, self.members, strict=True):
-            stateless = self.factory is optim.sgd and group["momentum"] == 0
+        for rule, members in zip(self.rules, self.members, strict=True):
             for link, tensor in members:
                 state = self.optimizer.state.get(tensor, {})
-                started = stateless or state.get("momentum_buffer") is not None
+                started = not rule.slots or any(state.get(key) is not None for key in rule.slots)
                 found[link.name] = int(state.get("step", fallback * started))
         return found
 

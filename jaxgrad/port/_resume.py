@@ -24,7 +24,7 @@ from jaxgrad._bridge.names import is_under
 from jaxgrad._bridge.tensors import dtype_of, named_tensors, require, to_numpy
 from jaxgrad._checks import check_count
 from jaxgrad.port import _caveats, _states
-from jaxgrad.port._groups import SCALAR_KEYS, Groups
+from jaxgrad.port._groups import Groups
 from jaxgrad.port._schedulers import schedules_for
 from jaxgrad.port._transformation import Ported, for_group
 
@@ -148,6 +148,7 @@ def _prepared(groups: Groups, params: PyTree, scheduler: Scheduler, options: Res
     caveats = (
         *_caveats.group_options(groups, loop),
         *_caveats.hooks(groups),
+        *_caveats.half_precision(groups),
         *_caveats.summed_biases(groups),
         *_caveats.stepping(groups, scheduler, loop, options.get("steps_into_epoch")),
     )
@@ -171,7 +172,7 @@ def _torch_state(
         named[key] = []
         for path, param in zip(groups.paths[group], own, strict=True):
             value = states[leaves[path][0].name].get(key)
-            if value is not None and key in SCALAR_KEYS:
+            if value is not None and key in groups.scalar_keys:
                 value = float(value)
             elif value is not None:
                 like = jax.ShapeDtypeStruct(

@@ -11,7 +11,7 @@ import jax
 import optax
 
 from jaxgrad import optim, schedules
-from jaxgrad._bridge.models import PyTree, keys
+from jaxgrad._bridge.models import PyTree, by_keys
 from jaxgrad.port._groups import Groups
 
 GroupState = optim.OptimizerState | schedules.PlateauState
@@ -88,7 +88,7 @@ def as_lists(state: GroupState, paths: list[Any], like: GroupState | None = None
             leaves = jax.tree.leaves(tree)
             if structure.num_leaves == len(leaves):
                 return structure.unflatten(leaves)
-        found = {keys(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+        found = by_keys(tree)
         if not found.keys() <= set(paths):
             raise ValueError("the state does not come from porting this optimizer: its groups differ")
         return [found.get(path) for path in paths]

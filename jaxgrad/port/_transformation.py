@@ -1,7 +1,6 @@
 """The optax transformation that does what a torch optimizer, its scheduler and its clipping do."""
 
 import dataclasses
-import inspect
 from collections.abc import Collection
 from typing import Any, TypeAlias
 
@@ -16,31 +15,24 @@ from jaxgrad._bridge.models import PyTree, Values, by_keys, plain_keys, replaced
 from jaxgrad._params import Params
 from jaxgrad.port import _states
 from jaxgrad.port._groups import Groups
+from jaxgrad.port._optimizers import plain
 from jaxgrad.port._states import GroupState
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
-    return value.item() if hasattr(value, "item") else value
-
-
 def for_group(
     groups: Groups, index: int, scheduler: Scheduler, schedule: schedules.Schedule | None, **ours: Any
 ) -> Transformation:
-    group = groups.optimizer.param_groups[index]
-    known = inspect.signature(groups.factory).parameters
-    options = {name: _plain(value) for name, value in group.items() if name in known} | ours
-    options.pop("transposed", None)  # Ours alone: the rule gets torch's layout.
+    counterpart = groups.counterpart
+    options = counterpart.options(groups.optimizer.param_groups[index], **ours)
     if is_plateau(scheduler):
         names = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")
         return schedules.reduce_lr_on_plateau(
             options["lr"],
             **{name: getattr(scheduler, name) for name in names},
-            min_lr=_plain(scheduler.min_lrs[index]),
-            optimizer=lambda lr: groups.factory(**options | {"lr": lr}),
+            min_lr=plain(scheduler.min_lrs[index]),
+            optimizer=lambda lr: counterpart.factory(**options | {"lr": lr}),
         )
     if schedule is not None:
         options["lr"] = schedule
@@ -48,7 +40,7 @@ def for_group(
             options["betas"] = (schedule.momentum, options["betas"][1])
         elif schedule.momentum is not None:
             options["momentum"] = schedule.momentum
-    return groups.factory(**options)
+    return counterpart.factory(**options)
 
 
 @dataclasses.dataclass

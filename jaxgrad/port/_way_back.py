@@ -31,7 +31,7 @@ from jaxgrad._bridge.models import PyTree, Values, by_keys
 from jaxgrad._bridge.tensors import require, to_tensor
 from jaxgrad._checks import check_count
 from jaxgrad.port import _states
-from jaxgrad.port._groups import SCALAR_KEYS, Groups
+from jaxgrad.port._groups import Groups
 from jaxgrad.port._resume import PLATEAU_FIELDS, fingerprint, flat_links, groups_of
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def _entry(
     for key, leaves in named.items():
         if leaves[link.paths[0]] is None:
             continue
-        if key in SCALAR_KEYS:
+        if key in groups.scalar_keys:
             old = groups.optimizer.state.get(tensor, {}).get(key)
             dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
             dtype = getattr(old, "dtype", torch.float32 if options.get("fused") else dtype)
@@ -54,11 +54,12 @@ def _entry(
             entry[key] = torch.tensor(float(leaves[link.paths[0]]), dtype=dtype, device=device)
         else:
             entry[key] = to_tensor(link.read(leaves)).to(tensor)
-    if not entry["step"] and groups.factory is not optim.adagrad:
+    rule = groups.rules[group]
+    if not entry["step"] and rule.torch_starts_empty:
         return {}
-    if not groups.counts_steps:
+    if rule.torch_step is None:
         del entry["step"]
-    elif groups.factory is optim.sparse_adam:
+    elif rule.torch_step == "int":
         entry["step"] = int(entry["step"])
     return entry
 

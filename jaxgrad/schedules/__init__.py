@@ -14,6 +14,7 @@ from jaxgrad.schedules._decay import (
     step_lr,
 )
 from jaxgrad.schedules._plateau import PlateauState, reduce_lr_on_plateau
+from jaxgrad.schedules._swa import swa_lr
 
 __all__ = [
     "PlateauState",
@@ -35,4 +36,5 @@ __all__ = [
     "reduce_lr_on_plateau",
     "sequential_lr",
     "step_lr",
+    "swa_lr",
 ]

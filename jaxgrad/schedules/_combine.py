@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from jaxgrad._checks import check_count, concrete
-from jaxgrad.schedules._core import Schedule
+from jaxgrad.schedules._core import Schedule, in_float64
 
 
 def _wrapped(name: str, schedule: Any) -> Schedule:
@@ -99,19 +99,24 @@ def chained_scheduler(schedulers: Sequence[Schedule]) -> Schedule:
     def product(t: Array) -> Array:
         return jnp.asarray(math.prod(part._factor(t) for part in parts if part._factor) * base, float)
 
-    def rate(t: Array) -> Array:
-        if overwrites:
-            return advance(t, 0.0)
+    multiplies = all(part._factor for part in parts)
+
+    def recursion(t: Array) -> Array:
         # The closed form gives the step from which the recursion goes on, often with no steps left.
-        if all(part._factor for part in parts):
+        if multiplies:
             known = jnp.minimum(t, int(min(2**31 - 1, *(part._factor_until for part in parts))))
             start = product(known)
         else:
             known = jnp.zeros_like(t)
             start = advance(known, base)
-        if all(part._factor and part._factor_until == math.inf for part in parts):
-            return start
         return jax.lax.fori_loop(known + 1, t + 1, advance, start)
+
+    def rate(t: Array) -> Array:
+        if overwrites:
+            return advance(t, 0.0)
+        if multiplies and all(part._factor_until == math.inf for part in parts):
+            return product(t)
+        return in_float64(recursion)(t)
 
     momenta = [part.momentum for part in parts if part.momentum is not None]
     return Schedule(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -60,6 +61,35 @@ def multiplier(
         factor,
         **fields,
     )
+
+
+def in_float64(fn: Callable[[Array], Any]) -> Callable[[Array], Array]:
+    """`fn` of the step, computed in float64 whatever the default float is, and rounded once.
+
+    It is for recursions and fractional periods, whose float32 error would grow with the step. A TPU has no
+    float64, and gets `fn` as it is.
+    """
+
+    def wide(t: Array) -> Array:
+        with jax.enable_x64(True):
+            t = t.astype(int if jnp.issubdtype(t.dtype, jnp.integer) else float)
+            return jnp.asarray(fn(t), jnp.float64).astype(jnp.float32)
+
+    def either(t: Array) -> Array:
+        if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+            return fn(t)
+        return jax.lax.platform_dependent(t, default=wide, tpu=lambda t: jnp.asarray(fn(t), jnp.float32))
+
+    return either
+
+
+def periodic(fn: Callable[[Array, Any], Any], period: Any) -> Callable[[Array], Array]:
+    """`fn(step, period)` as a function of the step, for an `fn` that takes the remainder of the two."""
+    if isinstance(period, Array):
+        return lambda t: fn(t, period)
+    if period == int(period) and period < 2**31:
+        return lambda t: fn(t, int(period))
+    return in_float64(lambda t: fn(t.astype(float), float(period)))
 
 
 def half_cosine(done: Any, length: Any) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad._checks import POSITIVE, check_count, is_number
-from jaxgrad.schedules._core import Schedule, checked_rate, half_cosine
+from jaxgrad.schedules._core import Schedule, checked_rate, half_cosine, periodic
 
 
 def cosine_annealing_lr(lr: Any, T_max: int, eta_min: Any = 0.0) -> Schedule:
@@ -22,8 +22,7 @@ def cosine_annealing_lr(lr: Any, T_max: int, eta_min: Any = 0.0) -> Schedule:
     checked_rate("eta_min", eta_min)
     POSITIVE.check("T_max", T_max)
 
-    def factor(t: Array) -> Array:
-        return half_cosine((t % (2 * T_max)).astype(float), T_max)
+    factor = periodic(lambda t, period: half_cosine((t % period).astype(float), T_max), 2 * T_max)
 
     def advance(t: Array, rate: Any) -> Array:
         turning = (t - 1 - T_max) % (2 * T_max) == 0

@@ -1,5 +1,6 @@
 """Schedulers that cycle the rate, and the momentum against it (Smith 2017; Smith and Topin 2019)."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad._checks import FRACTION, NON_NEGATIVE, POSITIVE, check_choice, check_count
-from jaxgrad.schedules._core import Schedule, checked_rate, half_cosine
+from jaxgrad.schedules._core import Schedule, checked_rate, half_cosine, periodic
 from jaxgrad.schedules._decay import powers
 
 
@@ -43,21 +44,28 @@ def cyclic_lr(
     if scale_fn is None:
         check_choice("mode", mode, ("triangular", "triangular2", "exp_range"))
 
-    def height(t: Array) -> Array:
-        cycle, done = (part.astype(float) for part in jnp.divmod(t, up + down))
-        triangle = jnp.where(done <= up, done / up, (up + down - done) / (down or 1))
+    def at(t: Array, period: Any) -> Array:
+        cycle, done = jnp.divmod(t, period)
+        cycle, rest, done = (x.astype(float) for x in (cycle, period - done, done))
+        triangle = jnp.minimum(done / up, rest / down) if down else done / up
         if scale_fn is not None:
             return triangle * scale_fn(cycle + 1 if scale_mode == "cycle" else t.astype(float))
-        return triangle * (
-            powers(gamma, t) if mode == "exp_range" else 0.5**cycle if mode == "triangular2" else 1
-        )
+        if mode == "exp_range":
+            return triangle * powers(gamma, t)
+        return triangle * 0.5**cycle if mode == "triangular2" else triangle
 
+    height = periodic(at, up + down)
     momentum = Schedule(max_momentum, lambda t: max_momentum - (max_momentum - base_momentum) * height(t))
     return Schedule(
         base_lr,
         lambda t: base_lr + (max_lr - base_lr) * height(t),
         momentum=momentum if cycle_momentum else None,
     )
+
+
+def _since(t: Array, edge: float) -> Array:
+    """`t - edge`, with the whole steps taken off first, while they are still exact."""
+    return (t - math.floor(edge)).astype(float) - (edge - math.floor(edge))
 
 
 def one_cycle_lr(
@@ -103,16 +111,16 @@ def one_cycle_lr(
         levels = [start, middle, *[start] * three_phase, end]
 
         def value(count: Array) -> Array:
-            t = jnp.minimum(count, total_steps).astype(float)
+            t = jnp.minimum(count, total_steps)
             result = None
             for i in reversed(range(len(edges) - 1)):
-                done, length = t - edges[i], edges[i + 1] - edges[i]
+                done, length = _since(t, edges[i]), edges[i + 1] - edges[i]
                 if length == 0:  # torch divides by zero here.
-                    left = jnp.zeros_like(t)
+                    left = jnp.zeros_like(done)
                 else:
                     left = half_cosine(done, length) if anneal_strategy == "cos" else (length - done) / length
                 phase = levels[i + 1] + (levels[i] - levels[i + 1]) * left
-                result = phase if result is None else jnp.where(t <= edges[i + 1], phase, result)
+                result = phase if result is None else jnp.where(_since(t, edges[i + 1]) <= 0, phase, result)
             return jnp.asarray(result)
 
         return value

@@ -37,10 +37,11 @@ def reduce_lr_on_plateau(
     *,
     optimizer: Callable[[Array], optax.GradientTransformation] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`ReduceLROnPlateau`, as a transformation whose `update` takes the metric as `value=`.
+    """`ReduceLROnPlateau`, as a transformation whose `update` takes the metric as `value=` or `metrics=`.
 
     `update(..., value=metric)` is torch's `optimizer.step()` followed by `scheduler.step(metric)`. Without
-    `value`, or where the traced flag `observe=` is false, it is the first alone.
+    `value`, or where the traced flag `observe=` is false, it is the first alone. `unroll` passes each
+    step's loss as `value`.
 
     Chained after an optimizer with the rate `lr`, it scales that one's updates. That is right where the step
     is proportional to the rate, so not for `rprop`, `asgd` and `adafactor`. Given `optimizer`, a function
@@ -100,9 +101,13 @@ def reduce_lr_on_plateau(
         params: optax.Params | None = None,
         *,
         value: ArrayLike | None = None,
+        metrics: ArrayLike | None = None,
         observe: ArrayLike = True,
         **extra: Any,
     ) -> tuple[optax.Updates, PlateauState]:
+        if value is not None:
+            extra["value"] = value
+        value = value if metrics is None else metrics
         updates, inner_state = inner(state.lr).update(updates, state.inner_state, params, **extra)
         own = state._replace(inner_state=None)
         if value is not None:

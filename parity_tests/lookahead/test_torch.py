@@ -138,7 +138,7 @@ def test_sparse_gradients_and_bad_input():
     for call, error, message in [
         (lambda: torch_ref.adam_step(torch.optim.Adam([p])), ValueError, r"\['params'\]\[0\] has a sparse"),
         (lambda: torch_ref.adam_step(torch.optim.SGD([p])), TypeError, "got SGD"),
-        (lambda: torch_ref.calc_delta_theta(torch.optim.NAdam([p]), False), NotImplementedError, "NAdam"),
+        (lambda: torch_ref.calc_delta_theta(torch.optim.LBFGS([p]), False), NotImplementedError, "closure"),
         (lambda: torch_ref.calc_delta_theta(torch.optim.SGD([p]), True), ValueError, "needs lr"),
     ]:
         with pytest.raises(error, match=message):

@@ -78,7 +78,11 @@ def loss_of(y):
 def test_every_layer_has_a_row():
     names = {name.partition("-")[0] for name in LAYERS}
     recurrent = {"LSTM", "GRU"}  # Their table is in port/test_joins.py.
-    assert names == set(linen.__all__) == set(nn.__all__) - {"Strength", "linen", "lookahead"} - recurrent
+    assert (
+        names
+        == set(linen.__all__)
+        == set(nn.__all__) - {"Strength", "linen", "lookahead", "unit_scaled", "unroll"} - recurrent
+    )
     assert names - {"BatchNorm"} == set(torch_ref.nn.__all__) - {"dann_ramp"}
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 import jaxgrad
@@ -202,3 +203,43 @@ def test_pytrees(case):
     actual, expected = both(lambda tree: case.call(jaxgrad, tree, A)), both(leafwise)
     assert jax.tree.structure(actual) == jax.tree.structure((tree, tree))
     assert_equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "slope"),
+    [
+        (lambda x: jaxgrad.scaled_gradient(x, 0.5), 0.5),
+        (lambda x: jaxgrad.spike(x, slope=1.0), 0.25),
+        (lambda x: jaxgrad.clip_gradient(x, -0.1, 0.1), 0.1),
+        (lambda x: jaxgrad.lower_bound(x, 2.0), 0.0),
+        (lambda x: jaxgrad.fake_quantize(x, 0.5, 0, 0, 15), 1.0),
+    ],
+)
+def test_the_gradient_of_a_checkified_function(op, slope):
+    def fn(x):
+        checkify.check(x > 0, "never fails")
+        return op(x)
+
+    assert jax.grad(lambda x: checkify.checkify(fn)(x)[1])(1.0) == slope
+
+
+def test_linear_transpose_gives_the_ops_gradient():
+    def fn(x):
+        return jaxgrad.scale_fwd(jaxgrad.scale_bwd(x, 3.0, forward_mode=True), 2.0, forward_mode=True)
+
+    assert jax.linear_transpose(fn, 1.0)(1.0) == (3.0,)
+
+
+def test_ops_lower_inside_a_pallas_tpu_kernel(float32):
+    from jax.experimental import pallas
+
+    def kernel(source, target):
+        target[...] = jaxgrad.clip(jaxgrad.scale_fwd(source[...], 2.0, forward_mode=True), -1.0, 1.0)
+
+    x = jnp.ones((8, 128))
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    assert (
+        "tpu_custom_call"
+        in jax.export.export(jax.jit(pallas.pallas_call(kernel, shape)), platforms=["tpu"])(x).mlir_module()
+    )
+    assert (pallas.pallas_call(kernel, shape, interpret=True)(x) == 1).all()

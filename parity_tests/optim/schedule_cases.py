@@ -1,5 +1,7 @@
 """The table of schedulers: the name of torch's class, then its arguments."""
 
+import importlib
+
 SINGLE = [
     ("StepLR", 7, 0.5),
     ("MultiStepLR", [0, 5, 5, 30], 0.7),
@@ -22,6 +24,10 @@ SINGLE = [
     ("CyclicLR", 0.01, 0.1, 5, 2, "triangular", 1.0, lambda n: 1 / n, "cycle", False),
     ("OneCycleLR", 0.1, 60),
     ("OneCycleLR", 0.1, None, 6, 10, 0.25, "linear", True, 0.8, 0.9, 10.0, 100.0, True),
+    ("SWALR", 0.03, 7),
+    ("SWALR", 0.3, 5, "linear"),
+    ("SWALR", 0.03, 0),
+    ("CyclicLR", 0.01, 0.1, 4.3, 2.1),
 ]
 WARM_UP, DECAY, STEP, COSINE = ("LinearLR", 0.1, 1.0, 8), ("ExponentialLR", 0.97), SINGLE[0], SINGLE[9]
 COMBINED = [
@@ -34,6 +40,8 @@ COMBINED = [
     ("ChainedScheduler", [SINGLE[10], STEP]),
     ("ChainedScheduler", [DECAY, SINGLE[11], STEP]),
     ("ChainedScheduler", [("SequentialLR", [WARM_UP, COSINE], [8]), DECAY]),
+    ("SequentialLR", [COSINE, ("SWALR", 0.03, 7)], [8]),
+    ("ChainedScheduler", [("SWALR", 0.03, 7), DECAY]),
 ]
 LR, STEPS = 0.1, 60
 
@@ -45,4 +53,6 @@ def in_torch(module, optimizer, name, *args):
         )
     if name == "ChainedScheduler":
         return module.ChainedScheduler([in_torch(module, optimizer, *part) for part in args[0]], optimizer)
+    if name == "SWALR":
+        return importlib.import_module("torch.optim.swa_utils").SWALR(optimizer, *args)
     return getattr(module, name)(optimizer, *args)

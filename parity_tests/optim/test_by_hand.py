@@ -36,7 +36,14 @@ STEPS = [
 
 def test_every_public_optimizer_has_a_row():
     others = {"OptimizerState", "clip_grad_norm", "clip_grad_value", "named_state", "with_named_state"}
-    assert {case.name for case in CASES} == set(optim.__all__) - others
+    assert {case.name for case in CASES} == {n for n in optim.__all__ if n.islower()} - others - {
+        "averaged_params",
+        "current_lr",
+        "ema",
+        "from_rule",
+        "grad_norm",
+        "swa",
+    }
 
 
 @pytest.mark.parametrize(("tx", "p", "grads", "expected"), STEPS)

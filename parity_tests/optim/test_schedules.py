@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
+import jaxgrad
 from jaxgrad import optim, schedules
 from parity_tests.helpers import OP, TRAJECTORY, assert_close, normal
 from parity_tests.optim.cases import BY_NAME, displacement, gradients, run
@@ -19,7 +20,7 @@ from parity_tests.torch_helpers import default_float64, tensor
 
 
 def snake(name):
-    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower().replace("reduce_lron", "reduce_lr_on")
+    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower().replace("swalr", "swa_lr")
 
 
 def ours(name, *args):
@@ -41,7 +42,7 @@ def torch_values(row, steps=STEPS):
 
 
 def test_every_torch_scheduler_has_a_row():
-    assert {row[0] for row in SINGLE + COMBINED} == set(lr_scheduler.__all__) - {
+    assert {row[0] for row in SINGLE + COMBINED} == {*lr_scheduler.__all__, "SWALR"} - {
         "LRScheduler",
         "ReduceLROnPlateau",
     }
@@ -69,6 +70,65 @@ def test_equal_at_every_step(row, dtype):
 
 def test_a_long_float32_decay_keeps_its_digits(float32):
     assert_close(schedules.exponential_lr(1.0, 0.99999)(200_000), 0.99999**200_000, OP["float32"])
+
+
+LONG = {
+    "warm-up and cosine": (
+        "ChainedScheduler",
+        [("LinearLR", 0.01, 1.0, 500), ("CosineAnnealingLR", 20_000, 1e-3)],
+    ),
+    "decay and cosine": (
+        "ChainedScheduler",
+        [("ExponentialLR", 0.99999), ("CosineAnnealingLR", 9_000, 1e-3)],
+    ),
+    "constant ratio": ("MultiplicativeLR", lambda t: 0.99999),
+    "changing ratio": ("MultiplicativeLR", lambda t: 1 - 1 / (t + 1e5)),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_a_long_float32_recursion_keeps_its_digits(name, float32):
+    steps, rates = np.arange(0, 20_001, 2_500), torch_values(LONG[name], 20_000)[0]
+    schedule = ours(*LONG[name])
+    inner = jax.jit(schedule)  # Transformed again after it is traced, as it is inside a training step.
+    for actual in (schedule(steps), jax.vmap(inner)(steps), jax.lax.map(inner, steps)):
+        assert actual.dtype == jnp.float32
+        assert_close(actual, rates[steps], OP["float32"])
+    exported = jax.export.export(inner, platforms=["tpu"])(jnp.int32(0))
+    assert "f64" not in exported.mlir_module()
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        ("CyclicLR", 0.01, 0.1, 20.0),
+        ("CyclicLR", 0.01, 0.1, 20.3, 7.1),
+        ("CyclicLR", 0.01, 0.1, 99_000_000, 2_000),
+        ("CosineAnnealingLR", 13.0),
+        ("CosineAnnealingLR", 130.4),
+        ("OneCycleLR", 0.1, 100_000_000, None, None, 0.99),
+        ("PolynomialLR", 100_000_000, 0.5),
+        ("ExponentialLR", 1 - 1e-8),
+    ],
+    ids=str,
+)
+def test_float32_is_accurate_to_step_1e8(row, float32):
+    scheduler = in_torch(lr_scheduler, torch.optim.SGD([torch.zeros(1)], LR, momentum=0.5), *row)
+    scheduler._get_lr_called_within_step = True
+    steps, expected = [0, 3, 16_777_217, 74_409_868, 99_000_777, 99_500_003, 99_999_997], []
+    for scheduler.last_epoch in steps:
+        expected += getattr(scheduler, "_get_closed_form_lr", scheduler.get_lr)()
+    assert_close(jax.jit(ours(*row))(jnp.array(steps)), expected, OP["float32"])
+
+
+def test_plateau_takes_torchs_keyword_and_the_losses_of_unroll():
+    tx, p = schedules.reduce_lr_on_plateau(0.1, patience=0, optimizer=optim.sgd), jnp.ones(())
+    state = tx.init(p)
+    for _ in range(3):
+        _, state = tx.update(p, state, p, metrics=1.0)
+    assert_close(state.lr, 1e-3)
+    # The losses are 30, 750 and 18750, and then fall.
+    assert_close(jaxgrad.unroll(tx, lambda p, _: 30 * p**2, p, tx.init(p), None, steps=2)[1].lr, 1e-2)
 
 
 def test_one_cycle_holds_where_torch_raises():

@@ -11,6 +11,7 @@ from torch_ref.ops._core import (
     check_same_shape,
     check_scalar,
     check_sign,
+    clamp,
     copy_of,
     factor,
     is_inexact,
@@ -49,7 +50,7 @@ class _Clamp(Op):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         low, high = ctx.saved_tensors
-        return wide(grad).clamp(low, high).to(grad.dtype), None, None
+        return clamp(wide(grad), low, high).to(grad.dtype), None, None
 
 
 class _ClipNorm(Op):
@@ -66,7 +67,7 @@ class _ClipNorm(Op):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (max_norm,) = ctx.saved_tensors
-        return grad * (max_norm / (torch.linalg.vector_norm(grad) + 1e-6)).clamp(max=1), None
+        return grad * clamp(max_norm / (torch.linalg.vector_norm(grad) + 1e-6), high=1), None
 
 
 @traceable

@@ -46,7 +46,8 @@ class _Product(Op):
 
     @staticmethod
     def forward(x: Tensor, scale: Tensor) -> Tensor:
-        return (wide(x) * scale).to(x.dtype)
+        # On torch 2.11, `torch.compile` loses the gradient if the last step here is a cast that does nothing.
+        return (wide(x) * scale).to(x.dtype, copy=True)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

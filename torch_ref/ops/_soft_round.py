@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_ref.ops._core import StraightThrough, check_sign, factor, floating, traceable
+from torch_ref.ops._core import StraightThrough, check_sign, clamp, factor, floating, traceable
 
 _FAINT = 1e-4  # Below this alpha, the series up to alpha**2 is exact in float64.
 
@@ -12,13 +12,13 @@ def _prepare(name: str, x: Tensor, alpha: Tensor | float) -> tuple[Tensor, Tenso
     """`x` with zeros in place of what is not finite, `alpha`, and an `alpha` safe for the closed form."""
     check_sign("alpha", alpha, zero=True)
     exact = floating(name, x).double()
-    sharpness = factor("alpha", alpha, exact).clamp(max=1e300)
+    sharpness = clamp(factor("alpha", alpha, exact), high=1e300)
     return exact.masked_fill(~exact.isfinite(), 0), sharpness, sharpness.masked_fill(sharpness < _FAINT, 1)
 
 
 def _finish(x: Tensor, exact: Tensor, alpha: Tensor, closed: Tensor, sign: int) -> Tensor:
     r = exact - exact.floor() - 0.5
-    series = exact + sign * alpha.clamp(max=1).square() * r * (0.25 - r * r) / 3
+    series = exact + sign * clamp(alpha, high=1).square() * r * (0.25 - r * r) / 3
     smooth = torch.where(alpha < _FAINT, series, closed)
     x = floating("x", x)
     return StraightThrough.apply(torch.where(exact == exact.floor(), x, smooth.to(x.dtype)).detach(), smooth)
@@ -37,12 +37,9 @@ def soft_round_inverse(y: Tensor, alpha: Tensor | float) -> Tensor:
     """The `x` for which `soft_round(x, alpha)` is `y`."""
     exact, alpha, safe = _prepare("y", y, alpha)
     up, down = exact - exact.floor(), exact.floor() + 1 - exact
-    small, large = safe.clamp(max=1), safe.clamp(min=1)
-    tail = (
-        (-large)
-        .exp()
-        .clamp(min=4 * torch.finfo(torch.promote_types(floating("y", y).dtype, torch.float32)).tiny)
-    )
+    small, large = clamp(safe, high=1), clamp(safe, low=1)
+    least = 4 * torch.finfo(torch.promote_types(floating("y", y).dtype, torch.float32)).tiny
+    tail = clamp((-large).exp(), low=least)
     r = torch.where(
         safe < 1,
         ((up - down) * (small / 2).tanh()).atanh() / small,

@@ -1,12 +1,14 @@
 """Reading a `torch.optim` optimizer without changing it, in batches that one foreach call can handle."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_ref._foreach import Tensors
+from torch_ref._preview.foreach import Tensors
+from torch_ref._preview.rehearsal import hooks, rehearse
 
 # On a CPU, a batch of more elements than this would push its temporaries out of the cache.
 _CPU_BATCH = 1 << 16
@@ -23,6 +25,7 @@ class Batch:
         self.group, self._states = group, states
         self.params = Tensors(map(_as_real, params))
         self.raw_grads = Tensors(_as_real(p.grad.to_dense()) for p in params if p.grad is not None)
+        self.sparse_grads = [p.grad for p in params if p.grad is not None and p.grad.is_sparse]
         self.step = float(states[0].get("step", 0)) + 1
 
     def has(self, name: str) -> bool:
@@ -69,6 +72,28 @@ def _batches(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Iterato
     yield from (batch for batch, _ in open_batches.values())
 
 
+def _is_torchs_wrapper(step: Any, original: Any) -> bool:
+    """torch's hooks and schedulers wrap `step` without changing it. Anyone else's wrapper may."""
+    innermost = inspect.unwrap(original)
+    while (step := getattr(step, "__func__", step)) is not innermost:
+        module = getattr(step, "__globals__", {}).get("__name__", "")
+        if not module.startswith("torch.") or not hasattr(step, "__wrapped__"):
+            return False
+        step = step.__wrapped__
+    return True
+
+
+def _steps_as(optimizer: torch.optim.Optimizer, expected: type[torch.optim.Optimizer]) -> bool:
+    """Whether neither a subclass, nor the instance, nor a hook has changed what `step` does."""
+    # `AdamW` inherits its step, and torch wraps that again for each class.
+    for cls in type(optimizer).__mro__[: type(optimizer).__mro__.index(expected)]:
+        if "_init_group" in vars(cls) or not _is_torchs_wrapper(cls.step, expected.step):  # type: ignore[attr-defined]
+            return False
+    return _is_torchs_wrapper(vars(optimizer).get("step", expected.step), expected.step) and not hooks(
+        optimizer
+    )
+
+
 def preview(
     optimizer: torch.optim.Optimizer,
     expected: type[torch.optim.Optimizer],
@@ -76,12 +101,18 @@ def preview(
     detach: bool,
     *,
     sparse: bool = False,
+    always: bool = False,
 ) -> list[Tensor]:
-    """Run `rule` on every parameter that has a gradient, and return the results in the groups' order."""
+    """Run `rule` on every parameter that has a gradient, and return the results in the groups' order.
+
+    Where `rule` is not what the optimizer does, its own step is rehearsed instead, unless `always` is set.
+    """
     if not isinstance(optimizer, expected):
         raise TypeError(
             f"optimizer must be a torch.optim.{expected.__name__}, got {type(optimizer).__name__}"
         )
+    if not always and not _steps_as(optimizer, expected):
+        return rehearse(optimizer, detach)
     changes = []
     with torch.set_grad_enabled(torch.is_grad_enabled() and not detach):
         for g, group in enumerate(optimizer.param_groups):

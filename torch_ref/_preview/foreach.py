@@ -9,6 +9,11 @@ from torch import Tensor
 Scalar = Tensor | float
 
 
+def guarded_sqrt(x: Tensor) -> Tensor:
+    """The exact root, whose derivative at 0 is 0 instead of infinite."""
+    return x.masked_fill(x == 0, 1).sqrt().masked_fill(x == 0, 0)
+
+
 class Tensors:
     """No operation changes its operands, and all are differentiable, also in a scalar that is a tensor."""
 
@@ -62,9 +67,8 @@ class Tensors:
         return self.map(torch.maximum, other)
 
     def sqrt(self) -> "Tensors":
-        """The exact root, whose derivative at 0 is 0 instead of infinite."""
         if any(x.requires_grad for x in self.items):
-            return self.map(lambda x: x.masked_fill(x == 0, 1).sqrt().masked_fill(x == 0, 0))
+            return self.map(guarded_sqrt)
         return Tensors(torch._foreach_sqrt(self.items))
 
 

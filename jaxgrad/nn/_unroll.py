@@ -1,0 +1,65 @@
+"""Several steps of an `nnx.Optimizer` as one differentiable function."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+from jaxgrad import _unroll
+
+Model = TypeVar("Model", bound=nnx.Module)
+
+
+def unroll(
+    optimizer: nnx.Optimizer,
+    model: Model,
+    loss_fn: Callable[[Model, Any], Any],
+    batches: Any,
+    *,
+    steps: int | None = None,
+    first_order: bool = False,
+    remat: bool = False,
+    has_aux: bool = False,
+) -> tuple[Model, nnx.Optimizer, Any]:
+    """`jaxgrad.unroll` for NNX. It returns new copies, as `(model, optimizer, losses)`.
+
+    `loss_fn(model, batch)` may change the model's other variables, such as batch statistics and random
+    streams. Each step sees those of the step before, and the returned model has the last.
+
+    Examples:
+        >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, optim.sgd(0.5), wrt=nnx.Param)
+        >>> adapted, _, _ = jaxgrad.nn.unroll(optimizer, model, lambda m, x: m(x).sum(), jnp.ones((3, 1)))
+        >>> float(adapted.bias[0]), float(model.bias[0])
+        (-1.5, 0.0)
+    """
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(f"optimizer must be an nnx.Optimizer, got {type(optimizer).__name__}")
+    graph, (trained, others) = nnx.graphdef(model), nnx.state(model, optimizer.wrt, ...)
+
+    def merged(params: Any, others: Any) -> Model:
+        boxed = jax.tree.unflatten(jax.tree.structure(trained), jax.tree.leaves(params))
+        return nnx.merge(graph, boxed, others, copy=True)
+
+    def loss(params: Any, others: Any, batch: Any) -> tuple[Any, Any]:
+        current = merged(params, others)
+        result = loss_fn(current, batch)
+        return result, nnx.state(current, optimizer.wrt, ...)[1]
+
+    params, state, others, losses = _unroll.unroll(
+        optimizer.tx,
+        loss,
+        nnx.as_pure(trained),
+        nnx.as_pure(optimizer.opt_state),
+        batches,
+        carry=others,
+        steps=steps,
+        first_order=first_order,
+        remat=remat,
+        has_aux=has_aux,
+    )
+    stepped = nnx.clone(optimizer)
+    nnx.update(stepped.opt_state, nnx.state(state))
+    stepped.step[...] += _unroll.number_of_steps(batches, steps)
+    return merged(params, others), stepped, losses

@@ -1,0 +1,98 @@
+"""The preview of any optimizer: its own `step()`, hooks and all, run on twins and then taken back."""
+
+import contextlib
+import importlib
+import inspect
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torch_ref._preview.tracking import TrackedTwins
+from torch_ref._preview.twins import Twins, map_tensors, tensors_in
+from torch_ref._preview.undo import undone
+
+
+def hooks(optimizer: Optimizer) -> list[object]:
+    module = importlib.import_module("torch.optim.optimizer")
+    own = (getattr(optimizer, f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post"))
+    tables = (*own, module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks)
+    return [hook for table in tables for hook in table.values()]
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+@contextlib.contextmanager
+def _guarded(optimizer: Optimizer, twins: Twins) -> Iterator[None]:
+    """Keep the optimizer's own memory out of reach of compiled code, which sees no twins."""
+    params = _parameters(optimizer)
+    owned = tensors_in((params, [p.grad for p in params], list(optimizer.state.values())))
+    originals = [(x, x.data, twins.decoy(x)) for x in owned if x.layout == torch.strided]
+    try:
+        for x, _, decoy in originals:
+            x.data = decoy
+        yield
+    finally:
+        for x, data, _ in originals:
+            x.data = data
+
+
+def _stepped(optimizer: Optimizer, twins: Twins) -> list[Tensor]:
+    """The parameters after the step."""
+    params = _parameters(optimizer)
+    with undone(optimizer, *hooks(optimizer)), _guarded(optimizer, twins):
+        _adapt_options(optimizer, twins)
+        with torch.compiler.set_stance("force_eager"), twins:
+            optimizer.step()
+    return [twins.twin(p) for p in params]
+
+
+def _adapt_options(optimizer: Optimizer, twins: Twins) -> None:
+    for group in optimizer.param_groups:
+        for key, value in group.items():
+            if key in ("foreach", "fused", "capturable", "differentiable") and isinstance(
+                twins, TrackedTwins
+            ):
+                group[key] = False
+            elif key != "params" and any(x.requires_grad for x in tensors_in(value)):
+                # torch refuses a number that needs a gradient as `alpha=`, before any mode is asked.
+                group[key] = map_tensors(lambda x: twins.handle(twins.twin(x)), value)
+
+
+def _with_derivatives(optimizer: Optimizer, params: list[Tensor], exact: list[Tensor]) -> list[Tensor]:
+    changes = []
+    for p, value, tracked in zip(params, exact, _stepped(optimizer, TrackedTwins()), strict=True):
+        change = value - p.detach()
+        allowed = 1e-3 * change.norm() + 4 * torch.finfo(p.dtype).eps * value.norm()
+        if (tracked.detach() - value).norm() > allowed:
+            raise NotImplementedError("a part of its step runs where autograd cannot follow")
+        slope = tracked - p
+        changes.append(torch.where(slope.isfinite(), change + (slope - slope.detach()), change))
+    return changes
+
+
+def rehearse(optimizer: Optimizer, detach: bool) -> list[Tensor]:
+    kind, params = type(optimizer).__name__, _parameters(optimizer)
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise NotImplementedError(f"{kind} needs a closure, so its step does not follow from the gradients")
+    after = _stepped(optimizer, Twins())
+    for i, (p, value) in enumerate(zip(params, after, strict=True)):
+        if p.grad is None and not torch.allclose(p, value, rtol=0, atol=0, equal_nan=True):
+            raise ValueError(
+                f"{kind} would change its parameter number {i}, which has no gradient and so no place in the "
+                "result: give it a gradient of zeros, if that leaves the step the same"
+            )
+    if detach or not torch.is_grad_enabled():
+        changes = [value - p.detach() for p, value in zip(params, after, strict=True)]
+    else:
+        try:
+            changes = _with_derivatives(optimizer, params, after)
+        except Exception as error:  # The same step has just run, so it is autograd that cannot follow.
+            raise NotImplementedError(
+                f"{kind}'s step cannot be differentiated exactly: {error}. A detached preview works"
+            ) from error
+    return [change for p, change in zip(params, changes, strict=True) if p.grad is not None]
