@@ -21,16 +21,20 @@ plugins:
             separate_signature: true
 nav:
   - index.md
+  - walkthrough.md
   - ops.md
   - gallery.md
   - from-torch.md
   - optimizers.md
   - lookahead.md
   - layers.md
+  - extending.md
   - porting.md
   - parity.md
   - accuracy.md
   - performance.md
+  - devices.md
+  - alternatives.md
   - limits.md
   - formats.md
   - architecture.md

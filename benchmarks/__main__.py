@@ -13,6 +13,7 @@ import optax
 import torch
 
 from benchmarks import memory, optimizers, other_costs, porting
+from benchmarks.steps import WORKLOADS
 
 OTHERS = {
     "previews": other_costs.previews,
@@ -28,7 +29,13 @@ def main() -> None:
     parser.add_argument(
         "--optimizers", nargs="*", choices=optimizers.OPTIMIZERS, default=optimizers.OPTIMIZERS
     )
-    parser.add_argument("--workloads", nargs="*", choices=optimizers.WORKLOADS, default=optimizers.WORKLOADS)
+    parser.add_argument(
+        "--workloads",
+        nargs="*",
+        choices=WORKLOADS,
+        default=[w for w in WORKLOADS if not w.endswith("10x")],
+        help="the tenfold ones run only on request, and take up to 21 GB",
+    )
     parser.add_argument("--others", nargs="*", choices=OTHERS, default=OTHERS)
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()

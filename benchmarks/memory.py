@@ -5,12 +5,11 @@ import functools
 import jax
 
 import jaxgrad
-from benchmarks.optimizers import WORKLOADS, optax_side, random_arrays
+from benchmarks.steps import WORKLOADS, optax_side, random_arrays
 from benchmarks.timing import print_table
 from jaxgrad import optim
 
 EXCEPTIONS = {
-    "Adadelta": optim.adadelta(),
     "Adadelta with weight decay": optim.adadelta(weight_decay=0.1),
     "RMSprop with momentum, centering and weight decay": optim.rmsprop(
         momentum=0.9, centered=True, weight_decay=0.1

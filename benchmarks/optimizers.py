@@ -1,6 +1,5 @@
 """One optimizer step, with donated buffers, beside optax and torch."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,29 +9,13 @@ import numpy as np
 import optax
 import torch
 
+from benchmarks.steps import WORKLOADS, optax_side, random_arrays
 from benchmarks.timing import Side, interleave, print_table, ratio
 from jaxgrad import optim
 
-Shapes = list[tuple[int, ...]]
 DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
 
 
-def transformer(layers: int, vocabulary: int, width: int = 512) -> Shapes:
-    shapes: Shapes = [(vocabulary, width), (512, width)]
-    for _ in range(layers):
-        for fan_in, fan_out in [(1, 3), (1, 1), (1, 4), (4, 1)]:
-            shapes += [(fan_in * width, fan_out * width), (fan_out * width,)]
-        shapes += [(width,)] * 4
-    return shapes
-
-
-WORKLOADS: dict[str, Shapes] = {
-    "transformer": transformer(6, 8000),
-    "small": [(16, 16), (16,)] * 250,
-    "single": [(4096, 4096)],
-    "transformer-10x": transformer(6, 8000) * 10,
-    "small-10x": [(16, 16), (16,)] * 2500,
-}
 # name: (torch's class, arguments for it and jaxgrad, optax doing the same work, arrays read or written)
 OPTIMIZERS: dict[str, tuple[Any, dict[str, Any], optax.GradientTransformation, int]] = {
     "adamw": (torch.optim.AdamW, {}, optax.adamw(1e-3, weight_decay=1e-2), 7),
@@ -41,34 +24,6 @@ OPTIMIZERS: dict[str, tuple[Any, dict[str, Any], optax.GradientTransformation, i
     "adagrad": (torch.optim.Adagrad, {}, optax.adagrad(1e-2, 0.0, 1e-10), 5),
     "rprop": (torch.optim.Rprop, {}, optax.rprop(1e-2), 7),
 }
-
-
-def random_arrays(shapes: Shapes, seed: int) -> list[np.ndarray]:
-    rng = np.random.default_rng(seed)
-    return [rng.standard_normal(shape, np.float32) for shape in shapes]
-
-
-def jax_side(step: Callable[..., Any], carry: Any, *inputs: Any) -> Side:
-    """`step(carry, *inputs)` returns the next carry. The compile time includes tracing."""
-    jitted, start = jax.jit(step, donate_argnums=0, keep_unused=True), time.perf_counter()
-    compiled = jitted.lower(carry, *inputs).compile()
-    seconds = time.perf_counter() - start
-
-    def run() -> None:
-        nonlocal carry
-        carry = jitted(carry, *inputs)
-        jax.block_until_ready(carry)
-
-    return Side(run, seconds, compiled.memory_analysis().temp_size_in_bytes)
-
-
-def optax_side(tx: optax.GradientTransformation, params: list[np.ndarray], grads: list[jax.Array]) -> Side:
-    def step(carry: Any, grads: Any) -> Any:
-        updates, state = tx.update(grads, carry[1], carry[0])
-        return optax.apply_updates(carry[0], updates), state
-
-    own = [jnp.array(p) for p in params]
-    return jax_side(step, (own, tx.init(own)), grads)
 
 
 def torch_side(fn: Callable[[], object]) -> Side:

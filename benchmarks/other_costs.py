@@ -12,7 +12,8 @@ from hypnettorch.utils import optim_step
 
 import jaxgrad
 import torch_ref
-from benchmarks.optimizers import DEVICE, WORKLOADS, jax_side, random_arrays, torch_optimizer, torch_side
+from benchmarks.optimizers import DEVICE, torch_optimizer, torch_side
+from benchmarks.steps import WORKLOADS, jax_side, random_arrays
 from benchmarks.timing import interleave, print_table, ratio
 
 stop = jax.lax.stop_gradient

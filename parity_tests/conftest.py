@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 import sys
 import zlib
 
@@ -14,6 +13,7 @@ if jax.__version_info__ < (0, 11) and "XLA_FLAGS" not in os.environ:
     # The suite is thousands of tiny programs, which this compiles three times as fast. XLA's rewrites,
     # which can change results, still run. Set XLA_FLAGS, even to nothing, for the default code generator.
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # On a GPU, leave memory for torch.
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")  # No TF32 on a GPU, no bfloat16 on a TPU.
@@ -31,23 +31,22 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--without-torch", action="store_true", help="leave out the files that import torch")
+    parser.addoption(
+        "--sample", metavar="K/N", help="run the K-th of every N tests, by a hash of their names"
+    )
     parser.addoption("--quick", action="store_true", help="run a third of the rows of the tests marked large")
 
 
 def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
-        return item.get_closest_marker("large") and zlib.crc32(item.name.encode()) % 3
+        number = zlib.crc32(item.name.encode())
+        if config.getoption("--sample") and not item.get_closest_marker("versions"):
+            which, out_of = map(int, config.getoption("--sample").split("/"))
+            return number % out_of != which
+        return config.getoption("--quick") and item.get_closest_marker("large") and number % 3
 
-    if config.getoption("--quick"):
-        config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
-        items[:] = [item for item in items if not is_left_out(item)]
-
-
-def pytest_ignore_collect(collection_path, config):
-    if config.getoption("--without-torch") and collection_path.suffix == ".py":
-        return bool(re.search(r"^(import|from) torch", collection_path.read_text(), re.MULTILINE)) or None
-    return None
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_collection_finish():

@@ -25,7 +25,7 @@ FINITE_DIFFERENCES = 1e-6
 
 def to_numpy(x):
     if hasattr(x, "detach"):
-        x = x.detach().resolve_conj()
+        x = x.detach().cpu().resolve_conj()
         return (x if x.is_complex() else x.double()).numpy().copy()
     return np.asarray(x).astype(complex if np.iscomplexobj(x) else float)
 

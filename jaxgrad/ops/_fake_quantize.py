@@ -29,6 +29,21 @@ def _per_channel(leaf: Leaf, name: str, value: Any, axis: int | None) -> Array:
     return array.reshape(shape).astype(widen(leaf.x).dtype)
 
 
+def _reciprocal(step: Array) -> Array:
+    """`1 / step`, correctly rounded as torch's is, since its last bit decides ties.
+
+    XLA divides float32 on a GPU only to about two bits, but float64 exactly.
+    """
+    plain = 1 / step
+    if jax.default_backend() != "gpu" or step.dtype != jnp.float32:
+        return plain
+    known = jax.lax.stop_gradient(step)
+    with jax.enable_x64(True):
+        # The barrier keeps XLA from seeing through the casts.
+        exact = (1 / jax.lax.optimization_barrier(known.astype(jnp.float64))).astype(jnp.float32)
+    return linear_rule(exact, Term(plain), forward_mode=True)
+
+
 def fake_quantize(
     x: Tree,
     scale: ArrayLike,
@@ -76,7 +91,7 @@ def fake_quantize(
         step = _per_channel(leaf, "scale", scale, channels)
         offset = _per_channel(leaf, "zero_point", zero_point, channels)
         zero = jnp.clip(jnp.round(offset), quant_min, quant_max)
-        steps = widen(x) * (1 / step)
+        steps = widen(x) * _reciprocal(step)
         level = jnp.round(steps) + zero
         value = ((jnp.clip(level, quant_min, quant_max) - zero) * step).astype(x.dtype)
         if learnable:

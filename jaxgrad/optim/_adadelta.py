@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgrad._checks import FRACTION
+from jaxgrad._checks import FRACTION, is_number
 from jaxgrad.optim._core import Optimizer, from_rule
 from jaxgrad.optim._hyper import Setting, checked, checked_all
 from jaxgrad.optim._rule import Leaf, Number, Rule, Slot, Slots
@@ -19,10 +19,17 @@ class _Hyper(NamedTuple):
 
 
 def _step(h: _Hyper, leaf: Leaf) -> tuple[Array, Slots]:
-    square = leaf.decay_and_add("square_avg", h.rho, (1 - h.rho) * leaf.grad * leaf.grad)
-    delta = jnp.sqrt((leaf.state["acc_delta"] + h.eps) / (square + h.eps)) * leaf.grad
-    moved = leaf.decay_and_add("acc_delta", h.rho, (1 - h.rho) * delta * delta)
-    return -h.lr * delta, {"square_avg": square, "acc_delta": moved}
+    grad, before = leaf.grad, leaf.state["acc_delta"]
+    square = leaf.decay_and_add("square_avg", h.rho, (1 - h.rho) * grad * grad)
+    share = grad * grad / (square + h.eps)
+    moved = leaf.decay_and_add("acc_delta", h.rho, (1 - h.rho) * (before + h.eps) * share)
+    if is_number(h.rho) and h.rho > 0.01 and leaf.stored(before) is before:
+        # The same ratio, from the new state alone. XLA can then overwrite the old without keeping a copy.
+        # That needs a state which is not rounded, and which remembers the old one.
+        ratio = (moved / h.rho + h.eps) / (square + h.eps + (1 - h.rho) / h.rho * grad * grad)
+    else:
+        ratio = (before + h.eps) / (square + h.eps)
+    return -h.lr * jnp.sqrt(ratio) * grad, {"square_avg": square, "acc_delta": moved}
 
 
 _RULE = Rule("adadelta", _Hyper, _step, {"square_avg": Slot(), "acc_delta": Slot()})

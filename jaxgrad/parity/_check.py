@@ -1,7 +1,9 @@
 """Checks of functions and optimizers: record the torch side, replay the port, and judge."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +24,9 @@ from jaxgrad.parity._report import Report
 from jaxgrad.parity._trees import PyTree, as_numpy
 from jaxgrad.parity._verdict import report_on
 
+if TYPE_CHECKING:
+    import torch
+
 Arrays = Mapping[str, Any]
 
 
@@ -32,17 +37,20 @@ def record(
     probes: bool = False,
     seed: int = 0,
     cotangents: PyTree | None = None,
+    device: torch.device | str | None = None,
 ) -> Recording:
     """Run the torch side of `check`, which describes the arguments, for `replay` to compare with later."""
     require()
-    from jaxgrad.parity._function_torch import record_function
+    from jaxgrad.parity._function_torch import on_device, record_function
 
     check_choice("order", order, (0, 1, 2))
     if not callable(torch_fn):
         raise TypeError(f"torch_fn must be a function, got {type(torch_fn).__name__}")
     if cotangents is not None and not order:
         raise ValueError("cotangents are for gradients, so order must be 1 or 2")
-    return record_function(torch_fn, as_numpy(inputs), order, probes, seed, cotangents)
+    return record_function(
+        on_device(torch_fn, inputs, device), as_numpy(inputs), order, probes, seed, cotangents
+    )
 
 
 def record_optimizer(
@@ -56,6 +64,7 @@ def record_optimizer(
     seed: int = 0,
     dtype: DTypeLike = "float64",
     like: optax.GradientTransformation | None = None,
+    device: torch.device | str = "cpu",
 ) -> Recording:
     """Run the torch side of `check_optimizer`, for `replay` to compare with later.
 
@@ -72,6 +81,7 @@ def record_optimizer(
         seed: For the random numbers.
         dtype: Of the default parameters.
         like: The transformation that will be replayed, if it may have labels for the three matrices only.
+        device: Of torch's parameters.
     """
     require()
     from jaxgrad.parity._optimizer_torch import record_steps
@@ -90,7 +100,7 @@ def record_optimizer(
         raise TypeError("params must be a dict of float arrays")
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a float dtype, got {dtype!r}")
-    options = (params, grads, steps, missing, before_step, seed, jnp.dtype(dtype))
+    options = (params, grads, steps, missing, before_step, seed, jnp.dtype(dtype), device)
     return record_steps(make_optimizer, *options, lambda defaults: like is None or takes(like, defaults))
 
 
@@ -141,6 +151,7 @@ def check(
     tolerance: float | None = None,
     seed: int = 0,
     cotangents: PyTree | None = None,
+    device: torch.device | str | None = None,
 ) -> Report:
     """Compare two functions in structure, shapes, dtypes, values and derivatives.
 
@@ -156,6 +167,8 @@ def check(
         seed: For the cotangents.
         cotangents: A nest like the float outputs, in torch's convention. The default is random ones of both
             signs and three magnitudes.
+        device: Where `torch_fn` gets its inputs. The default is the device of an input that is a tensor, or
+            else that of `torch_fn`'s weights if it is a module, or else the CPU.
 
     Examples:
         >>> x = np.linspace(-2, 2, 8, dtype=np.float32)
@@ -167,7 +180,9 @@ def check(
     checked_tolerance(tolerance)
     with progress("check") as show:
         show("torch")
-        recording = record(torch_fn, *inputs, order=order, probes=probes, seed=seed, cotangents=cotangents)
+        recording = record(
+            torch_fn, *inputs, order=order, probes=probes, seed=seed, cotangents=cotangents, device=device
+        )
         show("JAX")
         return replay(recording, jax_fn, tolerance=tolerance)
 

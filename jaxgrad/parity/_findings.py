@@ -81,7 +81,10 @@ def _imprecision(found: Judgement, reference: Measured, port: Measured) -> str:
     )
     if epsilon(port.coarsest) > epsilon(reference.coarsest):
         return f"{text} It computes in {port.coarsest}, and torch does not."
-    return f"{text} Look for a cast, a form that cancels or overflows, or a lower matrix precision."
+    return (
+        f"{text} Look for a cast, a form that cancels or overflows, or a lower matrix precision, which "
+        'is the default on a GPU and a TPU: `with jax.default_matmul_precision("highest")` rules that out.'
+    )
 
 
 def _remedy(found: Judgement, reference: Measured, port: Measured) -> str:

@@ -19,6 +19,18 @@ from jaxgrad.parity._trees import PyTree, float_leaves, named_leaves, own_genera
 Function = Callable[..., PyTree]
 
 
+def on_device(fn: Function, inputs: PyTree, device: torch.device | str | None) -> Function:
+    """`fn` for inputs on the CPU. Moving them is part of its graph, so their gradients come back."""
+    if device is None:
+        owner = getattr(fn, "__self__", fn)
+        weights = [*owner.parameters(), *owner.buffers()] if isinstance(owner, torch.nn.Module) else []
+        devices = (x.device for x in (*jax.tree.leaves(inputs), *weights) if torch.is_tensor(x))
+        device = next((found for found in devices if found.type != "cpu"), "cpu")
+    if torch.device(device).type == "cpu":
+        return fn
+    return lambda *xs: fn(*jax.tree.map(lambda x: x.to(device) if torch.is_tensor(x) else x, xs))
+
+
 def _forward(fn: Function, inputs: PyTree, lens: Lens) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The float inputs and the outputs."""
     xs = {name: lens.tensor(x).requires_grad_() for name, x in float_leaves(inputs, "inputs").items()}

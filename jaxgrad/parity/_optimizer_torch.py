@@ -19,6 +19,7 @@ from jaxgrad.parity._trees import as_numpy, own_generator, random_like
 
 Arrays = Mapping[str, Any]
 Maker = Callable[[list[torch.Tensor]], Any]
+Device = torch.device | str
 _STEPS, _MOST_STEPS = 30, 300
 
 
@@ -45,15 +46,17 @@ def _built(make: Maker, params: list[torch.Tensor]) -> tuple[torch.optim.Optimiz
     return optimizer, scheduler
 
 
-def _run(make: Maker, given: dict[str, Any], before_step: Any, lens: Lens) -> dict[Key, np.ndarray]:
+def _run(
+    make: Maker, given: dict[str, Any], before_step: Any, device: Device, lens: Lens
+) -> dict[Key, np.ndarray]:
     leaves: dict[str, torch.Tensor] = {
-        name: torch.nn.Parameter(lens.tensor(p)) for name, p in given["params"].items()
+        name: torch.nn.Parameter(lens.tensor(p, device)) for name, p in given["params"].items()
     }
     optimizer, scheduler = _built(make, list(leaves.values()))
     latest, results = {name: wide(lens.read(leaf)) for name, leaf in leaves.items()}, {}
     for step, grads in enumerate(given["grads"], 1):
         for name, leaf in leaves.items():
-            leaf.grad = None if grads[name] is None else lens.tensor(grads[name])
+            leaf.grad = None if grads[name] is None else lens.tensor(grads[name], device)
             if leaf.grad is not None and isinstance(optimizer, torch.optim.SparseAdam):
                 leaf.grad = leaf.grad.to_sparse(1)
         if before_step is not None:
@@ -68,11 +71,11 @@ def _run(make: Maker, given: dict[str, Any], before_step: Any, lens: Lens) -> di
     return results
 
 
-def _takes_any_shape(make: Maker, params: Arrays) -> bool:
-    leaves: list[torch.Tensor] = [torch.nn.Parameter(Lens().tensor(p)) for p in params.values()]
+def _takes_any_shape(make: Maker, params: Arrays, device: Device) -> bool:
+    leaves: list[torch.Tensor] = [torch.nn.Parameter(Lens().tensor(p, device)) for p in params.values()]
     try:
         optimizer, _ = _built(make, leaves)
-        _run(make, {"params": params, "grads": [params]}, None, Lens())
+        _run(make, {"params": params, "grads": [params]}, None, device, Lens())
     except (ValueError, RuntimeError, IndexError, AssertionError):
         return False
     return sum(len(group["params"]) for group in optimizer.param_groups) == len(leaves)
@@ -128,6 +131,7 @@ def record_steps(
     before_step: Callable[[list[torch.Tensor]], object] | None,
     seed: int,
     dtype: DTypeLike,
+    device: Device,
     port_takes: Callable[[Arrays], bool],
 ) -> Recording:
     """`port_takes` says whether the JAX side can run on the default parameters."""
@@ -138,7 +142,7 @@ def record_steps(
         }
         rare = "rare"
         with warnings.catch_warnings(action="ignore"):
-            if grads is not None or not (_takes_any_shape(make, params) and port_takes(params)):
+            if grads is not None or not (_takes_any_shape(make, params, device) and port_takes(params)):
                 params = {name: params[name] for name in _MATRICES}
                 unchecked.append("parameters that are not matrices: pass params= to try others")
     else:
@@ -147,13 +151,13 @@ def record_steps(
     # NAdam and ASGD keep numbers in torch's default dtype.
     is_float64 = any(bits(p.dtype) == 64 for p in params.values())
     with default_dtype(torch.float64) if is_float64 else contextlib.nullcontext():
-        _, scheduler = _built(make, [torch.nn.Parameter(Lens().tensor(p)) for p in params.values()])
+        _, scheduler = _built(make, [torch.nn.Parameter(Lens().tensor(p, device)) for p in params.values()])
         if grads is None:
             sequence = _gradients(params, steps or _steps_for(scheduler), rare if missing else None, rng)
         else:
             sequence = _checked_grads(params, grads)
         given = {"params": params, "grads": sequence}
-        results = measure(lambda lens: _run(make, given, before_step, lens))
+        results = measure(lambda lens: _run(make, given, before_step, device, lens))
     results = {
         key: as_update(found, params[key.name].dtype, largest(params[key.name]))
         for key, found in results.items()

@@ -33,21 +33,28 @@ UNTRACEABLE = (
 )
 
 
-def real_precision(*trees: PyTree) -> contextlib.AbstractContextManager[Any]:
-    """The user's own settings, but with float64 enabled if any leaf has it."""
-    has_64 = any(is_float(x) and bits(x.dtype) == 64 for x in jax.tree.leaves(trees))
-    return jax.enable_x64(has_64 or jax.enable_x64.value)
+def _device_with_float64() -> contextlib.AbstractContextManager[Any]:
+    """A TPU has no float64, but its host has."""
+    if jax.default_backend() in ("cpu", "gpu"):
+        return contextlib.nullcontext()
+    return jax.default_device(jax.devices("cpu")[0])
+
+
+@contextlib.contextmanager
+def real_precision(*trees: PyTree) -> Iterator[None]:
+    """The user's own settings, but with float64 at hand if any leaf has it."""
+    if not any(is_float(x) and bits(x.dtype) == 64 for x in jax.tree.leaves(trees)):
+        yield
+        return
+    with jax.enable_x64(True), _device_with_float64():
+        yield
 
 
 @contextlib.contextmanager
 def in_float64_mode() -> Iterator[None]:
-    """A TPU has no float64, but its host has."""
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    if jax.default_backend() not in ("cpu", "gpu"):
-        device = jax.devices("cpu")[0]
     with (
         jax.enable_x64(True),
-        jax.default_device(device),
+        _device_with_float64(),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
     ):

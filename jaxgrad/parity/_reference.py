@@ -15,6 +15,9 @@ from jaxgrad.parity._numbers import distance, epsilon, is_float, moved, wide, wi
 from jaxgrad.parity._torch_float64 import Shadows, portable_kernels
 
 K = TypeVar("K", bound=Hashable)
+_SHARING = (
+    "JAX takes most of a GPU's memory unless XLA_PYTHON_CLIENT_PREALLOCATE=false is set before it starts"
+)
 
 
 class Lens:
@@ -109,7 +112,11 @@ def measure(
         ]
         return {key: distance(before[key], after.pop(key), ml_dtypes.bfloat16) for key in alike}
 
-    real, shadows = once(Lens()), Shadows()
+    try:
+        real, shadows = once(Lens()), Shadows()
+    except torch.OutOfMemoryError as error:
+        error.add_note(_SHARING)
+        raise
     noise: dict[K, np.ndarray] = {}
     doubt: dict[K, np.ndarray] = {}
     try:
@@ -122,6 +129,8 @@ def measure(
         rough = shadows.rough
     except Exception as error:  # The user's code ran a moment ago, so it is the float64 run that failed.
         exact, rough = {}, f"torch's float64 run raised {type(error).__name__}: {error}"
+        if isinstance(error, torch.OutOfMemoryError):
+            rough = f"torch's float64 run found no memory. {_SHARING}"
     if rough:
         doubt = {key: x + doubt.get(key, 0) for key, x in change(real, once(_Jittered())).items()}
     results = {}

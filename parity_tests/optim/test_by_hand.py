@@ -150,7 +150,7 @@ BAD_ARGUMENTS = [
     (lambda: optim.adam(betas=0.9), "betas must be 2 numbers"),
     (lambda: optim.adam(eps=-1), "eps"),
     (lambda: optim.adam(lr=float("nan")), "lr"),
-    (lambda: optim.adam(lr=jnp.ones(2)), "lr must be a scalar"),
+    (lambda: optim.adam(lr=jnp.ones(2)).init(jnp.ones(3)), "does not broadcast"),
     (lambda: optim.adam(lr="0.1"), "lr must be a number"),
     (lambda: optim.adam(lambda t: jnp.ones(2)).init(1.0), "schedule for lr"),
     (lambda: optim.adam(state_dtype=int), "state_dtype"),

@@ -13,10 +13,8 @@ PARAMS = [jnp.ones((128, 128), jnp.float32)] * 4 + [jnp.ones(8, jnp.float32)] * 
 LEAF_BYTES = PARAMS[0].nbytes
 
 
-# Adadelta needs its old state and its new one at once, and SparseAdam a mask: see docs/performance.md.
-@pytest.mark.parametrize(
-    "case", [c for c in CASES if c.elementwise and c.name not in ("adadelta", "sparse_adam")], ids=ids
-)
+# SparseAdam needs a mask: see docs/performance.md.
+@pytest.mark.parametrize("case", [c for c in CASES if c.elementwise and c.name != "sparse_adam"], ids=ids)
 def test_steps_and_previews_need_no_temporary_of_a_leafs_size(case, float32):
     tx = getattr(optim, case.name)(foreach=True, **({"momentum": 0.9} if case.name == "sgd" else {}))
 

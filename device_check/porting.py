@@ -1,0 +1,106 @@
+"""A small convolutional net, ported and checked. Each check has to pass a right port and fail a wrong one."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+from flax import nnx
+
+import jaxgrad
+from jaxgrad import optim, parity, port
+from parity_tests.helpers import TRAJECTORY, assert_close, normal
+
+IMAGES = normal(0, (8, 2, 6, 6), "float32")
+
+
+class Net(nnx.Module):
+    def __init__(self, activation: Any, rngs: nnx.Rngs) -> None:
+        self.conv = nnx.Conv(2, 4, (3, 3), padding=0, use_bias=False, rngs=rngs)
+        self.norm, self.head = jaxgrad.nn.BatchNorm(4), nnx.Linear(64, 3, rngs=rngs)
+        self.activation = activation
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.head(self.activation(self.norm(self.conv(x))).reshape(len(x), -1))
+
+
+def _pair(device: str, activation: Any = jnp.tanh) -> port.Mapping:
+    torch.manual_seed(0)
+    nn = torch.nn
+    layers = nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(64, 3)
+    mapping = port.match(
+        nn.Sequential(*layers).to(device),
+        Net(activation, nnx.Rngs(0)),
+        rename={"0": "conv", "1": "norm", "4": "head"},
+        layouts={"4": port.after_flatten(4)},
+    )
+    mapping.copy_weights()
+    return mapping
+
+
+def _torch_steps(model: torch.nn.Module, optimizer: torch.optim.Optimizer, steps: int, device: str) -> None:
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.tensor(IMAGES, device=device)).square().mean().backward()
+        optimizer.step()
+
+
+@nnx.jit
+def _jax_step(net: Net, optimizer: nnx.Optimizer, x: jax.Array) -> None:
+    optimizer.update(net, nnx.grad(lambda net: jnp.mean(net(jnp.moveaxis(x, 1, -1)) ** 2))(net))
+
+
+def _expect_failure(report: parity.Report) -> None:
+    assert report.verdict == "fail", f"a wrong port was not failed:\n{report}"
+
+
+def resume_and_hand_back(device: str) -> None:
+    def weights(mapping: port.Mapping) -> torch.Tensor:
+        return torch.nn.utils.parameters_to_vector(mapping.torch_model.parameters()).detach()
+
+    whole, split = _pair(device), _pair(device)
+    start = weights(whole)
+    first, second = (torch.optim.AdamW(m.torch_model.parameters(), 0.01, eps=1e-4) for m in (whole, split))
+    _torch_steps(whole.torch_model, first, 9, device)
+    _torch_steps(split.torch_model, second, 3, device)
+    optimizer = port.resume(split, second)
+    for _ in range(3):
+        _jax_step(split.flax_model, optimizer, IMAGES)
+    port.hand_back(split, optimizer, second)
+    _torch_steps(split.torch_model, second, 3, device)
+    assert_close(weights(split) - start, weights(whole) - start, TRAJECTORY["float32"])
+
+
+def check_functions(device: str) -> None:
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(32, 32, bias=False, device=device), normal(1, (16, 32), "float32")
+    kernel = layer.weight.detach().cpu().numpy().T
+    parity.check(layer, lambda x: x @ kernel, x).assert_ok()
+    _expect_failure(parity.check(torch.nn.functional.gelu, jax.nn.gelu, x, device=device))
+
+
+def check_optimizers(device: str) -> None:
+    options = {"device": device, "steps": 4, "dtype": "float32"}
+    parity.check_optimizer(torch.optim.AdamW, optim.adamw(), **options).assert_ok()
+    _expect_failure(parity.check_optimizer(torch.optim.AdamW, optax.adamw(1e-3), **options))
+
+
+def check_models(device: str) -> None:
+    parity.check_model(_pair(device), IMAGES).assert_ok()
+    _expect_failure(parity.check_model(_pair(device, jax.nn.soft_sign), IMAGES, modes=("eval",)))
+
+
+def check_loops(device: str) -> None:
+    mapping = _pair(device)
+    model, batches = mapping.torch_model, [np.asarray(IMAGES)] * 2
+    with parity.watch(model, steps=2) as run:
+        _torch_steps(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), 2, device)
+
+    def report(rate: float) -> parity.Report:
+        optimizer = nnx.Optimizer(mapping.flax_model, optim.sgd(rate, momentum=0.9), wrt=nnx.Param)
+        return parity.check_run(run, mapping, optimizer, _jax_step, batches)
+
+    report(0.1).assert_ok()
+    _expect_failure(report(0.11))
