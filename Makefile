@@ -47,8 +47,7 @@ lint: $(DEV)
 	$(BIN)/mypy
 
 api: $(DEV)
-	$(BIN)/griffe check jaxgrad --against $(RELEASE)
-	$(BIN)/griffe check torch_ref --against $(RELEASE)
+	$(BIN)/python scripts/check_api.py $(RELEASE)
 
 device-check:
 	$(PYTHON) -m device_check $(DEVICE_FLAGS)
@@ -58,6 +57,7 @@ power: $(DEV)
 
 compare: $(DEV)
 	$(BIN)/python -m benchmarks.compare_optax
+	$(BIN)/python -m benchmarks.drift
 
 bench: $(DEV) $(LIBRARIES)
 	$(BIN)/python -m benchmarks

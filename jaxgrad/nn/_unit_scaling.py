@@ -36,7 +36,9 @@ class UnitScaledLinear(nnx.Module):
     ) -> None:
         check_count("in_features", in_features)
         check_count("out_features", out_features)
-        self.constraint, self.batch_size, self.dtype = constraint, batch_size, dtype
+        self.constraint = constraint
+        self.batch_size = batch_size
+        self.dtype = dtype
         self.kernel = nnx.Param(jax.random.normal(rngs.params(), (in_features, out_features), param_dtype))
         self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else None
 

@@ -14,7 +14,7 @@ import torch
 
 import jaxgrad
 import torch_ref
-from parity_tests.helpers import MUON, assert_close, assert_equal
+from parity_tests.helpers import MUON, OP, assert_close, assert_equal
 from parity_tests.lookahead.previews import check_derivative, check_value, warmed_up
 from parity_tests.optim.cases import IN_TORCH, gradients, ids, run
 from parity_tests.torch_helpers import default_float64, tensor
@@ -52,11 +52,24 @@ def old_style(p, g, state, o):
     p.data = p.data - sum(state["history"]) * p.grad / max(0.1, g.norm().item())
 
 
+def compiled_sine(x):
+    """As an extension module would, it computes where no mode sees it."""
+    with torch._C.DisableTorchFunction():
+        return x.sin()
+
+
 class SignSGD(torch.optim.SGD):
+    calls = 0
+
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        SignSGD.calls = 0
+
     @torch.no_grad()
     def step(self):
+        SignSGD.calls += 1
         for p in self.param_groups[0]["params"]:
-            p -= 0.1 * p.grad.tanh()
+            p -= 0.1 * self.calls * p.grad.tanh()
 
 
 def hooked(params):
@@ -113,6 +126,7 @@ REFUSED = {
     "tolist": custom(lambda p, g, *_: p.sub_(torch.tensor(g.tolist()))),
     "new tensor": custom(lambda p, g, *_: p.sub_(torch.tensor([g.sum(), g.max()]).prod())),
     "bits": custom(lambda p, g, *_: p.sub_(g.view(torch.int64).view(torch.float64))),
+    "compiled": custom(lambda p, g, *_: p.sub_(g + 1e-6 * compiled_sine(g))),
     "flat buffer": through_a_flat_buffer,
 }
 
@@ -180,6 +194,24 @@ def test_all_of_torch_optim_equals_its_step_and_jaxgrads_derivative(case, steps,
         assert_close(*flat, MUON)
     else:
         np.testing.assert_allclose(*flat, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=ids)
+def test_other_dtypes_and_kernels(options, dtype):
+    torch.manual_seed(0)
+    p = torch.randn(4, 3, dtype=dtype, requires_grad=True)
+    p.grad = torch.randn_like(p).requires_grad_()
+    optimizer = torch.optim.AdamW(
+        [p], 0.1, eps=0.1, **({} if p.is_complex() and "fused" in options else options)
+    )
+    (formula,) = torch_ref.calc_delta_theta(optimizer, detach_dt=False)
+    optimizer.register_step_post_hook(lambda *_: None)
+    (change,), before = torch_ref.calc_delta_theta(optimizer, detach_dt=False), p.detach().clone()
+    slopes = [torch.autograd.grad(x.real.sum(), p.grad)[0] for x in (change, formula)]
+    assert_close(*slopes, OP[str(dtype).removeprefix("torch.")])
+    optimizer.step()
+    assert_equal(change, p - before)
 
 
 def test_a_graph_that_saved_the_parameters_survives_a_preview():

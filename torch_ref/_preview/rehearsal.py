@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch_ref._preview.tracking import TrackedTwins
 from torch_ref._preview.twins import Twins, map_tensors, tensors_in
 from torch_ref._preview.undo import undone
+from torch_ref.ops._core import wide
 
 
 def hooks(optimizer: Optimizer) -> list[object]:
@@ -43,7 +44,10 @@ def _guarded(optimizer: Optimizer, twins: Twins) -> Iterator[None]:
 def _stepped(optimizer: Optimizer, twins: Twins) -> list[Tensor]:
     """The parameters after the step."""
     params = _parameters(optimizer)
-    with undone(optimizer, *hooks(optimizer)), _guarded(optimizer, twins):
+    with (
+        undone(optimizer, inspect.unwrap(type(optimizer).step), *hooks(optimizer)),
+        _guarded(optimizer, twins),
+    ):
         _adapt_options(optimizer, twins)
         with torch.compiler.set_stance("force_eager"), twins:
             optimizer.step()
@@ -66,8 +70,10 @@ def _with_derivatives(optimizer: Optimizer, params: list[Tensor], exact: list[Te
     changes = []
     for p, value, tracked in zip(params, exact, _stepped(optimizer, TrackedTwins()), strict=True):
         change = value - p.detach()
-        allowed = 1e-3 * change.norm() + 4 * torch.finfo(p.dtype).eps * value.norm()
-        if (tracked.detach() - value).norm() > allowed:
+        moved, size, gap = (
+            wide(x)[value.isfinite()].norm() for x in (change, value, tracked.detach() - value)
+        )
+        if not gap <= 1e-3 * moved + 4 * torch.finfo(p.dtype).eps * size:
             raise NotImplementedError("a part of its step runs where autograd cannot follow")
         slope = tracked - p
         changes.append(torch.where(slope.isfinite(), change + (slope - slope.detach()), change))

@@ -94,18 +94,24 @@ def _tracked(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return result
 
 
+def _poisoned(x: Tensor) -> Tensor:
+    """Compiled code reads and writes this, and not the twin. That spoils the result, and so is noticed."""
+    if is_inexact(x) and x.layout == torch.strided:
+        return torch.full_like(x, torch.nan)
+    return x.detach().clone()
+
+
 class TrackedTwins(Twins):
     def copy(self, x: Tensor) -> Tensor:
         with torch.enable_grad():
             return x.clone()
 
     def decoy(self, x: Tensor) -> Tensor:
-        # What an extension writes here is missing from the result, which is how it is noticed.
         self.twin(x)
-        return x.detach().clone()
+        return _poisoned(x)
 
     def handle(self, result: Tensor) -> Tensor:
-        handle = result.detach().clone()
+        handle = _poisoned(result)
         self._twins[handle] = result
         return handle
 

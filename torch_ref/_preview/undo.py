@@ -32,6 +32,11 @@ def _restore(mapping: dict[Any, Any], keys: list[Any], values: list[Any]) -> Non
             mapping[key] = value
 
 
+def _reset(cls: type, name: str, value: Any) -> None:
+    if vars(cls).get(name) is not value:
+        setattr(cls, name, value)
+
+
 def _captured(fn: types.FunctionType) -> tuple[list[Undo], list[Any]]:
     """The variables that a hook can change: those of its closure, and the globals that it names."""
     undos, values = list[Undo](), list(fn.__defaults__ or ())
@@ -66,6 +71,14 @@ def _record(thing: Any) -> tuple[list[Undo], Iterable[Any]]:
         return [], [thing.__self__]
     if isinstance(thing, functools.partial):
         return [], [thing.func, thing.args, thing.keywords]
+    if isinstance(thing, torch.optim.Optimizer):
+        return [], [
+            vars(thing),
+            *(cls for cls in type(thing).__mro__ if not cls.__module__.startswith("torch.")),
+        ]
+    if isinstance(thing, type) and issubclass(thing, torch.optim.Optimizer):
+        shared = {name: value for name, value in vars(thing).items() if not name.startswith("__")}
+        return [functools.partial(_reset, thing, *item) for item in shared.items()], shared.values()
     # The standard library's objects, such as queues and loggers, may be in use by other threads.
     is_theirs = type(thing).__module__.partition(".")[0] in sys.stdlib_module_names - {"__main__"}
     if isinstance(thing, type) or (is_theirs and not isinstance(thing, types.SimpleNamespace)):
