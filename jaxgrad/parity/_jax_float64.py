@@ -12,7 +12,15 @@ from jax.extend.core import Literal
 
 from jaxgrad._numerics import narrow
 from jaxgrad.parity._draws import PINNED, kind_of_draw
-from jaxgrad.parity._jaxprs import AnyJaxpr, Equation, inner_programs, opened, rounds_to, scan_operands
+from jaxgrad.parity._jaxprs import (
+    AnyJaxpr,
+    Equation,
+    inner_programs,
+    opened,
+    reads_only_high_bits,
+    rounds_to,
+    scan_operands,
+)
 from jaxgrad.parity._numbers import is_float, is_float_dtype
 
 CALLS = (
@@ -55,6 +63,13 @@ def widened(x: Any) -> Any:
     return x.astype(wider(x.dtype)) if is_float(x) else x
 
 
+def _truncated(x: Any, dtype: np.dtype) -> Array:
+    """`x` in `dtype`, rounded towards zero, which changes none of the bits that stay."""
+    nearest = jnp.asarray(x).astype(dtype)
+    is_larger = jnp.abs(lax.optimization_barrier(nearest).astype(x.dtype)) > jnp.abs(x)
+    return jnp.where(is_larger, jnp.nextafter(nearest, jnp.zeros_like(nearest)), nearest)
+
+
 def _bind(eqn: Equation, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
     with eqn.ctx.manager:
         result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
@@ -90,7 +105,10 @@ class Interpreter:
             return self._constant(atom, atom.val) if isinstance(atom, Literal) else values[atom]
 
         for eqn in body.eqns:
-            values.update(zip(eqn.outvars, self._equation(eqn, list(map(read, eqn.invars))), strict=True))
+            inputs = list(map(read, eqn.invars))
+            if self.wide and reads_only_high_bits(eqn, body):
+                inputs = [Pair(_truncated(inputs[0].wide, eqn.invars[0].aval.dtype), inputs[0].real)]
+            values.update(zip(eqn.outvars, self._equation(eqn, inputs), strict=True))
         return list(map(read, body.outvars))
 
     def _constant(self, atom: Any, value: Any) -> Pair:

@@ -53,6 +53,29 @@ def rounds_to(eqn: Equation) -> np.dtype | None:
     return _FORMATS.get((eqn.params["exponent_bits"], eqn.params["mantissa_bits"]))
 
 
+def reads_only_high_bits(eqn: Equation, body: AnyJaxpr) -> bool:
+    """Whether this takes a float's bits only to mask or shift the lowest away, which float64 can do too.
+
+    `signbit` does that. From jax 0.12 on so does the derivative of `erf`, and with it every exact GELU's.
+    """
+    if eqn.primitive.name != "bitcast_convert_type":
+        return False
+    (number,), (bits,) = eqn.invars, eqn.outvars
+    if not _numbers.is_float(number.aval) or number.aval.shape != bits.aval.shape:
+        return False
+
+    def drops_lowest_bit(user: Equation) -> bool:
+        operand = user.invars[-1]
+        if not isinstance(operand, Literal):
+            return False
+        if user.primitive.name == "and":
+            return int(operand.val) % 2 == 0
+        return user.primitive.name.startswith("shift_right") and int(operand.val) > 0
+
+    users = [other for other in body.eqns if any(atom is bits for atom in other.invars)]
+    return not any(atom is bits for atom in body.outvars) and all(map(drops_lowest_bit, users))
+
+
 def scan_operands(eqn: Equation) -> tuple[int, int]:
     """How many operands of a scan are fixed, and how many carried. Its parameters differ by version."""
     body, _ = opened(eqn.params["jaxpr"])

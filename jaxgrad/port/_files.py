@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import pathlib
+import pickle
 import warnings
 import zipfile
 import zlib
@@ -75,6 +76,18 @@ def _plain_data() -> dict[str, Any]:
     return found | {f"numpy.core.multiarray.{fn.__name__}": fn for fn in things[3:5]}
 
 
+def _reads_old_format() -> bool:
+    """Newer versions of torch still write it, but refuse it with `weights_only=True`."""
+    torch, file = require(), io.BytesIO()
+    torch.save({}, file, _use_new_zipfile_serialization=False)
+    file.seek(0)
+    try:
+        torch.load(file, weights_only=True)
+    except pickle.UnpicklingError:
+        return False
+    return True
+
+
 def _load_pickle(path: pathlib.Path, head: bytes) -> File:
     torch, stand_ins = require(), StandIns()
     try:
@@ -84,6 +97,12 @@ def _load_pickle(path: pathlib.Path, head: bytes) -> File:
             with path.open("rb") as file:
                 stand_ins.survey(file, 4)  # The content follows a magic number, a version and a description.
             protocol = head[1]
+            if not _reads_old_format():
+                raise CheckpointError(
+                    f"{path} is in the format from before torch 1.6, which torch {torch.__version__} "
+                    "cannot read without running code. If you trust it, load it with weights_only=False and "
+                    "save it again"
+                )
         if protocol > 3:
             raise CheckpointError(
                 f"{path} was saved with pickle_protocol={protocol}, which torch cannot read "

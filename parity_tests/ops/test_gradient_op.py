@@ -78,6 +78,7 @@ def test_pytrees_dtypes_and_other_shapes():
     assert_equal(jax.value_and_grad(count)(X, "sum"), (np.array((X > 0).sum()), X))
 
 
+@pytest.mark.versions
 def test_the_twin_under_compile_fx_and_an_in_place_operation():
     def fn(x):
         return TWIN(x, 0.5).mul_(2).sum()
@@ -125,6 +126,7 @@ def test_where_a_rule_meets_an_unused_carry_of_scan():
     assert (jax.grad(total)(1.0, True), jax.grad(total)(1.0, False)) == (4, 3)
 
 
+@pytest.mark.versions
 def test_slopes_at_kinks_do_not_depend_on_torchs_version():
     for name in ("soft_round", "soft_round_inverse"):
         alpha, fn = tensor(1.0, True), getattr(jaxgrad, name)

@@ -97,7 +97,8 @@ def test_round_to_dtype_against_casts(name, source):
     dtype = getattr(torch, name)
     grid = np.arange(-4096, 4096) / 2048
     x = np.concatenate([normal(0, 4000) * 10.0 ** np.linspace(-9, 1.3, 4000), grid]).astype(jnp.dtype(source))
-    expected = (tensor(x).to(dtype).to(tensor(x).dtype),) * 2
+    # The ops round through float32 on every version. torch 2.16's own cast from float64 does not.
+    expected = (tensor(x).float().to(dtype).to(tensor(x).dtype),) * 2
     both = jax.jit(
         lambda x: value_and_pullback(lambda x: jaxgrad.round_to_dtype(x, forward=name, backward=name), x, x)
     )

@@ -114,6 +114,7 @@ def test_torch_func_fx_and_inplace(case):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.versions
 def test_torch_compile():
     def everything(x):
         return [case.call(torch_ref, x, A) for case in CASES if case.op != "stochastic_round"] + [

@@ -172,6 +172,7 @@ def test_weight_averaging_equals_torchs(decay, start, every):
     assert_close((net.kernel[...].T, net.bias[...]), list(theirs.parameters()), TRAJECTORY["float64"])
 
 
+@pytest.mark.versions
 def test_muons_unclamped_rate():
     """torch 2.14 added it. For a wide matrix it is the original step times sqrt(rows / columns)."""
     case, params = BY_NAME["muon"], {"a": normal(0, (2, 8))}

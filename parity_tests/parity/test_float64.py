@@ -146,6 +146,35 @@ def test_without_float64_the_report_says_so_and_half_precision_is_inconclusive(m
         report.assert_ok()
 
 
+def masked(x, mask):
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & mask, jnp.float32)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_exact_gelu_and_copysign_have_a_float64(dtype):
+    x = X.astype(jnp.dtype(dtype))
+    for report in (
+        parity.check(F.gelu, lambda x: jax.nn.gelu(x, approximate=False), x),
+        parity.check(lambda x: torch.copysign(x * x, x), lambda x: jnp.copysign(x * x, x), x),
+    ):
+        assert report.ok and not report.notes, report
+
+
+def test_masking_bits_has_a_float64_unless_it_keeps_the_lowest():
+    def eleven_bits(x):
+        spacing = 2 ** (x.abs().log2().floor() - 10)
+        return (x / spacing).trunc() * spacing
+
+    # In float64 the sum lies just below a step of the mask, and rounded to float32 it lies on it.
+    x = np.float32([1.5, 3.0, 5.3])
+    report = parity.check(lambda x: eleven_bits(x - 1e-9), lambda x: masked(x - 1e-9, -(2**13)), x, order=0)
+    assert report.ok and not report.notes, report
+    assert not parity.check(eleven_bits, lambda x: masked(x, -(2**14)), X, order=0).ok
+    report = parity.check(lambda x: (x + 99).abs() - 99, lambda x: masked(x + 99, 2**31 - 1) - 99, X, order=0)
+    assert report.ok and "own dtype" in report.notes[0]
+
+
 def test_cotangents_are_independent_of_the_inputs_and_can_be_given():
     for seed in (0, 1):
         x = np.random.default_rng(seed).standard_normal((6, 8)).astype("f")

@@ -12,10 +12,17 @@ from sklearn.datasets import load_digits
 
 from jaxgrad import nn, port
 
+
+def clamp(x):
+    """Its slope at a bound is 1 up to torch 2.13, and 0 after that."""
+    passes = (x > 0) & (x < 1) if torch.__version__ >= (2, 14) else (x >= 0) & (x <= 1)
+    return jnp.where(passes, x, jax.lax.stop_gradient(jnp.clip(x, 0, 1)))
+
+
 KINKS = {
     "clamp": (
         lambda x: x.clamp(0, 1),
-        lambda x: jnp.where((x < 0) | (x > 1), jnp.clip(x, 0, 1), x),
+        clamp,
         lambda x: jnp.clip(x, 0, 1),
     ),
     "abs": (torch.abs, lambda x: x * jnp.sign(x), jnp.abs),

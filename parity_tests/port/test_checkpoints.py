@@ -39,6 +39,13 @@ def from_a_gpu():
     return data
 
 
+def follow_any_advice_on_the_old_format(path):
+    if torch.__version__ >= (2, 16) and path.read_bytes().startswith(b"\x80\x02"):
+        with pytest.raises(port.CheckpointError, match=r"before torch 1\.6.*save it again"):
+            port.read_checkpoint(path)
+        torch.save(torch.load(path, weights_only=False), path)
+
+
 LIGHTNING = {
     "state_dict": prefixed("model."),
     "optimizer_states": [OPTIMIZER],
@@ -79,6 +86,7 @@ GOOD = {
 def test_reads(name, tmp_path):
     make, options = GOOD[name]
     (tmp_path / "file").write_bytes(make())
+    follow_any_advice_on_the_old_format(tmp_path / "file")
     found = port.read_checkpoint(tmp_path / "file", **options).state_dict
     assert {name: x.dtype for name, x in found.items()} == {name: x.dtype for name, x in WEIGHTS.items()}
     assert_equal(found, WEIGHTS)
@@ -114,7 +122,8 @@ def flipped(where, bits):
 BAD = {
     "is empty": lambda: b"",
     "truncated or damaged": lambda: saved(WEIGHTS)[:-40],
-    "truncated or damaged, or": lambda: saved(WEIGHTS, _use_new_zipfile_serialization=False)[:-4],
+    "truncated or damaged, or": lambda: saved(WEIGHTS, _use_new_zipfile_serialization=False)[:200],
+    "damaged, or|before torch": lambda: saved(WEIGHTS, _use_new_zipfile_serialization=False)[:-4],
     "Bad CRC": lambda: saved(WEIGHTS).replace(
         np.float32([0.25, 0.75]).tobytes(), np.float32([0.25, 0.5]).tobytes()
     ),
@@ -313,6 +322,7 @@ class Settings(dict):
     pass
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_foreign_objects_are_listed_and_written_back_as_they_were(is_zip, tmp_path):
     model = torch.nn.Linear(2, 2)
@@ -325,6 +335,7 @@ def test_foreign_objects_are_listed_and_written_back_as_they_were(is_zip, tmp_pa
     weights = {f"module.{name}": x for name, x in model.state_dict().items()}
     content = {"net": weights, "opt": optimizer.state_dict(), "args": args, "step": 101}
     (path := tmp_path / "file").write_bytes(saved(content, _use_new_zipfile_serialization=is_zip))
+    follow_any_advice_on_the_old_format(path)
     found = port.read_checkpoint(path)
     assert found.foreign["args.path"].startswith("pathlib") and found.foreign["args"].endswith("Settings")
     port.write_checkpoint(path, model, stepped(model, optimizer), like=found)
