@@ -159,6 +159,8 @@ def test_the_exact_gelu_and_copysign_have_a_float64(dtype):
         parity.check(lambda x: torch.copysign(x * x, x), lambda x: jnp.copysign(x * x, x), x),
     ):
         assert report.ok and not report.notes, report
+    wrong = parity.check(lambda x: F.gelu(x, approximate="tanh"), lambda x: jax.nn.gelu(x, False), x)
+    assert wrong.failures[0].question == "formula" and not wrong.notes, wrong
 
 
 def test_masking_bits_has_a_float64_unless_it_keeps_the_lowest():

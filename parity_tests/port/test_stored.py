@@ -1,0 +1,86 @@
+"""Stored compact and averaging states, and recordings of a model and a run. Never rewrite a stored file.
+
+`python -m parity_tests.port.test_stored FOLDER` writes a set of them.
+"""
+
+import pathlib
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+from flax import nnx, serialization
+
+from jaxgrad import optim, parity, port
+from parity_tests.helpers import OP, assert_close, normal
+
+pytestmark = pytest.mark.usefixtures("float32")
+STORED = pathlib.Path(__file__).parents[1] / "stored"
+X = normal(0, (4, 3), "float32")
+
+
+def flax_model(activation=nnx.tanh):
+    return nnx.Sequential(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), activation, nnx.Linear(2, 1, rngs=nnx.Rngs(0)))
+
+
+def train_step(net, optimizer, calls):
+    optimizer.update(net, nnx.grad(lambda net: jnp.mean(net(*calls[0][0]) ** 2))(net))
+
+
+def transformations():
+    """Momentum SGD on a gradient of 1, with parameters that start at 0."""
+    named = {name: torch.zeros(2, requires_grad=True) for name in "ab"}
+    groups = [{"params": [named["b"]], "lr": 2.0}, {"params": [named["a"]]}]
+    compact, _, params = port.from_torch(torch.optim.SGD(groups, 1.0, momentum=0.5), named, compact=True)
+    return {"compact": compact, "swa": optax.chain(optim.sgd(1.0, momentum=0.5), optim.swa())}, params
+
+
+def stepped(tx, params, state):
+    updates, state = tx.update({name: jnp.ones(2) for name in params}, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def write(folder):
+    txs, params = transformations()
+    for name, tx in txs.items():
+        stored = serialization.to_bytes(stepped(tx, params, tx.init(params)))
+        (folder / f"{name}-state-v1.msgpack").write_bytes(stored)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Tanh(), torch.nn.Linear(2, 1))
+    mapping, optimizer = port.match(model, flax_model()), torch.optim.Adam(model.parameters(), 0.01)
+    mapping.copy_weights()
+    parity.record_model(mapping, X).save(folder / "recording-v2-model.zip")
+    with parity.watch(model, steps=2) as run:
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.tensor(X)).square().mean().backward()
+            optimizer.step()
+    run.save(folder / "recording-v2-run.zip", mapping)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("compact", [-2.5, -5.0]), ("swa", [-2.5, -2.5])])
+def test_a_stored_state_continues(name, expected):
+    txs, params = transformations()
+    stored = (STORED / f"{name}-state-v1.msgpack").read_bytes()
+    params, state = stepped(txs[name], *serialization.from_bytes((params, txs[name].init(params)), stored))
+    assert_close(params, [np.full(2, value) for value in expected], OP["float32"])
+    if name == "swa":
+        assert_close(optim.averaged_params(state), [np.full(2, -1.75)] * 2, OP["float32"])
+
+
+def test_a_stored_model_replays():
+    path = STORED / "recording-v2-model.zip"
+    parity.replay(path, flax_model()).assert_ok()
+    assert parity.replay(path, flax_model(nnx.soft_sign)).failures[0].name == "between 0 and 2"
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(0.01, "pass"), (0.011, "fail")])
+def test_a_stored_run_is_checked(rate, verdict):
+    net = flax_model()
+    optimizer = nnx.Optimizer(net, optim.adam(rate), wrt=nnx.Param)
+    assert parity.check_run(STORED / "recording-v2-run.zip", net, optimizer, train_step).verdict == verdict
+
+
+if __name__ == "__main__":
+    write(pathlib.Path(sys.argv[1]))
