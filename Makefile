@@ -35,6 +35,10 @@ $(LIBRARIES): pyproject.toml requirements/libraries.txt
 	.venv-$*/bin/$(INSTALL) --no-deps -r requirements/oracles.txt
 	touch $@
 
+# A JAX that Flax has not caught up with, to lay over .venv-newest for the tests that need no Flax.
+.venv-newest/ahead: .venv-newest/.versions requirements/ahead-of-flax.txt
+	.venv-newest/bin/$(INSTALL) --no-deps --upgrade --target $@ -r requirements/ahead-of-flax.txt
+
 demo: $(DEV)
 	$(BIN)/python examples/digits_demo.py
 
@@ -84,9 +88,11 @@ test-libraries: $(LIBRARIES)
 trainer: $(LIBRARIES)
 	.venv-libraries/bin/python -m examples.resume_trainer
 
-test-versions: .venv-oldest-torch/.versions .venv-newest/.versions
-	.venv-oldest-torch/bin/pytest -q -n 2 $(if $(ALL),,--sample 0/8)
-	.venv-newest/bin/pytest -q -n 2 $(if $(ALL),,--sample 1/5)
+test-versions: .venv-oldest-torch/.versions .venv-newest/ahead
+	.venv-oldest-torch/bin/pytest -q -n 2 $(if $(ALL),,--sample 0/10)
+	.venv-newest/bin/pytest -q -n 2 $(if $(ALL),,--sample 1/8)
+	PYTHONPATH=.venv-newest/ahead .venv-newest/bin/pytest -q -n 2 $(if $(ALL),,--sample 2/12) \
+		parity_tests/ops parity_tests/optim/test_against_torch.py parity_tests/optim/test_schedules.py
 
 test-install:
 	PYTHON=$(PYTHON) bash scripts/test_install.sh

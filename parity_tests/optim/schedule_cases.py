@@ -2,6 +2,8 @@
 
 import importlib
 
+import torch
+
 SINGLE = [
     ("StepLR", 7, 0.5),
     ("MultiStepLR", [0, 5, 5, 30], 0.7),
@@ -33,7 +35,6 @@ WARM_UP, DECAY, STEP, COSINE = ("LinearLR", 0.1, 1.0, 8), ("ExponentialLR", 0.97
 COMBINED = [
     ("SequentialLR", [WARM_UP, COSINE], [8]),
     ("SequentialLR", [WARM_UP, SINGLE[12], SINGLE[14], STEP], [5, 20, 33]),
-    ("SequentialLR", [("ConstantLR", 0.1, 0), DECAY], [0]),
     ("SequentialLR", [("CyclicLR", 0.1, 0.3, 4), DECAY], [10]),
     ("ChainedScheduler", [WARM_UP, DECAY, STEP, SINGLE[1], SINGLE[8], SINGLE[4]]),
     ("ChainedScheduler", [WARM_UP, COSINE, DECAY]),
@@ -43,6 +44,8 @@ COMBINED = [
     ("SequentialLR", [COSINE, ("SWALR", 0.03, 7)], [8]),
     ("ChainedScheduler", [("SWALR", 0.03, 7), DECAY]),
 ]
+if torch.__version__ >= (2, 13):  # torch 2.11 starts the first scheduler even where the milestone is 0.
+    COMBINED.append(("SequentialLR", [("ConstantLR", 0.1, 0), DECAY], [0]))
 LR, STEPS = 0.1, 60
 
 
