@@ -89,9 +89,9 @@ trainer: $(LIBRARIES)
 	.venv-libraries/bin/python -m examples.resume_trainer
 
 test-versions: .venv-oldest-torch/.versions .venv-newest/ahead
-	.venv-oldest-torch/bin/pytest -q -n 2 $(if $(ALL),,--sample 0/10)
-	.venv-newest/bin/pytest -q -n 2 $(if $(ALL),,--sample 1/8)
-	PYTHONPATH=.venv-newest/ahead .venv-newest/bin/pytest -q -n 2 $(if $(ALL),,--sample 2/12) \
+	.venv-oldest-torch/bin/pytest -q -n 2 $(if $(ALL),,--sample=0/10)
+	.venv-newest/bin/pytest -q -n 2 $(if $(ALL),,--sample=1/8)
+	PYTHONPATH=.venv-newest/ahead .venv-newest/bin/pytest -q -n 2 $(if $(ALL),,--sample=2/12) \
 		parity_tests/ops parity_tests/optim/test_against_torch.py parity_tests/optim/test_schedules.py
 
 test-install:
