@@ -28,10 +28,13 @@ class Lens:
     def tensor(self, array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
         return to_tensor(array).to(device)
 
-    def weight(self, tensor: torch.Tensor, precise: np.ndarray | None = None, is_nudged: bool = True) -> None:
-        """Take a tensor that exists as an input, which the port is given too. `precise` has more digits of
-        it.
-        """
+    def weight(self, tensor: torch.Tensor) -> None:
+        """Take a tensor that exists as an input, which the port is given too."""
+
+    def operand(
+        self, tensor: torch.Tensor, precise: np.ndarray | None = None, is_nudged: bool = True
+    ) -> None:
+        """Like `weight`, for a tensor of an optimizer's step. `precise` has more digits of it."""
 
     def read(self, tensor: torch.Tensor, copy: bool = True) -> np.ndarray:
         return np.array(to_numpy(tensor), copy=copy or None)
@@ -57,10 +60,15 @@ class _Float64(Lens):
     def __init__(self, shadows: Shadows, widen: Callable[[np.ndarray], np.ndarray], nudge: float) -> None:
         self.shadows, self.widen, self.nudge = shadows, widen, nudge
 
-    def _adopt(self, tensor: torch.Tensor, array: np.ndarray, nudge: float) -> None:
-        if is_float(array):
-            exact = moved(array, nudge) if nudge else array.astype(np.promote_types(array.dtype, float))
-            self.shadows.adopt(tensor, exact)
+    def _adopt(
+        self, tensor: torch.Tensor, precise: np.ndarray | None, nudge: float, lazily: bool = False
+    ) -> None:
+        def exact(own: np.ndarray) -> np.ndarray:
+            array = own if precise is None else precise
+            return moved(array, nudge) if nudge else array.astype(np.promote_types(array.dtype, float))
+
+        if tensor.is_floating_point() or tensor.is_complex():
+            self.shadows.adopt(tensor, exact, lazily)
 
     def tensor(self, array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
         with self.aside():
@@ -68,11 +76,13 @@ class _Float64(Lens):
         self._adopt(tensor, self.widen(array) if is_float(array) else array, self.nudge)
         return tensor
 
-    def weight(self, tensor: torch.Tensor, precise: np.ndarray | None = None, is_nudged: bool = True) -> None:
-        with self.aside():
-            self._adopt(
-                tensor, to_numpy(tensor) if precise is None else precise, self.nudge if is_nudged else 0
-            )
+    def weight(self, tensor: torch.Tensor) -> None:
+        self._adopt(tensor, None, self.nudge)
+
+    def operand(
+        self, tensor: torch.Tensor, precise: np.ndarray | None = None, is_nudged: bool = True
+    ) -> None:
+        self._adopt(tensor, precise, self.nudge if is_nudged else 0, lazily=True)
 
     def read(self, tensor: torch.Tensor, copy: bool = True) -> np.ndarray:
         return np.array(self.shadows.read(tensor), copy=copy or None)

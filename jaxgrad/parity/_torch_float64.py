@@ -19,6 +19,7 @@ from jaxgrad._bridge.tensors import dtype_of, numpy_dtype, to_numpy, to_tensor
 from jaxgrad.parity import _numbers
 from jaxgrad.parity._dtypes import DtypeUse
 
+Widen = Callable[[np.ndarray], np.ndarray]
 _aten = torch.ops.aten
 _CASTS = (_aten._to_copy, _aten.copy_, _aten._foreach_copy_)
 _MOVES = (*_CASTS, _aten.clone, _aten._unsafe_view, _aten.cat, _aten.stack, _aten.index, _aten.zeros_like)
@@ -48,8 +49,20 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
     return found
 
 
+def _written(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
+    return _tensors(
+        [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    )
+
+
 def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor._is_zerotensor())
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    """Whether it fills its memory, and is not one of several tensors in a flat buffer."""
+    return _is_dense(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -103,6 +116,8 @@ class Shadows(TorchDispatchMode):
         self.deliberate, self.shake = deliberate, shake
         self.rough, self.has_doubts, self.use = "", False, DtypeUse()
         self._memories, self._sparse = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._unchanged = WeakIdKeyDictionary()
+        """The lazy inputs that no operation has written to, by their memory."""
         self._paused = False
 
     @contextlib.contextmanager
@@ -114,20 +129,46 @@ class Shadows(TorchDispatchMode):
         finally:
             self._paused = before
 
-    def adopt(self, tensor: torch.Tensor, exact: np.ndarray) -> None:
-        """Make `tensor` an input, with the memory of `exact` as its shadow."""
+    def adopt(self, tensor: torch.Tensor, widen: Widen, lazily: bool = False) -> None:
+        """Make `tensor` an input, whose shadow `widen` makes from its values.
+
+        A lazy shadow exists only during an operation, until one writes to it. That is not for tensors that an
+        operation may write to without saying so, as batch norm does to its statistics.
+        """
         self.use.given.add(dtype_of(tensor))
         with self.paused():
-            self._keep(tensor, torch.from_numpy(exact).to(tensor.device))
+            self._load([tensor])
+            self._unload([], written=[tensor])
+            if lazily and _is_whole(tensor) and tensor.untyped_storage() not in self._memories:
+                self._unchanged[tensor.untyped_storage()] = tensor.detach(), widen
+            else:
+                self._make(tensor, widen)
+
+    def _make(self, tensor: torch.Tensor, widen: Widen) -> None:
+        self._keep(tensor, torch.from_numpy(widen(to_numpy(tensor))).to(tensor.device))
+
+    def _load(self, tensors: list[torch.Tensor]) -> None:
+        for storage in (x.untyped_storage() for x in tensors if _is_dense(x)) if self._unchanged else ():
+            if storage in self._unchanged and storage not in self._memories:
+                self._make(*self._unchanged[storage])
+
+    def _unload(self, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+        for tensor in filter(_is_dense, written):
+            self._unchanged.pop(tensor.untyped_storage(), None)
+        for tensor in filter(_is_dense, tensors):
+            if tensor.untyped_storage() in self._unchanged:
+                self._memories.pop(tensor.untyped_storage(), None)
 
     def read(self, tensor: torch.Tensor) -> np.ndarray:
         self.use.given.add(dtype_of(tensor))
         with self.paused():
+            self._load([tensor])
             return to_numpy(self._shadow(tensor))
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         self._memories.clear()  # The model's weights live on, and their shadows should not.
+        self._unchanged.clear()
 
     def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
         if not _is_float(tensor.dtype):
@@ -188,6 +229,13 @@ class Shadows(TorchDispatchMode):
         is_view = func.is_view or torch.Tag.inplace_view in func.tags or func is _aten._unsafe_view.default
         if self._paused or func.namespace == "profiler" or (is_view and all(map(_is_dense, inputs))):
             return func(*args, **kwargs)
+        self._load(inputs)
+        result = self._with_shadow(func, args, kwargs, inputs)
+        if self._unchanged:
+            self._unload(inputs, _written(func, args, kwargs))
+        return result
+
+    def _with_shadow(self, func: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> Any:
         # The shadow goes first, so that it sees what an in-place operation is about to overwrite.
         before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in func.tags else None
         try:
@@ -226,11 +274,7 @@ class Shadows(TorchDispatchMode):
     def _follow_real(self, func: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> None:
         """Go on from the real results of an operation that has no float64 twin."""
         self.rough = self.rough or f"torch's {func.overloadpacket.__name__} ran only in its own dtype"
-        given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
-        written = [
-            given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write
-        ]
-        for tensor in outputs + _tensors(written):
+        for tensor in outputs + _written(func, args, kwargs):
             memory = self._memories.get(tensor.untyped_storage()) if _is_dense(tensor) else None
             if memory is not None and memory.dtype != tensor.dtype.to_real():
                 del self._memories[tensor.untyped_storage()]

@@ -1,7 +1,9 @@
 """Checking a ported loss and optimizer, step by step."""
 
+import ctypes
 import dataclasses
 import functools
+import platform
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -27,6 +29,12 @@ from jaxgrad.parity._training_jax import JaxTraining, transformation_and_state
 from jaxgrad.parity._trees import as_numpy
 
 _DRIFTS_SHOWN = 3
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what each thread frees, so torch's and XLA's peaks would add up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _key(step: int, part: Part) -> Key:
@@ -153,7 +161,9 @@ def check_training(
             has_gradient = set(theirs.gradients())
             grads = ours.only_needed(grads, has_gradient)
             del leaves  # torch's step in float64 is the peak of the memory.
+            _return_freed_memory()
             expected = _as_sums(pairing, theirs.measure_step(), like)
+            _return_freed_memory()
             leaves = pairing.leaves(torch_weights(mapping), like)
             grads = ours.with_torchs(grads, theirs.gradients())
             for name, change in ours.measure_step(leaves, grads, batch, expected, real_only).items():

@@ -88,9 +88,9 @@ class TorchTraining:
                 for param in self.model.parameters():
                     for tensor in (param, param.grad):
                         if tensor is not None and not tensor.is_sparse:
-                            lens.weight(tensor, is_nudged=False)
+                            lens.operand(tensor, is_nudged=False)
                 for key, tensor in self._state():
-                    lens.weight(tensor, self._precise.get(key))
+                    lens.operand(tensor, self._precise.get(key))
                 self._step()
                 if lens.is_exact and not precise:
                     halves = ((key, x) for key, x in self._state() if bits(dtype_of(x)) == 16)

@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler
 import jaxgrad
 import torch_ref
 from jaxgrad import optim, parity, schedules
-from jaxgrad.parity import _judge
+from jaxgrad.parity import _judge, _reference
 from parity_tests.helpers import normal
 from parity_tests.ops.cases import CASES
 
@@ -242,3 +242,35 @@ def test_a_schedule_is_followed_past_its_milestones_or_the_report_says_how_far()
     assert report.ok and report.unchecked == [
         "the schedule after step 65: its next milestone is at step 5000, so pass steps=5005"
     ]
+
+
+LAYOUTS = {
+    "apart": lambda: (torch.tensor(X), torch.tensor(W[:6])),
+    "transposed": lambda: (torch.tensor(X.T.copy()).t(), torch.tensor(W[:6].T.copy()).t()),
+    "one buffer": lambda: torch.tensor(np.stack([X, W[:6]])).unbind(),
+}
+THIRDS = {
+    "in place": lambda g: g.div_(3),
+    "by rows": lambda g: [row.div_(3) for row in g],
+    "out": lambda g: torch.div(g, 3, out=g),
+    "foreach": lambda g: torch._foreach_div_([g], 3),
+    "data": lambda g: setattr(g, "data", g / 3),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("third", THIRDS)
+def test_a_steps_tensors_keep_their_digits_however_they_are_written(layout, third):
+    def step(lens):
+        with lens.aside():
+            weight, grad = LAYOUTS[layout]()
+        lens.operand(weight, X.astype(float) + 1e-10)
+        lens.operand(grad, is_nudged=False)
+        weight.addcmul_(grad, grad)
+        THIRDS[third](grad)
+        weight.sub_(grad)
+        return {"weight": lens.read(weight)}
+
+    found, grad = _reference.measure(step)["weight"], W[:6].astype(float)
+    assert not found.rough
+    np.testing.assert_allclose(found.exact, X.astype(float) + 1e-10 + grad**2 - grad / 3, rtol=0, atol=1e-14)
