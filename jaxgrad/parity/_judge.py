@@ -253,7 +253,12 @@ def spread(sample: np.ndarray, sums: np.ndarray) -> np.ndarray:
 
 
 def judge_watched(
-    size: np.ndarray, gap: np.ndarray, noise: np.ndarray, stored: np.ndarray, dtype: np.dtype
+    size: np.ndarray,
+    gap: np.ndarray,
+    noise: np.ndarray,
+    inherited: np.ndarray,
+    stored: np.ndarray,
+    dtype: np.dtype,
 ) -> Judgement:
     """For a loop that cannot be run again in float64. All arguments are `spread`s, and so is the result's
     error.
@@ -262,6 +267,8 @@ def judge_watched(
         size: Of torch's result.
         gap: Of its difference from the port's.
         noise: Of the change in the port's when the weights are moved by `JITTER`.
+        inherited: Of the part of an update's gap that is in the optimizer's state too, which is judged on its
+            own. The noise is the port's alone, so only this covers tiny gradients that torch rounds worse.
         stored: Of the numbers that the result is a difference of, or of the result itself.
         dtype: Theirs.
     """
@@ -269,6 +276,7 @@ def judge_watched(
     # Without float64 the two questions are one, so the floor has room for a port that is less precise.
     floor = (FLOOR_64 if bits(dtype) == 64 else IMPRECISION * FLOOR) * size + ROUNDINGS * grain
     allowed = floor + MARGIN * np.maximum(noise - 2 * grain, 0)  # Moving a weight rounds it anew.
+    allowed += np.minimum(inherited, RESOLUTION / 2 * size) * [1, 0, 1]  # The median is not blown up.
     if np.any(gap > allowed):
         at = int(np.argmax(gap > allowed))
         return Judgement("fault", "value", gap[at] / (size[at] or 1), allowed[at] / (size[at] or 1))

@@ -57,6 +57,17 @@ def distance(a: ArrayLike, b: ArrayLike, dtype: DTypeLike = float) -> np.ndarray
     return _in_parts(gap, dtype, np.asarray(a), np.asarray(b))
 
 
+def carried_over(a: np.ndarray, b: np.ndarray, *sources: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """`b - a`, in each element cut off at the largest share by which a pair of `sources` differs there."""
+
+    def part(*arrays: np.ndarray) -> np.ndarray:
+        pairs = [(wide(x), wide(y)) for x, y in zip(arrays[::2], arrays[1::2], strict=True)]
+        own, *others = (np.nan_to_num(abs(y - x) / np.maximum(abs(x), abs(y))) for x, y in pairs)
+        return np.nan_to_num((pairs[0][1] - pairs[0][0]) * np.minimum(np.max(others, axis=0) / own, 1))
+
+    return _in_parts(part, np.result_type(a, np.float32), a, b, *(x for pair in sources for x in pair))
+
+
 def largest(x: ArrayLike) -> float:
     """The largest finite magnitude."""
     sizes = np.abs(x if np.asarray(x).dtype == np.float32 else wide(x))

@@ -12,14 +12,14 @@ from jaxgrad.parity import _causes, _judge
 from jaxgrad.parity._driver import Driver
 from jaxgrad.parity._findings import as_consequence, with_hint
 from jaxgrad.parity._measured import Key
-from jaxgrad.parity._numbers import epsilon, folded, is_float, moved, wide
+from jaxgrad.parity._numbers import carried_over, epsilon, folded, is_float, moved, wide
 from jaxgrad.parity._pairing import Pairing, pairing_of
 from jaxgrad.parity._program import real_precision
 from jaxgrad.parity._progress import progress
 from jaxgrad.parity._recording import PathLike, Recording, opened
 from jaxgrad.parity._report import Finding, Report
 from jaxgrad.parity._settings import with_advice
-from jaxgrad.parity._watched import Run, Step
+from jaxgrad.parity._watched import Arrays, Run, Step
 
 _SAMPLE, _TRIALS = 1 << 15, 8
 
@@ -43,6 +43,19 @@ class _View(NamedTuple):
         return _judge.spread(*self)
 
 
+class _Result(NamedTuple):
+    """One of the port's tensors after a step. A weight comes with its value `before` and its `state`."""
+
+    key: Key
+    after: np.ndarray
+    before: np.ndarray | None = None
+    state: Arrays | None = None
+
+    def view(self) -> _View:
+        after = _View.of(self.after)
+        return after if self.before is None else after.minus(_View.of(self.before))
+
+
 @dataclasses.dataclass
 class _Pair:
     """One tensor in one step. `stored` is what gets rounded: the weight, if the tensor is its change."""
@@ -51,11 +64,14 @@ class _Pair:
     ours: _View
     stored: _View
     dtype: np.dtype
-    noise: np.ndarray
+    noise: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(3))
+    inherited: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(3))
 
     def judged(self) -> _judge.Judgement:
         gap = self.ours.minus(self.theirs).spread
-        return _judge.judge_watched(self.theirs.spread, gap, self.noise, self.stored.spread, self.dtype)
+        return _judge.judge_watched(
+            self.theirs.spread, gap, self.noise, self.inherited, self.stored.spread, self.dtype
+        )
 
 
 @dataclasses.dataclass
@@ -68,7 +84,7 @@ class _RunCheck:
     batches: dict[int, Any]
     """By the number of the step, for those that were not skipped."""
 
-    def _drive(self, last: int, trial: int | None = None) -> Iterator[tuple[Key, _View]]:
+    def _drive(self, last: int, trial: int | None = None) -> Iterator[_Result]:
         """The port's results up to step `last`. In a trial the weights are moved in their last bits."""
         driver = Driver(self.pairing, self.flax, self.optimizer, self.train_step)
         for number in (number for number in self.batches if number <= last):
@@ -79,16 +95,20 @@ class _RunCheck:
                 share = _judge.JITTER * epsilon(step["autocast"] or x.dtype)
                 weights[name] = moved(x, share, salt=trial or 0).astype(x.dtype)
             before, after = driver.step(weights, self.batches[number])
+            state: dict[str, Arrays] = {}
             for key, tensors in sorted(driver.state().items()):
                 for name, x in tensors.items():
                     if key in step["state"].get(name, ()) and x.shape == step["state"][name][key].shape:
-                        yield Key(name, key, number), _View.of(x)
+                        state.setdefault(name, {})[key] = x
+                        yield _Result(Key(name, key, number), x)
             for link in self.pairing.links:
                 if is_float(weights[link.name]) and weights[link.name].size:
                     what = "update" if link.name in self.pairing.parameters else "statistic"
-                    yield (
+                    yield _Result(
                         Key(link.name, what, number),
-                        _View.of(link.read(after)).minus(_View.of(link.read(before))),
+                        link.read(after),
+                        link.read(before),
+                        state.get(link.name),
                     )
 
     def _pairs(self) -> dict[Key, _Pair]:
@@ -101,16 +121,23 @@ class _RunCheck:
                 return weights[name]
             return links[name].read(self.pairing.leaves({other: weights[other] for other in summed}, like))
 
-        for key, ours in self._drive(len(self.run.steps)):
+        for ours in self._drive(len(self.run.steps)):
+            key = ours.key
             step = self.run.steps[key.step - 1]  # type: ignore[operator]
-            if key.what in ("update", "statistic"):
-                after = weight(step, "after", key.name)
-                stored = _View.of(after)
-                theirs = stored.minus(_View.of(weight(step, "before", key.name)))
-            else:
+            if ours.before is None:
                 after = step["state"][key.name][key.what]
-                theirs = stored = _View.of(after)
-            pairs[key] = _Pair(theirs, ours, stored, after.dtype, np.zeros(3))
+                stored = _View.of(after)
+                pairs[key] = _Pair(stored, ours.view(), stored, after.dtype)
+                continue
+            after, before = (weight(step, when, key.name) for when in ("after", "before"))
+            stored = _View.of(after)
+            pair = pairs[key] = _Pair(stored.minus(_View.of(before)), ours.view(), stored, after.dtype)
+            state = {what: x for what, x in (ours.state or {}).items() if x.shape == after.shape}
+            if state and pair.judged().status == "fault":
+                sources = ((step["state"][key.name][what], x) for what, x in state.items())
+                with np.errstate(all="ignore"):
+                    part = carried_over(after - before, ours.after - ours.before, *sources)
+                pair.inherited = _View.of(part).spread
         return pairs
 
     def _only_rounding(self) -> set[str]:
@@ -144,12 +171,12 @@ class _RunCheck:
                     return
             show(f"measuring the noise, trial {trial + 1}")
             # After two trials the first faulty step decides, since the later ones follow from it.
-            for key, view in self._drive(
+            for result in self._drive(
                 max(faulty) if trial < 2 or trial == _TRIALS - 1 else min(faulty), trial
             ):
-                if key in pairs:
-                    noise = np.nan_to_num(view.minus(pairs[key].ours).spread, posinf=0)
-                    pairs[key].noise = np.maximum(pairs[key].noise, noise)
+                if pair := pairs.get(result.key):
+                    noise = np.nan_to_num(result.view().minus(pair.ours).spread, posinf=0)
+                    pair.noise = np.maximum(pair.noise, noise)
 
     def _cause(self, key: Key, pair: _Pair, gradients_agree: bool) -> str:
         gap = pair.ours.minus(pair.theirs)

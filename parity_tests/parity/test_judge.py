@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxgrad.parity import _judge
+from jaxgrad.parity import _judge, _numbers
 from jaxgrad.parity._measured import Measured
 from parity_tests.helpers import normal
 
@@ -73,9 +73,9 @@ ROWS = {
 }
 
 
-def watched(gap, noise=0.0, weight=0.0):
+def watched(gap, noise=0.0, weight=0.0, inherited=0.0):
     """A step of size 1."""
-    return (*(np.full(3, x) for x in (1.0, gap, noise, weight)), np.dtype("float32"))
+    return (*(np.full(3, x) for x in (1.0, gap, noise, inherited, weight)), np.dtype("float32"))
 
 
 ROWS |= {
@@ -85,6 +85,10 @@ ROWS |= {
     "watched, four roundings": (watched(4e-3, weight=1e4), "fault", "value"),
     "watched, within the noise": (watched(2e-3, 1e-3), "ok", "value"),
     "watched, noise that could hide 1%": (watched(2e-2, 1e-2), "noise", "value"),
+    "watched, inherited from the state": (watched([2e-3, 0, 2e-3], inherited=2e-3), "ok", "value"),
+    "watched, more than is inherited": (watched([2e-3, 0, 2e-3], inherited=1e-3), "fault", "value"),
+    "watched, the median inherits nothing": (watched(2e-3, inherited=2e-3), "fault", "value"),
+    "watched, 1% is too much to inherit": (watched([0, 0, 1e-2], inherited=1e-2), "fault", "value"),
 }
 
 
@@ -116,3 +120,9 @@ def test_one_element_that_is_1_percent_off_fails_at_any_scale_and_beside_any_mas
     other[index] *= 1.01
     found = _judge.judge(*(Measured(x.astype("float32"), x, unit=2.0**power) for x in (exact, other)))
     assert (found.status, found.index, found.count) == ("fault", index, 1)
+
+
+def test_a_gap_is_inherited_only_where_and_as_far_as_the_state_differs():
+    theirs, ours = np.float32([[4, 4, 4, 0, 0, 4], [2, 2, 3, 1, 0, np.nan]])
+    state = np.float32([[1, 8, 8, 0, 0, 1], [1, 7, 1, 5, 0, 2]])
+    assert _numbers.carried_over(theirs, ours, state).tolist() == [0, -0.5, -1, 1, 0, 0]

@@ -190,3 +190,25 @@ def test_the_jitter_cannot_be_loosened_a_hundredfold(seen, monkeypatch):
     monkeypatch.setattr(_judge, "JITTER", 100 * _judge.JITTER)
     failures = check(*seen, reduce=lambda losses: sum(losses) * 1.0003).failures
     assert not any(failure.what == "exp_avg" and failure.name == "0.weight" for failure in failures)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "RMSprop"])
+@pytest.mark.parametrize(("rate", "ok"), [(1e-2, True), (1.001e-2, False)])
+def test_a_port_is_not_blamed_for_the_digits_that_torchs_gelu_loses(name, rate, ok):
+    """Far below zero torch's `1 + erf` cancels, and the optimizer scales those tiny gradients up."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 256), nn.GELU(), nn.Linear(256, 3))
+    model[0].weight.data.mul_(0.1)
+    model[0].bias.data[:24] = torch.linspace(-5.4, -4.8, 24)
+    rngs = nnx.Rngs(0)
+    net = nnx.Sequential(
+        nnx.Linear(6, 256, rngs=rngs), lambda x: jax.nn.gelu(x, False), nnx.Linear(256, 3, rngs=rngs)
+    )
+    with parity.watch(model, 2) as run:
+        optimizer = getattr(torch.optim, name)(model.parameters(), 1e-2, weight_decay=0)
+        for x in torch.tensor(DATA[:2, 0]):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    report = check(run, port.match(model, net), rate, make=getattr(optim, name.lower()), weight_decay=0)
+    assert report.verdict == ("pass" if ok else "fail"), report
