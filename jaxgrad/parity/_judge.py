@@ -276,7 +276,8 @@ def judge_watched(
     # Without float64 the two questions are one, so the floor has room for a port that is less precise.
     floor = (FLOOR_64 if bits(dtype) == 64 else IMPRECISION * FLOOR) * size + ROUNDINGS * grain
     allowed = floor + MARGIN * np.maximum(noise - 2 * grain, 0)  # Moving a weight rounds it anew.
-    allowed += np.minimum(inherited, RESOLUTION / 2 * size) * [1, 0, 1]  # The median is not blown up.
+    for_mean, _, for_sums = np.minimum(inherited, RESOLUTION / 2 * size)
+    allowed += [for_mean, 0, for_sums]  # A few tiny gradients do not move the median.
     if np.any(gap > allowed):
         at = int(np.argmax(gap > allowed))
         return Judgement("fault", "value", gap[at] / (size[at] or 1), allowed[at] / (size[at] or 1))

@@ -1,5 +1,6 @@
 """Floating-point arrays in NumPy: widening them, and moving them in their last bits."""
 
+import itertools
 from collections.abc import Callable
 
 import ml_dtypes
@@ -60,12 +61,16 @@ def distance(a: ArrayLike, b: ArrayLike, dtype: DTypeLike = float) -> np.ndarray
 def carried_over(a: np.ndarray, b: np.ndarray, *sources: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
     """`b - a`, in each element cut off at the largest share by which a pair of `sources` differs there."""
 
-    def part(*arrays: np.ndarray) -> np.ndarray:
-        pairs = [(wide(x), wide(y)) for x, y in zip(arrays[::2], arrays[1::2], strict=True)]
-        own, *others = (np.nan_to_num(abs(y - x) / np.maximum(abs(x), abs(y))) for x, y in pairs)
-        return np.nan_to_num((pairs[0][1] - pairs[0][0]) * np.minimum(np.max(others, axis=0) / own, 1))
+    def share(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        x, y = wide(x), wide(y)
+        return np.nan_to_num(abs(y - x) / np.maximum(abs(x), abs(y)))
 
-    return _in_parts(part, np.result_type(a, np.float32), a, b, *(x for pair in sources for x in pair))
+    def cut_off(x: np.ndarray, y: np.ndarray, *flat: np.ndarray) -> np.ndarray:
+        # `flat` holds the two sides of each source in turn.
+        limit = np.max(list(map(share, flat[::2], flat[1::2])), axis=0)
+        return np.nan_to_num((wide(y) - wide(x)) * np.minimum(limit / share(x, y), 1))
+
+    return _in_parts(cut_off, np.result_type(a, np.float32), a, b, *itertools.chain(*sources))
 
 
 def largest(x: ArrayLike) -> float:

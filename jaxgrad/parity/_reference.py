@@ -12,7 +12,7 @@ from jaxgrad._bridge.tensors import to_numpy, to_tensor
 from jaxgrad.parity import _judge
 from jaxgrad.parity._measured import Measured
 from jaxgrad.parity._numbers import distance, epsilon, is_float, moved, wide, widen_input
-from jaxgrad.parity._torch_float64 import Shadows, portable_kernels
+from jaxgrad.parity._torch_float64 import Shadows, Widen, portable_kernels
 
 K = TypeVar("K", bound=Hashable)
 _SHARING = (
@@ -57,7 +57,7 @@ class _Jittered(Lens):
 class _Float64(Lens):
     is_exact = True
 
-    def __init__(self, shadows: Shadows, widen: Callable[[np.ndarray], np.ndarray], nudge: float) -> None:
+    def __init__(self, shadows: Shadows, widen: Widen, nudge: float) -> None:
         self.shadows, self.widen, self.nudge = shadows, widen, nudge
 
     def _adopt(
@@ -67,8 +67,7 @@ class _Float64(Lens):
             array = own if precise is None else precise
             return moved(array, nudge) if nudge else array.astype(np.promote_types(array.dtype, float))
 
-        if tensor.is_floating_point() or tensor.is_complex():
-            self.shadows.adopt(tensor, exact, lazily)
+        self.shadows.adopt(tensor, exact, lazily)
 
     def tensor(self, array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
         with self.aside():
@@ -99,7 +98,7 @@ def same_random_state() -> Iterator[None]:
 
 def measure(
     run: Callable[[Lens], Mapping[K, np.ndarray]],
-    widen: Callable[[np.ndarray], np.ndarray] = widen_input,
+    widen: Widen = widen_input,
     nudge: float | None = None,
 ) -> dict[K, Measured]:
     """`run` has to take its inputs from the lens, and to read its results through it.

@@ -135,10 +135,11 @@ class Shadows(TorchDispatchMode):
         A lazy shadow exists only during an operation, until one writes to it. That is not for tensors that an
         operation may write to without saying so, as batch norm does to its statistics.
         """
+        if not _is_float(tensor.dtype):
+            return
         self.use.given.add(dtype_of(tensor))
         with self.paused():
-            self._load([tensor])
-            self._unload([], written=[tensor])
+            self._pin([tensor])  # A tied tensor is adopted twice.
             if lazily and _is_whole(tensor) and tensor.untyped_storage() not in self._memories:
                 self._unchanged[tensor.untyped_storage()] = tensor.detach(), widen
             else:
@@ -147,17 +148,26 @@ class Shadows(TorchDispatchMode):
     def _make(self, tensor: torch.Tensor, widen: Widen) -> None:
         self._keep(tensor, torch.from_numpy(widen(to_numpy(tensor))).to(tensor.device))
 
+    def _lazy(self, tensors: list[torch.Tensor]) -> set[torch.UntypedStorage]:
+        """The memory of those that are lazy inputs."""
+        return {
+            x.untyped_storage() for x in tensors if _is_dense(x) and x.untyped_storage() in self._unchanged
+        }
+
     def _load(self, tensors: list[torch.Tensor]) -> None:
-        for storage in (x.untyped_storage() for x in tensors if _is_dense(x)) if self._unchanged else ():
-            if storage in self._unchanged and storage not in self._memories:
+        for storage in self._lazy(tensors):
+            if storage not in self._memories:
                 self._make(*self._unchanged[storage])
 
-    def _unload(self, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> None:
-        for tensor in filter(_is_dense, written):
-            self._unchanged.pop(tensor.untyped_storage(), None)
-        for tensor in filter(_is_dense, tensors):
-            if tensor.untyped_storage() in self._unchanged:
-                self._memories.pop(tensor.untyped_storage(), None)
+    def _pin(self, tensors: list[torch.Tensor]) -> None:
+        """Keep their shadows from now on, since a write means that they cannot be made again."""
+        self._load(tensors)
+        for storage in self._lazy(tensors):
+            del self._unchanged[storage]
+
+    def _unload(self, tensors: list[torch.Tensor]) -> None:
+        for storage in self._lazy(tensors):
+            self._memories.pop(storage, None)
 
     def read(self, tensor: torch.Tensor) -> np.ndarray:
         self.use.given.add(dtype_of(tensor))
@@ -229,10 +239,12 @@ class Shadows(TorchDispatchMode):
         is_view = func.is_view or torch.Tag.inplace_view in func.tags or func is _aten._unsafe_view.default
         if self._paused or func.namespace == "profiler" or (is_view and all(map(_is_dense, inputs))):
             return func(*args, **kwargs)
+        if not self._unchanged:
+            return self._with_shadow(func, args, kwargs, inputs)
+        self._pin(_written(func, args, kwargs))
         self._load(inputs)
         result = self._with_shadow(func, args, kwargs, inputs)
-        if self._unchanged:
-            self._unload(inputs, _written(func, args, kwargs))
+        self._unload(inputs)
         return result
 
     def _with_shadow(self, func: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> Any:
