@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from jaxgrad._checks import check_count, concrete
-from jaxgrad.schedules._core import Schedule, in_float64
+from jaxgrad.schedules._core import Schedule, recurrence
 
 
 def _wrapped(name: str, schedule: Any) -> Schedule:
@@ -99,29 +98,19 @@ def chained_scheduler(schedulers: Sequence[Schedule]) -> Schedule:
     def product(t: Array) -> Array:
         return jnp.asarray(math.prod(part._factor(t) for part in parts if part._factor) * base, float)
 
-    multiplies = all(part._factor for part in parts)
-
-    def recursion(t: Array) -> Array:
-        # The closed form gives the step from which the recursion goes on, often with no steps left.
-        if multiplies:
-            known = jnp.minimum(t, int(min(2**31 - 1, *(part._factor_until for part in parts))))
-            start = product(known)
-        else:
-            known = jnp.zeros_like(t)
-            start = advance(known, base)
-        return jax.lax.fori_loop(known + 1, t + 1, advance, start)
-
-    def rate(t: Array) -> Array:
-        if overwrites:
-            return advance(t, 0.0)
-        if multiplies and all(part._factor_until == math.inf for part in parts):
-            return product(t)
-        return in_float64(recursion)(t)
+    until = min(part._factor_until for part in parts)
+    rate: Callable[[Array], Array]
+    if overwrites:
+        rate = jnp.vectorize(lambda t: advance(t, 0.0))
+    elif not all(part._factor for part in parts):
+        rate = recurrence(lambda t: advance(jnp.zeros((), t.dtype), base), 0, advance)
+    elif until == math.inf:
+        rate = product
+    else:
+        rate = recurrence(product, int(min(until, 2**31 - 2)), advance)
 
     momenta = [part.momentum for part in parts if part.momentum is not None]
-    return Schedule(
-        base, jnp.vectorize(rate), None if overwrites else advance, momentum=momenta[-1] if momenta else None
-    )
+    return Schedule(base, rate, None if overwrites else advance, momentum=momenta[-1] if momenta else None)
 
 
 def per_epoch(schedule: optax.Schedule, steps_per_epoch: int) -> Schedule:

@@ -57,7 +57,7 @@ def multiplier(
     return Schedule(
         lr,
         lambda t: lr * factor(t),
-        lambda t, rate: rate * jnp.where(t == 0, factor(t), ratio(jnp.maximum(t, 1))),
+        lambda t, rate: rate * jnp.where(t == 0, factor(jnp.zeros_like(t)), ratio(jnp.maximum(t, 1))),
         factor,
         **fields,
     )
@@ -81,6 +81,33 @@ def in_float64(fn: Callable[[Array], Any]) -> Callable[[Array], Array]:
         return jax.lax.platform_dependent(t, default=wide, tpu=lambda t: jnp.asarray(fn(t), jnp.float32))
 
     return either
+
+
+def recurrence(
+    closed_form: Callable[[Array], Any], until: int, advance: Callable[[Array, Any], Any]
+) -> Callable[[Array], Array]:
+    """`closed_form` up to step `until`. Each later value is `advance(step, the value before)`.
+
+    An array of steps takes one pass up to the largest, and not a loop for each.
+    """
+
+    def go_on(reached: tuple[Array, Array], goal: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
+        (last, value), (t, closed) = reached, goal
+        start = jnp.where(last > until, value, closed)
+        value = jax.lax.fori_loop(jnp.maximum(last, until) + 1, t + 1, advance, start)
+        return (t, value), value
+
+    def at(t: Array) -> Array:
+        known = jnp.minimum(t, until)
+        closed = jnp.broadcast_to(jnp.asarray(closed_form(known), float), t.shape)
+        if t.ndim == 0:
+            return jax.lax.fori_loop(known + 1, t + 1, advance, closed)
+        order = jnp.argsort(t.ravel())
+        nowhere = jnp.zeros((), t.dtype), jnp.zeros((), float)
+        _, values = jax.lax.scan(go_on, nowhere, (t.ravel()[order], closed.ravel()[order]))
+        return values[jnp.argsort(order)].reshape(t.shape)
+
+    return in_float64(at)
 
 
 def periodic(fn: Callable[[Array, Any], Any], period: Any) -> Callable[[Array], Array]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad._checks import POSITIVE, check_count
-from jaxgrad.schedules._core import Schedule, checked_rate, in_float64, multiplier
+from jaxgrad.schedules._core import Schedule, checked_rate, multiplier, recurrence
 
 
 def _lookup(table: np.ndarray) -> Callable[[Array], Array]:
@@ -76,12 +76,8 @@ def multiplicative_lr(
     `total_steps` is as in `lambda_lr`. Without it, the rate at step `t` takes a loop of `t` iterations.
     """
     ratio = _of_step(lr_lambda, total_steps)
-
-    def product(t: Array) -> Array:
-        return jax.lax.fori_loop(jnp.ones_like(t), t + 1, lambda i, so_far: so_far * ratio(i), jnp.ones(()))
-
     if total_steps is None:
-        factor = jnp.vectorize(in_float64(product))
+        factor = recurrence(lambda t: 1.0, 0, lambda t, so_far: so_far * ratio(t))
     else:
         factor = _lookup(np.cumprod([1.0] + [float(lr_lambda(t)) for t in range(1, total_steps + 1)]))
 

@@ -213,3 +213,34 @@ def test_reduce_on_plateau(name, options):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+RECURSIONS = {
+    "alone": lambda ratio: ("MultiplicativeLR", ratio),
+    "in a product": lambda ratio: ("ChainedScheduler", [("MultiplicativeLR", ratio), ("StepLR", 7, 0.9)]),
+    "past a closed form": lambda ratio: (
+        "ChainedScheduler",
+        [("MultiplicativeLR", ratio), ("CosineAnnealingLR", 15)],
+    ),
+    "with no closed form": lambda ratio: (
+        "ChainedScheduler",
+        [("MultiplicativeLR", ratio), ("CosineAnnealingLR", 50, 1e-3)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RECURSIONS)
+def test_a_recursion_makes_one_pass_for_many_steps(name):
+    """Porting verifies up to 100,000 steps at once, so a loop for each of them would take minutes."""
+    calls = []
+
+    def counted(t):
+        jax.debug.callback(calls.append, t)
+        return 0.99
+
+    schedule = ours(*RECURSIONS[name](counted))
+    steps = np.random.default_rng(0).integers(STEPS, size=(3, STEPS))  # Out of order, and with repeats.
+    assert_close(schedule(steps), np.array(torch_values(RECURSIONS[name](lambda t: 0.99))[0])[steps])
+    jax.effects_barrier()
+    assert steps.max() <= len(calls) <= STEPS
+    assert schedule(steps[:0]).shape == (0, STEPS)
