@@ -8,7 +8,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from jaxgrad._bridge.tensors import require
 
@@ -63,6 +63,17 @@ def position(scheduler: Scheduler) -> Any:
     if hasattr(scheduler, "_schedulers") and not hasattr(scheduler, "last_epoch"):
         return position(scheduler._schedulers[0])
     return getattr(scheduler, "last_epoch", None)
+
+
+def fractional_epochs(scheduler: Scheduler) -> Literal["yes", "maybe", "no"]:
+    """Whether the loop calls `step(epoch + fraction)` on warm restarts, whose `position` is rounded down."""
+    restarts = require().optim.lr_scheduler.CosineAnnealingWarmRestarts
+    if not isinstance(scheduler, restarts) or not isinstance(scheduler.T_cur, float):
+        return "no"
+    # Once its cycles have grown, torch makes a float of a whole epoch too.
+    if scheduler.T_cur.is_integer() and scheduler.T_i > scheduler.T_0:
+        return "maybe"
+    return "yes"
 
 
 def milestones(scheduler: Scheduler) -> Iterator[int]:

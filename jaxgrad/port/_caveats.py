@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jaxgrad._bridge.loops import Loop, Scheduler, is_plateau, position
+from jaxgrad._bridge.loops import Loop, Scheduler, fractional_epochs, is_plateau, position
 from jaxgrad._bridge.tensors import require
 from jaxgrad.port._groups import Groups
 from jaxgrad.port._optimizers import NO_EFFECT
@@ -80,6 +80,11 @@ def stepping(groups: Groups, scheduler: Scheduler, loop: Loop, into_epoch: int |
         yield "the optimizer has had a scheduler, but none was passed: its rate stays as it is now"
     if scheduler is None or is_plateau(scheduler) or loop.step_scheduler:
         return
+    if fractional_epochs(scheduler) == "maybe":
+        yield (
+            "the scheduler is given its epochs, and they are taken to be whole: if the loop adds fractions, "
+            "say how with step_scheduler= and total_steps="
+        )
     kind, taken, stepped = (
         type(groups.optimizer).__name__,
         max(groups.steps(0).values(), default=0),

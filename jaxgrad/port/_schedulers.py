@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad import schedules
-from jaxgrad._bridge.loops import Loop, Scheduler, detached_copy, milestones, position, quiet_schedulers
+from jaxgrad._bridge.loops import (
+    Loop,
+    Scheduler,
+    detached_copy,
+    fractional_epochs,
+    milestones,
+    position,
+    quiet_schedulers,
+)
 from jaxgrad.port._closed_forms import Untranslatable, translate
 from jaxgrad.schedules import Schedule
 
@@ -112,6 +120,8 @@ def schedules_for(scheduler: Scheduler, loop: Loop, total_steps: int | None) -> 
             )
         rows = _simulated(scheduler, loop, loop.count, total_steps)
         return [_table(rows[:, index], loop.count) for index in indices]
+    if fractional_epochs(scheduler) == "yes":
+        raise ValueError(f"this {type(scheduler).__name__} is given fractions of an epoch. {_SAY_HOW}")
 
     ahead = min(max([_LEAST_AHEAD, *(2 * step - start for step in milestones(scheduler))]), _MOST_AHEAD)
     stop = start + ahead if total_steps is None else total_steps

@@ -82,6 +82,45 @@ def test_fractional_epochs_there_and_back():
         port.resume(mapping, torch_optimizer, scheduler, steps_per_epoch=10, total_steps=30)
 
 
+def restarting_run(arguments, epoch_at, steps):
+    """A loop of 10 steps an epoch that tells its scheduler the epoch."""
+    mapping, optimizer, scheduler = small_run(
+        lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, *arguments)
+    )
+    for count in range(1, steps + 1):
+        mapping.torch_model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        scheduler.step(epoch_at(count))
+    return mapping, optimizer, scheduler
+
+
+@pytest.mark.parametrize(
+    ("arguments", "steps", "into_cycle", "length"),
+    [((4,), 10, 1, 4), ((4,), 50, 1, 4), ((4, 2), 20, 2, 4), ((200,), 3, 0.3, 200), ((50, 2), 501, 0.1, 100)],
+)
+def test_fractional_epochs_are_noticed_where_the_rate_is_a_whole_epochs(arguments, steps, into_cycle, length):
+    run = restarting_run(arguments, lambda count: count / 10, steps)
+    with pytest.raises(ValueError, match=r"fractions of an epoch.*step_scheduler="):
+        port.resume(*run, steps_per_epoch=10)
+    optimizer = port.resume(*run, step_scheduler=lambda s, step: s.step(step / 10), total_steps=steps + 9)
+    train(run[0].flax_model, optimizer, 6)
+    expected = 0.05 * (1 + np.cos(np.pi * (into_cycle + 0.5) / length))
+    assert_close(optimizer.opt_state.lr[...], np.array(expected), 1e-6)
+
+
+@pytest.mark.parametrize("epoch_at", [lambda count: count / 10, lambda count: count // 10])
+def test_a_later_cycle_cannot_show_whether_its_epochs_were_whole(epoch_at):
+    with pytest.warns(UserWarning, match=r"taken to be whole.*step_scheduler="):
+        port.resume(*restarting_run((1, 2), epoch_at, 20), steps_per_epoch=10)
+
+
+def test_whole_epochs_may_be_given_to_the_scheduler():
+    run = restarting_run((4,), lambda count: count // 10, 10)
+    optimizer = port.resume(*run, steps_per_epoch=10)
+    train(run[0].flax_model, optimizer, 6)
+    assert_close(optimizer.opt_state.lr[...], np.array(0.05 * (1 + np.cos(np.pi / 4))), 1e-6)
+
+
 def test_steps_per_epoch_is_said_once():
     def halving(optimizer):
         return lr_scheduler.StepLR(optimizer, 1, 0.5)
