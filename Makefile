@@ -1,49 +1,63 @@
 # Every target but device-check sets up what it needs, in .venv or in a folder beside it.
+# Without ALL=1, the slow targets run a sample. `make test-all` runs everything.
 PYTHON ?= python3
 BIN := .venv/bin
-DEV := .venv/.dev
-DOCS := .venv/.docs
+UV := .venv-uv/bin/uv
+DEV := .venv/.ready
 LIBRARIES := .venv-libraries/.ready
-RELEASE := a3eec35
-# Compiling every installed module takes minutes. Python compiles and keeps the few that are imported.
-INSTALL := pip install --quiet --no-compile
+OLDEST := .venv-oldest-torch/.ready
+NEWEST := .venv-newest/.ready
+AHEAD := .venv-newest/ahead
+RELEASES := a3eec35 b3d31c9
+PYTEST := pytest -q -n 2 $(if $(ALL),,--quick)
+# uv reads none of pip's settings, so a folder of wheels that pip knows is passed on.
+export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+# uv compiles no module when it installs. Python compiles the few that are imported, and has to keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint api power compare bench device-check docs figures notebooks distilgpt2 distributed trainer
-.PHONY: test-libraries test-versions test-install
+.PHONY: environments test-all test-libraries test-versions test-install
 
-$(DEV): pyproject.toml requirements/dev.txt requirements/test.txt requirements/oracles.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/$(INSTALL) -r requirements/dev.txt
-	$(BIN)/$(INSTALL) --no-deps -r requirements/oracles.txt
-	touch $@
+# The environments share uv's cache, so a package that several have is downloaded and unpacked once.
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv==0.13.15
 
-$(DOCS): $(DEV) requirements/docs.txt
-	$(BIN)/$(INSTALL) -r requirements/docs.txt
+# $(call environment, the Python, the requirements) makes the one that the target is in.
+define environment
+	$(UV) venv --quiet --allow-existing --python $(1) $(@D)
+	$(UV) pip install --quiet --python $(@D) -r $(2)
+	$(UV) pip install --quiet --python $(@D) --no-deps -r requirements/oracles.txt
 	touch $@
+endef
+SHARED := pyproject.toml requirements/test.txt requirements/oracles.txt
+
+$(DEV): $(SHARED) requirements/dev.txt requirements/docs.txt | $(UV)
+	$(call environment,$(PYTHON),requirements/dev.txt)
 
 # timm needs torchvision, and that needs its own torch.
-$(LIBRARIES): pyproject.toml requirements/libraries.txt
-	$(PYTHON) -m venv .venv-libraries
-	.venv-libraries/bin/$(INSTALL) -r requirements/libraries.txt
-	touch $@
+$(LIBRARIES): $(SHARED) requirements/libraries.txt | $(UV)
+	$(call environment,$(PYTHON),requirements/libraries.txt)
 
-# .venv-oldest-torch and .venv-newest. Their JAX needs Python 3.12 or newer.
-.venv-%/.versions: pyproject.toml requirements/%.txt requirements/test.txt requirements/oracles.txt
-	"$$(bash scripts/newest_python.sh)" -m venv .venv-$*
-	.venv-$*/bin/$(INSTALL) -r requirements/$*.txt
-	.venv-$*/bin/$(INSTALL) --no-deps -r requirements/oracles.txt
-	touch $@
+# The JAX of these two needs Python 3.12 or newer.
+$(OLDEST) $(NEWEST): .venv-%/.ready: $(SHARED) requirements/%.txt | $(UV)
+	$(call environment,"$$(bash scripts/newest_python.sh)",requirements/$*.txt)
 
 # A JAX that Flax has not caught up with, to lay over .venv-newest for the tests that need no Flax.
-.venv-newest/ahead: .venv-newest/.versions requirements/ahead-of-flax.txt
-	.venv-newest/bin/$(INSTALL) --no-deps --upgrade --target $@ -r requirements/ahead-of-flax.txt
+$(AHEAD): $(NEWEST) requirements/ahead-of-flax.txt
+	$(UV) pip install --quiet --python .venv-newest --no-deps --target $@ -r requirements/ahead-of-flax.txt
+	touch $@
+
+environments: $(DEV) $(LIBRARIES) $(OLDEST) $(AHEAD)
 
 demo: $(DEV)
 	$(BIN)/python examples/digits_demo.py
 
 test: $(DEV)
-	$(BIN)/pytest -q -n 2 $(if $(ALL),,--quick)
+	$(BIN)/$(PYTEST)
+
+test-all:
+	$(MAKE) ALL=1 lint api docs test test-libraries test-versions test-install power notebooks demo distributed trainer
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -51,13 +65,13 @@ lint: $(DEV)
 	$(BIN)/mypy
 
 api: $(DEV)
-	$(BIN)/python scripts/check_api.py $(RELEASE)
+	$(BIN)/python scripts/check_api.py $(RELEASES)
 
 device-check:
 	$(PYTHON) -m device_check $(DEVICE_FLAGS)
 
 power: $(DEV)
-	$(BIN)/python -m benchmarks.power
+	$(BIN)/python -m benchmarks.power $(if $(ALL),,--seeds 1)
 
 compare: $(DEV)
 	$(BIN)/python -m benchmarks.compare_optax
@@ -70,29 +84,32 @@ bench: $(DEV) $(LIBRARIES)
 distributed: $(DEV)
 	$(BIN)/python examples/two_processes.py
 
-distilgpt2: $(DOCS)
+distilgpt2: $(DEV)
 	$(BIN)/python examples/port_distilgpt2.py
 
 figures: $(DEV)
 	$(BIN)/python -m scripts.op_gallery
 
-docs: $(DOCS)
+docs: $(DEV)
 	$(BIN)/mkdocs build --strict
 
-notebooks: $(DOCS)
-	$(BIN)/python scripts/run_notebooks.py $(NOTEBOOK_FLAGS)
+# WRITE=1 runs them all, and stores their outputs.
+notebooks: $(DEV)
+	$(BIN)/python scripts/run_notebooks.py $(if $(WRITE),,--check) $(if $(ALL)$(WRITE),,notebooks/[16]_*.ipynb)
 
 test-libraries: $(LIBRARIES)
-	.venv-libraries/bin/pytest -q -n 2 parity_tests/libraries
+	.venv-libraries/bin/$(PYTEST) parity_tests/libraries
 
 trainer: $(LIBRARIES)
 	.venv-libraries/bin/python -m examples.resume_trainer
 
-test-versions: .venv-oldest-torch/.versions .venv-newest/ahead
-	.venv-oldest-torch/bin/pytest -q -n 2 $(if $(ALL),,--sample=0/10)
-	.venv-newest/bin/pytest -q -n 2 $(if $(ALL),,--sample=1/8)
-	PYTHONPATH=.venv-newest/ahead .venv-newest/bin/pytest -q -n 2 $(if $(ALL),,--sample=2/12) \
+# The tests that depend on a version. ALL=1 adds a quarter of those that `make test` runs.
+OTHER_VERSION := pytest -q -n 2 --quick --versions $(if $(ALL),--also-every=4)
+test-versions: $(OLDEST) $(AHEAD)
+	.venv-oldest-torch/bin/$(OTHER_VERSION)
+	.venv-newest/bin/$(OTHER_VERSION)
+	PYTHONPATH=$(AHEAD) .venv-newest/bin/$(OTHER_VERSION) \
 		parity_tests/ops parity_tests/optim/test_against_torch.py parity_tests/optim/test_schedules.py
 
-test-install:
-	PYTHON=$(PYTHON) bash scripts/test_install.sh
+test-install: | $(UV)
+	PYTHON=$(PYTHON) UV=$(abspath $(UV)) bash scripts/test_install.sh

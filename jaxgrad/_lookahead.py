@@ -1,5 +1,7 @@
 """The step that an optimizer would take, not taken."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -52,6 +54,16 @@ def calc_delta_theta(
 
     With `use_sgd_change` it is `-lr * grads` instead, whatever `tx` is. `detach_dt` is `lookahead`'s
     `detach`, and `extra` goes to `update`.
+
+    Args:
+        tx: Any optax transformation.
+        grads: The gradients that the step would get.
+        state: The transformation's state. It is not changed.
+        params: The parameters.
+        use_sgd_change: Return `-lr` times the gradients, whatever the optimizer is.
+        lr: The rate for `use_sgd_change`.
+        detach_dt: Make the result a constant. If False, it is differentiable.
+        **extra: Further keywords for `update`, such as `active=`.
 
     Examples:
         >>> tx, p = optim.adamw(0.1, weight_decay=0.1), jnp.ones(())

@@ -16,7 +16,7 @@ from jax.experimental.sparse import BCOO
 from jaxgrad._checks import is_array_like
 
 PyTree: TypeAlias = Any
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 _BOX = jax.tree_util.GetAttrKey("value")
 
 
@@ -33,7 +33,7 @@ def is_box(node: Any) -> bool:
     )
 
 
-def unboxed(tree: PyTree, paths: list[Path]) -> list[Path]:
+def unboxed(tree: PyTree, paths: list[KeyPath]) -> list[KeyPath]:
     """`paths` into `tree` without their step into a box. A user's field may be called `value` too."""
     if not any(path and path[-1] == _BOX for path in paths):
         return paths
@@ -41,7 +41,7 @@ def unboxed(tree: PyTree, paths: list[Path]) -> list[Path]:
     return [path[:-1] if path and path[-1] == _BOX and path[:-1] in boxes else path for path in paths]
 
 
-def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] = lambda node: False) -> dict[Path, Any]:
+def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] = lambda node: False) -> dict[KeyPath, Any]:
     """The leaves of `tree`, with None and the holes that `optax.partition` leaves."""
     pairs = jax.tree.leaves_with_path(
         tree, lambda x: is_gradient(x) or isinstance(x, optax.MaskedNode) or (is_leaf(x) and not is_box(x))

@@ -1,5 +1,7 @@
 """Several optimizer steps as one differentiable function."""
 
+from __future__ import annotations
+
 import inspect
 import math
 from collections.abc import Callable

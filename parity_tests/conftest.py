@@ -3,11 +3,13 @@
 import gc
 import os
 import sys
-import zlib
+import tempfile
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+from parity_tests.sampling import sample_of, shuffled
 
 if jax.__version_info__ < (0, 11) and "XLA_FLAGS" not in os.environ:
     # The suite is thousands of tiny programs, which this compiles three times as fast. XLA's rewrites,
@@ -31,22 +33,40 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--sample", metavar="K/N", help="run the K-th of every N tests, by a hash of their names"
-    )
-    parser.addoption("--quick", action="store_true", help="run a third of the rows of the tests marked large")
+    parser.addoption("--quick", action="store_true", help="leave out slow tests, and sample the large tables")
+    parser.addoption("--versions", action="store_true", help="run only the tests that depend on a version")
+    parser.addoption("--also-every", type=int, metavar="N", help="with --versions, add every N-th other test")
+
+
+def _quick(items):
+    tables = {}
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            tables.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    for rows in tables.values():
+        marker = rows[0].get_closest_marker("sampled")
+        yield from sample_of(rows, *marker.args) if marker else rows
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_left_out(item):
-        number = zlib.crc32(item.name.encode())
-        if config.getoption("--sample") and not item.get_closest_marker("versions"):
-            which, out_of = map(int, config.getoption("--sample").split("/"))
-            return number % out_of != which
-        return config.getoption("--quick") and item.get_closest_marker("large") and number % 3
+    chosen = set(_quick(items) if config.getoption("--quick") else items)
+    if config.getoption("--versions"):
+        others = shuffled(chosen, lambda item: item.nodeid)[:: config.getoption("--also-every")]
+        chosen = {item for item in chosen if item.get_closest_marker("versions")}
+        if config.getoption("--also-every"):
+            chosen.update(others)
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
 
-    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
-    items[:] = [item for item in items if not is_left_out(item)]
+
+def pytest_sessionstart(session):
+    """Many tests compile the same small programs, in both workers. They share them through a folder."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        session.config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_collection_finish():

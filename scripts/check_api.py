@@ -21,10 +21,8 @@ def why_harmless(breakage: griffe.Breakage) -> str | None:
     return WIDENED_DEFAULTS.get((breakage.obj.name, parameter.name, str(parameter.default)))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("release", help="a commit")
-    release, breaks = parser.parse_args().release, 0
+def breaks_of(release: str) -> int:
+    breaks = 0
     for package in ("jaxgrad", "torch_ref"):
         old = griffe.load_git(package, ref=release, resolve_aliases=True)
         new = griffe.load(package, search_paths=["."], resolve_aliases=True)
@@ -35,6 +33,13 @@ def main() -> int:
             else:
                 breaks += 1
     print(f"Breaks of the API of {release}: {breaks}")
+    return breaks
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("releases", nargs="+", help="commits")
+    breaks = sum(breaks_of(release) for release in parser.parse_args().releases)
     return 1 if breaks else 0
 
 

@@ -28,10 +28,10 @@ PYTHON
   venv/bin/jaxgrad diff "$recording" "$recording"
 }
 
-"${PYTHON:-python3}" -m venv venv
-venv/bin/pip wheel --quiet --no-deps --wheel-dir wheels "$repository"
-venv/bin/pip install --quiet wheels/jaxgrad-*.whl
+"$UV" venv --quiet --python "$PYTHON" venv
+"$UV" build --quiet --wheel --python venv --out-dir wheels "$repository"
+"$UV" pip install --quiet --python venv wheels/jaxgrad-*.whl
 use
-venv/bin/pip uninstall --quiet --yes jaxgrad
-venv/bin/pip install --quiet "git+file://$repository"
+"$UV" pip uninstall --quiet --python venv jaxgrad
+"$UV" pip install --quiet --python venv "git+file://$repository"
 use

@@ -5,6 +5,8 @@ alters nothing. With `detach_dp=False` the changes are differentiable in the gra
 state and any hyperparameter that is a tensor.
 """
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor, optim
 
@@ -27,7 +29,12 @@ def _sgd(batch: Batch) -> Tensors:
 
 
 def sgd_step(optimizer: optim.SGD, detach_dp: bool = True) -> list[Tensor]:
-    """The next step of an `SGD`."""
+    """The next step of an `SGD`.
+
+    Args:
+        optimizer: The optimizer, whose parameters have their gradients. It is not changed.
+        detach_dp: Make the result a constant. If False, it is differentiable.
+    """
     return preview(optimizer, optim.SGD, _sgd, detach_dp, sparse=True)
 
 
@@ -36,6 +43,11 @@ def adam_step(optimizer: optim.Adam, detach_dp: bool = True, legacy: bool = Fals
 
     `legacy=True` gives hypnettorch's formula instead, which adds `eps` before the bias correction and
     ignores weight decay and `maximize`.
+
+    Args:
+        optimizer: The optimizer, whose parameters have their gradients. It is not changed.
+        detach_dp: Make the result a constant. If False, it is differentiable.
+        legacy: Use hypnettorch's formula in place of torch's.
     """
 
     def rule(batch: Batch) -> Tensors:
@@ -85,12 +97,22 @@ def _rmsprop(batch: Batch) -> Tensors:
 
 
 def rmsprop_step(optimizer: optim.RMSprop, detach_dp: bool = True) -> list[Tensor]:
-    """The next step of an `RMSprop`."""
+    """The next step of an `RMSprop`.
+
+    Args:
+        optimizer: The optimizer, whose parameters have their gradients. It is not changed.
+        detach_dp: Make the result a constant. If False, it is differentiable.
+    """
     return preview(optimizer, optim.RMSprop, _rmsprop, detach_dp)
 
 
 def adagrad_step(optimizer: optim.Adagrad, detach_dp: bool = True) -> list[Tensor]:
-    """The next step of an `Adagrad`. A sparse gradient gives a dense change."""
+    """The next step of an `Adagrad`. A sparse gradient gives a dense change.
+
+    Args:
+        optimizer: The optimizer, whose parameters have their gradients. It is not changed.
+        detach_dp: Make the result a constant. If False, it is differentiable.
+    """
 
     def rule(batch: Batch) -> Tensors:
         group, grads = batch.group, batch.grads()
@@ -115,7 +137,12 @@ def _rprop(batch: Batch) -> Tensors:
 
 
 def rprop_step(optimizer: optim.Rprop, detach_dp: bool = True) -> list[Tensor]:
-    """The next step of an `Rprop`."""
+    """The next step of an `Rprop`.
+
+    Args:
+        optimizer: The optimizer, whose parameters have their gradients. It is not changed.
+        detach_dp: Make the result a constant. If False, it is differentiable.
+    """
     return preview(optimizer, optim.Rprop, _rprop, detach_dp)
 
 
@@ -129,6 +156,12 @@ def calc_delta_theta(
 
     It takes any optimizer that needs no closure, with its hooks. With `detach_dt=False` it raises
     `NotImplementedError` for one whose step cannot be differentiated exactly.
+
+    Args:
+        optimizer: The optimizer, whose parameters have their gradients. It is not changed.
+        use_sgd_change: Return `-lr` times the gradients, whatever the optimizer is.
+        lr: The rate for `use_sgd_change`.
+        detach_dt: Make the result a constant. If False, it is differentiable.
 
     Examples:
         >>> p = torch.ones((), requires_grad=True)

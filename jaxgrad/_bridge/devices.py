@@ -25,7 +25,8 @@ def sharding_of(like: Any, name: str) -> Sharding | None:
     """Where a replacement for `like` belongs. None leaves that to JAX."""
     sharding = getattr(like, "sharding", None)
     if not isinstance(sharding, NamedSharding):
-        return sharding if getattr(like, "committed", False) else None
+        is_pinned = getattr(like, "committed", False)
+        return sharding if is_pinned else None
     if not isinstance(sharding.mesh, AbstractMesh):
         return sharding
     if sharding.mesh.empty:
@@ -41,9 +42,10 @@ def sharding_of(like: Any, name: str) -> Sharding | None:
 
 def mesh_of(tree: Any) -> contextlib.AbstractContextManager[Any]:
     """Flax makes an annotated variable only under a mesh. This sets that of the arrays, if none is set."""
-    for leaf in jax.tree.leaves(tree) if jax.sharding.get_abstract_mesh().empty else ():
-        if isinstance(getattr(leaf, "sharding", None), NamedSharding):
-            return jax.set_mesh(leaf.sharding.mesh)
+    if jax.sharding.get_abstract_mesh().empty:
+        for leaf in jax.tree.leaves(tree):
+            if isinstance(getattr(leaf, "sharding", None), NamedSharding):
+                return jax.set_mesh(leaf.sharding.mesh)
     return contextlib.nullcontext()
 
 

@@ -1,5 +1,7 @@
 """The rearrangements between a torch weight and its Flax counterpart. They work on NumPy and JAX arrays."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -33,7 +35,8 @@ def flipped_conv(groups: int, then: Layout = CONV) -> Layout:
     def swap(x: Any) -> Any:
         grouped = x.reshape(groups, -1, *x.shape[1:]).swapaxes(1, 2)
         swapped = grouped.reshape(-1, *grouped.shape[2:])
-        return swapped[(slice(None),) * 2 + (slice(None, None, -1),) * (x.ndim - 2)]
+        reversed_window = (slice(None, None, -1),) * (x.ndim - 2)
+        return swapped[:, :, *reversed_window]
 
     return Layout(
         "flipped_conv", lambda x: then.to_flax(swap(x)), lambda x: swap(then.to_torch(x)), (groups, then.name)
@@ -77,7 +80,9 @@ def heads(count: int, output: bool = False) -> Layout:
 def from_function(fn: Callable[[Any], Any], shape: tuple[int, ...]) -> Layout:
     """The layout that `fn` produces. Applying it to the elements' indices checks it and gives its inverse."""
     size = math.prod(shape)
-    order = np.asarray(fn(np.arange(size, dtype=np.min_scalar_type(-size - 1)).reshape(shape)))
+    # The smallest signed dtype that holds the indices, since the weight may be large.
+    indices = np.arange(size, dtype=np.min_scalar_type(-size - 1))
+    order = np.asarray(fn(indices.reshape(shape)))
     inverse = np.argsort(order, axis=None).astype(np.min_scalar_type(size))
     if order.dtype.kind != "i" or not np.array_equal(order.ravel()[inverse], np.arange(size)):
         raise ValueError("it must only rearrange the elements")
@@ -92,18 +97,25 @@ def from_function(fn: Callable[[Any], Any], shape: tuple[int, ...]) -> Layout:
 def rebuilt(name: str, arguments: tuple[Any, ...]) -> Layout:
     """A layout that was stored as its name and arguments."""
     if name == "flipped_conv":
-        return flipped_conv(arguments[0], NAMED[arguments[1]])
+        groups, then = arguments
+        return flipped_conv(groups, NAMED[then])
     if name == "custom":
-        return from_function(lambda _: arguments[0], arguments[1])
+        order, shape = arguments
+        return from_function(lambda _: order, shape)
     if name == "heads":
         return heads(*arguments)
-    return reshaped(*arguments) if name == "reshape" else NAMED[name]
+    if name == "reshape":
+        return reshaped(*arguments)
+    return NAMED[name]
 
 
 def after_flatten(channels: int) -> Callable[[Any], Any]:
     """For `layouts=`: the weight of a `Linear` that reads a flattened feature map with so many channels.
 
     torch flattens channel by channel (NCHW) and Flax pixel by pixel (NHWC), so the inputs change order.
+
+    Args:
+        channels: The number of channels of the feature map.
     """
     check_count("channels", channels)
     return lambda weight: (

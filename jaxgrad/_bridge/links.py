@@ -29,10 +29,10 @@ def _library(x: Array) -> Any:
 
 
 def _index(rows: tuple[range, ...], axis: int) -> tuple[Any, ...]:
-    along = (
-        slice(rows[0].start, rows[0].stop) if len(rows) == 1 else np.concatenate(list(map(np.array, rows)))
-    )
-    return (*[slice(None)] * axis, along)
+    before = [slice(None)] * axis
+    if len(rows) == 1:  # A slice needs no copy.
+        return *before, slice(rows[0].start, rows[0].stop)
+    return *before, np.concatenate([np.array(run) for run in rows])
 
 
 def _take(x: Array, rows: Rows, axis: int) -> Array:
@@ -45,8 +45,12 @@ def _joined(parts: Sequence[tuple[Rows, Array]], axis: int) -> Array:
     placed = [(rows, x) for rows, x in parts if rows is not None]
     if not placed:
         return sum(whole[1:], whole[0])
-    first, shape = placed[0][1], list(placed[0][1].shape)
-    shape[axis] = whole[0].shape[axis] if whole else max(run.stop for rows, _ in placed for run in rows)
+    _, first = placed[0]
+    shape = list(first.shape)
+    if whole:
+        shape[axis] = whole[0].shape[axis]
+    else:
+        shape[axis] = max(run.stop for rows, _ in placed for run in rows)
     result = sum(whole, _library(first).zeros(shape, first.dtype))
     for rows, x in placed:
         if isinstance(result, np.ndarray):
@@ -99,6 +103,11 @@ class Link:
     def layout(self) -> Layout:
         return self.pieces[0].layout
 
+    @property
+    def is_added(self) -> bool:
+        """Whether JAX keeps a part of this tensor only as a term of a sum."""
+        return any(piece.is_added for piece in self.pieces)
+
     def to_flax(self, array: Array) -> list[Array]:
         """The pieces of `array`, each in its leaf's layout."""
         return [piece.layout.to_flax(_take(array, piece.rows, self.axis)) for piece in self.pieces]
@@ -110,10 +119,12 @@ class Link:
         """
         parts = []
         for piece, leaf in zip(self.pieces, arrays, strict=True):
-            part = _take(piece.layout.to_torch(leaf[piece.at] if piece.at else leaf), piece.into, self.axis)
-            parts.append(
-                (piece.rows, _library(part).zeros_like(part) if is_weight and piece.is_added else part)
-            )
+            if piece.at:
+                leaf = leaf[piece.at]
+            part = _take(piece.layout.to_torch(leaf), piece.into, self.axis)
+            if is_weight and piece.is_added:
+                part = _library(part).zeros_like(part)
+            parts.append((piece.rows, part))
         return _joined(parts, self.axis)
 
     def read(self, values: Mapping[Path, Array], *, is_weight: bool = False) -> Array:
@@ -163,5 +174,8 @@ def host_leaf(
 
 
 def traced_leaf(path: Path, links: Sequence[Link], tensor: Callable[[Link], Array], like: Array) -> Array:
+    """`host_leaf` for JAX arrays."""
     parts = [part for _, part in _layers(path, links, tensor)]
-    return (parts[0] if len(parts) == 1 else jnp.stack(parts)).reshape(like.shape)
+    if len(parts) == 1:
+        return parts[0].reshape(like.shape)
+    return jnp.stack(parts).reshape(like.shape)

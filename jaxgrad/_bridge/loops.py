@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from jaxgrad._bridge.tensors import require
+from jaxgrad._bridge.torch_internals import handovers, scheduler_parts
 
 if TYPE_CHECKING:
     import torch
@@ -22,16 +24,7 @@ _WRAPPERS = {
     "AcceleratedScheduler": "scheduler",
     "LightningOptimizer": "_optimizer",
 }
-_MILESTONES = (
-    "step_size",
-    "milestones",
-    "_milestones",
-    "T_max",
-    "T_0",
-    "total_iters",
-    "total_steps",
-    "total_size",
-)
+_MILESTONES = ("step_size", "milestones", "T_max", "T_0", "total_iters", "total_steps", "total_size")
 
 
 def unwrapped(thing: Any) -> Any:
@@ -44,7 +37,8 @@ def unwrapped(thing: Any) -> Any:
 
 def torch_pair(optimizer: Any, scheduler: Scheduler) -> tuple[torch.optim.Optimizer, Scheduler]:
     """Both unwrapped, and known to belong together."""
-    optimizer, scheduler = unwrapped(optimizer), unwrapped(scheduler)
+    optimizer = unwrapped(optimizer)
+    scheduler = unwrapped(scheduler)
     if not isinstance(optimizer, require().optim.Optimizer):
         raise TypeError(f"torch_optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
     if scheduler is not None and unwrapped(getattr(scheduler, "optimizer", None)) is not optimizer:
@@ -60,8 +54,9 @@ def is_plateau(scheduler: Scheduler) -> bool:
 
 def position(scheduler: Scheduler) -> Any:
     """How often the scheduler has been stepped. None if it keeps no count, as timm's do not."""
-    if hasattr(scheduler, "_schedulers") and not hasattr(scheduler, "last_epoch"):
-        return position(scheduler._schedulers[0])
+    parts = scheduler_parts(scheduler)
+    if parts and not hasattr(scheduler, "last_epoch"):  # A ChainedScheduler steps all its parts.
+        return position(parts[0])
     return getattr(scheduler, "last_epoch", None)
 
 
@@ -79,12 +74,17 @@ def fractional_epochs(scheduler: Scheduler) -> Literal["yes", "maybe", "no"]:
 def milestones(scheduler: Scheduler) -> Iterator[int]:
     """The steps at which one of torch's schedulers changes its course."""
     for name in _MILESTONES:
-        found: Any = getattr(scheduler, name, None)
-        if found is not None:
-            yield from map(int, found if hasattr(found, "__iter__") else [found])
-    starts = [0, *getattr(scheduler, "_milestones", ())]
-    for i, part in enumerate(getattr(scheduler, "_schedulers", ())):
-        yield from (step + starts[min(i, len(starts) - 1)] for step in milestones(part))
+        found = getattr(scheduler, name, None)
+        if isinstance(found, Iterable):
+            yield from map(int, found)
+        elif found is not None:
+            yield int(found)
+    yield from map(int, handovers(scheduler))
+    # The parts of a SequentialLR count from their handover, and those of a ChainedScheduler from 0.
+    starts = itertools.chain([0], handovers(scheduler), itertools.repeat(0))
+    for part, start in zip(scheduler_parts(scheduler), starts, strict=False):
+        for step in milestones(part):
+            yield start + step
 
 
 def detached_copy(scheduler: Scheduler) -> Scheduler:

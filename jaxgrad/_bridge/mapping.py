@@ -28,6 +28,7 @@ class Mapping:
 
     Attributes:
         torch_model: The torch module.
+        flax: The JAX model, as leaves with paths. `flax_model` is your own object.
         links: One per torch tensor.
         layers: The name in JAX of each torch submodule that has a counterpart there.
         ignored: The names that were left out on request.
@@ -47,40 +48,45 @@ class Mapping:
     @flax_model.setter
     def flax_model(self, model: Any) -> None:
         new = jax_model(model)
-        before, after = ({p: np.shape(v) for p, v in side.values().items()} for side in (self.flax, new))
+        old_values = self.flax.values()
+        new_values = new.values()
         for path in by_leaf(self.links):
-            if after.get(path) != before[path]:
-                raise ValueError(f"the new flax_model has no {dotted(path)} of shape {before[path]}")
+            shape = np.shape(old_values[path])
+            if path not in new_values or np.shape(new_values[path]) != shape:
+                raise ValueError(f"the new flax_model has no {dotted(path)} of shape {shape}")
         self.flax = new
 
     def _problems(self, source: Tensors, own: Tensors) -> collections.abc.Iterator[str]:
         # The shards of a checkpoint can say what they hold without reading it.
-        shapes = (
-            source.shapes()
-            if hasattr(source, "shapes")
-            else {n: getattr(t, "shape", ()) for n, t in source.items()}
-        )
+        read_shapes = getattr(source, "shapes", None)
+        if read_shapes is not None:
+            shapes = read_shapes()
+        else:
+            shapes = {name: getattr(tensor, "shape", ()) for name, tensor in source.items()}
         for link in self.links:
-            first, *others = [name for name in link.names if name in shapes] or [""]
-            if not first:
+            present = [name for name in link.names if name in shapes]
+            if not present:
                 yield f"{link.name} is missing"
-            elif shapes[first] != own[link.name].shape:
+                continue
+            first, *others = present
+            if shapes[first] != own[link.name].shape:
                 yield f"{link.name} has shape {tuple(shapes[first])}, not {tuple(own[link.name].shape)}"
-            elif not hasattr(source, "shapes") and source[first].is_meta:
+            elif read_shapes is None and source[first].is_meta:
                 yield f"{link.name} is on the meta device, so it has no values"
-            elif not all(
-                source[name] is source[first] or source[name].equal(source[first]) for name in others
-            ):
+            elif not all(_is_same(source[name], source[first]) for name in others):
                 yield f"{' and '.join(link.names)} are tied in the model, but differ"
         for name in shapes:
             if name not in own:
                 yield f"{name} is not in the torch model"
 
     def copy_weights(self, state_dict: Tensors | None = None) -> Any:
-        """Copy the torch model's weights and buffers, or those of `state_dict`, into the JAX model.
+        """Copy the torch model's weights and buffers into the JAX model. An error writes nothing.
 
         They take the JAX leaves' dtypes and shardings. An NNX module, which may come from `nnx.eval_shape`,
-        is changed in place and returned; any other model is returned anew. An error writes nothing.
+        is changed in place and returned. Any other model is returned anew.
+
+        Args:
+            state_dict: Weights to copy in place of the model's own, which may then be on the meta device.
         """
         own = named_tensors(self.torch_model)
         source = own if state_dict is None else state_dict
@@ -90,12 +96,16 @@ class Mapping:
         def tensor(link: Link) -> np.ndarray:
             return to_numpy(source[next(name for name in link.names if name in source)])
 
-        leaves, values = by_leaf(self.links), self.flax.values()
+        leaves = by_leaf(self.links)
+        values = self.flax.values()
         shardings = {path: sharding_of(values[path], self.flax.name(path)) for path in leaves}
-        self.flax.write(
-            (path, placed(host_leaf(path, links, tensor, values.pop(path)), shardings[path]))
-            for path, links in leaves.items()
-        )
+
+        def new_leaves() -> collections.abc.Iterator[tuple[Path, jax.Array]]:
+            for path, links in leaves.items():
+                # Popping lets the old array be freed as soon as the model has the new one.
+                yield path, placed(host_leaf(path, links, tensor, values.pop(path)), shardings[path])
+
+        self.flax.write(new_leaves())
         return self.flax_model
 
     def copy_weights_to_torch(self) -> torch.nn.Module:
@@ -103,7 +113,8 @@ class Mapping:
 
         If the JAX model spans several processes, all of them have to call this.
         """
-        own, values = named_tensors(self.torch_model), self.flax.values()
+        own = named_tensors(self.torch_model)
+        values = self.flax.values()
         for link in self.links:
             if own[link.name].is_meta or any(isinstance(values[p], jax.ShapeDtypeStruct) for p in link.paths):
                 raise ValueError(f"{link.name} is abstract on one side: it has no values to read or write")
@@ -123,37 +134,56 @@ class Mapping:
         return [link.moved(self.flax.param_path) for link in links]
 
     def active(self, flags: collections.abc.Mapping[str, Any]) -> PyTree:
-        """The tree for `update(..., active=)`: `flags` by torch name of a layer or parameter, else True."""
-        links, by_name = self.parameter_links(), dict[str, Any]()
-        for name in sorted(flags, key=len):
+        """Return the tree for `update(..., active=)`.
+
+        Args:
+            flags: Whether each layer or parameter takes the step, by its name in torch. All others do.
+        """
+        links = self.parameter_links()
+        by_name: dict[str, Any] = {}
+        for name in sorted(flags, key=len):  # A longer name overrides the layer that it is in.
             covered = [link.name for link in links if any(is_under(tied, name) for tied in link.names)]
             if not covered:
                 raise ValueError(f"flags has the key {name!r}, which names no layer or parameter in torch")
             by_name |= dict.fromkeys(covered, flags[name])
-        found: dict[Path, Any] = {}
-        for path, sharing in by_leaf(links).items():
-            found[path], *others = (by_name.get(link.name, True) for link in sharing)
-            if any(flag is not found[path] for flag in others):
-                raise ValueError(
-                    f"{', '.join(link.name for link in sharing)} are one array in JAX, so they "
-                    "need one flag. "
-                    "To skip some of them, name those in resume's zero_is_missing="
-                )
         params = self.flax.params()
-        return replaced(params, dict.fromkeys(by_keys(params), True) | found)
+        by_path: dict[Path, Any] = dict.fromkeys(by_keys(params), True)
+        for path, sharing in by_leaf(links).items():
+            first, *others = (by_name.get(link.name, True) for link in sharing)
+            if any(flag is not first for flag in others):
+                raise ValueError(
+                    f"{', '.join(link.name for link in sharing)} are one array in JAX, so they need one "
+                    "flag. To skip some of them, name those in resume's zero_is_missing="
+                )
+            by_path[path] = first
+        return replaced(params, by_path)
 
     def __repr__(self) -> str:
-        rows = [(" = ".join(k.names), ", ".join(map(_place, k.pieces)), k.layout.name) for k in self.links]
-        widths = [max((len(row[i]) for row in rows), default=0) for i in range(2)]
-        lines = [f"{a:{widths[0]}}  ->  {b:{widths[1]}}  {layout}" for a, b, layout in rows]
+        in_torch = [" = ".join(link.names) for link in self.links]
+        in_jax = [", ".join(map(_place, link.pieces)) for link in self.links]
+        torch_width = max(map(len, in_torch), default=0)
+        jax_width = max(map(len, in_jax), default=0)
+        lines = []
+        for link, theirs, ours in zip(self.links, in_torch, in_jax, strict=True):
+            lines.append(f"{theirs:{torch_width}}  ->  {ours:{jax_width}}  {link.layout.name}")
         return "\n".join(lines + [f"{name} is ignored" for name in self.ignored])
 
 
+def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a is b or a.equal(b)
+
+
 def _place(piece: Piece) -> str:
-    text = dotted(piece.path) + (str(list(piece.at)) if piece.at else "")
+    text = dotted(piece.path)
+    if piece.at:
+        text += str(list(piece.at))
     if piece.into is not None:
-        text += f" (outputs {piece.into[0].start}:{piece.into[0].stop}{', ...' if piece.into[1:] else ''})"
-    return f"{text} (added)" if piece.is_added else text
+        first, *others = piece.into
+        more = ", ..." if others else ""
+        text += f" (outputs {first.start}:{first.stop}{more})"
+    if piece.is_added:
+        text += " (added)"
+    return text
 
 
 def check_mapping(mapping: object) -> None:

@@ -106,6 +106,7 @@ def walk(node: Any, prefix: Path = (), ancestors: tuple[int, ...] = ()) -> Itera
         return
     children: Iterable[tuple[Any, Any]] = ()
     if isinstance(node, nnx.Pytree):
+        # Flax keeps its own bookkeeping under these names. This is the one private thing read of it.
         children = [(key, value) for key, value in vars(node).items() if not str(key).startswith("_pytree")]
     elif isinstance(node, Mapping):
         children = node.items()
@@ -119,7 +120,9 @@ class NnxModel(JaxModel):
     """The only kind that is changed in place."""
 
     def __init__(self, model: nnx.Module) -> None:
-        self.model, self.objects, self.leaves = model, dict(walk(model)), {}
+        self.model = model
+        self.objects = dict(walk(model))
+        self.leaves = {}
         names: dict[int, list[str]] = {}
         for name, node in self.objects.items():
             names.setdefault(id(node), []).append(name)
@@ -132,9 +135,10 @@ class NnxModel(JaxModel):
                 role = Role.PARAMETER
             elif isinstance(node, nnx.BatchStat):
                 role = Role.STATISTIC
-            self.leaves[path] = JaxLeaf(
-                names[id(node)] if isinstance(node, nnx.Variable) else [dotted(path)], role
-            )
+            if isinstance(node, nnx.Variable):
+                self.leaves[path] = JaxLeaf(names[id(node)], role)
+            else:
+                self.leaves[path] = JaxLeaf([dotted(path)], role)
 
     def params(self) -> PyTree:
         return nnx.as_pure(nnx.state(self.model, nnx.Param))
@@ -156,7 +160,9 @@ class LinenModel(JaxModel):
     """A path starts with its collection, and a name does not."""
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
-        self.model, self.objects, self.leaves = variables, {}, {}
+        self.model = variables
+        self.objects = {}
+        self.leaves = {}
         for path in self.values():
             names = [dotted(path[1:])]
             if "/" in str(path[-1]):
@@ -177,7 +183,9 @@ class PyTreeModel(JaxModel):
     """Every float array is a parameter, as with `eqx.filter(model, eqx.is_inexact_array)`."""
 
     def __init__(self, model: PyTree) -> None:
-        self.model, self.objects, self.leaves = model, {}, {}
+        self.model = model
+        self.objects = {}
+        self.leaves = {}
         self._visit(model, ())
 
     def _visit(self, node: PyTree, path: Path) -> None:
@@ -187,7 +195,7 @@ class PyTreeModel(JaxModel):
             role = Role.PARAMETER if _is_float_array(node) else Role.OTHER
             self.leaves[plain_keys(unboxed(self.model, [path])[0])] = JaxLeaf([name], role)
         for step, child in jax.tree.leaves_with_path(node, lambda x: x is not node):
-            if step:
+            if step:  # A leaf gives itself, with an empty path.
                 self._visit(child, path + step)
 
     def params(self) -> PyTree:
@@ -202,7 +210,6 @@ def jax_model(model: Any) -> JaxModel:
     if not any(map(is_array, jax.tree.leaves(model))):
         raise TypeError(
             "flax_model must be an nnx.Module, Linen variables with their 'params' collection, "
-            "or a pytree of "
-            f"arrays, got {type(model).__name__}"
+            f"or a pytree of arrays, got {type(model).__name__}"
         )
     return PyTreeModel(model)

@@ -2,34 +2,51 @@
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Hit(NamedTuple):
+    """A pattern that a name starts with, what its stars stood for, and the rest of the name."""
+
+    pattern: str
+    stars: tuple[str, ...]
+    rest: str
+
+
+def _most_specific_first(pattern: str) -> tuple[int, int]:
+    parts = len(pattern.split(".")) if pattern else 0
+    return -parts, pattern.count("*")
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    if not pattern:  # It names the model itself, so everything is under it.
+        return re.compile("")
+    return re.compile(re.escape(pattern).replace(r"\*", "([^.]+)") + r"(?:\.|$)")
 
 
 class Patterns:
     """Prefixes of dotted names, in which `*` stands for one part. It remembers which ever matched."""
 
     def __init__(self, argument: str, patterns: Iterable[str]) -> None:
+        if isinstance(patterns, str):
+            patterns = [patterns]
         self.argument = argument
-        ordered = sorted(
-            [patterns] if isinstance(patterns, str) else patterns,
-            key=lambda p: (-len(p.split(".")) * bool(p), p.count("*")),
-        )
         self._regexes = {
-            p: re.compile(re.escape(p).replace(r"\*", "([^.]+)") + r"(?:\.|$)" * bool(p)) for p in ordered
+            pattern: _compiled(pattern) for pattern in sorted(patterns, key=_most_specific_first)
         }
         self._used: set[str] = set()
 
-    def find(self, name: str) -> tuple[str, tuple[str, ...], str] | None:
-        """The longest pattern that `name` starts with, what its stars stood for, and the rest of `name`."""
+    def find(self, name: str) -> Hit | None:
+        """The longest pattern that `name` starts with."""
         for pattern, regex in self._regexes.items():
             if found := regex.match(name):
                 self._used.add(pattern)
-                return pattern, found.groups(), name[found.end() :]
+                return Hit(pattern, found.groups(), name[found.end() :])
         return None
 
     def unused(self) -> list[str]:
-        return [
-            f"{self.argument} has {p!r}, which matches nothing" for p in self._regexes if p not in self._used
-        ]
+        unused = [pattern for pattern in self._regexes if pattern not in self._used]
+        return [f"{self.argument} has {pattern!r}, which matches nothing" for pattern in unused]
 
 
 def join(*parts: str) -> str:
@@ -38,7 +55,8 @@ def join(*parts: str) -> str:
 
 def loose(name: str) -> str:
     """One spelling for torch's `net.0`, NNX's `net.layers.0` and Linen's `net.layers_0` and `net_0`."""
-    return re.sub(r"(^|\.)layers\.(?=\d)", r"\1", re.sub(r"_(\d+)(?=\.|$)", r".\1", name))
+    with_dots = re.sub(r"_(\d+)(?=\.|$)", r".\1", name)
+    return re.sub(r"(^|\.)layers\.(?=\d)", r"\1", with_dots)
 
 
 def is_under(name: str, prefix: str) -> bool:

@@ -38,12 +38,14 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     dtype = dtype_of(tensor)
     if dtype.isbuiltin == 1:
         return tensor.numpy()
+    # torch hands over only NumPy's own dtypes, so the others cross as integers of their width.
     return tensor.view(getattr(require(), f"int{8 * dtype.itemsize}")).numpy().view(dtype)
 
 
 def to_tensor(array: ArrayLike) -> torch.Tensor:
     """A tensor with memory of its own."""
-    torch, array = require(), np.array(array, order="C")
+    torch = require()
+    array = np.array(array, order="C")
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(getattr(torch, array.dtype.name))

@@ -1,5 +1,7 @@
 """The layers of learned compression (Ballé et al. 2016, 2018)."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +15,12 @@ from jaxgrad.ops._bounds import BoundGradient
 
 
 class LowerBound(nnx.Module):
-    """`jaxgrad.lower_bound` with a fixed bound, as a layer."""
+    """`jaxgrad.lower_bound` with a fixed bound, as a layer.
+
+    Args:
+        bound: The least value of the output.
+        gradient: Which gradients pass below the bound, as in `lower_bound`.
+    """
 
     def __init__(self, bound: float, *, gradient: BoundGradient = "identity_if_towards") -> None:
         self.bound, self.gradient = float(bound), gradient
@@ -26,6 +33,10 @@ class NonNegative(nnx.Module):
     """Maps a free parameter to a value of at least `minimum`, without trapping it at that edge.
 
     The value is `lower_bound(raw, sqrt(minimum + reparam_offset**2))**2 - reparam_offset**2`.
+
+    Args:
+        minimum: The least value of the result.
+        reparam_offset: Keeps the slope from vanishing at that value.
 
     Examples:
         >>> layer = jaxgrad.nn.NonNegative(minimum=0.25)
@@ -50,6 +61,15 @@ class GDN(nnx.Module):
 
     `inverse=True` multiplies by the root instead. `beta` and `gamma` are stored through `NonNegative`, and
     `gamma` is (out, in) as in torch. `dtype` is that of the computation. `rngs` is not needed.
+
+    Args:
+        num_features: The number of features.
+        inverse: Multiply by the root instead of dividing.
+        beta_min: The least value of `beta`.
+        gamma_init: `gamma` starts as this times the identity.
+        dtype: The dtype of the computation. None follows the input and the parameters.
+        param_dtype: The dtype of the parameters.
+        rngs: Not needed. It is taken so that the layer is built as Flax's are.
     """
 
     def __init__(

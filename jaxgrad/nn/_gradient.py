@@ -1,5 +1,7 @@
 """Layers that scale the gradient."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +16,11 @@ class Strength(nnx.Variable):
 
 
 class ScaledGradient(nnx.Module):
-    """`jaxgrad.scaled_gradient` as a layer. Set `layer.scale[...]`, or pass `scale` to the call."""
+    """`jaxgrad.scaled_gradient` as a layer. Set `layer.scale[...]`, or pass `scale` to the call.
+
+    Args:
+        scale: The strength, which the gradient is multiplied by.
+    """
 
     def __init__(self, scale: ArrayLike = 1.0) -> None:
         self.scale = Strength(jnp.array(scale, float))
@@ -25,6 +31,9 @@ class ScaledGradient(nnx.Module):
 
 class GradientReversal(ScaledGradient):
     """`jaxgrad.reverse_gradient` as a layer. Set `layer.scale[...]`, or pass `scale` to the call.
+
+    Args:
+        scale: The strength, which the gradient is multiplied by.
 
     Examples:
         >>> layer = jaxgrad.nn.GradientReversal()

@@ -1,5 +1,7 @@
 """The next step of an `nnx.Optimizer`."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -14,6 +16,13 @@ def lookahead(
     """The change that `optimizer.update(model, grads, **extra)` would make. Nothing is mutated.
 
     The result is laid out like `nnx.state(model, optimizer.wrt)`. See `jaxgrad.lookahead` for `detach`.
+
+    Args:
+        optimizer: An `nnx.Optimizer`. It is not changed.
+        model: The model that it trains. It is not changed.
+        grads: The gradients that the step would get.
+        detach: Make the result a constant. If False, it is differentiable.
+        **extra: Further keywords for `update`, such as `active=`.
 
     Examples:
         >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))

@@ -1,5 +1,7 @@
 """How u-muP (Blake et al. 2024) makes learning rates and residual weights follow a model's size."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any

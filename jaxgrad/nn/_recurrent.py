@@ -1,5 +1,7 @@
 """torch's LSTM and GRU, with torch's parameters, so that every optimizer takes torch's steps."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -127,6 +129,19 @@ class _Recurrent(nnx.Module):
 class LSTM(_Recurrent):
     """`torch.nn.LSTM`, with its arguments, its parameters and their layouts, and its two biases.
 
+    Args:
+        input_size: The number of input features.
+        hidden_size: The number of features of the hidden state.
+        num_layers: The number of stacked layers.
+        bias: Whether the layer has biases.
+        batch_first: Sequences are (batch, time, features) instead of (time, batch, features).
+        dropout: The rate of dropout between the stacked layers.
+        bidirectional: Also run each layer backwards in time.
+        proj_size: The size that an LSTM projects its hidden state to, or 0 for no projection.
+        dtype: The dtype of the computation. None follows the input and the parameters.
+        param_dtype: The dtype of the parameters.
+        rngs: The random streams for the first weights, and for dropout.
+
     Examples:
         >>> lstm = jaxgrad.nn.LSTM(3, 4, num_layers=2, batch_first=True, rngs=nnx.Rngs(0))
         >>> output, (h, c) = lstm(jnp.ones((5, 7, 3)))
@@ -150,7 +165,21 @@ class LSTM(_Recurrent):
 
 
 class GRU(_Recurrent):
-    """`torch.nn.GRU`, with its arguments, its parameters and their layouts, and its two biases."""
+    """`torch.nn.GRU`, with its arguments, its parameters and their layouts, and its two biases.
+
+    Args:
+        input_size: The number of input features.
+        hidden_size: The number of features of the hidden state.
+        num_layers: The number of stacked layers.
+        bias: Whether the layer has biases.
+        batch_first: Sequences are (batch, time, features) instead of (time, batch, features).
+        dropout: The rate of dropout between the stacked layers.
+        bidirectional: Also run each layer backwards in time.
+        proj_size: The size that an LSTM projects its hidden state to, or 0 for no projection.
+        dtype: The dtype of the computation. None follows the input and the parameters.
+        param_dtype: The dtype of the parameters.
+        rngs: The random streams for the first weights, and for dropout.
+    """
 
     gates = 3
 

@@ -1,5 +1,7 @@
 """Layers that keep statistics of their input, and so follow `model.train()` and `model.eval()`."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,6 +33,19 @@ class BatchNorm(_WithStatistics):
     variance is unbiased. `axis_name` pools the statistics over a `vmap` or `shard_map` axis, as
     `SyncBatchNorm` does. `dtype` is that of the result; the statistics are float32 or wider. `rngs` is not
     needed.
+
+    Args:
+        num_features: The number of features.
+        eps: Is added under the root.
+        momentum: The weight of the new batch in the running statistics. None keeps a plain average.
+        affine: Learn a scale and a bias.
+        track_running_stats: Keep running statistics for evaluation.
+        axis: The axis of the features.
+        axis_name: A `vmap` or `shard_map` axis to pool the statistics over.
+        use_running_average: Use the stored statistics, and leave them as they are.
+        dtype: The dtype of the result.
+        param_dtype: The dtype of the parameters.
+        rngs: Not needed. It is taken so that the layer is built as Flax's are.
 
     Examples:
         >>> layer = jaxgrad.nn.BatchNorm(1)
@@ -100,6 +115,17 @@ class FakeQuantize(_WithStatistics):
 
     Forward mode in the input always works. In the step it needs `forward_mode=True`, with which a step that
     has fallen to 0 gets no gradient to bring it back.
+
+    Args:
+        quant_min: The lowest level.
+        quant_max: The highest level.
+        num_channels: The number of channels, each with a step of its own. None is one step for all.
+        axis: The axis of the channels.
+        use_running_average: Use the stored statistics, and leave them as they are.
+        forward_mode: Use a form that `jax.jvp` accepts in the step too.
+        dtype: The dtype of the result.
+        param_dtype: The dtype of the parameters.
+        rngs: Not needed. It is taken so that the layer is built as Flax's are.
     """
 
     def __init__(

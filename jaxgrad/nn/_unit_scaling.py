@@ -1,5 +1,7 @@
 """A linear layer with unit scaling (Blake et al. 2023)."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -20,6 +22,17 @@ class UnitScaledLinear(nnx.Module):
 
     Under `vmap` or `shard_map`, give the layer or the call `batch_size`, as `jaxgrad.nn.unit_scaled`
     explains. `dtype` is that of the computation.
+
+    Args:
+        in_features: The number of input features.
+        out_features: The number of output features.
+        use_bias: Whether the layer has biases.
+        constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
+            gives each its own.
+        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+        dtype: The dtype of the computation. None follows the input and the parameters.
+        param_dtype: The dtype of the parameters.
+        rngs: The random streams for the first weights.
     """
 
     def __init__(

@@ -1,5 +1,7 @@
 """Several steps of an `nnx.Optimizer` as one differentiable function."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -26,6 +28,16 @@ def unroll(
 
     `loss_fn(model, batch)` may change the model's other variables, such as batch statistics and random
     streams. Each step sees those of the step before, and the returned model has the last.
+
+    Args:
+        optimizer: An `nnx.Optimizer`. It is not changed.
+        model: The model that it trains. It is not changed.
+        loss_fn: `loss_fn(model, batch)` returns a scalar.
+        batches: A pytree whose first axis has one batch for each step.
+        steps: The number of steps, where there are no batches.
+        first_order: Treat each step's gradients as constants.
+        remat: Keep fewer states for the backward pass, and compute the others again.
+        has_aux: `loss_fn` returns `(loss, aux)`.
 
     Examples:
         >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))

@@ -1,5 +1,7 @@
 """The layers of `jaxgrad.nn` for Flax Linen. They infer their input's size, and are otherwise the same."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -27,7 +29,11 @@ __all__ = [
 
 
 class ScaledGradient(linen.Module):
-    """`jaxgrad.scaled_gradient`. A `scale` passed to the call may be traced."""
+    """`jaxgrad.scaled_gradient`. A `scale` passed to the call may be traced.
+
+    Args:
+        scale: The strength, which the gradient is multiplied by.
+    """
 
     scale: ArrayLike = 1.0
 
@@ -36,14 +42,23 @@ class ScaledGradient(linen.Module):
 
 
 class GradientReversal(ScaledGradient):
-    """`jaxgrad.reverse_gradient`. A `scale` passed to the call may be traced."""
+    """`jaxgrad.reverse_gradient`. A `scale` passed to the call may be traced.
+
+    Args:
+        scale: The strength, which the gradient is multiplied by.
+    """
 
     def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
         return ops.reverse_gradient(x, self.scale if scale is None else scale, forward_mode=True)
 
 
 class LowerBound(linen.Module):
-    """See `jaxgrad.nn.LowerBound`."""
+    """See `jaxgrad.nn.LowerBound`.
+
+    Args:
+        bound: The least value of the output.
+        gradient: Which gradients pass below the bound, as in `lower_bound`.
+    """
 
     bound: float
     gradient: BoundGradient = "identity_if_towards"
@@ -53,7 +68,12 @@ class LowerBound(linen.Module):
 
 
 class NonNegative(linen.Module):
-    """See `jaxgrad.nn.NonNegative`."""
+    """See `jaxgrad.nn.NonNegative`.
+
+    Args:
+        minimum: The least value of the result.
+        reparam_offset: Keeps the slope from vanishing at that value.
+    """
 
     minimum: float = 0.0
     reparam_offset: float = F.REPARAM_OFFSET
@@ -68,7 +88,15 @@ class NonNegative(linen.Module):
 
 
 class GDN(linen.Module):
-    """See `jaxgrad.nn.GDN`."""
+    """See `jaxgrad.nn.GDN`.
+
+    Args:
+        inverse: Multiply by the root instead of dividing.
+        beta_min: The least value of `beta`.
+        gamma_init: `gamma` starts as this times the identity.
+        param_dtype: The dtype of the parameters.
+        dtype: The dtype of the computation. None follows the input and the parameters.
+    """
 
     inverse: bool = False
     beta_min: float = 1e-6
@@ -89,6 +117,14 @@ class FakeQuantize(linen.Module):
     """See `jaxgrad.nn.FakeQuantize`. With an `axis` there is one step per channel.
 
     The first batch is the first that is applied with a mutable "batch_stats", not the one given to `init`.
+
+    Args:
+        quant_min: The lowest level.
+        quant_max: The highest level.
+        axis: The axis of the channels.
+        param_dtype: The dtype of the parameters.
+        dtype: The dtype of the result.
+        forward_mode: Use a form that `jax.jvp` accepts in the step too.
     """
 
     quant_min: int = -128
@@ -112,7 +148,17 @@ class FakeQuantize(linen.Module):
 
 
 class UnitScaledLinear(linen.Module):
-    """See `jaxgrad.nn.UnitScaledLinear`."""
+    """See `jaxgrad.nn.UnitScaledLinear`.
+
+    Args:
+        features: The number of output features.
+        use_bias: Whether the layer has biases.
+        constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
+            gives each its own.
+        param_dtype: The dtype of the parameters.
+        dtype: The dtype of the computation. None follows the input and the parameters.
+        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+    """
 
     features: int
     use_bias: bool = False
@@ -132,7 +178,19 @@ class UnitScaledLinear(linen.Module):
 
 
 class BatchNorm(linen.Module):
-    """See `jaxgrad.nn.BatchNorm`. Give `use_running_average` either here or to the call."""
+    """See `jaxgrad.nn.BatchNorm`. Give `use_running_average` either here or to the call.
+
+    Args:
+        use_running_average: Use the stored statistics, and leave them as they are.
+        eps: Is added under the root.
+        momentum: The weight of the new batch in the running statistics. None keeps a plain average.
+        affine: Learn a scale and a bias.
+        track_running_stats: Keep running statistics for evaluation.
+        axis: The axis of the features.
+        axis_name: A `vmap` or `shard_map` axis to pool the statistics over.
+        param_dtype: The dtype of the parameters.
+        dtype: The dtype of the result.
+    """
 
     use_running_average: bool | None = None
     eps: float = 1e-5

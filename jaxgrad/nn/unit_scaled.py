@@ -11,6 +11,8 @@ from the input's shape. Under `vmap` or `shard_map` that shape is one lane's, so
 lanes.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -66,7 +68,15 @@ def gelu(
     constraint: Constraint = "to_output_scale",
     approximate: Literal["none", "tanh"] = "none",
 ) -> Array:
-    """`gelu(x * mult) / mult`. As in torch, and unlike `jax.nn.gelu`, it is the exact one by default."""
+    """`gelu(x * mult) / mult`. As in torch, and unlike `jax.nn.gelu`, it is the exact one by default.
+
+    Args:
+        x: The input.
+        mult: A factor on the input of the nonlinearity.
+        constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
+            gives each its own.
+        approximate: "none" for the exact function, or "tanh".
+    """
     check_choice("approximate", approximate, ("none", "tanh"))
     share = _sharpness(mult, 0.25)
     out, back = constrained(constraint, between(2, _RELU_OUTPUT, share), between(2, _RELU_GRADIENT, share))
@@ -74,7 +84,14 @@ def gelu(
 
 
 def silu(x: Array, mult: float = 1.0, constraint: Constraint = "to_output_scale") -> Array:
-    """`x * sigmoid(x * mult)`."""
+    """`x * sigmoid(x * mult)`.
+
+    Args:
+        x: The input.
+        mult: A factor on the input of the nonlinearity.
+        constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
+            gives each its own.
+    """
     out = between(2, _RELU_OUTPUT, _sharpness(mult, 0.25))
     out, back = constrained(constraint, out, between(2, _RELU_GRADIENT, _sharpness(mult, 1)))
     return forward(_gate(backward(x, back), mult), out)
@@ -82,7 +99,13 @@ def silu(x: Array, mult: float = 1.0, constraint: Constraint = "to_output_scale"
 
 @standard_promotion
 def silu_glu(x: Array, gate: Array, mult: float = 1.0) -> Array:
-    """`x * gate * sigmoid(gate * mult)`."""
+    """`x * gate * sigmoid(gate * mult)`.
+
+    Args:
+        x: The input.
+        gate: The input of the SiLU, shaped like `x`.
+        mult: A factor on the input of the nonlinearity.
+    """
     factor = between(2, _RELU_GRADIENT, _sharpness(mult, 1))
     return forward(backward(x, factor) * _gate(backward(gate, factor), mult), factor)
 
@@ -90,7 +113,15 @@ def silu_glu(x: Array, gate: Array, mult: float = 1.0) -> Array:
 def softmax(
     x: Array, axis: int = -1, *, constraint: Constraint = "to_output_scale", mult: float = 1.0
 ) -> Array:
-    """`softmax(x * mult)`."""
+    """`softmax(x * mult)`.
+
+    Args:
+        x: The input.
+        axis: The axis that sums to 1.
+        constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
+            gives each its own.
+        mult: A factor on the input of the nonlinearity.
+    """
     size, share = x.shape[axis], _sharpness(mult, 4)
     wanted = (between(n, math.sqrt(n), share) for n in (size, size / mult))
     out, back = constrained(constraint, *wanted)
@@ -98,7 +129,14 @@ def softmax(
 
 
 def dropout(x: Array, p: float = 0.5, training: bool = True, *, key: Array | None = None) -> Array:
-    """Dropout times `sqrt(1 - p)`. As in the original, that factor also acts in evaluation."""
+    """Dropout times `sqrt(1 - p)`. As in the original, that factor also acts in evaluation.
+
+    Args:
+        x: The input.
+        p: The share of the elements to drop.
+        training: Whether to drop any.
+        key: A PRNG key for the mask.
+    """
     BELOW_ONE.check("p", p)
     if training and p:
         if key is None:
@@ -109,7 +147,14 @@ def dropout(x: Array, p: float = 0.5, training: bool = True, *, key: Array | Non
 
 @standard_promotion
 def matmul(left: Array, right: Array, constraint: Constraint = "to_output_scale") -> Array:
-    """`left @ right`. `constraint` also takes "to_left_grad_scale" and "to_right_grad_scale"."""
+    """`left @ right`. `constraint` also takes "to_left_grad_scale" and "to_right_grad_scale".
+
+    Args:
+        left: The left matrix.
+        right: The right matrix.
+        constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
+            gives each its own.
+    """
     if min(left.ndim, right.ndim) < 2:
         raise ValueError(f"left and right must be matrices, got the shapes {left.shape} and {right.shape}")
     sizes = left.shape[-1], right.shape[-1], left.shape[-2]
@@ -132,6 +177,15 @@ def linear(
     The output, the gradient of `x` and the gradients of the parameters want to be divided by the fan-in, the
     fan-out and `batch_size`, each to its `scale_power`.
 
+    Args:
+        x: The input.
+        kernel: The weights, as (in, out).
+        bias: Is added to the result, or None.
+        constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
+            gives each its own.
+        scale_power: The three powers: for the output, the gradient of `x`, and those of the parameters.
+        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+
     Examples:
         >>> jaxgrad.nn.unit_scaled.linear(jnp.ones((1, 4)), jnp.ones((4, 1))).tolist()
         [[2.0]]
@@ -153,14 +207,30 @@ def linear_readout(
     *,
     batch_size: int | None = None,
 ) -> Array:
-    """The last layer of a model: `linear`, with its output divided by the whole fan-in."""
+    """The last layer of a model: `linear`, with its output divided by the whole fan-in.
+
+    Args:
+        x: The input.
+        kernel: The weights, as (in, out).
+        bias: Is added to the result, or None.
+        constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
+            gives each its own.
+        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+    """
     return linear(x, kernel, bias, constraint, (1.0, 0.5, 0.5), batch_size=batch_size)
 
 
 def embedding(
     indices: Array, weight: Array, padding_idx: int | None = None, *, batch_size: int | None = None
 ) -> Array:
-    """Rows of `weight`. That at `padding_idx` gets no gradient. An index out of range gives NaN."""
+    """Rows of `weight`. That at `padding_idx` gets no gradient. An index out of range gives NaN.
+
+    Args:
+        indices: Integer indices of rows.
+        weight: The table, with one row for each index.
+        padding_idx: The index whose row gets no gradient.
+        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+    """
     indices = jnp.asarray(indices)
     weight = backward(weight, math.sqrt(len(weight) / rows(batch_size, indices.shape)))
     found = weight.at[indices].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
@@ -205,7 +275,16 @@ def layer_norm(
     *,
     batch_size: int | None = None,
 ) -> Array:
-    """Layer normalization over the last axes, which have `normalized_shape`."""
+    """Layer normalization over the last axes, which have `normalized_shape`.
+
+    Args:
+        x: The input.
+        normalized_shape: The shape of the last axes, which are normalized together.
+        weight: A factor on the result, or None.
+        bias: Is added to the result, or None.
+        eps: Is added under the root.
+        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+    """
     return _normalized(x, normalized_shape, weight, bias, eps, batch_size, centered=True)
 
 
@@ -217,7 +296,15 @@ def rms_norm(
     *,
     batch_size: int | None = None,
 ) -> Array:
-    """`x` over its root mean square on the last axes, which have `normalized_shape`."""
+    """`x` over its root mean square on the last axes, which have `normalized_shape`.
+
+    Args:
+        x: The input.
+        normalized_shape: The shape of the last axes, which are normalized together.
+        weight: A factor on the result, or None.
+        eps: Is added under the root.
+        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+    """
     return _normalized(x, normalized_shape, weight, None, eps, batch_size, centered=False)
 
 
@@ -237,6 +324,16 @@ def scaled_dot_product_attention(
 
     A boolean `attn_mask` says where a query may look, and any other is added to the logits. A query that may
     look nowhere gives zeros.
+
+    Args:
+        query: The queries.
+        key: The keys.
+        value: The values.
+        attn_mask: Booleans that say where a query may look, or numbers to add to the logits.
+        dropout_p: The share of the elements to drop.
+        is_causal: A query may not look at later positions.
+        mult: A factor on the input of the nonlinearity.
+        dropout_key: A PRNG key for the mask.
     """
     BELOW_ONE.check("dropout_p", dropout_p)
     if dropout_p and dropout_key is None:
@@ -278,6 +375,15 @@ def cross_entropy(
     The gradient is that of the sum, whatever `reduction` is. As in the original, "mean" divides by all rows,
     ignored ones too. With `batch_size`, the lanes' results add up to the mean. A label out of range gives
     NaN.
+
+    Args:
+        logits: The scores, with the classes on the last axis.
+        target: Integer labels, or probabilities shaped like `logits`.
+        ignore_index: A label whose rows add nothing.
+        reduction: Whether to take the "mean" or the "sum" of the losses.
+        label_smoothing: The share of each target that is spread over all classes.
+        mult: A factor on the input of the nonlinearity.
+        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
     """
     check_choice("reduction", reduction, ("mean", "sum"))
     FRACTION.check("label_smoothing", label_smoothing)
@@ -301,7 +407,13 @@ def cross_entropy(
 
 @standard_promotion
 def mse_loss(x: Array, target: Array, *, reduction: Literal["mean", "sum"] = "mean") -> Array:
-    """The squared error. The gradient is that of the sum over `sqrt(8)`, whatever `reduction` is."""
+    """The squared error. The gradient is that of the sum over `sqrt(8)`, whatever `reduction` is.
+
+    Args:
+        x: The input.
+        target: The values to reach, shaped like `x`.
+        reduction: Whether to take the "mean" or the "sum" of the losses.
+    """
     check_choice("reduction", reduction, ("mean", "sum"))
     if x.shape != target.shape:
         raise ValueError(f"target has shape {target.shape}, but x has shape {x.shape}")
@@ -310,16 +422,33 @@ def mse_loss(x: Array, target: Array, *, reduction: Literal["mean", "sum"] = "me
 
 
 def residual_split(x: Array, tau: float = 1.0) -> tuple[Array, Array]:
-    """`jaxgrad.residual_split`."""
+    """`jaxgrad.residual_split`.
+
+    Args:
+        x: The input.
+        tau: The weight of the branch, against 1 for the skip connection.
+    """
     return ops.residual_split(x, tau, forward_mode=True)
 
 
 def residual_add(residual: Array, skip: Array, tau: float = 1.0) -> Array:
-    """`jaxgrad.residual_add`."""
+    """`jaxgrad.residual_add`.
+
+    Args:
+        residual: The output of the branch.
+        skip: The second result of `residual_split`.
+        tau: The weight of the branch, against 1 for the skip connection.
+    """
     return ops.residual_add(residual, skip, tau, forward_mode=True)
 
 
 def residual_apply(fn: Callable[[Array], Array], x: Array, tau: float = 1.0) -> Array:
-    """`(tau * fn(x) + x) / sqrt(1 + tau**2)`, with gradients of unit scale inside `fn`."""
+    """`(tau * fn(x) + x) / sqrt(1 + tau**2)`, with gradients of unit scale inside `fn`.
+
+    Args:
+        fn: The branch.
+        x: The input.
+        tau: The weight of the branch, against 1 for the skip connection.
+    """
     residual, skip = residual_split(x, tau)
     return residual_add(fn(residual), skip, tau)

@@ -1,5 +1,7 @@
 """Clamps whose gradient does not die outside the allowed range."""
 
+from __future__ import annotations
+
 from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxgrad._checks import check_choice
 from jaxgrad.ops._core import linear_rule, nonlinear_rule
-from jaxgrad.ops._operands import Leaf, Tree, map_leaves
+from jaxgrad.ops._operands import Operand, Tree, map_leaves
 from jaxgrad.ops._primitive import Term, apply_slope
 
 BoundGradient = Literal["identity_if_towards", "identity", "disconnected"]
@@ -25,13 +27,19 @@ def clip(x: Tree, minval: ArrayLike | None, maxval: ArrayLike | None, *, forward
     One side may be None. Where `minval > maxval` the result is `maxval`. The limits broadcast against each
     leaf, and raise `ValueError` if they are being differentiated.
 
+    Args:
+        x: An array or a pytree.
+        minval: The lower limit, or None for none.
+        maxval: The upper limit, or None for none.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> [float(v) for v in jax.value_and_grad(jaxgrad.clip)(1e8, -1.0, 1.0)]
         [1.0, 1.0]
     """
     require_a_side(minval, maxval)
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         x, low, high = leaf.bounds(minval=minval, maxval=maxval)
         return linear_rule(jnp.clip(x, low, high), Term(x), forward_mode=forward_mode)
 
@@ -51,7 +59,7 @@ def _bound(x: Tree, bound: ArrayLike, lower: bool, gradient: str, forward_mode: 
     def backward(g: Array, inside: Array) -> Array:
         return apply_slope(g, inside | (g < 0 if lower else g > 0), g.dtype)
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         x, limit = leaf.bounds(bound=bound)
         value, inside = (jnp.maximum(x, limit), x >= limit) if lower else (jnp.minimum(x, limit), x <= limit)
         if gradient == "identity_if_towards":
@@ -87,6 +95,13 @@ def upper_bound(
     x: Tree, bound: ArrayLike, *, gradient: BoundGradient = "identity_if_towards", forward_mode: bool = False
 ) -> Tree:
     """Return `min(x, bound)`. This is the mirror image of `lower_bound`.
+
+    Args:
+        x: An array or a pytree.
+        bound: A number, or an array that broadcasts against `x`. It cannot be differentiated.
+        gradient: Which gradients pass where `x` is out of bounds: those whose descent step moves `x` towards
+            the bound ("identity_if_towards"), all ("identity") or none ("disconnected").
+        forward_mode: Use a form that `jax.jvp` accepts. Not for "identity_if_towards".
 
     Examples:
         >>> float(jax.grad(lambda x: jaxgrad.upper_bound(x, 1.0))(5.0))

@@ -1,5 +1,7 @@
 """Identity functions that edit the gradient on its way back."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax
@@ -11,7 +13,7 @@ from jaxgrad._checks import NON_NEGATIVE, check_scalar
 from jaxgrad._numerics import clipping_factor, is_inexact, rescale
 from jaxgrad.ops._bounds import require_a_side
 from jaxgrad.ops._core import joint_rule, nonlinear_rule, vary_with
-from jaxgrad.ops._operands import Leaf, Tree, flatten, map_leaves
+from jaxgrad.ops._operands import Operand, Tree, flatten, map_leaves
 
 
 def map_gradient(x: Tree, fn: Callable[[Array], Array]) -> Tree:
@@ -20,6 +22,10 @@ def map_gradient(x: Tree, fn: Callable[[Array], Array]) -> Tree:
     `fn` is traced, as under `jit`, and may close over traced values. It must keep the shape. A complex `g`
     is JAX's cotangent, the conjugate of torch's.
 
+    Args:
+        x: An array or a pytree.
+        fn: From a leaf's gradient to the one that replaces it.
+
     Examples:
         >>> float(jax.grad(lambda x: 5 * jaxgrad.map_gradient(x, jnp.sign))(2.0))
         1.0
@@ -27,7 +33,7 @@ def map_gradient(x: Tree, fn: Callable[[Array], Array]) -> Tree:
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}")
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         if not is_inexact(leaf.x):
             return leaf.x
         # Tracing makes what fn closes over explicit, so that vmap and shard_map see it.
@@ -46,6 +52,11 @@ def map_gradient(x: Tree, fn: Callable[[Array], Array]) -> Tree:
 def clip_gradient(x: Tree, minval: ArrayLike | None, maxval: ArrayLike | None) -> Tree:
     """Return `x`, and clamp each element of its gradient to `[minval, maxval]`. One side may be None.
 
+    Args:
+        x: An array or a pytree.
+        minval: The lower limit, or None for none.
+        maxval: The upper limit, or None for none.
+
     Examples:
         >>> float(jax.grad(lambda x: 5 * jaxgrad.clip_gradient(x, -1.0, 1.0))(2.0))
         1.0
@@ -58,7 +69,7 @@ def clip_gradient(x: Tree, minval: ArrayLike | None, maxval: ArrayLike | None) -
             g = jnp.where(g < low, low, g)
         return g if high is None else jnp.where(g > high, high, g)
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         limits = {"minval": minval, "maxval": maxval}
         saved = [None if limit is None else leaf.operand(name, limit) for name, limit in limits.items()]
         return nonlinear_rule(leaf.real(), leaf.x, backward, *saved)
@@ -70,6 +81,10 @@ def clip_gradient_norm(x: Tree, max_norm: ArrayLike) -> Tree:
     """Return `x`, and scale its gradient down to a norm of `max_norm`, taken over the whole pytree.
 
     The factor is `min(1, max_norm / (norm + 1e-6))`, as in `torch.nn.utils.clip_grad_norm_`.
+
+    Args:
+        x: An array or a pytree.
+        max_norm: The largest Euclidean norm that the gradient may have.
 
     Examples:
         >>> loss = lambda x: jaxgrad.clip_gradient_norm(x, 1.0) @ jnp.array([3.0, 4.0])
@@ -91,6 +106,9 @@ def clip_gradient_norm(x: Tree, max_norm: ArrayLike) -> Tree:
 
 def sanitize_gradient(x: Tree) -> Tree:
     """Return `x`, and set the NaN and infinite elements of its gradient to 0.
+
+    Args:
+        x: An array or a pytree.
 
     Examples:
         >>> float(jax.grad(lambda x: jnp.sqrt(jaxgrad.sanitize_gradient(x)))(0.0))

@@ -1,5 +1,7 @@
 """Ops of the user's own."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +11,7 @@ from jax import Array
 
 from jaxgrad._numerics import is_inexact
 from jaxgrad.ops._core import joint_rule, vary_with
-from jaxgrad.ops._operands import Leaf, constant, map_leaves
+from jaxgrad.ops._operands import Operand, constant, map_leaves
 
 
 def _guarded(name: str, arg: Any) -> Any:
@@ -18,7 +20,7 @@ def _guarded(name: str, arg: Any) -> Any:
     return jax.tree.map(lambda x: constant(name, x), arg)
 
 
-def _value(forward: Callable[..., Array], leaf: Leaf, args: tuple[Any, ...]) -> Array:
+def _value(forward: Callable[..., Array], leaf: Operand, args: tuple[Any, ...]) -> Array:
     # Tracing shows what `forward` closes over, which would otherwise lose its gradient in silence.
     x = jax.lax.stop_gradient(leaf.x)
     traced, result = jax.make_jaxpr(lambda x: forward(x, *args), return_shape=True)(x)
@@ -40,6 +42,10 @@ def gradient_op(forward: Callable[..., Array], backward: Callable[..., Array]) -
     get no gradient, so differentiating one raises. An integer or boolean result takes the dtype of a
     floating-point `x`. A complex `g` is JAX's cotangent, the conjugate of torch's.
 
+    Args:
+        forward: `forward(x, *args)` gives the value.
+        backward: `backward(g, x, *args)` gives the gradient of `x`, where `g` is that of the value.
+
     Examples:
         >>> floor = jaxgrad.gradient_op(lambda x, top: jnp.floor(x), lambda g, x, top: g * (x < top))
         >>> [float(v) for v in jax.value_and_grad(floor)(2.5, 6.0)]
@@ -49,7 +55,7 @@ def gradient_op(forward: Callable[..., Array], backward: Callable[..., Array]) -
         if not callable(fn):
             raise TypeError(f"{name} must be a function, got {type(fn).__name__}")
 
-    def rule(leaf: Leaf, args: tuple[Any, ...]) -> Array:
+    def rule(leaf: Operand, args: tuple[Any, ...]) -> Array:
         value = _value(forward, leaf, args)
         if not is_inexact(leaf.x):
             return value

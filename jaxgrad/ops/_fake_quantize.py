@@ -1,5 +1,7 @@
 """Affine quantization, simulated in floating point as torch's fake-quantize operators do it."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -11,11 +13,11 @@ from jax.typing import ArrayLike
 from jaxgrad._checks import FINITE, POSITIVE, Interval
 from jaxgrad._numerics import widen
 from jaxgrad.ops._core import linear_rule
-from jaxgrad.ops._operands import Leaf, Tree, as_array, map_leaves
+from jaxgrad.ops._operands import Operand, Tree, as_array, map_leaves
 from jaxgrad.ops._primitive import Term
 
 
-def _per_channel(leaf: Leaf, name: str, value: Any, axis: int | None) -> Array:
+def _per_channel(leaf: Operand, name: str, value: Any, axis: int | None) -> Array:
     array = as_array(name, value)
     if array.size == 1:
         return leaf.operand(name, array.reshape(()))
@@ -85,7 +87,7 @@ def fake_quantize(
     if not learnable:
         Interval(quant_min, quant_max, "[]").check("zero_point", zero_point)
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         x = leaf.floating()
         channels = None if axis is None else leaf.axis("axis", axis)
         step = _per_channel(leaf, "scale", scale, channels)

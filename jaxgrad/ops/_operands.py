@@ -22,7 +22,7 @@ def as_array(name: str, value: Any) -> Array:
     return jnp.asarray(value)
 
 
-class Leaf(NamedTuple):
+class Operand(NamedTuple):
     """One array of an op's input, with the name that errors give it."""
 
     x: Array
@@ -55,7 +55,7 @@ class Leaf(NamedTuple):
         dtype = self.real().dtype
         for name, bound in bounds.items():
             if bound is not None:
-                array = Leaf(as_array(name, bound), name).real()
+                array = Operand(as_array(name, bound), name).real()
                 self._check_broadcast(name, array, may_grow=True)
                 if array.ndim or not jnp.issubdtype(dtype, jnp.floating):
                     dtype = jnp.result_type(dtype, array)
@@ -86,15 +86,15 @@ class Leaf(NamedTuple):
             )
 
 
-def flatten(name: str, tree: Any) -> tuple[list[Leaf], Any]:
+def flatten(name: str, tree: Any) -> tuple[list[Operand], Any]:
     pairs, treedef = jax.tree.flatten_with_path(tree)
     named = [(name + jax.tree_util.keystr(path), x) for path, x in pairs]
-    return [Leaf(as_array(where, x), where) for where, x in named], treedef
+    return [Operand(as_array(where, x), where) for where, x in named], treedef
 
 
 @standard_promotion
 def map_leaves(fn: Callable[..., Array], **trees: Any) -> Any:
-    """Call `fn` with one `Leaf` from each of `trees`, which must agree in structure and shapes."""
+    """Call `fn` with one `Operand` from each of `trees`, which must agree in structure and shapes."""
     (first, (leaves, treedef)), *others = [(name, flatten(name, tree)) for name, tree in trees.items()]
     for name, (other_leaves, other_def) in others:
         if other_def != treedef:

@@ -1,5 +1,7 @@
 """The two ends of a unit-scaled residual branch (Blake et al. 2023)."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from jax.typing import ArrayLike
@@ -21,6 +23,11 @@ def _weights(tau: Any) -> tuple[Any, Any]:
 def residual_split(x: Tree, tau: ArrayLike = 1.0, *, forward_mode: bool = False) -> tuple[Tree, Tree]:
     """Return `(residual, skip)`, both equal to `x`, with the weights of `residual_add` on their gradients.
 
+    Args:
+        x: An array or a pytree.
+        tau: The weight of the branch, against 1 for the skip connection.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> def block(x):
         ...     residual, skip = jaxgrad.residual_split(x, 0.75)
@@ -37,6 +44,12 @@ def residual_add(residual: Tree, skip: Tree, tau: ArrayLike = 1.0, *, forward_mo
 
     With `residual_split` before the branch, the gradient of the whole block is the true one, while the
     gradients inside the branch keep unit scale.
+
+    Args:
+        residual: The output of the branch.
+        skip: The second result of `residual_split`.
+        tau: The weight of the branch, against 1 for the skip connection.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
     """
     branch, main = _weights(tau)
     return map_leaves(

@@ -1,5 +1,7 @@
 """Rounding, to integers or to a smaller float, that gradients pass through."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -10,12 +12,16 @@ from jax.typing import DTypeLike
 
 from jaxgrad._numerics import is_inexact, narrow, widen, working_dtype
 from jaxgrad.ops._core import linear_rule, nonlinear_rule
-from jaxgrad.ops._operands import Leaf, Tree, flatten, map_leaves
+from jaxgrad.ops._operands import Operand, Tree, flatten, map_leaves
 from jaxgrad.ops._primitive import Term
 
 
 def quantize(x: Tree, *, forward_mode: bool = False) -> Tree:
     """Round to the nearest integer, halves to the even one, and pass the gradient through.
+
+    Args:
+        x: An array or a pytree.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
 
     Examples:
         >>> jaxgrad.quantize(jnp.array([0.5, 1.5, 2.5])).tolist()
@@ -53,7 +59,7 @@ def stochastic_round(
             for k, leaf in zip(jax.random.split(key, len(leaves)), leaves, strict=True)
         )
 
-    def rule(leaf: Leaf, noise: Leaf) -> Array:
+    def rule(leaf: Operand, noise: Operand) -> Array:
         x = leaf.real()
         if not is_inexact(x):
             return x
@@ -119,7 +125,7 @@ def round_to_dtype(
     if forward_mode and gradient_dtype is not None:
         raise ValueError("forward_mode=True needs a rule that is linear in the cotangent, so backward=None")
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         if not is_inexact(leaf.real()):
             return leaf.x
         value = _saturating_cast(leaf.x, value_dtype, forward_mode)

@@ -1,24 +1,30 @@
 """Roots and norms with exact values, and a gradient of 0 where the true one is infinite or undefined."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad._numerics import guarded_sqrt, squared_magnitude, widen
 from jaxgrad.ops._core import linear_rule
-from jaxgrad.ops._operands import Axis, Leaf, Tree, map_leaves
+from jaxgrad.ops._operands import Axis, Operand, Tree, map_leaves
 from jaxgrad.ops._primitive import Term
 
 
 def safe_sqrt(x: Tree, *, forward_mode: bool = False) -> Tree:
     """`sqrt(x)`, whose derivatives are 0 at 0. A negative `x` still gives NaN.
 
+    Args:
+        x: An array or a pytree.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> jax.grad(lambda x: jaxgrad.safe_sqrt(x).sum())(jnp.array([0.0, 4.0])).tolist()
         [0.0, 0.25]
     """
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         x = leaf.floating()
         return linear_rule(jnp.sqrt(x), Term(guarded_sqrt(widen(x))), forward_mode=forward_mode)
 
@@ -32,6 +38,12 @@ def safe_norm(
 
     The squares neither overflow nor underflow.
 
+    Args:
+        x: An array or a pytree.
+        axis: The axis or axes to sum over. None is all of them.
+        keepdims: Keep those axes, with length 1.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> float(jaxgrad.safe_norm(jnp.array([3.0, 4.0])))
         5.0
@@ -39,7 +51,7 @@ def safe_norm(
         [0.0, 0.0]
     """
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         x = leaf.x if jnp.iscomplexobj(leaf.x) else leaf.floating()
         axes = None if axis is None else leaf.axes("axis", axis)
         peak = jnp.max(jnp.abs(jax.lax.stop_gradient(widen(x))), axes, keepdims=True, initial=0)

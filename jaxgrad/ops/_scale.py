@@ -1,5 +1,7 @@
 """Ops that scale a value, its gradient, or both."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,17 +11,17 @@ from jax.typing import ArrayLike
 from jaxgrad._checks import check_scalar, is_number
 from jaxgrad._numerics import is_inexact, magnitude, narrow, widen
 from jaxgrad.ops._core import linear_rule, nonlinear_rule
-from jaxgrad.ops._operands import Axis, Leaf, Tree, as_array, map_leaves
+from jaxgrad.ops._operands import Axis, Operand, Tree, as_array, map_leaves
 from jaxgrad.ops._primitive import Term
 
 
-def _torch_factor(leaf: Leaf, name: str, value: Any) -> Array:
+def _torch_factor(leaf: Operand, name: str, value: Any) -> Array:
     """A number that acts on torch's gradients, for JAX's, which are their conjugates."""
     factor = leaf.operand(name, value)
     return factor.conj() if jnp.iscomplexobj(factor) else factor
 
 
-def _product(leaf: Leaf, scale: Any) -> Array:
+def _product(leaf: Operand, scale: Any) -> Array:
     """`leaf * scale`, rounded once. Integers promote."""
     factor = leaf.operand("scale", scale)
     if not is_inexact(leaf.x):
@@ -42,7 +44,7 @@ def scaled_gradient(x: Tree, scale: ArrayLike, *, forward_mode: bool = False) ->
         6.0
     """
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         slope = _torch_factor(leaf, "scale", scale)
         return linear_rule(leaf.x, Term(leaf.x, slope), forward_mode=forward_mode)
 
@@ -52,12 +54,17 @@ def scaled_gradient(x: Tree, scale: ArrayLike, *, forward_mode: bool = False) ->
 def reverse_gradient(x: Tree, scale: ArrayLike = 1.0, *, forward_mode: bool = False) -> Tree:
     """Return `x`, and multiply its gradient by `-scale` (Ganin and Lempitsky 2015).
 
+    Args:
+        x: An array or a pytree.
+        scale: A number, or an array that broadcasts to `x`. It gets no gradient.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> float(jax.grad(jaxgrad.reverse_gradient)(3.0))
         -1.0
     """
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         slope = -_torch_factor(leaf, "scale", scale)
         return linear_rule(leaf.x, Term(leaf.x, slope), forward_mode=forward_mode)
 
@@ -90,7 +97,7 @@ def scaled_gradient_ext(
     if shifted and forward_mode:
         raise ValueError("forward_mode=True needs a rule that is linear in the cotangent, so no shift")
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         if not is_inexact(leaf.x):
             return leaf.x
         axes = None if axis is None else leaf.axes("scale_shift_by_sum_over_axis", axis)
@@ -111,6 +118,11 @@ def scaled_gradient_ext(
 def scale_fwd(x: Tree, scale: ArrayLike, *, forward_mode: bool = False) -> Tree:
     """Return `x * scale`, and pass the gradient through unscaled.
 
+    Args:
+        x: An array or a pytree.
+        scale: A number, or an array that broadcasts to `x`. It gets no gradient.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> [float(v) for v in jax.value_and_grad(jaxgrad.scale_fwd)(3.0, 2.0)]
         [6.0, 1.0]
@@ -125,12 +137,17 @@ def scale_bwd(x: Tree, scale: ArrayLike, *, forward_mode: bool = False) -> Tree:
 
     The rounding is unit-scaling's, and the only difference from `scaled_gradient`.
 
+    Args:
+        x: An array or a pytree.
+        scale: A number, or an array that broadcasts to `x`. It gets no gradient.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> [float(v) for v in jax.value_and_grad(jaxgrad.scale_bwd)(3.0, 2.0)]
         [3.0, 2.0]
     """
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         if not is_inexact(leaf.x):
             return leaf.x
         slope = narrow(_torch_factor(leaf, "scale", scale), leaf.x.dtype)
@@ -144,13 +161,18 @@ def multi_tensor_scale(tensors: Tree, scale: ArrayLike, *, forward_mode: bool = 
 
     Each leaf keeps its dtype, so integers are truncated towards zero.
 
+    Args:
+        tensors: The arrays to multiply.
+        scale: One number for all of them.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> jaxgrad.multi_tensor_scale({"n": jnp.array([3, -3, 1])}, 0.5)["n"].tolist()
         [1, -1, 0]
     """
     check_scalar("scale", as_array("scale", scale))
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         value = _product(leaf, scale).astype(leaf.x.dtype)
         if not is_inexact(value):
             return value

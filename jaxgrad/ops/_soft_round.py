@@ -1,5 +1,7 @@
 """Soft rounding (Agustsson and Theis 2020) and its inverse, with their true derivatives."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -9,12 +11,12 @@ from jax.typing import ArrayLike
 from jaxgrad._checks import NON_NEGATIVE
 from jaxgrad._numerics import widen
 from jaxgrad.ops._core import linear_rule
-from jaxgrad.ops._operands import Leaf, Tree, map_leaves
+from jaxgrad.ops._operands import Operand, Tree, map_leaves
 from jaxgrad.ops._primitive import Term
 
 
 def _periodic(
-    leaf: Leaf, alpha: ArrayLike, curve: Callable[[Array, Array], Array], sign: int, forward_mode: bool
+    leaf: Operand, alpha: ArrayLike, curve: Callable[[Array, Array], Array], sign: int, forward_mode: bool
 ) -> Array:
     """Apply `curve`, which maps the distance from the nearest integer, [0, 1/2], onto itself."""
     x = leaf.floating()
@@ -53,6 +55,11 @@ def soft_round(x: Tree, alpha: ArrayLike, *, forward_mode: bool = False) -> Tree
 
     With `m = floor(x) + 1/2` it is `m + tanh(alpha * (x - m)) / (2 * tanh(alpha / 2))`. Integers are exact.
 
+    Args:
+        x: An array or a pytree.
+        alpha: The steepness of the stairs.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> [round(float(jaxgrad.soft_round(1.25, alpha)), 3) for alpha in (0.0, 5.0, 1e9)]
         [1.25, 1.07, 1.0]
@@ -63,6 +70,11 @@ def soft_round(x: Tree, alpha: ArrayLike, *, forward_mode: bool = False) -> Tree
 
 def soft_round_inverse(y: Tree, alpha: ArrayLike, *, forward_mode: bool = False) -> Tree:
     """The `x` for which `soft_round(x, alpha)` is `y`.
+
+    Args:
+        y: A result of `soft_round`.
+        alpha: The steepness of the stairs.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
 
     Examples:
         >>> round(float(jaxgrad.soft_round_inverse(jaxgrad.soft_round(1.25, 5.0), 5.0)), 4)

@@ -1,5 +1,7 @@
 """Step functions with a stand-in for their gradient."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -12,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxgrad._checks import POSITIVE, check_choice
 from jaxgrad._numerics import is_inexact, magnitude, widen
 from jaxgrad.ops._core import linear_rule
-from jaxgrad.ops._operands import Leaf, Tree, map_leaves
+from jaxgrad.ops._operands import Operand, Tree, map_leaves
 from jaxgrad.ops._primitive import Blocked, Term
 
 
@@ -21,12 +23,17 @@ def straight_through(value: Tree, surrogate: Tree, *, forward_mode: bool = False
 
     The two must agree in structure and shapes. An integer or boolean `value` takes `surrogate`'s dtype.
 
+    Args:
+        value: What the forward pass returns.
+        surrogate: What gets the gradient.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> [float(v) for v in jax.value_and_grad(lambda x: jaxgrad.straight_through(1.0, x * x))(1e8)]
         [1.0, 200000000.0]
     """
 
-    def rule(value: Leaf, surrogate: Leaf) -> Array:
+    def rule(value: Operand, surrogate: Operand) -> Array:
         out = value.x if is_inexact(value.x) else value.x.astype(surrogate.x.dtype)
         if jnp.iscomplexobj(out) != jnp.iscomplexobj(surrogate.x):
             raise TypeError(f"{value.name} is {out.dtype}, but {surrogate.name} is {surrogate.x.dtype}")
@@ -42,6 +49,10 @@ def _sign(x: Array) -> Array:
 def signum(x: Tree, *, forward_mode: bool = False) -> Tree:
     """The sign of `x`, with 1 at either zero and 0 at NaN. The gradient is zero, whatever arrives.
 
+    Args:
+        x: An array or a pytree.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> jaxgrad.signum(jnp.array([-2.0, -0.0, jnp.nan])).tolist()
         [-1.0, 1.0, 0.0]
@@ -54,12 +65,16 @@ def signum(x: Tree, *, forward_mode: bool = False) -> Tree:
 def binarize(x: Tree, *, forward_mode: bool = False) -> Tree:
     """`signum(x)`, with a gradient that passes where `abs(x) <= 1` (Courbariaux et al. 2016).
 
+    Args:
+        x: An array or a pytree.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> jax.grad(lambda x: jaxgrad.binarize(x).sum())(jnp.array([0.5, 1.5])).tolist()
         [1.0, 0.0]
     """
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         x = leaf.real()
         return linear_rule(_sign(x), Term(x, jnp.abs(x) <= 1), forward_mode=forward_mode)
 
@@ -71,13 +86,19 @@ def hard_softmax(
 ) -> Tree:
     """A one-hot vector at the first largest logit, with the gradient of `softmax(logits / temperature)`.
 
+    Args:
+        logits: An array or a pytree of scores.
+        temperature: Divides the logits in the backward pass.
+        axis: The axis of the classes.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> jaxgrad.hard_softmax(jnp.array([1.0, 3.0, 3.0])).tolist()
         [0.0, 1.0, 0.0]
     """
     POSITIVE.check("temperature", temperature)
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         x, along = leaf.floating(), leaf.axis("axis", axis)
         soft = jax.nn.softmax(widen(x) / leaf.operand("temperature", temperature), along)
         hard = jax.nn.one_hot(jnp.argmax(x, along), x.shape[along], dtype=x.dtype, axis=along)
@@ -115,6 +136,12 @@ def spike(
     | "boxcar" | `u <= 0.5` | 1 |
     | a function `f` | `f(slope * x)` | 1 |
 
+    Args:
+        x: An array or a pytree.
+        surrogate: The name of the derivative's shape, or a function that gives it.
+        slope: How narrow the derivative's bump is. None takes the surrogate's default.
+        forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
     Examples:
         >>> [float(v) for v in jax.value_and_grad(lambda x: jaxgrad.spike(x, slope=2.0))(0.5)]
         [1.0, 0.25]
@@ -125,7 +152,7 @@ def spike(
     slope = default if slope is None else slope
     POSITIVE.check("slope", slope)
 
-    def rule(leaf: Leaf) -> Array:
+    def rule(leaf: Operand) -> Array:
         x = leaf.floating()
         u = leaf.operand("slope", slope) * widen(x)
         derivative = jnp.asarray(shape(u if callable(surrogate) else magnitude(u)), u.dtype)

@@ -1,5 +1,7 @@
 """Adadelta (Zeiler 2012)."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -53,6 +55,15 @@ def adadelta(
     u = rho * u + (1 - rho) * d**2
     p -= lr * d
     ```
+
+    Args:
+        lr: The learning rate.
+        rho: The decay of both running means.
+        eps: Is added under both roots.
+        weight_decay: The factor on the parameter that is added to its gradient.
+        maximize: Climb the gradient instead of descending it.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.adadelta(), jnp.ones(())

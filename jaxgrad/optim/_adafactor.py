@@ -1,5 +1,7 @@
 """Adafactor (Shazeer and Stern 2018), in torch's variant."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 
@@ -67,6 +69,16 @@ def adafactor(
 
     The factors follow the last two axes, so a kernel in another layout takes other steps. `foreach` has no
     effect here.
+
+    Args:
+        lr: The learning rate.
+        beta2_decay: The power of the step count that weights the new squared gradient.
+        eps: The least root of the second moment, and the least size that a parameter is taken to have.
+        d: The root mean square that the update is clipped to.
+        weight_decay: Each step shrinks the parameter by this times the rate.
+        maximize: Climb the gradient instead of descending it.
+        foreach: Has no effect on this rule.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.adafactor(0.1), jnp.ones(())

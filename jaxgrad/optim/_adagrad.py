@@ -1,5 +1,7 @@
 """Adagrad (Duchi et al. 2011)."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from jax import Array
@@ -61,6 +63,16 @@ def adagrad(
     s += g**2
     p -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
     ```
+
+    Args:
+        lr: The learning rate.
+        lr_decay: How fast the rate falls with the step count.
+        weight_decay: The factor on the parameter that is added to its gradient.
+        initial_accumulator_value: The first value of the sum of squares.
+        eps: Is added to the denominator.
+        maximize: Climb the gradient instead of descending it.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.adagrad(0.1), jnp.ones(())

@@ -1,5 +1,7 @@
 """Adam (Kingma and Ba 2015) and its closest relatives."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ from jaxgrad._checks import POSITIVE
 from jaxgrad._numerics import guarded_sqrt
 from jaxgrad.optim._arithmetic import adam_moments, bias_correction
 from jaxgrad.optim._core import Optimizer, from_rule
-from jaxgrad.optim._hyper import Pair, Setting, adam_family, checked
+from jaxgrad.optim._hyper import Setting, SettingPair, adam_family, checked
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
 
 
@@ -50,7 +52,7 @@ def _rule(name: str, amsgrad: bool, *, decoupled: bool = False, legacy: bool = F
 
 def adam(
     lr: Setting = 1e-3,
-    betas: Pair = (0.9, 0.999),
+    betas: SettingPair = (0.9, 0.999),
     eps: Setting = 1e-8,
     weight_decay: Setting = 0,
     amsgrad: bool = False,
@@ -68,6 +70,17 @@ def adam(
     p -= lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
     ```
 
+    Args:
+        lr: The learning rate.
+        betas: The decay of the running mean of the gradients, and that of their squares.
+        eps: Is added to the denominator.
+        weight_decay: The factor on the parameter that is added to its gradient.
+        amsgrad: Divide by the largest second moment so far.
+        maximize: Climb the gradient instead of descending it.
+        decoupled_weight_decay: Shrink the parameter directly, as `adamw` does.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
+
     Examples:
         >>> tx, p = optim.adam(0.1), jnp.ones(())
         >>> update, _ = tx.update(jnp.array(1e-8), tx.init(p), p)
@@ -81,7 +94,7 @@ def adam(
 
 def adamw(
     lr: Setting = 1e-3,
-    betas: Pair = (0.9, 0.999),
+    betas: SettingPair = (0.9, 0.999),
     eps: Setting = 1e-8,
     weight_decay: Setting = 1e-2,
     amsgrad: bool = False,
@@ -91,6 +104,16 @@ def adamw(
     state_dtype: DTypeLike | None = None,
 ) -> Optimizer:
     """`torch.optim.AdamW`: `p *= 1 - lr * weight_decay`, then `adam`'s step.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay of the running mean of the gradients, and that of their squares.
+        eps: Is added to the denominator.
+        weight_decay: Each step shrinks the parameter by this times the rate.
+        amsgrad: Divide by the largest second moment so far.
+        maximize: Climb the gradient instead of descending it.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.adamw(0.1), jnp.ones(())
@@ -104,7 +127,7 @@ def adamw(
 
 def legacy_adam(
     lr: Setting = 1e-3,
-    betas: Pair = (0.9, 0.999),
+    betas: SettingPair = (0.9, 0.999),
     eps: Setting = 1e-8,
     amsgrad: bool = False,
     *,
@@ -116,6 +139,14 @@ def legacy_adam(
     ```
     p -= lr * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + eps)
     ```
+
+    Args:
+        lr: The learning rate.
+        betas: The decay of the running mean of the gradients, and that of their squares.
+        eps: Is added to the denominator.
+        amsgrad: Divide by the largest second moment so far.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.legacy_adam(0.1), jnp.ones(())
@@ -131,7 +162,7 @@ def legacy_adam(
 
 def sparse_adam(
     lr: Setting = 1e-3,
-    betas: Pair = (0.9, 0.999),
+    betas: SettingPair = (0.9, 0.999),
     eps: Setting = 1e-8,
     maximize: bool = False,
     *,
@@ -142,6 +173,14 @@ def sparse_adam(
 
     A `BCOO` gradient touches the elements that it stores. A dense one, which is what `jax.grad` gives for an
     embedding table, touches the rows that are not all zero.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay of the running mean of the gradients, and that of their squares.
+        eps: Is added to the denominator.
+        maximize: Climb the gradient instead of descending it.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, table = optim.sparse_adam(0.1), jnp.ones((2, 1))

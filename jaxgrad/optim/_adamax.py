@@ -1,5 +1,7 @@
 """Adamax: Adam with the infinity norm (Kingma and Ba 2015)."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -8,7 +10,7 @@ from jaxgrad._numerics import magnitude
 from jaxgrad.optim._adam import AdamHyper
 from jaxgrad.optim._arithmetic import bias_correction
 from jaxgrad.optim._core import Optimizer, from_rule
-from jaxgrad.optim._hyper import Pair, Setting, adam_family
+from jaxgrad.optim._hyper import Setting, SettingPair, adam_family
 from jaxgrad.optim._rule import Counters, Leaf, Rule, Slot, Slots
 
 
@@ -27,7 +29,7 @@ _RULE = Rule("adamax", AdamHyper, _step, {"exp_avg": Slot(), "exp_inf": Slot()},
 
 def adamax(
     lr: Setting = 2e-3,
-    betas: Pair = (0.9, 0.999),
+    betas: SettingPair = (0.9, 0.999),
     eps: Setting = 1e-8,
     weight_decay: Setting = 0,
     *,
@@ -42,6 +44,15 @@ def adamax(
     u = max(beta2 * u, abs(g) + eps)
     p -= lr * m / (1 - beta1**t) / u
     ```
+
+    Args:
+        lr: The learning rate.
+        betas: The decay of the running mean of the gradients, and that of their running maximum.
+        eps: Is added to the gradient's magnitude.
+        weight_decay: The factor on the parameter that is added to its gradient.
+        maximize: Climb the gradient instead of descending it.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.adamax(0.1), jnp.ones(())

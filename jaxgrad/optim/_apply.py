@@ -16,7 +16,7 @@ from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slots
 from jaxgrad.optim._state import OptimizerState
 
 
-class Rows:
+class RowReader:
     """Indexing, in a form that lets XLA compile one kernel for all leaves of one shape.
 
     A constant index would be built into each leaf's kernel, making them all different and compilation
@@ -49,7 +49,7 @@ class _Prepared(NamedTuple):
     step: Array
 
 
-class Step:
+class LeafStep:
     """One `update` call, for parameters that share their hyperparameters.
 
     What the rule prepares is a vector over all parameters, unless this is for one parameter `alone`. Then it
@@ -57,7 +57,14 @@ class Step:
     """
 
     def __init__(
-        self, rule: Rule[Any], share: Share, state: OptimizerState, rows: Rows, *, maximize: bool, alone: bool
+        self,
+        rule: Rule[Any],
+        share: Share,
+        state: OptimizerState,
+        rows: RowReader,
+        *,
+        maximize: bool,
+        alone: bool,
     ) -> None:
         self.rule, self.share, self.maximize, self.alone, self._rows = rule, share, maximize, alone, rows
         self.weight_decay = share.values["weight_decay"]

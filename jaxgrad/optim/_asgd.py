@@ -1,5 +1,7 @@
 """Averaged stochastic gradient descent (Polyak and Juditsky 1992)."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 
@@ -70,6 +72,16 @@ def asgd(
     ax += mu * (p - ax)
     eta = lr / (1 + lambd * lr * t)**alpha;  mu = 1 / max(1, t - t0)
     ```
+
+    Args:
+        lr: The learning rate.
+        lambd: The decay of the parameter, and of the rate.
+        alpha: The power with which the rate falls.
+        t0: The step at which averaging starts.
+        weight_decay: The factor on the parameter that is added to its gradient.
+        maximize: Climb the gradient instead of descending it.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.asgd(0.1), jnp.ones(())

@@ -1,5 +1,7 @@
 """Averages of the weights over a run, as `torch.optim.swa_utils.AveragedModel` keeps them."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -86,7 +88,13 @@ def ema(
 def swa(
     *, start: int = 0, every: int = 1, state_dtype: DTypeLike | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    """`AveragedModel` by default: the plain mean (Izmailov et al. 2018). It is used as `ema` is."""
+    """`AveragedModel` by default: the plain mean (Izmailov et al. 2018). It is used as `ema` is.
+
+    Args:
+        start: The number of updates to leave out at first.
+        every: After those, take the weights once in so many updates.
+        state_dtype: The precision of the state. The default is each parameter's own.
+    """
     return _averaging(lambda n: 1 / (n.astype(float) + 1), start, every, state_dtype)
 
 
@@ -94,6 +102,9 @@ def averaged_params(state: optax.OptState) -> optax.Params:
     """The average that `ema` or `swa` keeps in `state`, which may be a chain's or an `nnx.Optimizer`.
 
     Until the first weights are taken, it is the initial parameters.
+
+    Args:
+        state: The optimizer's state, alone or inside that of a wrapper.
     """
     nodes = jax.tree.leaves(bare(state), lambda node: isinstance(node, AverageState))
     found = [node for node in nodes if isinstance(node, AverageState)]

@@ -1,5 +1,7 @@
 """Gradient clipping as `torch.nn.utils` does it, as transformations to chain before an optimizer."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +33,11 @@ def grad_norm(grads: optax.Updates, norm_type: ArrayLike = 2.0, *, active: Any =
 
     Gradients that are None, or not `active`, do not count. `norm_type` may be `inf`. The result is float32 or
     wider.
+
+    Args:
+        grads: A pytree of gradients.
+        norm_type: The order of the norm.
+        active: A tree of booleans that says which of them count, as in `update`.
 
     Examples:
         >>> float(optim.grad_norm({"a": jnp.array([3.0]), "b": jnp.array([4.0]), "c": None}))
@@ -73,6 +80,10 @@ def clip_grad_norm(max_norm: ArrayLike, norm_type: ArrayLike = 2.0) -> optax.Gra
 
     Gradients that are None, or not `active`, do not count towards the norm. `norm_type` may be `inf`.
 
+    Args:
+        max_norm: The largest norm that the gradients may have together.
+        norm_type: The order of the norm.
+
     Examples:
         >>> tx = optim.clip_grad_norm(1.0)
         >>> clipped, _ = tx.update(jnp.array([3.0, 4.0]), tx.init(None))
@@ -93,6 +104,9 @@ def clip_grad_norm(max_norm: ArrayLike, norm_type: ArrayLike = 2.0) -> optax.Gra
 
 def clip_grad_value(clip_value: ArrayLike) -> optax.GradientTransformationExtraArgs:
     """`torch.nn.utils.clip_grad_value_`: clamp every element to `[-clip_value, clip_value]`.
+
+    Args:
+        clip_value: The largest magnitude of an element.
 
     Examples:
         >>> tx = optim.clip_grad_value(1.0)

@@ -1,5 +1,7 @@
 """From a rule for one leaf to an optax transformation of a whole pytree."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -12,7 +14,7 @@ from jaxgrad._params import Params
 from jaxgrad.optim._hyper import Setting, checked, evaluate, is_zero
 from jaxgrad.optim._init import checked_dtype, init_state
 from jaxgrad.optim._rule import Rule
-from jaxgrad.optim._state import Layout, OptimizerState, read_layout
+from jaxgrad.optim._state import OptimizerState, Packing, read_layout
 from jaxgrad.optim._update import Update
 
 _ANY_NUMBER = Interval(-math.inf, math.inf, "[]")
@@ -98,7 +100,7 @@ def from_rule(
     return optimizer
 
 
-def _checked_layout(rule: Rule[Any], state: OptimizerState, params: Params) -> Layout:
+def _checked_layout(rule: Rule[Any], state: OptimizerState, params: Params) -> Packing:
     if not isinstance(state, OptimizerState):
         raise TypeError(f"state must come from {rule.name}'s init, got {type(state).__name__}")
     missing = [name for name in (*rule.slots, *rule.scalars) if name not in state.slots | state.scalars]

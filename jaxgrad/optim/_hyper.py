@@ -15,7 +15,7 @@ from jaxgrad._params import Params, PyTree
 from jaxgrad.optim._rule import Number, Rule
 
 Setting: TypeAlias = ArrayLike | Callable[[Array], ArrayLike] | PyTree
-Pair: TypeAlias = tuple[Setting, Setting] | Sequence[Setting] | Array
+SettingPair: TypeAlias = tuple[Setting, Setting] | Sequence[Setting] | Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ def checked_all(interval: Interval = NON_NEGATIVE, /, **values: Setting) -> dict
     return {name: checked(name, value, interval) for name, value in values.items()}
 
 
-def adam_family(lr: Setting, betas: Pair, eps: Setting, weight_decay: Setting) -> dict[str, Setting]:
+def adam_family(lr: Setting, betas: SettingPair, eps: Setting, weight_decay: Setting) -> dict[str, Setting]:
     """The hyperparameters that Adam and its variants share."""
     hyper = checked_all(lr=lr, eps=eps, weight_decay=weight_decay)
     for i, beta in enumerate(unpack("betas", betas)):

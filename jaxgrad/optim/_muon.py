@@ -1,5 +1,7 @@
 """Muon: momentum, orthogonalised by Newton-Schulz iterations (Jordan et al. 2024)."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -79,6 +81,19 @@ def muon(
     With `adjust_lr_fn="match_rms_adamw"` the factor on the rate is `0.2 * sqrt(max(rows, columns))`, and with
     `"spectral_unclamped"` it is `sqrt(rows / columns)`. torch's weights are (out, in): pass `transposed=True`
     for Flax's (in, out) kernels to get the same rate. `foreach` has no effect here.
+
+    Args:
+        lr: The learning rate.
+        weight_decay: Each step shrinks the parameter by this times the rate.
+        momentum: The decay of the momentum buffer.
+        nesterov: Look one step of momentum ahead.
+        ns_coefficients: The three coefficients of the Newton-Schulz iteration.
+        eps: The least norm that the matrix is divided by before that iteration.
+        ns_steps: The number of its iterations.
+        adjust_lr_fn: How the rate follows the matrix's shape. None is "original".
+        transposed: The parameters are (in, out), as Flax's kernels are.
+        foreach: Has no effect on this rule.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.muon(0.1, weight_decay=0), jnp.eye(2)

@@ -1,5 +1,7 @@
 """Adam with Nesterov momentum (Dozat 2016)."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxgrad._numerics import guarded_sqrt
 from jaxgrad.optim._arithmetic import adam_moments, bias_correction
 from jaxgrad.optim._core import Optimizer, from_rule
-from jaxgrad.optim._hyper import Pair, Setting, adam_family, checked_all
+from jaxgrad.optim._hyper import Setting, SettingPair, adam_family, checked_all
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
 
 
@@ -47,7 +49,7 @@ def _step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
 
 def nadam(
     lr: Setting = 2e-3,
-    betas: Pair = (0.9, 0.999),
+    betas: SettingPair = (0.9, 0.999),
     eps: Setting = 1e-8,
     weight_decay: Setting = 0,
     momentum_decay: Setting = 4e-3,
@@ -64,6 +66,17 @@ def nadam(
     d = (1 - mu(t)) / (1 - P(t)) * g + mu(t + 1) / (1 - P(t + 1)) * m
     p -= lr * d / (sqrt(v / (1 - beta2**t)) + eps)
     ```
+
+    Args:
+        lr: The learning rate.
+        betas: The decay of the running mean of the gradients, and that of their squares.
+        eps: Is added to the denominator.
+        weight_decay: The factor on the parameter that is added to its gradient.
+        momentum_decay: How fast the momentum rises towards `betas[0]`.
+        decoupled_weight_decay: Shrink the parameter directly, as `adamw` does.
+        maximize: Climb the gradient instead of descending it.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.nadam(0.1), jnp.ones(())

@@ -1,5 +1,7 @@
 """The state under torch's keys, parameter by parameter, whatever its layout and whatever wraps it."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -85,6 +87,10 @@ def named_state(state: optax.OptState, params: optax.Params) -> dict[str, Any]:
     `state` may be packed, or inside a chain, a partition or another wrapper. A parameter that does not have
     some piece of state gets None there.
 
+    Args:
+        state: The optimizer's state, alone or inside that of a wrapper.
+        params: The parameters that the state is for.
+
     Examples:
         >>> params = {"w": jnp.ones(2)}
         >>> sorted(optim.named_state(optim.adam().init(params), params))
@@ -122,6 +128,12 @@ def with_named_state(
 
     Keys that `named` lacks and leaves that are None keep their value. `count` replaces the number of updates
     that schedules see. This also moves a run between `foreach=False` and `foreach=True`.
+
+    Args:
+        state: The optimizer's state, alone or inside that of a wrapper.
+        params: The parameters that the state is for.
+        named: The new values, by torch's state keys.
+        count: The new number of updates. None keeps it.
 
     Examples:
         >>> params = [jnp.ones(2), jnp.ones(2)]

@@ -1,5 +1,7 @@
 """Rectified Adam (Liu et al. 2020)."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from jaxgrad._numerics import guarded_sqrt
 from jaxgrad.optim._adam import AdamHyper
 from jaxgrad.optim._arithmetic import adam_moments, bias_correction, log
 from jaxgrad.optim._core import Optimizer, from_rule
-from jaxgrad.optim._hyper import Pair, Setting, adam_family
+from jaxgrad.optim._hyper import Setting, SettingPair, adam_family
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
 
 
@@ -54,7 +56,7 @@ def _step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
 
 def radam(
     lr: Setting = 1e-3,
-    betas: Pair = (0.9, 0.999),
+    betas: SettingPair = (0.9, 0.999),
     eps: Setting = 1e-8,
     weight_decay: Setting = 0,
     decoupled_weight_decay: bool = False,
@@ -70,6 +72,16 @@ def radam(
     r = sqrt((rho - 4) * (rho - 2) * R / ((R - 4) * (R - 2) * rho))
     p -= lr * m / (1 - beta1**t) * (r * sqrt(1 - beta2**t) / (sqrt(v) + eps) if rho > 5 else 1)
     ```
+
+    Args:
+        lr: The learning rate.
+        betas: The decay of the running mean of the gradients, and that of their squares.
+        eps: Is added to the denominator.
+        weight_decay: The factor on the parameter that is added to its gradient.
+        decoupled_weight_decay: Shrink the parameter directly, as `adamw` does.
+        maximize: Climb the gradient instead of descending it.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.radam(0.1), jnp.ones(())

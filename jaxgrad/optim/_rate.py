@@ -1,5 +1,7 @@
 """Reading the learning rate off a state."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -43,6 +45,9 @@ def current_lr(state: optax.OptState) -> Array | dict[Any, Array] | list[Array]:
     dict by label, and several side by side give a list. Of rates per leaf it gives the largest. Under
     `reduce_lr_on_plateau` it gives the rate that the latest metric has left, as torch's groups do. A factor
     that another transformation applies, such as `optax.scale`, is not included.
+
+    Args:
+        state: The optimizer's state, alone or inside that of a wrapper.
 
     Examples:
         >>> tx = optax.chain(optim.clip_grad_norm(1.0), optim.adam(schedules.linear_lr(1.0, 0.25)))

@@ -1,5 +1,7 @@
 """RMSprop (Hinton 2012; centered as in Graves 2013)."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from jax import Array
@@ -38,6 +40,17 @@ def rmsprop(
     b = momentum * b + g / (sqrt(v) + eps)
     p -= lr * b
     ```
+
+    Args:
+        lr: The learning rate.
+        alpha: The decay of the running mean of the squared gradients.
+        eps: Is added to the denominator.
+        weight_decay: The factor on the parameter that is added to its gradient.
+        momentum: The decay of the momentum buffer. A Python 0 keeps none.
+        centered: Divide by the gradients' spread instead of their size.
+        maximize: Climb the gradient instead of descending it.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.rmsprop(0.1, eps=0.01), jnp.ones(())

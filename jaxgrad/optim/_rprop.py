@@ -1,5 +1,7 @@
 """Resilient backpropagation (Riedmiller and Braun 1993)."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxgrad._checks import Interval
 from jaxgrad.optim._core import Optimizer, from_rule
-from jaxgrad.optim._hyper import Pair, Setting, checked, unpack
+from jaxgrad.optim._hyper import Setting, SettingPair, checked, unpack
 from jaxgrad.optim._rule import Leaf, Number, Rule, Slot, Slots
 
 
@@ -45,8 +47,8 @@ _RULE = Rule("rprop", _Hyper, _step, {"prev": Slot(), "step_size": Slot(lambda h
 
 def rprop(
     lr: Setting = 1e-2,
-    etas: Pair = (0.5, 1.2),
-    step_sizes: Pair = (1e-6, 50),
+    etas: SettingPair = (0.5, 1.2),
+    step_sizes: SettingPair = (1e-6, 50),
     *,
     maximize: bool = False,
     foreach: bool | None = None,
@@ -59,6 +61,14 @@ def rprop(
     prev = 0 if g * prev < 0 else g
     p -= s * sign(prev)
     ```
+
+    Args:
+        lr: The first step size.
+        etas: The factors on the step size when the gradient changes its sign, and when it keeps it.
+        step_sizes: The least and the largest step size.
+        maximize: Climb the gradient instead of descending it.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.rprop(0.1), jnp.ones(())

@@ -1,5 +1,7 @@
 """Stochastic gradient descent with momentum."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import NamedTuple
 
@@ -54,6 +56,16 @@ def sgd(
     b = momentum * b + (1 - dampening) * g        # b = g at first
     p -= lr * (g + momentum * b if nesterov else b)
     ```
+
+    Args:
+        lr: The learning rate.
+        momentum: The decay of the momentum buffer. A Python 0 keeps none.
+        dampening: The share of the gradient that is left out of the buffer.
+        weight_decay: The factor on the parameter that is added to its gradient.
+        nesterov: Look one step of momentum ahead.
+        maximize: Climb the gradient instead of descending it.
+        foreach: Pack the state of small leaves, which is faster where there are many.
+        state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
         >>> tx, p = optim.sgd(0.1, momentum=0.9, nesterov=True), jnp.ones(())

@@ -1,5 +1,7 @@
 """The optimizers' state, which is a stored format: see docs/formats.md before changing anything here."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -48,14 +50,14 @@ def plan_stacks(params: Params) -> list[list[int]]:
     return [group for group in group_alike(params, small) if len(group) > 1]
 
 
-class Layout(NamedTuple):
+class Packing(NamedTuple):
     """A state, lined up with its parameters."""
 
     slots: dict[str, list[Array | None]]
     stacks: list[list[int]]
 
 
-def read_layout(state: OptimizerState, params: Params) -> Layout:
+def read_layout(state: OptimizerState, params: Params) -> Packing:
     """The layout is read off the state, so any state works with or without `foreach`."""
     if state.step.shape != (max(len(params), 1),):
         hint = "" if params.name == "params" else "; with missing gradients, params must be given"
@@ -72,7 +74,7 @@ def read_layout(state: OptimizerState, params: Params) -> Layout:
                 f"state.packed[{name!r}] has shapes {[array.shape for array in arrays]}, "
                 f"but {params.name} needs {expected}"
             )
-    return Layout(slots, stacks)
+    return Packing(slots, stacks)
 
 
 def write_slots(

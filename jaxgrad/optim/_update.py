@@ -11,11 +11,11 @@ from jax import Array
 
 from jaxgrad._numerics import sharded_like
 from jaxgrad._params import Params
-from jaxgrad.optim._apply import Rows, Step
+from jaxgrad.optim._apply import LeafStep, RowReader
 from jaxgrad.optim._hyper import Share, is_zero, largest_rate
 from jaxgrad.optim._rule import Rule, Slots
 from jaxgrad.optim._sparse import densify
-from jaxgrad.optim._state import Layout, OptimizerState, stack, write_slots
+from jaxgrad.optim._state import OptimizerState, Packing, stack, write_slots
 
 
 class Update:
@@ -33,16 +33,16 @@ class Update:
         self.flags: list[Any] = [
             False if grad is None else flag for grad, flag in zip(grads, flags, strict=True)
         ]
-        self.rows, self.rate = Rows(state.step), largest_rate(shares)
+        self.rows, self.rate = RowReader(state.step), largest_rate(shares)
         if any(isinstance(column, tuple) for column in state.scalars.values()):
             shares = [Share([i], share.values) for share in shares for i in share.members]
-        self.steps: list[Step] = []
+        self.steps: list[LeafStep] = []
         for share in shares:
             alone = len(share.members) == 1 and (len(params) > 1 or share.is_per_element)
-            self.steps.append(Step(rule, share, state, self.rows, maximize=maximize, alone=alone))
+            self.steps.append(LeafStep(rule, share, state, self.rows, maximize=maximize, alone=alone))
         self.step_of = {i: step for step in self.steps for i in step.share.members}
 
-    def __call__(self, layout: Layout) -> tuple[optax.Updates, OptimizerState]:
+    def __call__(self, layout: Packing) -> tuple[optax.Updates, OptimizerState]:
         state, updates = self.state, dict[int, Array]()
         slots = {name: list(arrays) for name, arrays in layout.slots.items()}
         packed = {name: list(arrays) for name, arrays in state.packed.items()}
@@ -108,7 +108,7 @@ class Update:
 
     def _mixed_stack(self, group: list[int], slots: Slots) -> tuple[dict[int, Array], Slots]:
         """A stack whose rows differ in their hyperparameters is stepped in parts."""
-        parts: dict[Step, list[int]] = {}
+        parts: dict[LeafStep, list[int]] = {}
         for row, i in enumerate(group):
             parts.setdefault(self.step_of[i], []).append(row)
         if len(parts) == 1:

@@ -1,14 +1,21 @@
 """Checking a JAX port against its PyTorch original, and finding where they disagree."""
 
-from jaxgrad.parity._check import check, check_optimizer, record, record_optimizer, replay
-from jaxgrad.parity._format import RecordingError
-from jaxgrad.parity._model import check_model, record_model
-from jaxgrad.parity._recording import Recording, load
-from jaxgrad.parity._report import Finding, Report
-from jaxgrad.parity._run import check_run
-from jaxgrad.parity._training import check_training
-from jaxgrad.parity._verdict import diff
-from jaxgrad.parity._watched import Run, watch
+from jaxgrad import _moved
+from jaxgrad.parity._function.check import check, record
+from jaxgrad.parity._io.archive import RecordingError
+from jaxgrad.parity._io.recording import Recording, load
+from jaxgrad.parity._io.verdict import diff
+from jaxgrad.parity._judge.finding import Finding
+from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._loop.check import check_run
+from jaxgrad.parity._loop.run import Run
+from jaxgrad.parity._loop.watch import watch
+from jaxgrad.parity._model.check import check_model, record_model
+from jaxgrad.parity._optimizer.check import check_optimizer, record_optimizer
+from jaxgrad.parity._replay import replay
+from jaxgrad.parity._training.check import check_training
+
+_moved.keep_old_paths(__name__)
 
 __all__ = [
     "Finding",

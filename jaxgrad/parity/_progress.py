@@ -12,12 +12,17 @@ DELAY = 3.0
 @contextlib.contextmanager
 def progress(title: str) -> Iterator[Callable[[str], None]]:
     """Yield a function that takes the stage. The line is redrawn each second, and erased at the end."""
-    stream, stages, done, start = sys.stderr, [""], threading.Event(), time.monotonic()
+    stream = sys.stderr
+    stages = [""]
+    done = threading.Event()
+    start = time.monotonic()
 
     def draw() -> None:
-        width, wait = 0, DELAY
+        width = 0
+        wait = DELAY
         while not done.wait(wait):
-            line, wait = f"{title}: {stages[-1]} ({time.monotonic() - start:.0f} s)", 1.0
+            line = f"{title}: {stages[-1]} ({time.monotonic() - start:.0f} s)"
+            wait = 1.0
             width = max(width, len(line))
             print(f"\r{line:{width}}", end="", file=stream, flush=True)
         if width:

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jaxgrad._bridge.tensors import to_numpy
-from jaxgrad.parity._numbers import is_float
+from jaxgrad._params import PyTree
+from jaxgrad.parity._judge.numbers import is_float
 
-PyTree = Any
 # Users draw their inputs from default_rng(seed). With this beside the seed, ours are other numbers.
 _OWN_STREAM = 0x6A617867
 
@@ -23,7 +23,9 @@ def as_numpy(tree: PyTree) -> PyTree:
     """Arrays and tensors become NumPy arrays of their own. Python values stay as they are."""
 
     def convert(x: Any) -> Any:
-        return np.array(to_numpy(x) if is_tensor(x) else x) if hasattr(x, "shape") else x
+        if is_tensor(x):
+            return np.array(to_numpy(x))
+        return np.array(x) if hasattr(x, "shape") else x
 
     return jax.tree.map(convert, tree)
 

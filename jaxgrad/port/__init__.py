@@ -1,15 +1,19 @@
 """Moving weights, optimizers and checkpoints from PyTorch to JAX, and back."""
 
+from jaxgrad import _moved
 from jaxgrad._bridge.layouts import after_flatten
 from jaxgrad._bridge.mapping import Mapping
-from jaxgrad.port._checkpoint import Checkpoint, read_checkpoint
-from jaxgrad.port._files import CheckpointError
-from jaxgrad.port._match import MatchError, match
-from jaxgrad.port._optimizers import register_optimizer
-from jaxgrad.port._register import register_layer
-from jaxgrad.port._resume import ResumeOptions, from_torch, resume
-from jaxgrad.port._way_back import hand_back, to_torch
-from jaxgrad.port._writing import write_checkpoint
+from jaxgrad.port._checkpoint.files import CheckpointError
+from jaxgrad.port._checkpoint.reading import Checkpoint, read_checkpoint
+from jaxgrad.port._checkpoint.writing import write_checkpoint
+from jaxgrad.port._match.matcher import MatchError, match
+from jaxgrad.port._match.register import register_layer
+from jaxgrad.port._optimizer.counterparts import register_optimizer
+from jaxgrad.port._optimizer.hand_back import hand_back, to_torch
+from jaxgrad.port._optimizer.options import ResumeOptions
+from jaxgrad.port._optimizer.resume import from_torch, resume
+
+_moved.keep_old_paths(__name__)
 
 __all__ = [
     "Checkpoint",

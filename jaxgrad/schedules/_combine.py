@@ -1,5 +1,7 @@
 """Schedules made of other schedules."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +30,10 @@ def sequential_lr(schedulers: Sequence[optax.Schedule], milestones: Sequence[int
     """`SequentialLR`: at each milestone the next schedule takes over, from its own step 0.
 
     `momentum` is set if any of them cycles it. It follows those that do, and keeps its value during others.
+
+    Args:
+        schedulers: The schedules, in order.
+        milestones: The step at which each schedule but the first takes over.
 
     Examples:
         >>> warm_up, decay = schedules.linear_lr(1.0, 0.5, total_iters=2), schedules.exponential_lr(1.0, 0.5)
@@ -75,6 +81,9 @@ def chained_scheduler(schedulers: Sequence[Schedule]) -> Schedule:
     Most chains have a closed form. One with `sequential_lr`, or with `cosine_annealing_lr` that has an
     `eta_min` or is past `T_max`, follows torch's recursion, which takes a loop of `t` iterations at step `t`.
 
+    Args:
+        schedulers: The schedules, in order.
+
     Examples:
         >>> parts = [schedules.constant_lr(1.0, 0.5, total_iters=2), schedules.exponential_lr(1.0, 0.5)]
         >>> [float(schedules.chained_scheduler(parts)(t)) for t in range(3)]
@@ -115,6 +124,10 @@ def chained_scheduler(schedulers: Sequence[Schedule]) -> Schedule:
 
 def per_epoch(schedule: optax.Schedule, steps_per_epoch: int) -> Schedule:
     """`schedule`, stepped once per epoch, as when `scheduler.step()` stands outside torch's inner loop.
+
+    Args:
+        schedule: A schedule that counts epochs.
+        steps_per_epoch: The number of updates in an epoch.
 
     Examples:
         >>> [float(schedules.per_epoch(schedules.exponential_lr(1.0, 0.5), 2)(t)) for t in range(4)]

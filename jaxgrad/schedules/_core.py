@@ -1,5 +1,7 @@
 """What a schedule knows about itself, so that it can be combined as torch combines schedulers."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -31,8 +33,8 @@ class Schedule:
     _factor: Callable[[Array], Any] | None = None
     _factor_until: float = float("inf")
     # How it takes over in `sequential_lr`, from the last rate before it, if not by starting afresh.
-    _take_over: Callable[[Any], "Schedule"] | None = None
-    momentum: "Schedule | None" = None
+    _take_over: Callable[[Any], Schedule] | None = None
+    momentum: Schedule | None = None
 
     @standard_promotion
     def __call__(self, count: ArrayLike) -> Array:

@@ -1,5 +1,7 @@
 """Cosine annealing (Loshchilov and Hutter 2017)."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -13,6 +15,11 @@ from jaxgrad.schedules._core import Schedule, checked_rate, half_cosine, periodi
 
 def cosine_annealing_lr(lr: Any, T_max: int, eta_min: Any = 0.0) -> Schedule:
     """`CosineAnnealingLR`: from `lr` down to `eta_min` in `T_max` steps. As in torch, it then rises again.
+
+    Args:
+        lr: The base rate.
+        T_max: The number of steps down to the least rate.
+        eta_min: The least rate.
 
     Examples:
         >>> [round(float(schedules.cosine_annealing_lr(1.0, 2)(t)), 6) for t in range(5)]
@@ -40,6 +47,12 @@ def cosine_annealing_warm_restarts(lr: Any, T_0: int, T_mult: int = 1, eta_min: 
     """`CosineAnnealingWarmRestarts`: anneal for `T_0` steps, then start again, each time `T_mult` as long.
 
     Like torch's `step(epoch + fraction)`, the schedule also takes fractional steps.
+
+    Args:
+        lr: The base rate.
+        T_0: The length of the first cycle.
+        T_mult: How many times longer each cycle is than the one before.
+        eta_min: The least rate.
     """
     checked_rate("lr", lr)
     checked_rate("eta_min", eta_min)

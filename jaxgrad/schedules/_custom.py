@@ -1,5 +1,7 @@
 """Schedulers made from a function of the step."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -58,6 +60,11 @@ def lambda_lr(lr: Any, lr_lambda: Callable[[Any], Any], *, total_steps: int | No
     `lr_lambda` must be traceable, unless `total_steps` is given. Then it may be any Python function: it is
     called for the steps up to `total_steps` at once, and later steps get NaN.
 
+    Args:
+        lr: The base rate.
+        lr_lambda: From the step to a factor.
+        total_steps: The last step to tabulate, for a function that JAX cannot trace.
+
     Examples:
         >>> schedule = schedules.lambda_lr(1.0, lambda t: t / 4 if t < 4 else 1.0, total_steps=100)
         >>> float(jax.jit(schedule)(1))
@@ -74,6 +81,11 @@ def multiplicative_lr(
     """`MultiplicativeLR`: multiply by `lr_lambda(t)` at each step `t > 0`.
 
     `total_steps` is as in `lambda_lr`. Without it, the rate at step `t` takes a loop of `t` iterations.
+
+    Args:
+        lr: The base rate.
+        lr_lambda: From the step to a factor.
+        total_steps: The last step to tabulate, for a function that JAX cannot trace.
     """
     ratio = _of_step(lr_lambda, total_steps)
     if total_steps is None:
@@ -91,6 +103,11 @@ def dann_ramp(total_steps: int, gamma: Any = 10.0, scale: Any = 1.0) -> Schedule
     """The strength of gradient reversal in Ganin and Lempitsky (2015), which rises from 0 towards `scale`.
 
     It is `scale * (2 / (1 + exp(-gamma * p)) - 1)`, with `p = min(t / total_steps, 1)`.
+
+    Args:
+        total_steps: The length of the run.
+        gamma: The steepness of the rise.
+        scale: The strength that it approaches.
 
     Examples:
         >>> [round(float(schedules.dann_ramp(100)(t)), 4) for t in (0, 10, 100)]

@@ -1,5 +1,7 @@
 """Schedulers that cycle the rate, and the momentum against it (Smith 2017; Smith and Topin 2019)."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -28,6 +30,20 @@ def cyclic_lr(
     """`CyclicLR`. torch also overwrites the optimizer's momentum: here, pass it `schedule.momentum`.
 
     `scale_fn` must be traceable.
+
+    Args:
+        base_lr: The rate at the bottom of a cycle.
+        max_lr: The rate at the top.
+        step_size_up: The number of steps in which the rate rises.
+        step_size_down: The number in which it falls. None is the same number.
+        mode: The height stays ("triangular"), halves with each cycle ("triangular2"), or decays by `gamma`
+            with each step ("exp_range").
+        gamma: The decay of "exp_range".
+        scale_fn: A function that gives the factor on the height, in place of `mode`.
+        scale_mode: Whether `scale_fn` gets the number of the "cycle" or of the "iterations".
+        cycle_momentum: Also make `schedule.momentum`, which falls while the rate rises.
+        base_momentum: The momentum at the top of the rate.
+        max_momentum: The momentum at its bottom.
 
     Examples:
         >>> schedule = schedules.cyclic_lr(0.1, 0.5, step_size_up=2)
@@ -85,6 +101,20 @@ def one_cycle_lr(
     """`OneCycleLR`. torch also overwrites the momentum or `betas[0]`: here, pass it `schedule.momentum`.
 
     After `total_steps`, where torch raises, it keeps its last value.
+
+    Args:
+        max_lr: The rate at the top.
+        total_steps: The length of the run.
+        epochs: With `steps_per_epoch`, another way to give that length.
+        steps_per_epoch: The number of updates in an epoch.
+        pct_start: The share of the run in which the rate rises.
+        anneal_strategy: The shape of the change: "cos" or "linear".
+        cycle_momentum: Also make `schedule.momentum`, which falls while the rate rises.
+        base_momentum: The momentum at the top of the rate.
+        max_momentum: The momentum at its bottom.
+        div_factor: `max_lr` over the first rate.
+        final_div_factor: The first rate over the last.
+        three_phase: Fall back to the first rate as fast as it rose, and only then to the last.
 
     Examples:
         >>> schedule = schedules.one_cycle_lr(1.0, 10)

@@ -1,5 +1,7 @@
 """Schedulers that multiply the rate by a known factor."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -23,6 +25,11 @@ def powers(gamma: Any, exponent: Array) -> Array:
 def step_lr(lr: ArrayLike, step_size: int, gamma: ArrayLike = 0.1) -> Schedule:
     """`StepLR`: multiply by `gamma` every `step_size` steps.
 
+    Args:
+        lr: The base rate.
+        step_size: The number of steps between two changes.
+        gamma: The factor on the rate.
+
     Examples:
         >>> [float(schedules.step_lr(1.0, 2, gamma=0.5)(t)) for t in range(5)]
         [1.0, 1.0, 0.5, 0.5, 0.25]
@@ -35,7 +42,13 @@ def step_lr(lr: ArrayLike, step_size: int, gamma: ArrayLike = 0.1) -> Schedule:
 
 
 def multi_step_lr(lr: ArrayLike, milestones: Iterable[int], gamma: ArrayLike = 0.1) -> Schedule:
-    """`MultiStepLR`: multiply by `gamma` at each of `milestones`, twice at one that is listed twice."""
+    """`MultiStepLR`: multiply by `gamma` at each of `milestones`, twice at one that is listed twice.
+
+    Args:
+        lr: The base rate.
+        milestones: The steps at which the rate changes.
+        gamma: The factor on the rate.
+    """
     listed = list(milestones)
     for i, milestone in enumerate(listed):
         check_count(f"milestones[{i}]", milestone, 0)
@@ -49,13 +62,24 @@ def multi_step_lr(lr: ArrayLike, milestones: Iterable[int], gamma: ArrayLike = 0
 
 
 def exponential_lr(lr: ArrayLike, gamma: ArrayLike) -> Schedule:
-    """`ExponentialLR`: multiply by `gamma` at every step."""
+    """`ExponentialLR`: multiply by `gamma` at every step.
+
+    Args:
+        lr: The base rate.
+        gamma: The factor on the rate.
+    """
     NON_NEGATIVE.check("gamma", gamma)
     return multiplier(lr, lambda t: powers(gamma, t), lambda t: gamma)
 
 
 def constant_lr(lr: ArrayLike, factor: Any = 1 / 3, total_iters: int = 5) -> Schedule:
-    """`ConstantLR`: `lr * factor` for `total_iters` steps, then `lr`. As in torch, 0 steps mean for ever."""
+    """`ConstantLR`: `lr * factor` for `total_iters` steps, then `lr`. As in torch, 0 steps mean for ever.
+
+    Args:
+        lr: The base rate.
+        factor: The factor on the rate at first.
+        total_iters: The number of steps that the factor holds for.
+    """
     FRACTION.check("factor", factor)
     check_count("total_iters", total_iters, 0)
     return multiplier(
@@ -69,7 +93,14 @@ def constant_lr(lr: ArrayLike, factor: Any = 1 / 3, total_iters: int = 5) -> Sch
 def linear_lr(
     lr: ArrayLike, start_factor: Any = 1 / 3, end_factor: Any = 1.0, total_iters: int = 5
 ) -> Schedule:
-    """`LinearLR`: from `lr * start_factor` to `lr * end_factor` in `total_iters` steps."""
+    """`LinearLR`: from `lr * start_factor` to `lr * end_factor` in `total_iters` steps.
+
+    Args:
+        lr: The base rate.
+        start_factor: The factor on the rate at step 0.
+        end_factor: The factor that it ends at.
+        total_iters: The number of steps that the change takes.
+    """
     Interval(0, 1, "(]").check("start_factor", start_factor)
     FRACTION.check("end_factor", end_factor)
     check_count("total_iters", total_iters, 0)
@@ -83,7 +114,13 @@ def linear_lr(
 
 
 def polynomial_lr(lr: ArrayLike, total_iters: int = 5, power: Any = 1.0) -> Schedule:
-    """`PolynomialLR`: `lr * (1 - t / total_iters)**power`, and 0 from `total_iters` on."""
+    """`PolynomialLR`: `lr * (1 - t / total_iters)**power`, and 0 from `total_iters` on.
+
+    Args:
+        lr: The base rate.
+        total_iters: The number of steps that the change takes.
+        power: The power of the decay.
+    """
     check_count("total_iters", total_iters)
     NON_NEGATIVE.check("power", power)
 

@@ -1,5 +1,7 @@
 """Lowering the rate when a metric stops improving."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -46,6 +48,18 @@ def reduce_lr_on_plateau(
     Chained after an optimizer with the rate `lr`, it scales that one's updates. That is right where the step
     is proportional to the rate, so not for `rprop`, `asgd` and `adafactor`. Given `optimizer`, a function
     from the rate to a transformation, it is the whole optimizer, and right for all.
+
+    Args:
+        lr: The base rate.
+        mode: Whether the metric is better at its "min" or its "max".
+        factor: The factor on the rate at each reduction.
+        patience: The number of metrics without improvement that are let pass.
+        threshold: How much better a metric has to be to count.
+        threshold_mode: Whether that is a share of the best metric ("rel") or a difference ("abs").
+        cooldown: The number of metrics after a reduction that do not count as bad.
+        min_lr: The least rate.
+        eps: A smaller reduction than this is not made.
+        optimizer: A function from the rate to a transformation, such as `optim.adam`.
 
     Examples:
         >>> tx, p = schedules.reduce_lr_on_plateau(1.0, factor=0.5, patience=0, optimizer=optim.sgd), 1.0

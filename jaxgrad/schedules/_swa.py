@@ -1,5 +1,7 @@
 """The rate of stochastic weight averaging (Izmailov et al. 2018)."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any, Literal
 
@@ -16,6 +18,12 @@ def swa_lr(
     """`torch.optim.swa_utils.SWALR`: from `lr` to `swa_lr` in `anneal_epochs` steps, where it stays.
 
     As a later part of `sequential_lr`, it starts from the rate that the part before it has reached.
+
+    Args:
+        lr: The base rate.
+        swa_lr: The rate to end at.
+        anneal_epochs: The number of steps to get there.
+        anneal_strategy: The shape of the change: "cos" or "linear".
 
     Examples:
         >>> [float(schedules.swa_lr(1.0, 0.5, 2, "linear")(t)) for t in range(4)]

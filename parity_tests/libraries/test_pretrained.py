@@ -44,6 +44,7 @@ def photos(seed):
     return np.moveaxis((np.stack(crops) / 255 - 0.45) / 0.225, -1, 1).astype("float32")
 
 
+@pytest.mark.slow
 def test_resnet():
     mapping = resnet()
     for seed in range(2):
@@ -85,6 +86,7 @@ RESNET_FAULTS = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", RESNET_FAULTS)
 def test_resnet_faults(name):
     layer, attribute, value, mode, place = RESNET_FAULTS[name]
@@ -110,6 +112,7 @@ def reviews(seed):
     return {name: np.array([row[name] for row in rows]) for name in ("input_ids", "attention_mask")}
 
 
+@pytest.mark.slow
 def test_bert():
     mapping = bert()
     for seed in range(3):
@@ -151,6 +154,7 @@ BERT_FAULTS = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", BERT_FAULTS)
 def test_bert_faults(name):
     options, place = BERT_FAULTS[name]
@@ -245,6 +249,7 @@ def check_decoder(fault=None, seed=0, **options):
     return parity.check_model(mapping, kwargs=batch, mask=batch["attention_mask"], seed=seed, **options)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("seed", range(3))
 def test_decoder(seed):
     check_decoder(seed=seed).assert_ok()
@@ -260,6 +265,7 @@ DECODER_FAULTS = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", DECODER_FAULTS)
 def test_decoder_faults(name):
     assert_blamed(check_decoder(name, modes=("eval",)), DECODER_FAULTS[name])

@@ -153,6 +153,8 @@ def test_a_value_that_leaves_the_graph_is_refused(name):
     assert optimizer.calls == 1
 
 
+@pytest.mark.versions
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("with_hook", [False, True])
 @pytest.mark.parametrize("steps", [0, 7])
 @pytest.mark.parametrize("case", IN_TORCH, ids=ids)
@@ -223,6 +225,7 @@ def test_a_graph_that_saved_the_parameters_survives_a_preview():
     assert torch.autograd.grad(loss, p)[0].tolist() == [2, 2, 2]
 
 
+@pytest.mark.versions
 def test_a_scheduler_keeps_the_formula_and_a_global_hook_does_not():
     p = torch.full((1,), 1e8, requires_grad=True)
     p.grad = torch.ones(1)

@@ -34,6 +34,7 @@ def assert_matches_finite_differences(fn, *inputs, step=1e-6, tolerance=FINITE_D
         )
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "tx",
     [case.make(foreach=True) for case in CASES]
@@ -57,6 +58,7 @@ def test_a_preview_is_the_step_then_taken(tx):
         assert not np.any(detached["a"]) and np.any(preview["a"])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("case", [case for case in CASES if case.name != "muon"], ids=ids)
 def test_derivatives_match_finite_differences(case):
     params = case.params()
@@ -92,7 +94,7 @@ def test_muons_derivative_matches_its_iteration_in_float64():
     assert_close(actual, jax.grad(lambda g: jnp.vdot(weights, exact(g)))(grad), 2**-3)
 
 
-@pytest.mark.large
+@pytest.mark.sampled(3)
 @every_case
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_derivatives_are_finite_at_zero_gradients(case, dtype):
@@ -160,6 +162,7 @@ def batches(steps):
     return normal(0, (steps, 6, 3)), normal(1, (steps, 6, 2))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("steps", "remat"), [(5, False), (1, True), (9, True), (11, True)])
 def test_unroll_is_a_loop_and_has_its_derivatives(steps, remat):
     start, data = {"w": normal(2, (3, 2))}, batches(steps)

@@ -30,6 +30,7 @@ def loss(model, rows):
     return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.asarray(LABELS)[rows]).mean()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("remat", [False, True])
 @pytest.mark.parametrize("method", ["MAML", "Meta-SGD"])
 @default_float64()
@@ -111,6 +112,7 @@ def test_a_carry_is_passed_on_and_differentiated(remat):
         jaxgrad.unroll(optim.sgd(), lambda p, c, _: p, 1.0, optim.sgd().init(1.0), None, steps=1, carry=None)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "tx",
     [

@@ -34,6 +34,7 @@ def warmed_up(case, options, steps):
     return optimizer, leaves, params, grads
 
 
+@pytest.mark.sampled(30)
 @pytest.mark.parametrize(("case", "options"), [(c, o) for c in CASES for o in c.grid], ids=ids)
 def test_a_preview_is_the_step_then_taken_and_changes_nothing(case, options):
     params = case.params() | {"z": normal(7, 3, "complex128")}
@@ -60,6 +61,7 @@ def test_a_preview_is_the_step_then_taken_and_changes_nothing(case, options):
         assert_close(previews, [taken, taken], TRAJECTORY["float64"])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("steps", [0, 3])
 @pytest.mark.parametrize("case", CASES, ids=ids)
 def test_derivatives_equal_jaxgrads(case, steps):

@@ -86,6 +86,7 @@ def test_every_layer_has_a_row():
     assert names - {"BatchNorm"} == set(torch_ref.nn.__all__) - {"dann_ramp"}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", LAYERS)
 @default_float64()
 def test_training_steps(name):

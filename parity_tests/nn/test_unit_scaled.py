@@ -95,6 +95,7 @@ def test_every_function_has_a_row():
     assert {name for name, *_ in ROWS} == set(ours.__all__) - others
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize(("name", "shapes", "jax_fn", "torch_fn"), ROWS, ids=[row[0] for row in ROWS])
 def test_values_gradients_and_forward_mode(name, shapes, jax_fn, torch_fn):
     inputs = [normal(i, shape) for i, shape in enumerate(shapes)]
@@ -194,6 +195,7 @@ def test_layers_in_forward_mode(layer):
     assert_close(*(jax.jit(mode(fn, (0, 1)))(params, x) for mode in (jax.jacfwd, jax.jacrev)), OP["float32"])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "sizes", "in_linen"),
     [

@@ -15,6 +15,7 @@ def array(values):
     return jnp.array(values, jnp.float32 if np.array(values).dtype.kind == "f" else None)
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("name", EXACT | CLOSE)
 def test_by_hand(name):
     call, dtype, x, g, value, gradient = (EXACT | CLOSE)[name]
@@ -99,6 +100,7 @@ def test_stochastic_round_is_unbiased(dtype):
     assert (first != second).any()
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("alpha", [0.0, 1e-30, 1e-3, 0.018, 0.02, 0.99, 1.0, 7.0, 30.0, 200.0, 1e9, np.inf])
 @pytest.mark.parametrize("op", [jaxgrad.soft_round, jaxgrad.soft_round_inverse])
 def test_soft_round_is_stable(op, alpha):
@@ -110,6 +112,7 @@ def test_soft_round_is_stable(op, alpha):
     assert np.isfinite(gradient[:50]).all() and not np.isnan(gradient).any()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("alpha", [1e-5, 2e-4, 0.5, 3.0])
 def test_soft_round_inverts_and_has_true_derivatives(alpha):
     x = jnp.asarray(3 * normal(0, 20))

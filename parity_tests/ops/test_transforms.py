@@ -53,7 +53,8 @@ def test_every_public_op_has_a_row():
     assert {case.op for case in CASES} == set(jaxgrad.ops.__all__)
 
 
-@pytest.mark.large
+@pytest.mark.versions
+@pytest.mark.sampled(7)
 @every_case
 @pytest.mark.parametrize("shared", [False, True], ids=["mapped", "shared"])
 def test_all_five_transforms_nested(case, shared):
@@ -62,6 +63,7 @@ def test_all_five_transforms_nested(case, shared):
     check_nesting(case, order, shared and (case.linear or case.reads_a))
 
 
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("pair", list(itertools.permutations(TRANSFORMS, 2)), ids="-".join)
 @pytest.mark.parametrize("name", ["scaled_gradient", "scaled_gradient_ext-shift"])
 def test_every_order_of_two_transforms(name, pair):
@@ -93,7 +95,8 @@ def test_a_nonlinear_rule_sees_the_sum_unless_an_argument_is_batched():
     assert grad(jnp.ones(2)) == -1.5
 
 
-@pytest.mark.large
+@pytest.mark.versions
+@pytest.mark.sampled(13)
 @every_case
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 def test_sharded_arrays(case, axis_type):
@@ -119,7 +122,7 @@ def test_an_explicitly_sharded_argument_with_a_replicated_input(name, mapped):
         assert_close(gradient(x, jax.device_put(a, P("d"))), expected)
 
 
-@pytest.mark.large
+@pytest.mark.sampled(5)
 @every_case
 def test_forward_mode_and_hessian(case):
     x = jnp.asarray(sample()[1])
@@ -163,6 +166,7 @@ def test_lowers_for_accelerators(case, float32):
     assert "custom_call" not in exported.mlir_module()
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "case",
     [
@@ -230,6 +234,7 @@ def test_linear_transpose_gives_the_ops_gradient():
     assert jax.linear_transpose(fn, 1.0)(1.0) == (3.0,)
 
 
+@pytest.mark.versions
 def test_ops_lower_inside_a_pallas_tpu_kernel(float32):
     from jax.experimental import pallas
 

@@ -41,6 +41,7 @@ def test_values_and_gradients(case, dtype):
     assert_close(actual, expected, OP[dtype])
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("case", [c for c in CASES if c.op != "safe_sqrt"], ids=ids)
 def test_eagerly_under_strict_promotion(case, strict):
     x, a = sample("float32"), np.float32(A)
@@ -51,6 +52,7 @@ def test_eagerly_under_strict_promotion(case, strict):
     )
 
 
+@pytest.mark.sampled(4)
 @every_case
 def test_second_derivatives(case):
     """Also by `a`, where that may be differentiated, and also inside scan and remat."""
@@ -72,6 +74,7 @@ def test_second_derivatives(case):
         assert_close(jax.jit(second)(x, A), expected)
 
 
+@pytest.mark.sampled(6)
 @every_case
 def test_property_any_input_and_cotangent(case):
     both = jax.jit(lambda x, g, a: value_and_pullback(lambda x: case.call(jaxgrad, x, a), x, g))
@@ -113,6 +116,7 @@ def test_torch_func_fx_and_inplace(case):
         assert_equal(grad(traced, scales[0]), expected[0])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.versions
 def test_torch_compile():

@@ -16,6 +16,7 @@ from jaxgrad import optim, schedules
 from parity_tests.helpers import OP, TRAJECTORY, assert_close, assert_equal, normal
 from parity_tests.optim.cases import BY_NAME, IN_TORCH, STEPS, displacement, gradients, ids, run, take_steps
 from parity_tests.optim.live import foreach_settings, run_torch
+from parity_tests.sampling import pairwise
 from parity_tests.torch_helpers import tensor
 
 every_case = pytest.mark.parametrize("case", IN_TORCH, ids=ids)
@@ -25,6 +26,7 @@ def assert_same_run(case, params, ours, theirs, dtype="float64"):
     assert_close(displacement(ours, params), displacement(theirs, params), case.tolerance(dtype))
 
 
+@pytest.mark.versions
 def test_every_torch_optimizer_is_there():
     classes = {
         n for n, c in vars(torch.optim).items() if inspect.isclass(c) and issubclass(c, torch.optim.Optimizer)
@@ -32,6 +34,7 @@ def test_every_torch_optimizer_is_there():
     assert {case.torch_name for case in IN_TORCH} == classes - {"Optimizer", "LBFGS"}
 
 
+@pytest.mark.versions
 @every_case
 def test_arguments_and_defaults_are_torchs(case):
     ours = inspect.signature(getattr(optim, case.name)).parameters
@@ -43,7 +46,14 @@ def test_arguments_and_defaults_are_torchs(case):
     assert positional == list(theirs)[: len(positional)]
 
 
-@pytest.mark.parametrize(("case", "options"), [(c, o) for c in IN_TORCH for o in c.grid], ids=ids)
+def grid_rows():
+    for case in IN_TORCH:
+        quick = pairwise(case.grid)
+        for options in case.grid:
+            yield pytest.param(case, options, marks=() if options in quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("case", "options"), list(grid_rows()), ids=ids)
 def test_the_whole_grid_in_float64(case, options):
     params = case.params()
     grads = gradients(params)
@@ -52,6 +62,7 @@ def test_the_whole_grid_in_float64(case, options):
         assert_same_run(case, params, ours, run_torch(case, options | setting, params, grads)[0])
 
 
+@pytest.mark.sampled(2)
 @every_case
 def test_float32(case, float32, strict):
     params = case.params("float32")
@@ -61,6 +72,7 @@ def test_float32(case, float32, strict):
         assert_same_run(case, params, ours, run_torch(case, options, params, grads)[0], "float32")
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("beta2", [0.3, 0.999, 0.9999, 0.999999])
 @pytest.mark.parametrize("name", ["adam", "radam"])
 def test_float32_bias_correction_keeps_its_digits(name, beta2, float32):
@@ -70,6 +82,7 @@ def test_float32_bias_correction_keeps_its_digits(name, beta2, float32):
     assert_close(run(getattr(optim, name)(**options), params, grads)[0], expected, OP["float32"])
 
 
+@pytest.mark.sampled(5)
 @every_case
 @pytest.mark.parametrize("foreach", [False, True])
 def test_missing_gradients_complex_leaves_a_schedule_and_the_state(case, foreach):
@@ -137,6 +150,7 @@ def test_property_traced_hyperparameters(name):
     check()
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @every_case
 def test_half_precision_state_follows_torch(case, dtype, float32):

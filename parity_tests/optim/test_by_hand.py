@@ -64,7 +64,7 @@ def test_a_bfloat16_second_moment_stalls_as_in_torch(state_dtype, expected):
     assert_close(optim.named_state(state, params)["exp_avg_sq"]["p"], [expected], 1e-4)
 
 
-@pytest.mark.large
+@pytest.mark.sampled(2)
 @every_case
 def test_packing_changes_no_result(case, strict):
     """With mixed dtypes, a missing subtree, flags, and scalar, empty and large leaves."""
@@ -95,6 +95,7 @@ def test_packing_changes_no_result(case, strict):
     assert [int(results[1][1]["step"][name]) for name in ("unused", "float32b", "empty")] == [0, 2, 3]
 
 
+@pytest.mark.sampled(4)
 @every_case
 def test_none_and_inactive_change_nothing_but_the_count(case):
     tx, params = case.make(foreach=True), {"in": case.params()}

@@ -14,6 +14,7 @@ LEAF_BYTES = PARAMS[0].nbytes
 
 
 # SparseAdam needs a mask: see docs/performance.md.
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("case", [c for c in CASES if c.elementwise and c.name != "sparse_adam"], ids=ids)
 def test_steps_and_previews_need_no_temporary_of_a_leafs_size(case, float32):
     tx = getattr(optim, case.name)(foreach=True, **({"momentum": 0.9} if case.name == "sgd" else {}))

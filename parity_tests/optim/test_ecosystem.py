@@ -184,7 +184,7 @@ def plain_run(name):
     return displacement(run(case.make(lr=LR), PARAMS, GRADS)[0], PARAMS)
 
 
-@pytest.mark.large
+@pytest.mark.sampled(15)
 @pytest.mark.parametrize("way", WAYS, ids=lambda way: way.__name__)
 @pytest.mark.parametrize("case", CASES, ids=ids)
 def test_gives_the_plain_run(case, way, tmp_path):

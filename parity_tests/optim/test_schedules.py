@@ -41,6 +41,7 @@ def torch_values(row, steps=STEPS):
     return np.array(values).T
 
 
+@pytest.mark.versions
 def test_every_torch_scheduler_has_a_row():
     assert {row[0] for row in SINGLE + COMBINED} == {*lr_scheduler.__all__, "SWALR"} - {
         "LRScheduler",
@@ -86,6 +87,7 @@ LONG = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", LONG)
 def test_a_long_float32_recursion_keeps_its_digits(name, float32):
     steps, rates = np.arange(0, 20_001, 2_500), torch_values(LONG[name], 20_000)[0]

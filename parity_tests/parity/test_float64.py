@@ -13,7 +13,8 @@ from torch.optim import lr_scheduler
 import jaxgrad
 import torch_ref
 from jaxgrad import optim, parity, schedules
-from jaxgrad.parity import _judge, _reference
+from jaxgrad.parity._float64 import reference
+from jaxgrad.parity._judge.tolerances import Measuring
 from parity_tests.helpers import normal
 from parity_tests.ops.cases import CASES
 
@@ -61,7 +62,8 @@ AWKWARD = {
 }  # fmt: skip
 
 
-@pytest.mark.large
+@pytest.mark.versions
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_code_passes_and_a_factor_of_1_001_fails(name):
     torch_fn, port, x = AWKWARD[name]
@@ -70,7 +72,7 @@ def test_awkward_code_passes_and_a_factor_of_1_001_fails(name):
     assert parity.replay(recording, lambda x: 1.001 * port(x)).verdict == "fail"
 
 
-@pytest.mark.large
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_our_own_ops_pass(case):
     parity.check(lambda x: case.call(torch_ref, x, 0.7), lambda x: case.call(jaxgrad, x, 0.7), X).assert_ok()
@@ -96,7 +98,7 @@ def test_a_branch_that_rounding_flips_is_no_imprecision():
 
 @pytest.mark.parametrize(("loosened", "verdict"), [(1, "fail"), (100, "pass")])
 def test_the_nudge_cannot_be_loosened_a_hundredfold(loosened, verdict, monkeypatch):
-    monkeypatch.setattr(_judge, "NUDGE", loosened * _judge.NUDGE)
+    monkeypatch.setattr(Measuring, "NUDGE", loosened * Measuring.NUDGE)
     x = np.linspace(1e6, 2e6, 50)
     assert parity.check(torch.sin, lambda x: jnp.sin(x + 1e-4), x, order=0).verdict == verdict
 
@@ -200,6 +202,7 @@ def test_probes_outside_the_domain_are_listed():
     assert report.ok and "times 2^10, which is outside its domain" in report.unchecked[-1]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_optimizers_in_lower_precision(dtype):
     recording = parity.record_optimizer(lambda p: torch.optim.AdamW(p, 2e-5, eps=1e-4), dtype=dtype, steps=6)
@@ -214,6 +217,7 @@ def test_muons_rate_is_resolved_and_its_shapes_are_named():
     assert "not matrices" in recording.unchecked[0]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("ndim", [0, 1, 3, 4])
 def test_a_rule_that_treats_one_rank_otherwise(ndim):
     decay = optax.add_decayed_weights(0.1, lambda params: jax.tree.map(lambda p: p.ndim != ndim, params))
@@ -271,6 +275,6 @@ def test_a_steps_tensors_keep_their_digits_however_they_are_written(layout, thir
         weight.sub_(grad)
         return {"weight": lens.read(weight)}
 
-    found, grad = _reference.measure(step)["weight"], W[:6].astype(float)
+    found, grad = reference.measure(step)["weight"], W[:6].astype(float)
     assert not found.rough
     np.testing.assert_allclose(found.exact, X.astype(float) + 1e-10 + grad**2 - grad / 3, rtol=0, atol=1e-14)

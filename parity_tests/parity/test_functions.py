@@ -43,14 +43,14 @@ RIGHT = {
 }
 
 
-@pytest.mark.large
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", RIGHT)
-def test_right_ports_raise_no_alarm_over_20_seeds(name, dtype, float32):
+@pytest.mark.parametrize("seed", range(20))
+def test_right_ports_raise_no_alarm_over_20_seeds(name, dtype, seed, float32):
     torch_fn, jax_fn, shapes = RIGHT[name]
-    for seed in range(20):
-        inputs = [normal([seed, i], shape, dtype) for i, shape in enumerate(shapes)]
-        parity.check(torch_fn, jax_fn, *inputs, order=2, probes=seed == 0, seed=seed).assert_ok()
+    inputs = [normal([seed, i], shape, dtype) for i, shape in enumerate(shapes)]
+    parity.check(torch_fn, jax_fn, *inputs, order=2, probes=seed == 0, seed=seed).assert_ok()
 
 
 def test_pytrees_integers_nan_complex_and_half_precision():
@@ -108,7 +108,7 @@ def test_faults_are_named(name):
     assert report.failures[0].name == where and detail in report.failures[0].detail
 
 
-@pytest.mark.large
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", KINKS)
 @pytest.mark.parametrize("shape", [(), (40,)])
 def test_probes_find_the_kinks_that_random_inputs_miss(name, shape):
@@ -142,7 +142,7 @@ def test_a_tolerance_overrides_and_randomness_is_refused():
         parity.check(F.dropout, jnp.asarray, X)
 
 
-@pytest.mark.large
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("case", IN_TORCH, ids=ids)
 def test_our_optimizers_pass(case):
     parity.check_optimizer(
@@ -150,7 +150,7 @@ def test_our_optimizers_pass(case):
     ).assert_ok()
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_optaxs_adam_passes_over_20_seeds_also_in_float32():
     for seed in range(20):
         params = {"w": normal(seed, (4, 3), "float32")} if seed % 2 else None
@@ -202,6 +202,7 @@ TRAPS = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", TRAPS)
 def test_optimizer_traps_name_the_first_step_and_tensor(name):
     make, tx, options, where = TRAPS[name]

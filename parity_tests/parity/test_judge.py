@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxgrad.parity import _judge, _numbers
-from jaxgrad.parity._measured import Measured
+from jaxgrad.parity._judge import numbers, rules, tolerances
+from jaxgrad.parity._judge.measured import Measured
 from parity_tests.helpers import normal
 
 X = 1 + np.abs(normal(0, 200))
@@ -93,7 +93,7 @@ ROWS |= {
 
 
 def outcome(name):
-    found = (_judge.judge if len(ROWS[name][0]) == 2 else _judge.judge_watched)(*ROWS[name][0])
+    found = (rules.judge if len(ROWS[name][0]) == 2 else rules.judge_watched)(*ROWS[name][0])
     return found.status, found.question
 
 
@@ -102,12 +102,10 @@ def test_rows(name):
     assert outcome(name) == ROWS[name][1:]
 
 
-# The nudge and the jitter act while measuring: test_float64.py and test_runs.py hold them.
-@pytest.mark.parametrize(
-    "constant", [c for c in vars(_judge) if c.isupper() and c not in ("_BLOCK", "NUDGE", "JITTER")]
-)
+# What acts while measuring is held by test_float64.py and test_runs.py.
+@pytest.mark.parametrize("constant", [name for name in vars(tolerances) if name.isupper()])
 def test_no_constant_can_be_loosened_a_hundredfold(constant, monkeypatch):
-    monkeypatch.setattr(_judge, constant, 100 * getattr(_judge, constant))
+    monkeypatch.setattr(rules, constant, 100 * getattr(rules, constant))
     assert any(outcome(name) != row[1:] for name, row in ROWS.items())
 
 
@@ -118,11 +116,11 @@ def test_one_element_that_is_1_percent_off_fails_at_any_scale_and_beside_any_mas
     exact[index] = 3 * 2.0**power
     other = exact.copy()
     other[index] *= 1.01
-    found = _judge.judge(*(Measured(x.astype("float32"), x, unit=2.0**power) for x in (exact, other)))
+    found = rules.judge(*(Measured(x.astype("float32"), x, unit=2.0**power) for x in (exact, other)))
     assert (found.status, found.index, found.count) == ("fault", index, 1)
 
 
 def test_a_gap_is_inherited_only_where_and_as_far_as_the_state_differs():
     theirs, ours = np.float32([[4, 4, 4, 0, 0, 4], [2, 2, 3, 1, 0, np.nan]])
     state = np.float32([[1, 8, 8, 0, 0, 1], [1, 7, 1, 5, 0, 2]])
-    assert _numbers.carried_over(theirs, ours, state).tolist() == [0, -0.5, -1, 1, 0, 0]
+    assert numbers.carried_over(theirs, ours, state).tolist() == [0, -0.5, -1, 1, 0, 0]

@@ -22,7 +22,7 @@ def check(fault=None, kink="clamp", seed=0, dtype="float32"):
     return parity.check_model(mapping, cnn.batches(seed, seed + 1, dtype)[0][0], seed=seed)
 
 
-@pytest.mark.large
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("seed", range(20))
 def test_the_right_port_raises_no_alarm(seed, float32):
     report = check(kink=list(cnn.KINKS)[seed % 4], seed=seed)
@@ -30,7 +30,7 @@ def test_the_right_port_raises_no_alarm(seed, float32):
     assert "channels last" in report.notes[0] and not report.unchecked
 
 
-@pytest.mark.large
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("fault", "kink", "name", "said"),
     [
@@ -110,6 +110,7 @@ class LinenBlock(linen.Module):
         )
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("fault", [False, True])
 def test_linen_with_attention(fault, float32):
     torch.manual_seed(0)
@@ -169,7 +170,7 @@ def check_run(change=None, dtype="float64", seed=0, steps=3, **options):
     )
 
 
-@pytest.mark.large
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("seed", range(20))
 def test_a_right_run_raises_no_alarm_and_noise_is_called_noise(seed, float32):
     report = check_run(dtype="float32", seed=seed, steps=2)
@@ -212,7 +213,7 @@ def before(clipper):
     return change
 
 
-@pytest.mark.large
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("change", "options", "step", "names"),
     [

@@ -102,7 +102,8 @@ BODIES = {
 }  # fmt: skip
 
 
-@pytest.mark.large
+@pytest.mark.versions
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", BODIES)
 def test_bodies(name):
     theirs, ours, blamed, said = BODIES[name]
@@ -167,6 +168,7 @@ def test_parametrizations(norm):
     parity.check_model(mapping, X[0, :4]).assert_ok()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "ours",
     [
@@ -182,6 +184,7 @@ def test_recurrent_layers(ours):
     assert report.ok and not report.notes, report
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(("activation", "blamed"), [(jnp.tanh, []), (jnp.sin, ["between 0 and 3"])])
 def test_equinox_under_vmap(activation, blamed):
     key = jax.random.key(0)
@@ -243,7 +246,7 @@ def loss(model, x):
     return (model(x) ** 2).mean()
 
 
-@pytest.mark.large
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("dtype", "tx", "ok"),
     [

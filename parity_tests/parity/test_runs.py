@@ -11,7 +11,7 @@ from torch import nn
 
 import jaxgrad
 from jaxgrad import optim, parity, port, schedules
-from jaxgrad.parity import _judge
+from jaxgrad.parity._judge.tolerances import Measuring
 from parity_tests.helpers import assert_equal, normal
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -99,7 +99,6 @@ def test_a_right_step_passes_and_the_users_model_stays_as_it_was(make, seen):
     assert_equal(nnx.state(seen[1].flax_model), before)
 
 
-@pytest.mark.large
 @pytest.mark.parametrize(
     ("wrong", "step", "said"),
     [
@@ -120,6 +119,7 @@ def test_a_wrong_step_fails_with_its_cause(wrong, step, said, seen):
     assert {failure.step for failure in report.failures} == {step} and said in str(report.failures[0]), report
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("fused", [None, True])
 def test_a_step_that_the_scaler_skips(fused):
     run = watched(mapping := build(), overflow_at=2, fused=fused)
@@ -187,7 +187,7 @@ def test_a_run_without_steps_is_refused():
 
 def test_the_jitter_cannot_be_loosened_a_hundredfold(seen, monkeypatch):
     assert check(*seen, reduce=lambda losses: sum(losses) * 1.0003).failures[0].what == "exp_avg"
-    monkeypatch.setattr(_judge, "JITTER", 100 * _judge.JITTER)
+    monkeypatch.setattr(Measuring, "WEIGHT_JITTER", 100 * Measuring.WEIGHT_JITTER)
     failures = check(*seen, reduce=lambda losses: sum(losses) * 1.0003).failures
     assert not any(failure.what == "exp_avg" and failure.name == "0.weight" for failure in failures)
 

@@ -82,6 +82,7 @@ GOOD = {
 }
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("name", GOOD)
 def test_reads(name, tmp_path):
     make, options = GOOD[name]
@@ -152,6 +153,7 @@ def test_names_the_cause(message, tmp_path):
         port.read_checkpoint(tmp_path / "file")
 
 
+@pytest.mark.versions
 def test_runs_no_code(tmp_path, monkeypatch):
     class Touches:
         def __reduce__(self):

@@ -35,6 +35,7 @@ def stack_of(make, length):
     )
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 3), min_size=3, max_size=3), st.integers(1, 3))
 def test_unequal_and_interleaved_parts_compute_the_same(widths, heads):
     sizes, x = [heads * width for width in widths], normal(0, (2, 4))
@@ -97,6 +98,7 @@ def one_step(model, mapping, torch_optimizer, optimizer, seed, skipped=()):
         optimizer.update(mapping.flax_model, nnx.state(as_flax.copy_weights(grads), nnx.Param))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "how", ["alike", "two groups", "other step counts", "frozen", "Adafactor", "compact"]
 )
@@ -167,7 +169,7 @@ CELLS = {
 }
 
 
-@pytest.mark.large
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", CELLS)
 def test_cells_compute_the_same_and_come_back(name):
     def output(cell):
@@ -205,6 +207,7 @@ def test_two_layers_in_both_directions_load_into_flaxs_rnns():
     assert_equal(net.b.ig.kernel[...], model.weight_ih_l1[10:15].T)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -250,7 +253,6 @@ class Wrapped(linen.Module):
         return layer(x) if self.wrapper is linen.WeightNorm else layer(x, update_stats=False)
 
 
-@pytest.mark.large
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(("kind", "form", "library"), itertools.product(NORMS, (0, 1), ("nnx", "linen")))
 def test_both_forms_of_the_norms_pair_with_flaxs(kind, form, library):

@@ -79,6 +79,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_compute_the_same_and_come_back(name):
     make, make_twin, shape = LAYERS[name]

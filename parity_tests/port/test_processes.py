@@ -38,6 +38,7 @@ def there_and_back(index, address):
     jax.distributed.shutdown()
 
 
+@pytest.mark.slow
 def test_the_way_back_from_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -21,6 +21,7 @@ from parity_tests.port import cnn
 from parity_tests.torch_helpers import default_float64, tensor
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("explicit", [False, True], ids=["zero-is-missing", "active"])
 def test_the_cnn_continues_in_flax_from_a_file_and_returns(explicit, tmp_path):
     original = cnn.torch_run()
@@ -75,6 +76,8 @@ def torch_steps(case, optimizer, named, grads, steps):
         optimizer.step()
 
 
+@pytest.mark.versions
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("case", IN_TORCH, ids=ids)
 def test_every_optimizer_there_and_back(case):
     params = case.params() | ({"z": normal(7, 3, "complex128")} if case.complex else {})
@@ -107,6 +110,7 @@ def test_every_optimizer_there_and_back(case):
     )
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["Adafactor", "Muon", "Adam", "SGD"])
 def test_rules_that_see_whole_weights_through_a_change_of_layout(name):
     attention = torch.nn.MultiheadAttention(4, 2, bias=False).double()
@@ -149,6 +153,8 @@ def assert_rates_continue(make_scheduler, taken=9, per_epoch=1, name="SGD", **op
     assert_close(run(tx, params, {"p": np.ones((40 - taken, 1))}, state)[0]["p"], p, TRAJECTORY["float64"])
 
 
+@pytest.mark.versions
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("row", SINGLE + COMBINED, ids=lambda row: row[0])
 def test_every_scheduler_continues(row):
     assert_rates_continue(lambda optimizer: in_torch(lr_scheduler, optimizer, *row))
@@ -227,6 +233,7 @@ def test_linen():
     assert_close((model.state_dict(), torch_optimizer.state_dict()["state"]), expected)
 
 
+@pytest.mark.versions
 def test_what_would_go_silently_wrong_is_refused_or_warned_of():
     layer = torch.nn.Linear(2, 2).double()
     named, adam = list(layer.named_parameters()), torch.optim.Adam(layer.parameters())

@@ -75,6 +75,7 @@ def test_a_stored_model_replays():
     assert parity.replay(path, flax_model(nnx.soft_sign)).failures[0].name == "between 0 and 2"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("rate", "verdict"), [(0.01, "pass"), (0.011, "fail")])
 def test_a_stored_run_is_checked(rate, verdict):
     net = flax_model()

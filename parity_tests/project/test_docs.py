@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pathlib
 import pkgutil
 import re
@@ -58,6 +59,20 @@ def test_pages(path, imports):
 def test_docstrings(test, imports):
     test.globs = imports
     assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def public_functions():
+    packages = "nn", "nn.unit_scaled", "optim", "parity", "port", "schedules"
+    for module in (jaxgrad, torch_ref, *(importlib.import_module(f"jaxgrad.{name}") for name in packages)):
+        yield from filter(inspect.isfunction, (getattr(module, name) for name in module.__all__))
+
+
+def test_help_shows_short_types_and_explains_every_argument():
+    for function in public_functions():
+        for argument in inspect.signature(function).parameters.values():
+            where = f"{function.__module__}.{function.__name__}({argument.name})"
+            assert len(inspect.formatannotation(argument.annotation)) < 100, where
+            assert re.search(rf"^ +\**{argument.name}: ", function.__doc__, re.MULTILINE), where
 
 
 def test_the_gallery_page_follows_the_case_table():

@@ -1,5 +1,7 @@
 """What importing the packages does, and does not do."""
 
+import ast
+import graphlib
 import importlib.util
 import pathlib
 import re
@@ -16,6 +18,7 @@ FORBIDDEN = {
     "jaxgrad/_bridge": r"jaxgrad\.(nn|optim|port|parity)",
     "jaxgrad/port": r"jaxgrad\.(nn|parity|\w+(?<!port)\._)",
     "jaxgrad/parity": r"jaxgrad\.(nn|\w+(?<!parity)\._)",
+    "jaxgrad/parity/_judge": r"jax\b|torch|flax|jaxgrad\.(_bridge|parity\.(?!_judge))",
 }
 
 
@@ -23,6 +26,18 @@ def test_imports_run_one_way():
     for folder, names in FORBIDDEN.items():
         for path in (ROOT / folder).rglob("*.py"):
             assert not re.search(rf"^\s*(from|import) ({names})", path.read_text(), re.MULTILINE), path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    imports = {}
+    for package in ("jaxgrad", "torch_ref"):
+        for file in (ROOT / package).rglob("*.py"):
+            if file.name != "__init__.py":
+                imported = imports.setdefault(".".join(file.relative_to(ROOT).with_suffix("").parts), set())
+                for node in ast.walk(ast.parse(file.read_text())):
+                    if isinstance(node, ast.ImportFrom):
+                        imported |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    assert "jaxgrad.parity._judge.rules" in graphlib.TopologicalSorter(imports).static_order()
 
 
 def test_importing_loads_no_other_framework_and_configures_nothing():

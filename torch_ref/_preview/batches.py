@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ref._internals import gathers_its_own_state, step_hooks
 from torch_ref._preview.foreach import Tensors
-from torch_ref._preview.rehearsal import hooks, rehearse
+from torch_ref._preview.rehearsal import rehearse
 
 # On a CPU, a batch of more elements than this would push its temporaries out of the cache.
 _CPU_BATCH = 1 << 16
@@ -22,7 +23,8 @@ class Batch:
     """Parameters of one group, device and dtype with equal step counts. Complex ones look real."""
 
     def __init__(self, group: dict[str, Any], params: list[Tensor], states: list[dict[str, Any]]) -> None:
-        self.group, self._states = group, states
+        self.group = group
+        self._states = states
         self.params = Tensors(map(_as_real, params))
         self.raw_grads = Tensors(_as_real(p.grad.to_dense()) for p in params if p.grad is not None)
         self.sparse_grads = [p.grad for p in params if p.grad is not None and p.grad.is_sparse]
@@ -86,12 +88,14 @@ def _is_torchs_wrapper(step: Any, original: Any) -> bool:
 def _steps_as(optimizer: torch.optim.Optimizer, expected: type[torch.optim.Optimizer]) -> bool:
     """Whether neither a subclass, nor the instance, nor a hook has changed what `step` does."""
     # `AdamW` inherits its step, and torch wraps that again for each class.
-    for cls in type(optimizer).__mro__[: type(optimizer).__mro__.index(expected)]:
-        if "_init_group" in vars(cls) or not _is_torchs_wrapper(cls.step, expected.step):  # type: ignore[attr-defined]
+    ancestors = type(optimizer).__mro__
+    for cls in ancestors[: ancestors.index(expected)]:
+        if gathers_its_own_state(cls) or not _is_torchs_wrapper(
+            inspect.getattr_static(cls, "step"), expected.step
+        ):
             return False
-    return _is_torchs_wrapper(vars(optimizer).get("step", expected.step), expected.step) and not hooks(
-        optimizer
-    )
+    own_step = vars(optimizer).get("step", expected.step)
+    return _is_torchs_wrapper(own_step, expected.step) and not step_hooks(optimizer)
 
 
 def preview(

@@ -1,10 +1,21 @@
-"""Lists of tensors that do arithmetic through `torch._foreach_*`, so that a rule reads like its formula."""
+"""Lists of tensors that do arithmetic through torch's foreach functions, so a rule reads like its formula."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from torch_ref._internals import (
+    foreach_add,
+    foreach_add_,
+    foreach_addcmul,
+    foreach_div,
+    foreach_lerp,
+    foreach_mul,
+    foreach_mul_,
+    foreach_sqrt,
+)
 
 Scalar = Tensor | float
 
@@ -23,26 +34,26 @@ class Tensors:
     def __add__(self, other: "Tensors | Scalar") -> "Tensors":
         if isinstance(other, Tensor):
             return self.map(lambda x: x + other)
-        return Tensors(torch._foreach_add(self.items, _operand(other)))
+        return Tensors(foreach_add(self.items, _operand(other)))
 
     def __mul__(self, other: "Tensors | Scalar") -> "Tensors":
         if isinstance(other, Tensor):
             return self.map(lambda x: x * other)
-        return Tensors(torch._foreach_mul(self.items, _operand(other)))
+        return Tensors(foreach_mul(self.items, _operand(other)))
 
     def __truediv__(self, other: "Tensors") -> "Tensors":
-        return Tensors(torch._foreach_div(self.items, other.items))
+        return Tensors(foreach_div(self.items, other.items))
 
     def divide_by_root(self, square: "Tensors", eps: Scalar, weight: Scalar) -> "Tensors":
         """`weight * self / (sqrt(square) + eps)`. Outside autograd it needs just one new tensor each."""
         if torch.is_grad_enabled() or isinstance(eps, Tensor) or isinstance(weight, Tensor):
             return self / (square.sqrt() + eps) * weight
-        result = torch._foreach_sqrt(square.items)
-        torch._foreach_add_(result, eps)
+        result = foreach_sqrt(square.items)
+        foreach_add_(result, eps)
         for numerator, out in zip(self.items, result, strict=True):
             torch.div(numerator, out, out=out)
         if weight != 1:
-            torch._foreach_mul_(result, weight)
+            foreach_mul_(result, weight)
         return Tensors(result)
 
     def map(self, fn: Callable[..., Tensor], *others: "Tensors") -> "Tensors":
@@ -51,17 +62,17 @@ class Tensors:
     def add_scaled(self, other: "Tensors", weight: Scalar) -> "Tensors":
         if isinstance(weight, Tensor):
             return self + other * weight
-        return Tensors(torch._foreach_add(self.items, other.items, alpha=weight))
+        return Tensors(foreach_add(self.items, other.items, alpha=weight))
 
     def add_square(self, other: "Tensors", weight: Scalar) -> "Tensors":
         if isinstance(weight, Tensor):
             return self + other * other * weight
-        return Tensors(torch._foreach_addcmul(self.items, other.items, other.items, weight))
+        return Tensors(foreach_addcmul(self.items, other.items, other.items, weight))
 
     def lerp(self, other: "Tensors", weight: Scalar) -> "Tensors":
         if isinstance(weight, Tensor):
             return self.add_scaled(other.add_scaled(self, -1.0), weight)
-        return Tensors(torch._foreach_lerp(self.items, other.items, weight))
+        return Tensors(foreach_lerp(self.items, other.items, weight))
 
     def maximum(self, other: "Tensors") -> "Tensors":
         return self.map(torch.maximum, other)
@@ -69,7 +80,7 @@ class Tensors:
     def sqrt(self) -> "Tensors":
         if any(x.requires_grad for x in self.items):
             return self.map(guarded_sqrt)
-        return Tensors(torch._foreach_sqrt(self.items))
+        return Tensors(foreach_sqrt(self.items))
 
 
 def _operand(other: "Tensors | float") -> Any:

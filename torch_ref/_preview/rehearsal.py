@@ -1,7 +1,6 @@
 """The preview of any optimizer: its own `step()`, hooks and all, run on twins and then taken back."""
 
 import contextlib
-import importlib
 import inspect
 from collections.abc import Iterator
 
@@ -9,17 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torch_ref._internals import step_hooks
 from torch_ref._preview.tracking import TrackedTwins
 from torch_ref._preview.twins import Twins, map_tensors, tensors_in
 from torch_ref._preview.undo import undone
 from torch_ref.ops._core import wide
 
-
-def hooks(optimizer: Optimizer) -> list[object]:
-    module = importlib.import_module("torch.optim.optimizer")
-    own = (getattr(optimizer, f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post"))
-    tables = (*own, module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks)
-    return [hook for table in tables for hook in table.values()]
+_KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -45,7 +40,7 @@ def _stepped(optimizer: Optimizer, twins: Twins) -> list[Tensor]:
     """The parameters after the step."""
     params = _parameters(optimizer)
     with (
-        undone(optimizer, inspect.unwrap(type(optimizer).step), *hooks(optimizer)),
+        undone(optimizer, inspect.unwrap(type(optimizer).step), *step_hooks(optimizer)),
         _guarded(optimizer, twins),
     ):
         _adapt_options(optimizer, twins)
@@ -57,10 +52,8 @@ def _stepped(optimizer: Optimizer, twins: Twins) -> list[Tensor]:
 def _adapt_options(optimizer: Optimizer, twins: Twins) -> None:
     for group in optimizer.param_groups:
         for key, value in group.items():
-            if key in ("foreach", "fused", "capturable", "differentiable") and isinstance(
-                twins, TrackedTwins
-            ):
-                group[key] = False
+            if key in _KERNEL_CHOICES and isinstance(twins, TrackedTwins):
+                group[key] = False  # Only the plain kernel is made of operations that autograd knows.
             elif key != "params" and any(x.requires_grad for x in tensors_in(value)):
                 # torch refuses a number that needs a gradient as `alpha=`, before any mode is asked.
                 group[key] = map_tensors(lambda x: twins.handle(twins.twin(x)), value)
@@ -70,18 +63,22 @@ def _with_derivatives(optimizer: Optimizer, params: list[Tensor], exact: list[Te
     changes = []
     for p, value, tracked in zip(params, exact, _stepped(optimizer, TrackedTwins()), strict=True):
         change = value - p.detach()
-        moved, size, gap = (
-            wide(x)[value.isfinite()].norm() for x in (change, value, tracked.detach() - value)
-        )
+        finite = value.isfinite()
+        moved = wide(change)[finite].norm()
+        size = wide(value)[finite].norm()
+        gap = wide(tracked.detach() - value)[finite].norm()
+        # The tracked step may round otherwise. Any more than that, or NaN, means that it missed something.
         if not gap <= 1e-3 * moved + 4 * torch.finfo(p.dtype).eps * size:
             raise NotImplementedError("a part of its step runs where autograd cannot follow")
+        # The value is that of the real step, and only the derivative is the tracked one's.
         slope = tracked - p
         changes.append(torch.where(slope.isfinite(), change + (slope - slope.detach()), change))
     return changes
 
 
 def rehearse(optimizer: Optimizer, detach: bool) -> list[Tensor]:
-    kind, params = type(optimizer).__name__, _parameters(optimizer)
+    kind = type(optimizer).__name__
+    params = _parameters(optimizer)
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise NotImplementedError(f"{kind} needs a closure, so its step does not follow from the gradients")

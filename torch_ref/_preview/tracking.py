@@ -47,6 +47,7 @@ def _one_by_one(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
         own = [arg[i] if isinstance(arg, list | tuple) else arg for arg in args]
         options = dict(kwargs)
         if name.startswith("addc") and len(own) == 4:
+            # The foreach form takes its factors last, as a list or as one tensor.
             value = own.pop()
             options["value"] = value[i] if isinstance(args[3], Tensor) else value
         if name == "norm":
@@ -59,7 +60,7 @@ def _one_by_one(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
 
 def _tracked(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = name_of(func)
-    if name in ("data", "detach", "detach_", "requires_grad_"):
+    if name in ("data", "detach", "detach_", "requires_grad_"):  # These would cut the graph.
         return args[0].view_as(args[0]) if args[0].layout == torch.strided else args[0]
     if not _is_tracked((args, kwargs)):
         return func(*args, **kwargs)

@@ -43,7 +43,8 @@ class Twins(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._twins, self._grads = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
+        self._twins = WeakTensorKeyDictionary()
+        self._grads = WeakTensorKeyDictionary()
         self._storages: dict[tuple[torch.device, int], tuple[torch.UntypedStorage, Any]] = {}
 
     def twin(self, x: Tensor) -> Tensor:
@@ -84,7 +85,8 @@ class Twins(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
+        name = name_of(func)
+        kwargs = kwargs or {}
         if name in ("requires_grad", "is_leaf", "grad_fn", "__hash__") or not tensors_in((args, kwargs)):
             return func(*args, **kwargs)
         if func is torch.autograd.grad:

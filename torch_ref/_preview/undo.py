@@ -22,7 +22,10 @@ def _refill(container: Any, items: list[Any]) -> None:
     now = list(container)
     if len(now) != len(items) or any(map(operator.is_not, now, items)):
         container.clear()
-        (container.update if isinstance(container, set) else container.extend)(items)
+        if isinstance(container, set):
+            container.update(items)
+        else:
+            container.extend(items)
 
 
 def _restore(mapping: dict[Any, Any], keys: list[Any], values: list[Any]) -> None:
@@ -39,7 +42,8 @@ def _reset(cls: type, name: str, value: Any) -> None:
 
 def _captured(fn: types.FunctionType) -> tuple[list[Undo], list[Any]]:
     """The variables that a hook can change: those of its closure, and the globals that it names."""
-    undos, values = list[Undo](), list(fn.__defaults__ or ())
+    undos = list[Undo]()
+    values = list(fn.__defaults__ or ())
     for cell in fn.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             values.append(cell.cell_contents)
@@ -57,8 +61,10 @@ def _record(thing: Any) -> tuple[list[Undo], Iterable[Any]]:
         return [functools.partial(_refill, thing, list(thing))], list(thing)
     if isinstance(thing, tuple):
         return [], thing
-    if isinstance(thing, torch.Generator | np.random.RandomState):
-        return [functools.partial(thing.set_state, thing.get_state())], ()  # type: ignore[arg-type]
+    if isinstance(thing, torch.Generator):
+        return [functools.partial(thing.set_state, thing.get_state())], ()
+    if isinstance(thing, np.random.RandomState):
+        return [functools.partial(thing.set_state, thing.get_state())], ()
     if isinstance(thing, random.Random) and not isinstance(thing, random.SystemRandom):
         return [functools.partial(thing.setstate, thing.getstate())], ()
     if isinstance(thing, np.random.Generator):
@@ -72,10 +78,9 @@ def _record(thing: Any) -> tuple[list[Undo], Iterable[Any]]:
     if isinstance(thing, functools.partial):
         return [], [thing.func, thing.args, thing.keywords]
     if isinstance(thing, torch.optim.Optimizer):
-        return [], [
-            vars(thing),
-            *(cls for cls in type(thing).__mro__ if not cls.__module__.startswith("torch.")),
-        ]
+        # A subclass may keep state in its class attributes.
+        subclasses = [cls for cls in type(thing).__mro__ if not cls.__module__.startswith("torch.")]
+        return [], [vars(thing), *subclasses]
     if isinstance(thing, type) and issubclass(thing, torch.optim.Optimizer):
         shared = {name: value for name, value in vars(thing).items() if not name.startswith("__")}
         return [functools.partial(_reset, thing, *item) for item in shared.items()], shared.values()
@@ -96,7 +101,8 @@ def undone(*roots: Any) -> Iterator[None]:
     ]
     if torch.cuda.is_initialized():
         undos.append(functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
-    seen, waiting = dict[int, Any](), collections.deque((root, 0) for root in roots)
+    seen = dict[int, Any]()
+    waiting = collections.deque((root, 0) for root in roots)
     while waiting:
         thing, distance = waiting.popleft()
         if id(thing) in seen or isinstance(thing, str | int | float | None):
@@ -104,7 +110,7 @@ def undone(*roots: Any) -> Iterator[None]:
         seen[id(thing)] = thing
         if isinstance(thing, torch.optim.Optimizer):
             distance = 0
-        elif not isinstance(thing, dict | list | tuple | set | collections.deque):
+        elif not isinstance(thing, dict | list | tuple | set | collections.deque):  # Containers cost no step.
             distance += 1
         if distance <= _REACH:
             own, others = _record(thing)

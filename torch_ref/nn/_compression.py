@@ -1,5 +1,7 @@
 """The layers of learned compression."""
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +9,12 @@ from torch_ref import ops
 
 
 class LowerBound(nn.Module):
-    """`lower_bound` with a fixed bound, as a layer."""
+    """`lower_bound` with a fixed bound, as a layer.
+
+    Args:
+        bound: The least value of the output.
+        gradient: Which gradients pass below the bound, as in `lower_bound`.
+    """
 
     def __init__(self, bound: float, *, gradient: str = "identity_if_towards") -> None:
         super().__init__()
@@ -18,7 +25,12 @@ class LowerBound(nn.Module):
 
 
 class NonNegative(nn.Module):
-    """Maps a free parameter to a value of at least `minimum`. `inverse` goes the other way."""
+    """Maps a free parameter to a value of at least `minimum`. `inverse` goes the other way.
+
+    Args:
+        minimum: The least value of the result.
+        reparam_offset: Keeps the slope from vanishing at that value.
+    """
 
     def __init__(self, minimum: float = 0.0, reparam_offset: float = 2.0**-18) -> None:
         super().__init__()
@@ -35,7 +47,14 @@ class NonNegative(nn.Module):
 
 
 class GDN(nn.Module):
-    """Generalized divisive normalization of dimension 1, or its inverse."""
+    """Generalized divisive normalization of dimension 1, or its inverse.
+
+    Args:
+        num_features: The number of features.
+        inverse: Multiply by the root instead of dividing.
+        beta_min: The least value of `beta`.
+        gamma_init: `gamma` starts as this times the identity.
+    """
 
     def __init__(
         self, num_features: int, inverse: bool = False, beta_min: float = 1e-6, gamma_init: float = 0.1

@@ -1,5 +1,7 @@
 """Layers that scale the gradient."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 
@@ -9,7 +11,11 @@ from torch_ref import ops
 
 
 class ScaledGradient(nn.Module):
-    """`scaled_gradient` as a layer. Set `layer.scale`, or pass `scale` to the call."""
+    """`scaled_gradient` as a layer. Set `layer.scale`, or pass `scale` to the call.
+
+    Args:
+        scale: The strength, which the gradient is multiplied by.
+    """
 
     def __init__(self, scale: Tensor | float = 1.0) -> None:
         super().__init__()
@@ -20,14 +26,24 @@ class ScaledGradient(nn.Module):
 
 
 class GradientReversal(ScaledGradient):
-    """`reverse_gradient` as a layer."""
+    """`reverse_gradient` as a layer.
+
+    Args:
+        scale: The strength, which the gradient is multiplied by.
+    """
 
     def forward(self, x: Tensor, scale: Tensor | float | None = None) -> Tensor:
         return ops.reverse_gradient(x, self.scale if scale is None else scale)
 
 
 def dann_ramp(total_steps: int, gamma: float = 10.0, scale: float = 1.0) -> Callable[[int], float]:
-    """The strength of gradient reversal at each step, as in Ganin and Lempitsky (2015)."""
+    """The strength of gradient reversal at each step, as in Ganin and Lempitsky (2015).
+
+    Args:
+        total_steps: The length of the run.
+        gamma: The steepness of the rise.
+        scale: The strength that it approaches.
+    """
     if total_steps < 1:
         raise ValueError(f"total_steps must be at least 1, got {total_steps}")
     return lambda step: scale * (2 / (1 + math.exp(-gamma * min(step / total_steps, 1))) - 1)

@@ -1,5 +1,7 @@
 """Layers that keep statistics of their input. The twin of `jaxgrad.nn.BatchNorm` is torch's own."""
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +9,14 @@ from torch_ref import ops
 
 
 class FakeQuantize(nn.Module):
-    """Learned step size quantization, with a step set from the first batch. See `jaxgrad.nn.FakeQuantize`."""
+    """Learned step size quantization, with a step set from the first batch. See `jaxgrad.nn.FakeQuantize`.
+
+    Args:
+        quant_min: The lowest level.
+        quant_max: The highest level.
+        num_channels: The number of channels, each with a step of its own. None is one step for all.
+        axis: The axis of the channels.
+    """
 
     initial_step: Tensor
 

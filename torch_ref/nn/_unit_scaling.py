@@ -1,12 +1,22 @@
 """A linear layer with unit scaling."""
 
+from __future__ import annotations
+
 from torch import Tensor, nn
 
 from torch_ref import ops
 
 
 class UnitScaledLinear(nn.Linear):
-    """A `Linear` whose weights, outputs and gradients all start near unit variance."""
+    """A `Linear` whose weights, outputs and gradients all start near unit variance.
+
+    Args:
+        in_features: The number of input features.
+        out_features: The number of output features.
+        bias: Whether the layer has biases.
+        constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
+            gives each its own.
+    """
 
     def __init__(
         self,

@@ -1,5 +1,7 @@
 """Clamps whose gradient does not die outside the allowed range."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
@@ -47,7 +49,13 @@ def _meet(x: Tensor, name: str, bound: Any) -> tuple[Tensor, Tensor]:
 
 @traceable
 def clip(x: Tensor, minval: Tensor | float | None, maxval: Tensor | float | None) -> Tensor:
-    """Clamp `x` to `[minval, maxval]`, and pass the gradient through everywhere. One side may be None."""
+    """Clamp `x` to `[minval, maxval]`, and pass the gradient through everywhere. One side may be None.
+
+    Args:
+        x: A tensor.
+        minval: The lower limit, or None for none.
+        maxval: The upper limit, or None for none.
+    """
     if minval is None and maxval is None:
         raise ValueError("minval and maxval are both None: give at least one")
     value = real("x", x).detach()
@@ -74,11 +82,25 @@ def _bound(x: Tensor, bound: Any, lower: bool, gradient: str) -> Tensor:
 
 @traceable
 def lower_bound(x: Tensor, bound: Tensor | float, *, gradient: str = "identity_if_towards") -> Tensor:
-    """Return `max(x, bound)`, with a gradient that can still raise an `x` that is below the bound."""
+    """Return `max(x, bound)`, with a gradient that can still raise an `x` that is below the bound.
+
+    Args:
+        x: A tensor.
+        bound: A number, or a tensor that broadcasts against `x`. It cannot be differentiated.
+        gradient: Which gradients pass where `x` is out of bounds: those whose descent step moves `x` towards
+            the bound ("identity_if_towards"), all ("identity") or none ("disconnected").
+    """
     return _bound(x, bound, True, gradient)
 
 
 @traceable
 def upper_bound(x: Tensor, bound: Tensor | float, *, gradient: str = "identity_if_towards") -> Tensor:
-    """Return `min(x, bound)`, with a gradient that can still lower an `x` that is above the bound."""
+    """Return `min(x, bound)`, with a gradient that can still lower an `x` that is above the bound.
+
+    Args:
+        x: A tensor.
+        bound: A number, or a tensor that broadcasts against `x`. It cannot be differentiated.
+        gradient: Which gradients pass where `x` is out of bounds: those whose descent step moves `x` towards
+            the bound ("identity_if_towards"), all ("identity") or none ("disconnected").
+    """
     return _bound(x, bound, False, gradient)

@@ -1,5 +1,7 @@
 """Identity functions that edit the gradient on its way back."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -72,7 +74,12 @@ class _ClipNorm(Op):
 
 @traceable
 def map_gradient(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return `x`, and replace its gradient `g` by `fn(g)`."""
+    """Return `x`, and replace its gradient `g` by `fn(g)`.
+
+    Args:
+        x: A tensor.
+        fn: From the gradient to the one that replaces it.
+    """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}")
     return _Map.apply(tensor("x", x), fn)
@@ -80,7 +87,13 @@ def map_gradient(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
 
 @traceable
 def clip_gradient(x: Tensor, minval: Tensor | float | None, maxval: Tensor | float | None) -> Tensor:
-    """Return `x`, and clamp each element of its gradient to `[minval, maxval]`. One side may be None."""
+    """Return `x`, and clamp each element of its gradient to `[minval, maxval]`. One side may be None.
+
+    Args:
+        x: A tensor.
+        minval: The lower limit, or None for none.
+        maxval: The upper limit, or None for none.
+    """
     if minval is None and maxval is None:
         raise ValueError("minval and maxval are both None: give at least one")
     low = factor("minval", -torch.inf if minval is None else minval, real("x", x))
@@ -89,7 +102,12 @@ def clip_gradient(x: Tensor, minval: Tensor | float | None, maxval: Tensor | flo
 
 @traceable
 def clip_gradient_norm(x: Tensor | Sequence[Tensor], max_norm: Tensor | float) -> Any:
-    """Return `x`, and scale its gradient as `clip_grad_norm_` does. Several tensors share one norm."""
+    """Return `x`, and scale its gradient as `clip_grad_norm_` does. Several tensors share one norm.
+
+    Args:
+        x: A tensor, or several that share the norm.
+        max_norm: The largest Euclidean norm that the gradient may have.
+    """
     check_sign("max_norm", max_norm, zero=True)
     check_scalar("max_norm", max_norm)
     if isinstance(x, Tensor):
@@ -112,5 +130,9 @@ def _finite_part(grad: Tensor) -> Tensor:
 
 @traceable
 def sanitize_gradient(x: Tensor) -> Tensor:
-    """Return `x`, and set the NaN and infinite elements of its gradient to 0."""
+    """Return `x`, and set the NaN and infinite elements of its gradient to 0.
+
+    Args:
+        x: A tensor.
+    """
     return map_gradient(x, _finite_part)

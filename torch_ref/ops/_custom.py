@@ -1,5 +1,7 @@
 """Ops of the user's own."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +34,10 @@ def gradient_op(forward: Callable[..., Tensor], backward: Callable[..., Tensor])
 
     The further arguments get no gradient, so one that requires it raises. An integer or boolean result takes
     the dtype of a floating-point `x`.
+
+    Args:
+        forward: `forward(x, *args)` gives the value.
+        backward: `backward(g, x, *args)` gives the gradient of `x`, where `g` is that of the value.
     """
     for name, fn in {"forward": forward, "backward": backward}.items():
         if not callable(fn):

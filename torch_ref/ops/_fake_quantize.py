@@ -1,5 +1,7 @@
 """Affine quantization, simulated in floating point. Unlike torch's own operators it has every derivative."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from torch import Tensor
@@ -54,7 +56,18 @@ def fake_quantize(
     learnable: bool = False,
     grad_factor: Tensor | float = 1.0,
 ) -> Tensor:
-    """Quantize `x` to the levels `quant_min..quant_max` and back. See `jaxgrad.fake_quantize`."""
+    """Quantize `x` to the levels `quant_min..quant_max` and back. See `jaxgrad.fake_quantize`.
+
+    Args:
+        x: A tensor.
+        scale: The step size: one positive number, or one per channel.
+        zero_point: The level that stands for 0, likewise.
+        quant_min: The lowest level.
+        quant_max: The highest level.
+        axis: The axis of the channels.
+        learnable: Give `scale` and `zero_point` the gradients of learned step size quantization.
+        grad_factor: A factor on those two gradients.
+    """
     if not isinstance(quant_min, int) or not isinstance(quant_max, int):
         raise TypeError(f"quant_min and quant_max must be integers, got {quant_min!r} and {quant_max!r}")
     if quant_min > quant_max:

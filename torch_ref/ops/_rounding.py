@@ -1,5 +1,7 @@
 """Rounding, to integers or to a smaller float, that gradients pass through."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
@@ -42,7 +44,11 @@ def _saturate(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 @traceable
 def quantize(x: Tensor) -> Tensor:
-    """Round to the nearest integer, halves to the even one, and pass the gradient through."""
+    """Round to the nearest integer, halves to the even one, and pass the gradient through.
+
+    Args:
+        x: A tensor.
+    """
     return _Round.apply(real("x", x))
 
 
@@ -50,7 +56,13 @@ def quantize(x: Tensor) -> Tensor:
 def stochastic_round(
     x: Tensor, generator: torch.Generator | None = None, *, noise: Tensor | None = None
 ) -> Tensor:
-    """Round up where uniform noise is below `x - floor(x)`, and pass the gradient through."""
+    """Round up where uniform noise is below `x - floor(x)`, and pass the gradient through.
+
+    Args:
+        x: A tensor.
+        generator: The source of the noise. The default is torch's own.
+        noise: In place of drawing, samples from [0, 1) shaped like `x`.
+    """
     if generator is not None and noise is not None:
         raise ValueError("give at most one of generator and noise")
     exact = wide(real("x", x).detach())
@@ -74,6 +86,12 @@ def _float_dtype(name: str, dtype: Any) -> torch.dtype | None:
 def round_to_dtype(
     x: Tensor, *, forward: torch.dtype | str | None = None, backward: torch.dtype | str | None = None
 ) -> Tensor:
-    """Round `x` to the values of the dtype `forward` and its gradient to those of `backward`, saturating."""
+    """Round `x` to the values of the dtype `forward` and its gradient to those of `backward`, saturating.
+
+    Args:
+        x: A tensor.
+        forward: The dtype to round the value to. None leaves it alone.
+        backward: Likewise for the gradient.
+    """
     dtypes = _float_dtype("forward", forward), _float_dtype("backward", backward)
     return _RoundToDtype.apply(x, *dtypes) if real("x", x).is_floating_point() else x.clone()

@@ -1,5 +1,7 @@
 """Roots and norms with exact values, and a gradient of 0 where the true one is infinite or undefined."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import torch
@@ -10,14 +12,24 @@ from torch_ref.ops._core import StraightThrough, dims, floating, tensor, traceab
 
 @traceable
 def safe_sqrt(x: Tensor) -> Tensor:
-    """`sqrt(x)`, whose derivatives are 0 at 0."""
+    """`sqrt(x)`, whose derivatives are 0 at 0.
+
+    Args:
+        x: A tensor.
+    """
     x = floating("x", x)
     return StraightThrough.apply(x.detach().sqrt(), wide(x).masked_fill(x == 0, 1).sqrt())
 
 
 @traceable
 def safe_norm(x: Tensor, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> Tensor:
-    """The Euclidean norm over `axis`, whose derivatives are 0 at 0. It neither overflows nor underflows."""
+    """The Euclidean norm over `axis`, whose derivatives are 0 at 0. It neither overflows nor underflows.
+
+    Args:
+        x: A tensor.
+        axis: The axis or axes to sum over. None is all of them.
+        keepdims: Keep those axes, with length 1.
+    """
     x = x if tensor("x", x).is_complex() else floating("x", x)
     over = tuple(range(x.ndim)) if axis is None else dims("axis", axis, x)
     exact = wide(x)

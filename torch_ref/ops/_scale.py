@@ -1,11 +1,14 @@
 """Ops that scale a value, its gradient, or both."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_ref._internals import foreach_copy_
 from torch_ref.ops._core import (
     Number,
     Op,
@@ -66,14 +69,24 @@ class _Product(Op):
 
 @traceable
 def scaled_gradient(x: Tensor, scale: Number) -> Tensor:
-    """Return `x`, and multiply its gradient by `scale`."""
+    """Return `x`, and multiply its gradient by `scale`.
+
+    Args:
+        x: A tensor.
+        scale: A number, or a tensor that broadcasts to `x`. It gets no gradient.
+    """
     weight = factor("scale", scale, x)
     return Weighted.apply(x.detach(), x, weight)
 
 
 @traceable
 def reverse_gradient(x: Tensor, scale: Number = 1.0) -> Tensor:
-    """Return `x`, and multiply its gradient by `-scale`."""
+    """Return `x`, and multiply its gradient by `-scale`.
+
+    Args:
+        x: A tensor.
+        scale: A number, or a tensor that broadcasts to `x`. It gets no gradient.
+    """
     return scaled_gradient(x, -factor("scale", scale, x))
 
 
@@ -88,6 +101,12 @@ def scaled_gradient_ext(
     """Return `x`, and turn its gradient `g` into `g * scale + shift`.
 
     With an axis, `shift` is first multiplied by the sum of `abs(g)` over it.
+
+    Args:
+        x: A tensor.
+        scale: A number, or a tensor that broadcasts to `x`. It gets no gradient.
+        shift: Is added to the gradient, after the scale.
+        scale_shift_by_sum_over_axis: Multiply `shift` by the sum of the unscaled `abs(g)` over this axis.
     """
     axis = scale_shift_by_sum_over_axis
     axes = None if axis is None else dims("scale_shift_by_sum_over_axis", axis, tensor("x", x))
@@ -98,7 +117,12 @@ def scaled_gradient_ext(
 
 @traceable
 def scale_fwd(x: Tensor, scale: Number) -> Tensor:
-    """Return `x * scale`, and pass the gradient through unscaled."""
+    """Return `x * scale`, and pass the gradient through unscaled.
+
+    Args:
+        x: A tensor.
+        scale: A number, or a tensor that broadcasts to `x`. It gets no gradient.
+    """
     weight = factor("scale", scale, x)
     if not is_inexact(x):
         return (x * scale).detach()
@@ -108,7 +132,12 @@ def scale_fwd(x: Tensor, scale: Number) -> Tensor:
 
 @traceable
 def scale_bwd(x: Tensor, scale: Number) -> Tensor:
-    """Return `x`, and multiply its gradient by `scale`, first rounded to `x`'s dtype."""
+    """Return `x`, and multiply its gradient by `scale`, first rounded to `x`'s dtype.
+
+    Args:
+        x: A tensor.
+        scale: A number, or a tensor that broadcasts to `x`. It gets no gradient.
+    """
     weight = factor("scale", scale, x)
     return scaled_gradient(x, weight.to(x.dtype) if is_inexact(x) else weight)
 
@@ -120,7 +149,12 @@ def _scaled(name: str, x: Tensor, scale: Number) -> Tensor:
 
 @traceable
 def multi_tensor_scale(tensors: Iterable[Tensor], scale: Number) -> tuple[Tensor, ...]:
-    """Multiply each tensor by the scalar `scale`, with true derivatives in both. Each keeps its dtype."""
+    """Multiply each tensor by the scalar `scale`, with true derivatives in both. Each keeps its dtype.
+
+    Args:
+        tensors: The tensors to multiply.
+        scale: One number for all of them.
+    """
     check_scalar("scale", scale)
     if isinstance(tensors, Tensor):
         raise TypeError("tensors must be a list or tuple of tensors, got one tensor")
@@ -132,6 +166,11 @@ def multi_tensor_scale_into(src: Sequence[Tensor], dst: Sequence[Tensor], scale:
     """Write `src[i] * scale` into `dst[i]`, outside autograd. On an error nothing is written.
 
     The two lists may share tensors, in any order: every product is taken before the first is written.
+
+    Args:
+        src: The tensors to multiply.
+        dst: The tensors that get the products, with the same shapes.
+        scale: One number for all of them.
     """
     if len(src) != len(dst):
         raise ValueError(f"src has {len(src)} tensors, but dst has {len(dst)}")
@@ -143,4 +182,4 @@ def multi_tensor_scale_into(src: Sequence[Tensor], dst: Sequence[Tensor], scale:
             raise ValueError(f"dst[{i}] is an expanded view, whose elements share memory")
     products = multi_tensor_scale(src, scale)
     if products:
-        torch._foreach_copy_(list(dst), products)
+        foreach_copy_(list(dst), products)

@@ -1,5 +1,7 @@
 """Soft rounding and its inverse. They are computed in float64, which keeps the paper's formulas usable."""
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,12 @@ def _finish(x: Tensor, exact: Tensor, alpha: Tensor, closed: Tensor, sign: int) 
 
 @traceable
 def soft_round(x: Tensor, alpha: Tensor | float) -> Tensor:
-    """A smooth staircase: the identity at `alpha = 0`, and `round` as `alpha` grows."""
+    """A smooth staircase: the identity at `alpha = 0`, and `round` as `alpha` grows.
+
+    Args:
+        x: A tensor.
+        alpha: The steepness of the stairs.
+    """
     exact, alpha, safe = _prepare("x", x, alpha)
     r = exact - exact.floor() - 0.5
     return _finish(x, exact, alpha, exact.floor() + (0.5 + (safe * r).tanh() / (safe / 2).tanh() / 2), 1)
@@ -34,7 +41,12 @@ def soft_round(x: Tensor, alpha: Tensor | float) -> Tensor:
 
 @traceable
 def soft_round_inverse(y: Tensor, alpha: Tensor | float) -> Tensor:
-    """The `x` for which `soft_round(x, alpha)` is `y`."""
+    """The `x` for which `soft_round(x, alpha)` is `y`.
+
+    Args:
+        y: A result of `soft_round`.
+        alpha: The steepness of the stairs.
+    """
     exact, alpha, safe = _prepare("y", y, alpha)
     up, down = exact - exact.floor(), exact.floor() + 1 - exact
     small, large = clamp(safe, high=1), clamp(safe, low=1)

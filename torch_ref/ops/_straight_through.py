@@ -1,5 +1,7 @@
 """Step functions with a stand-in for their gradient."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +38,12 @@ class _Signum(Op):
 
 @traceable
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
-    """Return exactly `value`, and send its gradient to `surrogate`."""
+    """Return exactly `value`, and send its gradient to `surrogate`.
+
+    Args:
+        value: What the forward pass returns.
+        surrogate: What gets the gradient.
+    """
     check_same_shape("value", value, "surrogate", surrogate)
     if not is_inexact(value):
         value = value.to(surrogate.dtype)
@@ -47,19 +54,33 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
 
 @traceable
 def signum(x: Tensor) -> Tensor:
-    """The sign of `x`, with 1 at either zero and 0 at NaN. The gradient is zero, whatever arrives."""
+    """The sign of `x`, with 1 at either zero and 0 at NaN. The gradient is zero, whatever arrives.
+
+    Args:
+        x: A tensor.
+    """
     return _Signum.apply(real("x", x))
 
 
 @traceable
 def binarize(x: Tensor) -> Tensor:
-    """`signum(x)`, with a gradient that passes where `abs(x) <= 1`."""
+    """`signum(x)`, with a gradient that passes where `abs(x) <= 1`.
+
+    Args:
+        x: A tensor.
+    """
     return Weighted.apply(signum(x).detach(), x, x.abs() <= 1)
 
 
 @traceable
 def hard_softmax(logits: Tensor, *, temperature: Tensor | float = 1.0, axis: int = -1) -> Tensor:
-    """A one-hot vector at the first largest logit, with the gradient of `softmax(logits / temperature)`."""
+    """A one-hot vector at the first largest logit, with the gradient of `softmax(logits / temperature)`.
+
+    Args:
+        logits: The scores.
+        temperature: Divides the logits in the backward pass.
+        axis: The axis of the classes.
+    """
     check_sign("temperature", temperature, zero=False)
     logits = floating("logits", logits)
     dim = one_dim("axis", axis, logits)
@@ -75,7 +96,13 @@ def spike(
     surrogate: str | Callable[[Tensor], Tensor] = "superspike",
     slope: Tensor | float | None = None,
 ) -> Tensor:
-    """The Heaviside step `x > 0`, with a surrogate derivative. See `jaxgrad.spike` for the formulas."""
+    """The Heaviside step `x > 0`, with a surrogate derivative. See `jaxgrad.spike` for the formulas.
+
+    Args:
+        x: A tensor.
+        surrogate: The name of the derivative's shape, or a function that gives it.
+        slope: How narrow the derivative's bump is. None takes the surrogate's default.
+    """
     if slope is None:
         slope = 25.0 if surrogate == "superspike" else math.pi if surrogate == "arctan" else 1.0
     check_sign("slope", slope, zero=False)

@@ -36,12 +36,11 @@ def adapter_of(layer: torch.nn.Module) -> Adapter:
 
 def owner(model: torch.nn.Module, name: str) -> tuple[str, str]:
     """Split a tensor's name into its layer's name and the rest. Some layers own their children's tensors."""
-    parts, layer = name.split("."), model
+    parts = name.split(".")
+    layer = model
     for i, part in enumerate(parts[:-1]):
-        is_parametrization = part == "parametrizations" and require().nn.utils.parametrize.is_parametrized(
-            layer
-        )
-        if is_parametrization or part in for_class(type(layer)).children:
+        is_parametrized = require().nn.utils.parametrize.is_parametrized(layer)
+        if (is_parametrized and part == "parametrizations") or part in for_class(type(layer)).children:
             return join(*parts[:i]), join(*parts[i:])
         layer = getattr(layer, part)
     return join(*parts[:-1]), parts[-1]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxgrad._bridge.layouts import SAME, Layout
 from jaxgrad._bridge.links import Rows
+from jaxgrad._bridge.names import join
 
 if TYPE_CHECKING:
     import torch
@@ -35,16 +36,23 @@ class Convention(NamedTuple):
     refusal: str = ""
     """Why a layer that has these names cannot hold the tensor."""
 
+    def under(self, prefix: str) -> Convention:
+        """The same, for a JAX layer that keeps those leaves in a child."""
+        targets = tuple(target._replace(name=join(prefix, target.name)) for target in self.targets)
+        return self._replace(targets=targets)
+
 
 def single(name: str, layout: Layout | None = SAME) -> Convention:
     return Convention((Target(name),), layout)
 
 
 def equal_parts(names: list[str], length: int, layout: Layout) -> Convention:
+    """A tensor with so many rows, split evenly among these leaves."""
     size = length // len(names)
-    return Convention(
-        tuple(Target(n, (range(i * size, (i + 1) * size),)) for i, n in enumerate(names)), layout
-    )
+    targets = []
+    for i, name in enumerate(names):
+        targets.append(Target(name, rows=(range(i * size, (i + 1) * size),)))
+    return Convention(tuple(targets), layout)
 
 
 def is_equinox(layer: Any) -> bool:
@@ -53,7 +61,7 @@ def is_equinox(layer: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class JaxSite:
     """The JAX side of a layer, for an adapter to look at."""
 
     shape: Callable[[str], Shape | None]
@@ -65,7 +73,7 @@ class Site:
         return is_equinox(self.holder(name))
 
 
-class Setting(NamedTuple):
+class LayerSetting(NamedTuple):
     """A number that always changes the result, however faintly. Either value may be None for unknown."""
 
     name: str
@@ -94,7 +102,7 @@ class Adapter:
     is_isolated = True
     """Whether the JAX layer takes and returns what torch's does, so that they can be compared alone."""
 
-    def conventions(self, layer: torch.nn.Module, name: str, site: Site) -> list[Convention]:
+    def conventions(self, layer: torch.nn.Module, name: str, site: JaxSite) -> list[Convention]:
         """Where the tensor `name` may be in JAX, best first."""
         if name in _STATISTICS:
             return [single(_STATISTICS[name]), single(name)]
@@ -124,8 +132,8 @@ class Adapter:
     def restore_derived(self, layer: torch.nn.Module, missing: list[str]) -> None:
         """Bring the tensors without a counterpart up to date, after the others came back from JAX."""
 
-    def settings(self, layer: torch.nn.Module, twin: Any) -> Iterator[Setting]:
-        yield Setting(
+    def settings(self, layer: torch.nn.Module, twin: Any) -> Iterator[LayerSetting]:
+        yield LayerSetting(
             "eps", first_attribute(layer, "eps", "variance_epsilon"), first_attribute(twin, "epsilon", "eps")
         )
 

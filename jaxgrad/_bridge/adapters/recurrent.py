@@ -7,15 +7,14 @@ keep the sum of the two biases wherever nothing comes between them.
 import re
 from typing import Any
 
-from jaxgrad._bridge.adapters.base import Adapter, Convention, Site, Target, equal_parts, single
+from jaxgrad._bridge.adapters.base import Adapter, Convention, JaxSite, Target, equal_parts, single
 from jaxgrad._bridge.layouts import SAME, TRANSPOSE
 from jaxgrad._bridge.names import join
 
 _NAME = re.compile(r"(?P<tensor>(?:weight|bias)_[ih]h)(?:_(?P<cell>l(?P<depth>\d+)(?P<reverse>_reverse)?))?")
 _NO_BIAS = (
     "nnx.GRUCell has no bias inside its reset gate, where torch has one. Use jaxgrad.nn.GRU, or "
-    "give the cell "
-    "one: cell.dense_h = nnx.Linear(hidden, 3 * hidden, rngs=rngs)"
+    "give the cell one: cell.dense_h = nnx.Linear(hidden, 3 * hidden, rngs=rngs)"
 )
 
 
@@ -32,19 +31,20 @@ class Recurrent(Adapter):
 
     def alias(self, name: str) -> tuple[str, str] | None:
         found = _NAME.fullmatch(name)
-        return (found["cell"], found["tensor"]) if found and found["cell"] else None
+        if not found or not found["cell"]:
+            return None
+        return found["cell"], found["tensor"]
 
     def is_matrix(self, layer: Any, name: str) -> bool:
         return name.startswith("weight")
 
-    def conventions(self, layer: Any, name: str, site: Site) -> list[Convention]:
+    def conventions(self, layer: Any, name: str, site: JaxSite) -> list[Convention]:
         if not (found := _NAME.fullmatch(name)):
             return [single(name)]
         options = []
         for cell in self._cells(layer, found):
             for option in self._in_cell(layer.hidden_size, found["tensor"]):
-                targets = tuple(target._replace(name=join(cell, target.name)) for target in option.targets)
-                options.append(option._replace(targets=targets))
+                options.append(option.under(cell))
         return [single(name), *options]
 
     def _cells(self, layer: Any, found: re.Match[str]) -> list[str]:
@@ -64,7 +64,8 @@ class Recurrent(Adapter):
         if tensor.startswith("weight"):
             options = [single(f"dense_{source}.kernel", TRANSPOSE), single(tensor)]
             for gates in self.spellings:
-                names = [f"{source}{gate if source == 'i' else gate[0]}.kernel" for gate in gates]
+                # NNX writes "if_", since "if" is a keyword, and yet "hf".
+                names = [f"{source}{gate}.kernel".replace("hf_", "hf") for gate in gates]
                 options.append(equal_parts(names, len(gates) * width, TRANSPOSE))
             return options
         return [single(f"dense_{source}.bias"), single(tensor), *self._biases(width, source == "h")]
@@ -95,7 +96,8 @@ class GRU(Recurrent):
         ]
 
 
-_LSTM, _GRU = LSTM(["i", "f", "g", "o"], ["i", "f_", "g", "o"]), GRU(["r", "z", "n"])
+_LSTM = LSTM(["i", "f", "g", "o"], ["i", "f_", "g", "o"])
+_GRU = GRU(["r", "z", "n"])
 ADAPTERS: dict[tuple[str, str], Adapter] = {
     ("torch", "LSTM"): _LSTM,
     ("torch", "LSTMCell"): _LSTM,

@@ -13,8 +13,8 @@ from jaxgrad._bridge.adapters.base import (
     Adapter,
     Axes,
     Convention,
-    Setting,
-    Site,
+    JaxSite,
+    LayerSetting,
     equal_parts,
     first_attribute,
     single,
@@ -22,21 +22,23 @@ from jaxgrad._bridge.adapters.base import (
 from jaxgrad._bridge.layouts import SAME, TRANSPOSE, Layout
 
 # torch's stubs type every attribute of a module as `Tensor | Module`, so the layers are untyped here.
-Layer = Any
+TorchLayer = Any
 
 
 class Linear(Adapter):
     kernel_layout = TRANSPOSE
 
-    def conventions(self, layer: Layer, name: str, site: Site) -> list[Convention]:
+    def conventions(self, layer: TorchLayer, name: str, site: JaxSite) -> list[Convention]:
         if name != "weight":
             return [single(name)]
-        return [single("kernel", self.kernel_layout), single(name, SAME if site.is_equinox(name) else None)]
+        # Outside Equinox, the name `weight` does not say which way round the matrix is.
+        layout = SAME if site.is_equinox(name) else None
+        return [single("kernel", self.kernel_layout), single(name, layout)]
 
-    def is_matrix(self, layer: Layer, name: str) -> bool:
+    def is_matrix(self, layer: TorchLayer, name: str) -> bool:
         return name == "weight"
 
-    def axes(self, layer: Layer) -> tuple[Axes, ...]:
+    def axes(self, layer: TorchLayer) -> tuple[Axes, ...]:
         return Axes.SAME, Axes.BATCH_FIRST
 
 
@@ -45,32 +47,42 @@ class Conv1D(Linear):
 
     kernel_layout = SAME
 
-    def conventions(self, layer: Layer, name: str, site: Site) -> list[Convention]:
+    def conventions(self, layer: TorchLayer, name: str, site: JaxSite) -> list[Convention]:
         if name == "weight" and site.is_equinox(name):
             return [single(name, TRANSPOSE)]
         return super().conventions(layer, name, site)
 
-    def output_axis(self, layer: Layer, name: str) -> int:
+    def output_axis(self, layer: TorchLayer, name: str) -> int:
         return int(name == "weight")
 
 
-class Conv(Adapter):
-    def conventions(self, layer: Layer, name: str, site: Site) -> list[Convention]:
-        if name != "weight":
-            in_equinox = layouts.reshaped((-1,), (-1, *[1] * len(layer.kernel_size)))
-            return [single(name, in_equinox if name == "bias" and site.is_equinox(name) else SAME)]
-        if site.is_equinox(name):
-            return [single(name, layouts.flipped_conv(layer.groups, SAME) if layer.transposed else SAME)]
-        return [
-            single("kernel", self._transposed(layer, site) if layer.transposed else layouts.CONV),
-            single(name, None),
-        ]
+def _is_same_window_setting(theirs: Any, ours: Any) -> bool:
+    """Each side has a name such as "same", one number for all axes, or numbers for each."""
+    if isinstance(theirs, str) or isinstance(ours, str):
+        return str(theirs).upper() == str(ours).upper() or (ours == "VALID" and not any(theirs))
+    if isinstance(ours, int):
+        ours = [ours] * len(theirs)
+    return all(np.all(np.equal(a, b)) for a, b in zip(theirs, ours, strict=False))
 
-    def _transposed(self, layer: Layer, site: Site) -> Layout | None:
-        """Linen variables do not say whether `transpose_kernel` is set. Their shape does, unless it is
-        square.
-        """
-        twin, shape = site.holder("kernel"), site.shape("kernel")
+
+class Conv(Adapter):
+    def conventions(self, layer: TorchLayer, name: str, site: JaxSite) -> list[Convention]:
+        if name == "bias" and site.is_equinox(name):
+            # Equinox's bias has an axis of length 1 for each axis of the window.
+            return [single(name, layouts.reshaped((-1,), (-1, *[1] * len(layer.kernel_size))))]
+        if name != "weight":
+            return [single(name)]
+        if site.is_equinox(name) and layer.transposed:
+            return [single(name, layouts.flipped_conv(layer.groups, SAME))]
+        if site.is_equinox(name):
+            return [single(name)]
+        layout = self._transposed(layer, site) if layer.transposed else layouts.CONV
+        return [single("kernel", layout), single(name, None)]
+
+    def _transposed(self, layer: TorchLayer, site: JaxSite) -> Layout | None:
+        """Linen variables do not say whether `transpose_kernel` is set. A shape that is not square does."""
+        twin = site.holder("kernel")
+        shape = site.shape("kernel")
         if isinstance(twin, nnx.Module):
             is_plain = getattr(twin, "transpose_kernel", False)
         elif layer.groups == 1 and layer.in_channels == layer.out_channels:
@@ -79,51 +91,45 @@ class Conv(Adapter):
             is_plain = layer.groups == 1 and shape is not None and shape[-1] == layer.in_channels
         return layouts.CONV if is_plain else layouts.flipped_conv(layer.groups)
 
-    def output_axis(self, layer: Layer, name: str) -> int:
+    def output_axis(self, layer: TorchLayer, name: str) -> int:
         return int(layer.transposed and name == "weight")
 
-    def suspects(self, layer: Layer, twin: Any) -> Iterator[str]:
-        names = {
-            "padding": ("padding",),
-            "stride": ("strides", "stride"),
-            "dilation": ("kernel_dilation", "dilation"),
+    def suspects(self, layer: TorchLayer, twin: Any) -> Iterator[str]:
+        in_jax = {
+            "padding": first_attribute(twin, "padding") or 0,
+            "stride": first_attribute(twin, "strides", "stride") or 1,
+            "dilation": first_attribute(twin, "kernel_dilation", "dilation") or 1,
         }
-        for setting, in_jax in names.items():
+        for setting, ours in in_jax.items():
             theirs = getattr(layer, setting)
-            ours: Any = first_attribute(twin, *in_jax) or (0 if setting == "padding" else 1)
-            if isinstance(theirs, str) or isinstance(ours, str):
-                same = str(theirs).upper() == str(ours).upper() or (ours == "VALID" and not any(theirs))
-            else:
-                per_axis = [ours] * len(theirs) if isinstance(ours, int) else ours
-                same = all(np.all(np.equal(a, b)) for a, b in zip(theirs, per_axis, strict=False))
-            if not same:
+            if not _is_same_window_setting(theirs, ours):
                 yield f"Its {setting} is {theirs!r} in torch and {ours!r} in Flax."
         if layer.padding_mode != "zeros":
             yield f"torch pads with {layer.padding_mode!r}."
 
-    def axes(self, layer: Layer) -> tuple[Axes, ...]:
+    def axes(self, layer: TorchLayer) -> tuple[Axes, ...]:
         return Axes.CHANNELS_LAST, Axes.SAME
 
 
 class Embedding(Adapter):
-    def conventions(self, layer: Layer, name: str, site: Site) -> list[Convention]:
+    def conventions(self, layer: TorchLayer, name: str, site: JaxSite) -> list[Convention]:
         return [single("embedding"), single(name)] if name == "weight" else [single(name)]
 
 
 class ChannelNorm(Adapter):
     """Batch, instance and group norm."""
 
-    def settings(self, layer: Layer, twin: Any) -> Iterator[Setting]:
+    def settings(self, layer: TorchLayer, twin: Any) -> Iterator[LayerSetting]:
         yield from super().settings(layer, twin)
         if not getattr(layer, "track_running_stats", False):
             return
         if isinstance(twin, nnx.BatchNorm | linen.BatchNorm):
             hint = "That is 1 minus Flax's momentum, which is the weight of the old value."
-            yield Setting("momentum", layer.momentum, 1 - twin.momentum, hint)
+            yield LayerSetting("momentum", layer.momentum, 1 - twin.momentum, hint)
         else:
-            yield Setting("momentum", layer.momentum, first_attribute(twin, "momentum"))
+            yield LayerSetting("momentum", layer.momentum, first_attribute(twin, "momentum"))
 
-    def axes(self, layer: Layer) -> tuple[Axes, ...]:
+    def axes(self, layer: TorchLayer) -> tuple[Axes, ...]:
         return Axes.CHANNELS_LAST, Axes.SAME
 
     def advice(self, name: str) -> str:
@@ -135,15 +141,16 @@ class ChannelNorm(Adapter):
 class Dropout(Adapter):
     is_isolated = False
 
-    def settings(self, layer: Layer, twin: Any) -> Iterator[Setting]:
-        yield Setting("dropout rate", layer.p, first_attribute(twin, "rate", "p"), is_random=True)
+    def settings(self, layer: TorchLayer, twin: Any) -> Iterator[LayerSetting]:
+        yield LayerSetting("dropout rate", layer.p, first_attribute(twin, "rate", "p"), is_random=True)
 
 
 class Attention(Adapter):
     children = ("out_proj",)
 
-    def conventions(self, layer: Layer, name: str, site: Site) -> list[Convention]:
-        parts, by_head = ("query", "key", "value"), layouts.heads(layer.num_heads)
+    def conventions(self, layer: TorchLayer, name: str, site: JaxSite) -> list[Convention]:
+        parts = ("query", "key", "value")
+        by_head = layouts.heads(layer.num_heads)
         if name in ("in_proj_weight", "in_proj_bias"):
             flax, equinox = ("kernel", "weight") if name == "in_proj_weight" else ("bias", "bias")
             return [
@@ -162,14 +169,16 @@ class Attention(Adapter):
             return [single("out.bias"), single("output_proj.bias")]
         return [single(name)]
 
-    def is_matrix(self, layer: Layer, name: str) -> bool:
+    def is_matrix(self, layer: TorchLayer, name: str) -> bool:
         return name.endswith("weight")
 
-    def settings(self, layer: Layer, twin: Any) -> Iterator[Setting]:
-        yield Setting("dropout rate", layer.dropout, first_attribute(twin, "dropout_rate"), is_random=True)
-        yield Setting("number of heads", layer.num_heads, first_attribute(twin, "num_heads"))
+    def settings(self, layer: TorchLayer, twin: Any) -> Iterator[LayerSetting]:
+        yield LayerSetting(
+            "dropout rate", layer.dropout, first_attribute(twin, "dropout_rate"), is_random=True
+        )
+        yield LayerSetting("number of heads", layer.num_heads, first_attribute(twin, "num_heads"))
 
-    def axes(self, layer: Layer) -> tuple[Axes, ...]:
+    def axes(self, layer: TorchLayer) -> tuple[Axes, ...]:
         return (Axes.SAME,) if layer.batch_first else (Axes.BATCH_FIRST, Axes.SAME)
 
 

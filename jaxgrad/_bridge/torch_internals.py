@@ -1,0 +1,121 @@
+"""All that jaxgrad reads of torch without a public way to it. Look here first when a new torch comes out."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jaxgrad._bridge.tensors import require
+
+if TYPE_CHECKING:
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+
+    def __getattr__(name: str) -> Any:
+        # torch is optional, so the class is imported when it is first asked for.
+        if name == "TorchDispatchMode":
+            return require("torch.utils._python_dispatch").TorchDispatchMode
+        raise AttributeError(name)
+
+
+# Schedulers
+
+
+def scheduler_parts(scheduler: Any) -> list[Any]:
+    """The schedulers inside a `SequentialLR` or a `ChainedScheduler`. Any other has none."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def handovers(scheduler: Any) -> list[int]:
+    """The steps at which a `SequentialLR` goes on to its next part."""
+    return list(getattr(scheduler, "_milestones", ()))
+
+
+def last_rates(scheduler: Any) -> list[Any] | None:
+    """`get_last_lr()`, or None where that would raise."""
+    return getattr(scheduler, "_last_lr", None)
+
+
+def set_last_rates(scheduler: Any, rates: list[float]) -> None:
+    scheduler._last_lr = rates
+
+
+def cyclic_scale_fn(scheduler: Any) -> Any:
+    return scheduler._scale_fn_custom
+
+
+def swa_anneal_strategy(scheduler: Any) -> Any:
+    return scheduler._anneal_strategy
+
+
+class OneCycleShape(NamedTuple):
+    pct_start: float
+    anneal_strategy: Any
+    three_phase: bool
+
+
+def one_cycle_shape(scheduler: Any) -> OneCycleShape:
+    phases = scheduler._schedule_phases
+    pct_start = (phases[0]["end_step"] + 1) / scheduler.total_steps
+    return OneCycleShape(pct_start, scheduler._anneal_func_type, len(phases) == 3)
+
+
+# Hooks and modules
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    module = require("torch.optim.optimizer")
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or module._global_optimizer_pre_hooks
+        or module._global_optimizer_post_hooks
+    )
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which a module keeps its plain attributes, its buffers and its parameters."""
+    return [vars(module), module._buffers, module._parameters]
+
+
+def module_versions(state_dict: Any) -> Any:
+    """What `load_state_dict` reads to tell an old file from a new one."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_module_versions(state_dict: Any, versions: Any) -> None:
+    state_dict._metadata = versions
+
+
+# Operators, as a dispatch mode sees them
+
+
+def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    names = [argument.name for argument in operator._schema.arguments]
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def written_names(operator: Any) -> list[str]:
+    """The arguments that the operator declares to write to."""
+    return [a.name for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def has_out_argument(operator: Any) -> bool:
+    return any(argument.is_out for argument in operator._schema.arguments)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether this is one of autograd's zeros, which have no memory."""
+    return tensor._is_zerotensor()
+
+
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._neg_view()

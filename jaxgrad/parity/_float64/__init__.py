@@ -1,0 +1,1 @@
+"""The two twins: torch code and JAX code, each repeated in float64 without being changed."""

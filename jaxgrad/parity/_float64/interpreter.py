@@ -1,0 +1,220 @@
+"""Evaluating a traced JAX program with all its arithmetic in float64."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Literal
+
+from jaxgrad._numerics import narrow
+from jaxgrad.parity._float64.draws import PINNED, kind_of_draw
+from jaxgrad.parity._float64.jaxprs import (
+    AnyJaxpr,
+    Equation,
+    body_and_constants,
+    inner_programs,
+    reads_only_high_bits,
+    rounds_to,
+    scan_operands,
+)
+from jaxgrad.parity._judge.numbers import is_float, is_float_dtype
+
+CALLS = (
+    "jit",
+    "pjit",
+    "closed_call",
+    "core_call",
+    "remat2",
+    "checkpoint",
+    "custom_jvp_call",
+    "custom_vjp_call",
+)
+_SCATTERS: dict[str, Callable[..., Array]] = {
+    "scatter-add": lax.scatter_add,
+    "scatter-sub": lax.scatter_sub,
+    "scatter-mul": lax.scatter_mul,
+    "scatter-min": lax.scatter_min,
+    "scatter-max": lax.scatter_max,
+}
+_BOUND_TO_DTYPE = ("bitcast_convert_type", "nextafter", "ffi_call", "pure_callback", "io_callback")
+_STEPS = ("sign", "floor", "ceil", "round")
+
+
+class Pair(NamedTuple):
+    """One variable, in float64 and in its real dtype. A side that is not computed is None."""
+
+    wide: Any
+    real: Any = None
+
+    @property
+    def lead(self) -> Any:
+        return self.real if self.wide is None else self.wide
+
+
+def wider(dtype: np.dtype) -> np.dtype:
+    return np.dtype(complex if dtype.kind == "c" else float)
+
+
+def widened(x: Any) -> Any:
+    return x.astype(wider(x.dtype)) if is_float(x) else x
+
+
+def _truncated(x: Any, dtype: np.dtype) -> Array:
+    """`x` in `dtype`, rounded towards zero, which changes none of the bits that stay."""
+    nearest = jnp.asarray(x).astype(dtype)
+    is_larger = jnp.abs(lax.optimization_barrier(nearest).astype(x.dtype)) > jnp.abs(x)
+    return jnp.where(is_larger, jnp.nextafter(nearest, jnp.zeros_like(nearest)), nearest)
+
+
+def _bind(eqn: Equation, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def _wide_params(params: dict[str, Any]) -> dict[str, Any]:
+    changed = dict(params)
+    for key, value in params.items():
+        if isinstance(value, np.dtype) and is_float_dtype(value):
+            changed[key] = wider(value)
+    if "precision" in params:  # It may ask for bfloat16 or TF32.
+        changed["precision"] = None
+    return changed
+
+
+@dataclasses.dataclass
+class Interpreter:
+    """It computes the sides that its arguments have. For `wide`, call it with x64 enabled.
+
+    Attributes:
+        constants: The float64 value of each constant, by the `id` of its literal or variable.
+        deliberate: The dtypes that a cast really rounds to.
+        wide: Compute in float64.
+        follow: Compute in the real dtypes. Float64 then takes every branch that those take.
+        pin: Give random draws the fixed values that torch's get.
+        rough: Why some operation has no float64, or empty.
+    """
+
+    constants: Mapping[int, Any]
+    deliberate: frozenset[np.dtype]
+    wide: bool = True
+    follow: bool = False
+    pin: bool = False
+    rough: str = ""
+
+    def __call__(self, jaxpr: AnyJaxpr, arguments: Sequence[Pair]) -> list[Pair]:
+        body, consts = body_and_constants(jaxpr)
+        values = {var: self._constant(var, x) for var, x in zip(body.constvars, consts, strict=True)}
+        values.update(zip(body.invars, arguments, strict=True))
+
+        def read(atom: Any) -> Pair:
+            return self._constant(atom, atom.val) if isinstance(atom, Literal) else values[atom]
+
+        for eqn in body.eqns:
+            inputs = list(map(read, eqn.invars))
+            if self.wide and reads_only_high_bits(eqn, body):
+                inputs = [Pair(_truncated(inputs[0].wide, eqn.invars[0].aval.dtype), inputs[0].real)]
+            values.update(zip(eqn.outvars, self._equation(eqn, inputs), strict=True))
+        return list(map(read, body.outvars))
+
+    def _constant(self, atom: Any, value: Any) -> Pair:
+        if not isinstance(value, Array):  # A Python number would take x64's default dtype.
+            value = np.array(value, atom.aval.dtype)
+        return self._pair(self.constants.get(id(atom), value), value)
+
+    def _pair(self, wide: Any, real: Any) -> Pair:
+        return Pair(wide if self.wide else None, real if self.follow else None)
+
+    def _equation(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
+        name = eqn.primitive.name
+        params = eqn.params
+        if self.pin and (kind := kind_of_draw(eqn)):
+            shape = eqn.outvars[0].aval.shape
+            dtype = eqn.outvars[0].aval.dtype
+            fixed = jnp.full(shape, PINNED[kind], dtype)
+            return [self._pair(self.wide and widened(fixed), fixed)]
+        if name in CALLS:
+            return self(inner_programs(eqn)[0], inputs)
+        if name == "scan":
+            return self._scan(eqn, inputs)
+        if name == "while":
+            return self._while(params, inputs)
+        if name == "cond":
+            branches = [lambda xs, branch=branch: self(branch, xs) for branch in params["branches"]]
+            return lax.switch(inputs[0].lead, branches, inputs[1:])
+        if name == "custom_linear_solve":
+            counts = params["const_lengths"]
+            start = counts.matvec + counts.vecmat
+            return self(params["jaxprs"].solve, inputs[start : start + counts.solve] + inputs[sum(counts) :])
+        if not eqn.outvars:  # Printing and the like.
+            return []
+        if not self.wide:
+            return [Pair(None, x) for x in _bind(eqn, [x.real for x in inputs], params)]
+        results = self._operation(eqn, [x.wide for x in inputs])
+        if not self.follow:
+            return list(map(Pair, results))
+        real = _bind(eqn, [x.real for x in inputs], params)
+        # What jumps is taken from the real run: comparisons, indices and roundings.
+        pairs = []
+        for in_float64, in_real_dtype in zip(results, real, strict=True):
+            if name in _STEPS or not is_float(in_real_dtype):
+                in_float64 = widened(in_real_dtype)
+            pairs.append(Pair(in_float64, in_real_dtype))
+        return pairs
+
+    def _operation(self, eqn: Equation, operands: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        params = eqn.params
+        if not any(map(is_float, operands)) and name not in ("iota", "convert_element_type"):
+            return list(map(widened, _bind(eqn, operands, params)))
+        if name == "reduce_precision" and (dtype := rounds_to(eqn)) and dtype not in self.deliberate:
+            return operands
+        if name == "convert_element_type" and params["new_dtype"] in self.deliberate:
+            return [widened(narrow(jnp.asarray(operands[0], jnp.float32), params["new_dtype"]))]
+        if name in _SCATTERS:  # Their parameters hold a traced function of the real dtype.
+            options = {key: params[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
+            return [_SCATTERS[name](*operands, params["dimension_numbers"], **options)]
+        if name in _BOUND_TO_DTYPE or inner_programs(eqn):
+            return self._in_own_dtype(eqn, operands)
+        return list(map(widened, _bind(eqn, operands, _wide_params(params))))
+
+    def _in_own_dtype(self, eqn: Equation, operands: list[Any]) -> list[Any]:
+        narrowed = [
+            x.astype(var.aval.dtype) if is_float(x) else x
+            for x, var in zip(operands, eqn.invars, strict=True)
+        ]
+        if any(x.dtype != y.dtype for x, y in zip(operands, narrowed, strict=True)):
+            self.rough = self.rough or f"JAX's {eqn.primitive.name} ran only in its own dtype"
+        return list(map(widened, _bind(eqn, narrowed, eqn.params)))
+
+    def _scan(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
+        fixed, carried = scan_operands(eqn)
+        unsliced = fixed + carried
+
+        def step(carry: list[Pair], xs: list[Pair]) -> tuple[list[Pair], list[Pair]]:
+            results = self(eqn.params["jaxpr"], inputs[:fixed] + carry + xs)
+            return results[:carried], results[carried:]
+
+        options = {key: eqn.params[key] for key in ("length", "reverse")}
+        carry, ys = lax.scan(step, inputs[fixed:unsliced], inputs[unsliced:], **options)
+        return carry + ys
+
+    def _while(self, params: dict[str, Any], inputs: list[Pair]) -> list[Pair]:
+        first = params["cond_nconsts"]
+        second = params["cond_nconsts"] + params["body_nconsts"]
+
+        def goes_on(carry: list[Pair]) -> Array:
+            return self(params["cond_jaxpr"], inputs[:first] + carry)[0].lead
+
+        def step(carry: list[Pair]) -> list[Pair]:
+            stepped = self(params["body_jaxpr"], inputs[first:second] + carry)
+            still = goes_on(carry)  # Under vmap there is one condition for each member of the batch.
+            if not still.ndim:
+                return stepped
+            return jax.tree.map(lambda new, old: jnp.where(still, new.T, old.T).T, stepped, carry)
+
+        return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, inputs[second:])

@@ -1,0 +1,259 @@
+"""The second stage: running JAX code in all the ways that the judge needs."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from jaxgrad._params import PyTree
+from jaxgrad.parity._float64.constants import float_constants, unrounded_constants
+from jaxgrad.parity._float64.draws import draws_in
+from jaxgrad.parity._float64.inputs import Constant, constant
+from jaxgrad.parity._float64.interpreter import Interpreter, Pair, widened, wider
+from jaxgrad.parity._float64.jaxprs import dtype_use
+from jaxgrad.parity._judge.measured import Measured
+from jaxgrad.parity._judge.numbers import bits, distance, is_float, wide
+from jaxgrad.parity._judge.rules import judge
+
+K = TypeVar("K", bound=Hashable)
+# The float64 program runs only a few times. The real one is compiled as the user's is.
+QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
+UNTRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+def _device_with_float64() -> contextlib.AbstractContextManager[Any]:
+    """A TPU has no float64, but its host has."""
+    if jax.default_backend() in ("cpu", "gpu"):
+        return contextlib.nullcontext()
+    return jax.default_device(jax.devices("cpu")[0])
+
+
+@contextlib.contextmanager
+def real_precision(*trees: PyTree) -> Iterator[None]:
+    """The user's own settings, but with float64 at hand if any leaf has it."""
+    if not any(is_float(x) and bits(x.dtype) == 64 for x in jax.tree.leaves(trees)):
+        yield
+        return
+    with jax.enable_x64(True), _device_with_float64():
+        yield
+
+
+@contextlib.contextmanager
+def in_float64_mode() -> Iterator[None]:
+    with (
+        jax.enable_x64(True),
+        _device_with_float64(),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+def _on_host(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jax.dtypes.extended) else np.asarray(x), tree)
+
+
+def _everything(outputs: PyTree) -> PyTree:
+    return outputs
+
+
+class Program:
+    """A JAX function of arrays, traced once for arguments like `example`. Use it inside `real_precision`.
+
+    Args:
+        fn: The function.
+        *example: Its arguments.
+        widen: Turns a float argument into float64. By default XLA does, which needs no copy.
+        pin: Give random draws fixed values.
+        exact_part: The outputs that are wanted in float64, with None for the rest.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., PyTree],
+        *example: PyTree,
+        widen: Callable[[np.ndarray], np.ndarray] | None = None,
+        pin: bool = False,
+        exact_part: Callable[[PyTree], PyTree] = _everything,
+    ) -> None:
+        self.fn = fn
+        self.widen = widen
+        self.exact_part = exact_part
+        self.rough = ""
+        self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)
+        self.jaxpr: Any
+        self._outputs: Any
+        try:
+            self.jaxpr, outputs = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*example)
+        except UNTRACEABLE:
+            self.jaxpr = None
+            self.rough = "the port cannot be traced, so its casts stay in"
+            floats = [x.dtype for x in jax.tree.leaves(example) if is_float(x)]
+            self.coarsest = min([np.dtype(float), *floats], key=bits).name
+            return
+        self._outputs = jax.tree.structure(outputs)
+        self.use = dtype_use(self.jaxpr)
+        self.coarsest = self.use.coarsest()
+        self.is_random = pin and bool(draws_in(self.jaxpr))
+        self._real = jax.jit(self._pinned if self.is_random else jaxpr_as_fun(self.jaxpr))
+        self._wide = jax.jit(self._interpret, compiler_options=QUICK_TO_COMPILE)
+
+    def _pinned(self, *leaves: Any) -> list[Any]:
+        interpreter = Interpreter({}, frozenset(), wide=False, follow=True, pin=True)
+        return [x.real for x in interpreter(self.jaxpr, [Pair(None, x) for x in leaves])]
+
+    def takes(self, arguments: tuple[PyTree, ...]) -> bool:
+        def types(tree: PyTree) -> Any:
+            return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+
+        return types(arguments) == types(self._shapes)
+
+    def unflatten(self, leaves: list[Any]) -> PyTree:
+        """As the function's outputs."""
+        return self._outputs.unflatten(leaves)
+
+    def real(self, *arguments: PyTree) -> PyTree:
+        if self.jaxpr is None:
+            return _on_host(self.fn(*jax.tree.map(jnp.asarray, arguments)))
+        return self._outputs.unflatten(_on_host(self._real(*jax.tree.leaves(arguments))))
+
+    @functools.cached_property
+    def constants(self) -> dict[int, Constant]:
+        in_float64 = None
+        if any(bits(x.dtype) < 32 or constant(x).shaken is not None for _, x in float_constants(self.jaxpr)):
+            shapes = jax.tree.map(
+                lambda x: x.update(dtype=wider(x.dtype)) if is_float(x) else x, self._shapes
+            )
+            # Code that insists on its dtype can raise anything. Its constants then keep their doubt.
+            with in_float64_mode(), contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                in_float64 = jax.make_jaxpr(lambda *xs: self.fn(*xs))(*shapes)
+        return unrounded_constants(self.jaxpr, in_float64)
+
+    @functools.cached_property
+    def _passed_in(self) -> dict[int, Constant]:
+        """Only a constant that is large, or may be shaken, is an argument. XLA simplifies with the rest."""
+        return {
+            key: found
+            for key, found in self.constants.items()
+            if found.shaken is not None or found.value.ndim
+        }
+
+    def _interpret(self, passed_in: list[Any], arguments: list[Pair]) -> tuple[PyTree, PyTree]:
+        constants = {key: found.value for key, found in self.constants.items()}
+        constants.update(zip(self._passed_in, passed_in, strict=True))
+        follow = any(x.real is not None for x in arguments)
+        interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, pin=self.is_random)
+        results = interpreter(self.jaxpr, [x._replace(wide=widened(x.wide)) for x in arguments])
+        self.rough = interpreter.rough
+        exact, real = (self._outputs.unflatten(x[side] for x in results) for side in range(2))
+        return self.exact_part(exact), self.exact_part(real)
+
+    def pairs(self, arguments: PyTree, precise: PyTree = None, follow: bool = False) -> list[Pair]:
+        """`precise` is like `arguments`, with more digits of some of them."""
+        leaves = jax.tree.leaves(arguments)
+        found = []
+        for x, better, aval in zip(
+            leaves, jax.tree.leaves(precise) or leaves, self.jaxpr.in_avals, strict=True
+        ):
+            if not jnp.issubdtype(x.dtype, jax.dtypes.extended):
+                x = np.asarray(x, aval.dtype)
+                better = np.asarray(better)
+                if not is_float(x):
+                    better = x
+                elif self.widen is not None:
+                    better = self.widen(better)
+            found.append(Pair(better, x if follow else None))
+        return found
+
+    def _run_wide(self, pairs: list[Pair], shake: bool = False) -> tuple[PyTree, PyTree]:
+        constants = [
+            c.shaken if shake and c.shaken is not None else c.value for c in self._passed_in.values()
+        ]
+        with in_float64_mode():
+            return _on_host(self._wide(constants, pairs))
+
+    def exact(self, arguments: tuple[PyTree, ...], precise: PyTree = None, shake: bool = False) -> PyTree:
+        if self.jaxpr is not None:
+            return self._run_wide(self.pairs(arguments, precise), shake)[0]
+        with in_float64_mode():
+            widen = self.widen or wide
+            return self.real(*jax.tree.map(lambda x: widen(x) if is_float(x) else x, precise or arguments))
+
+    def measure(
+        self,
+        arguments: tuple[PyTree, ...],
+        reference: Mapping[K, Measured],
+        results: Callable[[PyTree], Mapping[K, np.ndarray]],
+        *,
+        real_only: bool = False,
+        precise: PyTree = None,
+        keep: Callable[[PyTree, bool], None] = lambda outputs, is_exact: None,
+    ) -> dict[K, Measured]:
+        """`results` names the function's outputs, as `reference` names torch's. `keep` sees them raw."""
+
+        def named(outputs: PyTree, is_exact: bool) -> Mapping[K, np.ndarray]:
+            keep(outputs, is_exact)
+            return results(outputs)
+
+        real = named(self.real(*arguments), False)
+        if real_only:
+            return {key: Measured(x, rough="it was not asked for") for key, x in real.items()}
+        shaken: Mapping[K, np.ndarray] = {}
+        try:
+            exact = named(self.exact(arguments, precise), True)
+            if self.jaxpr is not None and any(found.shaken is not None for found in self.constants.values()):
+                shaken = results(self.exact(arguments, precise, shake=True))
+        except Exception as error:  # The port ran a moment ago, so it is the float64 run that failed.
+            reason = f"JAX's float64 run raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            return {key: Measured(x, rough=reason, coarsest=self.coarsest) for key, x in real.items()}
+        found = {}
+        for key, value in real.items():
+            twin = exact.get(key)
+            if twin is None or twin.shape != value.shape:
+                found[key] = Measured(value, rough="the port's float64 run gives results of another shape")
+                continue
+            doubt = distance(twin, shaken[key]) if key in shaken and is_float(value) else None
+            twin = wide(twin) if is_float(twin) else twin
+            found[key] = Measured(value, twin, doubt=doubt, rough=self.rough, coarsest=self.coarsest)
+        return self._without_jumps((arguments, precise), reference, results, found)
+
+    def _without_jumps(
+        self,
+        arguments: tuple[PyTree, PyTree],
+        reference: Mapping[K, Measured],
+        results: Callable[[PyTree], Mapping[K, np.ndarray]],
+        found: dict[K, Measured],
+    ) -> dict[K, Measured]:
+        """Where the port seems imprecise, measure its rounding again, apart from branches that it flipped."""
+
+        def seems_imprecise(key: K) -> bool:
+            if key not in reference or not is_float(found[key].value):
+                return False
+            judgement = judge(reference[key], found[key])
+            return judgement.status == "fault" and judgement.question == "precision"
+
+        if self.jaxpr is None or not (suspects := list(filter(seems_imprecise, found))):
+            return found
+        exact, real = map(results, self._run_wide(self.pairs(*arguments, follow=True)))
+        for key in suspects:
+            # An overflow is no rounding, whichever branch led to it.
+            twin = found[key].exact
+            assert twin is not None  # Precision is asked only of a result that has one.
+            overflowed = np.isinf(distance(found[key].value, twin))
+            error = np.where(overflowed, np.inf, distance(real[key], exact[key]))
+            found[key] = dataclasses.replace(found[key], error=error)
+        return found

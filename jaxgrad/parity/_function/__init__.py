@@ -1,0 +1,1 @@
+"""`check`: a function and its derivatives. Start at `check.py`."""

@@ -1,0 +1,103 @@
+"""`check`: record the torch function, run the port on the same inputs, and judge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from jaxgrad._bridge.tensors import require
+from jaxgrad._checks import check_choice
+from jaxgrad._params import PyTree
+from jaxgrad.parity._function.jax_side import replay_function
+from jaxgrad.parity._io.recording import Recording
+from jaxgrad.parity._io.verdict import replayed
+from jaxgrad.parity._judge.findings import checked_tolerance
+from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._progress import progress
+from jaxgrad.parity._trees import as_numpy
+
+if TYPE_CHECKING:
+    import torch
+
+
+def record(
+    torch_fn: Callable[..., PyTree],
+    *inputs: PyTree,
+    order: int = 1,
+    probes: bool = False,
+    seed: int = 0,
+    cotangents: PyTree | None = None,
+    device: torch.device | str | None = None,
+) -> Recording:
+    """Run the torch side of `check`, for `replay` to compare with later.
+
+    Args:
+        torch_fn: The reference.
+        *inputs: NumPy arrays or pytrees of them.
+        order: 0 for values only, 1 for gradients, 2 for second derivatives too.
+        probes: Also try other sizes of the inputs, and the usual kinks, as `check` does.
+        seed: For the cotangents.
+        cotangents: A nest like the float outputs, in torch's convention. The default is random ones.
+        device: Where `torch_fn` gets its inputs, with the same default as in `check`.
+
+    Examples:
+        >>> recording = parity.record(torch.tanh, np.linspace(-2, 2, 8, dtype=np.float32))
+        >>> parity.replay(recording, jnp.tanh).verdict
+        'pass'
+    """
+    require()
+    from jaxgrad.parity._function.torch_side import on_device, record_function
+
+    check_choice("order", order, (0, 1, 2))
+    if not callable(torch_fn):
+        raise TypeError(f"torch_fn must be a function, got {type(torch_fn).__name__}")
+    if cotangents is not None and not order:
+        raise ValueError("cotangents are for gradients, so order must be 1 or 2")
+    return record_function(
+        on_device(torch_fn, inputs, device), as_numpy(inputs), order, probes, seed, cotangents
+    )
+
+
+def check(
+    torch_fn: Callable[..., PyTree],
+    jax_fn: Callable[..., PyTree],
+    *inputs: PyTree,
+    order: int = 1,
+    probes: bool = False,
+    tolerance: float | None = None,
+    seed: int = 0,
+    cotangents: PyTree | None = None,
+    device: torch.device | str | None = None,
+) -> Report:
+    """Compare two functions in structure, shapes, dtypes, values and derivatives.
+
+    Args:
+        torch_fn: The reference.
+        jax_fn: The port.
+        *inputs: NumPy arrays or pytrees of them. Integer arrays and Python values get no gradient.
+        order: 0 for values only, 1 for gradients, 2 for second derivatives too.
+        probes: Also try the inputs much smaller and much larger, and inputs of the same shapes that are made
+            of 0, ±1, other usual kinks, and ties.
+        tolerance: Replaces the judge's rule with one bound on the results in their real dtype, relative to
+            each tensor's largest element.
+        seed: For the cotangents.
+        cotangents: A nest like the float outputs, in torch's convention. The default is random ones of both
+            signs and three magnitudes.
+        device: Where `torch_fn` gets its inputs. The default is the device of an input that is a tensor, or
+            else that of `torch_fn`'s weights if it is a module, or else the CPU.
+
+    Examples:
+        >>> x = np.linspace(-2, 2, 8, dtype=np.float32)
+        >>> parity.check(torch.abs, jnp.abs, x).verdict
+        'pass'
+        >>> parity.check(torch.abs, jnp.abs, x, probes=True).failures[0].label
+        'grad(inputs[0]): gradient at kinks, probe 1'
+    """
+    checked_tolerance(tolerance)
+    with progress("check") as show:
+        show("torch")
+        recording = record(
+            torch_fn, *inputs, order=order, probes=probes, seed=seed, cotangents=cotangents, device=device
+        )
+        show("JAX")
+        return replayed(recording, replay_function, jax_fn, tolerance)

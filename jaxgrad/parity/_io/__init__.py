@@ -1,0 +1,1 @@
+"""Recordings: their fields, their file format, and the command that compares two."""

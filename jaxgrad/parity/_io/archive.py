@@ -1,0 +1,170 @@
+"""The file format of recordings (see docs/formats.md): a zip of one JSON document and raw arrays."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import zipfile
+import zlib
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxgrad._atomic import replacing
+
+VERSIONS = (1, 2)
+MAX_BYTES = 2 << 30
+# Upper bounds on the memory that Python takes: per byte of the zip's directory, per byte of JSON, and per
+# JSON value.
+_DIRECTORY_COST = 16
+_TEXT_COST = 9
+_VALUE_COST = 128
+_NUMPY_CODES = "?bhiqBHIQefdFD"  # Booleans, integers, floats and complex numbers. No objects.
+_NARROW_FLOATS = [getattr(ml_dtypes, name) for name in dir(ml_dtypes) if "float" in name]
+_DTYPES = {dtype.name: dtype for dtype in map(np.dtype, [*_NUMPY_CODES, *_NARROW_FLOATS])}
+_FORMAT = "jaxgrad recording"
+_HEADER = "recording.json"
+
+
+class RecordingError(ValueError):
+    """A file cannot be read as a recording."""
+
+
+def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
+    if isinstance(node, np.ndarray) and node.dtype.name in _DTYPES:
+        arrays.append(node.astype(node.dtype.newbyteorder("="), copy=False))
+        return {"array": len(arrays) - 1, "dtype": node.dtype.name, "shape": node.shape}
+    if type(node) is dict:
+        return {"dict": [[_encode(key, arrays), _encode(value, arrays)] for key, value in node.items()]}
+    if type(node) in (list, tuple):
+        return {type(node).__name__: [_encode(child, arrays) for child in node]}
+    if isinstance(node, float):  # As text, which has room for inf and NaN.
+        return {"float": repr(float(node))}
+    if isinstance(node, complex):
+        return {"complex": repr(complex(node))}
+    if node is None or isinstance(node, int | str):
+        return node
+    raise TypeError(
+        "a recording can hold arrays, numbers, strings, dicts, lists and tuples, but no "
+        f"{type(node).__name__}"
+    )
+
+
+def write(path: str | os.PathLike[str], content: Any, version: int) -> None:
+    arrays: list[np.ndarray] = []
+    header = json.dumps({"format": _FORMAT, "version": version, "content": _encode(content, arrays)})
+    with replacing(path) as temporary, zipfile.ZipFile(temporary, "x") as archive:
+        archive.writestr(zipfile.ZipInfo(_HEADER), header)
+        for i, array in enumerate(arrays):
+            archive.writestr(zipfile.ZipInfo(f"arrays/{i}"), array.tobytes())
+
+
+class _Budget:
+    """The memory that reading one file may still take. It is asked before the memory is taken."""
+
+    def __init__(self, path: str | os.PathLike[str], limit: int) -> None:
+        self.path = path
+        self.limit = limit
+        self.spent = 0
+
+    def spend(self, size: int) -> None:
+        self.spent += size
+        if self.spent > self.limit:
+            raise RecordingError(
+                f"{self.path} needs at least {self.spent:,} bytes of memory, which is over the limit of "
+                f"{self.limit:,}: raise max_bytes if you trust it"
+            )
+
+
+class _Directory(io.FileIO):
+    """A file whose reads are charged to `budget` while there is one. `ZipFile` lists all members at once."""
+
+    budget: _Budget | None = None
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if self.budget is not None and size is not None and size > 0:
+            self.budget.spend(_DIRECTORY_COST * size)
+        return super().read(size)
+
+
+class _Reader:
+    def __init__(self, archive: zipfile.ZipFile, budget: _Budget) -> None:
+        self.path = budget.path
+        self.archive = archive
+        self.budget = budget
+
+    def member(self, name: str, size: int) -> bytearray:
+        """Never unpacks more than `size` bytes, whatever the archive claims."""
+        self.budget.spend(size)
+        if self.archive.getinfo(name).file_size != size:
+            raise ValueError(f"{name} does not have the {size} bytes that its shape needs")
+        if self.archive.getinfo(name).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{name} has an unknown compression")
+        data = bytearray(size)
+        with self.archive.open(name) as stream:
+            for start in range(0, size, 1 << 18):
+                part = memoryview(data)[start : start + (1 << 18)]
+                part[:] = stream.read(len(part))
+        return data
+
+    def decode(self, node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        if "array" in node:
+            dtype = _DTYPES[node["dtype"]]
+            shape = [int(n) for n in node["shape"]]
+            if min(shape, default=0) < 0:
+                raise ValueError(f"an array has the shape {shape}")
+            data = self.member(f"arrays/{node['array']}", math.prod(shape) * dtype.itemsize)
+            return np.frombuffer(data, dtype).reshape(shape)
+        ((kind, body),) = node.items()
+        if kind == "dict":
+            return {self.decode(key): self.decode(value) for key, value in body}
+        if kind == "list":
+            return list(map(self.decode, body))
+        if kind == "tuple":
+            return tuple(map(self.decode, body))
+        return {"float": float, "complex": complex}[kind](body)
+
+    def content(self) -> Any:
+        header = None
+        if _HEADER in self.archive.namelist():
+            size = self.archive.getinfo(_HEADER).file_size
+            self.budget.spend((_TEXT_COST - 1) * size)
+            text = self.member(_HEADER, size)
+            self.budget.spend(_VALUE_COST * sum(map(text.count, b"[{,:")))
+            header = json.loads(text)
+        if not isinstance(header, dict) or header.get("format") != _FORMAT:
+            raise RecordingError(f"{self.path} is a zip archive, but not a jaxgrad recording")
+        if header["version"] not in VERSIONS:
+            raise RecordingError(
+                f"{self.path} has format version {header['version']}, and this jaxgrad reads up "
+                f"to {VERSIONS[-1]}: upgrade it"
+            )
+        return self.decode(header["content"])
+
+
+def read(path: str | os.PathLike[str], max_bytes: int) -> Any:
+    with _Directory(path) as file:
+        file.budget = budget = _Budget(path, max_bytes)
+        try:
+            with zipfile.ZipFile(file) as archive:
+                file.budget = None
+                return _Reader(archive, budget).content()
+        except RecordingError:
+            raise
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            ArithmeticError,
+            EOFError,
+            LookupError,
+            OSError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise RecordingError(f"{path} is truncated, damaged or no recording ({error})") from error

@@ -1,0 +1,101 @@
+"""From a recording and the other side's results to a report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgrad._params import PyTree
+from jaxgrad.parity._io.fields import derivative_keys
+from jaxgrad.parity._io.recording import PathLike, Recording, opened
+from jaxgrad.parity._judge.findings import absent, checked_tolerance, compare, fallback_notes
+from jaxgrad.parity._judge.measured import Key, Measured
+from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._trees import named_leaves
+
+
+def report_on(
+    reference: Recording, source: str, results: Iterable[tuple[Key, Measured]], tolerance: float | None
+) -> Report:
+    """`results` are the other side's, in any order. Each is let go once it is judged."""
+    checked_tolerance(tolerance)
+    expected = reference.results()
+    judged = {}
+    findings = {}
+    notes = []
+    for key, found in results:
+        if key not in expected:
+            findings[key] = absent(key, source)
+            continue
+        judged[key] = compare(key, expected[key], found, tolerance)
+        if tolerance is None:
+            notes += fallback_notes(judged[key], expected[key], found)
+    for key in expected:
+        findings[key] = judged.get(key) or absent(key, reference.source)
+    unchecked = list(reference.unchecked)
+    derivatives = derivative_keys(reference.given.get("cases", []))
+    is_form_wrong = any(found.question == "form" for key, found in findings.items() if key not in derivatives)
+    not_taken = (derivatives & findings.keys()) - judged.keys()
+    if is_form_wrong and not_taken:
+        # Without outputs of torch's form there are no gradients, which is no fault of its own.
+        findings = {key: found for key, found in findings.items() if key not in not_taken}
+        unchecked.append("gradients, since the outputs differ in form")
+    title = f"{reference.kind} in {source} against {reference.source}"
+    if reference.kind == "optimizer":
+        title += f", over {len(reference.given['grads'])} steps"
+    return Report(title, list(findings.values()), list(dict.fromkeys(notes)), unchecked)
+
+
+def replayed(
+    reference: Recording,
+    jax_side: Callable[[Recording, Any, bool], Iterable[tuple[Key, Measured]]],
+    subject: Any,
+    tolerance: float | None,
+    save: PathLike | None = None,
+) -> Report:
+    """Judge what `jax_side(reference, subject, real_only)` gives."""
+    source = f"jax {jax.__version__}"
+    # A twin is of no use beside a tolerance, or against a recording that has none, unless it is to be saved.
+    real_only = save is None and (tolerance is not None or reference.evidence is None)
+    results = jax_side(reference, subject, real_only)
+    if save is not None:
+        found = dict(results)
+        in_order = {key: found[key] for key in reference.results() if key in found} | found
+        Recording.of(reference.kind, source, reference.given, in_order, reference.unchecked).save(save)
+        results = found.items()
+    return report_on(reference, source, results, tolerance)
+
+
+def _is_same_leaf(a: Any, b: Any) -> bool:
+    return np.shape(a) == np.shape(b) and np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+def _same_given(a: PyTree, b: PyTree) -> bool:
+    first = named_leaves(a, "")
+    second = named_leaves(b, "")
+    return first.keys() == second.keys() and all(_is_same_leaf(x, second[name]) for name, x in first.items())
+
+
+def diff(a: Recording | PathLike, b: Recording | PathLike, *, tolerance: float | None = None) -> Report:
+    """Judge two recordings of the same inputs, with `a` as the reference. `jaxgrad diff A B` runs this.
+
+    Args:
+        a: The reference, or the path of a saved one.
+        b: The other side, as `replay(..., save=)` writes it.
+        tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
+
+    Raises:
+        ValueError: They were not given the same inputs, so they cannot be compared.
+    """
+    first = opened(a)
+    second = opened(b)
+    if "run" in (first.kind, second.kind):
+        raise ValueError("a watched run has no second side to compare with: give it to parity.check_run")
+    if first.kind != second.kind or not _same_given(first.given, second.given):
+        raise ValueError(
+            "the recordings were not given the same inputs: make the second with replay(..., save=)"
+        )
+    return report_on(first, second.source, second.results().items(), tolerance)

@@ -1,0 +1,74 @@
+"""The record that the three stages pass on: one tensor, as one side computed it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgrad.parity._judge.numbers import largest, typical_rounding
+
+
+class Key(NamedTuple):
+    """Which result this is, under a name that both sides agree on."""
+
+    name: str
+    what: str
+    step: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    """One result of one side. All arrays have its shape.
+
+    Attributes:
+        value: As the user's code computes it.
+        exact: From the same program with all arithmetic in float64.
+        noise: How far `exact` moves when the inputs move by `NUDGE`. Only the reference measures it.
+        doubt: How far `exact` moves when the program's rounded constants move by their rounding.
+        error: `value`'s distance from a float64 run that takes the same branches. Without it, the distance
+            from `exact` serves, which also counts a ReLU input that rounds across 0.
+        rough: Why `exact` is missing or was not computed wholly in float64. Empty if it was.
+        coarsest: The least precise dtype that the program computes in.
+        dtype: The dtype that the result is kept in, if `value` is a difference that was taken in float64.
+        unit: The size of what the result was computed from, against which it may have cancelled.
+        grain: The rounding of a larger number that the result is a difference of.
+        formula_only: The inputs are made up and too extreme for the dtype, so precision is not asked.
+        allowed: The absolute tolerance that a version 1 recording has in place of all the above.
+    """
+
+    value: np.ndarray
+    exact: np.ndarray | None = None
+    noise: np.ndarray | None = None
+    doubt: np.ndarray | None = None
+    error: np.ndarray | None = None
+    rough: str = ""
+    coarsest: str = "float64"
+    dtype: str | None = None
+    unit: float = 1.0
+    grain: float = 0.0
+    formula_only: bool = False
+    allowed: float = 0.0
+
+    @property
+    def kept_in(self) -> np.dtype:
+        """The dtype that the user's code keeps the result in."""
+        return np.dtype(self.dtype or self.value.dtype)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: field for name, field in vars(self).items() if isinstance(field, np.ndarray)}
+
+    def map(self, fn: Callable[[np.ndarray], np.ndarray]) -> "Measured":
+        """With every array rearranged, or cut, by `fn`."""
+        changed: dict = {name: fn(array) for name, array in self.arrays().items()}
+        return dataclasses.replace(self, **changed)
+
+
+def as_update(change: Measured, dtype: np.dtype, weight_size: float) -> Measured:
+    """`change` is a difference of two weights of this dtype and size."""
+    grain = max(weight_size, largest(change.value)) * typical_rounding(dtype)
+    best = change.value if change.exact is None else change.exact
+    return dataclasses.replace(change, dtype=dtype.name, grain=grain, unit=largest(best) or grain or 1.0)
+
+
+Results = dict[Key, Measured]

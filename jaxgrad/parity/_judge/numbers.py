@@ -1,0 +1,119 @@
+"""Floating-point arrays in NumPy: their dtypes, their distances, and large ones in little memory."""
+
+import itertools
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from jaxgrad.parity._judge.tolerances import Measuring
+
+_PART = 1 << 16
+
+
+def is_float_dtype(dtype: np.dtype) -> bool:
+    """Real or complex. NumPy does not count bfloat16 and the float8s among its floats."""
+    return dtype.kind in "fc" or "float" in dtype.name.removeprefix("float0")
+
+
+def is_float(x: object) -> bool:
+    dtype = getattr(x, "dtype", None)
+    return isinstance(dtype, np.dtype) and is_float_dtype(dtype)
+
+
+def epsilon(dtype: DTypeLike) -> float:
+    return float(ml_dtypes.finfo(dtype).eps)
+
+
+def typical_rounding(dtype: DTypeLike) -> float:
+    """The relative error that rounding to `dtype` makes on average."""
+    return epsilon(dtype) / 4
+
+
+def bits(dtype: DTypeLike) -> int:
+    """Per real number."""
+    return ml_dtypes.finfo(dtype).bits
+
+
+def wide(x: ArrayLike) -> np.ndarray:
+    return np.asarray(x, complex if np.iscomplexobj(x) else float)
+
+
+def in_parts(fn: Callable[..., np.ndarray], dtype: DTypeLike, *arrays: np.ndarray) -> np.ndarray:
+    """An elementwise `fn` of flat arrays, applied so that its temporaries stay small."""
+    flat = [x.reshape(-1) for x in arrays]
+    result = np.empty(flat[0].size, dtype)
+    with np.errstate(all="ignore"):
+        for start in range(0, result.size, _PART):
+            result[start : start + _PART] = fn(*(x[start : start + _PART] for x in flat))
+    return result.reshape(arrays[0].shape)
+
+
+def distance(a: ArrayLike, b: ArrayLike, dtype: DTypeLike = float) -> np.ndarray:
+    """Zero where both have the same NaN or infinity, and infinite where only one has."""
+
+    def gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        a = wide(a)
+        b = wide(b)
+        found = np.abs(a - b)
+        if np.isfinite(found).all():
+            return found
+        same = (a == b) | (np.isnan(a) & np.isnan(b))
+        return np.where(same, 0, np.where(np.isnan(found), np.inf, found))
+
+    return in_parts(gap, dtype, np.asarray(a), np.asarray(b))
+
+
+def carried_over(a: np.ndarray, b: np.ndarray, *sources: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """`b - a`, in each element cut off at the largest share by which a pair of `sources` differs there."""
+
+    def share(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        x = wide(x)
+        y = wide(y)
+        return np.nan_to_num(abs(y - x) / np.maximum(abs(x), abs(y)))
+
+    def cut_off(x: np.ndarray, y: np.ndarray, *flat: np.ndarray) -> np.ndarray:
+        # `flat` holds the two sides of each source in turn.
+        limit = np.max(list(map(share, flat[::2], flat[1::2])), axis=0)
+        return np.nan_to_num((wide(y) - wide(x)) * np.minimum(limit / share(x, y), 1))
+
+    return in_parts(cut_off, np.result_type(a, np.float32), a, b, *itertools.chain(*sources))
+
+
+def is_half(dtype: DTypeLike) -> bool:
+    """Half precision, or less."""
+    return bits(dtype) <= Measuring.HALF_BITS
+
+
+def largest(x: ArrayLike) -> float:
+    """The largest finite magnitude."""
+    x = np.asarray(x)
+    if x.dtype != np.float32:  # A float32 tensor is often large, and needs no wider copy.
+        x = wide(x)
+    sizes = np.abs(x)
+    return float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
+
+
+FOLDED = 16381  # A prime, so that no stride of a tensor lines up with it.
+
+
+def folded(x: np.ndarray) -> np.ndarray:
+    """A large tensor as `FOLDED` weighted sums. Each element is in one, so none escapes comparison."""
+    if x.size <= 4 * FOLDED or not is_float(x):
+        return np.array(x)
+    flat = x.reshape(-1)
+    starts = range(0, x.size, FOLDED)
+    rng = np.random.default_rng(0)
+    sums = wide(np.zeros(FOLDED, x.dtype))
+    weights = rng.uniform(0.5, 1.5, len(starts)) * rng.choice([-1, 1], len(starts)) / np.sqrt(len(starts))
+    with np.errstate(invalid="ignore", over="ignore"):
+        for start, weight in zip(starts, weights, strict=True):
+            part = flat[start : start + FOLDED]
+            sums[: part.size] += weight * wide(part)
+    return sums
+
+
+def folded_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(wide(folded(np.asarray(after))) - wide(folded(np.asarray(before))))

@@ -1,0 +1,51 @@
+"""`watch`: recording a few steps of a torch training loop."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from jaxgrad._bridge.mapping import Mapping
+from jaxgrad._bridge.tensors import require
+from jaxgrad._checks import check_count
+from jaxgrad.parity._loop.run import Run
+from jaxgrad.parity._model.pairing import pairing_of
+from jaxgrad.parity._model.stored import stored_pairing
+
+
+@contextlib.contextmanager
+def watch(torch_model: Any, steps: int = 4) -> Iterator[Run]:
+    """Observe the first steps of any torch loop inside the block, for `check_run`. It changes no number.
+
+    The loop may make its optimizer inside, and may go on for longer. Each step keeps a copy of the weights,
+    the gradients and the optimizer's state.
+
+    Args:
+        torch_model: The module that is trained, or a mapping from `port.match`, which `save` then stores too.
+        steps: How many. One that a loss scaler skips counts.
+
+    Examples:
+        >>> layer = torch.nn.Linear(2, 1)
+        >>> with parity.watch(layer, steps=2) as run:
+        ...     optimizer = torch.optim.SGD(layer.parameters())
+        ...     for x in torch.ones(3, 2):
+        ...         layer(x).backward()
+        ...         optimizer.step()
+        >>> run.inputs[1]
+        [((array([1., 1.], dtype=float32),), {})]
+    """
+    torch = require()
+    from jaxgrad.parity._loop.torch_side import observing
+
+    check_count("steps", steps)
+    run = Run("run", f"torch {torch.__version__}", {"steps": [], "pairing": None}, [], [])
+    if isinstance(torch_model, Mapping):
+        run.given["pairing"] = stored_pairing(pairing_of(torch_model))
+        torch_model = torch_model.torch_model
+    if not isinstance(torch_model, torch.nn.Module):
+        raise TypeError(f"torch_model must be a torch.nn.Module, got {type(torch_model).__name__}")
+    with observing(torch_model, run, steps):
+        yield run
+    if len(run.steps) < steps:
+        run.unchecked.append(f"steps after {len(run.steps)}, where the loop ended")

@@ -1,0 +1,137 @@
+"""One pass of a JAX model, as one function of arrays in torch's layouts."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._bridge.links import Link, by_leaf
+from jaxgrad._bridge.models import Path, Values
+from jaxgrad.parity._float64.draws import Draw, draws_in
+from jaxgrad.parity._float64.program import Program
+from jaxgrad.parity._judge.numbers import folded, is_float
+from jaxgrad.parity._model.channels import Channels
+from jaxgrad.parity._model.pairing import Pairing
+from jaxgrad.parity._model.passes import Part, PartKind, Pass, input_name
+from jaxgrad.parity._model.runners import Runner
+from jaxgrad.parity._trees import float_leaves, named_leaves, with_leaves
+
+Arrays = dict[str, Any]
+# The leaves go by their number, since paths with both strings and integers cannot be sorted.
+Numbered = dict[int, Any]
+Outputs = tuple[Arrays, Numbered, Arrays, Numbered]
+
+
+def arrays_of(inputs: Any) -> Arrays:
+    return {
+        jax.tree_util.keystr(p): x for p, x in jax.tree.leaves_with_path(inputs) if isinstance(x, np.ndarray)
+    }
+
+
+@dataclasses.dataclass
+class JaxPass:
+    """Calling it gives the outputs, the statistics, and the gradients by the inputs and by the weights."""
+
+    runner: Runner
+    pairing: Pairing
+    given: Pass
+    outputs: dict[str, tuple[int, ...]]
+    """torch's, with their shapes."""
+    channels: Channels = dataclasses.field(default_factory=Channels)
+
+    def __post_init__(self) -> None:
+        self.paths = list(by_leaf(self.pairing.links))
+        trained = by_leaf(self.pairing.parameter_links())
+        self._trained = {i for i, path in enumerate(self.paths) if path in trained}
+
+    def arguments(self, leaves: Values, given: Pass | None = None) -> tuple[Numbered, Arrays, Arrays]:
+        given = given or self.given
+        return (
+            {i: leaves[path] for i, path in enumerate(self.paths)},
+            arrays_of(given.inputs),
+            given.cotangents,
+        )
+
+    def by_path(self, numbered: Numbered) -> dict[Path, Any]:
+        return {self.paths[i]: x for i, x in numbered.items()}
+
+    def _named(self, result: Any) -> Arrays:
+        """The outputs under torch's names, where the containers differ but leave no doubt."""
+        found = {
+            name: y for name, y in named_leaves(result, "output").items() if name not in self.given.left_out
+        }
+        if found.keys() != self.outputs.keys() and hasattr(result, "_asdict"):
+            return self._named(result._asdict())
+        if list(found) == ["output"] and len(self.outputs) == 1:
+            return dict.fromkeys(self.outputs, found["output"])
+        return found
+
+    def _as_in_torch(self, name: str, y: Any) -> Any:
+        y = self.channels.output_for_torch(name, jnp.asarray(y), self.outputs.get(name))
+        mask = self.given.mask_for(y)
+        return y if mask is None else jnp.where(mask, y, jnp.zeros((), y.dtype))
+
+    def forward(self, leaves: Numbered, arrays: Arrays) -> tuple[Arrays, Numbered]:
+        arrays = {name: self.channels.input_for_jax(x) for name, x in arrays.items()}
+        args, kwargs = with_leaves(self.given.inputs, "", arrays)
+        result, after = self.runner(self.by_path(leaves), args, kwargs)
+        outputs = {name: self._as_in_torch(name, y) for name, y in self._named(result).items()}
+        statistics = {i: after[path] for i, path in enumerate(self.paths) if i not in self._trained}
+        return outputs, statistics
+
+    def __call__(self, leaves: Numbered, arrays: Arrays, cotangents: Arrays) -> Outputs:
+        def differentiable(weights: Numbered, floats: Arrays) -> tuple[Arrays, tuple[Arrays, Numbered]]:
+            outputs, statistics = self.forward(leaves | weights, arrays | floats)
+            ys = {name: y for name, y in outputs.items() if name in cotangents and is_float(y)}
+            return ys, (outputs, statistics)
+
+        weights = {i: x for i, x in leaves.items() if i in self._trained and is_float(x)}
+        floats = {}
+        if self.runner.train is not None:  # In a training loop, the inputs get no gradient.
+            floats = {name: x for name, x in arrays.items() if is_float(x)}
+        traced: Any = jax.vjp(differentiable, weights, floats, has_aux=True)
+        ys, pullback, (outputs, statistics) = traced
+        if not ys or jax.tree.map(jnp.shape, ys) != jax.tree.map(jnp.shape, cotangents):
+            return outputs, statistics, {}, {}
+        # torch's complex gradients are the conjugates of JAX's.
+        grads = pullback({name: jnp.conj(cotangents[name]).astype(y.dtype) for name, y in ys.items()})
+        by_weight, by_input = jax.tree.map(jnp.conj, grads)
+        return outputs, statistics, by_input, by_weight
+
+    def parts(self, outputs: Outputs) -> Iterator[tuple[Part, list[Any], Link | None]]:
+        """Each result, with the arrays that it is in, and the link, if any, that takes it out of them."""
+        values, statistics, by_input, by_weight = outputs
+        for name, y in values.items():
+            yield Part("output", name), [y], None
+        for name in float_leaves(self.given.inputs, ""):
+            if name in by_input:
+                yield Part("input gradient", input_name(name)), [by_input[name]], None
+        yield from self._linked("statistic", self.by_path(statistics))
+        yield from self._linked("gradient", self.by_path(by_weight))
+
+    def _linked(self, role: PartKind, leaves: Values) -> Iterator[tuple[Part, list[Any], Link]]:
+        for link in self.pairing.links:
+            if link.paths[0] in leaves:
+                yield Part(role, link.name), [leaves[path] for path in link.paths], link
+
+    def results(self, outputs: Outputs) -> dict[Part, np.ndarray]:
+        found = {}
+        for part, arrays, link in self.parts(outputs):
+            value = np.asarray(arrays[0] if link is None else link.to_torch(arrays))
+            found[part] = folded(value) if part.is_gradient else value
+        return found
+
+    def program(self, leaves: Values) -> Program:
+        return Program(self, *self.arguments(leaves), pin=True)
+
+    def draws(self, program: Program, leaves: Values) -> list[Draw] | None:
+        """The forward pass's, which a checkpointed backward pass repeats. None if it cannot be traced."""
+        if program.jaxpr is None:
+            return None
+        if not program.is_random:
+            return []
+        weights, arrays, _ = self.arguments(leaves)
+        return draws_in(jax.make_jaxpr(self.forward)(weights, arrays))

@@ -1,0 +1,148 @@
+"""What the checks need of a mapping, in a form that can be stored and used without torch."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxgrad._bridge import adapters, mapping
+from jaxgrad._bridge.adapters.base import Adapter, Axes
+from jaxgrad._bridge.links import Link, by_leaf, host_leaf
+from jaxgrad._bridge.models import JaxModel, Values, dotted
+from jaxgrad._bridge.names import is_under
+
+Weights = Mapping[str, np.ndarray]
+"""torch's tensors, by the names of their links."""
+
+
+@dataclasses.dataclass
+class Layer:
+    """A torch layer that has a counterpart.
+
+    Attributes:
+        twin: That one's name.
+        module: The torch layer, or its plain attributes.
+        axes: How the counterpart may arrange its activations. None if the type does not say.
+        is_isolated: Whether the two can be compared on their own.
+        features: For a linear layer with a layout of the user's, JAX's order of its inputs and of its
+            outputs.
+    """
+
+    twin: str
+    adapter: Adapter
+    module: Any
+    axes: tuple[Axes, ...] | None
+    is_isolated: bool
+    features: tuple[np.ndarray, np.ndarray] | None = None
+
+
+@dataclasses.dataclass
+class Pairing:
+    """A mapping, without the two models.
+
+    Attributes:
+        parameters: The names of the links that are to parameters. The others are to statistics.
+        owners: The layer of each link, and the tensor's name in it. A model's own tensor stands for itself.
+    """
+
+    links: list[Link]
+    parameters: list[str]
+    owners: dict[str, tuple[str, str]]
+    layers: dict[str, Layer]
+    ignored: list[str]
+
+    def leaves(self, weights: Weights, like: Values) -> Values:
+        """The leaves that have `weights` in them."""
+        found = {}
+        for path, links in by_leaf(self.links).items():
+            if path in like and all(link.name in weights for link in links):
+                found[path] = host_leaf(path, links, lambda link: weights[link.name], like[path])
+        return found
+
+    def summed(self) -> set[str]:
+        """The tensors of which JAX keeps only a sum."""
+        sums = {piece.path for link in self.links for piece in link.pieces if piece.is_added}
+        return {link.name for link in self.links if sums & set(link.paths)}
+
+    def parameter_links(self) -> list[Link]:
+        parameters = set(self.parameters)
+        return [link for link in self.links if link.name in parameters]
+
+    def as_sums(self, tensors: Weights, like: Values) -> dict[str, np.ndarray]:
+        """For each of the `summed` tensors, the sum that JAX keeps in its place, in float64."""
+        wide_like = {path: np.broadcast_to(0.0, np.shape(x)) for path, x in like.items()}
+        names = self.summed()
+        leaves = self.leaves({name: tensors[name] for name in names}, wide_like)
+        return {link.name: link.read(leaves) for link in self.links if link.name in names}
+
+    def check_fits(self, flax: JaxModel, weights: Weights) -> None:
+        values = flax.values()
+        for link in self.links:
+            if _shape_in_torch(link, values) != weights[link.name].shape:
+                raise ValueError(
+                    f"the model has no {dotted(link.paths[0])} that fits the recorded {link.name}"
+                )
+
+
+def _features(module: Any, links: list[Link]) -> tuple[np.ndarray, np.ndarray] | None:
+    """The layout reorders the weight's rows and columns, and the features with them."""
+    for link in links:
+        if link.layout.name == "custom" and hasattr(module, "in_features"):
+            order = link.layout.arguments[0]
+            if order.shape == (module.in_features, module.out_features):
+                return order[:, 0] % module.in_features, order[0] // module.in_features
+    return None
+
+
+def _shape_in_torch(link: Link, values: Values) -> tuple[int, ...] | None:
+    """None if a leaf is missing, or cannot be rearranged as the link says."""
+    try:
+        return link.read({path: np.empty(values[path].shape, bool) for path in link.paths}).shape
+    except (KeyError, ValueError, IndexError):
+        return None
+
+
+def _lies_inside(twin: str, links: list[Link], flax: JaxModel) -> bool:
+    """Whether the JAX layer has these tensors, and shares no leaf with another layer's."""
+    for link in links:
+        for piece in link.pieces:
+            if piece.into is not None or not any(
+                is_under(name, twin) for name in flax.leaves[piece.path].names
+            ):
+                return False
+    return True
+
+
+def _layers(paired: mapping.Mapping) -> Iterator[tuple[str, Layer]]:
+    """Isolated are the innermost layers with tensors, and the layers that have none on either side."""
+    owned: dict[str, list[Link]] = {}
+    for link in paired.links:
+        for name in link.names:
+            layer_name, _ = adapters.owner(paired.torch_model, name)
+            owned.setdefault(layer_name, []).append(link)
+    outer: set[str] = set()
+    for name in owned:
+        outer.update(name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1))
+    leaf_names = [name for leaf in paired.flax.leaves.values() for name in leaf.names]
+    for name, twin in paired.layers.items():
+        module = paired.torch_model.get_submodule(name)
+        adapter = adapters.adapter_of(module)
+        links = owned.get(name, [])
+        if links:
+            is_alone = name not in outer and _lies_inside(twin, links, paired.flax)
+        else:
+            is_alone = not list(module.children()) and not any(is_under(leaf, twin) for leaf in leaf_names)
+        is_isolated = bool(name and twin and is_alone and adapter.is_isolated)
+        yield name, Layer(twin, adapter, module, adapter.axes(module), is_isolated, _features(module, links))
+
+
+def pairing_of(paired: mapping.Mapping) -> Pairing:
+    mapping.check_mapping(paired)
+    parameters = dict(paired.torch_model.named_parameters(remove_duplicate=False))
+    owners = {}
+    for link in paired.links:
+        layer, tensor = adapters.owner(paired.torch_model, link.name)
+        owners[link.name] = layer or tensor, tensor
+    trained = [link.name for link in paired.links if link.name in parameters]
+    return Pairing(paired.links, trained, owners, dict(_layers(paired)), paired.ignored)

@@ -1,0 +1,80 @@
+"""One forward and backward pass of a model: what both sides are given, and how their results are named."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxgrad._params import PyTree
+from jaxgrad.parity._float64.draws import Draw
+from jaxgrad.parity._judge.measured import Measured
+
+PartKind = Literal["output", "statistic", "input gradient", "gradient"]
+
+
+class Part(NamedTuple):
+    """A result of the whole model, by the name of its output, input or tensor."""
+
+    role: PartKind
+    name: str
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.role in ("gradient", "input gradient")
+
+
+class Activation(NamedTuple):
+    """What enters or leaves one call of a layer, or its gradient. `position` is as in a `Tap`."""
+
+    call: int
+    position: int
+    is_gradient: bool = False
+
+
+@dataclasses.dataclass
+class Pass:
+    """The given side of a pass, with what torch was seen to do in it.
+
+    Attributes:
+        inputs: `(args, kwargs)`, in NumPy.
+        mask: Where it is false, outputs whose first axes have its shape are left out.
+        cotangents: By the name of the output.
+        calls: The isolated layers, in the order in which torch called them.
+        left_out: The outputs that are no tensors.
+    """
+
+    inputs: tuple[tuple[PyTree, ...], dict[str, PyTree]]
+    mask: np.ndarray | None = None
+    cotangents: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    draws: list[Draw] = dataclasses.field(default_factory=list)
+    calls: list[str] = dataclasses.field(default_factory=list)
+    left_out: list[str] = dataclasses.field(default_factory=list)
+
+    def mask_for(self, x: Any) -> np.ndarray | None:
+        if self.mask is None or tuple(x.shape[: self.mask.ndim]) != self.mask.shape:
+            return None
+        return self.mask.reshape(self.mask.shape + (1,) * (len(x.shape) - self.mask.ndim))
+
+    def masked(self, x: np.ndarray) -> np.ndarray:
+        mask = self.mask_for(x)
+        return x if mask is None else np.where(mask, x, np.zeros((), x.dtype))
+
+
+def input_name(path_name: str) -> str:
+    """`float_leaves(inputs, "")` starts its names with [0] for the args, and [1] for the kwargs."""
+    return {"[0]": "inputs", "[1]": "kwargs"}[path_name[:3]] + path_name[3:]
+
+
+Parts = dict[Part, Measured]
+Activations = dict[Activation, Measured]
+
+
+@dataclasses.dataclass
+class Reference:
+    """torch's side of one mode. The activations may be measured only when they are asked for."""
+
+    mode: str
+    given: Pass
+    parts: Parts
+    activations: Callable[[], Activations]

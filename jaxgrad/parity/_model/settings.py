@@ -1,0 +1,68 @@
+"""What can be compared without running the models: their weights, and their layers' settings."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxgrad._bridge.adapters.base import LayerSetting
+from jaxgrad._bridge.devices import on_host
+from jaxgrad._bridge.models import JaxModel, Values
+from jaxgrad.parity._judge.finding import Finding
+from jaxgrad.parity._judge.findings import as_consequence, compare, with_hint
+from jaxgrad.parity._judge.measured import Key, Measured
+from jaxgrad.parity._judge.rules import is_same_setting
+from jaxgrad.parity._model.pairing import Pairing, Weights
+
+
+def wrong_weights(pairing: Pairing, weights: Weights, leaves: Values, flax: JaxModel) -> Iterator[Finding]:
+    """`leaves` are `weights` in JAX's layout."""
+    own = flax.values()
+    summed = pairing.summed()
+    for link in pairing.links:
+        ours = {path: on_host(own[path]) for path in link.paths}
+        expected = link.read(leaves) if link.name in summed else weights[link.name]
+        actual = link.read(ours)
+        if expected.dtype != actual.dtype or not np.array_equal(expected, actual):
+            finding = compare(
+                Key(*pairing.owners[link.name]), Measured(np.asarray(expected)), Measured(np.asarray(actual))
+            )
+            if finding.status == "fault":
+                yield with_hint(finding, "The models do not start from the same weights.")
+
+
+def _difference(setting: LayerSetting) -> str:
+    """Empty if the two values agree, or if they cannot be compared."""
+    theirs = setting.in_torch
+    ours = setting.in_jax
+    if theirs is None or ours is None:
+        return ""
+    if isinstance(theirs, int | float) and isinstance(ours, int | float):
+        if is_same_setting(theirs, ours):
+            return ""
+        theirs = f"{theirs:g}"
+        ours = f"{ours:g}"
+    elif hasattr(theirs, "shape") or hasattr(ours, "shape") or theirs == ours:
+        return ""
+    return f"It is {theirs} in torch, but {ours} in Flax. {setting.hint}".strip()
+
+
+def wrong_settings(pairing: Pairing, flax: JaxModel, *, random: bool) -> Iterator[Finding]:
+    """The rates of dropout, or all other settings. The layers of a stack have one between them."""
+    said = set()
+    for name, layer in pairing.layers.items():
+        twin = flax.objects.get(layer.twin)
+        if twin is None:
+            continue
+        for setting in layer.adapter.settings(layer.module, twin):
+            if setting.is_random != random or not (detail := _difference(setting)):
+                continue
+            finding = Finding(name or "the model", setting.name, "fault", detail=detail, question="form")
+            yield as_consequence(finding) if (layer.twin, setting.name) in said else finding
+            said.add((layer.twin, setting.name))
+
+
+def with_advice(finding: Finding, pairing: Pairing, statistic: str) -> Finding:
+    layer, tensor = pairing.owners[statistic]
+    if layer not in pairing.layers:
+        return finding
+    return with_hint(finding, pairing.layers[layer].adapter.advice(tensor))

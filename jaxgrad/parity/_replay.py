@@ -1,0 +1,42 @@
+"""`replay`: the JAX side of whichever check a recording is from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxgrad.parity._function.jax_side import replay_function
+from jaxgrad.parity._io.recording import PathLike, Recording, opened
+from jaxgrad.parity._io.verdict import replayed
+from jaxgrad.parity._judge.findings import checked_tolerance
+from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._model.check import replay_model
+from jaxgrad.parity._optimizer.jax_side import replay_optimizer
+
+
+def replay(
+    recording: Recording | PathLike,
+    subject: Any,
+    *,
+    tolerance: float | None = None,
+    save: PathLike | None = None,
+    flax_fn: Callable[..., Any] | None = None,
+) -> Report:
+    """Run a JAX function, transformation or model on a recording's inputs, and compare. It needs no torch.
+
+    Args:
+        recording: From `record`, `record_optimizer` or `record_model`, or the path of a saved one.
+        subject: The JAX function, the optax transformation, or the model. A model runs on the recorded
+            weights.
+        tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
+        save: A path for the JAX side's own recording, which `diff` can compare with any other.
+        flax_fn: For a model, as in `check_model`.
+    """
+    checked_tolerance(tolerance)
+    reference = opened(recording)
+    if reference.kind == "run":
+        raise TypeError("this recording is of a watched run: give it to parity.check_run")
+    if reference.kind == "model":
+        return replay_model(reference, subject, flax_fn, tolerance, save)
+    jax_side = replay_function if reference.kind == "function" else replay_optimizer
+    return replayed(reference, jax_side, subject, tolerance, save)

@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints. Start at `reading.py` and `writing.py`."""

@@ -1,0 +1,212 @@
+"""Loading a checkpoint file without running code from it, and saying why if that fails."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import json
+import pathlib
+import pickle
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxgrad._bridge.devices import aligned_zeros
+from jaxgrad._bridge.tensors import require
+from jaxgrad.port._checkpoint.stand_ins import StandIns
+
+_FOREIGN = {
+    b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull` to get the real file",
+    b"<": "an HTML or XML page, perhaps from a failed download",
+    b"\x89HDF": "an HDF5 file, as Keras saves them",
+    b"\x93NUMPY": "a NumPy array",
+    b"\x1f\x8b": "compressed with gzip: unpack it first",
+    b"GGUF": "a GGUF file",
+}
+
+
+class CheckpointError(ValueError):
+    """A file is damaged, is no PyTorch checkpoint, or is ambiguous."""
+
+
+Format = Literal["torch", "safetensors", "json"]
+
+
+class File(NamedTuple):
+    content: Any
+    format: Format
+    stand_ins: StandIns
+    metadata: dict[str, str] | None = None
+    """A safetensors file's."""
+
+
+def _survey_archive(path: pathlib.Path, stand_ins: StandIns) -> int:
+    """Return the pickle's protocol, after verifying the checksums.
+
+    torch verifies none, so a flipped bit would become a wrong weight.
+    """
+    with zipfile.ZipFile(path) as archive:
+        members = {member.filename.rpartition("/")[2]: member for member in archive.infolist()}
+        if "constants.pkl" in members:
+            raise CheckpointError(f"{path} is a TorchScript program: save its state_dict() instead")
+        if "data.pkl" not in members:
+            raise CheckpointError(f"{path} is a zip archive (a NumPy .npz?), but not one from torch.save")
+        for member in archive.infolist():
+            if member.external_attr & 0x10 and member.file_size:  # torch would leave the tensor unfilled.
+                raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
+            with archive.open(member) as stream:
+                if (
+                    not member.CRC
+                ):  # torch can be told to write none, and zipfile has no way to skip the test.
+                    vars(stream)["_expected_crc"] = None
+                if member is members["data.pkl"]:
+                    pickled = stream.read()
+                while stream.read(1 << 22):
+                    pass
+    stand_ins.survey(io.BytesIO(pickled), 1)
+    return pickled[1]
+
+
+def _plain_data() -> dict[str, Any]:
+    """Beyond torch's own list: the arguments and NumPy values that training scripts save beside weights."""
+    scalar: Any = np.float64(0).__reduce__()[0]
+    rebuild: Any = np.zeros(0).__reduce__()[0]
+    dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"]
+    things: list[Any] = [argparse.Namespace, np.dtype, np.ndarray, scalar, rebuild, *dtypes]
+    found = {f"{thing.__module__}.{thing.__qualname__}": thing for thing in things}
+    return found | {
+        f"numpy.core.multiarray.{fn.__name__}": fn for fn in (scalar, rebuild)
+    }  # As NumPy 1 named them.
+
+
+def _reads_old_format() -> bool:
+    """Newer versions of torch still write it, but refuse it with `weights_only=True`."""
+    torch = require()
+    file = io.BytesIO()
+    torch.save({}, file, _use_new_zipfile_serialization=False)
+    file.seek(0)
+    try:
+        torch.load(file, weights_only=True)
+    except pickle.UnpicklingError:
+        return False
+    return True
+
+
+def _load_pickle(path: pathlib.Path, head: bytes) -> File:
+    torch = require()
+    stand_ins = StandIns()
+    try:
+        if head.startswith(b"PK"):
+            protocol = _survey_archive(path, stand_ins)
+        else:
+            with path.open("rb") as file:
+                stand_ins.survey(file, 4)  # The content follows a magic number, a version and a description.
+            protocol = head[1]
+            if not _reads_old_format():
+                raise CheckpointError(
+                    f"{path} is in the format from before torch 1.6, which torch {torch.__version__} "
+                    "cannot read without running code. If you trust it, load it with weights_only=False and "
+                    "save it again"
+                )
+        if protocol > 3:
+            raise CheckpointError(
+                f"{path} was saved with pickle_protocol={protocol}, which torch cannot read "
+                "without running code. "
+                "If you trust it, load it with weights_only=False and save it again with the default protocol"
+            )
+        for name in stand_ins.classes:
+            if name.partition(".")[0] in ("sys", "os", "posix", "nt"):  # torch admits no stand-in for these.
+                raise CheckpointError(f"{path} holds a pickled {name}, and loading that would run code")
+        # torch's own list comes first, so its tensors and containers are real.
+        admitted = [(thing, name) for name, thing in (stand_ins.classes | _plain_data()).items()]
+        already = torch.serialization.get_safe_globals()
+        with (
+            torch.serialization.safe_globals([pair for pair in admitted if pair not in already]),
+            warnings.catch_warnings(),
+            path.open("rb") as file,
+        ):
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            return File(
+                torch.load(file, map_location="cpu", weights_only=True, mmap=False), "torch", stand_ins
+            )
+    except (CheckpointError, MemoryError):
+        raise
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({error})") from error
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        if head.startswith(b"PK") and stand_ins.classes:
+            raise CheckpointError(
+                f"{path} has an object, such as a tensor subclass, and loading that would run code. "
+                "Save state_dict()s and plain values instead"
+            ) from error
+        raise CheckpointError(
+            f"{path} is truncated or damaged, or is a pickle that torch.save did not write"
+        ) from error
+
+
+@contextlib.contextmanager
+def opened_safetensors(path: pathlib.Path) -> Iterator[Any]:
+    safetensors = require("safetensors")
+    try:
+        with safetensors.safe_open(path, "pt", device="cpu") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{path} is a truncated or damaged safetensors file ({error})") from error
+
+
+def read_tensor(path: pathlib.Path, name: str) -> Any:
+    """safetensors maps the file. A copy does not change with it, and closing it gives the pages back."""
+    with opened_safetensors(path) as file:
+        mapped = file.get_tensor(name)
+        if not mapped.numel():
+            return mapped.clone()
+        memory = require().from_numpy(aligned_zeros((mapped.nbytes,), np.uint8))
+        return memory.view(mapped.dtype).reshape(mapped.shape).copy_(mapped)
+
+
+def _head(path: pathlib.Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(32)
+
+
+def is_safetensors(path: pathlib.Path) -> bool:
+    """Such a file starts with the length of its header, in 8 bytes, and then that header in JSON."""
+    head = _head(path)
+    return head[8:9] == b"{" and head[4:8] == bytes(4)
+
+
+def load_file(path: pathlib.Path) -> File:
+    """The first bytes decide the format. Only JSON is known by its name."""
+    if not (head := _head(path)):
+        raise CheckpointError(f"{path} is empty")
+    if is_safetensors(path):
+        with opened_safetensors(path) as file:
+            names = file.offset_keys()
+            metadata = file.metadata()
+        return File({name: read_tensor(path, name) for name in names}, "safetensors", StandIns(), metadata)
+    if head.startswith((b"PK", b"\x80")):
+        return _load_pickle(path, head)
+    kind = next((kind for magic, kind in _FOREIGN.items() if head.lstrip().startswith(magic)), None)
+    if kind is None and path.suffix == ".json":
+        try:
+            return File(json.loads(path.read_bytes()), "json", StandIns())
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(f"{path} is not valid JSON ({error})") from error
+    raise CheckpointError(f"{path} is {kind or 'neither from torch.save nor a safetensors file'}")
+
+
+def save_file(path: pathlib.Path, like: File, content: Any) -> None:
+    if like.format == "json":
+        path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+    elif like.format == "safetensors":
+        # It refuses tensors that share memory.
+        tensors = {name: x.detach().cpu().contiguous().clone() for name, x in content.items()}
+        require("safetensors.torch").save_file(tensors, path, like.metadata)
+    else:
+        with path.open("xb") as file:
+            require().save(content, file, pickle_module=like.stand_ins.pickle_module())

@@ -1,0 +1,160 @@
+"""Whether a saved optimizer or scheduler is the one at hand. torch loads any state into any of them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from jaxgrad._bridge.loops import Scheduler
+from jaxgrad._bridge.tensors import require
+from jaxgrad.port._checkpoint.weights import plain_names
+from jaxgrad.port._optimizer.counterparts import Counterpart
+
+if TYPE_CHECKING:
+    import torch
+
+State = dict[str, Any]
+# What tells the optimizers apart, and has been saved by every version of torch.
+_OPTIONS = frozenset(
+    [
+        "betas",
+        "amsgrad",
+        "momentum",
+        "dampening",
+        "alpha",
+        "centered",
+        "rho",
+        "etas",
+        "lr_decay",
+        "lambd",
+        "momentum_decay",
+        "beta2_decay",
+        "ns_steps",
+        "weight_decay",
+        "correct_bias",
+    ]
+)
+_SCHEDULER_OPTIONS = frozenset(
+    [
+        "step_size",
+        "gamma",
+        "milestones",
+        "factor",
+        "total_iters",
+        "start_factor",
+        "power",
+        "T_max",
+        "T_0",
+        "lr_lambdas",
+        "total_steps",
+        "total_size",
+        "patience",
+        "_schedulers",
+        "_milestones",
+        "anneal_epochs",
+        "param_group_field",
+        "t_initial",
+        "decay_t",
+    ]
+)
+
+
+def _other_kind(optimizer: torch.optim.Optimizer, saved: State) -> Iterator[str]:
+    kind = type(optimizer).__name__
+    for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        unknown_to_it = {"weight_decay"} - optimizer.defaults.keys()  # Loops put it into any group.
+        for name in sorted((_OPTIONS - unknown_to_it) & (theirs.keys() ^ ours.keys())):
+            yield f"only one side has {name!r}: was the saved optimizer a {kind}?"
+        flags = {group.get("decoupled_weight_decay") for group in (theirs, ours)}
+        if flags == {True, False} and theirs.get("weight_decay"):
+            yield f"only one side decouples its weight decay: was the saved optimizer a {kind}?"
+    # Adamax and RAdam have the same options. An optimizer that has no counterpart can still be loaded.
+    with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+        counterpart = Counterpart(optimizer)
+        for theirs in saved["param_groups"]:
+            slots = set(counterpart.rule(theirs).slots)
+            for state in (saved["state"].get(index, {}) for index in theirs["params"]):
+                arrays = {key for key, value in state.items() if getattr(value, "ndim", None) is not None}
+                if arrays - slots - {"step"} and slots - arrays:
+                    yield f"the saved state has no {min(slots - arrays)!r}: was the saved optimizer a {kind}?"
+
+
+def _in_our_order(theirs: State, ours: State, names: dict[int, str]) -> State:
+    """The saved group, reordered by its `param_names`. A `LookupError` if those are other parameters."""
+    if "param_names" not in theirs:
+        return theirs
+    saved = plain_names(theirs["param_names"])
+    in_model = [names.get(id(tensor), "") for tensor in ours["params"]]
+    for wanted in (plain_names(ours.get("param_names", ())), in_model):
+        # The model may have been a part of a larger one, as with Lightning's `self.model`.
+        for prefix in {"", *(saved[0].removesuffix(name) for name in wanted)}:
+            if sorted(prefix + name for name in wanted) == sorted(saved) and len(set(saved)) == len(saved):
+                place = {name: i for i, name in enumerate(saved)}
+                order = [place[prefix + name] for name in wanted]
+                return theirs | {key: [theirs[key][i] for i in order] for key in ("params", "param_names")}
+    if "param_names" in ours or set(saved) & set(names.values()):
+        wanted = plain_names(ours.get("param_names", in_model))
+        raise LookupError(
+            f"the saved group has {sorted(set(saved) - set(wanted))[:3]}, and this one has others"
+        )
+    return theirs
+
+
+def fitted_optimizer(
+    optimizer: torch.optim.Optimizer, saved: State, model: torch.nn.Module, problems: list[str]
+) -> State:
+    """What to give `optimizer.load_state_dict`. What is wrong with it is added to `problems`."""
+    saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if saved_sizes != sizes:
+        problems.append(
+            f"the saved optimizer has groups of {saved_sizes} parameters, but this one of {sizes}"
+        )
+        return saved
+    problems += dict.fromkeys(_other_kind(optimizer, saved))
+    named = dict(model.named_parameters())
+    names = dict(zip(map(id, named.values()), plain_names(named), strict=True))
+    saved = copy.deepcopy(saved)
+    for g, ours in enumerate(optimizer.param_groups):
+        try:
+            theirs = saved["param_groups"][g] = _in_our_order(saved["param_groups"][g], ours, names)
+        except LookupError as error:
+            problems.append(f"param_groups[{g}] does not have the saved param_names: {error}")
+            continue
+        for i, (index, param) in enumerate(zip(theirs["params"], ours["params"], strict=True)):
+            if require().nn.parameter.is_lazy(param):
+                continue
+            for key, value in saved["state"].get(index, {}).items():
+                is_factored = {"row", "col"} & set(str(key).split("_"))
+                if getattr(value, "ndim", 0) and value.shape != param.shape and not is_factored:
+                    problems.append(
+                        f"param_groups[{g}]['params'][{i}] has shape {tuple(param.shape)}, but "
+                        f"its saved {key} {tuple(value.shape)}"
+                    )
+    return saved
+
+
+def _other_scheduler(kind: str, theirs: State, ours: State) -> Iterator[str]:
+    for name in sorted(_SCHEDULER_OPTIONS & (theirs.keys() ^ ours.keys())):
+        yield f"only one side has {name!r}: was the saved scheduler a {kind}?"
+    for name in ("_schedulers", "base_lrs"):
+        if name in theirs and name in ours and len(theirs[name]) != len(ours[name]):
+            yield (
+                f"the saved scheduler has {len(theirs[name])} {name.lstrip('_')}, and this one "
+                f"{len(ours[name])}"
+            )
+    for pair in zip(theirs.get("_schedulers", ()), ours.get("_schedulers", ()), strict=False):
+        yield from _other_scheduler(f"{kind} of the same parts", *pair)
+
+
+def fitted_scheduler(scheduler: Scheduler, saved: State, problems: list[str]) -> State:
+    """What to give `scheduler.load_state_dict`. What is wrong with it is added to `problems`."""
+    kind = type(scheduler).__name__
+    own = scheduler.state_dict()
+    problems += _other_scheduler(kind, saved, own)
+    if not type(scheduler).__module__.startswith(("torch.", "timm.")):
+        missing = (name for name in sorted(own.keys() - saved.keys()) if not name.startswith("_"))
+        problems += [f"the saved scheduler has no {name!r}: is it a {kind}?" for name in missing]
+    return copy.deepcopy(saved)

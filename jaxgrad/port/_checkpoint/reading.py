@@ -1,0 +1,258 @@
+"""Finding the weights, the optimizer and the scheduler in a checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import pathlib
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from jaxgrad._bridge.loops import Scheduler, unwrapped
+from jaxgrad._bridge.names import Patterns
+from jaxgrad._bridge.torch_internals import module_versions
+from jaxgrad.port._checkpoint.files import CheckpointError
+from jaxgrad.port._checkpoint.fit import fitted_optimizer, fitted_scheduler
+from jaxgrad.port._checkpoint.forms import Form, Place, is_optimizer, is_scheduler, is_weights, read_form
+from jaxgrad.port._checkpoint.shards import ShardedWeights
+from jaxgrad.port._checkpoint.weights import fitted_weights, plain_names
+
+if TYPE_CHECKING:
+    import torch
+
+_USUAL_KEYS = (
+    "state_dict",
+    "model_state_dict",
+    "model",
+    "model_state",
+    "net",
+    "network",
+    "weights",
+    "module",
+)
+# With Lightning's WeightAveraging, `state_dict` is the average, and this is what the optimizer trains.
+LIVE_WEIGHTS = "current_model_state"
+
+
+@dataclasses.dataclass
+class Origin:
+    """Where a checkpoint's parts came from, for `write_checkpoint`."""
+
+    form: Form
+    weights: Place | None
+    trained: Place | None
+    """The weights that the optimizer's state belongs to."""
+    names: dict[str, str]
+    """The name in the file of each weight."""
+    optimizers: dict[str, Place]
+    schedulers: dict[str, Place]
+
+    @property
+    def is_adapter(self) -> bool:
+        first = self.weights[0] if self.weights else self.form.path.name
+        return str(first).startswith("adapter_model")
+
+    @property
+    def is_average(self) -> bool:
+        """Whether the weights are an average that was saved beside the live ones."""
+        words = re.split("[._]", self.form.key(self.trained or ()).lower())
+        return bool({"ema", "swa"} & set(words)) and len(list(self.form.find(is_weights))) > 1
+
+    def state_dict(self, place: Place | None) -> Any:
+        saved = {} if place is None else self.form.at(place)
+        if isinstance(saved, ShardedWeights):
+            return ShardedWeights(self.form.shards[place[0] if place else ""], self.names)
+        return {name: saved[old] for name, old in self.names.items()}
+
+    @property
+    def versions(self) -> Any:
+        """Of the modules that were saved, which `load_state_dict` reads. They go by the names in the file."""
+        if self.weights is None or any(name != old for name, old in self.names.items()):
+            return None
+        return module_versions(self.form.at(self.weights))
+
+
+@dataclasses.dataclass(repr=False)
+class Checkpoint:
+    """The content of a checkpoint, with tensors on the CPU in their saved dtypes.
+
+    Attributes:
+        state_dict: The weights, without the prefixes that `DataParallel` and `torch.compile` add. For shards
+            it is a read-only mapping that reads each tensor when it is asked for.
+        optimizers: The `state_dict` of each optimizer, by its dotted key in the file.
+        schedulers: Likewise for the schedulers.
+        extra: Everything else at the top of the file, such as the epoch.
+        foreign: The class of each object that was replaced by an inert stand-in, by its dotted key.
+        origin: Where in the files each part was, for `write_checkpoint`.
+    """
+
+    state_dict: dict[str, Any]
+    optimizers: dict[str, Any]
+    schedulers: dict[str, Any]
+    extra: dict[str, Any]
+    foreign: dict[str, str] = dataclasses.field(default_factory=dict)
+    origin: Origin | None = None
+
+    def load_into(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | None = None,
+        scheduler: Scheduler = None,
+    ) -> None:
+        """Restore torch objects that were built as for the saved run, ready for `match` and `resume`.
+
+        Nothing is written unless all of them fit. A tied weight may be saved under just one of its names. An
+        adapter from peft loads into a peft model, whose base weights stay as they are.
+
+        Args:
+            model: Gets the weights.
+            optimizer: Gets the optimizer's state.
+            scheduler: Gets the scheduler's state.
+        """
+        origin = self.origin
+        weights = self.state_dict
+        problems = list[str]()
+        if optimizer is not None and origin is not None and origin.trained != origin.weights:
+            weights = origin.state_dict(origin.trained)
+        is_adapter, versions = (origin.is_adapter, origin.versions) if origin else (False, None)
+        loads: list[tuple[Any, Any]] = [
+            (model, fitted_weights(model, weights, is_adapter, versions, problems))
+        ]
+        if scheduler is not None:
+            scheduler = unwrapped(scheduler)
+            loads.append(
+                (scheduler, fitted_scheduler(scheduler, only("scheduler", self.schedulers), problems))
+            )
+        if optimizer is not None:
+            if origin is not None and origin.is_average:
+                problems.append(
+                    "the optimizer's state belongs to the live weights, not to their average: leave out key="
+                )
+            saved = only("optimizer", self.optimizers)
+            loads.append(
+                (unwrapped(optimizer), fitted_optimizer(unwrapped(optimizer), saved, model, problems))
+            )
+        if problems:
+            raise CheckpointError("the checkpoint does not fit:\n  " + "\n  ".join(problems))
+        for target, state in loads:
+            target.load_state_dict(state)
+
+    def __repr__(self) -> str:
+        foreign = f", stand-ins for {self.foreign}" if self.foreign else ""
+        return (
+            f"Checkpoint({len(self.state_dict)} tensors, optimizers={list(self.optimizers)}, "
+            f"schedulers={list(self.schedulers)}, extra={list(self.extra)}{foreign})"
+        )
+
+
+def only(kind: str, states: Mapping[str, Any]) -> Any:
+    if len(states) != 1:
+        hint = (
+            f" ({', '.join(states)}): delete all but the right one from checkpoint.{kind}s" if states else ""
+        )
+        raise CheckpointError(f"the checkpoint has {len(states)} {kind}s{hint}")
+    return next(iter(states.values()))
+
+
+def _chosen_weights(form: Form, found: dict[str, Place], key: str | None) -> Place:
+    if key is None:
+        usual = [name for name in found if name.split(".")[0] in _USUAL_KEYS and not form.is_folder]
+        if len(usual or found) > 1:
+            raise CheckpointError(
+                f"{form.path} is ambiguous: it has weights under {usual or list(found)}. Choose with key="
+            )
+        (key,) = usual or found
+    if key not in found:
+        raise CheckpointError(f"{form.path} has no weights under {key!r}, only under {list(found)}")
+    return found[key]
+
+
+def _no_weights(form: Form) -> CheckpointError:
+    if foreign := list(form.foreign().values()):
+        return CheckpointError(
+            f"{form.path} holds no state_dict, but a pickled {foreign[0]}, and loading that would run code. "
+            "Save state_dict()s and plain values instead of whole objects."
+        )
+    content = form.content
+    held = f"the keys {list(content)[:8]}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
+    return CheckpointError(f"{form.path} holds no state_dict, only {held}")
+
+
+def _names(form: Form, saved: Iterable[str], prefix: str, ignore: Iterable[str]) -> dict[str, str]:
+    saved = list(saved)
+    if prefix:
+        prefix = prefix.rstrip(".") + "."
+    ignored = Patterns("ignore", ignore)
+    names = plain_names(saved, unless_starting_with=prefix or None)
+    chosen = []
+    for name, old in zip(names, saved, strict=True):
+        if name.startswith(prefix):
+            chosen.append((name.removeprefix(prefix), old))
+    if saved and not chosen:
+        raise CheckpointError(f"no name in {form.path} starts with {prefix!r}; the first is {names[0]!r}")
+    found = dict(zip(plain_names([name for name, _ in chosen]), (old for _, old in chosen), strict=True))
+    if len(found) < len(chosen):
+        raise CheckpointError(
+            f"{form.path} has the same names with and without '_orig_mod.': choose with prefix="
+        )
+    found = {name: old for name, old in found.items() if not ignored.find(name)}
+    if unused := ignored.unused():
+        raise CheckpointError(f"{unused[0]} in {form.path}")
+    return found
+
+
+def _extra(form: Form, used: list[Place]) -> dict[str, Any]:
+    """What else is at the top. There is nothing if the top itself is one of the places that are used."""
+    if not isinstance(form.content, dict) or not all(used):
+        return {}
+    rest = {key: x for key, x in form.content.items() if key not in {place[0] for place in used}}
+    if form.is_folder:
+        return {form.key((name,)): x for name, x in rest.items()}
+    return rest
+
+
+def read_checkpoint(
+    path: str | os.PathLike[str], *, key: str | None = None, prefix: str = "", ignore: Iterable[str] = ()
+) -> Checkpoint:
+    """Read what `torch.save`, safetensors, transformers, accelerate, peft, Lightning or timm wrote.
+
+    No code from a file is run. Foreign objects become inert stand-ins, which `foreign` lists.
+
+    Args:
+        path: A file, a folder, or the index of shards.
+        key: The dotted key of the weights, if there are several sets or the key is unusual.
+        prefix: Keep only the weights under this name, and remove it: "model" for a Lightning module that
+            holds its network as `self.model`.
+        ignore: Names to leave out, without the prefixes, such as buffers that the model no longer has. As in
+            `match`, a name covers everything under it and `*` stands for one part.
+
+    Raises:
+        CheckpointError: It is truncated, damaged, foreign or ambiguous, or a shard is missing.
+
+    Examples:
+        >>> torch.save({"model": torch.nn.Linear(2, 3).state_dict(), "epoch": 4}, "run.pt")
+        >>> port.read_checkpoint("run.pt")
+        Checkpoint(2 tensors, optimizers=[], schedulers=[], extra=['epoch'])
+    """
+    form = read_form(pathlib.Path(path))
+    sets = form.places(is_weights)
+    optimizers = form.places(is_optimizer)
+    schedulers = form.places(is_scheduler)
+    if not sets and () not in (*optimizers.values(), *schedulers.values()):
+        raise _no_weights(form)
+    weights = _chosen_weights(form, sets, key) if sets else None
+    trained = weights
+    if weights == ("state_dict",) and LIVE_WEIGHTS in sets:
+        trained = sets[LIVE_WEIGHTS]
+    names = _names(form, () if weights is None else form.at(weights), prefix, ignore)
+    origin = Origin(form, weights, trained, names, optimizers, schedulers)
+    extra = _extra(form, [weights or (), *optimizers.values(), *schedulers.values()])
+    return Checkpoint(
+        origin.state_dict(weights),
+        {name: form.at(place) for name, place in optimizers.items()},
+        {name: form.at(place) for name, place in schedulers.items()},
+        extra,
+        form.foreign(),
+        origin,
+    )

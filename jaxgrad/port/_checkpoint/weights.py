@@ -1,0 +1,84 @@
+"""Fitting saved weights to a torch module, without writing to it."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from jaxgrad._bridge.tensors import require
+from jaxgrad._bridge.torch_internals import set_module_versions
+
+if TYPE_CHECKING:
+    import torch
+
+
+def plain_names(names: Iterable[str], unless_starting_with: str | None = None) -> list[str]:
+    """Without what `torch.compile` and `DataParallel` add."""
+    found = [".".join(part for part in name.split(".") if part != "_orig_mod") for name in names]
+    if unless_starting_with and any(name.startswith(unless_starting_with) for name in found):
+        return found
+    while found and all(name.startswith("module.") for name in found):
+        found = [name.removeprefix("module.") for name in found]
+    return found
+
+
+def saved_names(model: torch.nn.Module, is_adapter: bool) -> dict[str, str]:
+    """For each name in the model's `state_dict`, the one that `read_checkpoint` gives."""
+    own = list(model.state_dict(keep_vars=True))
+    names = dict(zip(own, plain_names(own), strict=True))
+    adapter = getattr(model, "active_adapter", None)
+    if not is_adapter or not isinstance(adapter, str):
+        return names
+    # peft saves only the adapter's tensors, and leaves its name out of theirs.
+    mark = re.compile(
+        rf"(?:\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)(?:(?<=vector\.{re.escape(adapter)})\.weight)?"
+    )
+    return {name: mark.sub("", plain) for name, plain in names.items()}
+
+
+def _copy_of(model: torch.nn.Module) -> torch.nn.Module:
+    """`deepcopy` refuses the computed weights that `weight_norm` leaves on a module."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    return copy.deepcopy(model, {id(x): x.detach() for x in attributes if isinstance(x, require().Tensor)})
+
+
+def fitted_weights(
+    model: torch.nn.Module, saved: Mapping[str, Any], is_adapter: bool, versions: Any, problems: list[str]
+) -> Any:
+    """What to give `model.load_state_dict`. What is wrong with it is added to `problems`."""
+    torch = require()
+    own = model.state_dict(keep_vars=True)
+    names = saved_names(model, is_adapter)
+    if is_adapter and not hasattr(model, "active_adapter"):
+        problems.append("it is an adapter from peft: load it into peft.get_peft_model(base_model, config)")
+        return {}
+    as_own = {plain: name for name, plain in names.items()} | {name: name for name in own}
+    state: Any = collections.OrderedDict((as_own.get(name, name), saved[name]) for name in saved)
+    if versions is not None and list(state) == list(saved):
+        set_module_versions(state, versions)
+    by_tensor = {id(own[name]): value for name, value in state.items() if torch.is_tensor(own.get(name))}
+    found = [f"{name} is not in the model" for name in state if name not in own]
+    plain = saved_names(model, False)
+    for name, tensor in own.items():
+        is_base = is_adapter and names[name] == plain[name]
+        value = by_tensor.get(id(tensor), state.get(name, tensor if is_base else None))
+        if value is None:
+            found.append(f"{name} is not in the checkpoint")
+            continue
+        if (twin := state.setdefault(name, value)) is not value and not twin.equal(value):
+            problems.append(f"{name} is tied in the model, but not in the checkpoint")
+        if torch.nn.parameter.is_lazy(tensor):
+            found.append(f"{name} has no shape yet")
+        elif torch.is_tensor(tensor) and tensor.shape != (shape := getattr(value, "shape", ())):
+            found.append(f"{name} has shape {tuple(shape)}, but {tuple(tensor.shape)} in the model")
+    if found:
+        # A module can still take them: it may fill in what older files lack, or take its shapes from the
+        # file.
+        try:
+            _copy_of(model).load_state_dict(state)
+        except RuntimeError:
+            problems += found
+    return state

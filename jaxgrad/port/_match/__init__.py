@@ -1,0 +1,1 @@
+"""Pairing the tensors of two models. Start at `matcher.py`."""

@@ -1,0 +1,220 @@
+"""Pairing the tensors of a torch module with the leaves of a JAX model."""
+
+from __future__ import annotations
+
+import collections.abc
+import difflib
+import math
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxgrad._bridge.adapters import adapter_of, owner
+from jaxgrad._bridge.links import Link
+from jaxgrad._bridge.mapping import Mapping
+from jaxgrad._bridge.models import JaxModel, Path, Role, jax_model
+from jaxgrad._bridge.names import Patterns, join, loose
+from jaxgrad._bridge.tensors import named_tensors, require
+from jaxgrad.port._match.claims import Claim, Finder
+from jaxgrad.port._match.joins import GivenLayout, Joiner, Misfit
+from jaxgrad.port._match.renames import Names, Renames
+
+if TYPE_CHECKING:
+    import torch
+
+
+class MatchError(ValueError):
+    """Two models do not pair up.
+
+    Attributes:
+        problems: Every reason.
+    """
+
+    def __init__(self, problems: list[str]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "the models do not match:\n" + "\n".join(f"  - {problem}" for problem in self.problems)
+
+
+def _tied_names(model: torch.nn.Module) -> list[list[str]]:
+    """The names of each tensor. Two parameters that are one view of one storage are tied as well."""
+    groups: dict[Any, list[str]] = {}
+    for name, tensor in named_tensors(model).items():
+        address = 0 if tensor.is_sparse else tensor.data_ptr()
+        identity = (address, tensor.shape, tensor.stride()) if address else id(tensor)
+        groups.setdefault(identity, []).append(name)
+    return list(groups.values())
+
+
+class _Matcher:
+    def __init__(
+        self, model: torch.nn.Module, flax: JaxModel, renames: Renames, ignore: Iterable[str]
+    ) -> None:
+        self.model = model
+        self.flax = flax
+        self.renames = renames
+        self.ignore = Patterns("ignore", ignore)
+        self.tensors = named_tensors(model)
+        self.problems = list[str]()
+        self.finder = Finder(model, flax, renames, self.problems)
+        self.ignored: list[str] = []
+        self.lonely: list[str] = []
+        self.taken: set[Path | None] = set()
+        self.twins: dict[str, str] = {}
+        """The JAX layer of each torch layer that has tensors."""
+
+    def claims(self) -> Iterator[tuple[Claim, list[str]]]:
+        """One for each tensor, with all its names."""
+        saved = self.model.state_dict(keep_vars=True).keys()
+        for tied in _tied_names(self.model):
+            names = []
+            found = []
+            for name in tied:
+                if self.ignore.find(name):
+                    self.ignored.append(name)
+                    continue
+                names.append(name)
+                if claim := self.finder.claim(name, tuple(self.tensors[name].shape)):
+                    found.append(claim)
+            for claim in found:
+                self._note(claim)
+                self._check_dtype(claim)
+                self._check_tie(found[0], claim)
+            if found:
+                yield found[0], list(dict.fromkeys([found[0].name, *names]))
+            else:
+                # A buffer that is not saved is computed from the settings, and needs no counterpart.
+                needed = [name for name in names if name in saved and not self._is_derived(name)]
+                self.lonely += needed[:1]
+
+    def _is_derived(self, name: str) -> bool:
+        layer, rest = owner(self.model, name)
+        return adapter_of(self.model.get_submodule(layer)).is_derived(rest)
+
+    def _note(self, claim: Claim) -> None:
+        """Mark the claim's leaves as taken, and learn from them which JAX layer is the counterpart."""
+        layer, _ = owner(self.model, claim.name)
+        self.taken.update(claim.paths)
+        for spare in adapter_of(self.model.get_submodule(layer)).spares():
+            self.taken.add(self.finder.look_up(join(claim.layer, spare)))
+        path, target = claim.targets[0]
+        depth = target.name.count(".") + 1
+        # A shared leaf is in several layers. The one that the claim names is preferred.
+        holders = [join(*name.split(".")[:-depth]) for name in self.flax.leaves[path].names]
+        named = [holder for holder in holders if loose(holder) == loose(claim.layer)]
+        self.twins.setdefault(layer, (named or holders)[0])
+
+    def _check_dtype(self, claim: Claim) -> None:
+        tensor = self.tensors[claim.name]
+        for path in claim.paths:
+            dtype = self.finder.values[path].dtype
+            loses_imaginary_part = tensor.is_complex() and dtype.kind != "c"
+            loses_fractions = tensor.is_floating_point() and dtype.kind in "biu"
+            if loses_imaginary_part or loses_fractions:
+                self.problems.append(f"{claim.name} is {tensor.dtype}, but {self.flax.name(path)} is {dtype}")
+
+    def _check_tie(self, first: Claim, other: Claim) -> None:
+        both = f"{first.name} and {other.name}"
+        leaf = self.flax.name(first.paths[0])
+        is_same_place = (
+            first.renamed.stack == other.renamed.stack and first.renamed.part == other.renamed.part
+        )
+        if first.paths != other.paths or not is_same_place:
+            self.problems.append(
+                f"{both} are tied in torch, but {leaf} and {self.flax.name(other.paths[0])} are "
+                "two variables in Flax: the tie would be lost"
+            )
+        elif first.layout and other.layout and first.layout.name != other.layout.name:
+            self.problems.append(f"{both} share {leaf}, but need it in two layouts")
+
+    def report_unmatched(self) -> None:
+        shapes = {}
+        for path, leaf in self.flax.leaves.items():
+            if path in self.taken:
+                continue
+            if self.ignore.find(leaf.names[0]):
+                self.ignored.append(leaf.names[0])
+            else:
+                shapes[path] = np.shape(self.finder.values[path])
+        for name in self.lonely:
+            tensor = self.tensors[name]
+            alike = [
+                self.flax.name(path) for path, shape in shapes.items() if math.prod(shape) == tensor.numel()
+            ]
+            close = difflib.get_close_matches(name, alike, n=3, cutoff=0)
+            hint = f"; of its size are {', '.join(close)}" if close else ""
+            self.problems.append(
+                f"torch's {name} of shape {tuple(tensor.shape)} has no counterpart in Flax{hint}: "
+                "use rename=, or ignore= if nothing reads it"
+            )
+        for path, shape in shapes.items():
+            if self.flax.leaves[path].role is not Role.OTHER and path[-1] != "num_batches_tracked":
+                self.problems.append(
+                    f"Flax's {self.flax.name(path)} of shape {shape} has no counterpart in torch"
+                )
+
+    def layers(self) -> dict[str, str]:
+        """The pairs of layers: those that own paired tensors, and JAX layers that just have the name."""
+        objects = {loose(name): name for name, node in self.flax.objects.items() if callable(node)}
+        pairs = {}
+        for name, _ in self.model.named_modules():
+            if (key := loose(self.renames(name).targets[0])) in objects:
+                pairs[name] = objects[key]
+        return pairs | self.twins
+
+
+def match(
+    torch_model: torch.nn.Module,
+    flax_model: Any,
+    rename: collections.abc.Mapping[Any, Names] | None = None,
+    *,
+    layouts: collections.abc.Mapping[str, GivenLayout] | None = None,
+    ignore: Iterable[str] = (),
+    interleave: collections.abc.Mapping[str, int] | None = None,
+) -> Mapping:
+    """Pair every parameter and buffer of a torch module with its counterpart in JAX. Nothing is written.
+
+    Layers pair by their dotted names, and the type of the torch layer decides the layout. In the keys below,
+    a name covers everything under it and `*` stands for one part.
+
+    Args:
+        torch_model: A `torch.nn.Module`. It may be on the meta device.
+        flax_model: An `nnx.Module`, Linen variables, or any other pytree, such as an Equinox model.
+        rename: The JAX names of torch's layers or tensors, such as `{"features.0": "conv"}`. A tuple of JAX
+            names splits a layer along its outputs, and a tuple of torch names fuses several. A `*` that the
+            JAX name lacks stacks the layers along a new first axis: `{"blocks.*": "blocks"}`.
+        layouts: For a weight that the types do not settle: "same", "transpose", "conv", "flipped_conv", or
+            a function that rearranges torch's array into JAX's, such as `after_flatten(channels)`.
+        ignore: Names on either side that have no counterpart.
+        interleave: For a fused layer whose parts take turns head by head: its number of heads.
+
+    Raises:
+        MatchError: It lists everything that is unmatched or ambiguous.
+
+    Examples:
+        >>> port.match(torch.nn.Linear(2, 3), nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+        weight  ->  kernel  transpose
+        bias    ->  bias    same
+    """
+    if not isinstance(torch_model, require().nn.Module):
+        raise TypeError(f"torch_model must be a torch.nn.Module, got {type(torch_model).__name__}")
+    matcher = _Matcher(torch_model, jax_model(flax_model), Renames(rename or {}), ignore)
+    claims = list(matcher.claims())
+    links = []
+    joiner = Joiner(matcher.flax, [claim for claim, _ in claims], layouts or {}, interleave or {})
+    for claim, names in claims:
+        try:
+            links.append(Link(tuple(names), joiner.pieces(claim), claim.axis))
+        except Misfit as misfit:
+            matcher.problems.append(str(misfit))
+    matcher.report_unmatched()
+    layers = matcher.layers()
+    problems = matcher.problems + matcher.renames.patterns.unused() + matcher.ignore.unused()
+    if not problems:  # An earlier problem may be why these were never reached.
+        problems = joiner.laid_out.unused() + joiner.interleaved.unused()
+    if problems:
+        raise MatchError(list(dict.fromkeys(problems)))
+    return Mapping(torch_model, matcher.flax, links, layers, list(dict.fromkeys(matcher.ignored)))

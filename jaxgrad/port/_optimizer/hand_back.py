@@ -1,0 +1,265 @@
+"""Handing a run back to torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+from jaxgrad import optim, schedules
+from jaxgrad._bridge.devices import on_host
+from jaxgrad._bridge.links import Link
+from jaxgrad._bridge.loops import (
+    Loop,
+    Scheduler,
+    is_plateau,
+    recall,
+    remember,
+    torch_pair,
+)
+from jaxgrad._bridge.mapping import Mapping, check_mapping
+from jaxgrad._bridge.models import PyTree, Values, by_keys
+from jaxgrad._bridge.tensors import require, to_tensor
+from jaxgrad._bridge.torch_internals import set_last_rates
+from jaxgrad._checks import check_count
+from jaxgrad.port._optimizer import states
+from jaxgrad.port._optimizer.groups import Groups
+from jaxgrad.port._optimizer.loading import PLATEAU_FIELDS
+from jaxgrad.port._optimizer.resume import fingerprint, flat_links, groups_of
+from jaxgrad.port._schedule.catching_up import catch_up_from
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _scalar(value: float, old: Any, options: dict[str, Any], param: torch.Tensor) -> torch.Tensor:
+    """A step count or the like, in the dtype and on the device that torch's kernel expects."""
+    torch = require()
+    if hasattr(old, "dtype"):
+        dtype = old.dtype
+    elif options.get("fused"):
+        dtype = torch.float32
+    else:
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+    is_beside_param = options.get("fused") or options.get("capturable")
+    return torch.tensor(value, dtype=dtype, device=param.device if is_beside_param else "cpu")
+
+
+def _entry(
+    groups: Groups, group: int, link: Link, tensor: torch.Tensor, named: dict[str, Values]
+) -> dict[str, Any]:
+    """What torch keeps for one parameter."""
+    old = groups.optimizer.state.get(tensor, {})
+    entry: dict[str, Any] = {}
+    for key, leaves in named.items():
+        first = leaves[link.paths[0]]
+        if first is None:
+            continue
+        if key in groups.scalar_keys:
+            entry[key] = _scalar(float(first), old.get(key), groups.optimizer.param_groups[group], tensor)
+        else:
+            entry[key] = to_tensor(link.read(leaves)).to(tensor)
+    rule = groups.rules[group]
+    if not entry["step"] and rule.torch_starts_empty:
+        return {}
+    if rule.torch_step is None:
+        del entry["step"]
+    elif rule.torch_step == "int":
+        entry["step"] = int(entry["step"])
+    return entry
+
+
+def _group_states(groups: Groups, state: optax.OptState) -> list[states.GroupState]:
+    """With lists for slots. `resume` may have chosen torch's layout, which the state's own leaves show."""
+    parts = states.parts(state)
+    if len(parts) != len(groups.members):
+        raise ValueError(states.OTHER_GROUPS)
+    is_compact = isinstance(state, states.CompactState)
+    if not all(
+        states.is_for(part, paths, is_compact) for part, paths in zip(parts, groups.paths, strict=True)
+    ):
+        groups.arrange(in_torch_layout=True)
+    if is_compact:
+        return parts
+    return list(map(states.as_lists, parts, groups.paths))
+
+
+def _entries(
+    groups: Groups, parts: list[states.GroupState], params: PyTree
+) -> list[tuple[torch.Tensor, dict[str, Any]]]:
+    shapes = jax.eval_shape(lambda tree: groups.inward(by_keys(tree)), params)
+    entries = []
+    for g, part in enumerate(parts):
+        named = {}
+        for key, column in optim.named_state(jax.tree.map(on_host, part), groups.own(g, shapes)).items():
+            named[key] = dict(zip(groups.paths[g], jax.tree.map(on_host, column), strict=True))
+        for link, tensor in groups.members[g]:
+            for key, value in groups.optimizer.state.get(tensor, {}).items():
+                if value is not None and key not in named:
+                    raise ValueError(f"the torch optimizer keeps {key!r}, which the state does not have")
+            entries.append((tensor, _entry(groups, g, link, tensor, named)))
+    return entries
+
+
+def _write_plateau(scheduler: Scheduler, parts: list[Any]) -> None:
+    for name in PLATEAU_FIELDS:
+        setattr(scheduler, name, getattr(parts[0], name).item())
+    rates = [part.lr.item() for part in parts]
+    set_last_rates(scheduler, rates)
+    for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
+        if isinstance(group["lr"], require().Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
+
+
+def _told(known: Loop | None, steps_per_epoch: int | None, step_scheduler: Any) -> Loop:
+    loop = dataclasses.replace(known) if known else Loop()
+    if steps_per_epoch is not None:
+        check_count("steps_per_epoch", steps_per_epoch)
+        if known and steps_per_epoch != (known.steps_per_epoch or 1):
+            raise ValueError(
+                f"steps_per_epoch is {steps_per_epoch}, but resume had {known.steps_per_epoch or 1}"
+            )
+        loop.steps_per_epoch = steps_per_epoch
+    loop.step_scheduler = step_scheduler or loop.step_scheduler
+    return loop
+
+
+def _prepare(
+    groups: Groups,
+    state: optax.OptState,
+    params: PyTree,
+    scheduler: Scheduler,
+    known: Loop | None,
+    loop: Loop,
+) -> Callable[[], None]:
+    """Do all that can fail, and return the function that writes the optimizer and the scheduler."""
+    parts = _group_states(groups, state)
+    entries = _entries(groups, parts, params)
+    count = int(states.core(parts[0]).count)
+    if is_plateau(scheduler) != isinstance(parts[0], schedules.PlateauState):
+        raise ValueError("scheduler must be a ReduceLROnPlateau exactly if the state has one")
+    if scheduler is None and any("initial_lr" in group for group in groups.optimizer.param_groups):
+        warnings.warn(
+            "the optimizer has a scheduler, but none was passed: it stays where it is", stacklevel=3
+        )
+    start = None
+    if scheduler is not None and not is_plateau(scheduler):
+        rates = [float(states.core(part).lr) for part in parts]
+        is_known = known is not None and recall(groups.optimizer) is known
+        start = catch_up_from(scheduler, loop, count, rates, is_known)
+
+    def write() -> None:
+        for tensor, entry in entries:
+            groups.optimizer.state.pop(tensor, None)
+            if entry:
+                groups.optimizer.state[tensor] = entry
+        if is_plateau(scheduler):
+            _write_plateau(scheduler, parts)
+        elif start is not None:
+            loop.move(scheduler, start, count)
+        if known is not None:
+            known.count = count
+            known.fingerprint = fingerprint(params)
+            remember(known, groups.optimizer)
+
+    return write
+
+
+def _are_stale(params: PyTree, state: optax.OptState, known: Loop | None) -> bool:
+    """Whether the state has moved on, at a rate above zero, while the weights have not changed by a bit."""
+    cores = list(map(states.core, states.parts(state)))
+    if known is None or int(cores[0].count) == known.count or not any(float(one.lr) for one in cores):
+        return False
+    return fingerprint(params) == known.fingerprint
+
+
+def hand_back(
+    mapping: Mapping,
+    optimizer: Any,
+    torch_optimizer: torch.optim.Optimizer,
+    scheduler: Scheduler = None,
+    *,
+    model: Any = None,
+    steps_per_epoch: int | None = None,
+    step_scheduler: Callable[[Any, int], object] | None = None,
+) -> None:
+    """The reverse of `resume`: write the weights, the optimizer's state and the scheduler's step into torch.
+
+    The torch objects may be the old ones or new ones built alike. An error writes nothing. If the JAX model
+    spans several processes, all of them have to call this.
+
+    Args:
+        mapping: From `match`.
+        optimizer: The `nnx.Optimizer` from `resume`, or else the latest state.
+        torch_optimizer: Gets the state.
+        scheduler: Is stepped up to the state's count.
+        model: The trained model, unless `mapping.flax_model` is that already. It is not after a loop with
+            `nnx.split` and `nnx.merge`, nor for Linen and other pytrees.
+        steps_per_epoch: As in `resume`. Only needed where that ran in another process.
+        step_scheduler: Likewise.
+    """
+    check_mapping(mapping)
+    torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
+    is_nnx = isinstance(optimizer, nnx.Optimizer)
+    state = nnx.as_pure(optimizer.opt_state) if is_nnx else optimizer
+    known = recall(optimizer.tx.update) if is_nnx else recall(mapping, torch_optimizer)
+    if model is not None:
+        mapping.flax_model = model
+    elif _are_stale(mapping.flax.params(), state, known):
+        raise ValueError(
+            "the optimizer has taken steps, but the weights of mapping.flax_model have not changed: pass the "
+            "trained model as model="
+        )
+    loop = _told(known, steps_per_epoch, step_scheduler)
+    write = _prepare(
+        groups_of(mapping, torch_optimizer), state, mapping.flax.params(), scheduler, known, loop
+    )
+    mapping.copy_weights_to_torch()
+    write()
+
+
+def to_torch(
+    state: optax.OptState,
+    params: dict[str, Any],
+    torch_optimizer: torch.optim.Optimizer,
+    named_parameters: Any,
+    scheduler: Scheduler = None,
+    *,
+    steps_per_epoch: int | None = None,
+    step_scheduler: Callable[[Any, int], object] | None = None,
+) -> None:
+    """The reverse of `from_torch`: write `params`, `state` and the scheduler's step into torch.
+
+    Args:
+        state: The latest state.
+        params: The latest parameters, under torch's names.
+        torch_optimizer: Gets the state.
+        named_parameters: The tensors that get `params`, as in `from_torch`.
+        scheduler: Is stepped up to the state's count.
+        steps_per_epoch: As in `from_torch`. Only needed if `torch_optimizer` is not the one that it had.
+        step_scheduler: Likewise.
+    """
+    torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
+    links, tensors = flat_links(named_parameters)
+    for link in links:
+        if link.name not in params or np.shape(params[link.name]) != tensors[link.name].shape:
+            raise ValueError(f"params has no {link.name!r} of shape {tuple(tensors[link.name].shape)}")
+    known = recall(torch_optimizer)
+    if _are_stale(params, state, known):
+        warnings.warn(
+            "the state has taken steps, but params has not changed: were the updates applied?", stacklevel=2
+        )
+    loop = _told(known, steps_per_epoch, step_scheduler)
+    write = _prepare(Groups(torch_optimizer, links, tensors, params), state, params, scheduler, known, loop)
+    with require().no_grad():
+        for link in links:
+            tensors[link.name].copy_(to_tensor(on_host(params[link.name])))
+    write()

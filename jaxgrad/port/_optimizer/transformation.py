@@ -1,0 +1,146 @@
+"""The optax transformation that does what a torch optimizer, its scheduler and its clipping do."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxgrad import optim, schedules
+from jaxgrad._bridge.links import by_leaf
+from jaxgrad._bridge.loops import Loop, Scheduler, is_plateau
+from jaxgrad._bridge.models import PyTree, Values, by_keys, plain_keys, replaced
+from jaxgrad._params import Params
+from jaxgrad.port._optimizer import states
+from jaxgrad.port._optimizer.counterparts import plain
+from jaxgrad.port._optimizer.groups import Groups
+from jaxgrad.port._optimizer.states import GroupState
+
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+
+
+def for_group(
+    groups: Groups, index: int, scheduler: Scheduler, schedule: schedules.Schedule | None, **ours: Any
+) -> Transformation:
+    counterpart = groups.counterpart
+    options = counterpart.options(groups.optimizer.param_groups[index], **ours)
+    if is_plateau(scheduler):
+        names = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")
+        return schedules.reduce_lr_on_plateau(
+            options["lr"],
+            **{name: getattr(scheduler, name) for name in names},
+            min_lr=plain(scheduler.min_lrs[index]),
+            optimizer=lambda lr: counterpart.factory(**options | {"lr": lr}),
+        )
+    if schedule is not None:
+        options["lr"] = schedule
+        if schedule.momentum is not None and "betas" in options:
+            options["betas"] = (schedule.momentum, options["betas"][1])
+        elif schedule.momentum is not None:
+            options["momentum"] = schedule.momentum
+    return counterpart.factory(**options)
+
+
+def _with_zeros(changes: Values, leaves: Values) -> Values:
+    """A leaf that is in no group does not move."""
+    return changes | {path: jnp.zeros_like(x) for path, x in leaves.items() if path not in changes}
+
+
+@dataclasses.dataclass
+class Ported:
+    """Decides who has a gradient, clips those, and steps each group."""
+
+    groups: Groups
+    rules: list[Transformation]
+    loop: Loop
+    zero_is_missing: Collection[str]
+    compact: bool
+
+    def __post_init__(self) -> None:
+        self._trained = {link.name for link, tensor in self.groups.all_members() if tensor.requires_grad}
+        self._clippers = []
+        if self.loop.max_norm is not None:
+            self._clippers.append(optim.clip_grad_norm(self.loop.max_norm, self.loop.norm_type))
+        if self.loop.clip_value is not None:
+            self._clippers.append(optim.clip_grad_value(self.loop.clip_value))
+        self._examples: list[GroupState | None] = [None] * len(self.rules)
+
+    def transformation(self) -> Transformation:
+        def init(params: PyTree) -> optax.OptState:
+            return states.stored(self.groups, self.fresh_states(params), params, self.compact)
+
+        def update(
+            updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: Any
+        ) -> tuple[PyTree, Any]:
+            return self._update(updates, state, params, **extra)
+
+        return Transformation(init, update)
+
+    def fresh_states(self, params: PyTree) -> list[GroupState]:
+        values = self.groups.inward(by_keys(params), is_weight=True)
+        fresh = [rule.init(self.groups.own(g, values)) for g, rule in enumerate(self.rules)]
+        self._examples = [jax.tree.map(lambda _: 0, state) for state in fresh]
+        return fresh
+
+    def _gradients(self, flat: Params, grads: PyTree) -> Values:
+        """By the paths of `flat`. Parameters that torch does not train need none."""
+        needed = by_leaf(link for link in self.groups.outer_links if link.name in self._trained)
+        paths = list(map(plain_keys, flat.paths))
+        optional = {i for i, path in enumerate(paths) if path not in needed}
+        return dict(zip(paths, flat.gradients(grads, optional), strict=True))
+
+    def _flags(self, grads: Values, asked: Values, is_explicit: bool) -> Values:
+        """Whether each leaf that the rules see is stepped."""
+        flags: Values = dict.fromkeys(self.groups.order, False)
+        for outer, link in zip(self.groups.outer_links, self.groups.links, strict=True):
+            own = [grads[path] for path in link.paths]
+            if link.name not in self._trained or any(grad is None for grad in own):
+                continue
+            if not is_explicit and link.name in self.zero_is_missing:
+                used = jnp.stack([jnp.any(jax.tree.leaves(grad)[0] != 0) for grad in own]).any()
+                flags |= dict.fromkeys(link.paths, used)
+            else:
+                flags |= {path: asked[given] for path, given in zip(link.paths, outer.paths, strict=False)}
+        return flags
+
+    def _clipped(self, grads: Values, flags: Values) -> Values:
+        stepped = [path for path, flag in flags.items() if flag is not False]
+        active = [flags[path] for path in stepped]
+        clipped = [grads[path] for path in stepped]
+        for clipper in self._clippers:
+            clipped, _ = clipper.update(clipped, (), active=active)
+        return grads | dict(zip(stepped, clipped, strict=True))
+
+    def _update(
+        self, updates: PyTree, state: optax.OptState, params: PyTree, *, active: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, optax.OptState]:
+        if params is None:
+            raise ValueError("a ported optimizer needs params: call update(grads, state, params)")
+        groups = self.groups
+        flat = Params(params)
+        outer_grads = self._gradients(flat, updates)
+        outer_values = dict(zip(outer_grads, flat.leaves, strict=True))
+        asked = dict(zip(outer_grads, flat.flags(active), strict=True))
+
+        grads = groups.inward(outer_grads)
+        values = groups.inward(outer_values, is_weight=True)
+        flags = self._flags(grads, asked, is_explicit=active is not None)
+        grads = self._clipped(grads, flags)
+
+        old = states.parts(state)
+        if len(old) != len(self.rules):
+            raise ValueError(states.OTHER_GROUPS)
+        new = []
+        changes = Values()
+        for g, (rule, paths) in enumerate(zip(self.rules, groups.paths, strict=True)):
+            own = old[g] if self.compact else states.as_lists(old[g], paths, self._examples[g])
+            found, own = rule.update(
+                groups.own(g, grads), own, groups.own(g, values), active=groups.own(g, flags), **extra
+            )
+            changes.update(zip(paths, found, strict=True))
+            new.append(states.shaped_like(own, old[g]))
+
+        changes = groups.outward(_with_zeros(changes, values), outer_values)
+        return replaced(params, _with_zeros(changes, outer_values)), states.with_parts(state, new)

@@ -1,0 +1,1 @@
+"""Turning torch's schedulers into schedules, and moving them on afterwards."""

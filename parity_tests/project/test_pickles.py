@@ -1,0 +1,57 @@
+"""Pickles of public classes, written by the releases, still open. Never rewrite a stored file.
+
+`python parity_tests/project/test_pickles.py FILE` writes one, with whichever jaxgrad is installed.
+"""
+
+import pathlib
+import pickle
+import sys
+import tempfile
+
+import pytest
+import torch
+
+from jaxgrad import optim, parity, port
+
+STORED = pathlib.Path(__file__).parents[1] / "stored"
+
+
+def examples():
+    weight = torch.ones(2, requires_grad=True)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save({"model": {"w": weight.detach()}, "epoch": 3}, f"{folder}/run.pt")
+        checkpoint = port.read_checkpoint(f"{folder}/run.pt")
+    found = {
+        "report": parity.Report("a title", [parity.Finding("fc", "output", "fault", 0.5, 0.1)]),
+        "recording": parity.record(torch.neg, weight.detach().numpy(), order=0),
+        "errors": [parity.RecordingError("a"), port.CheckpointError("b"), port.MatchError(["c"])],
+        "classes": [port.Mapping, port.ResumeOptions],
+        "state": optim.sgd(0.5).init(1.0),
+        "checkpoint": port.Checkpoint(checkpoint.state_dict, {}, {}, checkpoint.extra),
+    }
+    if hasattr(parity, "Run"):
+        found["run"] = parity.Run(**vars(parity.load(STORED / "recording-v2-run.zip")))
+        found["compact"] = port.from_torch(torch.optim.SGD([weight], 0.5), {"w": weight}, compact=True)[1]
+        # The classes inside a checkpoint that was read from files.
+        found["origin"] = [type(checkpoint.origin), type(checkpoint.origin.form)]
+        found["origin"] += [type(file) for file in checkpoint.origin.form.files.values()]
+    return found
+
+
+@pytest.mark.parametrize("release", ["a3eec35", "b3d31c9"])
+def test_a_released_pickle_opens(release):
+    found = pickle.loads((STORED / f"objects-{release}.pickle").read_bytes())
+    assert type(found["report"]) is parity.Report
+    assert "fc: output differs by 5.0e-01" in str(found["report"])
+    parity.replay(found["recording"], lambda x: -x).assert_ok()
+    assert list(map(type, found["errors"])) == [parity.RecordingError, port.CheckpointError, port.MatchError]
+    assert found["classes"] == [port.Mapping, port.ResumeOptions]
+    assert optim.current_lr(found["state"]) == 0.5
+    assert found["checkpoint"].extra == {"epoch": 3}
+    if release == "b3d31c9":
+        assert len(found["run"].inputs) == 2
+        assert found["compact"].groups[0].lr == 0.5
+
+
+if __name__ == "__main__":
+    pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(examples()))
