@@ -92,6 +92,7 @@ figures: $(DEV)
 
 docs: $(DEV)
 	$(BIN)/mkdocs build --strict
+	$(BIN)/pytest -q parity_tests/project/test_docs.py
 
 # WRITE=1 runs them all, and stores their outputs.
 notebooks: $(DEV)

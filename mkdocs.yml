@@ -31,6 +31,7 @@ nav:
   - extending.md
   - porting.md
   - parity.md
+  - judge.md
   - accuracy.md
   - performance.md
   - devices.md

@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-import tempfile
 
 import jax
 import pytest
@@ -38,10 +37,10 @@ def pytest_addoption(parser):
     parser.addoption("--also-every", type=int, metavar="N", help="with --versions, add every N-th other test")
 
 
-def _quick(items):
+def _quick(items, with_versions):
     tables = {}
     for item in items:
-        if not item.get_closest_marker("slow"):
+        if not item.get_closest_marker("slow") or (with_versions and item.get_closest_marker("versions")):
             tables.setdefault(item.nodeid.partition("[")[0], []).append(item)
     for rows in tables.values():
         marker = rows[0].get_closest_marker("sampled")
@@ -49,7 +48,7 @@ def _quick(items):
 
 
 def pytest_collection_modifyitems(config, items):
-    chosen = set(_quick(items) if config.getoption("--quick") else items)
+    chosen = set(_quick(items, config.getoption("--versions")) if config.getoption("--quick") else items)
     if config.getoption("--versions"):
         others = shuffled(chosen, lambda item: item.nodeid)[:: config.getoption("--also-every")]
         chosen = {item for item in chosen if item.get_closest_marker("versions")}
@@ -59,13 +58,9 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item in chosen]
 
 
-def pytest_sessionstart(session):
-    """Many tests compile the same small programs, in both workers. They share them through a folder."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = tempfile.TemporaryDirectory()
-        session.config.add_cleanup(folder.cleanup)
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
-    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+def pytest_configure(config):
+    """Many tests compile the same small programs. The workers and later runs share them on disk."""
+    jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".jax_cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

@@ -73,6 +73,7 @@ def test_meta_gradients_with_batch_norm_equal_highers(method, remat):
     assert_close(ours, statistics)
 
 
+@pytest.mark.slow
 def test_the_nnx_form_equals_a_loop_and_leaves_the_originals():
     def fresh():
         model = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(1)), classifier())

@@ -112,7 +112,7 @@ def test_soft_round_is_stable(op, alpha):
     assert np.isfinite(gradient[:50]).all() and not np.isnan(gradient).any()
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [1e-5, 2e-4, 0.5, 3.0])
 def test_soft_round_inverts_and_has_true_derivatives(alpha):
     x = jnp.asarray(3 * normal(0, 20))

@@ -78,6 +78,7 @@ def test_pytrees_dtypes_and_other_shapes():
     assert_equal(jax.value_and_grad(count)(X, "sum"), (np.array((X > 0).sum()), X))
 
 
+@pytest.mark.slow
 @pytest.mark.versions
 def test_the_twin_under_compile_fx_and_an_in_place_operation():
     def fn(x):

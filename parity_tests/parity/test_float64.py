@@ -235,6 +235,7 @@ def test_labels_for_the_three_matrices_are_enough():
     assert report.ok and "not matrices" in report.unchecked[0]
 
 
+@pytest.mark.slow
 def test_a_schedule_is_followed_past_its_milestones_or_the_report_says_how_far():
     def make(params):
         optimizer = torch.optim.SGD(params, 0.1)

@@ -210,6 +210,7 @@ def test_optimizer_traps_name_the_first_step_and_tensor(name):
     assert (first.step, first.name) == where
 
 
+@pytest.mark.slow
 def test_the_same_without_the_traps():
     tx = optax.chain(optim.clip_grad_norm(0.5), optim.adamw(CYCLE, BETAS))
     parity.check_optimizer(one_cycle, tx, before_step=clipped, missing=True).assert_ok()

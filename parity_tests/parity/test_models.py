@@ -30,7 +30,7 @@ def test_the_right_port_raises_no_alarm(seed, float32):
     assert "channels last" in report.notes[0] and not report.unchecked
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("fault", "kink", "name", "said"),
     [
@@ -110,7 +110,7 @@ class LinenBlock(linen.Module):
         )
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [False, True])
 def test_linen_with_attention(fault, float32):
     torch.manual_seed(0)
@@ -170,7 +170,7 @@ def check_run(change=None, dtype="float64", seed=0, steps=3, **options):
     )
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_a_right_run_raises_no_alarm_and_noise_is_called_noise(seed, float32):
     report = check_run(dtype="float32", seed=seed, steps=2)

@@ -213,6 +213,7 @@ class Scanned(nnx.Module):
         return step(x, self.layers, jnp.array(self.gains))
 
 
+@pytest.mark.slow
 def test_a_recorded_model_replays_without_torch_and_a_fault_in_a_scan_names_its_layer(tmp_path):
     mapping = matched(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), Scanned(), {"*": "layers"})
     parity.record_model(mapping, X).save(tmp_path / "model.zip")
@@ -281,6 +282,7 @@ def test_check_training_knows_the_loop_and_runs_the_optimizers_hooks():
     assert report.failures[0].label == "step 1, a.bias: update"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the JAX cell keeps")
 def test_check_training_with_summed_biases():
     mapping = matched(nn.LSTM(4, 3, batch_first=True), nnx.RNN(nnx.LSTMCell(4, 3, rngs=nnx.Rngs(0))))

@@ -149,6 +149,7 @@ def test_diff_exits_with_2_where_a_version_1_tolerance_could_hide_a_fault(tmp_pa
     assert json.loads(report.to_json())["verdict"] == "inconclusive"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("item", "count", "members"), [("[]", 500_000, 0), ('{"list":[]}', 100_000, 0), ("0", 1, 50_000)]
 )

@@ -99,6 +99,7 @@ def test_a_right_step_passes_and_the_users_model_stays_as_it_was(make, seen):
     assert_equal(nnx.state(seen[1].flax_model), before)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("wrong", "step", "said"),
     [

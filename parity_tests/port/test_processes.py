@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import jax
+import pytest
 import torch
 from flax import nnx
 

@@ -44,6 +44,7 @@ def imports(float32, tmp_path, monkeypatch):
     return namespace
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
     [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(p)],
@@ -55,6 +56,7 @@ def test_pages(path, imports):
         exec(compile(code, f"{path.name}, example {i}", "exec"), namespace)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("test", doctests(), ids=lambda test: test.name)
 def test_docstrings(test, imports):
     test.globs = imports

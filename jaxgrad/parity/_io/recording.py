@@ -87,6 +87,10 @@ class Recording:
         else:
             archive.write(path, content | {"evidence": self.evidence, "unchecked": self.unchecked}, version=2)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the later fields."""
+        vars(self).update({"evidence": None, "unchecked": []} | state)
+
     def __repr__(self) -> str:
         return f"Recording({self.kind}, from {self.source}, {len(self.entries)} results)"
 
