@@ -94,22 +94,32 @@ def set_module_versions(state_dict: Any, versions: Any) -> None:
 # Operators, as a dispatch mode sees them
 
 
+def is_higher_order(operator: Any) -> bool:
+    """Whether it takes functions, as `cond` and `flex_attention` do. Such an operator has no schema."""
+    return not hasattr(operator, "_schema")
+
+
+def leave_mode(mode: Any) -> None:
+    """Leave a dispatch mode, unless that has been done."""
+    if require("torch.utils._python_dispatch")._get_current_dispatch_mode() is mode:
+        mode.__exit__(None, None, None)
+
+
 def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    names = [argument.name for argument in operator._schema.arguments]
-    return dict(zip(names, args, strict=False)) | kwargs
+    return dict(zip(argument_names(operator), args, strict=False)) | kwargs
 
 
 def argument_names(operator: Any) -> list[str]:
-    return [argument.name for argument in operator._schema.arguments]
+    return [argument.name for argument in _arguments(operator)]
 
 
 def written_names(operator: Any) -> list[str]:
     """The arguments that the operator declares to write to."""
-    return [a.name for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return [a.name for a in _arguments(operator) if a.alias_info and a.alias_info.is_write]
 
 
-def has_out_argument(operator: Any) -> bool:
-    return any(argument.is_out for argument in operator._schema.arguments)
+def _arguments(operator: Any) -> list[Any]:
+    return [] if is_higher_order(operator) else operator._schema.arguments
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxgrad.parity._judge import numbers, rules, tolerances
+from jaxgrad.parity._judge import elementwise, rules, tolerances
+from jaxgrad.parity._judge import precision as precision_rules
 from jaxgrad.parity._judge.measured import Measured
 from parity_tests.helpers import normal
 
@@ -73,27 +74,58 @@ ROWS = {
 }
 
 
-def watched(gap, noise=0.0, weight=0.0, inherited=0.0):
-    """A step of size 1."""
-    return (*(np.full(3, x) for x in (1.0, gap, noise, inherited, weight)), np.dtype("float32"))
+def strayed(their_twin, our_twin, gap=0.0):
+    """The twins are these factors away from real results that are `gap` apart."""
+    return (
+        Measured(X.astype("float32"), X * their_twin, coarsest="float32"),
+        Measured((X * (1 + gap)).astype("float32"), X * our_twin, coarsest="float32"),
+    )
+
+
+def few(size, ours, **fields):
+    """A float32 result of half-precision arithmetic, in which torch's rounding has happened to cancel."""
+    exact = X[:size]
+    theirs = Measured(exact.astype("float32"), exact, coarsest="bfloat16", **fields)
+    return theirs, Measured((exact * (1 + ours)).astype("float32"), exact, coarsest="bfloat16")
+
+
+def flipped(count):
+    """A trained tensor, of which the port has so many elements turned round."""
+    signs = np.where(np.arange(200) < count, -1, 1)
+    return side(X, is_trained=True), Measured((X * signs).astype("float32"), X, coarsest="float32")
+
+
+def watched(gap, grain=0.0):
+    """A step without twins."""
+    theirs = Measured(X, rough="there is none", dtype="float32", grain=grain, is_trained=True)
+    return theirs, Measured(X * (1 + gap), rough="there is none")
 
 
 ROWS |= {
-    "watched, within the floor": (watched(5e-5), "ok", "value"),
-    "watched, over the floor": (watched(5e-4), "fault", "value"),
-    "watched, a rounding of the weight": (watched(1e-3, weight=1e4), "ok", "value"),
-    "watched, four roundings": (watched(4e-3, weight=1e4), "fault", "value"),
-    "watched, within the noise": (watched(2e-3, 1e-3), "ok", "value"),
-    "watched, noise that could hide 1%": (watched(2e-2, 1e-2), "noise", "value"),
-    "watched, inherited from the state": (watched([2e-3, 0, 2e-3], inherited=2e-3), "ok", "value"),
-    "watched, more than is inherited": (watched([2e-3, 0, 2e-3], inherited=1e-3), "fault", "value"),
-    "watched, the median inherits nothing": (watched(2e-3, inherited=2e-3), "fault", "value"),
-    "watched, 1% is too much to inherit": (watched([0, 0, 1e-2], inherited=1e-2), "fault", "value"),
+    "torch's twin is another function": (strayed(1.1, 1), "ok", "value"),
+    "the port's twin is": (strayed(1, 1.1), "ok", "value"),
+    "a twin has strayed, and the real results differ a little": (strayed(1.1, 1, 1e-4), "fault", "value"),
+    "a twin has strayed, and they differ a lot": (strayed(1.1, 1, 0.05), "fault", "formula"),
+    "both lose digits alike, and the formula differs": (strayed(1.1, 1.1001), "fault", "formula"),
+    "a twin has barely strayed": (strayed(1.0001, 1), "ok", "value"),
+    "torch rounds on purpose, and the port does not": (strayed(1.001, 1.001, 0.001), "noise", "value"),
+    "one element, a rounding off": (few(1, 1e-2), "ok", "formula"),
+    "one element, many roundings off": (few(1, 1e-1), "fault", "precision"),
+    "one element that could have been that far off": (few(1, 1e-1, error=X[:1] / 50), "ok", "formula"),
+    "many elements, a rounding off": (few(200, 1e-2), "fault", "precision"),
+    "a few flips in a step": (flipped(8), "ok", "formula"),
+    "more than a few": (flipped(9), "fault", "precision"),
+    "watched, within rounding": (watched(3e-6), "ok", "value"),
+    "watched, a rounding of the weight": (watched(1e-3, grain=1e-3), "ok", "value"),
+    "watched, ten roundings": (watched(1e-2, grain=1e-3), "noise", "value"),
+    "watched, all a little off": (watched(1e-3), "noise", "value"),
+    "watched, a few far off": (watched(np.arange(200) < 10), "noise", "value"),
+    "watched, all far off": (watched(0.1), "fault", "value"),
 }
 
 
 def outcome(name):
-    found = (rules.judge if len(ROWS[name][0]) == 2 else rules.judge_watched)(*ROWS[name][0])
+    found = rules.judge(*ROWS[name][0])
     return found.status, found.question
 
 
@@ -102,10 +134,13 @@ def test_rows(name):
     assert outcome(name) == ROWS[name][1:]
 
 
-# What acts while measuring is held by test_float64.py and test_runs.py.
-@pytest.mark.parametrize("constant", [name for name in vars(tolerances) if name.isupper()])
+# What acts while measuring, and AMPLIFIED, are held by test_float64.py and test_runs.py.
+@pytest.mark.parametrize(
+    "constant", [name for name in vars(tolerances) if name.isupper() and name != "AMPLIFIED"]
+)
 def test_no_constant_can_be_loosened_a_hundredfold(constant, monkeypatch):
-    monkeypatch.setattr(rules, constant, 100 * getattr(rules, constant))
+    for module in (rules, elementwise, precision_rules):
+        monkeypatch.setattr(module, constant, 100 * getattr(tolerances, constant), raising=False)
     assert any(outcome(name) != row[1:] for name, row in ROWS.items())
 
 
@@ -118,9 +153,3 @@ def test_one_element_that_is_1_percent_off_fails_at_any_scale_and_beside_any_mas
     other[index] *= 1.01
     found = rules.judge(*(Measured(x.astype("float32"), x, unit=2.0**power) for x in (exact, other)))
     assert (found.status, found.index, found.count) == ("fault", index, 1)
-
-
-def test_a_gap_is_inherited_only_where_and_as_far_as_the_state_differs():
-    theirs, ours = np.float32([[4, 4, 4, 0, 0, 4], [2, 2, 3, 1, 0, np.nan]])
-    state = np.float32([[1, 8, 8, 0, 0, 1], [1, 7, 1, 5, 0, 2]])
-    assert numbers.carried_over(theirs, ours, state).tolist() == [0, -0.5, -1, 1, 0, 0]

@@ -73,7 +73,7 @@ def test_the_exit_status_of_diff(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "upgrade"),
+        ('"version": 1', '"version": 4', "upgrade"),
         ('"jaxgrad recording"', '"other"', "not a jaxgrad recording"),
         ('"shape": [5, 4]', '"shape": [500000, 400000]', "over the limit"),
         ('"shape": [5, 4]', '"shape": [5, 3]', "damaged"),

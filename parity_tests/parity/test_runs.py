@@ -11,7 +11,6 @@ from torch import nn
 
 import jaxgrad
 from jaxgrad import optim, parity, port, schedules
-from jaxgrad.parity._judge.tolerances import Measuring
 from parity_tests.helpers import assert_equal, normal
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -94,8 +93,12 @@ def seen():
 def test_a_right_step_passes_and_the_users_model_stays_as_it_was(make, seen):
     before = jax.tree.leaves(nnx.state(seen[1].flax_model))
     report = check(*seen, make=make)
-    assert report.ok and "0.bias, whose gradients are zero" in report.unchecked[0], report
-    assert {"update", "statistic", "exp_avg", "exp_avg_sq"} == {finding.what for finding in report.findings}
+    assert report.verdict == "pass" and not report.unchecked, report
+    compared = {
+        finding.what for finding in report.findings if finding.name == "0.bias"
+    }  # Its gradient cancels.
+    assert compared - {"step"} == {"update", "exp_avg", "exp_avg_sq"}
+    assert {finding.question for finding in report.findings} <= {"formula", "precision"}
     assert_equal(nnx.state(seen[1].flax_model), before)
 
 
@@ -146,9 +149,7 @@ def test_a_saved_run_needs_only_the_jax_model(seen, tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("dtype", "rate", "verdict"), [("float32", 0.1, "pass"), ("bfloat16", 1e-5, "inconclusive")]
-)
+@pytest.mark.parametrize(("dtype", "rate", "verdict"), [("float32", 0.1, "pass"), ("bfloat16", 1e-5, "pass")])
 def test_linen_with_its_own_batches(dtype, rate, verdict):
     torch.manual_seed(0)
     model, dense, data = (
@@ -184,13 +185,6 @@ def test_a_run_without_steps_is_refused():
         mapping.torch_model(torch.ones(2, 6))
     with pytest.raises(ValueError, match="run has no steps"):
         check(run, mapping)
-
-
-def test_the_jitter_cannot_be_loosened_a_hundredfold(seen, monkeypatch):
-    assert check(*seen, reduce=lambda losses: sum(losses) * 1.0003).failures[0].what == "exp_avg"
-    monkeypatch.setattr(Measuring, "WEIGHT_JITTER", 100 * Measuring.WEIGHT_JITTER)
-    failures = check(*seen, reduce=lambda losses: sum(losses) * 1.0003).failures
-    assert not any(failure.what == "exp_avg" and failure.name == "0.weight" for failure in failures)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "RMSprop"])

@@ -94,3 +94,24 @@ def constant(x: np.ndarray) -> Constant:
     if np.all(is_certain):
         return Constant(value)
     return Constant(value, moved(value, Measuring.CONSTANT_ROUNDING * epsilon(x.dtype), keep=is_certain))
+
+
+def jittered(x: np.ndarray) -> np.ndarray:
+    """Other values that a result in the real dtype may have had.
+
+    Its error follows the larger elements too.
+    """
+    exact = wide(x)
+    finite = np.abs(exact[np.isfinite(exact)])
+    typical = float(finite.mean()) if finite.size else 0.0
+    sizes = np.nan_to_num(np.abs(exact), posinf=0) + typical
+    with np.errstate(over="ignore", invalid="ignore"):
+        change = moved(sizes, Measuring.JITTER * epsilon(x.dtype), keep=exact == 0) - sizes
+    return exact + np.nan_to_num(change, posinf=0, neginf=0)
+
+
+def as_if_rounded(x: np.ndarray, dtype: np.dtype, salt: int) -> np.ndarray:
+    """`x`, moved as far as rounding to `dtype` could move it. Real rounding may leave it in place by luck."""
+    with np.errstate(over="ignore"):
+        is_held = x.astype(dtype) == x
+    return moved(x, Measuring.CONSTANT_ROUNDING * epsilon(dtype), keep=is_held, salt=salt)

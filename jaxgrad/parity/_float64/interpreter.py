@@ -30,6 +30,7 @@ CALLS = (
     "core_call",
     "remat2",
     "checkpoint",
+    "remat",
     "custom_jvp_call",
     "custom_vjp_call",
 )
@@ -68,6 +69,10 @@ def _truncated(x: Any, dtype: np.dtype) -> Array:
     nearest = jnp.asarray(x).astype(dtype)
     is_larger = jnp.abs(lax.optimization_barrier(nearest).astype(x.dtype)) > jnp.abs(x)
     return jnp.where(is_larger, jnp.nextafter(nearest, jnp.zeros_like(nearest)), nearest)
+
+
+def _is_ref(atom: Any) -> bool:
+    return isinstance(atom.aval, jax.ref.AbstractRef)
 
 
 def _bind(eqn: Equation, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
@@ -146,11 +151,13 @@ class Interpreter:
         if name == "cond":
             branches = [lambda xs, branch=branch: self(branch, xs) for branch in params["branches"]]
             return lax.switch(inputs[0].lead, branches, inputs[1:])
+        if name == "shard_map":
+            return self._shard_map(params, inputs)
         if name == "custom_linear_solve":
             counts = params["const_lengths"]
             start = counts.matvec + counts.vecmat
             return self(params["jaxprs"].solve, inputs[start : start + counts.solve] + inputs[sum(counts) :])
-        if not eqn.outvars:  # Printing and the like.
+        if not eqn.outvars and not any(_is_ref(var) for var in eqn.invars):  # Printing and the like.
             return []
         if not self.wide:
             return [Pair(None, x) for x in _bind(eqn, [x.real for x in inputs], params)]
@@ -169,6 +176,8 @@ class Interpreter:
     def _operation(self, eqn: Equation, operands: list[Any]) -> list[Any]:
         name = eqn.primitive.name
         params = eqn.params
+        if any(map(_is_ref, (*eqn.invars, *eqn.outvars))) and not inner_programs(eqn):
+            return _bind(eqn, operands, params)  # A mutable array takes the dtype of what it is made from.
         if not any(map(is_float, operands)) and name not in ("iota", "convert_element_type"):
             return list(map(widened, _bind(eqn, operands, params)))
         if name == "reduce_precision" and (dtype := rounds_to(eqn)) and dtype not in self.deliberate:
@@ -180,7 +189,13 @@ class Interpreter:
             return [_SCATTERS[name](*operands, params["dimension_numbers"], **options)]
         if name in _BOUND_TO_DTYPE or inner_programs(eqn):
             return self._in_own_dtype(eqn, operands)
-        return list(map(widened, _bind(eqn, operands, _wide_params(params))))
+        try:
+            results = _bind(eqn, operands, _wide_params(params))
+        except (TypeError, ValueError, NotImplementedError, AssertionError):  # It has no rule for float64.
+            return self._in_own_dtype(eqn, operands)
+        if any(is_float(y) and y.dtype != wider(y.dtype) for y in results):
+            self.rough = self.rough or f"JAX's {name} ran only in its own dtype"
+        return list(map(widened, results))
 
     def _in_own_dtype(self, eqn: Equation, operands: list[Any]) -> list[Any]:
         narrowed = [
@@ -202,6 +217,20 @@ class Interpreter:
         options = {key: eqn.params[key] for key in ("length", "reverse")}
         carry, ys = lax.scan(step, inputs[fixed:unsliced], inputs[unsliced:], **options)
         return carry + ys
+
+    def _shard_map(self, params: dict[str, Any], inputs: list[Pair]) -> list[Pair]:
+        def on_shards(*shards: Pair) -> tuple[Pair, ...]:
+            return tuple(self(params["jaxpr"], shards))
+
+        mapped = jax.shard_map(
+            on_shards,
+            mesh=params["mesh"],
+            in_specs=tuple(params["in_specs"]),
+            out_specs=tuple(params["out_specs"]),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )
+        return list(mapped(*inputs))
 
     def _while(self, params: dict[str, Any], inputs: list[Pair]) -> list[Pair]:
         first = params["cond_nconsts"]

@@ -1,11 +1,12 @@
 """Reading a traced JAX program: its inner programs, and what it does with each dtype."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
 
 from jaxgrad.parity._float64.dtypes import DtypeUse
 from jaxgrad.parity._judge.numbers import is_float
@@ -31,6 +32,17 @@ _MOVES = frozenset(
     ]
 )
 _FORMATS = {(8, 23): np.dtype(np.float32), (8, 7): np.dtype(jnp.bfloat16), (5, 10): np.dtype(np.float16)}
+
+
+def traced(fn: Callable[..., Any], *example: Any) -> tuple[AnyJaxpr, Any]:
+    """The program, and the shapes of its results."""
+    jaxpr, shapes = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(
+        *example
+    )  # JAX caches by function.
+    if body_and_constants(jaxpr)[0].is_high:
+        # The newer forms of `remat` and `custom_vjp` hide their programs in objects, until they are lowered.
+        jaxpr = jax.jit(jaxpr_as_fun(jaxpr)).trace(*jax.tree.leaves(example)).lojax.jaxpr
+    return jaxpr, shapes
 
 
 def body_and_constants(jaxpr: AnyJaxpr) -> tuple[AnyJaxpr, list[Any]]:

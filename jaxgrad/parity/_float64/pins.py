@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
-from jaxgrad._bridge.torch_internals import TorchDispatchMode, named_arguments, written_names
+from jaxgrad._bridge.torch_internals import named_arguments, written_names
 from jaxgrad.parity._float64.draws import PINNED, Distribution, Draw
+from jaxgrad.parity._float64.operators import Operator, OperatorMode
+from jaxgrad.parity._float64.settings import RandomState
 
 _aten = torch.ops.aten
 
@@ -46,7 +48,7 @@ def _probability(func: Any, args: Any, kwargs: Any) -> float | None:
     return probability if isinstance(probability, float) else None
 
 
-class Pins(TorchDispatchMode):
+class Pins(OperatorMode):
     """While it is active, random draws are listed and get fixed values."""
 
     def __init__(self) -> None:
@@ -55,9 +57,9 @@ class Pins(TorchDispatchMode):
         self.layers = [""]
         """The stack of modules that are running."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in func.tags:
+    def handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        func = operator.func
+        if not operator.may_draw:
             return func(*args, **kwargs)
         if func.overloadpacket is _aten.native_dropout and args[2]:  # What dropout calls on a GPU.
             x, rate, _ = args
@@ -65,10 +67,10 @@ class Pins(TorchDispatchMode):
             return x / (1 - rate), torch.ones_like(x, dtype=torch.bool)
         kind = _distribution(func, args)
         if kind is None:
-            # Attention has the tag too, and draws only if it has dropout.
-            before = torch.get_rng_state()
+            # Attention may draw too, and does only if it has dropout.
+            random_state = RandomState(kwargs.get("generator"))
             result = func(*args, **kwargs)
-            if not before.equal(torch.get_rng_state()):
+            if random_state.has_moved():
                 self.draws.append(Draw("other", (), layer=self.layers[-1]))
             return result
         result = _result_of(func, args, kwargs)

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -17,10 +18,11 @@ from jaxgrad.parity._float64.constants import float_constants, unrounded_constan
 from jaxgrad.parity._float64.draws import draws_in
 from jaxgrad.parity._float64.inputs import Constant, constant
 from jaxgrad.parity._float64.interpreter import Interpreter, Pair, widened, wider
-from jaxgrad.parity._float64.jaxprs import dtype_use
+from jaxgrad.parity._float64.jaxprs import dtype_use, traced
 from jaxgrad.parity._judge.measured import Measured
-from jaxgrad.parity._judge.numbers import bits, distance, is_float, wide
+from jaxgrad.parity._judge.numbers import bits, distance, is_float, is_half, wide
 from jaxgrad.parity._judge.rules import judge
+from jaxgrad.parity._judge.scalars import Scalars, with_scalars
 
 K = TypeVar("K", bound=Hashable)
 # The float64 program runs only a few times. The real one is compiled as the user's is.
@@ -63,8 +65,21 @@ def in_float64_mode() -> Iterator[None]:
         yield
 
 
+def _is_sharded(x: Any) -> bool:
+    return isinstance(x, jax.Array) and isinstance(x.sharding, jax.sharding.NamedSharding)
+
+
+def _stays_on_devices(x: Any) -> bool:
+    """NumPy has no random keys, and a sharded array may be the input of a next step."""
+    return jnp.issubdtype(x.dtype, jax.dtypes.extended) or _is_sharded(x)
+
+
+def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if _is_sharded(x) else None)
+
+
 def _on_host(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jax.dtypes.extended) else np.asarray(x), tree)
+    return jax.tree.map(lambda x: x if _stays_on_devices(x) else np.asarray(x), tree)
 
 
 def _everything(outputs: PyTree) -> PyTree:
@@ -80,6 +95,7 @@ class Program:
         widen: Turns a float argument into float64. By default XLA does, which needs no copy.
         pin: Give random draws fixed values.
         exact_part: The outputs that are wanted in float64, with None for the rest.
+        is_traceable: False if `fn` is known not to be, which saves calling it to find out.
     """
 
     def __init__(
@@ -89,18 +105,19 @@ class Program:
         widen: Callable[[np.ndarray], np.ndarray] | None = None,
         pin: bool = False,
         exact_part: Callable[[PyTree], PyTree] = _everything,
+        is_traceable: bool = True,
     ) -> None:
         self.fn = fn
         self.widen = widen
         self.exact_part = exact_part
         self.rough = ""
-        self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)
-        self.jaxpr: Any
+        self._shapes = jax.tree.map(_shape_of, example)
+        self.jaxpr: Any = None
         self._outputs: Any
-        try:
-            self.jaxpr, outputs = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*example)
-        except UNTRACEABLE:
-            self.jaxpr = None
+        if is_traceable:
+            with contextlib.suppress(*UNTRACEABLE):
+                self.jaxpr, outputs = traced(fn, *example)
+        if self.jaxpr is None:
             self.rough = "the port cannot be traced, so its casts stay in"
             floats = [x.dtype for x in jax.tree.leaves(example) if is_float(x)]
             self.coarsest = min([np.dtype(float), *floats], key=bits).name
@@ -140,7 +157,7 @@ class Program:
             )
             # Code that insists on its dtype can raise anything. Its constants then keep their doubt.
             with in_float64_mode(), contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                in_float64 = jax.make_jaxpr(lambda *xs: self.fn(*xs))(*shapes)
+                in_float64, _ = traced(self.fn, *shapes)
         return unrounded_constants(self.jaxpr, in_float64)
 
     @functools.cached_property
@@ -162,6 +179,31 @@ class Program:
         exact, real = (self._outputs.unflatten(x[side] for x in results) for side in range(2))
         return self.exact_part(exact), self.exact_part(real)
 
+    @functools.cached_property
+    def fingerprint(self) -> str | None:
+        """Equal for two programs that compute the same. None if there is no trace."""
+        if self.jaxpr is None:
+            return None
+        text = self._real.lower(*jax.tree.leaves(self._shapes)).as_text()
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    @functools.cached_property
+    def has_doubts(self) -> bool:
+        """Whether there is anything for `shake` to do."""
+        return self.jaxpr is not None and any(found.shaken is not None for found in self.constants.values())
+
+    @functools.cached_property
+    def scalars(self) -> Scalars:
+        found = Scalars()
+        if self.jaxpr is None:
+            return found
+        for _, x in float_constants(self.jaxpr):
+            if x.size == 1 and is_half(x.dtype):
+                found.add_rounded(x)
+            elif x.size == 1:
+                found.kept.add(abs(x.item()))
+        return found
+
     def pairs(self, arguments: PyTree, precise: PyTree = None, follow: bool = False) -> list[Pair]:
         """`precise` is like `arguments`, with more digits of some of them."""
         leaves = jax.tree.leaves(arguments)
@@ -169,13 +211,13 @@ class Program:
         for x, better, aval in zip(
             leaves, jax.tree.leaves(precise) or leaves, self.jaxpr.in_avals, strict=True
         ):
-            if not jnp.issubdtype(x.dtype, jax.dtypes.extended):
-                x = np.asarray(x, aval.dtype)
-                better = np.asarray(better)
-                if not is_float(x):
-                    better = x
-                elif self.widen is not None:
+            if not _stays_on_devices(better):
+                # Without x64, JAX has narrowed the integers that it was traced with.
+                better = np.asarray(better, None if is_float(better) else aval.dtype)
+                if is_float(better) and self.widen is not None:
                     better = self.widen(better)
+            if follow and not _stays_on_devices(x):
+                x = np.asarray(x, aval.dtype)
             found.append(Pair(better, x if follow else None))
         return found
 
@@ -192,6 +234,31 @@ class Program:
         with in_float64_mode():
             widen = self.widen or wide
             return self.real(*jax.tree.map(lambda x: widen(x) if is_float(x) else x, precise or arguments))
+
+    def followed(self, arguments: PyTree, precise: PyTree = None) -> tuple[PyTree, PyTree]:
+        """The results of a twin that takes every branch as the real run does, and those of that run."""
+        return self._run_wide(self.pairs(arguments, precise, follow=True))
+
+    def measured(
+        self, real: Mapping[K, np.ndarray], exact: Mapping[K, np.ndarray], shaken: Mapping[K, np.ndarray]
+    ) -> dict[K, Measured]:
+        """The results of `real`, `exact` and `exact(shake=True)`, as the judge takes them."""
+        found = {}
+        for key, value in real.items():
+            twin = exact.get(key)
+            if twin is None or twin.shape != value.shape:
+                found[key] = Measured(value, rough="the port's float64 run gives results of another shape")
+                continue
+            doubt = distance(twin, shaken[key]) if key in shaken and is_float(value) else None
+            twin = wide(twin) if is_float(twin) else twin
+            found[key] = Measured(value, twin, doubt=doubt, rough=self.rough, coarsest=self.coarsest)
+        return with_scalars(found, self.scalars, self.coarsest, to_all=True)
+
+    def without_twin(self, real: Mapping[K, np.ndarray], error: Exception) -> dict[K, Measured]:
+        """The port ran a moment ago, so it is the float64 run that failed."""
+        first_line, _, _ = str(error).partition("\n")
+        reason = f"JAX's float64 run raised {type(error).__name__}: {first_line}"
+        return {key: Measured(x, rough=reason, coarsest=self.coarsest) for key, x in real.items()}
 
     def measure(
         self,
@@ -215,45 +282,41 @@ class Program:
         shaken: Mapping[K, np.ndarray] = {}
         try:
             exact = named(self.exact(arguments, precise), True)
-            if self.jaxpr is not None and any(found.shaken is not None for found in self.constants.values()):
+            if self.has_doubts:
                 shaken = results(self.exact(arguments, precise, shake=True))
-        except Exception as error:  # The port ran a moment ago, so it is the float64 run that failed.
-            reason = f"JAX's float64 run raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            return {key: Measured(x, rough=reason, coarsest=self.coarsest) for key, x in real.items()}
-        found = {}
-        for key, value in real.items():
-            twin = exact.get(key)
-            if twin is None or twin.shape != value.shape:
-                found[key] = Measured(value, rough="the port's float64 run gives results of another shape")
-                continue
-            doubt = distance(twin, shaken[key]) if key in shaken and is_float(value) else None
-            twin = wide(twin) if is_float(twin) else twin
-            found[key] = Measured(value, twin, doubt=doubt, rough=self.rough, coarsest=self.coarsest)
-        return self._without_jumps((arguments, precise), reference, results, found)
-
-    def _without_jumps(
-        self,
-        arguments: tuple[PyTree, PyTree],
-        reference: Mapping[K, Measured],
-        results: Callable[[PyTree], Mapping[K, np.ndarray]],
-        found: dict[K, Measured],
-    ) -> dict[K, Measured]:
-        """Where the port seems imprecise, measure its rounding again, apart from branches that it flipped."""
-
-        def seems_imprecise(key: K) -> bool:
-            if key not in reference or not is_float(found[key].value):
-                return False
-            judgement = judge(reference[key], found[key])
-            return judgement.status == "fault" and judgement.question == "precision"
-
-        if self.jaxpr is None or not (suspects := list(filter(seems_imprecise, found))):
+        except Exception as error:
+            return self.without_twin(real, error)
+        found = self.measured(real, exact, shaken)
+        if self.jaxpr is None:
             return found
-        exact, real = map(results, self._run_wide(self.pairs(*arguments, follow=True)))
-        for key in suspects:
-            # An overflow is no rounding, whichever branch led to it.
-            twin = found[key].exact
-            assert twin is not None  # Precision is asked only of a result that has one.
-            overflowed = np.isinf(distance(found[key].value, twin))
-            error = np.where(overflowed, np.inf, distance(real[key], exact[key]))
-            found[key] = dataclasses.replace(found[key], error=error)
+        return without_jumps(reference, found, lambda: tuple(map(results, self.followed(arguments, precise))))
+
+
+def without_jumps(
+    reference: Mapping[K, Measured],
+    found: dict[K, Measured],
+    followed: Callable[[], Sequence[Mapping[K, np.ndarray]]],
+) -> dict[K, Measured]:
+    """Where the port seems imprecise, measure its rounding again, apart from the branches that it flipped.
+
+    `followed()` gives the results of `Program.followed`.
+    """
+
+    def seems_imprecise(key: K) -> bool:
+        if key not in reference or not is_float(found[key].value):
+            return False
+        judgement = judge(reference[key], found[key])
+        return judgement.status == "fault" and judgement.question == "precision"
+
+    suspects = list(filter(seems_imprecise, found))
+    if not suspects:
         return found
+    exact, real = followed()
+    for key in suspects:
+        twin = found[key].exact
+        assert twin is not None  # Precision is asked only of a result that has one.
+        # An overflow is no rounding, whichever branch led to it.
+        overflowed = np.isinf(distance(found[key].value, twin))
+        error = np.where(overflowed, np.inf, distance(real[key], exact[key]))
+        found[key] = dataclasses.replace(found[key], error=error)
+    return found

@@ -1,20 +1,25 @@
 """The first stage: running torch code in all the ways that the judge needs. This module imports torch."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import TypeVar
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Generic, TypeVar
 
 import ml_dtypes
 import numpy as np
 import torch
 
 from jaxgrad._bridge.tensors import to_numpy, to_tensor
-from jaxgrad.parity._float64.inputs import moved, widen_input
-from jaxgrad.parity._float64.shadows import Shadows, Widen, portable_kernels
+from jaxgrad.parity._float64.inputs import jittered, widen_input
+from jaxgrad.parity._float64.settings import RandomState, portable_kernels, same_random_state
+from jaxgrad.parity._float64.shadows import Shadows, Twin
 from jaxgrad.parity._judge.measured import Measured
-from jaxgrad.parity._judge.numbers import distance, epsilon, is_float, wide
+from jaxgrad.parity._judge.numbers import distance, is_float, wide
 from jaxgrad.parity._judge.rules import is_repeatable
-from jaxgrad.parity._judge.tolerances import Measuring
+from jaxgrad.parity._judge.scalars import with_scalars
+from jaxgrad.parity._judge.tolerances import FEW, Measuring
+from jaxgrad.parity._process import undone_by
 
 K = TypeVar("K", bound=Hashable)
 _SHARING = (
@@ -46,46 +51,30 @@ class Lens:
         return contextlib.nullcontext()
 
 
-class _Jittered(Lens):
-    """The real dtype, with inputs that are a rounding or two away."""
-
-    def tensor(self, array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
-        if is_float(array):
-            with np.errstate(over="ignore"):
-                array = moved(array, Measuring.JITTER * epsilon(array.dtype)).astype(array.dtype)
-        return super().tensor(array, device)
+Widen = Callable[[np.ndarray], np.ndarray]
 
 
 class _Float64(Lens):
     is_exact = True
 
-    def __init__(self, shadows: Shadows, widen: Widen, nudge: float) -> None:
+    def __init__(self, shadows: Shadows, widen: Widen) -> None:
         self.shadows = shadows
         self.widen = widen
-        self.nudge = nudge
-
-    def _adopt(
-        self, tensor: torch.Tensor, precise: np.ndarray | None, nudge: float, lazily: bool = False
-    ) -> None:
-        def exact(own: np.ndarray) -> np.ndarray:
-            array = own if precise is None else precise
-            return moved(array, nudge) if nudge else array.astype(np.promote_types(array.dtype, float))
-
-        self.shadows.adopt(tensor, exact, lazily)
 
     def tensor(self, array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
         with self.aside():
             tensor = super().tensor(array, device)
-        self._adopt(tensor, self.widen(array) if is_float(array) else array, self.nudge)
+        if is_float(array):
+            self.shadows.adopt(tensor, self.widen(array))
         return tensor
 
     def weight(self, tensor: torch.Tensor) -> None:
-        self._adopt(tensor, None, self.nudge)
+        self.shadows.adopt(tensor)
 
     def operand(
         self, tensor: torch.Tensor, precise: np.ndarray | None = None, is_nudged: bool = True
     ) -> None:
-        self._adopt(tensor, precise, self.nudge if is_nudged else 0, lazily=True)
+        self.shadows.adopt(tensor, precise, is_nudged=is_nudged, lazily=True)
 
     def read(self, tensor: torch.Tensor, copy: bool = True) -> np.ndarray:
         return np.array(self.shadows.read(tensor), copy=copy or None)
@@ -94,10 +83,47 @@ class _Float64(Lens):
         return self.shadows.paused()
 
 
-@contextlib.contextmanager
-def same_random_state() -> Iterator[None]:
-    with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-        yield
+def _change(before: Mapping[K, np.ndarray], after: dict[K, np.ndarray]) -> dict[K, np.ndarray]:
+    """In bfloat16, since only its order of magnitude matters."""
+    found = {}
+    for key, x in before.items():
+        if is_float(x) and key in after and after[key].shape == x.shape:
+            found[key] = distance(x, after.pop(key), ml_dtypes.bfloat16)
+    return found
+
+
+@dataclasses.dataclass
+class _Evidence(Generic[K]):
+    """What the twins give. Each field is that of `Measured`, for every result."""
+
+    exact: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
+    noise: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
+    doubt: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
+    error: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
+    rough: str = ""
+
+
+def _evidence(
+    in_float64: Callable[[Shadows], dict[K, np.ndarray]], first: Shadows, nudge: float
+) -> _Evidence[K]:
+    found = _Evidence(in_float64(first), rough=first.rough)
+    # Only the first run shows which casts are meant to round.
+    deliberate = first.use.deliberate()
+    if deliberate:
+        found.exact = in_float64(Shadows(deliberate=deliberate))
+
+    def change(before: Mapping[K, np.ndarray], twin: Twin) -> dict[K, np.ndarray]:
+        return _change(before, in_float64(Shadows([twin], deliberate)))
+
+    found.noise = change(found.exact, Twin(nudge=nudge))
+    if first.has_doubts:
+        found.doubt = change(found.exact, Twin(shake=True))
+    small = {key: x for key, x in found.exact.items() if is_float(x) and 0 < x.size <= FEW}
+    if small:
+        for salt in range(1, Measuring.ROUNDING_TRIALS + 1):
+            for key, error in change(small, Twin(rounding=salt)).items():
+                found.error[key] = np.asarray(np.maximum(error, found.error.get(key, error)))
+    return found
 
 
 def measure(
@@ -114,72 +140,79 @@ def measure(
         with same_random_state():
             return dict(run(lens))
 
-    def in_float64(shadows: Shadows, nudge: float = 0) -> dict[K, np.ndarray]:
-        with portable_kernels(), shadows:
-            return once(_Float64(shadows, widen, nudge))
-
-    def change(before: Mapping[K, np.ndarray], after: dict[K, np.ndarray]) -> dict[K, np.ndarray]:
-        """In bfloat16, since only its order of magnitude matters."""
-        alike = [
-            key for key, x in before.items() if is_float(x) and key in after and after[key].shape == x.shape
-        ]
-        return {key: distance(before[key], after.pop(key), ml_dtypes.bfloat16) for key in alike}
+    def in_float64(shadows: Shadows) -> dict[K, np.ndarray]:
+        with portable_kernels(), undone_by(shadows.forget), shadows.active():
+            return once(_Float64(shadows, widen))
 
     try:
         real = once(Lens())
-        shadows = Shadows()
     except torch.OutOfMemoryError as error:
         error.add_note(_SHARING)
         raise
-    noise: dict[K, np.ndarray] = {}
-    doubt: dict[K, np.ndarray] = {}
+    first = Shadows()
     try:
-        exact = in_float64(shadows)
-        if deliberate := shadows.use.deliberate():
-            exact = in_float64(Shadows(deliberate))
-        noise = change(exact, in_float64(Shadows(deliberate), nudge or Measuring.NUDGE))
-        if shadows.has_doubts:
-            doubt = change(exact, in_float64(Shadows(deliberate, shake=True)))
-        rough = shadows.rough
+        found = _evidence(in_float64, first, nudge or Measuring.NUDGE)
+    except torch.OutOfMemoryError:
+        found = _Evidence(rough=f"torch's float64 run found no memory. {_SHARING}")
     except Exception as error:  # The user's code ran a moment ago, so it is the float64 run that failed.
-        exact = {}
-        rough = f"torch's float64 run raised {type(error).__name__}: {error}"
-        if isinstance(error, torch.OutOfMemoryError):
-            rough = f"torch's float64 run found no memory. {_SHARING}"
-    if rough:
-        doubt = {key: x + doubt.get(key, 0) for key, x in change(real, once(_Jittered())).items()}
+        found = _Evidence(rough=f"torch's float64 run raised {type(error).__name__}: {error}")
+    coarsest = first.use.coarsest()
     results = {}
     for key, value in real.items():
-        twin = exact.get(key)
-        reason = rough
-        if twin is None or twin.shape != value.shape:
-            twin = value
-            reason = rough or "torch's float64 run gives results of another shape"
-            noise.pop(key, None)
-        if is_float(twin):
-            twin = wide(twin)
+        exact = found.exact.get(key)
+        if exact is None or exact.shape != value.shape:
+            reason = found.rough or "torch's float64 run gives results of another shape"
+            results[key] = without_twin(value, reason, coarsest)
+            continue
         results[key] = Measured(
-            value, twin, noise.get(key), doubt.get(key), rough=reason, coarsest=shadows.use.coarsest()
+            value,
+            wide(exact) if is_float(exact) else exact,
+            noise=found.noise.get(key),
+            doubt=found.doubt.get(key),
+            error=found.error.get(key),
+            rough=found.rough,
+            coarsest=coarsest,
         )
-    return results
+    return with_scalars(results, first.scalars, coarsest)
+
+
+def without_twin(value: np.ndarray, reason: str, coarsest: str) -> Measured:
+    """The real result stands in for its twin, in doubt by a few roundings."""
+    if not is_float(value):
+        return Measured(value, value, rough=reason, coarsest=coarsest)
+    return Measured(
+        value, wide(value), doubt=distance(value, jittered(value)), rough=reason, coarsest=coarsest
+    )
 
 
 def is_random(run: Callable[[], Mapping[K, np.ndarray]]) -> bool:
-    """Whether `run` draws from torch's generator to any effect, or gives other numbers in some other way.
+    """Whether `run` draws from torch's generators to any effect, or gives other numbers in some other way.
 
     The third try allows for a very first run that differs from all later ones.
     """
     latest = run()
     for _ in range(2):
         before = latest
-        state = torch.get_rng_state()
+        random_state = RandomState()
         latest = run()
-        has_drawn = not state.equal(torch.get_rng_state())
+        has_drawn = random_state.has_moved()
         if before.keys() == latest.keys() and all(
             is_repeatable(x, latest[key], has_drawn) for key, x in before.items()
         ):
             return False
     return True
+
+
+def refusal(run: Callable[[], object]) -> str:
+    """What torch says if it cannot take the derivatives that `run` asks for. Empty if it can."""
+    try:
+        with same_random_state():
+            run()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # NotImplementedError is one too.
+        return str(error).partition("\n")[0] or type(error).__name__
+    return ""
 
 
 def gradients(
@@ -202,3 +235,20 @@ def gradients(
         materialize_grads=True,
     )
     return dict(zip(wrt, grads, strict=True))
+
+
+def not_differentiable(names: list[str], run: Callable[[Collection[str]], object]) -> dict[str, str]:
+    """Those of `names` by which torch takes no gradient, each with a line for the report.
+
+    `run(frozen)` takes the gradients by all but some. If it fails without any too, that error is raised.
+    """
+    if not refusal(lambda: run(())):
+        return {}
+    with same_random_state():
+        run(names)
+    refused = {}
+    for name in names:
+        others = [other for other in names if other != name]
+        if reason := refusal(functools.partial(run, others)):
+            refused[name] = f"the gradient by {name}, which torch does not take: {reason}"
+    return refused

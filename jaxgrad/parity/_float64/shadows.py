@@ -6,307 +6,387 @@ dtype. So it runs as it is, and every operation is repeated on shadows: float64 
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jaxgrad._bridge.tensors import dtype_of, numpy_dtype, to_numpy, to_tensor
-from jaxgrad._bridge.torch_internals import (
-    TorchDispatchMode,
-    has_out_argument,
-    is_zero_tensor,
-    named_arguments,
-    negated_view,
-    written_names,
-)
+from jaxgrad._bridge.tensors import dtype_of, to_numpy, to_tensor
 from jaxgrad.parity._float64.dtypes import DtypeUse
-from jaxgrad.parity._float64.inputs import constant
+from jaxgrad.parity._float64.inputs import as_if_rounded, constant, jittered, moved
+from jaxgrad.parity._float64.memory import Shadow, fills_alike, flat, is_dense, is_whole
+from jaxgrad.parity._float64.operators import (
+    Operator,
+    OperatorMode,
+    is_inexact,
+    leaves_of,
+    map_arguments,
+    tensors_in,
+    wide_dtype,
+)
+from jaxgrad.parity._float64.settings import RandomState
+from jaxgrad.parity._judge.numbers import is_half, wide
+from jaxgrad.parity._judge.scalars import Scalars
 
-Widen = Callable[[np.ndarray], np.ndarray]
-_aten = torch.ops.aten
-_CASTS = (_aten._to_copy, _aten.copy_, _aten._foreach_copy_)
-_MOVES = (*_CASTS, _aten.clone, _aten._unsafe_view, _aten.cat, _aten.stack, _aten.index, _aten.zeros_like)
-
-
-def _is_float(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
-
-
-def _wider(dtype: torch.dtype) -> torch.dtype:
-    if dtype.is_complex:
-        return torch.complex128
-    return torch.float64 if dtype.is_floating_point else dtype
-
-
-def _map(fn: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, list | tuple) and not isinstance(tree, torch.Size):
-        return [_map(fn, child) for child in tree]
-    if isinstance(tree, dict):
-        return {key: _map(fn, child) for key, child in tree.items()}
-    return fn(tree)
+_OUTSIDE = "some memory was written outside torch's operators, as by NumPy or a custom kernel"
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    _map(lambda x: found.append(x) if isinstance(x, torch.Tensor) else None, tree)
-    return found
+@dataclasses.dataclass(frozen=True)
+class Twin:
+    """How one twin departs from the plain float64 run, in order to measure some noise.
 
+    Attributes:
+        nudge: The share by which its inputs are moved.
+        shake: Numbers that are known only to a rounding take other values that they may have had.
+        rounding: If not 0, every result is moved as far as its real dtype would round it. This seeds the
+            moves.
+    """
 
-def _written(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    given = named_arguments(func, args, kwargs)
-    return _tensors([given.get(name) for name in written_names(func)])
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or is_zero_tensor(tensor))
-
-
-def _is_whole(tensor: torch.Tensor) -> bool:
-    """Whether it fills its memory, and is not one of several tensors in a flat buffer."""
-    return _is_dense(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
-
-
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    """All of the tensor's memory, as real numbers."""
-    return tensor.new_empty(0, dtype=tensor.dtype.to_real()).set_(tensor.untyped_storage())
-
-
-@contextlib.contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
-
-
-@contextlib.contextmanager
-def portable_kernels() -> Iterator[None]:
-    """Keep torch from choosing kernels that have no float64."""
-    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
-    before = [backend.enabled for backend in backends]
-    try:
-        for backend in backends:
-            backend.enabled = False
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        for backend, was_enabled in zip(backends, before, strict=True):
-            backend.enabled = was_enabled
+    nudge: float = 0.0
+    shake: bool = False
+    rounding: int = 0
 
 
 @dataclasses.dataclass
-class _Memory:
-    dtype: torch.dtype
-    """The real dtype of the memory that this shadows."""
-    flat: torch.Tensor
+class Operation:
+    """One operation, with what the real run made of it."""
+
+    operator: Operator
+    inputs: list[torch.Tensor]
+    written: list[torch.Tensor]
+    outputs: list[torch.Tensor] = dataclasses.field(default_factory=list)
+
+    @property
+    def changed(self) -> list[torch.Tensor]:
+        return self.written + [y for y in self.outputs if not _is_among(y, self.written)]
 
 
-class Shadows(TorchDispatchMode):
-    """While it is active, torch computes a float64 twin of every tensor.
+def _is_among(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:
+    return any(tensor is other for other in others)
+
+
+def widened_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to(wide_dtype(tensor.dtype), copy=True)
+
+
+class Shadows(OperatorMode):
+    """While it is active, torch computes float64 twins of every tensor.
 
     Args:
+        twins: Those to compute, side by side.
         deliberate: The dtypes that a cast really rounds to, since that rounding is part of the formula.
-        shake: Give constants that may have been rounded other values that they may have had.
 
     Attributes:
-        rough: Why some operation has no float64, or empty.
-        has_doubts: Whether there is anything for `shake` to do.
+        rough: Why some value had to be taken from the real run, or empty.
+        has_doubts: Whether there is anything for a twin with `shake` to do.
     """
 
-    def __init__(self, deliberate: frozenset[np.dtype] = frozenset(), shake: bool = False) -> None:
+    def __init__(
+        self, twins: Sequence[Twin] = (Twin(),), deliberate: frozenset[np.dtype] = frozenset()
+    ) -> None:
         super().__init__()
+        self.twins = twins
         self.deliberate = deliberate
-        self.shake = shake
         self.rough = ""
         self.has_doubts = False
         self.use = DtypeUse()
-        self._memories = WeakIdKeyDictionary()
+        self.scalars = Scalars()
+        self.is_paused = False
+        self._shadows = WeakIdKeyDictionary()
+        """By the real memory."""
         self._sparse = WeakIdKeyDictionary()
-        self._unchanged = WeakIdKeyDictionary()
-        """The lazy inputs that no operation has written to, by their memory."""
-        self._paused = False
+        """The twins of tensors that have no plain memory, by the tensor."""
+        self._lazy = WeakIdKeyDictionary()
+        """How to make the shadow of each lazy input that no operation has written to, by its memory."""
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        before = self._paused
-        self._paused = True
+        """For work that is no part of the run."""
+        before = self.is_paused
+        self.is_paused = True
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 yield
         finally:
-            self._paused = before
+            self.is_paused = before
 
-    def adopt(self, tensor: torch.Tensor, widen: Widen, lazily: bool = False) -> None:
-        """Make `tensor` an input, whose shadow `widen` makes from its values.
+    def forget(self) -> None:
+        """The model's weights live on, and their shadows should not."""
+        self._shadows.clear()
+        self._sparse.clear()
+        self._lazy.clear()
 
-        A lazy shadow exists only during an operation, until one writes to it. That is not for tensors that an
-        operation may write to without saying so, as batch norm does to its statistics.
+    def adopt(
+        self,
+        tensor: torch.Tensor,
+        precise: np.ndarray | None = None,
+        *,
+        is_nudged: bool = True,
+        lazily: bool = False,
+    ) -> None:
+        """Make `tensor` an input. `precise` has more digits of it.
+
+        A lazy shadow exists only during an operation, until one writes to it.
         """
-        if not _is_float(tensor.dtype):
+        if not is_inexact(tensor.dtype):
             return
         self.use.given.add(dtype_of(tensor))
+        alias = tensor.detach()  # It keeps this memory, even if `tensor.data` is replaced.
+
+        def make() -> None:
+            values = to_numpy(alias) if precise is None else precise
+            twins = []
+            for twin in self.twins:
+                exact = moved(values, twin.nudge) if is_nudged and twin.nudge else wide(values).copy()
+                twins.append(torch.from_numpy(exact).to(alias.device))
+            self.keep(alias, twins)
+
         with self.paused():
-            self._pin([tensor])  # A tied tensor is adopted twice.
-            if lazily and _is_whole(tensor) and tensor.untyped_storage() not in self._memories:
-                self._unchanged[tensor.untyped_storage()] = tensor.detach(), widen
+            self._load([tensor], for_good=True)  # A tied tensor is adopted twice.
+            if lazily and is_whole(tensor) and tensor.untyped_storage() not in self._shadows:
+                self._lazy[tensor.untyped_storage()] = make
             else:
-                self._make(tensor, widen)
+                make()
 
-    def _make(self, tensor: torch.Tensor, widen: Widen) -> None:
-        self._keep(tensor, torch.from_numpy(widen(to_numpy(tensor))).to(tensor.device))
-
-    def _lazy(self, tensors: list[torch.Tensor]) -> set[torch.UntypedStorage]:
-        """The memory of those that are lazy inputs."""
-        return {
-            x.untyped_storage() for x in tensors if _is_dense(x) and x.untyped_storage() in self._unchanged
-        }
-
-    def _load(self, tensors: list[torch.Tensor]) -> None:
-        for storage in self._lazy(tensors):
-            if storage not in self._memories:
-                self._make(*self._unchanged[storage])
-
-    def _pin(self, tensors: list[torch.Tensor]) -> None:
-        """Keep their shadows from now on, since a write means that they cannot be made again."""
-        self._load(tensors)
-        for storage in self._lazy(tensors):
-            del self._unchanged[storage]
-
-    def _unload(self, tensors: list[torch.Tensor]) -> None:
-        for storage in self._lazy(tensors):
-            self._memories.pop(storage, None)
-
-    def read(self, tensor: torch.Tensor) -> np.ndarray:
+    def read(self, tensor: torch.Tensor, twin: int = 0) -> np.ndarray:
         self.use.given.add(dtype_of(tensor))
         with self.paused():
             self._load([tensor])
-            return to_numpy(self._shadow(tensor))
+            self._renew_if_stale(tensor, is_read=True)
+            return to_numpy(self.twin_of(tensor, twin))
 
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        self._memories.clear()  # The model's weights live on, and their shadows should not.
-        self._unchanged.clear()
+    # The shadows
 
-    def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not _is_float(tensor.dtype):
-            return tensor.clone()
-        value, other = constant(to_numpy(tensor))
-        self.has_doubts |= other is not None
-        return to_tensor(other if self.shake and other is not None else value).to(tensor.device)
-
-    def _shadow(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not _is_dense(tensor):
-            if tensor not in self._sparse:
-                self._sparse[tensor] = tensor.detach().to(_wider(tensor.dtype), copy=True)
-            return self._sparse[tensor]
-        storage = tensor.untyped_storage()
-        memory = self._memories.get(storage)
-        if memory is None or len(memory.flat) * memory.dtype.itemsize < storage.nbytes():
-            memory = self._memories[storage] = _Memory(tensor.dtype.to_real(), self._constant(_flat(tensor)))
-        if memory.dtype != tensor.dtype.to_real():
-            raise TypeError("the bits of a tensor are read as another dtype")
-        view = memory.flat.new_empty(0, dtype=_wider(tensor.dtype))
-        view.set_(memory.flat.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
-        view = view.conj() if tensor.is_conj() else view
-        return negated_view(view) if tensor.is_neg() else view
-
-    def _keep(self, tensor: torch.Tensor, shadow: torch.Tensor) -> None:
-        if not _is_dense(tensor):
-            self._sparse[tensor] = shadow
+    def _load(self, tensors: list[torch.Tensor], for_good: bool = False) -> None:
+        """Make the shadows of those that are lazy inputs. After a write they could not be made again."""
+        if not self._lazy:
             return
-        storage = tensor.untyped_storage()
-        real = tensor.dtype.to_real()
-        memory = self._memories.get(storage)
-        if memory is None or len(memory.flat) * real.itemsize < storage.nbytes():
-            size = storage.nbytes() // real.itemsize
-            same_layout = shadow.stride() == tensor.stride() and shadow.dtype == _wider(tensor.dtype)
-            is_whole = size == tensor.numel() and not tensor.storage_offset() and not shadow.storage_offset()
-            if same_layout and is_whole and not shadow.is_conj():
-                self._memories[storage] = _Memory(real, _flat(shadow))
+        for storage in {x.untyped_storage() for x in tensors if is_dense(x)}:
+            if storage in self._lazy and storage not in self._shadows:
+                self._lazy[storage]()
+            if for_good:
+                self._lazy.pop(storage, None)
+
+    def _unload(self, tensors: list[torch.Tensor]) -> None:
+        for x in tensors:
+            if self._lazy and is_dense(x) and x.untyped_storage() in self._lazy:
+                self._shadows.pop(x.untyped_storage(), None)
+
+    def _known(self, tensor: torch.Tensor) -> Shadow | None:
+        shadow = self._shadows.get(tensor.untyped_storage())
+        return shadow if shadow is not None and shadow.covers(tensor) else None
+
+    def constants(self, memory: torch.Tensor) -> list[torch.Tensor]:
+        """The twins of floats that come from outside the run."""
+        rounded = to_numpy(memory)
+        value, shaken = constant(rounded)
+        self.has_doubts |= shaken is not None
+        if rounded.size == 1 and is_half(rounded.dtype):
+            self.scalars.add_rounded(rounded)
+        choices = [shaken if twin.shake and shaken is not None else value for twin in self.twins]
+        return [to_tensor(x).to(memory.device) for x in choices]
+
+    def twin_of(self, tensor: torch.Tensor, twin: int) -> torch.Tensor:
+        if not is_dense(tensor):
+            if tensor not in self._sparse:
+                self._sparse[tensor] = [widened_copy(tensor) for _ in self.twins]
+            return self._sparse[tensor][twin]
+        shadow = self._known(tensor)
+        if shadow is None:
+            memory = flat(tensor)
+            flats = (
+                self.constants(memory) if is_inexact(memory.dtype) else [memory.clone() for _ in self.twins]
+            )
+            shadow = self._shadows[tensor.untyped_storage()] = Shadow.of(tensor, flats)
+        return shadow.view(tensor, twin)
+
+    def keep(self, tensor: torch.Tensor, twins: list[torch.Tensor]) -> None:
+        """Make these the twins of `tensor`."""
+        if not is_dense(tensor):
+            self._sparse[tensor] = twins
+            return
+        shadow = self._known(tensor)
+        if shadow is None or shadow.dtype != tensor.dtype.to_real():
+            if all(fills_alike(tensor, twin) for twin in twins):
+                self._shadows[tensor.untyped_storage()] = Shadow.of(tensor, list(map(flat, twins)))
                 return
-            self._memories[storage] = _Memory(real, _flat(tensor).to(_wider(real), copy=True))
-        self._shadow(tensor).copy_(shadow)
+            shadow = Shadow.of(tensor, [widened_copy(flat(tensor)) for _ in twins])
+            self._shadows[tensor.untyped_storage()] = shadow
+        for i, twin in enumerate(twins):
+            shadow.view(tensor, i).copy_(twin)
+        shadow.note_write(tensor)
 
-    def _widened(self, argument: Any) -> Any:
-        if isinstance(argument, torch.Tensor):
-            return self._shadow(argument)
-        return _wider(argument) if isinstance(argument, torch.dtype) else argument
+    # Where there is no float64, the twins go on from the real values
 
-    def _in_float64(self, func: Any, args: Any, kwargs: Any) -> Any:
-        wide_args = _map(self._widened, args)
-        wide_kwargs = _map(self._widened, kwargs)
-        if func.overloadpacket in (_aten._softmax, _aten._log_softmax):
-            wide_args[2] = False  # half_to_float
-        elif func.overloadpacket.__name__ == "_fused_rms_norm" and [*args, None][3] is None:
-            wide_args[3:] = [torch.finfo(torch.promote_types(args[0].dtype, torch.float32)).eps]
-        with default_dtype(torch.float64):  # For operations that make floats of integers.
-            return func(*wide_args, **wide_kwargs)
+    def _renewed(self, real: torch.Tensor, reason: str) -> list[torch.Tensor]:
+        """Without a `reason` the real values are exact, as a random draw's are."""
+        twins = [widened_copy(real) for _ in self.twins]
+        if not reason or not is_inexact(real.dtype) or not is_dense(real) or not real.numel():
+            return twins
+        self.has_doubts = True
+        for twin, values in zip(self.twins, twins, strict=True):
+            if twin.shake:
+                values.copy_(to_tensor(jittered(to_numpy(real))))
+        return twins
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        inputs = _tensors((args, kwargs))
-        is_view = func.is_view or torch.Tag.inplace_view in func.tags or func is _aten._unsafe_view.default
-        if self._paused or func.namespace == "profiler" or (is_view and all(map(_is_dense, inputs))):
-            return func(*args, **kwargs)
-        if not self._unchanged:
-            return self._with_shadow(func, args, kwargs, inputs)
-        self._pin(_written(func, args, kwargs))
-        self._load(inputs)
-        result = self._with_shadow(func, args, kwargs, inputs)
+    def _renew_if_stale(self, tensor: torch.Tensor, is_read: bool) -> None:
+        shadow = self._known(tensor) if is_dense(tensor) else None
+        if shadow is None:
+            return
+        if shadow.is_blank and is_read and tensor.numel():
+            # Something has filled it, perhaps with the very bits that were there from an earlier run.
+            stale: torch.Tensor | None = torch.ones_like(shadow.seen, dtype=torch.bool)
+        else:
+            stale = shadow.unseen_writes(tensor)
+        if stale is None:
+            return
+        memory = flat(tensor)
+        reason = _OUTSIDE if is_inexact(memory.dtype) else ""
+        self.rough = self.rough or reason
+        for twin, values in zip(shadow.flats, self._renewed(memory[stale], reason), strict=True):
+            twin[stale] = values
+        shadow.note_write(memory)
+
+    def _follow_real(self, operation: Operation, is_exact: bool) -> None:
+        reason = ""
+        has_floats = any(is_inexact(x.dtype) for x in operation.inputs + operation.outputs)
+        if has_floats and not is_exact:
+            reason = f"torch's {operation.operator.name} ran only in its own dtype"
+        self.rough = self.rough or reason
+        for tensor in operation.changed:
+            self.keep(tensor, self._renewed(tensor, reason))
+
+    # One operation
+
+    def handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        if self.is_paused or operator.func.namespace == "profiler":
+            return operator.func(*args, **kwargs)
+        inputs = tensors_in((args, kwargs))
+        if operator.is_view and all(map(is_dense, inputs)):
+            return operator.func(*args, **kwargs)
+        operation = Operation(operator, inputs, operator.written(args, kwargs))
+        # The arguments are widened first, since the real operation may overwrite what they are made from.
+        widened = self._widened_arguments(operation, args, kwargs)
+        random_state = RandomState(kwargs.get("generator")) if operator.may_draw else None
+        result = operator.func(*args, **kwargs)
+        operation.outputs = tensors_in(result)
+        has_drawn = random_state is not None and random_state.has_moved()
+        self._note_dtypes(operation, args)
+        result = self.repeat(operation, result, None if has_drawn else widened, has_drawn)
         self._unload(inputs)
         return result
 
-    def _with_shadow(self, func: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> Any:
-        # The shadow goes first, so that it sees what an in-place operation is about to overwrite.
-        before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in func.tags else None
+    def widened(self, argument: Any, twin: int) -> Any:
+        if isinstance(argument, torch.Tensor):
+            return self.twin_of(argument, twin)
+        return wide_dtype(argument) if isinstance(argument, torch.dtype) else argument
+
+    def _widened_arguments(self, operation: Operation, args: Any, kwargs: Any) -> list[Any] | None:
+        """`(args, kwargs)` for each twin, or None if they cannot be had."""
+        in_float32 = operation.operator.only_in_float32(args, kwargs)
+
+        def widen(twin: int, argument: Any) -> Any:
+            return argument.clone() if _is_among(argument, in_float32) else self.widened(argument, twin)
+
         try:
-            shadow = self._in_float64(func, args, kwargs)
-        except Exception:  # Whatever float64 lacks. A true error is raised again by the real call.
-            shadow = _MISSING
-        if before is not None and not before.equal(torch.get_rng_state()):
-            torch.set_rng_state(before)
-            shadow = _MISSING
-        result = func(*args, **kwargs)
-        outputs = _tensors(result)
-        self._note_dtypes(func, inputs, outputs)
-        if shadow is _MISSING or [x.shape for x in _tensors(shadow)] != [x.shape for x in outputs]:
-            self._follow_real(func, args, kwargs, outputs)
+            self._load(operation.written, for_good=True)
+            self._load(operation.inputs)
+            for i, x in enumerate(operation.inputs):
+                is_read = not _is_among(x, operation.written) and (
+                    i > 0 or operation.operator.reads_values(kwargs)
+                )
+                self._renew_if_stale(x, is_read)
+            return [
+                map_arguments(functools.partial(widen, i), (args, kwargs)) for i in range(len(self.twins))
+            ]
+        except (
+            TypeError,
+            RuntimeError,
+        ):  # Such as bits that are read as another dtype, or a quantized tensor.
+            return None
+
+    def repeat(self, operation: Operation, result: Any, widened: list[Any] | None, has_drawn: bool) -> Any:
+        """Take the operation in each twin, and return what the code is to get."""
+        operator = operation.operator
+        if operator.is_allocation and all(map(is_dense, operation.outputs)):
+            self._follow_real(operation, is_exact=True)
+            self._shadows[result.untyped_storage()].is_blank = True
             return result
-        if not outputs:
-            return shadow  # What `.item()` gives.
-        for output, twin in zip(outputs, _tensors(shadow), strict=True):
-            if func.overloadpacket in _CASTS and self._is_deliberate(output.dtype):
-                twin.copy_(twin.to(output.dtype))
-            if not any(output is x for x in inputs) or has_out_argument(func):
-                self._keep(output, twin)
-        return result
-
-    def _is_deliberate(self, dtype: torch.dtype) -> bool:
-        return _is_float(dtype) and numpy_dtype(dtype) in self.deliberate
-
-    def _note_dtypes(self, func: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-        if func.overloadpacket not in _MOVES:
-            self.use.computed.update(dtype_of(x) for x in inputs if _is_float(x.dtype))
-        elif func.overloadpacket in _CASTS and _is_float(inputs[-1].dtype):
-            self.use.cast.update(
-                dtype_of(x) for x in outputs if _is_float(x.dtype) and x.dtype != inputs[-1].dtype
+        twins = None if widened is None or operator.is_bookkeeping else self._in_float64(operation, widened)
+        if twins is None:
+            # A draw is an input like any other, unless it was computed from floats, as `dropout`'s result is.
+            reads_floats = any(
+                is_inexact(x.dtype) and not _is_among(x, operation.written) for x in operation.inputs
             )
+            is_plain_draw = has_drawn and not (reads_floats and operator.reads_values({}))
+            self._follow_real(operation, is_exact=is_plain_draw or operator.is_bookkeeping)
+            return result
+        for output, *found in zip(operation.outputs, *map(tensors_in, twins), strict=True):
+            if (
+                not _is_among(output, operation.written)
+                or not is_dense(output)
+                or self._known(output) is None
+            ):
+                self.keep(output, found)
+        for tensor in operation.changed:
+            self._finish(operator, tensor, is_written=_is_among(tensor, operation.written))
+        return result if operation.outputs else self.number(result, twins[0])
 
-    def _follow_real(self, func: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> None:
-        """Go on from the real results of an operation that has no float64 twin."""
-        self.rough = self.rough or f"torch's {func.overloadpacket.__name__} ran only in its own dtype"
-        for tensor in outputs + _written(func, args, kwargs):
-            memory = self._memories.get(tensor.untyped_storage()) if _is_dense(tensor) else None
-            if memory is not None and memory.dtype != tensor.dtype.to_real():
-                del self._memories[tensor.untyped_storage()]
-            else:
-                self._keep(tensor, tensor.detach().to(_wider(tensor.dtype), copy=True))
+    def number(self, real: Any, exact: Any) -> Any:
+        """What `.item()` gives.
 
+        Python code goes on with the twin's, so that nothing rounded comes back in.
+        """
+        return exact
 
-_MISSING = object()
+    def _in_float64(self, operation: Operation, widened: list[Any]) -> list[Any] | None:
+        try:
+            twins = [
+                operation.operator.in_float64(args, kwargs, operation.inputs, operation.outputs)
+                for args, kwargs in widened
+            ]
+        except Exception:  # Whatever float64 lacks. The real operation has just worked.
+            return None
+        form = [(y.shape, wide_dtype(y.dtype)) for y in operation.outputs]
+        if any([(y.shape, y.dtype) for y in tensors_in(twin)] != form for twin in twins):
+            return None
+        return twins
+
+    def _finish(self, operator: Operator, tensor: torch.Tensor, is_written: bool) -> None:
+        """Round the twins of a result where they are meant to be rounded."""
+        if is_written and is_dense(tensor) and (shadow := self._known(tensor)):
+            shadow.note_write(tensor)
+        if not is_inexact(tensor.dtype):
+            return
+        for i, twin in enumerate(self.twins):
+            if operator.is_cast and dtype_of(tensor) in self.deliberate:
+                values = self.twin_of(tensor, i)
+                values.copy_(values.to(tensor.dtype))
+            elif twin.rounding and is_dense(tensor):
+                values = self.twin_of(tensor, i)
+                values.copy_(to_tensor(as_if_rounded(to_numpy(values), dtype_of(tensor), twin.rounding)))
+
+    def _note_dtypes(self, operation: Operation, args: Any) -> None:
+        floats = [dtype_of(x) for x in operation.inputs if is_inexact(x.dtype)]
+        if not operation.operator.is_move:
+            self.use.computed.update(floats)
+        elif operation.operator.is_cast and is_inexact(operation.inputs[-1].dtype):
+            source = operation.inputs[-1]
+            self.use.cast.update(
+                dtype_of(y) for y in operation.outputs if is_inexact(y.dtype) and y.dtype != source.dtype
+            )
+        if operation.operator.keeps_numbers:
+            self.scalars.kept.update(map(abs, leaves_of(args, float)))
+        # A constant that the code has made in half precision, as with `torch.tensor(scale).to(x.dtype)`.
+        for y in operation.outputs:
+            is_made = operation.operator.is_cast or not operation.inputs
+            if (
+                is_made
+                and y.numel() == 1
+                and y.dtype in (torch.bfloat16, torch.float16)
+                and not operation.operator.is_allocation
+            ):
+                self.scalars.add_rounded(to_numpy(y))

@@ -1,13 +1,13 @@
 """What a function is tried on: the user's inputs, the probes, and the cotangents for each."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxgrad._params import PyTree
-from jaxgrad.parity._io.fields import Case
+from jaxgrad.parity._io.fields import Case, differentiable_inputs
 from jaxgrad.parity._judge.numbers import is_float, largest, wide
 from jaxgrad.parity._trees import as_numpy, float_leaves, named_leaves, random_like
 
@@ -63,18 +63,21 @@ def new_case(
     factors: dict[str, float],
     outputs: dict[str, np.ndarray],
     order: int,
+    frozen: Collection[str],
     rng: np.random.Generator,
 ) -> Case:
     case = Case(
         label=label, inputs=inputs, cotangents=cotangents, curvatures={}, directions={}, factors=factors
     )
+    if frozen:
+        case["frozen"] = list(frozen)
     if order == 2 and cotangents:
         for name in cotangents:
             y = outputs[name]
             # Times the output, it is about as large as the cotangent that it is added to.
             curvature = wide(random_like(y, rng)) / max(largest(y), 1 / _LARGE)
             case["curvatures"][name] = np.asarray(curvature, y.dtype)
-        case["directions"] = {name: random_like(x, rng) for name, x in float_leaves(inputs, "inputs").items()}
+        case["directions"] = {name: random_like(x, rng) for name, x in differentiable_inputs(case).items()}
     return case
 
 

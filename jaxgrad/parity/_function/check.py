@@ -13,6 +13,7 @@ from jaxgrad.parity._io.recording import Recording
 from jaxgrad.parity._io.verdict import replayed
 from jaxgrad.parity._judge.findings import checked_tolerance
 from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._process import exclusive
 from jaxgrad.parity._progress import progress
 from jaxgrad.parity._trees import as_numpy
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     import torch
 
 
+@exclusive
 def record(
     torch_fn: Callable[..., PyTree],
     *inputs: PyTree,

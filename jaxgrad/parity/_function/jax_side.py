@@ -1,6 +1,6 @@
 """Replaying a function's recording in JAX."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -38,8 +38,9 @@ def fits(outputs: Arrays, cotangents: Arrays) -> bool:
 class _Derivatives:
     """The port with its derivatives, as one function of arrays."""
 
-    def __init__(self, fn: Callable[..., PyTree], inputs: PyTree) -> None:
+    def __init__(self, fn: Callable[..., PyTree], inputs: PyTree, frozen: Collection[str]) -> None:
         self.fn = fn
+        self.frozen = frozen
         # Integers stay concrete, since code may index or branch with them.
         self.inputs = jax.tree.map(
             lambda x: jnp.array(x) if isinstance(x, np.ndarray) and not is_float(x) else x, inputs
@@ -54,9 +55,16 @@ class _Derivatives:
         self.numbers = {name: np.asarray(y) for name, y in found.items() if not hasattr(y, "dtype")}
         return {name: jnp.asarray(y) for name, y in found.items() if name not in self.numbers}
 
+    def _free(self, xs: Arrays) -> Arrays:
+        return {name: x for name, x in xs.items() if name not in self.frozen}
+
     def gradient(self, xs: Arrays, names: Arrays, cotangent: Callable[[str, Array], Array]) -> Arrays:
         """In torch's convention, as is `cotangent(name, output)`."""
-        ys, pullback = jax.vjp(lambda xs: {n: y for n, y in self.outputs(xs).items() if n in names}, xs)
+
+        def wanted(free: Arrays) -> Arrays:
+            return {name: y for name, y in self.outputs(xs | free).items() if name in names}
+
+        ys, pullback = jax.vjp(wanted, self._free(xs))
         (grads,) = pullback({name: jnp.conj(cotangent(name, y)).astype(y.dtype) for name, y in ys.items()})
         return {name: g.conj() for name, g in grads.items()}
 
@@ -73,13 +81,14 @@ class _Derivatives:
         def moving(name: str, y: Array) -> Array:
             return cotangents[name] + curvatures[name] * jnp.where(jnp.isfinite(y), y, 0)
 
-        def along_directions(xs: Arrays) -> Array:
-            grads = self.gradient(xs, cotangents, moving)
+        def along_directions(free: Arrays) -> Array:
+            grads = self.gradient(xs | free, cotangents, moving)
             return jnp.stack(
                 [_inner_product(g, directions[name]).astype(float) for name, g in grads.items()]
             ).sum()
 
-        return [values, first, {name: g.conj() for name, g in jax.grad(along_directions)(xs).items()}]
+        second = jax.grad(along_directions)(self._free(xs))
+        return [values, first, {name: g.conj() for name, g in second.items()}]
 
 
 def _one_pass(
@@ -120,7 +129,7 @@ def replay_function(
         for backward_pass in factors_of(case):
             with real_precision(case):
                 if shapes not in programs:
-                    port = _Derivatives(fn, case["inputs"])
+                    port = _Derivatives(fn, case["inputs"], case.get("frozen", ()))
                     programs[shapes] = port, Program(port, *_arguments(case), widen=widen_input)
                 found = _one_pass(*programs[shapes], case, backward_pass, reference, real_only)
             while found:

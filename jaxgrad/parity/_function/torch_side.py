@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -11,9 +11,17 @@ import torch
 
 from jaxgrad._bridge.tensors import named_tensors
 from jaxgrad._params import PyTree
-from jaxgrad.parity._float64.reference import Lens, gradients, is_random, measure, same_random_state
+from jaxgrad.parity._float64.reference import Lens, gradients, is_random, measure, not_differentiable, refusal
+from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, same_random_state
 from jaxgrad.parity._function import cases
-from jaxgrad.parity._io.fields import Case, derivative_keys, gradient_key, second_derivative_key, value_key
+from jaxgrad.parity._io.fields import (
+    Case,
+    derivative_keys,
+    differentiable_inputs,
+    gradient_key,
+    second_derivative_key,
+    value_key,
+)
 from jaxgrad.parity._io.recording import Recording
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.numbers import is_float, largest, wide
@@ -36,13 +44,17 @@ def on_device(fn: Function, inputs: PyTree, device: torch.device | str | None) -
     return lambda *xs: fn(*jax.tree.map(lambda x: x.to(device) if torch.is_tensor(x) else x, xs))
 
 
-def _forward(fn: Function, inputs: PyTree, lens: Lens) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """The float inputs and the outputs."""
-    xs = {name: lens.tensor(x).requires_grad_() for name, x in float_leaves(inputs, "inputs").items()}
+def _forward(
+    fn: Function, inputs: PyTree, lens: Lens, wrt: Collection[str] = ()
+) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The inputs that `wrt` names, and the outputs."""
+    xs = {
+        name: lens.tensor(x).requires_grad_(name in wrt) for name, x in float_leaves(inputs, "inputs").items()
+    }
     # The function gets copies, which it may change in place.
     arguments = with_leaves(inputs, "inputs", {name: x.clone() for name, x in xs.items()})
     arguments = jax.tree.map(lambda x: lens.tensor(x) if isinstance(x, np.ndarray) else x, arguments)
-    return xs, named_leaves(fn(*arguments), "output")
+    return {name: xs[name] for name in wrt}, named_leaves(fn(*arguments), "output")
 
 
 def _read(outputs: dict[str, Any], lens: Lens) -> dict[str, np.ndarray]:
@@ -53,14 +65,27 @@ def _read(outputs: dict[str, Any], lens: Lens) -> dict[str, np.ndarray]:
     return values
 
 
-def _values(fn: Function, inputs: PyTree) -> dict[str, np.ndarray]:
-    return _read(_forward(fn, inputs, Lens())[1], Lens())
+def _values(fn: Function, inputs: PyTree, frozen: Collection[str]) -> dict[str, np.ndarray]:
+    _, outputs = _forward(fn, inputs, Lens(), _free(inputs, frozen))
+    return _read(outputs, Lens())
+
+
+def _free(inputs: PyTree, frozen: Collection[str]) -> list[str]:
+    return [name for name in float_leaves(inputs, "inputs") if name not in frozen]
+
+
+def _try_derivatives(fn: Function, inputs: PyTree, order: int, frozen: Collection[str]) -> None:
+    xs, outputs = _forward(fn, inputs, Lens(), _free(inputs, frozen))
+    ys = {name: y for name, y in outputs.items() if torch.is_tensor(y)}
+    for _ in range(order):
+        # As in a case, the cotangents depend on the outputs.
+        ys = gradients(ys, ys, xs, again=order > 1)
 
 
 def _one_pass(fn: Function, case: Case, backward_pass: str, lens: Lens) -> dict[Key, np.ndarray]:
     """One gradient. The plain one comes with the values and the second derivatives."""
     factor = case["factors"][backward_pass]
-    xs, outputs = _forward(fn, case["inputs"], lens)
+    xs, outputs = _forward(fn, case["inputs"], lens, differentiable_inputs(case))
     results = {}
     if factor == 1:
         results = {value_key(case, name): y for name, y in _read(outputs, lens).items()}
@@ -104,56 +129,82 @@ def _has_nan(results: Results) -> bool:
     return any(is_float(twin) and np.isnan(wide(twin)).any() for twin in twins)
 
 
-def record_function(
-    fn: Function, inputs: PyTree, order: int, probes: bool, seed: int, cotangents: PyTree | None
-) -> Recording:
-    rng = own_generator(seed)
-    has_floats = bool(float_leaves(inputs, "inputs"))
+@dataclasses.dataclass
+class _Recorder:
+    fn: Function
+    order: int
+    cotangents: PyTree | None
+    rng: np.random.Generator
+    frozen: list[str] = dataclasses.field(default_factory=list)
+    recorded: list[Case] = dataclasses.field(default_factory=list)
+    results: Results = dataclasses.field(default_factory=dict)
+    unchecked: list[str] = dataclasses.field(default_factory=list)
 
-    def case_for(label: str, inputs: PyTree) -> Case:
-        outputs = _values(fn, inputs)
+    def leave_out_what_torch_refuses(self, inputs: PyTree) -> None:
+        run = functools.partial(_try_derivatives, self.fn, inputs, min(self.order, 1))
+        refused = not_differentiable(_free(inputs, ()), run)
+        self.frozen = list(refused)
+        if self.order:
+            self.unchecked += refused.values()
+        if self.order == 2 and (reason := refusal(lambda: _try_derivatives(self.fn, inputs, 2, self.frozen))):
+            self.unchecked.append(f"second derivatives, which torch does not take: {reason}")
+            self.order = 1
+
+    def _case(self, label: str, inputs: PyTree) -> Case:
+        outputs = _values(self.fn, inputs, self.frozen)
         floats = {}
-        if order and has_floats:
+        if self.order and _free(inputs, self.frozen):
             floats = {name: y for name, y in outputs.items() if is_float(y)}
-        if cotangents is not None:
-            drawn = cases.given_cotangents(cotangents, floats)
+        if self.cotangents is not None:
+            drawn = cases.given_cotangents(self.cotangents, floats)
         else:
-            drawn = {name: random_like(y, rng) for name, y in floats.items()}
-        if cotangents is not None or not floats:
+            drawn = {name: random_like(y, self.rng) for name, y in floats.items()}
+        if self.cotangents is not None or not floats:
             factors = cases.PLAIN
         elif label:  # A probe.
             factors = cases.BOTH_SIGNS
         else:
             factors = cases.all_factors(floats)
-        return cases.new_case(label, inputs, drawn, factors, outputs, order, rng)
+        return cases.new_case(label, inputs, drawn, factors, outputs, self.order, self.frozen, self.rng)
 
-    with same_random_state(), torch.enable_grad():
-        if is_random(lambda: _values(fn, inputs)):
+    def record_inputs(self, inputs: PyTree) -> None:
+        case = self._case("", inputs)
+        self.recorded.append(case)
+        self.results |= _measure_case(self.fn, case)
+        if self.order and not case["cotangents"] and not self.frozen:
+            self.unchecked.append("gradients, since no float output has a float array as input")
+
+    def record_probes(self, inputs: PyTree) -> None:
+        had_nan = _has_nan(self.results)
+        scales = dict(cases.scale_probes(inputs))
+        for label, probe in (dict(cases.kink_probes(inputs)) | scales).items():
+            try:
+                case = self._case(label, probe)
+                found = _measure_case(self.fn, case, is_rescaled=label in scales)
+            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+                self.unchecked.append(
+                    f"the function{label}, where torch raises: {str(error).splitlines()[:1]}"
+                )
+                continue
+            if label in scales and _has_nan(found) and not had_nan:
+                self.unchecked.append(f"the function{label}, which is outside its domain")
+                continue
+            self.recorded.append(case)
+            self.results |= found
+
+
+def record_function(
+    fn: Function, inputs: PyTree, order: int, probes: bool, seed: int, cotangents: PyTree | None
+) -> Recording:
+    recorder = _Recorder(fn, order, cotangents, own_generator(seed))
+    with same_random_state(), grad_mode(True), differentiable_rnns():
+        recorder.leave_out_what_torch_refuses(inputs)
+        if is_random(lambda: _values(fn, inputs, recorder.frozen)):
             raise ValueError(
                 "torch_fn gives different results for the same inputs: turn off dropout and other randomness"
             )
-        recorded = [case_for("", inputs)]
-        results = _measure_case(fn, recorded[0])
-        had_nan = _has_nan(results)
-        unchecked = []
-        kinks = {}
-        scales = {}
-        if probes and has_floats:
-            kinks = dict(cases.kink_probes(inputs))
-            scales = dict(cases.scale_probes(inputs))
-        for label, probe in (kinks | scales).items():
-            try:
-                case = case_for(label, probe)
-                found = _measure_case(fn, case, is_rescaled=label in scales)
-            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-                unchecked.append(f"the function{label}, where torch raises: {str(error).splitlines()[:1]}")
-                continue
-            if label in scales and _has_nan(found) and not had_nan:
-                unchecked.append(f"the function{label}, which is outside its domain")
-                continue
-            recorded.append(case)
-            results |= found
-    if order and not recorded[0]["cotangents"]:
-        unchecked.append("gradients, since no float output has a float array as input")
-    given = {"order": order, "cases": recorded}
-    return Recording.of("function", f"torch {torch.__version__}", given, results, unchecked)
+        recorder.record_inputs(inputs)
+        if probes and float_leaves(inputs, "inputs"):
+            recorder.record_probes(inputs)
+    given = {"order": recorder.order, "cases": recorder.recorded}
+    return Recording.of("function", f"torch {torch.__version__}", given, recorder.results, recorder.unchecked)

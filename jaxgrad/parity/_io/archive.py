@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxgrad._atomic import replacing
 
-VERSIONS = (1, 2)
+VERSIONS = (1, 2, 3)
 MAX_BYTES = 2 << 30
 # Upper bounds on the memory that Python takes: per byte of the zip's directory, per byte of JSON, and per
 # JSON value.
@@ -129,7 +129,7 @@ class _Reader:
             return tuple(map(self.decode, body))
         return {"float": float, "complex": complex}[kind](body)
 
-    def content(self) -> Any:
+    def content(self) -> tuple[Any, int]:
         header = None
         if _HEADER in self.archive.namelist():
             size = self.archive.getinfo(_HEADER).file_size
@@ -144,10 +144,11 @@ class _Reader:
                 f"{self.path} has format version {header['version']}, and this jaxgrad reads up "
                 f"to {VERSIONS[-1]}: upgrade it"
             )
-        return self.decode(header["content"])
+        return self.decode(header["content"]), header["version"]
 
 
-def read(path: str | os.PathLike[str], max_bytes: int) -> Any:
+def read(path: str | os.PathLike[str], max_bytes: int) -> tuple[Any, int]:
+    """The content, and the version of the format."""
     with _Directory(path) as file:
         file.budget = budget = _Budget(path, max_bytes)
         try:

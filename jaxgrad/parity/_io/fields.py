@@ -30,6 +30,8 @@ _EVIDENCE: dict[str, tuple[Any, type]] = {
     "grain": (0.0, float),
     "formula_only": (False, bool),
     "allowed": (0.0, float),
+    "kept": ((), tuple),
+    "rounded": ((), tuple),
 }
 
 
@@ -47,6 +49,8 @@ def evidence_of(found: Measured) -> dict[str, Any]:
         "grain": found.grain,
         "formula_only": found.formula_only,
         "allowed": found.allowed,
+        "kept": found.kept,
+        "rounded": found.rounded,
     }
     return {name: x for name, x in fields.items() if isinstance(x, np.ndarray) or x != _EVIDENCE[name][0]}
 
@@ -66,6 +70,8 @@ def with_evidence(value: np.ndarray, evidence: dict[str, Any]) -> Measured:
         grain=fields["grain"],
         formula_only=fields["formula_only"],
         allowed=fields["allowed"],
+        kept=fields["kept"],
+        rounded=fields["rounded"],
     )
 
 
@@ -83,7 +89,10 @@ def is_sound_evidence(value: np.ndarray, evidence: Any) -> bool:
             return False
         if name in ("coarsest", "dtype") and not is_float_dtype(np.dtype(str(field))):
             return False
-    return True
+    is_sound_number = [isinstance(number, float) for number in evidence.get("kept", ())]
+    for number, dtype in evidence.get("rounded", ()):
+        is_sound_number.append(isinstance(number, float) and is_float_dtype(np.dtype(dtype)))
+    return all(is_sound_number)
 
 
 class Case(TypedDict):
@@ -96,6 +105,13 @@ class Case(TypedDict):
     directions: Arrays
     factors: NotRequired[dict[str, float]]
     """What the cotangents are multiplied by, for each backward pass."""
+    frozen: NotRequired[list[str]]
+    """The float inputs that torch cannot differentiate."""
+
+
+def differentiable_inputs(case: Case) -> Arrays:
+    floats = float_leaves(case["inputs"], "inputs")
+    return {name: x for name, x in floats.items() if name not in case.get("frozen", ())}
 
 
 def factors_of(case: Case) -> dict[str, float]:
@@ -125,8 +141,28 @@ def derivative_keys(cases: list[Case]) -> set[Key]:
     return keys
 
 
+class TwinStep(TypedDict):
+    """What the float64 twin did in a watched step. Large tensors of state and of doubt are `folded`."""
+
+    after: Arrays
+    """The weights and buffers, but for those that equal the real ones."""
+    doubt: Arrays
+    """How far a second twin, with all that is uncertain moved, has ended from those."""
+    state: dict[str, Arrays]
+    state_doubt: dict[str, Arrays]
+
+
+class RunTwin(TypedDict):
+    """What holds for the twin of a whole run. The fields are those of `Measured`."""
+
+    rough: str
+    coarsest: str
+    kept: list[float]
+    rounded: list[tuple[float, str]]
+
+
 class WatchedStep(TypedDict):
-    """One step, as it is stored. All dicts go by torch's names of the tensors."""
+    """One iteration of a training loop. All dicts go by torch's names of the tensors."""
 
     calls: list[Call]
     before: Arrays
@@ -140,3 +176,4 @@ class WatchedStep(TypedDict):
     skipped: bool
     is_random: bool
     autocast: str | None
+    twin: NotRequired[TwinStep]

@@ -38,6 +38,7 @@ class Recording:
         entries: The results, causes before their effects.
         evidence: For each entry, its float64 twin and its noise. None in a version 1 recording.
         unchecked: What was not recorded, which every report on this recording repeats.
+        version: Of the format that it is saved in, which is the one that it was read from.
     """
 
     kind: Subject
@@ -46,6 +47,7 @@ class Recording:
     entries: list[Entry]
     evidence: list[dict[str, Any]] | None = None
     unchecked: list[str] = dataclasses.field(default_factory=list)
+    version: int = archive.VERSIONS[-1]
 
     @classmethod
     def of(
@@ -85,7 +87,9 @@ class Recording:
         if self.evidence is None:
             archive.write(path, content, version=1)
         else:
-            archive.write(path, content | {"evidence": self.evidence, "unchecked": self.unchecked}, version=2)
+            archive.write(
+                path, content | {"evidence": self.evidence, "unchecked": self.unchecked}, self.version
+            )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from an earlier release lacks the later fields."""
@@ -95,7 +99,7 @@ class Recording:
         return f"Recording({self.kind}, from {self.source}, {len(self.entries)} results)"
 
 
-def _from_content(content: dict[str, Any]) -> Recording:
+def _from_content(content: dict[str, Any], version: int) -> Recording:
     entries = []
     for name, what, step, value, allowed in content["entries"]:
         entries.append(Entry(name=name, what=what, step=step, value=value, allowed=allowed))
@@ -106,6 +110,7 @@ def _from_content(content: dict[str, Any]) -> Recording:
         entries=entries,
         evidence=content.get("evidence"),
         unchecked=content.get("unchecked", []),
+        version=version,
     )
 
 
@@ -136,9 +141,9 @@ def load(path: PathLike, *, max_bytes: int = archive.MAX_BYTES) -> Recording:
     Raises:
         RecordingError: The file is damaged, too large, from a newer version, or no recording.
     """
-    content = archive.read(path, max_bytes)
+    content, version = archive.read(path, max_bytes)
     with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError):  # A field can hold anything.
-        recording = _from_content(content)
+        recording = _from_content(content, version)
         if _is_sound(recording):
             return recording
     raise archive.RecordingError(f"{path} is damaged: its fields are not a recording's")

@@ -11,7 +11,7 @@ import numpy as np
 from jaxgrad._params import PyTree
 from jaxgrad.parity._io.fields import derivative_keys
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
-from jaxgrad.parity._judge.findings import absent, checked_tolerance, compare, fallback_notes
+from jaxgrad.parity._judge.findings import absent, checked_tolerance, compare, notes_on
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._trees import named_leaves
@@ -32,7 +32,7 @@ def report_on(
             continue
         judged[key] = compare(key, expected[key], found, tolerance)
         if tolerance is None:
-            notes += fallback_notes(judged[key], expected[key], found)
+            notes += notes_on(judged[key], expected[key], found)
     for key in expected:
         findings[key] = judged.get(key) or absent(key, reference.source)
     unchecked = list(reference.unchecked)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from jaxgrad.parity._judge.rules import Question, Status
+from jaxgrad.parity._judge.elementwise import Question, Status
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,12 @@ import math
 import numpy as np
 
 from jaxgrad._checks import NON_NEGATIVE
+from jaxgrad.parity._judge.elementwise import Judgement
 from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import distance, epsilon, is_float, largest, wide
-from jaxgrad.parity._judge.rules import Judgement, judge
+from jaxgrad.parity._judge.rules import judge
+from jaxgrad.parity._judge.scalars import one_sided_roundings
 from jaxgrad.parity._judge.tolerances import Explaining
 
 _SEARCHED = 1 << 22  # Sorting more elements than this is not worth a hint.
@@ -103,6 +105,13 @@ def _remedy(found: Judgement, reference: Measured, port: Measured) -> str:
     text = f"Noise could hide a fault of 1% in {found.count} of {reference.value.size} elements."
     if found.question == "value":
         cause = reference.rough or port.rough
+        if not cause:
+            return (
+                f"The real results differ in {found.count} of {reference.value.size} elements, and "
+                "one is far from "
+                "its own float64 result. Either that side loses many digits, or its rounding is part of its "
+                "formula. Write such rounding with `round` or a cast, or else use better-conditioned inputs."
+            )
         return f"{text} There is no float64 to compare, since {cause}. Change that, or use wider inputs."
     if reference.doubt is not None or port.doubt is not None:
         return f"{text} It comes from rounded constants: pass those as inputs, or keep them in a wider dtype."
@@ -151,15 +160,19 @@ def absent(key: Key, side: str) -> Finding:
     return Finding(key.name, key.what, "fault", step=key.step, detail=detail, question="form")
 
 
-def fallback_notes(finding: Finding, reference: Measured, port: Measured) -> list[str]:
-    """What a report says of a pair of which float64 could not be had."""
-    cause = reference.rough or port.rough
-    if finding.question != "value" or not cause:
-        return []
-    return [f"compared in the real dtype where float64 did not settle it, since {cause}"]
-
-
 def as_consequence(finding: Finding) -> Finding:
     if finding.status not in ("fault", "noise"):
         return finding
     return dataclasses.replace(finding, status="consequence")
+
+
+def notes_on(finding: Finding, reference: Measured, port: Measured) -> list[str]:
+    """What a report says beside a finding that the judge's own rule gave."""
+    notes = one_sided_roundings(reference, port)
+    if finding.question != "value" or finding.status == "empty":
+        return notes
+    if cause := reference.rough or port.rough:
+        notes.append(f"compared in the real dtype where float64 did not settle it, since {cause}")
+    elif is_float(reference.value):
+        notes.append("compared in the real dtype where a float64 result was far from its own side's real one")
+    return notes

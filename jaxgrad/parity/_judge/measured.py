@@ -27,7 +27,8 @@ class Measured:
         noise: How far `exact` moves when the inputs move by `NUDGE`. Only the reference measures it.
         doubt: How far `exact` moves when the program's rounded constants move by their rounding.
         error: `value`'s distance from a float64 run that takes the same branches. Without it, the distance
-            from `exact` serves, which also counts a ReLU input that rounds across 0.
+            from `exact` serves, which also counts a ReLU input that rounds across 0. For the reference it is
+            how far rounding could have moved a result with few elements, whose own error may be tiny by luck.
         rough: Why `exact` is missing or was not computed wholly in float64. Empty if it was.
         coarsest: The least precise dtype that the program computes in.
         dtype: The dtype that the result is kept in, if `value` is a difference that was taken in float64.
@@ -35,6 +36,10 @@ class Measured:
         grain: The rounding of a larger number that the result is a difference of.
         formula_only: The inputs are made up and too extreme for the dtype, so precision is not asked.
         allowed: The absolute tolerance that a version 1 recording has in place of all the above.
+        kept: The program's `Scalars.kept`, if it computes in half precision.
+        rounded: Its `Scalars.rounded`, likewise.
+        is_trained: The result comes out of a training loop, whose optimizer may scale the rounding of a tiny
+            gradient up to a whole step.
     """
 
     value: np.ndarray
@@ -49,6 +54,9 @@ class Measured:
     grain: float = 0.0
     formula_only: bool = False
     allowed: float = 0.0
+    kept: tuple[float, ...] = ()
+    rounded: tuple[tuple[float, str], ...] = ()
+    is_trained: bool = False
 
     @property
     def kept_in(self) -> np.dtype:

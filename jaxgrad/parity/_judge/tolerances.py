@@ -25,8 +25,23 @@ IMPRECISION_16 = 8
 """The same in half precision, where a hundred roundings would leave no digit."""
 IMPRECISION_COARSER = 4
 """The same for a port that computes in a coarser dtype than any that torch uses."""
+FEW = 3
+"""In a result with so few elements, torch's rounding error may be tiny by luck."""
+FLIPS = 8
+"""In so many elements of a trained tensor, rounding may turn a tiny gradient round, and with it the step."""
 ROUNDINGS = 4
-"""By how many of its own roundings a weight that was only watched may differ."""
+"""How many typical roundings of a weight its change may be off by, since the optimizer rounds it twice."""
+AMPLIFIED = 2.0**16
+"""How much an optimizer may scale up what float64 leaves of a gradient that has cancelled."""
+
+# Trust in a twin
+
+FAR = 16
+"""A twin that is so many epsilons from its own real result may be another function."""
+STRAY = 2.0**-13
+"""A share of the typical element that rounding alone does not take from torch's result."""
+MOST = 0.25
+"""Without twins, a step is wrong for certain only if this share of its elements is."""
 
 
 class Measuring:
@@ -35,11 +50,9 @@ class Measuring:
     NUDGE = 2.0**-40
     """The share by which the reference's inputs are moved, to see how it amplifies float64's rounding."""
     JITTER = 2
-    """By how many epsilons real inputs are moved, to see the rounding of code that has no float64."""
-    WEIGHT_JITTER = 4
-    """The same for the weights of a run that was only watched."""
-    NOISE_TRIALS = 8
-    """How many times those are moved at most."""
+    """By how many epsilons a result that has no float64 is in doubt."""
+    ROUNDING_TRIALS = 2
+    """How many times torch's rounding is simulated, for a result with `FEW` elements."""
     CONSTANT_ROUNDING = 0.5
     """By how many epsilons a constant may have been rounded."""
     INPUT_DIGITS = 3
@@ -63,3 +76,9 @@ class Explaining:
     """A pattern, such as a transpose, has to shrink the difference so many times."""
     UNEXPLAINED = 0.3
     """A cause in a training step may leave this share of the difference."""
+    SAME_FACTOR = 0.01
+    """Two factors on the gradients that are this close are taken for one."""
+    SAME_POWER = 1e-3
+    """The same for the logarithm of a factor, and a whole power of two."""
+    LEAST_LOSS_SCALE = 2.0**7
+    """A power of two above this is taken for a loss scaler's."""

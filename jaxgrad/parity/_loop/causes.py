@@ -1,29 +1,26 @@
 """The likely cause of a difference in a watched step, where a simple relation accounts for most of it."""
 
+import math
+
 import numpy as np
 
 from jaxgrad.parity._io.fields import WatchedStep
+from jaxgrad.parity._judge.findings import factor_between
 from jaxgrad.parity._judge.numbers import folded, wide
 from jaxgrad.parity._judge.tolerances import Explaining
 
+FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
 
-def _fit(gap: np.ndarray, *directions: np.ndarray) -> np.ndarray | None:
-    """The multiples of `directions` that add up to `gap`."""
-    basis = np.stack([wide(x).ravel() for x in directions], 1)
+
+def _fit(gap: np.ndarray, direction: np.ndarray) -> float | None:
+    """The multiple of `direction` that `gap` is, if it is one."""
     gap = wide(gap).ravel()
-    sizes = np.linalg.norm(basis, axis=0)
-    if (
-        gap.size <= len(directions)
-        or not np.isfinite(gap).all()
-        or not np.all((sizes > 0) & np.isfinite(sizes))
-    ):
+    direction = wide(direction).ravel()
+    if gap.size < 2 or not (np.isfinite(gap).all() and np.isfinite(direction).all() and direction.any()):
         return None
-    found = np.linalg.lstsq(basis / sizes, gap)[0] / sizes
-    return (
-        found.real
-        if np.linalg.norm(gap - basis @ found) < Explaining.UNEXPLAINED * np.linalg.norm(gap)
-        else None
-    )
+    factor = factor_between(direction, gap)
+    left = np.linalg.norm(gap - factor * direction)
+    return factor if left < Explaining.UNEXPLAINED * np.linalg.norm(gap) else None
 
 
 def _norms(step: WatchedStep) -> tuple[float, float]:
@@ -35,22 +32,26 @@ def _norms(step: WatchedStep) -> tuple[float, float]:
 
 def _is_unchanged(ratio: float) -> bool:
     """But for a loss scaler, which divides by a large power of two."""
-    power = np.log2(ratio) if ratio > 0 else np.nan
-    return bool(abs(power - np.rint(power)) < 1e-3 and (abs(power) < 1e-3 or power < -7))
+    if not ratio > 0:
+        return False
+    power = round(math.log2(ratio))
+    is_power_of_two = abs(math.log2(ratio) - power) < Explaining.SAME_POWER
+    return is_power_of_two and (power == 0 or ratio < 1 / Explaining.LEAST_LOSS_SCALE)
 
 
 def of_state(step: WatchedStep, name: str, key: str, gap: np.ndarray) -> str:
     """`gap` is folded. The first moment takes in the gradient, so it shows a factor that Adam hides."""
-    if key not in ("exp_avg", "momentum_buffer") or name not in step["grads"]:
+    if key not in FIRST_MOMENTS or name not in step["grads"]:
         return ""
-    gain = 1 - float(step["groups"][name].get("betas", (0,))[0])
-    if (found := _fit(gap, gain * folded(step["grads"][name]))) is None:
+    beta, *_ = step["groups"][name].get("betas", (0,))
+    excess = _fit(gap, (1 - float(beta)) * folded(step["grads"][name]))
+    if excess is None:
         return ""
-    factor = 1 + found[0]
-    (raw, norm) = _norms(step)
+    factor = 1 + excess
+    raw, norm = _norms(step)
     calls = len(step["calls"])
     text = f"The gradients are torch's times {factor:.4g}."
-    if calls > 1 and (np.isclose(factor, calls, rtol=0.01) or np.isclose(factor * calls, 1, rtol=0.01)):
+    if calls > 1 and np.isclose(factor, [calls, 1 / calls], rtol=Explaining.SAME_FACTOR).any():
         return (
             f"{text} The step has {calls} micro-batches: one side sums them, and the other takes their mean."
         )
@@ -62,10 +63,12 @@ def of_state(step: WatchedStep, name: str, key: str, gap: np.ndarray) -> str:
 
 
 def of_update(change: np.ndarray, weight: np.ndarray, gap: np.ndarray, gradients_agree: bool) -> str:
-    if (found := _fit(gap, weight)) is not None and _fit(gap, change) is None:
-        more = "less" if found[0] > 0 else "more"
-        return f"The difference is {found[0]:.3g} times the weight: the port has {more} weight decay."
-    if (found := _fit(gap, change)) is not None:
+    by_step = _fit(gap, change)
+    if by_step is not None:
         others = "" if gradients_agree else ", a factor on the gradients, or other clipping"
-        return f"The step is torch's times {1 + found[0]:.4g}: another learning rate{others}."
+        return f"The step is torch's times {1 + by_step:.4g}: another learning rate{others}."
+    by_weight = _fit(gap, weight)
+    if by_weight is not None:
+        more = "less" if by_weight > 0 else "more"
+        return f"The difference is {by_weight:.3g} times the weight: the port has {more} weight decay."
     return ""

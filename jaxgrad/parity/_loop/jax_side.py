@@ -1,95 +1,255 @@
-"""Driving the user's own JAX step, on copies of their model and optimizer."""
+"""Driving the user's own JAX step, in its real dtypes and in float64, on copies of their objects."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 from flax import nnx
 
-from jaxgrad import optim
 from jaxgrad._bridge.devices import on_host, placed, sharding_of
-from jaxgrad._bridge.links import flat_link
-from jaxgrad._bridge.models import JaxModel, PyTree, Values, by_keys, jax_model
+from jaxgrad._bridge.links import by_leaf
+from jaxgrad._bridge.models import JaxModel, Path, jax_model
+from jaxgrad._params import PyTree
+from jaxgrad.parity._float64.inputs import widen_input
+from jaxgrad.parity._float64.interpreter import wider
+from jaxgrad.parity._float64.program import Program, in_float64_mode, without_jumps
+from jaxgrad.parity._judge.measured import Key, Results
+from jaxgrad.parity._judge.numbers import folded, is_float, wide
+from jaxgrad.parity._loop.expected import change_key, result_of, twin_weights
+from jaxgrad.parity._loop.optimizer_state import StateReader
+from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._model.pairing import Pairing, Weights
 
-
-def _own_arrays(tree: PyTree) -> PyTree:
-    """A step may donate its arguments."""
-    return jax.tree.map(lambda x: jnp.copy(x) if isinstance(x, jax.Array) else x, tree)
+Found = dict[Key, np.ndarray]
 
 
-def _copied(thing: Any) -> Any:
-    if not isinstance(thing, nnx.Module | nnx.Optimizer):
-        return _own_arrays(thing)
-    graph, state = nnx.split(thing)
-    return nnx.merge(graph, _own_arrays(state))
+def _is_nnx(node: Any) -> bool:
+    return isinstance(node, nnx.Module | nnx.Optimizer)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and getattr(leaf.dtype, "kind", "") not in (
+        "O",
+        "U",
+        "S",
+    )
+
+
+class Frame:
+    """Any objects, without their arrays."""
+
+    def __init__(self, objects: PyTree) -> None:
+        self._outer: Any
+        self._inner: Any
+        nodes, self._outer = jax.tree.flatten(objects, _is_nnx)
+        self._graphs = {}
+        for i, node in enumerate(nodes):
+            if _is_nnx(node):
+                self._graphs[i], nodes[i] = nnx.split(node)
+        leaves, self._inner = jax.tree.flatten(nodes)
+        self._others = {i: leaf for i, leaf in enumerate(leaves) if not _is_array(leaf)}
+
+    @classmethod
+    def split(cls, objects: PyTree) -> tuple["Frame", list[Any]]:
+        nodes = [nnx.state(node) if _is_nnx(node) else node for node in jax.tree.leaves(objects, _is_nnx)]
+        return cls(objects), list(filter(_is_array, jax.tree.leaves(nodes)))
+
+    def filled(self, arrays: list[Any]) -> PyTree:
+        """New objects, with these arrays."""
+        remaining = iter(arrays)
+        leaves = [
+            self._others[i] if i in self._others else next(remaining) for i in range(self._inner.num_leaves)
+        ]
+        nodes = self._inner.unflatten(leaves)
+        for i, graph in self._graphs.items():
+            nodes[i] = nnx.merge(graph, nodes[i])
+        return self._outer.unflatten(nodes)
 
 
 @dataclasses.dataclass
-class Driver:
-    pairing: Pairing
-    flax: JaxModel
-    optimizer: Any
+class _Call:
+    """The user's step, as a function of the mapped weights, all else that it carries, and the batch."""
+
     train_step: Callable[..., Any]
+    paths: list[Path]
+    carried: Frame
+    batch: Frame
+    carried_after: Frame | None = None
 
-    def __post_init__(self) -> None:
-        self.flax = jax_model(_copied(self.flax.model))
-        self.optimizer = _copied(self.optimizer)
-
-    def step(self, weights: Weights, batch: PyTree) -> tuple[Values, Values]:
-        """The leaves before and after one step from `weights`."""
-        like = self.flax.values()
-        before = self.pairing.leaves(weights, like)
-        self.flax.write(
-            (p, jnp.copy(placed(x, sharding_of(like[p], self.flax.name(p))))) for p, x in before.items()
-        )
-        model = self.flax.model
-        result = self.train_step(self.flax.model, self.optimizer, batch)
+    def __call__(
+        self, weights: list[Any], carried: list[Any], batch: list[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        # A step may donate its arguments.
+        weights, carried = jax.tree.map(jnp.copy, (weights, carried))
+        model, optimizer = self.carried.filled(carried)
+        flax = jax_model(model)
+        flax.write(zip(self.paths, weights, strict=True))
+        model = flax.model
+        result = self.train_step(model, optimizer, self.batch.filled(batch))
         is_pair = isinstance(result, tuple) and len(result) >= 2
         if not isinstance(model, nnx.Module) or (is_pair and isinstance(result[0], nnx.Module)):
             if not is_pair or type(result[0]) is not type(model):
                 raise TypeError(
                     "train_step must return (model, optimizer), or more after those, unless it is for NNX"
                 )
-            self.flax = jax_model(result[0])
-            self.optimizer = result[1]
-        after = self.flax.values()
-        return before, {path: on_host(after[path]) for path in before}
+            model, optimizer = result[:2]
+        flax = jax_model(model)
+        after = flax.values()
+        frame, carried = _without_weights(flax, self.paths, optimizer)
+        self.carried_after = self.carried_after or frame
+        return [after[path] for path in self.paths], carried
 
-    def state(self) -> dict[str, dict[str, Any]]:
-        """For each of torch's state keys, the tensors by name. Empty if the state cannot be read."""
-        is_nnx = isinstance(self.optimizer, nnx.Optimizer)
-        flax = self.flax
-        state = nnx.as_pure(self.optimizer.opt_state) if is_nnx else self.optimizer
-        params = nnx.as_pure(nnx.state(flax.model, self.optimizer.wrt)) if is_nnx else flax.params()
-        links = [
-            link.moved(flax.param_path) for link in self.pairing.links if link.name in self.pairing.parameters
-        ]
-        adams = [
-            x
-            for x in jax.tree.leaves(state, lambda x: isinstance(x, optax.ScaleByAdamState))
-            if hasattr(x, "mu")
-        ]
-        named = {"exp_avg": {}, "exp_avg_sq": {}} if adams else dict[str, Values]()
-        for adam in adams:
-            named["exp_avg"] |= by_keys(adam.mu)
-            named["exp_avg_sq"] |= by_keys(adam.nu)
-        with contextlib.suppress(ValueError):
-            named = {key: by_keys(tree) for key, tree in optim.named_state(state, params).items()}
-        if not named:  # `resume` may have kept it in torch's layout.
-            values = by_keys(params)
-            with contextlib.suppress(ValueError, KeyError):
-                flat = jax.eval_shape(lambda: {link.name: link.read(values) for link in links})
-                named = {key: by_keys(tree) for key, tree in optim.named_state(state, flat).items()}
-                links = [flat_link(link.names) for link in links]
-        found: dict[str, dict[str, Any]] = {}
-        kept = jax.tree.leaves(state, lambda x: isinstance(x, optim.OptimizerState))
-        counters = {"step"}.union(*(x.scalars for x in kept if isinstance(x, optim.OptimizerState)))
-        for key in named.keys() - counters:
-            leaves = {path: on_host(x) for path, x in named[key].items()}
-            found[key] = {k.name: k.read(leaves) for k in links if all(path in leaves for path in k.paths)}
+
+def _without_weights(flax: JaxModel, paths: list[Path], optimizer: Any) -> tuple[Frame, list[Any]]:
+    """Each step starts from torch's weights, so the port's own need not be carried."""
+    model = flax.with_values(dict.fromkeys(paths, np.zeros((), np.float32)))
+    return Frame.split((model, optimizer))
+
+
+@dataclasses.dataclass
+class _Traced:
+    """One step, once it has run in the real dtypes."""
+
+    number: int
+    program: Program
+    batch: list[Any]
+    carried_after: Frame
+    real: Found = dataclasses.field(default_factory=dict)
+
+
+class Port:
+    """`batches` go by the number of the step, for those that torch did not skip."""
+
+    def __init__(
+        self,
+        run: Run,
+        pairing: Pairing,
+        flax: JaxModel,
+        optimizer: Any,
+        train_step: Callable[..., Any],
+        batches: dict[int, Any],
+    ) -> None:
+        self.run = run
+        self.pairing = pairing
+        self.flax = flax
+        self.train_step = train_step
+        self.batches = batches
+        self.paths = list(by_leaf(pairing.links))
+        self.reader = StateReader(pairing, flax)
+        self.first_frame, self.first_arrays = _without_weights(flax, self.paths, optimizer)
+
+    def _leaves(self, weights: Weights, in_float64: bool = False) -> list[Any]:
+        values = self.flax.values()
+        like = {}
+        for path in self.paths:
+            dtype = wider(values[path].dtype) if in_float64 and is_float(values[path]) else values[path].dtype
+            like[path] = jax.ShapeDtypeStruct(values[path].shape, dtype)
+        leaves = self.pairing.leaves(weights, like)
+        for path in self.paths:
+            sharding = sharding_of(values[path], self.flax.name(path))
+            if isinstance(sharding, jax.sharding.NamedSharding):
+                leaves[path] = placed(leaves[path], sharding)
+        return [leaves[path] for path in self.paths]
+
+    def _real_leaves(self, number: int) -> list[Any]:
+        return self._leaves(self.run.steps[number - 1]["before"])
+
+    def _results(self, step: _Traced, before: list[Any], outputs: tuple[list[Any], list[Any]]) -> Found:
+        after, carried = outputs
+        _, optimizer = step.carried_after.filled(carried)
+        found = {}
+        for name, state in self.reader.read(optimizer).items():
+            for key, x in state.items():
+                found[Key(name, key, step.number)] = wide(folded(np.asarray(x)))
+        old = dict(zip(self.paths, map(on_host, before), strict=True))
+        new = dict(zip(self.paths, map(on_host, after), strict=True))
+        for link in self.pairing.links:
+            found[change_key(self.pairing, link.name, step.number)] = result_of(
+                link.read(old), link.read(new)
+            )
         return found
+
+    def _real_steps(self, show: Callable[[str], None]) -> list[_Traced]:
+        """Each is traced once and in order, since the step may count in Python, or branch on its batch."""
+        frame = self.first_frame
+        carried = self.first_arrays
+        programs: dict[str | None, Program] = {}
+        steps = []
+        for number, batch in self.batches.items():
+            show(f"step {number}")
+            batch_frame, batch_arrays = Frame.split(batch)
+            call = _Call(self.train_step, self.paths, frame, batch_frame)
+            before = self._real_leaves(number)
+            is_traceable = None not in programs
+            program = Program(call, before, carried, batch_arrays, is_traceable=is_traceable)
+            known = programs.setdefault(program.fingerprint, program)
+            if program.jaxpr is not None:
+                program = known  # It has been compiled already.
+            outputs = program.real(before, carried, batch_arrays)
+            assert call.carried_after is not None
+            step = _Traced(number, program, batch_arrays, call.carried_after)
+            step.real = self._results(step, before, outputs)
+            steps.append(step)
+            frame = step.carried_after
+            _, carried = outputs
+        return steps
+
+    def _precise_start(self) -> list[Any]:
+        """A single number in the state may be a setting that float32 has rounded, such as a beta of 0.999."""
+        return [widen_input(np.asarray(x)) if is_float(x) and not x.ndim else x for x in self.first_arrays]
+
+    def _twin(self, steps: list[_Traced], shake: bool) -> Iterator[Found]:
+        """It starts each step from the weights of torch's twin, and carries all else on by itself."""
+        carried = self._precise_start()
+        for step in steps:
+            with in_float64_mode():
+                before = self._leaves(twin_weights(self.run, step.number - 1), in_float64=True)
+                outputs = step.program.exact((before, carried, step.batch), shake=shake)
+                found = self._results(step, before, outputs)
+            _, carried = outputs
+            yield found
+
+    def _followed(self, steps: list[_Traced]) -> list[tuple[Found, Found]]:
+        exact_carried = self._precise_start()
+        real_carried = self.first_arrays
+        found = []
+        for step in steps:
+            before = self._real_leaves(step.number)
+            exact, real = step.program.followed(
+                (before, real_carried, step.batch), (before, exact_carried, step.batch)
+            )
+            with in_float64_mode():
+                found.append((self._results(step, before, exact), self._results(step, before, real)))
+            _, exact_carried = exact
+            _, real_carried = real
+        return found
+
+    def measure(
+        self, expected: Callable[[int], Results], show: Callable[[str], None]
+    ) -> Iterator[tuple[int, Results, Results]]:
+        """For each step its number, torch's results and the port's."""
+        steps = self._real_steps(show)
+        twin = self._twin(steps, shake=False)
+        shaken_twin = self._twin(steps, shake=True)
+        has_doubts = any(step.program.has_doubts for step in steps)
+        followed = functools.cache(lambda: self._followed(steps))
+        error = None
+        for i, step in enumerate(steps):
+            show(f"step {step.number} in float64")
+            theirs = expected(step.number)
+            if error is None:
+                try:
+                    ours = step.program.measured(
+                        step.real, next(twin), next(shaken_twin) if has_doubts else {}
+                    )
+                except Exception as raised:
+                    error = raised
+            if error is not None:
+                ours = step.program.without_twin(step.real, error)
+            elif step.program.jaxpr is not None:
+                ours = without_jumps(theirs, ours, functools.partial(lambda i: followed()[i], i))
+            yield step.number, theirs, ours

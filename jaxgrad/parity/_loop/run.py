@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jaxgrad._bridge.mapping import Mapping
-from jaxgrad.parity._io.fields import Call, WatchedStep
+from jaxgrad.parity._io.fields import Call, RunTwin, WatchedStep
 from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._model.pairing import pairing_of
 from jaxgrad.parity._model.stored import stored_pairing
@@ -31,6 +31,11 @@ class Run(Recording):
         if mapping is not None:
             self.given["pairing"] = stored_pairing(pairing_of(mapping))
         super().save(path)
+
+    @property
+    def twin(self) -> RunTwin | str:
+        """What holds for its float64 twin, or why it has none."""
+        return self.given.get("twin", "the run was recorded without one (watch it again)")
 
     def __repr__(self) -> str:
         return f"Run({len(self.steps)} steps, from {self.source})"

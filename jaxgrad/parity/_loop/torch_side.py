@@ -1,174 +1,343 @@
-"""Observing any torch training loop through hooks, which change none of its numbers. This module imports
-torch.
-"""
+"""Observing any torch training loop through hooks, which change none of its numbers. It imports torch."""
 
 import contextlib
-import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from jaxgrad._bridge.tensors import named_tensors, numpy_dtype, to_numpy
-from jaxgrad.parity._io.fields import WatchedStep
+from jaxgrad.parity._float64.operators import tensors_in
+from jaxgrad.parity._float64.settings import RandomState
+from jaxgrad.parity._io.fields import Arrays, RunTwin, TwinStep, WatchedStep
+from jaxgrad.parity._judge.display import listed
+from jaxgrad.parity._judge.numbers import distance, folded, is_float
+from jaxgrad.parity._loop.phases import Phase, iterations, stepped_twice
 from jaxgrad.parity._loop.run import Run
+from jaxgrad.parity._loop.twin import PLAIN, SHAKEN, LoopShadows
 
 
 def _plain(value: Any) -> Any:
-    """Tensors as arrays of their own, containers as plain ones, and None for what is neither, such as a
-    cache.
-    """
+    """Tensors as arrays of their own, containers as plain ones, and None for the rest, such as a cache."""
     if torch.is_tensor(value):
         return np.array(to_numpy(value))
     if isinstance(value, Mapping):
         return {key: _plain(x) for key, x in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
     return value if isinstance(value, int | float | str | np.ndarray) else None
 
 
-@dataclasses.dataclass
 class _Observer:
-    model: torch.nn.Module
-    run: Run
-    limit: int
-    current: WatchedStep | None = None
-    """The step whose forward passes have begun."""
-    had_backward: bool = False
-    changes_later: bool = False
-    """Whether the loop changes the weights between `optimizer.step()` and the next forward pass."""
-    is_done: bool = False
+    """Each `on_` method is a hook."""
 
-    def _weights(self) -> dict[str, np.ndarray]:
-        """A tensor that has not changed since the last step shares its array with that."""
-        latest = self.run.steps[-1]["after"] if self.run.steps else {}
+    def __init__(self, model: torch.nn.Module, limit: int, shadows: LoopShadows | None) -> None:
+        self.model = model
+        self.limit = limit
+        self.shadows = shadows
+        self.phases: list[Phase] = []
+        self.current: Phase | None = None
+        self.unchecked: dict[str, None] = {}
+        self.is_done = False
+        self._had_backward = False
+        self._changed_late: set[str] = set()
+        """The tensors that the loop has changed between an optimizer's step and the next forward pass."""
+        self._known_optimizers: set[frozenset[str]] = set()
+        self._depth = 0
+        self._random_state: tuple[RandomState, int] | None = None
+
+    @property
+    def _twin(self) -> LoopShadows | None:
+        return None if self.shadows is None or self.shadows.lost else self.shadows
+
+    def _aside(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.shadows is None else self.shadows.paused()
+
+    def _descend(self, levels: int) -> None:
+        self._depth = max(self._depth + levels, 0)
+        if self.shadows is not None:
+            self.shadows.depth = self._depth
+
+    def _weights(self, latest: Arrays) -> Arrays:
+        """A tensor that has not changed since `latest` shares its array with that."""
         found = {}
-        seen = dict[int, np.ndarray]()
+        by_tensor: dict[int, np.ndarray] = {}
         for name, tensor in named_tensors(self.model).items():
-            if id(tensor) not in seen:
+            if id(tensor) not in by_tensor:
                 now = to_numpy(tensor)
                 is_same = name in latest and latest[name].tobytes() == now.tobytes()
-                seen[id(tensor)] = latest[name] if is_same else np.array(now)
-            found[name] = seen[id(tensor)]
+                by_tensor[id(tensor)] = latest[name] if is_same else np.array(now)
+            found[name] = by_tensor[id(tensor)]
         return found
 
-    def catch_up(self) -> dict[str, np.ndarray]:
-        """What the loop did to the parameters after its step, such as clamping them, belongs to that step."""
-        weights = self._weights()
-        if self.run.steps:
-            after = self.run.steps[-1]["after"]
-            for name, _ in self.model.named_parameters(remove_duplicate=False):
-                self.changes_later |= after[name] is not weights[name]
-                after[name] = weights[name]
-        return weights
+    def _take_weights(self, step: WatchedStep, names: Collection[str] | None = None) -> set[str]:
+        """Make the model's tensors, or those of `names`, the step's result. Return which have changed."""
+        latest = step["after"] or step["before"]
+        now = self._weights(latest)
+        changed = {name for name in now if now[name] is not latest.get(name)}
+        taken = [name for name in now if names is None or name in names]
+        step["after"] = latest | {name: now[name] for name in taken}
+        if self._twin is None:
+            return changed
+        tensors = named_tensors(self.model)
+        twin = step["twin"]
+        for name in taken:
+            exact = self._twin.read(tensors[name], PLAIN)
+            if is_float(exact) and not np.array_equal(exact, now[name]):
+                twin["after"][name] = np.array(exact)
+                twin["doubt"][name] = distance(folded(exact), folded(self._twin.read(tensors[name], SHAKEN)))
+            else:
+                twin["after"].pop(name, None)
+        return changed
 
-    def _finish(self, skipped: bool) -> None:
-        assert self.current is not None
-        self.current["skipped"] = skipped
-        self.current["after"] = self._weights()
-        self.run.steps.append(self.current)
-        self.current = None
-        self.had_backward = False
+    def _is_finished(self) -> bool:
+        """Whether there are enough iterations, and no other optimizer can still belong to the last."""
+        done = iterations(self.phases)
+        if len(done) != self.limit:
+            return len(done) > self.limit
+        stepped = set().union(*done[-1].optimizers)
+        trained = {name for name, p in self.model.named_parameters() if p.requires_grad}
+        is_like_the_last = len(done) > 1 and set(done[-1].optimizers) == self._known_optimizers
+        return done[-1].step["skipped"] or trained <= stepped or is_like_the_last
 
-    def on_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        if self.is_done or not torch.is_grad_enabled():  # Evaluation is no part of a step.
-            return
-        if self.had_backward and not any(
-            p.grad is not None and p.grad.to_dense().any() for p in self.model.parameters()
-        ):
-            self._finish(
-                skipped=True
-            )  # The gradients were thrown away, as a loss scaler does after an overflow.
-        if self.current is None:
-            before = self.catch_up()
-            if len(self.run.steps) == self.limit:
+    def _begin_phase(self) -> None:
+        weights = list(self.model.state_dict(keep_vars=True).values())
+        weights = [x for x in weights if torch.is_tensor(x)]
+        if self.phases:
+            # What the loop did after its step, such as clamping weights or averaging them, belongs to that.
+            self._changed_late |= self._take_weights(self.phases[-1].step)
+            if self._is_finished():
                 self.is_done = True
                 return
-            self.current = WatchedStep(
-                calls=[],
-                before=before,
-                after={},
-                grads={},
-                state={},
-                groups={},
-                norms={},
-                skipped=False,
-                is_random=False,
-                autocast=None,
-            )
+        if self._twin is not None and self.phases:
+            self._twin.nudge_anew(weights)
+        elif self._twin is not None:
+            self._twin.begin(weights)
+        step = WatchedStep(
+            calls=[],
+            before=self.phases[-1].step["after"] if self.phases else self._weights({}),
+            after={},
+            grads={},
+            state={},
+            groups={},
+            norms={},
+            skipped=False,
+            is_random=False,
+            autocast=None,
+        )
+        if self._twin is not None:
+            step["twin"] = TwinStep(after={}, doubt={}, state={}, state_doubt={})
+        self.current = Phase(step)
+
+    def _end_phase(self, skipped: bool) -> None:
+        assert self.current is not None
+        self.current.step["skipped"] = skipped
+        self._take_weights(self.current.step)
+        self.phases.append(self.current)
+        self.current = None
+        self._had_backward = False
+
+    def _are_gradients_thrown_away(self) -> bool:
+        """As a loss scaler does after an overflow."""
+        grads = [p.grad for p in self.model.parameters() if p.grad is not None]
+        return self._had_backward and not any(grad.to_dense().any() for grad in grads)
+
+    def _on_outermost_call(self, module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool) -> None:
+        if has_grad and self._are_gradients_thrown_away():
+            self._end_phase(skipped=True)
+        # Evaluation is no part of a step. A call without gradients in train mode is: it may move statistics.
+        if self.current is None and (has_grad or module.training):
+            self._begin_phase()
+        if self._twin is not None:
+            self._twin.take_as_data(tensors_in((args, kwargs)))
+        if self.current is None:
+            return
+        self._random_state = RandomState(), self._draws()
+        if has_grad and module is self.model:
+            self.current.step["calls"].append(_plain((args, kwargs)))
+
+    def _draws(self) -> int:
+        return 0 if self.shadows is None else self.shadows.draws
+
+    def on_call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or self.is_done:
+            return
+        has_grad = torch.is_grad_enabled()
         device = next((p.device.type for p in module.parameters()), "cpu")
-        if torch.is_autocast_enabled(device):
-            self.current["autocast"] = numpy_dtype(torch.get_autocast_dtype(device)).name
-        if module is self.model:
-            self.current["calls"].append(_plain((args, kwargs)))
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        if not self._depth:
+            with self._aside():
+                self._on_outermost_call(module, args, kwargs, has_grad)
+        if self.is_done and self.shadows is not None:
+            self.shadows.stop()
+        if self.current is not None and has_grad and autocast is not None:
+            self.current.step["autocast"] = numpy_dtype(autocast).name
+        self._descend(1)
+
+    def on_return(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        if torch.compiler.is_compiling() or self.is_done:
+            return
+        self._descend(-1)
+        if self._depth or self._random_state is None:
+            return
+        state, draws = self._random_state
+        self._random_state = None
+        with self._aside():
+            if self.current is not None and (state.has_moved() or self._draws() > draws):
+                self.current.step["is_random"] = True
 
     def on_gradient(self, name: str, param: torch.Tensor) -> None:
-        if self.current is not None and param.grad is not None:
-            self.had_backward = True
-            self.current["norms"][name] = float(
-                param.grad.detach().to_dense().norm(dtype=torch.float32 if param.element_size() < 4 else None)
-            )
-
-    def on_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        groups = {id(param): group for group in optimizer.param_groups for param in group["params"]}
-        own = {n: p for n, p in self.model.named_parameters(remove_duplicate=False) if id(p) in groups}
-        if self.is_done or not own or (self.current is None and not self.run.steps):
+        if self.current is None or param.grad is None:
             return
-        if self.current is None:  # A second optimizer of the same step.
-            self.current = self.run.steps.pop()
-        for name, param in own.items():
-            options = {
-                key: x for key, x in groups[id(param)].items() if key in ("lr", "betas", "weight_decay")
-            }
-            self.current["groups"][name] = _plain(options)
-            self.current["state"][name] = {
-                k: _plain(x)
-                for k, x in optimizer.state.get(param, {}).items()
-                if torch.is_tensor(x) and x.shape == param.shape and k != "step"
-            }
-            if param.grad is not None:
-                self.current["grads"][name] = _plain(param.grad)
-        # A fused optimizer is called even after an overflow, and told so.
-        self._finish(skipped=bool(getattr(optimizer, "found_inf", False)))
+        self._had_backward = True
+        with self._aside():
+            dtype = torch.float32 if param.element_size() < 4 else None
+            self.current.step["norms"][name] = float(param.grad.detach().to_dense().norm(dtype=dtype))
+
+    def _own(self, optimizer: torch.optim.Optimizer) -> dict[str, torch.nn.Parameter]:
+        held = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        return {name: p for name, p in self.model.named_parameters(remove_duplicate=False) if id(p) in held}
+
+    def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        own = self._own(optimizer)
+        if self.is_done or self._twin is None or not own:
+            return
+        with self._aside():
+            if frozenset(own) not in self._known_optimizers:
+                self._twin.adopt_all(tensors_in([optimizer.state.get(p) for p in own.values()]))
+            for param in own.values():
+                if param.grad is not None:
+                    self._twin.level_doubt(param.grad)
+        self._twin.end_leak()
+        self._twin.is_stepping = True
+
+    def _take_state(self, step: WatchedStep, name: str, state: dict[str, Any]) -> None:
+        step["state"][name] = {}
+        for key, value in state.items():
+            if isinstance(value, int | float):
+                value = torch.tensor(float(value), dtype=torch.float64)
+            if not torch.is_tensor(value):
+                if value is not None:
+                    self.unchecked[f"the optimizer's {key}, which is no tensor"] = None
+                continue
+            step["state"][name][key] = _plain(value)
+            if self._twin is not None:
+                exact = folded(self._twin.read(value, PLAIN))
+                shaken = folded(self._twin.read(value, SHAKEN))
+                step["twin"]["state"].setdefault(name, {})[key] = exact
+                step["twin"]["state_doubt"].setdefault(name, {})[key] = distance(exact, shaken)
+
+    def after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if self.is_done or (self.current is None and not self.phases):
+            return
+        own = self._own(optimizer)
+        if len(set(map(id, own.values()))) < sum(len(group["params"]) for group in optimizer.param_groups):
+            self.unchecked[
+                f"the parameters of the {type(optimizer).__name__} that are not in the watched model"
+            ] = None
+        if not own:
+            return
+        if self._twin is not None:
+            self._twin.end_leak()
+            self._twin.is_stepping = False
+        if self.current is None:  # A second optimizer, with no forward pass in between.
+            self.current = self.phases.pop()
+        self.current.optimizers.append(frozenset(own))
+        self._known_optimizers.add(frozenset(own))
+        step = self.current.step
+        groups = {id(param): group for group in optimizer.param_groups for param in group["params"]}
+        with self._aside():
+            for name, param in own.items():
+                group = groups[id(param)]
+                step["groups"][name] = _plain(
+                    {key: group[key] for key in ("lr", "betas", "weight_decay") if key in group}
+                )
+                self._take_state(step, name, optimizer.state.get(param, {}))
+                if param.grad is not None:
+                    step["grads"][name] = _plain(param.grad)
+            # A fused optimizer is called even after an overflow, and told so.
+            self._end_phase(skipped=bool(getattr(optimizer, "found_inf", False)))
+
+    def finish(self) -> None:
+        """The loop has ended.
+
+        Code after it may have changed the model too, as by loading the best weights.
+        """
+        if self.is_done or self.current is not None or not self.phases:
+            return
+        expected = self._changed_late if len(self.phases) > 1 else None
+        with self._aside():
+            changed = self._take_weights(self.phases[-1].step, expected)
+        if expected is not None and (others := sorted(changed - expected)):
+            self.unchecked[f"what happened to {listed(others)} after the last step"] = None
 
 
-def _random_state(module: torch.nn.Module) -> torch.Tensor:
-    device = next((p.device for p in module.parameters()), torch.device("cpu"))
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+def _twin_of(shadows: LoopShadows | None) -> RunTwin | str:
+    """Or why there is none."""
+    if shadows is None:
+        return "the run was watched with float64=False"
+    if shadows.lost:
+        return shadows.lost
+    if round_trips := shadows.use.deliberate() - shadows.deliberate:
+        return f"the loop rounds to {min(round_trips, key=str)} and back, which a twin cannot know in advance"
+    return RunTwin(
+        rough=shadows.rough,
+        coarsest=shadows.use.coarsest(),
+        kept=sorted(shadows.scalars.kept),
+        rounded=sorted(shadows.scalars.rounded),
+    )
+
+
+def _fill(run: Run, observer: _Observer) -> None:
+    done = iterations(observer.phases)[: observer.limit]
+    run.given["twin"] = _twin_of(observer.shadows)
+    shared: set[str] = set()
+    for iteration in done:
+        shared |= stepped_twice(iteration)
+        if isinstance(run.given["twin"], str):
+            iteration.step.pop("twin", None)
+        for name in shared:
+            iteration.step["state"].pop(name, None)
+        run.steps.append(iteration.step)
+    run.unchecked += observer.unchecked
+    if shared:
+        run.unchecked.append(f"the optimizers' state of {listed(sorted(shared))}, which several of them step")
 
 
 @contextlib.contextmanager
-def observing(model: torch.nn.Module, run: Run, steps: int) -> Iterator[None]:
-    observer = _Observer(model, run, steps)
-    states = []
+def observing(model: torch.nn.Module, run: Run, steps: int, float64: bool) -> Iterator[None]:
+    """Fill `run` with what the block does."""
+    shadows = LoopShadows() if float64 else None
+    observer = _Observer(model, steps, shadows)
+    thread = threading.get_ident()
 
-    def enter(module: torch.nn.Module, args: Any) -> None:
-        states.append(_random_state(module))
-
-    def leave(module: torch.nn.Module, args: Any, output: Any) -> None:
-        if not states.pop().equal(_random_state(module)) and observer.current is not None:
-            observer.current["is_random"] |= torch.is_grad_enabled()
+    def in_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
+        """The optimizers' hooks are global."""
+        return lambda *args: hook(*args) if threading.get_ident() == thread else None
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(register_optimizer_step_post_hook(observer.on_step))
+        stack.callback(_fill, run, observer)
+        stack.enter_context(register_optimizer_step_pre_hook(in_this_thread(observer.before_step)))
+        stack.enter_context(register_optimizer_step_post_hook(in_this_thread(observer.after_step)))
         # The children too: a Lightning module's training_step may never call the module itself.
-        for module in (
-            model,
-            *(m for m in model.modules() if m is not model and not isinstance(m, torch.jit.ScriptModule)),
-        ):
-            stack.enter_context(
-                module.register_forward_pre_hook(observer.on_forward, with_kwargs=True, prepend=True)
-            )
-        for module in (model, *model.children()):
-            if not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_pre_hook(enter))
-                stack.enter_context(module.register_forward_hook(leave, always_call=True))
+        for module in model.modules():
+            if module is model or not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(
+                    module.register_forward_pre_hook(observer.on_call, with_kwargs=True, prepend=True)
+                )
+                stack.enter_context(module.register_forward_hook(observer.on_return, always_call=True))
         for name, param in model.named_parameters():
             if param.requires_grad:
-                hook = lambda param, name=name: observer.on_gradient(name, param)  # noqa: E731
+                hook = functools.partial(observer.on_gradient, name)
                 stack.enter_context(param.register_post_accumulate_grad_hook(hook))
+        if shadows is not None:
+            stack.callback(shadows.forget)
+            stack.enter_context(shadows)
         yield
-    if not observer.is_done and observer.current is None and observer.changes_later:
-        observer.catch_up()
+        observer.finish()

@@ -15,15 +15,18 @@ from jaxgrad.parity._model.stored import stored_pairing
 
 
 @contextlib.contextmanager
-def watch(torch_model: Any, steps: int = 4) -> Iterator[Run]:
+def watch(torch_model: Any, steps: int = 4, *, float64: bool = True) -> Iterator[Run]:
     """Observe the first steps of any torch loop inside the block, for `check_run`. It changes no number.
 
-    The loop may make its optimizer inside, and may go on for longer. Each step keeps a copy of the weights,
-    the gradients and the optimizer's state.
+    A step is one iteration of the loop, which may step several optimizers. The loop may make those inside the
+    block, and may go on for longer. Each step keeps a copy of the weights, the gradients and the optimizer's
+    state. The run is filled in when the block ends.
 
     Args:
         torch_model: The module that is trained, or a mapping from `port.match`, which `save` then stores too.
         steps: How many. One that a loss scaler skips counts.
+        float64: Repeat the watched steps in float64 as they run. Without that twin, watching is quicker and
+            takes less memory, but the check may be inconclusive, and always is in half precision.
 
     Examples:
         >>> layer = torch.nn.Linear(2, 1)
@@ -45,7 +48,7 @@ def watch(torch_model: Any, steps: int = 4) -> Iterator[Run]:
         torch_model = torch_model.torch_model
     if not isinstance(torch_model, torch.nn.Module):
         raise TypeError(f"torch_model must be a torch.nn.Module, got {type(torch_model).__name__}")
-    with observing(torch_model, run, steps):
+    with observing(torch_model, run, steps, float64):
         yield run
     if len(run.steps) < steps:
         run.unchecked.append(f"steps after {len(run.steps)}, where the loop ended")

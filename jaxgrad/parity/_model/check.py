@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import jax_model
+from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import named_tensors, require, to_numpy
 from jaxgrad._checks import check_choice
 from jaxgrad._params import PyTree
@@ -30,6 +31,7 @@ from jaxgrad.parity._model.stored import (
     stored_pairing,
     stored_reference,
 )
+from jaxgrad.parity._process import exclusive
 from jaxgrad.parity._progress import progress
 from jaxgrad.parity._trees import as_numpy, own_generator
 
@@ -48,9 +50,9 @@ def _references(
     modes: Sequence[str],
     seed: int,
     show: Callable[[str], None],
+    unchecked: list[str],
 ) -> Iterator[Reference]:
     from jaxgrad.parity._model.torch_side import TorchPass
-    from jaxgrad.parity._model.torch_state import ModelState
 
     if isinstance(modes, str) or not modes:
         raise ValueError(f"modes must be a tuple of 'eval', 'train' or both, got {modes!r}")
@@ -66,7 +68,10 @@ def _references(
         show(f"{mode} mode in torch")
         own = dataclasses.replace(given, cotangents={})
         one = TorchPass(mapping.torch_model, pairing, torch_fn, own, mode == "train", own_generator(seed))
-        parts = one.measure(ModelState(mapping.torch_model))
+        state = ModelState(mapping.torch_model)
+        unchecked += one.leave_out_what_torch_refuses(state)
+        parts = one.measure(state)
+        del state  # It is a copy of the weights.
         outputs = [found.value for part, found in parts.items() if part.role == "output"]
         if given.mask is not None and all(own.mask_for(y) is None for y in outputs):
             raise ValueError(f"mask has the shape {given.mask.shape}, which no output's shape starts with")
@@ -81,6 +86,7 @@ def _given(inputs: tuple[PyTree, ...], kwargs: Any, mask: Any) -> Pass:
     return Pass(as_numpy((inputs, dict(kwargs or {}))), mask)
 
 
+@exclusive
 def check_model(
     mapping: Mapping,
     *inputs: PyTree,
@@ -126,9 +132,12 @@ def check_model(
     with progress("check_model") as show:
         flax = jax_model(mapping.flax_model)
         check = ModelCheck(pairing, torch_weights(mapping), flax, flax_fn, channels_last, tolerance, show)
-        return check.run(_references(mapping, pairing, torch_fn, given, modes, seed, show))
+        return check.run(
+            _references(mapping, pairing, torch_fn, given, modes, seed, show, check.report.unchecked)
+        )
 
 
+@exclusive
 def record_model(
     mapping: Mapping,
     *inputs: PyTree,
@@ -158,9 +167,10 @@ def record_model(
     pairing = pairing_of(mapping)
     passes = {}
     results = Results()
+    unchecked: list[str] = []
     with progress("record_model") as show:
         for reference in _references(
-            mapping, pairing, torch_fn, _given(inputs, kwargs, mask), modes, seed, show
+            mapping, pairing, torch_fn, _given(inputs, kwargs, mask), modes, seed, show, unchecked
         ):
             passes[reference.mode] = stored_reference(reference)
             results |= {stored_key(part, reference.mode): x for part, x in reference.parts.items()}
@@ -171,7 +181,7 @@ def record_model(
         "channels_last": channels_last,
         "passes": passes,
     }
-    return Recording.of("model", f"torch {require().__version__}", content, results)
+    return Recording.of("model", f"torch {require().__version__}", content, results, unchecked)
 
 
 def replay_model(
@@ -188,9 +198,10 @@ def replay_model(
     runner_for(flax, flax_fn)
     with progress("replay") as show:
         check = ModelCheck(pairing, given["weights"], flax, flax_fn, given["channels_last"], tolerance, show)
+        check.report.unchecked += recording.unchecked
         results = recording.results()
         references = (reference_from(stored, mode, results) for mode, stored in given["passes"].items())
         report = check.run(references, may_be_fresh=True)
     if save is not None:
-        Recording.of("model", f"jax {jax.__version__}", given, check.results).save(save)
+        Recording.of("model", f"jax {jax.__version__}", given, check.results, recording.unchecked).save(save)
     return report

@@ -10,7 +10,7 @@ import jax
 from jaxgrad._bridge.models import JaxModel
 from jaxgrad.parity._float64.program import Program, real_precision
 from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.findings import absent, as_consequence, compare, fallback_notes
+from jaxgrad.parity._judge.findings import absent, as_consequence, compare, notes_on
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._model.channels import assumptions
@@ -54,7 +54,7 @@ def compare_parts(
         if part.role == "statistic":
             finding = with_advice(finding, pairing, part.name)
         if tolerance is None:
-            report.notes += fallback_notes(finding, reference, ours[part])
+            report.notes += notes_on(finding, reference, ours[part])
         findings.append(finding)
     return findings
 

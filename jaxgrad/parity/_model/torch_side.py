@@ -10,19 +10,23 @@ import jax
 import numpy as np
 import torch
 
+from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import dtype_of, named_tensors
 from jaxgrad.parity._float64.pins import Pins
-from jaxgrad.parity._float64.reference import Lens, measure
-from jaxgrad.parity._float64.shadows import portable_kernels
+from jaxgrad.parity._float64.reference import Lens, measure, not_differentiable
+from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, portable_kernels
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import folded, is_float, wide
 from jaxgrad.parity._model.pairing import Pairing
 from jaxgrad.parity._model.passes import Activation, Part, Pass, input_name
 from jaxgrad.parity._model.taps import OUTPUT
-from jaxgrad.parity._model.torch_state import ModelState
+from jaxgrad.parity._process import undone_by
 from jaxgrad.parity._trees import float_leaves, named_leaves, random_like, with_leaves
 
 Found = dict[Part | Activation, np.ndarray]
+
+
+_WEIGHTS = "the weights"
 
 
 def _is_float(x: Any) -> bool:
@@ -52,7 +56,7 @@ class _Watcher:
         return x
 
     def enter(self, name: str, module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not self.is_forward:
+        if torch.compiler.is_compiling() or not self.is_forward:
             return args
         self._open.append(len(self.calls))
         self.calls.append(name)
@@ -65,7 +69,7 @@ class _Watcher:
         return tuple(copies.get(id(x), x) for x in args)
 
     def leave(self, module: torch.nn.Module, args: Any, output: Any) -> Any:
-        if not self.is_forward:
+        if torch.compiler.is_compiling() or not self.is_forward:
             return output
         key = Activation(self._open.pop(), OUTPUT)
         if getattr(module, "inplace", False):
@@ -77,21 +81,30 @@ class _Watcher:
 
 @contextlib.contextmanager
 def _hooks(model: torch.nn.Module, pins: Pins, watcher: _Watcher, watched: Collection[str]) -> Iterator[None]:
-    def leave(*_: Any) -> None:
-        pins.layers.pop()
+    def enter(name: str, *_: Any) -> None:
+        if not torch.compiler.is_compiling():  # A branch of `torch.cond` is traced, and may change nothing.
+            pins.layers.append(name)
 
-    with contextlib.ExitStack() as stack:
+    def leave(*_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            pins.layers.pop()
+
+    handles: list[torch.utils.hooks.RemovableHandle] = []
+
+    def remove() -> None:
+        for handle in handles:
+            handle.remove()
+
+    with undone_by(remove):
         for name, module in model.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
                 continue
-            stack.enter_context(
-                module.register_forward_pre_hook(lambda *_, name=name: pins.layers.append(name))
-            )
-            stack.enter_context(module.register_forward_hook(leave))
+            handles.append(module.register_forward_pre_hook(functools.partial(enter, name)))
+            handles.append(module.register_forward_hook(leave))
             if name in watched:
                 # Last before and first after, so that the user's own hooks belong to the gaps.
-                stack.enter_context(module.register_forward_pre_hook(functools.partial(watcher.enter, name)))
-                stack.enter_context(module.register_forward_hook(watcher.leave, prepend=True))
+                handles.append(module.register_forward_pre_hook(functools.partial(watcher.enter, name)))
+                handles.append(module.register_forward_hook(watcher.leave, prepend=True))
         yield
 
 
@@ -108,6 +121,8 @@ class TorchPass:
     given: Pass
     train: bool | None = None
     rng: np.random.Generator | None = None
+    frozen: Collection[str] = ()
+    """The inputs, by name, that get no gradient. `_WEIGHTS` stands for all the weights."""
 
     def run(self, lens: Lens, watched: Collection[str] = ()) -> Found:
         """The model keeps its gradients and its new statistics."""
@@ -123,18 +138,20 @@ class TorchPass:
         for tensor in model.parameters():
             tensor.grad = None
             if self.train is not None and _is_float(tensor):
-                tensor.requires_grad_()
+                tensor.requires_grad_(_WEIGHTS not in self.frozen)
         for link in self.pairing.links:
             lens.weight(tensors[link.name])
         xs = {name: lens.tensor(x, device) for name, x in float_leaves(given.inputs, "").items()}
-        copies = {name: x.requires_grad_(self.train is not None).clone() for name, x in xs.items()}
+        for name, x in xs.items():
+            x.requires_grad_(self.train is not None and input_name(name) not in self.frozen)
+        copies = {name: x.clone() for name, x in xs.items()}  # The model may change them in place.
         args, kwargs = jax.tree.map(
             lambda x: lens.tensor(x, device) if isinstance(x, np.ndarray) else x,
             with_leaves(given.inputs, "", copies),
         )
         # A GPU's fused kernels draw their dropout inside, where it cannot be pinned.
         kernels = portable_kernels() if device.type != "cpu" and model.training else contextlib.nullcontext()
-        with _hooks(model, pins, watcher, watched), pins, kernels:
+        with _hooks(model, pins, watcher, watched), pins.active(), kernels, differentiable_rnns():
             outputs = named_leaves(self.fn(model, *args, **kwargs), "output")
             watcher.is_forward = False
             if not lens.is_exact:
@@ -168,23 +185,33 @@ class TorchPass:
             cotangents = [lens.tensor(given.cotangents[name], y.device) for name, y in ys.items()]
             torch.autograd.backward(list(ys.values()), cotangents)
 
+    def _run_from(self, state: ModelState, watched: Collection[str], lens: Lens) -> Found:
+        def restore() -> None:
+            with lens.aside():
+                state.restore()
+
+        with undone_by(restore), grad_mode(True):
+            return self.run(lens, watched)
+
+    def leave_out_what_torch_refuses(self, state: ModelState) -> list[str]:
+        """Freeze whatever torch cannot differentiate, and return that for the report."""
+
+        def run(frozen: Collection[str]) -> None:
+            self.frozen = frozen
+            self._run_from(state, (), Lens())
+
+        inputs = [input_name(name) for name in float_leaves(self.given.inputs, "")]
+        refused = not_differentiable([_WEIGHTS, *inputs], run)
+        self.frozen = refused.keys()
+        return list(refused.values())
+
     def measure(self, state: ModelState, watched: Collection[str] = ()) -> dict[Any, Measured]:
         """Each run starts from `state`, and the model ends in it."""
-
-        def run(lens: Lens) -> Found:
-            try:
-                with torch.enable_grad():
-                    return self.run(lens, watched)
-            finally:
-                with lens.aside():
-                    state.restore()
-
-        results = measure(run, wide)
-        tensors = named_tensors(self.model)
-        for key, found in results.items():  # A folded gradient no longer shows its dtype.
-            if isinstance(key, Part) and key.role == "gradient":
-                results[key] = dataclasses.replace(found, dtype=dtype_of(tensors[key.name]).name)
-            elif isinstance(key, Part) and key.role == "input gradient":
-                inputs = {input_name(name): x for name, x in float_leaves(self.given.inputs, "").items()}
-                results[key] = dataclasses.replace(found, dtype=inputs[key.name].dtype.name)
+        results = measure(functools.partial(self._run_from, state, watched), wide)
+        dtypes = {Part("gradient", name): dtype_of(x) for name, x in named_tensors(self.model).items()}
+        for name, x in float_leaves(self.given.inputs, "").items():
+            dtypes[Part("input gradient", input_name(name))] = x.dtype
+        for part, dtype in dtypes.items():
+            if part in results:  # A folded gradient no longer shows its dtype.
+                results[part] = dataclasses.replace(results[part], dtype=dtype.name)
         return results

@@ -17,6 +17,7 @@ from jaxgrad.parity._judge.findings import checked_tolerance
 from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._optimizer.jax_side import replay_optimizer, takes
+from jaxgrad.parity._process import exclusive
 from jaxgrad.parity._progress import progress
 from jaxgrad.parity._trees import as_numpy
 
@@ -32,6 +33,7 @@ def _are_float_arrays(params: object) -> bool:
     return all(is_float(as_numpy(p)) for p in params.values())
 
 
+@exclusive
 def record_optimizer(
     make_optimizer: Callable[[list[Any]], Any],
     *,

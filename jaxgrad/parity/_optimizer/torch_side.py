@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxgrad._bridge.loops import milestones
 from jaxgrad.parity._float64.reference import Lens, measure
-from jaxgrad.parity._float64.shadows import default_dtype
+from jaxgrad.parity._float64.settings import default_dtype
 from jaxgrad.parity._io.recording import Recording
 from jaxgrad.parity._judge.measured import Key, as_update
 from jaxgrad.parity._judge.numbers import bits, largest, wide

@@ -16,11 +16,11 @@ from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import Values
 from jaxgrad._checks import check_count
 from jaxgrad.parity._float64.program import real_precision
+from jaxgrad.parity._judge.elementwise import has_cancelled
 from jaxgrad.parity._judge.findings import checked_tolerance, compare, with_hint
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import folded, folded_change, largest
 from jaxgrad.parity._judge.report import Report
-from jaxgrad.parity._judge.rules import has_cancelled
 from jaxgrad.parity._judge.tolerances import RESOLUTION
 from jaxgrad.parity._model.check import torch_weights
 from jaxgrad.parity._model.comparison import compare_parts
@@ -28,6 +28,7 @@ from jaxgrad.parity._model.pairing import Pairing, Weights, pairing_of
 from jaxgrad.parity._model.passes import Part, Pass
 from jaxgrad.parity._model.randomness import weigh_randomness
 from jaxgrad.parity._model.settings import wrong_weights
+from jaxgrad.parity._process import exclusive
 from jaxgrad.parity._progress import progress
 from jaxgrad.parity._training.jax_side import JaxTraining, transformation_and_state
 from jaxgrad.parity._trees import as_numpy
@@ -90,6 +91,7 @@ def _loop(optimizer: Any, scheduler: Any, steps_per_epoch: int | None) -> Loop:
     return loop
 
 
+@exclusive
 def check_training(
     mapping: Mapping,
     torch_optimizer: Any,
@@ -150,7 +152,9 @@ def check_training(
             taken.append(given)
             reference = theirs.backward(given)
             cancelled |= {
-                part.name for part, x in reference.items() if part.role == "gradient" and has_cancelled(x)
+                part.name
+                for part, x in reference.items()
+                if part.role == "gradient" and has_cancelled(x, np.abs(np.asarray(x.exact)))
             }
             parts, grads = ours.backward(given, leaves, reference, real_only)
             findings = compare_parts(

@@ -9,15 +9,17 @@ import numpy as np
 import torch
 
 from jaxgrad._bridge.loops import Loop, Scheduler, is_plateau
+from jaxgrad._bridge.snapshots import ModelState, OptimizerSnapshot
 from jaxgrad._bridge.tensors import dtype_of, named_tensors, to_numpy
-from jaxgrad.parity._float64.reference import Lens, measure, same_random_state
+from jaxgrad.parity._float64.reference import Lens, measure
+from jaxgrad.parity._float64.settings import grad_mode, same_random_state
 from jaxgrad.parity._judge.measured import Measured, as_update
 from jaxgrad.parity._judge.numbers import folded, folded_change, is_half, largest, wide
 from jaxgrad.parity._judge.rules import state_nudge
 from jaxgrad.parity._model.pairing import Pairing
 from jaxgrad.parity._model.passes import Parts, Pass
 from jaxgrad.parity._model.torch_side import TorchPass
-from jaxgrad.parity._model.torch_state import ModelState, scratch_state
+from jaxgrad.parity._process import undone_by
 
 
 @dataclasses.dataclass
@@ -39,18 +41,16 @@ class TorchTraining:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        start = ModelState(self.model)
-        try:
-            with same_random_state(), scratch_state(self.optimizer, self.scheduler):
-                yield
-        finally:
-            start.restore()
+        snapshot = OptimizerSnapshot(self.optimizer, self.scheduler)
+        with undone_by(ModelState(self.model).restore), undone_by(snapshot.restore), same_random_state():
+            snapshot.work_on_copies()
+            yield
 
     def backward(self, given: Pass) -> Parts:
         """Measure the pass, and then take it, which leaves the gradients and the statistics in the model."""
         one = TorchPass(self.model, self.pairing, self.loss, given)
         parts = one.measure(ModelState(self.model))
-        with torch.enable_grad():
+        with grad_mode(True):
             one.run(Lens())
         return parts
 
@@ -83,7 +83,9 @@ class TorchTraining:
         def run(lens: Lens) -> dict[str, np.ndarray]:
             with contextlib.ExitStack() as stack:
                 with lens.aside():
-                    stack.enter_context(scratch_state(self.optimizer))
+                    snapshot = OptimizerSnapshot(self.optimizer)
+                    stack.enter_context(undone_by(snapshot.restore))
+                    snapshot.work_on_copies()
                     stack.callback(restore, lens, ModelState(self.model))
                     for param, grad in grads.items():
                         param.grad = grad.clone()  # Clipping changes it in place.

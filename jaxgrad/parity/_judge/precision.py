@@ -1,0 +1,145 @@
+"""The second question, and whether a twin can be trusted. Both ask how far a side is from its own twin."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+from jaxgrad.parity._judge.elementwise import (
+    Judgement,
+    flushed,
+    has_cancelled,
+    magnitudes,
+    ordinary,
+    rms,
+    scale_of,
+    total,
+)
+from jaxgrad.parity._judge.measured import Measured
+from jaxgrad.parity._judge.numbers import distance, epsilon, is_half, typical_rounding, wide
+from jaxgrad.parity._judge.tolerances import (
+    FAR,
+    FEW,
+    FLIPS,
+    FLOOR,
+    IMPRECISION,
+    IMPRECISION_16,
+    IMPRECISION_COARSER,
+    MARGIN,
+    RESOLUTION,
+    ROUNDINGS,
+    STRAY,
+    Measuring,
+)
+
+
+def input_rounding(reference: Measured) -> np.ndarray:
+    """What one rounding of the inputs would change."""
+    return total(reference.noise) * (typical_rounding(reference.kept_in) / Measuring.NUDGE)
+
+
+def allowed_imprecision(reference: Measured, port: Measured) -> float:
+    """How many times torch's rounding error the port may have."""
+    if epsilon(port.coarsest) > epsilon(reference.coarsest):
+        return IMPRECISION_COARSER
+    if is_half(reference.coarsest):
+        return IMPRECISION_16
+    return IMPRECISION
+
+
+def _without_flips(errors: np.ndarray) -> np.ndarray:
+    """Without the worst few, which an optimizer may have made of nothing. An overflow is never left out."""
+    count = min(FLIPS, math.ceil(errors.size / 2))
+    finite = np.where(np.isinf(errors), 0, errors)
+    flips = np.argpartition(finite, -count)[-count:]
+    errors = errors.copy()
+    errors[flips] -= finite[flips]
+    return errors
+
+
+def imprecision(reference: Measured, port: Measured) -> Judgement | None:
+    """None if the port is precise enough."""
+    assert reference.exact is not None and port.exact is not None
+    sizes = np.abs(reference.exact)
+    # Where torch itself overflows, or nearly does, there is nothing to live up to.
+    counted = np.isfinite(wide(reference.value)) & (sizes < float(ml_dtypes.finfo(reference.kept_in).max) / 2)
+    if not counted.any():
+        return None
+    sizes = np.where(counted, sizes, 0)
+    is_cancelled = has_cancelled(reference, sizes)
+    typical = reference.unit if is_cancelled else rms(ordinary(reference, sizes))
+
+    def relative(error: np.ndarray | float) -> np.ndarray:
+        return np.where(counted, np.maximum(error - flushed(reference), 0) / (sizes + typical), 0)
+
+    # torch's own error is one sample, which says little if it has few elements or is ruled by a few.
+    may_be_lucky = sizes.size <= FEW or reference.is_trained
+    theirs = typical_rounding(reference.kept_in)
+    if may_be_lucky:
+        theirs = max(theirs, typical_rounding(reference.coarsest))
+    for error in (
+        distance(reference.value, reference.exact),
+        total(reference.error),
+        input_rounding(reference),
+        reference.grain,
+    ):
+        theirs = max(theirs, rms(np.nan_to_num(relative(error), posinf=0)))
+    allowed = allowed_imprecision(reference, port) * theirs
+    ours = relative(distance(port.value, port.exact) if port.error is None else port.error)
+    if reference.is_trained and is_cancelled:
+        ours = np.where(np.isinf(ours), ours, 0)  # Each side has scaled up its own rounding of a zero.
+    elif reference.is_trained:
+        ours = _without_flips(ours)
+    if rms(ours) <= allowed:
+        return None
+    return Judgement("fault", "precision", rms(ours), allowed, int(ours.argmax()))
+
+
+def own_error(side: Measured, grain: float) -> np.ndarray:
+    """The real result's distance from its twin, beyond the rounding of a weight that it is the change of."""
+    assert side.exact is not None
+    return np.maximum(distance(side.value, side.exact) - ROUNDINGS * grain, 0)
+
+
+def is_twin_to_blame(reference: Measured, port: Measured) -> bool:
+    """Whether the twins differ because one of them is another function than its own real code.
+
+    That is so if it has strayed far from its real result, while the two real results have stayed together.
+    """
+    assert reference.exact is not None and port.exact is not None
+    scale = scale_of(reference, reference.value)
+    twins_gap = distance(reference.exact, port.exact)
+    off = twins_gap > FLOOR * scale
+    if not off.any():
+        return False
+
+    def share(gap: np.ndarray) -> float:
+        return rms(np.minimum(gap[off] / scale[off], 1))
+
+    strayed = max(share(own_error(side, reference.grain)) for side in (reference, port))
+    is_far = strayed > FAR * epsilon(reference.coarsest)
+    # Honest cancellation takes both sides far from their twins, but leaves a small fault between those.
+    explains_the_gap = share(twins_gap) >= strayed / MARGIN
+    return is_far and explains_the_gap and share(distance(reference.value, port.value)) <= strayed / FAR
+
+
+def may_round_on_purpose(reference: Measured, port: Measured) -> bool:
+    """Whether torch's result is far from the formula that the twins agree on, and the port's is not.
+
+    Then either torch loses digits, or its rounding is part of its formula and the port has left that out.
+    """
+    assert reference.exact is not None
+    if has_cancelled(reference, magnitudes(reference.exact)):
+        return False
+    scale = scale_of(reference, reference.exact)
+    finite = np.isfinite(wide(reference.value))
+
+    def typical_error(side: Measured) -> float:
+        return float(np.median(np.where(finite, own_error(side, reference.grain) / scale, 0)))
+
+    theirs = typical_error(reference)
+    # One flipped ReLU moves all of a model's earlier gradients a little. Only those have a dtype of their
+    # own.
+    least = STRAY if reference.dtype is None else RESOLUTION
+    is_far = theirs > max(least, FAR * epsilon(reference.coarsest))
+    return is_far and allowed_imprecision(reference, port) * typical_error(port) < theirs

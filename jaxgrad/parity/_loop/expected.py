@@ -1,0 +1,122 @@
+"""torch's side of a watched step, as the judge takes it."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxgrad._bridge.models import Values
+from jaxgrad.parity._io.fields import Arrays, WatchedStep
+from jaxgrad.parity._judge.elementwise import magnitudes
+from jaxgrad.parity._judge.measured import Key, Measured, Results, as_update
+from jaxgrad.parity._judge.numbers import folded, folded_change, is_float, largest, wide
+from jaxgrad.parity._judge.rules import gradient_doubt
+from jaxgrad.parity._judge.scalars import Scalars, with_scalars
+from jaxgrad.parity._judge.tolerances import AMPLIFIED
+from jaxgrad.parity._loop.run import Run
+from jaxgrad.parity._model.pairing import Pairing
+
+
+def twin_weights(run: Run, number: int) -> Arrays:
+    """Those that the twin had after step `number`, or at the start for 0. Without a twin, the real ones."""
+    if not number:
+        return run.steps[0]["before"]
+    step = run.steps[number - 1]
+    if "twin" in step:
+        return step["after"] | step["twin"]["after"]
+    # A released recording may have changed its buffers between two steps.
+    return run.steps[number]["before"] if number < len(run.steps) else step["after"]
+
+
+def change_key(pairing: Pairing, name: str, number: int) -> Key:
+    return Key(name, "update" if name in pairing.parameters else "statistic", number)
+
+
+def result_of(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """What is compared of a weight or a buffer: its change, or a counter's value."""
+    return folded_change(before, after) if is_float(after) else np.asarray(after)
+
+
+def _gradient_doubts(step: WatchedStep) -> dict[str, float]:
+    sizes = {name: float(magnitudes(grad).mean()) for name, grad in step["grads"].items() if grad.size}
+    top = max(sizes.values(), default=0)
+    return {
+        name: gradient_doubt(size, top, step["autocast"] or step["grads"][name].dtype)
+        for name, size in sizes.items()
+    }
+
+
+@dataclasses.dataclass
+class Expected:
+    """`like` has the shapes of the JAX model's leaves."""
+
+    run: Run
+    pairing: Pairing
+    like: Values
+
+    def _with_sums(self, tensors: Arrays) -> Arrays:
+        if not self.pairing.summed() <= tensors.keys():
+            return tensors
+        return tensors | self.pairing.as_sums(tensors, self.like)
+
+    def _changes(self, number: int) -> Iterator[tuple[Key, Measured]]:
+        step = self.run.steps[number - 1]
+        before = self._with_sums(step["before"])
+        after = self._with_sums(step["after"])
+        twin = step.get("twin")
+        if twin is not None:
+            exact_before = self._with_sums(twin_weights(self.run, number - 1))
+            exact_after = self._with_sums(twin_weights(self.run, number))
+        for link in self.pairing.links:
+            name = link.name
+            found = Measured(result_of(before[name], after[name]))
+            if twin is not None:
+                exact = result_of(exact_before[name], exact_after[name])
+                found = dataclasses.replace(found, exact=exact, doubt=twin["doubt"].get(name))
+            if is_float(after[name]):
+                found = as_update(found, step["after"][name].dtype, largest(folded(after[name])))
+            yield change_key(self.pairing, name, number), found
+
+    def _states(self, number: int) -> Iterator[tuple[Key, Measured]]:
+        step = self.run.steps[number - 1]
+        for link in self.pairing.parameter_links():
+            for key, value in step["state"].get(link.name, {}).items():
+                dtype = value.dtype.name if is_float(value) else "float64"
+                found = Measured(wide(folded(value)), dtype=dtype)
+                if "twin" in step:
+                    exact = wide(step["twin"]["state"][link.name][key])
+                    found = dataclasses.replace(
+                        found, exact=exact, doubt=step["twin"]["state_doubt"][link.name][key]
+                    )
+                yield Key(link.name, key, number), found
+
+    def results(self, number: int) -> Results:
+        """The optimizer's state comes first, since it shows a wrong gradient more plainly."""
+        states = sorted(self._states(number), key=lambda pair: pair[0].what)
+        results = dict([*states, *self._changes(number)])
+        # Whether a tensor has cancelled to nothing shows beside the largest of its kind.
+        units: dict[str, float] = collections.defaultdict(float)
+        for key, found in results.items():
+            units[key.what] = max(
+                units[key.what], largest(found.value if found.exact is None else found.exact)
+            )
+        units["update"] *= AMPLIFIED
+        for key, found in results.items():
+            results[key] = dataclasses.replace(found, unit=units[key.what] or found.unit, is_trained=True)
+        if isinstance(self.run.twin, str):
+            return self._without_twin(self.run.steps[number - 1], results, self.run.twin)
+        twin = self.run.twin
+        for key, found in results.items():
+            results[key] = dataclasses.replace(found, rough=twin["rough"], coarsest=twin["coarsest"])
+        return with_scalars(results, Scalars(set(twin["kept"]), set(twin["rounded"])), twin["coarsest"])
+
+    def _without_twin(self, step: WatchedStep, results: Results, reason: str) -> Results:
+        doubts = _gradient_doubts(step)
+        for key, found in results.items():
+            if is_float(found.value) and found.value.size:
+                sizes = magnitudes(found.value)
+                doubt = np.asarray(doubts.get(key.name, 0) * (sizes + sizes.mean()))
+                coarsest = step["autocast"] or found.kept_in.name
+                results[key] = dataclasses.replace(found, doubt=doubt, rough=reason, coarsest=coarsest)
+        return results

@@ -1,0 +1,172 @@
+"""The float64 twin of a loop that is running for real. This module imports torch.
+
+Such a loop cannot be run again, so the twin that measures the noise runs beside the plain one. And it must
+not be disturbed: it gets the real result of every operation, also of `.item()`.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from jaxgrad._bridge.tensors import to_numpy, to_tensor
+from jaxgrad.parity._float64.dtypes import DtypeUse
+from jaxgrad.parity._float64.inputs import moved
+from jaxgrad.parity._float64.memory import is_dense
+from jaxgrad.parity._float64.operators import Operator, is_inexact, tensors_in
+from jaxgrad.parity._float64.shadows import Operation, Shadows, Twin, widened_copy
+from jaxgrad.parity._judge.numbers import epsilon
+from jaxgrad.parity._judge.scalars import Scalars
+from jaxgrad.parity._judge.tolerances import Measuring
+
+PLAIN = 0
+SHAKEN = 1
+# A cast to one of these always rounds on purpose. Whether one to half precision does shows only afterwards.
+_BELOW_HALF = frozenset(
+    np.dtype(getattr(ml_dtypes, name)) for name in dir(ml_dtypes) if name.startswith("float8")
+)
+
+
+class LoopShadows(Shadows):
+    """The two twins of a loop.
+
+    Attributes:
+        depth: How many calls of the model's modules are under way.
+        is_stepping: Whether an optimizer's step is.
+        draws: How many operations have drawn random numbers.
+        lost: Why the twin had to be given up, or empty.
+    """
+
+    def __init__(self) -> None:
+        super().__init__([Twin(), Twin(nudge=Measuring.NUDGE, shake=True)], _BELOW_HALF)
+        self.depth = 0
+        self.is_stepping = False
+        self.draws = 0
+        self.lost = ""
+        self._of_the_model = WeakIdKeyDictionary()
+        """The memory that depends on the model. All other memory is data."""
+        self._leak = 0.0
+        """The largest share by which a number that was read with `.item()` differs from its twin."""
+        self._innocent: set[float] = set()
+        """The Python numbers that operations were given before any such leak."""
+
+    def begin(self, weights: Iterable[torch.Tensor]) -> None:
+        """Start the twin from these. What the loop has done so far was only preparation."""
+        self.rough = ""
+        self.use = DtypeUse()
+        self.scalars = Scalars()
+        self.adopt_all(weights)
+
+    def adopt_all(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            self.adopt(tensor)
+            self._mark(tensor)
+
+    def stop(self) -> None:
+        self.is_paused = True
+        self.forget()
+
+    def nudge_anew(self, weights: Iterable[torch.Tensor]) -> None:
+        """Put the shaken twin beside the plain one, so that it measures the noise of one step."""
+        for tensor in weights:
+            if is_inexact(tensor.dtype):
+                self.twin_of(tensor, SHAKEN).copy_(to_tensor(moved(self.read(tensor), Measuring.NUDGE)))
+
+    def level_doubt(self, grad: torch.Tensor) -> None:
+        """Give each element of a gradient at least the typical doubt of all.
+
+        Its own is one sample. An optimizer scales up the smallest elements, where that may be tiny by luck.
+        """
+        if not is_dense(grad) or grad.is_complex():
+            return
+        plain = self.twin_of(grad, PLAIN)
+        shaken = self.twin_of(grad, SHAKEN)
+        doubt = (shaken - plain).abs().nan_to_num(0, 0)
+        typical = doubt.square().mean().sqrt()
+        shaken.copy_(plain + doubt.maximum(typical) * (plain != 0))
+
+    def end_leak(self) -> None:
+        """Numbers that the loop has read do not reach into an optimizer's step, nor out of it."""
+        self._leak = 0.0
+
+    # Data
+
+    def _memory(self, tensor: torch.Tensor) -> object:
+        return tensor.untyped_storage() if is_dense(tensor) else tensor
+
+    def _mark(self, tensor: torch.Tensor) -> None:
+        self._of_the_model[self._memory(tensor)] = True
+
+    def take_as_data(self, tensors: list[torch.Tensor]) -> None:
+        """Make the twins of the model's arguments now, before they could pass for its own constants."""
+        for tensor in tensors:
+            self.twin_of(tensor, PLAIN)
+
+    def constants(self, memory: torch.Tensor) -> list[torch.Tensor]:
+        if self.depth or self.is_stepping:
+            return super().constants(memory)
+        # The port is given the same data, bit for bit. It may also have it as a constant with more digits.
+        values = to_numpy(memory)
+        doubt = Measuring.CONSTANT_ROUNDING * epsilon(np.promote_types(values.dtype, np.float32))
+        return [widened_copy(memory), to_tensor(moved(values, doubt)).to(memory.device)]
+
+    def _sort(self, operation: Operation) -> None:
+        """The port may be given data as the loop has prepared it, or prepare it itself.
+
+        Each twin does one.
+        """
+        reads_the_model = any(self._memory(x) in self._of_the_model for x in operation.inputs)
+        if self.depth or self.is_stepping or reads_the_model:
+            for tensor in operation.changed:
+                self._mark(tensor)
+            return
+        for tensor in operation.changed:
+            if is_dense(tensor) and not operation.operator.is_allocation:
+                self.twin_of(tensor, PLAIN).copy_(tensor)
+
+    # Numbers that pass through Python
+
+    def number(self, real: Any, exact: Any) -> Any:
+        if isinstance(real, float) and real and math.isfinite(real - exact):
+            self._leak = max(self._leak, abs(exact / real - 1))
+        return real
+
+    def widened(self, argument: Any, twin: int) -> Any:
+        if not isinstance(argument, float) or twin == PLAIN:
+            return super().widened(argument, twin)
+        is_written_out = float(f"{argument:.{Measuring.INPUT_DIGITS}g}") == argument
+        if not self._leak or is_written_out:
+            self._innocent.add(argument)
+        # Any other may have been computed from a real number, in place of the twin's.
+        return argument if argument in self._innocent else argument * (1 + self._leak)
+
+    # Whatever happens to the twin, the real run goes on
+
+    def handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        if self.lost or not all(map(_has_values, tensors_in((args, kwargs)))):
+            return operator.func(*args, **kwargs)
+        return super().handle(operator, args, kwargs)
+
+    def repeat(self, operation: Operation, result: Any, widened: list[Any] | None, has_drawn: bool) -> Any:
+        self.draws += has_drawn
+        if not all(map(_has_values, operation.outputs)):
+            return result
+        if operation.operator.func.namespace not in ("aten", "higher_order"):
+            widened = None  # It may do more than compute, as a collective does.
+        try:
+            super().repeat(operation, result, widened, has_drawn)
+            self._sort(operation)
+        except Exception as error:
+            self.lost = f"torch's float64 run raised {type(error).__name__} in {operation.operator.name}"
+            self.forget()
+        return result
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    """A tensor on the meta device has none, and a subclass keeps its own, perhaps in other tensors."""
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_plain and not tensor.is_meta
