@@ -16,7 +16,7 @@ export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint api power compare bench device-check docs figures notebooks distilgpt2 distributed trainer
-.PHONY: environments test-all test-libraries test-versions test-install
+.PHONY: environments test-all test-libraries test-operators test-versions test-install
 
 # The environments share uv's cache, so a package that several have is downloaded and unpacked once.
 $(UV):
@@ -57,7 +57,8 @@ test: $(DEV)
 	$(BIN)/$(PYTEST)
 
 test-all:
-	$(MAKE) ALL=1 lint api docs test test-libraries test-versions test-install power notebooks demo distributed trainer
+	$(MAKE) ALL=1 lint api docs test test-libraries test-operators test-versions test-install \
+		power notebooks demo distributed trainer
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -72,6 +73,7 @@ device-check:
 
 power: $(DEV)
 	$(BIN)/python -m benchmarks.power $(if $(ALL),,--seeds 1)
+	$(BIN)/python -m benchmarks.power_of_loops $(if $(ALL),,--sample)
 
 compare: $(DEV)
 	$(BIN)/python -m benchmarks.compare_optax
@@ -100,6 +102,9 @@ notebooks: $(DEV)
 
 test-libraries: $(LIBRARIES)
 	.venv-libraries/bin/$(PYTEST) parity_tests/libraries
+
+test-operators: $(DEV)
+	$(BIN)/pytest -q $(if $(ALL),-n 2,--quick) parity_tests/operators
 
 trainer: $(LIBRARIES)
 	.venv-libraries/bin/python -m examples.resume_trainer

@@ -7,7 +7,6 @@ import dataclasses
 import itertools
 import types
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -106,6 +105,7 @@ class Loop:
     """
 
     steps_per_epoch: int | None = None
+    scheduler_steps: int = 1
     step_scheduler: Callable[[Scheduler, int], object] | None = None
     max_norm: float | None = None
     norm_type: float = 2.0
@@ -114,15 +114,18 @@ class Loop:
     first_count: int = 0
     fingerprint: int | None = None
 
+    def count_at(self, position: int) -> int:
+        """The number of updates after which the scheduler gets to this position."""
+        return position // self.scheduler_steps * (self.steps_per_epoch or 1)
+
     def advance(self, scheduler: Scheduler, start: int, stop: int) -> Iterator[int]:
-        """Do to the scheduler what the loop does after its updates `start + 1` to `stop`, and yield each
-        number.
-        """
+        """Step the scheduler as the loop does after updates `start + 1` to `stop`, and yield each number."""
         for count in range(start + 1, stop + 1):
             if self.step_scheduler is not None:
                 self.step_scheduler(scheduler, count)
             elif count % (self.steps_per_epoch or 1) == 0:
-                scheduler.step()
+                for _ in range(self.scheduler_steps):
+                    scheduler.step()
             yield count
 
     def move(self, scheduler: Scheduler, start: int, stop: int) -> None:
@@ -136,14 +139,24 @@ def quiet_schedulers() -> warnings.catch_warnings[None]:
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
-_LOOPS = weakref.WeakKeyDictionary[Any, Loop]()
+_ATTRIBUTE = "_jaxgrad_loop"
 
 
 def remember(loop: Loop, *holders: object) -> None:
-    """A holder is a transformation's `update`, a mapping, or a torch optimizer."""
+    """A holder is one side of an optimizer: a transformation's `update`, or the torch object.
+
+    torch leaves the attribute out of its `state_dict`, its pickles and its copies.
+    """
     for holder in holders:
-        _LOOPS[holder] = loop
+        setattr(holder, _ATTRIBUTE, loop)
 
 
-def recall(*holders: object) -> Loop | None:
-    return next((_LOOPS[holder] for holder in holders if holder is not None and holder in _LOOPS), None)
+def recall(holder: object) -> Loop | None:
+    # Not `getattr`: a wrapper may pass unknown names on, to an optimizer that steps otherwise.
+    return getattr(holder, "__dict__", {}).get(_ATTRIBUTE)
+
+
+def steps_of_wrapper(scheduler: Scheduler) -> int:
+    """How often accelerate's wrapper steps its scheduler for each `step()`. Anything else does it once."""
+    is_per_process = getattr(scheduler, "step_with_optimizer", False) and not scheduler.split_batches
+    return require("accelerate.state").PartialState().num_processes if is_per_process else 1

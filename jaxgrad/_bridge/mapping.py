@@ -12,8 +12,10 @@ import numpy as np
 from jaxgrad._bridge.adapters import adapter_of, owner
 from jaxgrad._bridge.devices import on_host, placed, sharding_of
 from jaxgrad._bridge.links import Link, Piece, by_leaf, host_leaf
+from jaxgrad._bridge.loops import Loop
 from jaxgrad._bridge.models import JaxModel, Path, PyTree, Role, by_keys, dotted, jax_model, replaced
 from jaxgrad._bridge.names import is_under
+from jaxgrad._bridge.snapshots import TensorState, all_or_nothing
 from jaxgrad._bridge.tensors import named_tensors, require, to_numpy, to_tensor
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ class Mapping:
         links: One per torch tensor.
         layers: The name in JAX of each torch submodule that has a counterpart there.
         ignored: The names that were left out on request.
+        loops: What `resume` was told for each optimizer, by the names of its parameters.
     """
 
     torch_model: torch.nn.Module
@@ -39,6 +42,7 @@ class Mapping:
     links: list[Link]
     layers: dict[str, str]
     ignored: list[str]
+    loops: dict[frozenset[str], Loop] = dataclasses.field(default_factory=dict)
 
     @property
     def flax_model(self) -> Any:
@@ -111,14 +115,14 @@ class Mapping:
     def copy_weights_to_torch(self) -> torch.nn.Module:
         """Copy the JAX model's weights and statistics into the torch model, in place, and return that.
 
-        If the JAX model spans several processes, all of them have to call this.
+        If the JAX model spans several processes, all of them have to call this. An error writes nothing.
         """
         own = named_tensors(self.torch_model)
         values = self.flax.values()
         for link in self.links:
             if own[link.name].is_meta or any(isinstance(values[p], jax.ShapeDtypeStruct) for p in link.paths):
                 raise ValueError(f"{link.name} is abstract on one side: it has no values to read or write")
-        with require().no_grad():
+        with require().no_grad(), all_or_nothing(TensorState(own.values())):
             for link in self.links:
                 leaves = [on_host(values[path]) for path in link.paths]
                 own[link.name].copy_(to_tensor(link.to_torch(leaves, is_weight=True)))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxgrad._bridge.names import is_under, join
 from jaxgrad._params import PyTree as PyTree
 from jaxgrad._params import unboxed
 
@@ -202,7 +203,55 @@ class PyTreeModel(JaxModel):
         return jax.tree.map(lambda leaf: leaf if _is_float_array(leaf) else None, self.model)
 
 
+def is_equinox_state(node: Any) -> bool:
+    return type(node).__name__ == "State" and type(node).__module__.startswith("equinox")
+
+
+class EquinoxModel(PyTreeModel):
+    """`(model, state)`, as `eqx.nn.make_with_state` returns them.
+
+    The state has the batch norms' statistics.
+    """
+
+    def __init__(self, pair: tuple[Any, Any]) -> None:
+        super().__init__(pair)
+        model, state = pair
+        for name, node in list(self.objects.items()):
+            if is_under(name, "0"):
+                self.objects.setdefault(name[2:], node)
+        for path, leaf in self.leaves.items():
+            if path[0] == 0:
+                self.leaves[path] = leaf._replace(names=[dotted(path[1:]), *leaf.names])
+            else:
+                self.leaves[path] = leaf._replace(role=Role.OTHER)
+        # A state with each array's own path in its place shows which ones a layer reads.
+        paths = jax.tree.unflatten(jax.tree.structure(state), [(1, *path) for path in by_keys(state)])
+        self._counters = []
+        for name, layer in PyTreeModel(model).objects.items():
+            index = getattr(layer, "batch_state_index", None) or getattr(layer, "ema_state_index", None)
+            if index is None:
+                continue
+            for statistic, path in zip(("running_mean", "running_var"), paths.get(index), strict=True):
+                self.leaves[path] = JaxLeaf([join(name, statistic), *self.leaves[path].names], Role.STATISTIC)
+
+            if layer.batch_counter is not None:
+                self._counters.append((paths.get(index)[0], paths.get(layer.batch_counter)))
+
+    def with_values(self, values: Mapping[Path, Any]) -> Any:
+        """Equinox scales its statistics up while its count is low, and torch's are to be taken as they are."""
+        counts = {counter: jnp.array(2**30, int) for mean, counter in self._counters if mean in values}
+        return super().with_values({**values, **counts})
+
+    def params(self) -> PyTree:
+        return PyTreeModel(self.model[0]).params()
+
+    def param_path(self, path: Path) -> Path:
+        return path[1:]
+
+
 def jax_model(model: Any) -> JaxModel:
+    if type(model) is tuple and len(model) == 2 and is_equinox_state(model[1]):
+        return EquinoxModel(model)
     if isinstance(model, nnx.Module):
         return NnxModel(model)
     if isinstance(model, Mapping) and "params" in model:

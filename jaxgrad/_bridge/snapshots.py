@@ -6,6 +6,7 @@ cannot be copied at all.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -99,6 +100,13 @@ class OptimizerSnapshot(_Tables):
             *map(vars, _schedulers(scheduler)),
         ]
         super().__init__([*self._holders, optimizer.state])
+        # A scheduler changes a rate that is a tensor in place.
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        self._rates = TensorState(filter(require().is_tensor, rates))
+
+    def restore(self) -> None:
+        super().restore()
+        self._rates.restore()
 
     def work_on_copies(self) -> None:
         """Give the objects copies of their state, so that a step leaves the originals for `restore`."""
@@ -106,3 +114,14 @@ class OptimizerSnapshot(_Tables):
             holder.update(
                 (key, _copied(x)) for key, x in holder.items() if key not in ("params", "param_groups")
             )
+
+
+@contextlib.contextmanager
+def all_or_nothing(*snapshots: TensorState | OptimizerSnapshot) -> Iterator[None]:
+    """Go back to the snapshots if the block is cut short, by an error or by Ctrl-C."""
+    try:
+        yield
+    except BaseException:
+        for snapshot in snapshots:
+            snapshot.restore()
+        raise

@@ -91,6 +91,11 @@ def set_module_versions(state_dict: Any, versions: Any) -> None:
     state_dict._metadata = versions
 
 
+def enable_backend(name: str, is_enabled: bool) -> None:
+    """`torch.backends.<name>.enabled = ...`, which raises once torch's own test helpers are imported."""
+    getattr(require()._C, f"_set_{name}_enabled")(is_enabled)
+
+
 # Operators, as a dispatch mode sees them
 
 

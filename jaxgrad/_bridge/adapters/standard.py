@@ -17,6 +17,7 @@ from jaxgrad._bridge.adapters.base import (
     LayerSetting,
     equal_parts,
     first_attribute,
+    is_equinox,
     single,
 )
 from jaxgrad._bridge.layouts import SAME, TRANSPOSE, Layout
@@ -123,8 +124,11 @@ class ChannelNorm(Adapter):
         yield from super().settings(layer, twin)
         if not getattr(layer, "track_running_stats", False):
             return
-        if isinstance(twin, nnx.BatchNorm | linen.BatchNorm):
-            hint = "That is 1 minus Flax's momentum, which is the weight of the old value."
+        if isinstance(twin, nnx.BatchNorm | linen.BatchNorm) or (
+            is_equinox(twin) and hasattr(twin, "momentum")
+        ):
+            library = "Equinox" if is_equinox(twin) else "Flax"
+            hint = f"That is 1 minus {library}'s momentum, which is the weight of the old value."
             yield LayerSetting("momentum", layer.momentum, 1 - twin.momentum, hint)
         else:
             yield LayerSetting("momentum", layer.momentum, first_attribute(twin, "momentum"))
@@ -135,7 +139,7 @@ class ChannelNorm(Adapter):
     def advice(self, name: str) -> str:
         if name != "running_var":
             return ""
-        return "Flax's BatchNorm keeps a biased variance, and jaxgrad.nn.BatchNorm torch's unbiased one."
+        return "Flax and Equinox keep a biased variance, and jaxgrad.nn.BatchNorm torch's unbiased one."
 
 
 class Dropout(Adapter):

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Generic, TypeVar
 
 import ml_dtypes
@@ -25,6 +25,15 @@ K = TypeVar("K", bound=Hashable)
 _SHARING = (
     "JAX takes most of a GPU's memory unless XLA_PYTHON_CLIENT_PREALLOCATE=false is set before it starts"
 )
+
+
+@contextlib.contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        error.add_note(_SHARING)
+        raise
 
 
 class Lens:
@@ -144,11 +153,8 @@ def measure(
         with portable_kernels(), undone_by(shadows.forget), shadows.active():
             return once(_Float64(shadows, widen))
 
-    try:
+    with _explaining_memory():
         real = once(Lens())
-    except torch.OutOfMemoryError as error:
-        error.add_note(_SHARING)
-        raise
     first = Shadows()
     try:
         found = _evidence(in_float64, first, nudge or Measuring.NUDGE)
@@ -185,6 +191,7 @@ def without_twin(value: np.ndarray, reason: str, coarsest: str) -> Measured:
     )
 
 
+@_explaining_memory()
 def is_random(run: Callable[[], Mapping[K, np.ndarray]]) -> bool:
     """Whether `run` draws from torch's generators to any effect, or gives other numbers in some other way.
 
@@ -203,6 +210,7 @@ def is_random(run: Callable[[], Mapping[K, np.ndarray]]) -> bool:
     return True
 
 
+@_explaining_memory()
 def refusal(run: Callable[[], object]) -> str:
     """What torch says if it cannot take the derivatives that `run` asks for. Empty if it can."""
     try:

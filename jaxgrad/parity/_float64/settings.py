@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from jaxgrad._bridge.torch_internals import enable_backend
 from jaxgrad.parity._process import undone_by
 
 
@@ -18,8 +19,8 @@ def _setting(write: Callable[[Any], object], old: Any, new: Any) -> Iterator[Non
         yield
 
 
-def _enabled(backend: Any, value: bool) -> contextlib.AbstractContextManager[None]:
-    return _setting(functools.partial(setattr, backend, "enabled"), backend.enabled, value)
+def _enabled(name: str, value: bool) -> contextlib.AbstractContextManager[None]:
+    return _setting(functools.partial(enable_backend, name), getattr(torch.backends, name).enabled, value)
 
 
 def default_dtype(dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
@@ -35,8 +36,8 @@ def portable_kernels() -> Iterator[None]:
     """Keep torch from choosing kernels that have no float64."""
     cuda = torch.backends.cuda
     with (
-        _enabled(torch.backends.mkldnn, False),
-        _enabled(torch.backends.cudnn, False),
+        _enabled("mkldnn", False),
+        _enabled("cudnn", False),
         _setting(cuda.enable_math_sdp, cuda.math_sdp_enabled(), True),
         # These three choose the attention on a CPU too.
         _setting(cuda.enable_flash_sdp, cuda.flash_sdp_enabled(), False),
@@ -49,16 +50,15 @@ def portable_kernels() -> Iterator[None]:
 @contextlib.contextmanager
 def differentiable_rnns() -> Iterator[None]:
     """cuDNN's RNN has no backward pass in eval mode, so there torch's own kernels take its place."""
-    cudnn: Any = torch.backends.cudnn
-    was_enabled = cudnn.enabled
+    was_enabled = bool(torch.backends.cudnn.enabled)
 
     def enable(value: bool, module: torch.nn.Module, *_: Any) -> None:
         if isinstance(module, torch.nn.RNNBase) and not module.training:
-            cudnn.enabled = value
+            enable_backend("cudnn", value)
 
     before = register_module_forward_pre_hook(functools.partial(enable, False))
     after = register_module_forward_hook(functools.partial(enable, was_enabled))
-    with undone_by(before.remove), undone_by(after.remove), _enabled(cudnn, was_enabled):
+    with undone_by(before.remove), undone_by(after.remove), _enabled("cudnn", was_enabled):
         yield
 
 

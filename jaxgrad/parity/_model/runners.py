@@ -9,7 +9,18 @@ from typing import Any
 import jax
 from flax import linen, nnx
 
-from jaxgrad._bridge.models import JaxModel, LinenModel, NnxModel, PyTree, Values, by_keys, dotted, jax_model
+from jaxgrad._bridge.models import (
+    EquinoxModel,
+    JaxModel,
+    LinenModel,
+    NnxModel,
+    PyTree,
+    Values,
+    by_keys,
+    dotted,
+    is_equinox_state,
+    jax_model,
+)
 from jaxgrad.parity._model.taps import tapped_call
 
 
@@ -88,7 +99,12 @@ class _PyTree(Runner):
 
         model = jax.tree.map_with_path(in_mode, self.flax.with_values(values))
         _mark(model, self.marked)
-        return self.fn(model, *args, **kwargs), values
+        result = self.fn(model, *args, **kwargs)
+        if type(result) is tuple and len(result) == 2 and is_equinox_state(result[1]):
+            output, state = result
+            if isinstance(self.flax, EquinoxModel):
+                return output, values | {(1, *path): x for path, x in by_keys(state).items()}
+        return result, values
 
 
 def call_model(model: Any, *args: Any, **kwargs: Any) -> Any:

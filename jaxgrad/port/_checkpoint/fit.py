@@ -81,25 +81,63 @@ def _other_kind(optimizer: torch.optim.Optimizer, saved: State) -> Iterator[str]
                     yield f"the saved state has no {min(slots - arrays)!r}: was the saved optimizer a {kind}?"
 
 
+def _is_keyed_by_name(group: State) -> bool:
+    """As `torch.distributed.checkpoint` saves the state, where torch itself has numbers."""
+    return any(isinstance(key, str) for key in group["params"])
+
+
+def _order(saved: list[str], wanted: list[str]) -> list[int] | None:
+    """Where each wanted name is among the saved ones. Either model may be a part of the other."""
+    if len(set(saved)) != len(saved) or not saved:
+        return None
+    added = {saved[0].removesuffix(name) for name in wanted if saved[0].endswith(name)}
+    dropped = {name.removesuffix(saved[0]) for name in wanted if name.endswith(saved[0])}
+    for in_saved, in_wanted in [
+        ("", ""),
+        *((prefix, "") for prefix in added),
+        *(("", prefix) for prefix in dropped),
+    ]:
+        place = {in_wanted + name: i for i, name in enumerate(saved)}
+        names = [in_saved + name for name in wanted]
+        if sorted(names) == sorted(place):
+            return [place[name] for name in names]
+    return None
+
+
 def _in_our_order(theirs: State, ours: State, names: dict[int, str]) -> State:
-    """The saved group, reordered by its `param_names`. A `LookupError` if those are other parameters."""
-    if "param_names" not in theirs:
+    """The saved group, reordered by the names that it has. A `LookupError` if those are other parameters."""
+    if "param_names" not in theirs and not _is_keyed_by_name(theirs):
         return theirs
-    saved = plain_names(theirs["param_names"])
+    saved = plain_names(theirs.get("param_names") or theirs["params"])
     in_model = [names.get(id(tensor), "") for tensor in ours["params"]]
     for wanted in (plain_names(ours.get("param_names", ())), in_model):
-        # The model may have been a part of a larger one, as with Lightning's `self.model`.
-        for prefix in {"", *(saved[0].removesuffix(name) for name in wanted)}:
-            if sorted(prefix + name for name in wanted) == sorted(saved) and len(set(saved)) == len(saved):
-                place = {name: i for i, name in enumerate(saved)}
-                order = [place[prefix + name] for name in wanted]
-                return theirs | {key: [theirs[key][i] for i in order] for key in ("params", "param_names")}
-    if "param_names" in ours or set(saved) & set(names.values()):
-        wanted = plain_names(ours.get("param_names", in_model))
-        raise LookupError(
-            f"the saved group has {sorted(set(saved) - set(wanted))[:3]}, and this one has others"
-        )
-    return theirs
+        if (order := _order(saved, wanted)) is not None:
+            ordered = {
+                key: [theirs[key][i] for i in order] for key in ("params", "param_names") if key in theirs
+            }
+            return theirs | ordered
+    if len(saved) <= 1 and not set(saved) & set(names.values()):  # There is only one way to pair them.
+        return theirs
+    wanted = plain_names(ours.get("param_names", in_model))
+    raise LookupError(
+        f"the saved group has {sorted(set(saved) - set(wanted))[:3]}, and this one has others. If they were "
+        "renamed, build the optimizer from (saved name, parameter) pairs"
+    )
+
+
+def under_saved_keys(state: State, fitted: State) -> State:
+    """An optimizer's `state_dict`, with names for keys if the file has those.
+
+    `fitted` is in the same order.
+    """
+    if not any(map(_is_keyed_by_name, fitted["param_groups"])):
+        return state
+    keys: dict[int, str] = {}
+    groups = []
+    for ours, theirs in zip(state["param_groups"], fitted["param_groups"], strict=True):
+        keys.update(zip(ours["params"], theirs["params"], strict=True))
+        groups.append(ours | {"params": theirs["params"]})
+    return {"state": {keys[index]: entry for index, entry in state["state"].items()}, "param_groups": groups}
 
 
 def fitted_optimizer(
@@ -121,7 +159,7 @@ def fitted_optimizer(
         try:
             theirs = saved["param_groups"][g] = _in_our_order(saved["param_groups"][g], ours, names)
         except LookupError as error:
-            problems.append(f"param_groups[{g}] does not have the saved param_names: {error}")
+            problems.append(f"param_groups[{g}] does not have the saved parameters' names: {error}")
             continue
         for i, (index, param) in enumerate(zip(theirs["params"], ours["params"], strict=True)):
             if require().nn.parameter.is_lazy(param):

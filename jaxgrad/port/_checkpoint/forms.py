@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from jaxgrad._atomic import UNFINISHED
 from jaxgrad._bridge.tensors import require
 from jaxgrad.port._checkpoint.files import CheckpointError, File, load_file
 from jaxgrad.port._checkpoint.shards import ShardedWeights, Shards
@@ -19,6 +20,7 @@ WEIGHT_FILE = re.compile(
     r"\.(?P<format>safetensors|bin)(?:\.index\.json)?"
 )
 STATE_FILE = re.compile(r"(optimizer|scheduler)(_\d+)?\.(pt|bin)|trainer_state\.json|training_args\.bin")
+ADAPTER_FILE = "adapter_model"
 _DEEPEST = 3  # How many keys deep a file is searched.
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 _DISTRIBUTED = (
@@ -101,6 +103,13 @@ def is_weights(node: Any) -> bool:
     return bool(values) and all(isinstance(value, require().Tensor) for value in values)
 
 
+def has_tensors(node: Any) -> bool:
+    """Whether it could be weights with something else among them, such as a version number."""
+    if not isinstance(node, dict) or is_optimizer(node) or not all(isinstance(name, str) for name in node):
+        return False
+    return any(map(require().is_tensor, node.values())) and not any(map(is_weights, node.values()))
+
+
 def is_optimizer(node: Any) -> bool:
     return isinstance(node, dict) and {"state", "param_groups"} <= node.keys()
 
@@ -137,6 +146,18 @@ def _weight_files(folder: pathlib.Path, names: list[str]) -> list[str]:
     return chosen
 
 
+def _further_adapters(folder: pathlib.Path) -> list[str]:
+    """Those that peft has put into folders of their own. A Trainer's earlier checkpoints are none of them."""
+    found = []
+    for child in sorted(folder.iterdir()):
+        if not child.is_dir() or child.name.startswith((".", "checkpoint-")):
+            continue
+        names = [file.name for file in child.glob(f"{ADAPTER_FILE}.*")]
+        if names and not any(STATE_FILE.fullmatch(file.name) for file in child.iterdir()):
+            found += [f"{child.name}/{name}" for name in _weight_files(child, names)]
+    return found
+
+
 def _explain_folder(folder: pathlib.Path, names: list[str]) -> CheckpointError:
     if any(name.endswith(".distcp") for name in names) or any(folder.glob("*/*.distcp")):
         return CheckpointError(_DISTRIBUTED.format(folder))
@@ -152,6 +173,13 @@ def _explain_folder(folder: pathlib.Path, names: list[str]) -> CheckpointError:
 def read_form(path: pathlib.Path) -> Form:
     if path.suffix == ".distcp" or path.name == ".metadata":
         raise CheckpointError(_DISTRIBUTED.format(path))
+    folder = path if path.is_dir() else path.parent
+    if (folder / UNFINISHED).exists():
+        raise CheckpointError(
+            f"{folder} has a mix of old and new files, since writing it was cut short. To finish "
+            "that, move what "
+            f"is in its folder {UNFINISHED} up into it, and remove that folder"
+        )
     form = Form(path.absolute())
     if not path.is_dir():
         form.content = form.load("")
@@ -163,5 +191,7 @@ def read_form(path: pathlib.Path) -> Form:
         if len(others) != 1 or states:
             raise _explain_folder(path, names)
         return read_form(path / others[0])
+    if any(name.startswith(ADAPTER_FILE) for name in weights):
+        weights += _further_adapters(path)
     form.content = {name: form.load(name) for name in weights + states}
     return form

@@ -6,15 +6,26 @@ import dataclasses
 import os
 import pathlib
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxgrad._bridge.loops import Scheduler, unwrapped
 from jaxgrad._bridge.names import Patterns
 from jaxgrad._bridge.torch_internals import module_versions
+from jaxgrad.port._checkpoint.adapters import AT_THE_TOP, assigned
 from jaxgrad.port._checkpoint.files import CheckpointError
 from jaxgrad.port._checkpoint.fit import fitted_optimizer, fitted_scheduler
-from jaxgrad.port._checkpoint.forms import Form, Place, is_optimizer, is_scheduler, is_weights, read_form
+from jaxgrad.port._checkpoint.forms import (
+    ADAPTER_FILE,
+    Form,
+    Place,
+    has_tensors,
+    is_optimizer,
+    is_scheduler,
+    is_weights,
+    read_form,
+)
 from jaxgrad.port._checkpoint.shards import ShardedWeights
 from jaxgrad.port._checkpoint.weights import fitted_weights, plain_names
 
@@ -47,11 +58,8 @@ class Origin:
     """The name in the file of each weight."""
     optimizers: dict[str, Place]
     schedulers: dict[str, Place]
-
-    @property
-    def is_adapter(self) -> bool:
-        first = self.weights[0] if self.weights else self.form.path.name
-        return str(first).startswith("adapter_model")
+    adapter: str | None = None
+    """What `load_into` was told."""
 
     @property
     def is_average(self) -> bool:
@@ -59,11 +67,34 @@ class Origin:
         words = re.split("[._]", self.form.key(self.trained or ()).lower())
         return bool({"ema", "swa"} & set(words)) and len(list(self.form.find(is_weights))) > 1
 
+    def sets_for(self, model: torch.nn.Module, place: Place | None) -> dict[str | None, Place | None]:
+        """Where the weights of each of the model's adapters are, or under None those of the whole model."""
+        file = self.weights[0] if self.weights else self.form.path.name
+        if not str(file).startswith(ADAPTER_FILE):
+            return {None: place}
+        places = {AT_THE_TOP: place}
+        for name in self.form.files:
+            folder, _, inside = name.partition("/")
+            if inside:
+                places[folder] = (name,)
+        top = self.form.path if self.form.is_folder else self.form.path.parent
+        adapters = assigned(model, list(places), top.resolve().name, self.adapter)
+        if left_out := [name or "default" for name in places if name not in adapters]:
+            warnings.warn(f"the model has no place for the checkpoint's adapters {left_out}", stacklevel=3)
+        return {adapter: places[name] for name, adapter in adapters.items()}
+
+    def names_at(self, place: Place | None) -> dict[str, str]:
+        """The name in the file of each weight there."""
+        if place is None or place in (self.weights, self.trained):
+            return self.names
+        saved = list(self.form.at(place))
+        return dict(zip(plain_names(saved), saved, strict=True))
+
     def state_dict(self, place: Place | None) -> Any:
         saved = {} if place is None else self.form.at(place)
         if isinstance(saved, ShardedWeights):
-            return ShardedWeights(self.form.shards[place[0] if place else ""], self.names)
-        return {name: saved[old] for name, old in self.names.items()}
+            return ShardedWeights(self.form.shards[place[0] if place else ""], self.names_at(place))
+        return {name: saved[old] for name, old in self.names_at(place).items()}
 
     @property
     def versions(self) -> Any:
@@ -99,25 +130,27 @@ class Checkpoint:
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer | None = None,
         scheduler: Scheduler = None,
+        *,
+        adapter: str | None = None,
     ) -> None:
         """Restore torch objects that were built as for the saved run, ready for `match` and `resume`.
 
-        Nothing is written unless all of them fit. A tied weight may be saved under just one of its names. An
-        adapter from peft loads into a peft model, whose base weights stay as they are.
+        Nothing is written unless all of them fit. A tied weight may be saved under just one of its names.
+        Each adapter from peft goes to its namesake in a peft model, whose base weights stay as they are.
 
         Args:
             model: Gets the weights.
             optimizer: Gets the optimizer's state.
             scheduler: Gets the scheduler's state.
+            adapter: Which of a peft model's adapters gets `state_dict`, where the folders' names do not say.
         """
         origin = self.origin
-        weights = self.state_dict
-        problems = list[str]()
-        if optimizer is not None and origin is not None and origin.trained != origin.weights:
-            weights = origin.state_dict(origin.trained)
-        is_adapter, versions = (origin.is_adapter, origin.versions) if origin else (False, None)
+        if origin is not None:
+            origin.adapter = adapter
+        problems: list[str] = []
+        sets = self._sets_for(model, is_for_training=optimizer is not None)
         loads: list[tuple[Any, Any]] = [
-            (model, fitted_weights(model, weights, is_adapter, versions, problems))
+            (model, fitted_weights(model, sets, origin and origin.versions, problems))
         ]
         if scheduler is not None:
             scheduler = unwrapped(scheduler)
@@ -138,6 +171,18 @@ class Checkpoint:
         for target, state in loads:
             target.load_state_dict(state)
 
+    def _sets_for(self, model: torch.nn.Module, is_for_training: bool) -> dict[str | None, Any]:
+        origin = self.origin
+        if origin is None:
+            return {None: self.state_dict}
+        sets = {}
+        for adapter, place in origin.sets_for(
+            model, origin.trained if is_for_training else origin.weights
+        ).items():
+            # The user may have edited `state_dict`.
+            sets[adapter] = self.state_dict if place == origin.weights else origin.state_dict(place)
+        return sets
+
     def __repr__(self) -> str:
         foreign = f", stand-ins for {self.foreign}" if self.foreign else ""
         return (
@@ -155,12 +200,30 @@ def only(kind: str, states: Mapping[str, Any]) -> Any:
     return next(iter(states.values()))
 
 
+def _sets_of_weights(form: Form) -> dict[str, Place]:
+    """With those that have more than tensors in them, if they have a usual key or look like another set."""
+    sets = {
+        key: place for key, place in form.places(is_weights).items() if "/" not in key or not form.is_folder
+    }
+    names = {name for place in sets.values() for name in form.at(place)}
+    for key, place in form.places(has_tensors).items():
+        is_inside_a_set = any(place[: len(other)] == other for other in sets.values())
+        is_alike = key in _USUAL_KEYS or names & form.at(place).keys()
+        if is_alike and not is_inside_a_set and not form.is_folder:
+            sets[key] = place
+    return sets
+
+
 def _chosen_weights(form: Form, found: dict[str, Place], key: str | None) -> Place:
     if key is None:
         usual = [name for name in found if name.split(".")[0] in _USUAL_KEYS and not form.is_folder]
-        if len(usual or found) > 1:
+        # A whole module that was pickled under a usual key may be the one that is meant.
+        unreadable = [name for name in form.foreign() if name in _USUAL_KEYS]
+        if len(usual or found) > 1 or (unreadable and not usual):
+            others = f", and an object that cannot be read under {unreadable[0]!r}" if unreadable else ""
             raise CheckpointError(
-                f"{form.path} is ambiguous: it has weights under {usual or list(found)}. Choose with key="
+                f"{form.path} is ambiguous: it has weights under {usual or list(found)}{others}. "
+                "Choose with key="
             )
         (key,) = usual or found
     if key not in found:
@@ -236,7 +299,7 @@ def read_checkpoint(
         Checkpoint(2 tensors, optimizers=[], schedulers=[], extra=['epoch'])
     """
     form = read_form(pathlib.Path(path))
-    sets = form.places(is_weights)
+    sets = _sets_of_weights(form)
     optimizers = form.places(is_optimizer)
     schedulers = form.places(is_scheduler)
     if not sets and () not in (*optimizers.values(), *schedulers.values()):

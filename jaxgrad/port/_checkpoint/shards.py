@@ -44,6 +44,7 @@ class Shards:
                 f"{path} is a JSON file, but not an index of shards: it needs a 'weight_map' of file names"
             )
         self.files: dict[str, str] = files
+        self.dtypes: dict[str, Any] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.forms: dict[str, File] = {}
         self._stamps = {shard: self._checked_stamp(shard) for shard in self.files.values()}
@@ -71,11 +72,14 @@ class Shards:
         if is_safetensors(path):
             with opened_safetensors(path) as file:
                 shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+                # An empty slice shows the dtype without reading anything.
+                dtypes = {name: file.get_slice(name)[:0].dtype for name, shape in shapes.items() if shape}
                 self.forms[shard] = File(None, "safetensors", StandIns(), file.metadata())
         else:
             loaded = load_file(path)
             content = loaded.content if isinstance(loaded.content, dict) else {}
             shapes = {name: tuple(getattr(x, "shape", ())) for name, x in content.items()}
+            dtypes = {name: getattr(x, "dtype", None) for name, x in content.items()}
             self.forms[shard] = loaded._replace(content=None)
         listed = {name for name, file in self.files.items() if file == shard}
         if disputed := listed ^ shapes.keys():
@@ -84,6 +88,7 @@ class Shards:
                 "come from different saves, so get the whole folder again"
             )
         self.shapes |= shapes
+        self.dtypes |= dtypes
 
     def check_unchanged(self, *shards: str) -> None:
         for shard in shards or self._stamps:
@@ -114,6 +119,9 @@ class ShardedWeights(Mapping[str, "torch.Tensor"]):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         self._shards.check_unchanged()
         return {name: self._shards.shapes[saved] for name, saved in self._names.items()}
+
+    def dtype_of(self, name: str) -> Any:
+        return self._shards.dtypes.get(self._names[name])
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._shards.read(self._names[name])

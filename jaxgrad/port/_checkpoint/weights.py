@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import copy
-import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxgrad._bridge.tensors import require
 from jaxgrad._bridge.torch_internals import set_module_versions
+from jaxgrad.port._checkpoint.adapters import without_adapter
 
 if TYPE_CHECKING:
     import torch
@@ -25,18 +25,20 @@ def plain_names(names: Iterable[str], unless_starting_with: str | None = None) -
     return found
 
 
-def saved_names(model: torch.nn.Module, is_adapter: bool) -> dict[str, str]:
-    """For each name in the model's `state_dict`, the one that `read_checkpoint` gives."""
+def saved_names(model: torch.nn.Module, adapter: str | None = None) -> dict[str, str]:
+    """For each name in the model's `state_dict` that a file would have, the one that `read_checkpoint` gives.
+
+    peft saves only the tensors of one `adapter`.
+    """
     own = list(model.state_dict(keep_vars=True))
     names = dict(zip(own, plain_names(own), strict=True))
-    adapter = getattr(model, "active_adapter", None)
-    if not is_adapter or not isinstance(adapter, str):
+    if adapter is None:
         return names
-    # peft saves only the adapter's tensors, and leaves its name out of theirs.
-    mark = re.compile(
-        rf"(?:\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)(?:(?<=vector\.{re.escape(adapter)})\.weight)?"
-    )
-    return {name: mark.sub("", plain) for name, plain in names.items()}
+    return {
+        name: without_adapter(plain, adapter)
+        for name, plain in names.items()
+        if without_adapter(plain, adapter) != plain
+    }
 
 
 def _copy_of(model: torch.nn.Module) -> torch.nn.Module:
@@ -45,29 +47,38 @@ def _copy_of(model: torch.nn.Module) -> torch.nn.Module:
     return copy.deepcopy(model, {id(x): x.detach() for x in attributes if isinstance(x, require().Tensor)})
 
 
+def own_names(model: torch.nn.Module, adapter: str | None) -> dict[str, str]:
+    """The reverse. An adapter's file may also hold tensors of the base model, such as resized embeddings."""
+    found = {plain: name for name, plain in saved_names(model).items()}
+    return found | {plain: name for name, plain in saved_names(model, adapter).items()}
+
+
 def fitted_weights(
-    model: torch.nn.Module, saved: Mapping[str, Any], is_adapter: bool, versions: Any, problems: list[str]
+    model: torch.nn.Module, sets: Mapping[str | None, Mapping[str, Any]], versions: Any, problems: list[str]
 ) -> Any:
-    """What to give `model.load_state_dict`. What is wrong with it is added to `problems`."""
+    """What to give `model.load_state_dict`. What is wrong with it is added to `problems`.
+
+    `sets` has the saved weights of each adapter, or under None those of the whole model.
+    """
     torch = require()
     own = model.state_dict(keep_vars=True)
-    names = saved_names(model, is_adapter)
-    if is_adapter and not hasattr(model, "active_adapter"):
-        problems.append("it is an adapter from peft: load it into peft.get_peft_model(base_model, config)")
-        return {}
-    as_own = {plain: name for name, plain in names.items()} | {name: name for name in own}
-    state: Any = collections.OrderedDict((as_own.get(name, name), saved[name]) for name in saved)
-    if versions is not None and list(state) == list(saved):
-        set_module_versions(state, versions)
+    state: Any = collections.OrderedDict()
+    needed: set[str] = set()
+    for adapter, saved in sets.items():
+        as_own = own_names(model, adapter) | {name: name for name in own}
+        state.update((as_own.get(name, name), saved[name]) for name in saved)
+        needed |= saved_names(model, adapter).keys()
+        if versions is not None and list(state) == list(saved):
+            set_module_versions(state, versions)
     by_tensor = {id(own[name]): value for name, value in state.items() if torch.is_tensor(own.get(name))}
     found = [f"{name} is not in the model" for name in state if name not in own]
-    plain = saved_names(model, False)
     for name, tensor in own.items():
-        is_base = is_adapter and names[name] == plain[name]
-        value = by_tensor.get(id(tensor), state.get(name, tensor if is_base else None))
-        if value is None:
+        value = by_tensor.get(id(tensor), state.get(name))
+        if value is None and name in needed:
             found.append(f"{name} is not in the checkpoint")
             continue
+        if value is None:
+            value = tensor
         if (twin := state.setdefault(name, value)) is not value and not twin.equal(value):
             problems.append(f"{name} is tied in the model, but not in the checkpoint")
         if torch.nn.parameter.is_lazy(tensor):

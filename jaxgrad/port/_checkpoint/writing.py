@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 import pathlib
-import shutil
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from jaxgrad._atomic import replacing
+from jaxgrad._atomic import adding_to, replacing
 from jaxgrad._bridge.loops import Scheduler, recall, unwrapped
 from jaxgrad._bridge.tensors import require
 from jaxgrad._checks import check_count
 from jaxgrad.port._checkpoint import counters
+from jaxgrad.port._checkpoint.beside import check_target, copy_files, files_to_copy
 from jaxgrad.port._checkpoint.files import CheckpointError, save_file
-from jaxgrad.port._checkpoint.fit import fitted_optimizer, fitted_scheduler
-from jaxgrad.port._checkpoint.forms import STATE_FILE, WEIGHT_FILE, Form, Place, is_weights
+from jaxgrad.port._checkpoint.fit import fitted_optimizer, fitted_scheduler, under_saved_keys
+from jaxgrad.port._checkpoint.forms import Form, Place, is_weights
 from jaxgrad.port._checkpoint.reading import Checkpoint, Origin, only
-from jaxgrad.port._checkpoint.weights import saved_names
+from jaxgrad.port._checkpoint.shards import ShardedWeights
+from jaxgrad.port._checkpoint.weights import own_names
 
 if TYPE_CHECKING:
     import torch
@@ -31,26 +33,6 @@ def _with(node: Any, place: Place, value: Any) -> Any:
     changed = list(node) if isinstance(node, tuple) else copy.copy(node)
     changed[place[0]] = _with(node[place[0]], place[1:], value)
     return tuple(changed) if isinstance(node, tuple) else changed
-
-
-def _weights(model: torch.nn.Module, origin: Origin, place: Place) -> dict[str, Any]:
-    """The model's weights under the file's names, beside those that were left out in reading."""
-    own = model.state_dict(keep_vars=True)
-    saved = origin.form.at(place)
-    by_name = {plain: own[name] for name, plain in saved_names(model, origin.is_adapter).items()}
-    if missing := [name for name in origin.names if name not in by_name]:
-        raise CheckpointError(f"the model has no {missing[0]}, which the checkpoint has")
-    written = {id(by_name[name]) for name in origin.names}
-    for name, tensor in model.named_parameters():
-        if id(tensor) not in written and (tensor.requires_grad or not origin.is_adapter):
-            raise CheckpointError(f"the checkpoint has no place for {name}, which would be lost")
-    new = {old: by_name[name] for name, old in origin.names.items()}
-    new = {name: x.detach() if require().is_tensor(x) else x for name, x in new.items()}
-    result: Any = (
-        copy.copy(saved) if isinstance(saved, dict) else {n: saved[n] for n in saved if n not in new}
-    )
-    result.update(new)
-    return result
 
 
 def _steps_since(saved: Mapping[str, Any], optimizer: torch.optim.Optimizer) -> int:
@@ -66,59 +48,146 @@ def _steps_since(saved: Mapping[str, Any], optimizer: torch.optim.Optimizer) -> 
     return loop.count - loop.first_count
 
 
-def _content(
-    like: Checkpoint,
-    origin: Origin,
-    model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer | None,
-    scheduler: Scheduler,
-    steps: int | None,
-    steps_per_epoch: int | None,
-) -> Any:
-    content = origin.form.content
-    problems = list[str]()
-    if origin.trained is not None:
-        content = _with(content, origin.trained, _weights(model, origin, origin.trained))
-        if others := [
-            origin.form.key(p) for p in origin.form.find(is_weights) if p != origin.trained and len(p) == 1
-        ]:
-            warnings.warn(
-                f"the other weights in the checkpoint stay as they were: {', '.join(others)}", stacklevel=3
-            )
-    parts = (
-        ("optimizer", optimizer, like.optimizers, origin.optimizers),
-        ("scheduler", scheduler, like.schedulers, origin.schedulers),
+def _narrowed(name: str, new: Any, saved: Any) -> bool:
+    """Whether the model has the weight with fewer digits than the file had."""
+    torch = require()
+    old_dtype = (
+        saved.dtype_of(name) if isinstance(saved, ShardedWeights) else getattr(saved[name], "dtype", None)
     )
-    for kind, given, states, places in parts:
+    if (
+        not torch.is_tensor(new)
+        or old_dtype is None
+        or not (new.is_floating_point() and old_dtype.is_floating_point)
+    ):
+        return False
+    return torch.finfo(new.dtype).eps > torch.finfo(old_dtype).eps
+
+
+@dataclasses.dataclass
+class _Content:
+    """The checkpoint's content, as its parts are replaced.
+
+    Attributes:
+        replaced: The places that have new content.
+        warnings: They are given only once nothing has been refused.
+    """
+
+    like: Checkpoint
+    origin: Origin
+    value: Any
+    replaced: list[Place] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def _put(self, place: Place, part: Any) -> None:
+        self.value = _with(self.value, place, part)
+        self.replaced.append(place)
+
+    def _put_set(self, model: torch.nn.Module, adapter: str | None, place: Place) -> list[Any]:
+        """The model's weights under the file's names, beside those that were left out in reading."""
+        own = model.state_dict(keep_vars=True)
+        as_own = own_names(model, adapter)
+        saved = self.origin.form.at(place)
+        new = {}
+        for name, in_file in self.origin.names_at(place).items():
+            if name not in as_own:
+                raise CheckpointError(f"the model has no {name}, which the checkpoint has")
+            new[in_file] = own[as_own[name]]
+        if narrowed := [name for name, x in new.items() if _narrowed(name, x, saved)]:
+            self.warnings.append(
+                f"{narrowed[0]} and {len(narrowed) - 1} more weights are written in the model's "
+                f"{new[narrowed[0]].dtype}, "
+                "which has fewer digits than the checkpoint had. To keep those, load it into a model "
+                "of its own dtype"
+            )
+        if isinstance(saved, dict):
+            weights = copy.copy(saved)
+        else:
+            weights = {name: saved[name] for name in saved if name not in new}
+        weights.update({name: x.detach() if require().is_tensor(x) else x for name, x in new.items()})
+        self._put(place, weights)
+        return list(new.values())
+
+    def put_weights(self, model: torch.nn.Module) -> None:
+        sets = self.origin.sets_for(model, self.origin.trained)
+        written: set[int] = set()
+        for adapter, place in sets.items():
+            if place is None:
+                return  # The file is an optimizer's alone.
+            written.update(map(id, self._put_set(model, adapter, place)))
+        for name, tensor in model.named_parameters():
+            if id(tensor) not in written and (tensor.requires_grad or None in sets):
+                raise CheckpointError(f"the checkpoint has no place for {name}, which would be lost")
+
+    def _place_for(
+        self, kind: str, given: Any, states: Mapping[str, Any], places: dict[str, Place]
+    ) -> Place | None:
         if given is None and states:
             raise ValueError(
                 f"the checkpoint has {kind} state, which would be stale beside new weights: pass the {kind}"
             )
         if given is None:
-            continue
-        if kind == "optimizer":
-            fitted_optimizer(given, only(kind, states), model, problems)
-        else:
-            fitted_scheduler(given, only(kind, states), problems)
-        content = _with(content, places[next(iter(states))], given.state_dict())
-    if problems:
-        raise CheckpointError("the checkpoint does not fit:\n  " + "\n  ".join(problems))
-    if not counters.has_counters(content):
-        return content
-    if steps is None and optimizer is not None:
-        steps = _steps_since(only("optimizer", like.optimizers), optimizer)
-    if steps is not None and steps < 0:
-        raise ValueError(
-            f"the optimizer is {-steps} steps behind the checkpoint: was it restored and handed back?"
-        )
-    loop = recall(optimizer)
-    if steps_per_epoch is None and loop is not None and (loop.steps_per_epoch or 1) > 1:
-        steps_per_epoch = loop.steps_per_epoch
-    return counters.moved_on(content, steps, steps_per_epoch) if steps else content
+            return None
+        only(kind, states)
+        return places[next(iter(states))]
+
+    def put_states(
+        self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None, scheduler: Scheduler
+    ) -> None:
+        problems: list[str] = []
+        place = self._place_for("optimizer", optimizer, self.like.optimizers, self.origin.optimizers)
+        if optimizer is not None and place is not None:
+            fitted = fitted_optimizer(optimizer, only("optimizer", self.like.optimizers), model, problems)
+            if not problems:
+                self._put(place, under_saved_keys(optimizer.state_dict(), fitted))
+        place = self._place_for("scheduler", scheduler, self.like.schedulers, self.origin.schedulers)
+        if place is not None:
+            fitted_scheduler(scheduler, only("scheduler", self.like.schedulers), problems)
+            self._put(place, scheduler.state_dict())
+        if problems:
+            raise CheckpointError("the checkpoint does not fit:\n  " + "\n  ".join(problems))
+
+    def warn_of_the_rest(self) -> None:
+        form = self.origin.form
+        # Deeper down, a trainer's callbacks keep dicts of tensors that are no weights, such as the best
+        # scores.
+        names = set(self.origin.names.values())
+        weights = {
+            key: place
+            for key, place in form.places(is_weights).items()
+            if len(place) == 1 or names & set(form.at(place))
+        }
+        kinds = {
+            "weights": weights,
+            "optimizers": self.origin.optimizers,
+            "schedulers": self.origin.schedulers,
+        }
+        for kind, places in kinds.items():
+            if others := [key for key, place in places.items() if place not in self.replaced]:
+                self.warnings.append(
+                    f"the other {kind} in the checkpoint stay as they were: {', '.join(others)}"
+                )
+
+    def move_counters(
+        self, optimizer: torch.optim.Optimizer | None, steps: int | None, steps_per_epoch: int | None
+    ) -> None:
+        if not counters.has_counters(self.value):
+            return
+        if steps is None and optimizer is not None:
+            steps = _steps_since(only("optimizer", self.like.optimizers), optimizer)
+        if steps is not None and steps < 0:
+            raise ValueError(
+                f"the optimizer is {-steps} steps behind the checkpoint: was it restored and handed back?"
+            )
+        loop = recall(optimizer)
+        if steps_per_epoch is None and loop is not None and (loop.steps_per_epoch or 1) > 1:
+            steps_per_epoch = loop.steps_per_epoch
+        if steps:
+            self.value = counters.moved_on(self.value, steps, steps_per_epoch)
 
 
 def _save(form: Form, name: str, path: pathlib.Path, content: Any) -> None:
     """One of the form's files, and its shards if it is an index."""
+    path.parent.mkdir(exist_ok=True, parents=True)
     if (shards := form.shards.get(name)) is None:
         save_file(path, form.files[name], content)
         return
@@ -130,16 +199,19 @@ def _save(form: Form, name: str, path: pathlib.Path, content: Any) -> None:
     save_file(path, shards.index, shards.index.content)
 
 
-def _copy_the_rest(source: pathlib.Path, target: pathlib.Path) -> None:
-    """Configurations, tokenizers and random states, but no weights or state of another step."""
-    for child in source.iterdir():
-        if (
-            WEIGHT_FILE.fullmatch(child.name)
-            or STATE_FILE.fullmatch(child.name)
-            or (target / child.name).exists()
-        ):
-            continue
-        (shutil.copytree if child.is_dir() else shutil.copyfile)(child, target / child.name)
+def _write_folder(path: pathlib.Path, form: Form, content: _Content) -> None:
+    if path.is_file() or path.suffix == ".json":
+        raise ValueError(f"path must be a folder, since the checkpoint has several files, got {path}")
+    # An index that was read by itself goes by the name "".
+    file_names = {name: name or form.path.name for name in form.files}
+    written = {*file_names.values(), *(shard for shards in form.shards.values() for shard in shards.forms)}
+    copied, messages = files_to_copy(form.path, path, written)
+    for message in content.warnings + check_target(path, written) + messages:
+        warnings.warn(message, stacklevel=3)
+    with adding_to(path) as new:
+        for name, file_name in file_names.items():
+            _save(form, name, new / file_name, content.value[name] if name else content.value)
+        copy_files(form.path, new, copied)
 
 
 def write_checkpoint(
@@ -152,7 +224,9 @@ def write_checkpoint(
     steps: int | None = None,
     steps_per_epoch: int | None = None,
 ) -> None:
-    """Save torch objects, usually after `hand_back`. `path` ends up whole, or as it was.
+    """Save torch objects, usually after `hand_back`. An error leaves `path` as it was.
+
+    In a folder it replaces only the checkpoint's own files. It warns of whatever else is stale or left out.
 
     Args:
         path: The file or folder to write. It may be the one that was read. Shards need a folder.
@@ -181,23 +255,15 @@ def write_checkpoint(
     if not isinstance(like, Checkpoint) or like.origin is None:
         raise TypeError("like must come from read_checkpoint")
     form = like.origin.form
-    content = _content(like, like.origin, model, optimizer, scheduler, steps, steps_per_epoch)
-    if not form.is_folder and not form.shards:
-        with replacing(path) as temporary:
-            _save(form, "", temporary, content)
+    content = _Content(like, like.origin, form.content)
+    content.put_weights(model)
+    content.put_states(model, optimizer, scheduler)
+    content.warn_of_the_rest()
+    content.move_counters(optimizer, steps, steps_per_epoch)
+    if form.is_folder or form.shards:
+        _write_folder(path, form, content)
         return
-    if path.is_file() or path.suffix == ".json":
-        raise ValueError(f"path must be a folder, since the checkpoint has several files, got {path}")
-    for child in path.iterdir() if path.is_dir() else ():
-        if STATE_FILE.fullmatch(child.name) and child.name not in form.files:
-            raise ValueError(
-                f"{path} has {child.name}, which would be stale beside new weights: write to another folder"
-            )
-    path.parent.mkdir(parents=True, exist_ok=True)
+    for message in content.warnings:
+        warnings.warn(message, stacklevel=2)
     with replacing(path) as temporary:
-        temporary.mkdir()
-        for name in form.files:
-            _save(form, name, temporary / (name or form.path.name), content[name] if name else content)
-        for folder in (form.path, path):
-            if folder.is_dir():
-                _copy_the_rest(folder, temporary)
+        save_file(temporary, form.files[""], content.value)

@@ -182,7 +182,8 @@ def match(
 
     Args:
         torch_model: A `torch.nn.Module`. It may be on the meta device.
-        flax_model: An `nnx.Module`, Linen variables, or any other pytree, such as an Equinox model.
+        flax_model: An `nnx.Module`, Linen variables, or any other pytree, such as an Equinox model. If that
+            has a state, pass `(model, state)`.
         rename: The JAX names of torch's layers or tensors, such as `{"features.0": "conv"}`. A tuple of JAX
             names splits a layer along its outputs, and a tuple of torch names fuses several. A `*` that the
             JAX name lacks stacks the layers along a new first axis: `{"blocks.*": "blocks"}`.

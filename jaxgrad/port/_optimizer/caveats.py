@@ -9,6 +9,7 @@ from jaxgrad._bridge.tensors import require
 from jaxgrad._bridge.torch_internals import has_gradient_hooks, has_step_hooks
 from jaxgrad.port._optimizer.counterparts import NO_EFFECT
 from jaxgrad.port._optimizer.groups import Groups
+from jaxgrad.port._optimizer.options import ResumeOptions
 
 
 def group_options(groups: Groups, loop: Loop) -> Iterator[str]:
@@ -63,7 +64,7 @@ def half_precision(groups: Groups) -> Iterator[str]:
             return
 
 
-def stepping(groups: Groups, scheduler: Scheduler, loop: Loop, into_epoch: int | None) -> Iterator[str]:
+def stepping(groups: Groups, scheduler: Scheduler, loop: Loop, options: ResumeOptions) -> Iterator[str]:
     """Signs that the loop does not step its scheduler as it will now be stepped."""
     if scheduler is None and any("initial_lr" in group for group in groups.optimizer.param_groups):
         yield "the optimizer has had a scheduler, but none was passed: its rate stays as it is now"
@@ -81,7 +82,16 @@ def stepping(groups: Groups, scheduler: Scheduler, loop: Loop, into_epoch: int |
         "It will now be stepped with every update: "
         "pass steps_per_epoch= to say how often it is (1 for always)"
     )
-    if loop.steps_per_epoch is None and not groups.counts_steps:
+    into_epoch = options.get("steps_into_epoch")
+    if options.get("scheduler_steps"):
+        return
+    if loop.scheduler_steps > 1:
+        yield (
+            f"the optimizer has taken {taken} steps and its scheduler {stepped}. It will go on with "
+            f"{loop.scheduler_steps} for each update, as accelerate steps it on so many processes: pass "
+            "scheduler_steps= to say how many it takes"
+        )
+    elif loop.steps_per_epoch is None and not groups.counts_steps:
         if stepped:
             yield f"{kind} counts no steps, so nothing shows how often its scheduler is stepped. {advice}"
     elif loop.steps_per_epoch is None and (taken > stepped or 0 < 2 * taken <= stepped):

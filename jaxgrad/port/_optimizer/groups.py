@@ -84,6 +84,10 @@ class Groups:
                 )
         return members
 
+    def names(self) -> frozenset[str]:
+        """Of the parameters, which tell this optimizer from the model's others."""
+        return frozenset(link.name for link, _ in self.all_members())
+
     def all_members(self) -> list[tuple[Link, torch.Tensor]]:
         return list(itertools.chain.from_iterable(self.members))
 

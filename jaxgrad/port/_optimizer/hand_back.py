@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from jaxgrad._bridge.loops import (
 )
 from jaxgrad._bridge.mapping import Mapping, check_mapping
 from jaxgrad._bridge.models import PyTree, Values, by_keys
+from jaxgrad._bridge.snapshots import OptimizerSnapshot, TensorState, all_or_nothing
 from jaxgrad._bridge.tensors import require, to_tensor
 from jaxgrad._bridge.torch_internals import set_last_rates
 from jaxgrad._checks import check_count
@@ -119,15 +121,18 @@ def _write_plateau(scheduler: Scheduler, parts: list[Any]) -> None:
             group["lr"] = rate
 
 
-def _told(known: Loop | None, steps_per_epoch: int | None, step_scheduler: Any) -> Loop:
+def _told(
+    known: Loop | None, steps_per_epoch: int | None, scheduler_steps: int | None, step_scheduler: Any
+) -> Loop:
     loop = dataclasses.replace(known) if known else Loop()
-    if steps_per_epoch is not None:
-        check_count("steps_per_epoch", steps_per_epoch)
-        if known and steps_per_epoch != (known.steps_per_epoch or 1):
-            raise ValueError(
-                f"steps_per_epoch is {steps_per_epoch}, but resume had {known.steps_per_epoch or 1}"
-            )
-        loop.steps_per_epoch = steps_per_epoch
+    for name, number in {"steps_per_epoch": steps_per_epoch, "scheduler_steps": scheduler_steps}.items():
+        if number is None:
+            continue
+        check_count(name, number)
+        earlier = getattr(loop, name) or 1
+        if known and number != earlier:
+            raise ValueError(f"{name} is {number}, but resume had {earlier}")
+        setattr(loop, name, number)
     loop.step_scheduler = step_scheduler or loop.step_scheduler
     return loop
 
@@ -139,8 +144,8 @@ def _prepare(
     scheduler: Scheduler,
     known: Loop | None,
     loop: Loop,
-) -> Callable[[], None]:
-    """Do all that can fail, and return the function that writes the optimizer and the scheduler."""
+) -> Callable[[Callable[[], object]], None]:
+    """Do all that can be done without writing. The result writes the rest, given what writes the weights."""
     parts = _group_states(groups, state)
     entries = _entries(groups, parts, params)
     count = int(states.core(parts[0]).count)
@@ -155,19 +160,22 @@ def _prepare(
         rates = [float(states.core(part).lr) for part in parts]
         is_known = known is not None and recall(groups.optimizer) is known
         start = catch_up_from(scheduler, loop, count, rates, is_known)
+    checksum = fingerprint(params)
 
-    def write() -> None:
-        for tensor, entry in entries:
-            groups.optimizer.state.pop(tensor, None)
-            if entry:
-                groups.optimizer.state[tensor] = entry
-        if is_plateau(scheduler):
-            _write_plateau(scheduler, parts)
-        elif start is not None:
-            loop.move(scheduler, start, count)
+    def write(write_weights: Callable[[], object]) -> None:
+        with all_or_nothing(OptimizerSnapshot(groups.optimizer, scheduler)):
+            for tensor, entry in entries:
+                groups.optimizer.state.pop(tensor, None)
+                if entry:
+                    groups.optimizer.state[tensor] = entry
+            if is_plateau(scheduler):
+                _write_plateau(scheduler, parts)
+            elif start is not None:
+                loop.move(scheduler, start, count)
+            write_weights()  # Last, since it takes back only its own writes.
         if known is not None:
             known.count = count
-            known.fingerprint = fingerprint(params)
+            known.fingerprint = checksum
             remember(known, groups.optimizer)
 
     return write
@@ -190,6 +198,7 @@ def hand_back(
     model: Any = None,
     steps_per_epoch: int | None = None,
     step_scheduler: Callable[[Any, int], object] | None = None,
+    scheduler_steps: int | None = None,
 ) -> None:
     """The reverse of `resume`: write the weights, the optimizer's state and the scheduler's step into torch.
 
@@ -205,25 +214,30 @@ def hand_back(
             `nnx.split` and `nnx.merge`, nor for Linen and other pytrees.
         steps_per_epoch: As in `resume`. Only needed where that ran in another process.
         step_scheduler: Likewise.
+        scheduler_steps: Likewise.
     """
     check_mapping(mapping)
     torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
     is_nnx = isinstance(optimizer, nnx.Optimizer)
     state = nnx.as_pure(optimizer.opt_state) if is_nnx else optimizer
-    known = recall(optimizer.tx.update) if is_nnx else recall(mapping, torch_optimizer)
+    # The mapping takes the trained model only once nothing can go wrong any more.
+    trained = copy.copy(mapping)
     if model is not None:
-        mapping.flax_model = model
-    elif _are_stale(mapping.flax.params(), state, known):
+        trained.flax_model = model
+    groups = groups_of(trained, torch_optimizer)
+    if is_nnx:
+        known = recall(optimizer.tx.update)
+    else:  # A bare state knows nothing, and `torch_optimizer` may be a new one that was built alike.
+        known = recall(torch_optimizer) or mapping.loops.get(groups.names())
+    if model is None and _are_stale(mapping.flax.params(), state, known):
         raise ValueError(
             "the optimizer has taken steps, but the weights of mapping.flax_model have not changed: pass the "
             "trained model as model="
         )
-    loop = _told(known, steps_per_epoch, step_scheduler)
-    write = _prepare(
-        groups_of(mapping, torch_optimizer), state, mapping.flax.params(), scheduler, known, loop
-    )
-    mapping.copy_weights_to_torch()
-    write()
+    loop = _told(known, steps_per_epoch, scheduler_steps, step_scheduler)
+    write = _prepare(groups, state, trained.flax.params(), scheduler, known, loop)
+    write(trained.copy_weights_to_torch)
+    mapping.flax = trained.flax
 
 
 def to_torch(
@@ -235,6 +249,7 @@ def to_torch(
     *,
     steps_per_epoch: int | None = None,
     step_scheduler: Callable[[Any, int], object] | None = None,
+    scheduler_steps: int | None = None,
 ) -> None:
     """The reverse of `from_torch`: write `params`, `state` and the scheduler's step into torch.
 
@@ -246,6 +261,7 @@ def to_torch(
         scheduler: Is stepped up to the state's count.
         steps_per_epoch: As in `from_torch`. Only needed if `torch_optimizer` is not the one that it had.
         step_scheduler: Likewise.
+        scheduler_steps: Likewise.
     """
     torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
     links, tensors = flat_links(named_parameters)
@@ -257,9 +273,12 @@ def to_torch(
         warnings.warn(
             "the state has taken steps, but params has not changed: were the updates applied?", stacklevel=2
         )
-    loop = _told(known, steps_per_epoch, step_scheduler)
+    loop = _told(known, steps_per_epoch, scheduler_steps, step_scheduler)
     write = _prepare(Groups(torch_optimizer, links, tensors, params), state, params, scheduler, known, loop)
-    with require().no_grad():
-        for link in links:
-            tensors[link.name].copy_(to_tensor(on_host(params[link.name])))
-    write()
+
+    def write_weights() -> None:
+        with require().no_grad(), all_or_nothing(TensorState(tensors.values())):
+            for link in links:
+                tensors[link.name].copy_(to_tensor(on_host(params[link.name])))
+
+    write(write_weights)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, TypedDict
 
-from jaxgrad._bridge.loops import Loop, Scheduler, is_plateau, position
+from jaxgrad._bridge.loops import Loop, Scheduler, is_plateau, position, steps_of_wrapper
 from jaxgrad._bridge.names import is_under
 from jaxgrad._checks import check_count
 from jaxgrad.port._optimizer.groups import Groups
@@ -19,8 +19,11 @@ class ResumeOptions(TypedDict, total=False):
         norm_type: The order of that norm.
         clip_value: Clip as `clip_grad_value_` before each step, after the norm.
         steps_per_epoch: The number of optimizer steps per `scheduler.step()`, if that is not 1.
-        steps_into_epoch: The number of optimizer steps since the last `scheduler.step()`. It follows from
-            the step counts, except for SGD and Muon, which keep none.
+        steps_into_epoch: The number of the loop's steps since the last `scheduler.step()`. It follows from
+            the optimizer's step counts, unless a loss scaler has skipped steps, or it keeps none, as SGD and
+            Muon do.
+        scheduler_steps: The number of `scheduler.step()`s after each optimizer step, if that is more than 1.
+            accelerate takes one for each process. It follows from its wrapper, or else from the two counts.
         step_scheduler: What the loop does to its scheduler after each update, if that is not a plain
             `step()`: `lambda scheduler, step: scheduler.step_update(step)` for timm's, where `step` is the
             number of updates so far. The rates are then tabulated, and `total_steps` counts updates.
@@ -42,6 +45,7 @@ class ResumeOptions(TypedDict, total=False):
     clip_value: float | None
     steps_per_epoch: int | None
     steps_into_epoch: int | None
+    scheduler_steps: int | None
     step_scheduler: Callable[[Any, int], object] | None
     steps_taken: int | None
     total_steps: int | None
@@ -51,7 +55,13 @@ class ResumeOptions(TypedDict, total=False):
     state_dtype: Any
 
 
-_LEAST = {"steps_per_epoch": 1, "steps_into_epoch": 0, "steps_taken": 0, "total_steps": 1}
+_LEAST = {
+    "steps_per_epoch": 1,
+    "steps_into_epoch": 0,
+    "scheduler_steps": 1,
+    "steps_taken": 0,
+    "total_steps": 1,
+}
 
 
 def _check(groups: Groups, scheduler: Scheduler, options: ResumeOptions) -> None:
@@ -75,32 +85,66 @@ def _check(groups: Groups, scheduler: Scheduler, options: ResumeOptions) -> None
         )
 
 
-def _count(groups: Groups, scheduler: Scheduler, options: ResumeOptions) -> int:
-    """The number of updates so far, as the schedules have to see it."""
-    taken = options.get("steps_taken")
-    if taken is None:
-        taken = max(groups.steps(0).values(), default=0)
-    if options.get("step_scheduler") or is_plateau(scheduler) or not isinstance(position(scheduler), int):
-        return taken
-    length = options.get("steps_per_epoch") or 1
-    into_epoch = options.get("steps_into_epoch")
-    if into_epoch is None:
-        into_epoch = taken % length
-    return position(scheduler) * length + into_epoch
+def _scheduler_steps(scheduler: Scheduler, taken: int, options: ResumeOptions) -> int:
+    if told := options.get("scheduler_steps"):
+        return told
+    # The run may have had more processes than this one has. A caveat says what was made of the counts.
+    is_multiple = taken > 0 and position(scheduler) > taken and position(scheduler) % taken == 0
+    if is_multiple and options.get("steps_per_epoch") is None:
+        return position(scheduler) // taken
+    return 1
+
+
+def _into_epoch(scheduler: Scheduler, loop: Loop, taken: int, told: int | None) -> int:
+    length = loop.steps_per_epoch or 1
+    if told is not None:
+        return told
+    into_epoch = taken - loop.count_at(position(scheduler))
+    if length == 1 or not taken:  # Nothing is counted, or there is nothing to count.
+        return 0
+    if not 0 <= into_epoch < length:
+        raise ValueError(
+            f"the optimizer has taken {taken} steps, which do not end in epoch {position(scheduler)} of its "
+            f"scheduler, at {length} steps each. If a loss scaler has skipped some, pass "
+            "steps_into_epoch=, the "
+            "number of the loop's steps since the last scheduler.step()"
+        )
+    return into_epoch
 
 
 def loop_of(groups: Groups, scheduler: Scheduler, options: ResumeOptions) -> Loop:
+    """With the number of updates so far, as the schedules have to see it."""
     _check(groups, scheduler, options)
-    count = _count(groups, scheduler, options)
-    return Loop(
+    loop = Loop(
         steps_per_epoch=options.get("steps_per_epoch"),
         step_scheduler=options.get("step_scheduler"),
         max_norm=options.get("max_norm"),
         norm_type=options.get("norm_type", 2.0),
         clip_value=options.get("clip_value"),
-        count=count,
-        first_count=count,
     )
+    count = options.get("steps_taken")
+    if count is None:
+        count = max(groups.steps(0).values(), default=0)
+    counts_by_itself = isinstance(position(scheduler), int) and not is_plateau(scheduler)
+    if counts_by_itself and loop.step_scheduler is None:
+        loop.scheduler_steps = _scheduler_steps(scheduler, count, options)
+        if position(scheduler) % loop.scheduler_steps:
+            raise ValueError(
+                f"the scheduler is at step {position(scheduler)}, which it does not reach in strides of "
+                f"{loop.scheduler_steps}: pass scheduler_steps=, the number of processes that the run had"
+            )
+        into_epoch = _into_epoch(scheduler, loop, count, options.get("steps_into_epoch"))
+        count = loop.count_at(position(scheduler)) + into_epoch
+    loop.count = loop.first_count = count
+    return loop
+
+
+def with_wrappers_steps(scheduler: Scheduler, options: ResumeOptions) -> ResumeOptions:
+    """What the scheduler's wrapper knows, before it is taken off."""
+    steps = steps_of_wrapper(scheduler)
+    if steps == 1 or options.get("scheduler_steps") or options.get("step_scheduler"):
+        return options
+    return {**options, "scheduler_steps": steps}
 
 
 def sometimes_unused(groups: Groups, asked: bool | Iterable[str] | None) -> set[str]:

@@ -22,7 +22,7 @@ from jaxgrad._bridge.tensors import dtype_of, named_tensors, require, to_numpy
 from jaxgrad.port._optimizer import caveats
 from jaxgrad.port._optimizer.groups import Groups
 from jaxgrad.port._optimizer.loading import check_state_is_known, loaded_state
-from jaxgrad.port._optimizer.options import ResumeOptions, loop_of, sometimes_unused
+from jaxgrad.port._optimizer.options import ResumeOptions, loop_of, sometimes_unused, with_wrappers_steps
 from jaxgrad.port._optimizer.transformation import Ported, for_group
 from jaxgrad.port._schedule.reading import schedules_for
 
@@ -48,7 +48,7 @@ def _prepared(groups: Groups, params: PyTree, scheduler: Scheduler, options: Res
         *caveats.hooks(groups),
         *caveats.half_precision(groups),
         *caveats.summed_biases(groups),
-        *caveats.stepping(groups, scheduler, loop, options.get("steps_into_epoch")),
+        *caveats.stepping(groups, scheduler, loop, options),
     )
     for message in dict.fromkeys(messages):
         warnings.warn(message, stacklevel=3)
@@ -118,6 +118,7 @@ def resume(
         >>> optimizer = port.resume(mapping, torch.optim.AdamW(layer.parameters()), max_norm=1.0)
     """
     check_mapping(mapping)
+    options = with_wrappers_steps(scheduler, options)
     torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
     ported = _prepared(groups_of(mapping, torch_optimizer), mapping.flax.params(), scheduler, options)
     model = mapping.copy_weights()
@@ -128,7 +129,8 @@ def resume(
     tx = ported.transformation()
     state = loaded_state(ported, params, scheduler)
     ported.loop.fingerprint = fingerprint(params)
-    remember(ported.loop, tx.update, mapping, torch_optimizer)
+    remember(ported.loop, tx.update, torch_optimizer)
+    mapping.loops[ported.groups.names()] = ported.loop
     if not isinstance(mapping.flax, NnxModel):
         return tx, state, model
     # Abstractly, since the state is there already.
@@ -160,6 +162,7 @@ def from_torch(
         >>> params["weight"].shape
         (3, 2)
     """
+    options = with_wrappers_steps(scheduler, options)
     torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
     links, tensors = flat_links(named_parameters)
     for name, tensor in tensors.items():

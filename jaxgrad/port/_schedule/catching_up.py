@@ -13,16 +13,15 @@ def _next_rate(scheduler: Scheduler, loop: Loop, count: int, group: int) -> floa
 
 
 def _first_count(scheduler: Scheduler, loop: Loop, count: int, is_known: bool) -> int:
-    length = loop.steps_per_epoch or 1
     if loop.step_scheduler is not None:
         return loop.count if is_known else 0
     if position(scheduler) is None:
         raise ValueError(
             f"this {type(scheduler).__name__} counts no steps: pass step_scheduler= as to resume"
         )
-    if (ahead := position(scheduler) - count // length) > 0:
+    if (ahead := position(scheduler) - count // (loop.steps_per_epoch or 1) * loop.scheduler_steps) > 0:
         raise ValueError(f"the scheduler is {ahead} steps ahead of the state: pass a new one")
-    return position(scheduler) * length
+    return loop.count_at(position(scheduler))
 
 
 def catch_up_from(scheduler: Scheduler, loop: Loop, count: int, rates: list[float], is_known: bool) -> int:
@@ -45,7 +44,8 @@ def catch_up_from(scheduler: Scheduler, loop: Loop, count: int, rates: list[floa
         if is_known or not math.isclose(ours, _next_rate(trial, loop, count, g), rel_tol=1e-3):
             raise ValueError(
                 f"the scheduler would give group {g} the rate {theirs:g} at step {count}, where JAX used "
-                f"{ours:g}. Build it as for resume, and pass the same steps_per_epoch= or step_scheduler="
+                f"{ours:g}. Build it as for resume, and pass the same steps_per_epoch=, "
+                "scheduler_steps= or step_scheduler="
             )
     loop.move(trial, count - 1, count)
     return start

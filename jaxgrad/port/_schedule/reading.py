@@ -82,6 +82,13 @@ def _table(rows: np.ndarray, start: int) -> Schedule:
     return Schedule(rates[0], column(rates), momentum=momentum)
 
 
+def _in_strides(schedule: Schedule, stride: int) -> Schedule:
+    if stride == 1:
+        return schedule
+    momentum = schedule.momentum and _in_strides(schedule.momentum, stride)
+    return Schedule(schedule.base, lambda t: schedule(t * stride), momentum=momentum)
+
+
 def _first_difference(schedule: Schedule, rows: np.ndarray, start: int) -> int | None:
     steps = jnp.arange(start, start + len(rows), dtype=jnp.int32)
     (rates, momenta) = rows.T
@@ -146,5 +153,7 @@ def schedules_for(scheduler: Scheduler, loop: Loop, total_steps: int | None) -> 
             if rates := last_rates(scheduler):
                 _check_in_step(scheduler, index, float(rates[index]))
             schedule = _table(simulate(False)[:, index], int(start))
-        found.append(schedules.per_epoch(schedule, loop.steps_per_epoch or 1))
+        found.append(
+            schedules.per_epoch(_in_strides(schedule, loop.scheduler_steps), loop.steps_per_epoch or 1)
+        )
     return found

@@ -1,0 +1,121 @@
+"""The other files of a checkpoint's folder: which to copy along, and which would spoil the new checkpoint."""
+
+import filecmp
+import pathlib
+import re
+import shutil
+from collections.abc import Collection, Iterator
+
+from jaxgrad.port._checkpoint.files import CheckpointError
+from jaxgrad.port._checkpoint.forms import STATE_FILE, WEIGHT_FILE
+
+_TENSOR_SUFFIXES = (
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".distcp",
+    ".h5",
+    ".msgpack",
+    ".onnx",
+    ".gguf",
+)
+# These files of tensors hold nothing that training in JAX has changed.
+_UNCHANGED = re.compile(
+    r"rng_state(_\d+)?\.pth|scaler\.pt|training_args\.bin|(dl_state_dict|sampler)(_\d+)?\.bin"
+)
+# What FSDP and DeepSpeed save. A trainer that finds one of them resumes from that.
+_SHARDED_STATE = re.compile(
+    r"pytorch_model_fsdp.*|global_step\d+|latest|zero_to_fp32\.py|(pytorch_model|optimizer)(_\d+)?"
+    r"|rank\d+-of-\d+-optimizer\.pt|optimizer(_\d+)?_rank\d+\.bin"
+)
+# These are part of a checkpoint, so the target's own would not fit the new one.
+_SETTINGS = re.compile(r"(adapter_)?config\.json|random_states_\d+\.pkl")
+
+
+def _holds_state(path: pathlib.Path) -> bool:
+    if _SHARDED_STATE.fullmatch(path.name):
+        return True
+    if path.is_dir():
+        return any(file.name.endswith(_TENSOR_SUFFIXES) for file in path.rglob("*"))
+    return path.name.endswith(_TENSOR_SUFFIXES) and not _UNCHANGED.fullmatch(path.name)
+
+
+def _children(folder: pathlib.Path, written: Collection[str], inside: str = "") -> Iterator[str]:
+    """The names of all else in the folder. It looks into the folders that something is written to."""
+    if not (folder / inside).is_dir():
+        return
+    for child in sorted((folder / inside).iterdir()):
+        name = inside + child.name
+        if any(other.startswith(f"{name}/") for other in written):
+            yield from _children(folder, written, f"{name}/")
+        elif name not in written and not child.name.startswith(".jaxgrad-"):
+            yield name
+
+
+def _rival_formats(name: str, written: Collection[str]) -> set[str]:
+    """The formats in which the weights that this file is of are being written."""
+    own = WEIGHT_FILE.fullmatch(name)
+    others = filter(None, map(WEIGHT_FILE.fullmatch, written))
+    return {other["format"] for other in others if own and other["key"] == own["key"]}
+
+
+def check_target(folder: pathlib.Path, written: Collection[str]) -> list[str]:
+    """Refuse a folder from which a loader would take older state. Return warnings for what only looks so."""
+    stale = []
+    for name in _children(folder, written):
+        formats = _rival_formats(name, written)
+        own = WEIGHT_FILE.fullmatch(name)
+        # Loaders prefer safetensors, and take only the shards that the index lists.
+        is_passed_over = own and (own["shard"] or (own["format"] == "bin" and formats == {"safetensors"}))
+        if formats and is_passed_over:
+            stale.append(name)
+        elif formats or STATE_FILE.fullmatch(name) or _SHARDED_STATE.fullmatch(name):
+            whose = " from FSDP or DeepSpeed" if _SHARDED_STATE.fullmatch(name) else ""
+            raise CheckpointError(
+                f"{folder} has {name}{whose}, which would be stale beside new weights: write to "
+                "another folder"
+            )
+    return (
+        [f"{folder} still has older weights in {', '.join(stale)}, which loaders pass over"] if stale else []
+    )
+
+
+def files_to_copy(
+    source: pathlib.Path, target: pathlib.Path, written: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """The source's configurations, tokenizers and random states, and warnings about what is not copied."""
+    if not source.is_dir() or source.resolve() == target.resolve():
+        return [], []
+    copied = []
+    stale = []
+    kept = []
+    for name in _children(source, written):
+        theirs = source / name
+        ours = target / name
+        if target.resolve().is_relative_to(theirs.resolve()) or _rival_formats(name, written):
+            continue
+        if _holds_state(theirs) or STATE_FILE.fullmatch(theirs.name):
+            stale.append(name)
+        elif not ours.exists() or _SETTINGS.fullmatch(theirs.name) or _UNCHANGED.fullmatch(theirs.name):
+            copied.append(name)
+        elif theirs.is_dir() or not filecmp.cmp(theirs, ours, shallow=False):
+            kept.append(name)
+    messages = []
+    if stale:
+        messages.append(
+            f"not copied from {source}, since they may hold the state of the older step: {', '.join(stale)}"
+        )
+    if kept:
+        messages.append(f"{target} keeps its own {', '.join(kept)}, and does not get those of {source}")
+    return copied, messages
+
+
+def copy_files(source: pathlib.Path, target: pathlib.Path, names: list[str]) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        if (source / name).is_dir():
+            shutil.copytree(source / name, target / name, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(source / name, target / name)
