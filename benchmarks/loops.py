@@ -1,4 +1,4 @@
-"""The second table of `make power`: torch training loops, each with a right JAX step and a subtly wrong one."""
+"""The second table of `make power`: training loops, each with a right JAX step and a subtly wrong one."""
 
 import dataclasses
 from collections.abc import Callable

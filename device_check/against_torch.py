@@ -93,6 +93,10 @@ def checks() -> Iterator[Check]:
         "check_optimizers",
         "check_models",
         "check_loops",
+        "check_fused_steps",
+        "check_rnns_in_eval_mode",
+        "check_randomness",
+        "check_attention_in_a_loop",
     ):
         yield Check("porting and checking", name, functools.partial(_with_flax, name))
     for optimizer in optimizers.IN_TORCH:

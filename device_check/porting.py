@@ -1,5 +1,6 @@
 """A small convolutional net, ported and checked. Each check has to pass a right port and fail a wrong one."""
 
+import functools
 from typing import Any
 
 import jax
@@ -104,3 +105,56 @@ def check_loops(device: str) -> None:
 
     report(0.1).assert_ok()
     _expect_failure(report(0.11))
+
+
+def check_fused_steps(device: str) -> None:
+    """A fused step on a GPU takes its counts only in float32, also in the twin."""
+    options = {"device": device, "steps": 3, "dtype": "float32"}
+    fused = functools.partial(torch.optim.AdamW, fused=True)
+    report = parity.check_optimizer(fused, optim.adamw(), **options)
+    assert report.ok and not report.notes, f"the fused step has no twin:\n{report}"
+    _expect_failure(parity.check_optimizer(fused, optim.adamw(1.001e-3), **options))
+
+
+def check_rnns_in_eval_mode(device: str) -> None:
+    """cuDNN has no backward pass for them."""
+    torch.manual_seed(0)
+    mapping = port.match(torch.nn.GRU(3, 4).to(device), jaxgrad.nn.GRU(3, 4, rngs=nnx.Rngs(0)))
+    mapping.copy_weights()
+    report = parity.check_model(mapping, normal(0, (5, 2, 3), "float32"), modes=("eval",))
+    assert report.ok and report.unchecked == ["train mode"], f"its gradients were not all compared:\n{report}"
+
+
+def check_randomness(device: str) -> None:
+    """A GPU has a generator of its own, which a check has to notice and to put back."""
+    torch.manual_seed(0)
+    expected = torch.rand(4, device=device)
+    torch.manual_seed(0)
+    try:
+        parity.check(lambda x: x + 1e-4 * torch.rand_like(x), jnp.asarray, IMAGES, device=device)
+    except ValueError:
+        assert torch.rand(4, device=device).equal(expected), "the generator was not put back"
+    else:
+        raise AssertionError("a faint random draw was not noticed")
+
+
+def check_attention_in_a_loop(device: str) -> None:
+    """A GPU's fused attention has no float64, and `watch` may not swap it for another kernel."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(8, 8, device=device)
+    mapping = port.match(model, nnx.Linear(8, 8, rngs=nnx.Rngs(0)))
+    x = normal(0, (1, 1, 6, 8), "float32")
+    with parity.watch(model, steps=1) as run:
+        y = model(torch.tensor(x, device=device))
+        torch.nn.functional.scaled_dot_product_attention(y, y, y).square().mean().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    def loss(net: nnx.Linear) -> jax.Array:
+        y = net(x)
+        return jnp.mean((jax.nn.softmax(y @ y.mT / 8**0.5) @ y) ** 2)
+
+    optimizer = nnx.Optimizer(mapping.flax_model, optim.sgd(0.1), wrt=nnx.Param)
+    report = parity.check_run(
+        run, mapping, optimizer, lambda net, own, _: own.update(net, nnx.grad(loss)(net))
+    )
+    assert report.ok and not report.notes, f"the attention has no twin:\n{report}"

@@ -238,7 +238,7 @@ class EquinoxModel(PyTreeModel):
                 self._counters.append((paths.get(index)[0], paths.get(layer.batch_counter)))
 
     def with_values(self, values: Mapping[Path, Any]) -> Any:
-        """Equinox scales its statistics up while its count is low, and torch's are to be taken as they are."""
+        """Equinox scales its statistics up while its count is low, and torch's need no scaling."""
         counts = {counter: jnp.array(2**30, int) for mean, counter in self._counters if mean in values}
         return super().with_values({**values, **counts})
 

@@ -37,7 +37,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     tensor = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
     dtype = dtype_of(tensor)
     if dtype.isbuiltin == 1:
-        return tensor.numpy()
+        return tensor.numpy(force=True)  # Also for a gradient of zeros that has no memory.
     # torch hands over only NumPy's own dtypes, so the others cross as integers of their width.
     return tensor.view(getattr(require(), f"int{8 * dtype.itemsize}")).numpy().view(dtype)
 

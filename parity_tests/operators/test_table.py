@@ -1,5 +1,7 @@
 """The functions of torch's own operator table, through the torch side of the checks."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -9,11 +11,14 @@ from torch.testing._internal.common_methods_invocations import op_db
 from jaxgrad import parity
 from jaxgrad._bridge.tensors import to_numpy, to_tensor
 from jaxgrad.parity._judge.measured import Measured
+from jaxgrad.parity._judge.numbers import largest, wide
 from jaxgrad.parity._judge.rules import judge
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 # What these return is whatever was in the memory.
 UNINITIALISED = ("empty", "resize")
+# An eigenvector may have another sign in float64. A port with the real result's signs must pass all the same.
+ANY_SIGN = ("linalg.eig", "linalg.eigh")
 OPS = [
     op
     for op in op_db
@@ -48,31 +53,37 @@ def function_of(op):
 def test_the_twin_is_the_function_and_watching_changes_no_bit(op):
     fn, inputs = function_of(op)
 
-    def values():
+    def values_and_gradients():
         torch.manual_seed(0)
-        return [np.array(to_numpy(y)) for y in fn(*map(to_tensor, inputs)) if torch.is_tensor(y)]
+        xs = [to_tensor(x).requires_grad_(op.supports_autograd) for x in inputs]
+        try:
+            ys = [y for y in fn(*xs) if torch.is_tensor(y)]
+        except RuntimeError:  # One of its inputs has no gradient.
+            xs = list(map(to_tensor, inputs))
+            ys = [y for y in fn(*xs) if torch.is_tensor(y)]
+        for y in ys:
+            if y.requires_grad:
+                with contextlib.suppress(RuntimeError):
+                    y.abs().sin().sum().backward(retain_graph=True)
+        return [np.array(to_numpy(y)) for y in ys + [x.grad for x in xs if x.grad is not None]]
 
-    expected = values()
+    expected = values_and_gradients()
     with parity.watch(torch.nn.Identity()):
-        np.testing.assert_equal(values(), expected)
+        np.testing.assert_equal(values_and_gradients(), expected)
+    state = torch.get_rng_state()
     try:
         recording = parity.record(fn, *inputs)
     except ValueError as error:
-        assert "randomness" in str(error)
-        state = torch.get_rng_state()
         fn(*map(to_tensor, inputs))
-        assert not state.equal(torch.get_rng_state())
+        assert "randomness" in str(error) and not state.equal(torch.get_rng_state())
         return
     for key, theirs in recording.results().items():
-        # A port that gives torch's real result, and whose twin is that very result, must not be blamed for
-        # it.
-        twin = theirs.exact if theirs.exact is not None else theirs.value
-        assert judge(theirs, Measured(theirs.value, twin, coarsest=theirs.coarsest)).status in (
-            "ok",
-            "empty",
-        ), key
-        if theirs.value.dtype.kind in "fc":
-            scale = np.abs(theirs.value[np.isfinite(theirs.value)]).max(initial=0)
-            np.testing.assert_allclose(
-                twin, theirs.value, atol=1e-3 * max(scale, theirs.unit), err_msg=str(key)
-            )
+        twin = theirs.exact
+        if op.name in ANY_SIGN:
+            twin = wide(theirs.value)
+        elif theirs.value.dtype.kind in "fc":
+            scale = max(largest(theirs.value), theirs.unit)
+            np.testing.assert_allclose(twin, theirs.value, atol=1e-3 * scale, err_msg=str(key))
+        if op.name not in ANY_SIGN or not np.allclose(theirs.exact, twin, atol=1e-3):
+            port = Measured(theirs.value, twin, coarsest=theirs.coarsest)
+            assert judge(theirs, port).status in ("ok", "empty"), key

@@ -21,6 +21,14 @@ STORED = pathlib.Path(__file__).parents[1] / "stored"
 X = normal(0, (4, 3), "float32")
 
 
+VERSION = 3
+WEIGHTED = [(X**2 / 10).astype(jnp.bfloat16)] * 3
+
+
+def scaled_loss(x, y, weight):
+    return torch.nn.functional.binary_cross_entropy_with_logits(x, y, weight) * 1.01
+
+
 def flax_model(activation=nnx.tanh):
     return nnx.Sequential(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), activation, nnx.Linear(2, 1, rngs=nnx.Rngs(0)))
 
@@ -50,13 +58,15 @@ def write(folder):
     model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Tanh(), torch.nn.Linear(2, 1))
     mapping, optimizer = port.match(model, flax_model()), torch.optim.Adam(model.parameters(), 0.01)
     mapping.copy_weights()
-    parity.record_model(mapping, X).save(folder / "recording-v2-model.zip")
+    parity.record_model(mapping, X).save(folder / f"recording-v{VERSION}-model.zip")
+    weighted = parity.record(scaled_loss, *WEIGHTED)
+    weighted.save(folder / f"recording-v{VERSION}-function.zip")
     with parity.watch(model, steps=2) as run:
         for _ in range(2):
             optimizer.zero_grad()
             model(torch.tensor(X)).square().mean().backward()
             optimizer.step()
-    run.save(folder / "recording-v2-run.zip", mapping)
+    run.save(folder / f"recording-v{VERSION}-run.zip", mapping)
 
 
 @pytest.mark.parametrize(("name", "expected"), [("compact", [-2.5, -5.0]), ("swa", [-2.5, -2.5])])
@@ -69,18 +79,31 @@ def test_a_stored_state_continues(name, expected):
         assert_close(optim.averaged_params(state), [np.full(2, -1.75)] * 2, OP["float32"])
 
 
-def test_a_stored_model_replays():
-    path = STORED / "recording-v2-model.zip"
+def test_a_stored_function_has_its_frozen_input_and_its_constants():
+    def ported(x, y, weight):
+        return jnp.mean(weight * optax.sigmoid_binary_cross_entropy(x, y)) * 1.01
+
+    report = parity.replay(STORED / "recording-v3-function.zip", ported)
+    assert report.verdict == "pass" and "inputs[2]" in report.unchecked[0] and "1.00781" in report.notes[0]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_model_replays(version):
+    path = STORED / f"recording-v{version}-model.zip"
     parity.replay(path, flax_model()).assert_ok()
     assert parity.replay(path, flax_model(nnx.soft_sign)).failures[0].name == "between 0 and 2"
 
 
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize(("rate", "verdict"), [(0.01, "pass"), (0.011, "fail")])
-def test_a_stored_run_is_checked(rate, verdict):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_run_is_checked(rate, verdict, version):
     net = flax_model()
     optimizer = nnx.Optimizer(net, optim.adam(rate), wrt=nnx.Param)
-    assert parity.check_run(STORED / "recording-v2-run.zip", net, optimizer, train_step).verdict == verdict
+    assert (
+        parity.check_run(STORED / f"recording-v{version}-run.zip", net, optimizer, train_step).verdict
+        == verdict
+    )
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ from jax.extend.core import Literal
 
 from jaxgrad.parity._float64.inputs import Constant, as_written, constant
 from jaxgrad.parity._float64.jaxprs import AnyJaxpr, body_and_constants, inner_programs
-from jaxgrad.parity._judge.numbers import bits, distance, epsilon, is_float, wide
+from jaxgrad.parity._judge.numbers import bits, distance, epsilon, is_float, is_half, wide
 from jaxgrad.parity._judge.tolerances import Measuring
 
-# What jax.nn's activations multiply by, for programs that cast to half precision before they call one.
+# What jax.nn's activations multiply by, for programs that cast to a fixed dtype before they call one.
 _WELL_KNOWN = np.array(
     [math.sqrt(0.5), math.sqrt(2), math.sqrt(2 / math.pi), 2 / math.sqrt(math.pi), 0.044715, 1 / 6]
 )
@@ -41,12 +41,12 @@ def float_constants(jaxpr: AnyJaxpr) -> Iterator[tuple[int, np.ndarray]]:
 def _guessed(rounded: np.ndarray) -> Constant:
     """A guess rounds to the same number and keeps its doubt, so it can only spare an inconclusive verdict."""
     found = constant(rounded)
-    if rounded.ndim or bits(rounded.dtype) != Measuring.HALF_BITS:
+    if rounded.ndim or bits(rounded.dtype) not in (16, 32) or np.iscomplexobj(rounded):
         return found
     known = _WELL_KNOWN[_WELL_KNOWN.astype(rounded.dtype) == abs(rounded)]
     if known.size:
         guess = np.asarray(np.copysign(known[0], found.value))
-    elif found.shaken is not None:
+    elif found.shaken is not None and is_half(rounded.dtype):
         guess = as_written(rounded, Measuring.HALF_DIGITS)
     else:
         return found

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from jaxgrad._bridge.devices import on_host
 from jaxgrad._params import PyTree
 from jaxgrad.parity._float64.constants import float_constants, unrounded_constants
 from jaxgrad.parity._float64.draws import draws_in
@@ -69,9 +70,13 @@ def _is_sharded(x: Any) -> bool:
     return isinstance(x, jax.Array) and isinstance(x.sharding, jax.sharding.NamedSharding)
 
 
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.extended)
+
+
 def _stays_on_devices(x: Any) -> bool:
     """NumPy has no random keys, and a sharded array may be the input of a next step."""
-    return jnp.issubdtype(x.dtype, jax.dtypes.extended) or _is_sharded(x)
+    return _is_key(x) or _is_sharded(x)
 
 
 def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
@@ -272,9 +277,14 @@ class Program:
     ) -> dict[K, Measured]:
         """`results` names the function's outputs, as `reference` names torch's. `keep` sees them raw."""
 
+        def gathered(outputs: PyTree) -> Mapping[K, np.ndarray]:
+            return results(
+                jax.tree.map(lambda x: on_host(x) if _is_sharded(x) and not _is_key(x) else x, outputs)
+            )
+
         def named(outputs: PyTree, is_exact: bool) -> Mapping[K, np.ndarray]:
             keep(outputs, is_exact)
-            return results(outputs)
+            return gathered(outputs)
 
         real = named(self.real(*arguments), False)
         if real_only:
@@ -283,13 +293,15 @@ class Program:
         try:
             exact = named(self.exact(arguments, precise), True)
             if self.has_doubts:
-                shaken = results(self.exact(arguments, precise, shake=True))
+                shaken = gathered(self.exact(arguments, precise, shake=True))
         except Exception as error:
             return self.without_twin(real, error)
         found = self.measured(real, exact, shaken)
         if self.jaxpr is None:
             return found
-        return without_jumps(reference, found, lambda: tuple(map(results, self.followed(arguments, precise))))
+        return without_jumps(
+            reference, found, lambda: tuple(map(gathered, self.followed(arguments, precise)))
+        )
 
 
 def without_jumps(

@@ -112,7 +112,7 @@ def _one_pass(fn: Function, case: Case, backward_pass: str, lens: Lens) -> dict[
 def _measure_case(fn: Function, case: Case, is_rescaled: bool = False) -> Results:
     results: Results = {}
     derivatives = derivative_keys([case])
-    cotangent_size = max(map(largest, case["cotangents"].values()), default=1)
+    cotangent_size = max(map(largest, case["cotangents"].values()), default=0) or 1
     for backward_pass, factor in case["factors"].items():
         is_made_up = bool(case["label"]) or abs(factor) != 1
         for key, found in measure(functools.partial(_one_pass, fn, case, backward_pass)).items():

@@ -113,6 +113,13 @@ def _remedy(found: Judgement, reference: Measured, port: Measured) -> str:
                 "formula. Write such rounding with `round` or a cast, or else use better-conditioned inputs."
             )
         return f"{text} There is no float64 to compare, since {cause}. Change that, or use wider inputs."
+    if reference.is_trained:
+        return (
+            f"{text} That may come from constants that were rounded, from data that the loop computes "
+            "in half "
+            "precision, or from numbers that it reads with `.item()`, as torch's Adafactor does. "
+            "Watch a run in float32."
+        )
     if reference.doubt is not None or port.doubt is not None:
         return f"{text} It comes from rounded constants: pass those as inputs, or keep them in a wider dtype."
     return (

@@ -1,6 +1,8 @@
 """The second question, and whether a twin can be trusted. Both ask how far a side is from its own twin."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -126,7 +128,7 @@ def is_twin_to_blame(reference: Measured, port: Measured) -> bool:
 def may_round_on_purpose(reference: Measured, port: Measured) -> bool:
     """Whether torch's result is far from the formula that the twins agree on, and the port's is not.
 
-    Then either torch loses digits, or its rounding is part of its formula and the port has left that out.
+    Then either torch loses digits, or its dtype is part of its formula and the port has left that out.
     """
     assert reference.exact is not None
     if has_cancelled(reference, magnitudes(reference.exact)):
@@ -134,12 +136,17 @@ def may_round_on_purpose(reference: Measured, port: Measured) -> bool:
     scale = scale_of(reference, reference.exact)
     finite = np.isfinite(wide(reference.value))
 
-    def typical_error(side: Measured) -> float:
-        return float(np.median(np.where(finite, own_error(side, reference.grain) / scale, 0)))
+    def errors(side: Measured) -> np.ndarray:
+        return np.where(finite, np.minimum(own_error(side, reference.grain) / scale, 1), 0)
 
-    theirs = typical_error(reference)
+    def is_only_torch_far(statistic: Callable[[np.ndarray], Any], least: float) -> bool:
+        theirs = statistic(errors(reference))
+        is_far = theirs > max(least, FAR * epsilon(reference.coarsest))
+        return bool(is_far and allowed_imprecision(reference, port) * statistic(errors(port)) < theirs)
+
     # One flipped ReLU moves all of a model's earlier gradients a little. Only those have a dtype of their
     # own.
-    least = STRAY if reference.dtype is None else RESOLUTION
-    is_far = theirs > max(least, FAR * epsilon(reference.coarsest))
-    return is_far and allowed_imprecision(reference, port) * typical_error(port) < theirs
+    if is_only_torch_far(np.median, STRAY if reference.dtype is None else RESOLUTION):
+        return True
+    # A few elements may be far off too, as past a cutoff. In a step, an optimizer makes such ones by itself.
+    return reference.dtype is None and is_only_torch_far(rms, RESOLUTION)

@@ -44,6 +44,7 @@ from jaxgrad.parity._judge.precision import (
     own_error,
 )
 from jaxgrad.parity._judge.tolerances import (
+    FLIPS,
     FLOOR,
     IMPRECISION,
     IMPRECISION_16,
@@ -142,6 +143,13 @@ def _floats(reference: Measured, port: Measured, bound: float | None) -> Judgeme
         return _without_twins(reference, port)
     noise = total(reference.doubt, port.doubt, reference.noise)
     formula = elementwise("formula", reference, reference.exact, port.exact, noise)
+    if (
+        formula.status == "noise"
+        and reference.is_trained
+        and formula.count <= min(FLIPS, MOST * reference.value.size)
+    ):
+        # They are within their noise, which the optimizer has scaled up. Its state shows their gradients.
+        formula = dataclasses.replace(formula, status="ok")
     if formula.status == "empty" or (formula.status == "ok" and reference.formula_only):
         return formula
     if formula.status == "ok":
@@ -156,10 +164,14 @@ def _floats(reference: Measured, port: Measured, bound: float | None) -> Judgeme
     return formula
 
 
-def _despite_twins(reference: Measured, port: Measured) -> Judgement:
-    """The real results decide. A twin's distance from them is no measure of their rounding here."""
+def _least_noise(reference: Measured, port: Measured) -> np.ndarray:
+    """For real results that have to decide, although a twin's distance is no measure of their rounding."""
     share = allowed_imprecision(reference, port) * typical_rounding(reference.coarsest) / MARGIN
-    return _by_values(reference, port, share * scale_of(reference, reference.value))
+    return share * scale_of(reference, reference.value)
+
+
+def _despite_twins(reference: Measured, port: Measured) -> Judgement:
+    return _by_values(reference, port, _least_noise(reference, port))
 
 
 def _rounding_noise(reference: Measured, port: Measured) -> np.ndarray:
@@ -210,9 +222,9 @@ def hidden_share(reference: Measured, port: Measured) -> float:
         return math.inf
     with np.errstate(all="ignore"):
         scale = scale_of(reference, reference.value)
-        allowed = allowance(
-            reference, scale, _rounding_noise(reference, port), _fixed_allowance(reference, port)
-        )
+        has_twins = reference.exact is not None and port.exact is not None
+        measure = _least_noise if has_twins and is_twin_to_blame(reference, port) else _rounding_noise
+        allowed = allowance(reference, scale, measure(reference, port), _fixed_allowance(reference, port))
     return float(np.median(allowed[sizes > 0] / sizes[sizes > 0]))
 
 
