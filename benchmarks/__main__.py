@@ -12,12 +12,13 @@ import jax
 import optax
 import torch
 
-from benchmarks import memory, optimizers, other_costs, porting
+from benchmarks import functional, memory, optimizers, other_costs, porting
 from benchmarks.steps import WORKLOADS
 
 OTHERS = {
     "previews": other_costs.previews,
     "ops": other_costs.ops,
+    "functional": functional.benchmark,
     "memory": lambda _: memory.temporaries(),
     "groups": porting.groups,
     "shards": porting.shards,

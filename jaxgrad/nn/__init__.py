@@ -1,11 +1,12 @@
 """Flax NNX layers. `jaxgrad.nn.linen` has the same for Linen."""
 
-from jaxgrad.nn import linen, unit_scaled
+from jaxgrad.nn import functional, init, linen, unit_scaled
 from jaxgrad.nn._compression import GDN, LowerBound, NonNegative
 from jaxgrad.nn._gradient import GradientReversal, ScaledGradient, Strength
 from jaxgrad.nn._lookahead import lookahead
 from jaxgrad.nn._recurrent import GRU, LSTM
 from jaxgrad.nn._statistics import BatchNorm, FakeQuantize
+from jaxgrad.nn._transposed import ConvTranspose
 from jaxgrad.nn._unit_scaling import UnitScaledLinear
 from jaxgrad.nn._unroll import unroll
 
@@ -14,6 +15,7 @@ __all__ = [
     "GRU",
     "LSTM",
     "BatchNorm",
+    "ConvTranspose",
     "FakeQuantize",
     "GradientReversal",
     "LowerBound",
@@ -21,6 +23,8 @@ __all__ = [
     "ScaledGradient",
     "Strength",
     "UnitScaledLinear",
+    "functional",
+    "init",
     "linen",
     "lookahead",
     "unit_scaled",

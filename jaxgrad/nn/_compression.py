@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import NON_NEGATIVE, check_count
-from jaxgrad.nn import _functional as F
+from jaxgrad.nn import _layer_math as F
 from jaxgrad.ops._bounds import BoundGradient
 
 

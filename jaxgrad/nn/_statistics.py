@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import FRACTION, check_count
-from jaxgrad.nn import _functional as F
+from jaxgrad.nn import _layer_math as F
 
 
 class _WithStatistics(nnx.Module):

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import check_count
-from jaxgrad.nn import _functional as F
+from jaxgrad.nn import _layer_math as F
 from jaxgrad.nn import unit_scaled
 from jaxgrad.nn._scales import Constraint
 

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen
 from jax import Array
+from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgrad import ops
-from jaxgrad.nn import _functional as F
+from jaxgrad.nn import _layer_math as F
 from jaxgrad.nn import unit_scaled
 from jaxgrad.nn._scales import Constraint
+from jaxgrad.nn._transposed import Geometry
+from jaxgrad.nn._windows import Sizes
 from jaxgrad.ops._bounds import BoundGradient
 
 __all__ = [
     "GDN",
     "BatchNorm",
+    "ConvTranspose",
     "FakeQuantize",
     "GradientReversal",
     "LowerBound",
@@ -175,6 +180,55 @@ class UnitScaledLinear(linen.Module):
         x, kernel, bias = F.cast(self.dtype, x, kernel, bias)
         rows = self.batch_size if batch_size is None else batch_size
         return unit_scaled.linear(x, kernel, bias, self.constraint, batch_size=rows)
+
+
+class ConvTranspose(linen.Module):
+    """See `jaxgrad.nn.ConvTranspose`.
+
+    Variables do not say which layer they are from, so the kernel is called `flipped_kernel`. That tells
+    `port.match` its layout even where it is square.
+
+    Args:
+        out_channels: The number of output channels.
+        kernel_size: The window, with one number for each spatial axis.
+        stride: How far apart the inputs land in the output.
+        padding: How much is cut off both ends of the output.
+        output_padding: How much is added back at the far end.
+        groups: The number of groups of channels that are kept apart.
+        bias: Whether the layer has a bias.
+        dilation: The spacing within the window.
+        kernel_init: In place of torch's default.
+        bias_init: Likewise.
+        dtype: The dtype of the computation. None follows the input and the parameters.
+        param_dtype: The dtype of the parameters.
+    """
+
+    out_channels: int
+    kernel_size: Sizes
+    stride: Sizes = 1
+    padding: Sizes = 0
+    output_padding: Sizes = 0
+    groups: int = 1
+    bias: bool = True
+    dilation: Sizes = 1
+    kernel_init: Initializer | None = None
+    bias_init: Initializer | None = None
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+
+    @linen.compact
+    def __call__(self, x: Array, output_size: Sequence[int] | None = None) -> Array:
+        window = self.kernel_size, self.stride, self.padding, self.output_padding, self.dilation
+        geometry = Geometry.of(x.shape[-1], self.out_channels, self.groups, *window)
+        default = geometry.default_init()
+        kernel = self.param(
+            "flipped_kernel", self.kernel_init or default, geometry.kernel_shape, self.param_dtype
+        )
+        bias = None
+        if self.bias:
+            bias = self.param("bias", self.bias_init or default, (self.out_channels,), self.param_dtype)
+        x, kernel, bias = F.cast(self.dtype, jnp.asarray(x), kernel, bias)
+        return geometry.apply(x, kernel, bias, output_size)
 
 
 class BatchNorm(linen.Module):

@@ -24,6 +24,7 @@ from jax import Array
 from jaxgrad import ops
 from jaxgrad._checks import BELOW_ONE, FRACTION, NON_NEGATIVE, POSITIVE, check_choice, check_count
 from jaxgrad._numerics import standard_promotion, widen
+from jaxgrad.nn._losses import rows_of
 from jaxgrad.nn._mup import learning_rates, transformer_residual_scaling_rule
 from jaxgrad.nn._scales import Constraint, backward, between, constrained, forward, rows
 
@@ -233,10 +234,7 @@ def embedding(
     """
     indices = jnp.asarray(indices)
     weight = backward(weight, math.sqrt(len(weight) / rows(batch_size, indices.shape)))
-    found = weight.at[indices].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
-    if padding_idx is None:
-        return found
-    return jnp.where((indices == padding_idx % len(weight))[..., None], jax.lax.stop_gradient(found), found)
+    return rows_of(weight, indices, padding_idx)
 
 
 @standard_promotion

@@ -2,6 +2,7 @@
 
 from jaxgrad import _moved
 from jaxgrad.parity._function.check import check, record
+from jaxgrad.parity._init.check import check_init
 from jaxgrad.parity._io.archive import RecordingError
 from jaxgrad.parity._io.recording import Recording, load
 from jaxgrad.parity._io.verdict import diff
@@ -24,6 +25,7 @@ __all__ = [
     "Report",
     "Run",
     "check",
+    "check_init",
     "check_model",
     "check_optimizer",
     "check_run",

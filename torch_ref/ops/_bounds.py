@@ -39,7 +39,7 @@ def _meet(x: Tensor, name: str, bound: Any) -> tuple[Tensor, Tensor]:
     elif not isinstance(bound, int | float):
         raise TypeError(f"{name} must be a real tensor or number, got {type(bound).__name__}")
     dtype = (
-        x.new_empty(0) + (bound.new_empty([0] if bound.ndim else []) if isinstance(bound, Tensor) else bound)
+        x.new_empty(0) + (bound.new_zeros([0] if bound.ndim else []) if isinstance(bound, Tensor) else bound)
     ).dtype
     if isinstance(bound, Tensor):
         return x.to(dtype), bound.to(x.device, dtype)

@@ -118,7 +118,7 @@ def factor(name: str, value: Any, x: Tensor) -> Tensor:
     is_complex = value.is_complex() if isinstance(value, Tensor) else isinstance(value, complex)
     if is_complex and not tensor("x", x).is_complex():
         raise TypeError(f"{name} is complex, but x is {x.dtype}")
-    probe = wide(tensor("x", x).new_empty(()))
+    probe = wide(tensor("x", x).new_zeros(()))
     dtype = probe.dtype if is_complex else probe.real.dtype
     if not isinstance(value, Tensor):
         return torch.full((), value, dtype=dtype, device=x.device)

@@ -77,8 +77,10 @@ class Conv(Adapter):
             return [single(name, layouts.flipped_conv(layer.groups, SAME))]
         if site.is_equinox(name):
             return [single(name)]
-        layout = self._transposed(layer, site) if layer.transposed else layouts.CONV
-        return [single("kernel", layout), single(name, None)]
+        if not layer.transposed:
+            return [single("kernel", layouts.CONV), single(name, None)]
+        in_our_linen_layer = single("flipped_kernel", layouts.flipped_conv(layer.groups))
+        return [single("kernel", self._transposed(layer, site)), in_our_linen_layer, single(name, None)]
 
     def _transposed(self, layer: TorchLayer, site: JaxSite) -> Layout | None:
         """Linen variables do not say whether `transpose_kernel` is set. A shape that is not square does."""
@@ -96,6 +98,7 @@ class Conv(Adapter):
         return int(layer.transposed and name == "weight")
 
     def suspects(self, layer: TorchLayer, twin: Any) -> Iterator[str]:
+        twin = getattr(twin, "geometry", twin)  # Where `jaxgrad.nn.ConvTranspose` keeps its settings.
         in_jax = {
             "padding": first_attribute(twin, "padding") or 0,
             "stride": first_attribute(twin, "strides", "stride") or 1,

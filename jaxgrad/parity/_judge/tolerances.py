@@ -69,6 +69,23 @@ class Measuring:
     """A dtype of so many bits is half precision. A cast to fewer is always part of the formula."""
 
 
+class Sampling:
+    """What decides whether two fresh tensors were drawn alike."""
+
+    FALSE_ALARMS = 5e-4
+    """The chance, at most, that any tensor of a right model is called a fault."""
+    MISFIT = 1e-2
+    """The chance, at most, that the initializer which torch has used is not recognised."""
+    LARGEST_SAMPLE = 1 << 20
+    """A larger tensor is sampled."""
+    ENOUGH = 6
+    """So many elements, times the square of the critical score, show a spread that is twice as large."""
+    REPEATS = 16
+    """So many equal elements are no coincidence, even in half precision."""
+    SMOOTH = 0.5
+    """Neighbours that are this much alike were computed, and not drawn."""
+
+
 class Explaining:
     """What decides which hint a fault gets. None of it changes a verdict."""
 

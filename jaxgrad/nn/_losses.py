@@ -1,0 +1,210 @@
+"""torch's classification losses and its embedding: the functions that look things up by integers."""
+
+from __future__ import annotations
+
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgrad import ops
+from jaxgrad._checks import FRACTION, check_choice, concrete, is_number
+from jaxgrad._numerics import standard_promotion, widen, working_dtype
+from jaxgrad.nn._windows import check_floats, keeping_shards, spec_without
+
+Reduction = Literal["none", "mean", "sum"]
+
+
+def _checked_integers(name: str, indices: Array, count: int, ignored: int | None = None) -> Array:
+    """A traced index cannot be checked. One that is out of range then gives NaN."""
+    is_known = not isinstance(indices, jax.core.Tracer) and getattr(indices, "is_fully_addressable", True)
+    known = concrete(indices) if is_known else None
+    indices = jnp.asarray(indices)
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer dtype, got {indices.dtype}")
+    if known is not None and (wrong := known[((known < 0) | (known >= count)) & (known != ignored)]).size:
+        raise IndexError(f"{name} has {wrong[0]}, which is not in the range 0 to {count - 1}")
+    # A small dtype could not hold the number of classes, or `ignore_index`.
+    return indices.astype(jnp.int32) if indices.dtype.itemsize < 4 or indices.dtype.kind == "u" else indices
+
+
+def rows_of(weight: Array, ids: Array, padding_idx: int | None) -> Array:
+    """NaN for an index out of range. The row at `padding_idx` gets no gradient."""
+
+    def looked_up(weight: Array, ids: Array) -> Array:
+        return weight.at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+
+    rows = keeping_shards(looked_up, spec_without(ids, ()), weight, ids)
+    if padding_idx is None:
+        return rows
+    return jnp.where((ids == padding_idx % len(weight))[..., None], jax.lax.stop_gradient(rows), rows)
+
+
+@standard_promotion
+def embedding(
+    ids: Array, weight: Array, padding_idx: int | None = None, scale_grad_by_freq: bool = False
+) -> Array:
+    """`torch.nn.functional.embedding`. Under `jit`, an index out of range gives NaN.
+
+    Args:
+        ids: Integer indices of rows, in any shape.
+        weight: The table, of shape (rows, features).
+        padding_idx: A row that gets no gradient. It is looked up like any other, and is not set to zero.
+        scale_grad_by_freq: Divide each row's gradient by how often `ids` has it.
+
+    Examples:
+        >>> def total(weight):
+        ...     return jaxgrad.nn.functional.embedding(jnp.array([0, 1, 1]), weight, padding_idx=0).sum()
+        >>> jax.grad(total)(jnp.ones((2, 1))).ravel().tolist()
+        [0.0, 2.0]
+    """
+    weight = jnp.asarray(weight)
+    if weight.ndim != 2:
+        raise ValueError(f"weight must have 2 axes, got shape {weight.shape}")
+    count = len(weight)
+    ids = _checked_integers("ids", ids, count)
+    if padding_idx is not None and not -count <= padding_idx < count:
+        raise ValueError(f"padding_idx must be one of the {count} rows of weight, got {padding_idx}")
+    rows = rows_of(weight, ids, padding_idx)
+    if not scale_grad_by_freq:
+        return rows
+
+    def frequencies(ids: Array) -> Array:
+        return jnp.zeros(count, jnp.int32).at[ids].add(1)[ids]
+
+    times = keeping_shards(frequencies, spec_without(ids, ()), ids).astype(working_dtype(rows.dtype))
+    return ops.scaled_gradient(rows, 1 / times[..., None], forward_mode=True)
+
+
+def _checked_scores(
+    name: str, scores: Array, weight: Array | None, reduction: Reduction
+) -> tuple[Array, Array | None]:
+    scores = jnp.asarray(scores)
+    check_floats(name, scores)
+    check_choice("reduction", reduction, get_args(Reduction))
+    if not scores.ndim:
+        raise ValueError(f"{name} must have the classes on its last axis, but it is a scalar")
+    if weight is None:
+        return scores, None
+    if np.shape(weight) != scores.shape[-1:]:
+        raise ValueError(
+            f"weight must have one number for each of the {scores.shape[-1]} classes, got shape "
+            f"{np.shape(weight)}"
+        )
+    return scores, jnp.asarray(weight, working_dtype(scores.dtype))
+
+
+def _checked_labels(name: str, scores: Array, target: Array, ignore_index: int) -> Array:
+    if np.shape(target) != scores.shape[:-1]:
+        raise ValueError(
+            f"target must have the shape {scores.shape[:-1]}, since {name} has shape {scores.shape} with the "
+            f"classes last, got {np.shape(target)}"
+        )
+    return _checked_integers("target", target, scores.shape[-1], ignore_index)
+
+
+def _reduced(losses: Array, total_weight: Array | int, reduction: Reduction) -> Array:
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    # With nothing to average, torch gives NaN with a gradient of zero.
+    is_empty = total_weight == 0
+    return jnp.where(is_empty, jnp.nan, losses.sum() / jnp.where(is_empty, 1, total_weight))
+
+
+def _by_labels(
+    log_probabilities: Array,
+    labels: Array,
+    weight: Array | None,
+    ignore_index: int,
+    reduction: Reduction,
+    smoothing: float,
+) -> Array:
+    classes = log_probabilities.shape[-1]
+    counts = labels != ignore_index
+    # Selecting needs no gather, so it stays within each shard and its gradient needs no scatter.
+    is_label = labels[..., None] == jnp.arange(classes, dtype=labels.dtype)
+    weighted = log_probabilities if weight is None else weight * log_probabilities
+    losses = -jnp.where(is_label, weighted, 0).sum(-1)
+    if not is_number(smoothing) or smoothing:
+        losses = (1 - smoothing) * losses - smoothing * weighted.mean(-1)
+    losses = jnp.where((labels >= 0) & (labels < classes), losses, jnp.nan)
+    shares = counts.astype(losses.dtype)
+    if weight is not None:
+        shares *= jnp.where(is_label, weight, 0).sum(-1)
+    return _reduced(jnp.where(counts, losses, 0), shares.sum(), reduction)
+
+
+@standard_promotion
+def nll_loss(
+    x: Array,
+    target: Array,
+    weight: Array | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+) -> Array:
+    """`torch.nn.functional.nll_loss`, with the classes last. Under `jit`, a label out of range gives NaN.
+
+    Args:
+        x: Log-probabilities, of shape (..., classes).
+        target: Integer labels, of shape (...).
+        weight: A factor for each class.
+        ignore_index: A label that adds nothing to the loss or its gradient.
+        reduction: "none", "sum", or "mean", which divides by the weights of the labels that count. If none
+            does, the mean is NaN with a gradient of zero, as in torch.
+    """
+    x, weight = _checked_scores("x", x, weight, reduction)
+    labels = _checked_labels("x", x, target, ignore_index)
+    return _by_labels(widen(x), labels, weight, ignore_index, reduction, 0).astype(x.dtype)
+
+
+@standard_promotion
+def cross_entropy(
+    logits: Array,
+    target: Array,
+    weight: Array | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+) -> Array:
+    """torch's `cross_entropy`, with the classes last. Under `jit`, a label out of range gives NaN.
+
+    Args:
+        logits: The scores, of shape (..., classes).
+        target: Integer labels of shape (...), or probabilities that are shaped like `logits`.
+        weight: A factor for each class.
+        ignore_index: A label that adds nothing to the loss or its gradient, whatever its logits are.
+        reduction: "none", "sum" or "mean". For labels, the mean divides by the weights of those that count.
+            If none does, it is NaN with a gradient of zero, as in torch. For probabilities it divides by the
+            rows.
+        label_smoothing: The share of each target that is spread over all classes.
+
+    Examples:
+        >>> loss = jaxgrad.nn.functional.cross_entropy(jnp.zeros((2, 4)), jnp.array([3, -100]))
+        >>> round(float(loss), 4)
+        1.3863
+    """
+    logits, weight = _checked_scores("logits", logits, weight, reduction)
+    FRACTION.check("label_smoothing", label_smoothing)
+    if not jnp.issubdtype(jnp.result_type(target), jnp.floating):
+        labels = _checked_labels("logits", logits, target, ignore_index)
+        scores = jnp.where((labels == ignore_index)[..., None], 0, widen(logits))
+        loss = _by_labels(
+            jax.nn.log_softmax(scores), labels, weight, ignore_index, reduction, label_smoothing
+        )
+        return loss.astype(logits.dtype)
+    if np.shape(target) != logits.shape:
+        raise ValueError(
+            f"target has floats, so it must be probabilities of shape {logits.shape}, got {np.shape(target)}"
+        )
+    if ignore_index >= 0:
+        raise ValueError("ignore_index is for integer labels, but target has probabilities")
+    target = jnp.asarray(target)
+    shares = (1 - label_smoothing) * widen(target) + label_smoothing / logits.shape[-1]
+    if weight is not None:
+        shares *= weight
+    losses = -jnp.sum(shares * jax.nn.log_softmax(widen(logits)), -1)
+    return _reduced(losses, losses.size, reduction).astype(jnp.promote_types(logits.dtype, target.dtype))

@@ -1,0 +1,221 @@
+"""torch's pooling, in any number of dimensions. `functional` has the named forms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgrad._numerics import is_inexact, standard_promotion, widen
+from jaxgrad.nn._windows import (
+    Sizes,
+    Windows,
+    adaptive_windows,
+    along,
+    check_floats,
+    first_largest,
+    keeping_shards,
+    per_axis,
+    spatial_axes,
+    spec_without,
+    weighted_sum,
+)
+
+OutputSize = int | Sequence[int | None] | None
+Pooled = Array | tuple[Array, Array]
+"""With `return_indices`, the values and their indices."""
+
+
+class _Sliding(NamedTuple):
+    """A window that slides along one axis."""
+
+    length: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+    outputs: int
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.arange(self.outputs) * self.stride - self.padding
+
+    def windows(self) -> Windows:
+        """Without the positions in the padding."""
+        skipped = np.maximum(-(self.starts // self.dilation), 0)
+        reached = np.minimum(-((self.starts - self.length) // self.dilation), self.kernel)
+        first = np.minimum(self.starts + skipped * self.dilation, self.length - 1)
+        return Windows(first, np.maximum(reached - skipped, 0), self.dilation)
+
+
+def _slidings(
+    x: Array,
+    count: int,
+    kernel_size: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
+) -> list[_Sliding]:
+    if stride is None or (isinstance(stride, Sequence) and not stride):
+        stride = kernel_size
+    found = []
+    for axis, kernel, step, pad, spacing in zip(
+        spatial_axes(x, count),
+        per_axis("kernel_size", kernel_size, count),
+        per_axis("stride", stride, count),
+        per_axis("padding", padding, count, least=0),
+        per_axis("dilation", dilation, count),
+        strict=True,
+    ):
+        if pad > kernel // 2:
+            raise ValueError(f"padding must be at most half of kernel_size {kernel_size}, got {padding}")
+        length = x.shape[axis]
+        room = length + 2 * pad - spacing * (kernel - 1) - 1
+        outputs = room // step + 1
+        # With `ceil_mode` a last window may hang over the end, unless it would start in the padding.
+        if ceil_mode and room % step and outputs * step < length + pad:
+            outputs += 1
+        if outputs < 1:
+            raise ValueError(f"kernel_size {kernel_size} does not fit into x of shape {x.shape}")
+        found.append(_Sliding(length, kernel, step, pad, spacing, outputs))
+    return found
+
+
+@standard_promotion
+def average(
+    x: Array,
+    count: int,
+    kernel_size: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Array:
+    x = jnp.asarray(x)
+    check_floats("x", x)
+    slidings = _slidings(x, count, kernel_size, stride, padding, 1, ceil_mode)
+    if divisor_override is not None and (
+        not isinstance(divisor_override, int | np.integer) or not divisor_override
+    ):
+        raise ValueError(f"divisor_override must be an integer other than 0, got {divisor_override!r}")
+    axes = spatial_axes(x, count)
+    batch = x.ndim - count - 1
+    kernel = [*[1] * batch, *(one.kernel for one in slidings), 1]
+    strides = [*[1] * batch, *(one.stride for one in slidings), 1]
+    ends = [(one.padding, max(int(one.starts[-1]) + one.kernel - one.length, 0)) for one in slidings]
+
+    def pooled(x: Array) -> Array:
+        y = jax.lax.reduce_window(
+            widen(x), 0.0, jax.lax.add, kernel, strides, [*[(0, 0)] * batch, *ends, (0, 0)]
+        )
+        if divisor_override is not None:
+            return (y / divisor_override).astype(x.dtype)
+        divisor = jnp.ones((), y.dtype)
+        for axis, one in zip(axes, slidings, strict=True):
+            counts = one.windows().counts
+            if count_include_pad:  # What hangs over the padding never counts.
+                counts = np.minimum(one.length + one.padding - one.starts, one.kernel)
+            divisor *= along(jnp.asarray(counts).astype(y.dtype), axis, y)
+        return (y / divisor).astype(x.dtype)
+
+    return keeping_shards(pooled, spec_without(x, axes), x)
+
+
+def _largest(x: Array, all_windows: list[Windows], return_indices: bool) -> Pooled:
+    if not jnp.issubdtype(x.dtype, jnp.floating) and not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"x must have a float or an integer dtype, got {x.dtype}")
+    axes = spatial_axes(x, len(all_windows))
+    lowest = -jnp.inf if is_inexact(x) else jnp.iinfo(x.dtype).min
+
+    def pooled(x: Array) -> list[Array]:
+        arrays = [x]
+        if return_indices:
+            shape = x.shape[axes[0] : -1]
+            arrays.append(jnp.broadcast_to(jnp.arange(math.prod(shape)).reshape(*shape, 1), x.shape))
+        # The last axis goes first, so that a tie is won by the first element in torch's order.
+        for axis, windows in reversed(list(zip(axes, all_windows, strict=True))):
+            arrays = first_largest(arrays, axis, windows)
+            if not windows.counts.all():  # A dilated window can straddle the whole input.
+                arrays[0] = jnp.where(along(windows.counts > 0, axis, x), arrays[0], lowest)
+        return arrays
+
+    values, *indices = keeping_shards(pooled, spec_without(x, axes), x)
+    return (values, indices[0]) if return_indices else values
+
+
+@standard_promotion
+def maximum(
+    x: Array,
+    count: int,
+    kernel_size: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
+    return_indices: bool,
+) -> Pooled:
+    x = jnp.asarray(x)
+    slidings = _slidings(x, count, kernel_size, stride, padding, dilation, ceil_mode)
+    return _largest(x, [one.windows() for one in slidings], return_indices)
+
+
+def _output_sizes(x: Array, output_size: OutputSize, count: int) -> tuple[int, ...]:
+    """None keeps an axis as it is."""
+    if not isinstance(output_size, Sequence):
+        output_size = [output_size] * count
+    if len(output_size) != count:
+        raise ValueError(f"output_size must be one number or {count}, got {output_size!r}")
+    lengths = [x.shape[axis] for axis in spatial_axes(x, count)]
+    sizes = [length if size is None else size for length, size in zip(lengths, output_size, strict=True)]
+    return per_axis("output_size", sizes, count, least=0)
+
+
+def _emptied(x: Array, sizes: tuple[int, ...]) -> Array:
+    return jnp.zeros((*x.shape[: -len(sizes) - 1], *sizes, x.shape[-1]), x.dtype)
+
+
+@standard_promotion
+def adaptive_average(x: Array, output_size: OutputSize, count: int) -> Array:
+    x = jnp.asarray(x)
+    check_floats("x", x)
+    axes = spatial_axes(x, count)
+    sizes = _output_sizes(x, output_size, count)
+    if 0 in sizes:
+        return _emptied(x, sizes)
+
+    def pooled(x: Array) -> Array:
+        y = widen(x)
+        for axis, size in zip(axes, sizes, strict=True):
+            length = y.shape[axis]
+            if length % size == 0:  # The windows are all alike, and do not overlap.
+                y = y.reshape(*y.shape[:axis], size, length // size, *y.shape[axis + 1 :]).mean(axis + 1)
+                continue
+            windows = adaptive_windows(length, size)
+            counts = jnp.asarray(windows.counts)
+            positions = windows.positions()
+            weights = jnp.broadcast_to(1 / counts[:, None].astype(y.dtype), positions.shape)
+            y = weighted_sum(y, axis, positions, weights, counts)
+        return y.astype(x.dtype)
+
+    return keeping_shards(pooled, spec_without(x, axes), x)
+
+
+@standard_promotion
+def adaptive_maximum(x: Array, output_size: OutputSize, count: int, return_indices: bool) -> Pooled:
+    x = jnp.asarray(x)
+    sizes = _output_sizes(x, output_size, count)
+    if 0 in sizes:
+        empty = _emptied(x, sizes)
+        return (empty, empty.astype(int)) if return_indices else empty
+    windows = [
+        adaptive_windows(x.shape[axis], size)
+        for axis, size in zip(spatial_axes(x, count), sizes, strict=True)
+    ]
+    return _largest(x, windows, return_indices)
