@@ -28,6 +28,7 @@ nav:
   - optimizers.md
   - lookahead.md
   - layers.md
+  - functional.md
   - extending.md
   - porting.md
   - parity.md

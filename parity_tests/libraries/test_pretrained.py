@@ -271,6 +271,7 @@ def test_decoder_faults(name):
     assert_blamed(check_decoder(name, modes=("eval",)), DECODER_FAULTS[name])
 
 
+@pytest.mark.slow
 def test_a_trainers_loop_passes_against_a_right_step_and_fails_against_wrong_ones(tmp_path):
     mapping = bert(layers=2, dropout=0.0)
     options = {

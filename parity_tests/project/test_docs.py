@@ -64,7 +64,7 @@ def test_docstrings(test, imports):
 
 
 def public_functions():
-    packages = "nn", "nn.unit_scaled", "optim", "parity", "port", "schedules"
+    packages = "nn", "nn.functional", "nn.init", "nn.unit_scaled", "optim", "parity", "port", "schedules"
     for module in (jaxgrad, torch_ref, *(importlib.import_module(f"jaxgrad.{name}") for name in packages)):
         yield from filter(inspect.isfunction, (getattr(module, name) for name in module.__all__))
 

@@ -302,11 +302,8 @@ class Shadows(OperatorMode):
             return [
                 map_arguments(functools.partial(widen, i), (args, kwargs)) for i in range(len(self.twins))
             ]
-        except (
-            TypeError,
-            RuntimeError,
-        ):  # Such as bits that are read as another dtype, or a quantized tensor.
-            return None
+        except (TypeError, RuntimeError):
+            return None  # Such as for bits that are read as another dtype, or a quantized tensor.
 
     def repeat(self, operation: Operation, result: Any, widened: list[Any] | None, has_drawn: bool) -> Any:
         """Take the operation in each twin, and return what the code is to get."""

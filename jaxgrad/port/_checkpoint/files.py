@@ -60,9 +60,8 @@ def _survey_archive(path: pathlib.Path, stand_ins: StandIns) -> int:
             if member.external_attr & 0x10 and member.file_size:  # torch would leave the tensor unfilled.
                 raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
             with archive.open(member) as stream:
-                if (
-                    not member.CRC
-                ):  # torch can be told to write none, and zipfile has no way to skip the test.
+                # torch can be told to write none, and zipfile has no way to skip the test.
+                if not member.CRC:
                     vars(stream)["_expected_crc"] = None
                 if member is members["data.pkl"]:
                     pickled = stream.read()
