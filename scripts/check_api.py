@@ -8,6 +8,7 @@ import griffe
 # griffe reports every changed default. A call that was right with the old one is still right with these.
 WIDENED_DEFAULTS = {
     ("check_model", "torch_fn", "call_model"): "calls the model, with keyword inputs too",
+    ("load", "max_bytes", "archive.MAX_BYTES"): "the same 2 GiB, from a module that has moved",
     ("record_optimizer", "steps", "None"): "30 steps, or more to pass a scheduler's milestones",
     ("hand_back", "steps_per_epoch", "None"): "what resume was told, or else 1",
     ("to_torch", "steps_per_epoch", "None"): "what from_torch was told, or else 1",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Literal, get_args
 
 import jax
@@ -116,25 +118,27 @@ def _reduced(losses: Array, total_weight: Array | int, reduction: Reduction) -> 
 
 
 def _by_labels(
-    log_probabilities: Array,
+    scores: Array,
+    normalized: Callable[[Array], Array],
     labels: Array,
     weight: Array | None,
     ignore_index: int,
     reduction: Reduction,
     smoothing: float,
 ) -> Array:
-    classes = log_probabilities.shape[-1]
+    """`normalized` turns scores into log-probabilities. Unless smoothing needs all, it gets one a row."""
+
+    pick = functools.partial(jnp.take_along_axis, axis=-1, mode="fill", wrap_negative_indices=False)
+    # A label out of range picks NaN.
+    picked = keeping_shards(pick, spec_without(scores, [scores.ndim - 1]), scores, labels[..., None])
     counts = labels != ignore_index
-    # Selecting needs no gather, so it stays within each shard and its gradient needs no scatter.
-    is_label = labels[..., None] == jnp.arange(classes, dtype=labels.dtype)
-    weighted = log_probabilities if weight is None else weight * log_probabilities
-    losses = -jnp.where(is_label, weighted, 0).sum(-1)
-    if not is_number(smoothing) or smoothing:
-        losses = (1 - smoothing) * losses - smoothing * weighted.mean(-1)
-    losses = jnp.where((labels >= 0) & (labels < classes), losses, jnp.nan)
-    shares = counts.astype(losses.dtype)
+    shares = counts.astype(scores.dtype)
     if weight is not None:
-        shares *= jnp.where(is_label, weight, 0).sum(-1)
+        shares = jnp.where(counts, rows_of(weight[:, None], labels, None)[..., 0], 0)
+    losses = -shares * jnp.where(counts, normalized(picked)[..., 0], 0)
+    if not is_number(smoothing) or smoothing:
+        weighted = normalized(scores) if weight is None else weight * normalized(scores)
+        losses = (1 - smoothing) * losses - smoothing * weighted.mean(-1)
     return _reduced(jnp.where(counts, losses, 0), shares.sum(), reduction)
 
 
@@ -158,7 +162,7 @@ def nll_loss(
     """
     x, weight = _checked_scores("x", x, weight, reduction)
     labels = _checked_labels("x", x, target, ignore_index)
-    return _by_labels(widen(x), labels, weight, ignore_index, reduction, 0).astype(x.dtype)
+    return _by_labels(widen(x), jnp.asarray, labels, weight, ignore_index, reduction, 0).astype(x.dtype)
 
 
 @standard_promotion
@@ -191,9 +195,19 @@ def cross_entropy(
     FRACTION.check("label_smoothing", label_smoothing)
     if not jnp.issubdtype(jnp.result_type(target), jnp.floating):
         labels = _checked_labels("logits", logits, target, ignore_index)
-        scores = jnp.where((labels == ignore_index)[..., None], 0, widen(logits))
+        scores = widen(logits)
+        # Whatever an ignored row holds, no gradient reaches it. This costs nothing in the forward pass.
+        scores = jnp.where((labels == ignore_index)[..., None], jax.lax.stop_gradient(scores), scores)
+        largest = jax.lax.stop_gradient(scores).max(-1, keepdims=True)
+        log_total = jnp.log(jnp.exp(scores - largest).sum(-1, keepdims=True))
         loss = _by_labels(
-            jax.nn.log_softmax(scores), labels, weight, ignore_index, reduction, label_smoothing
+            scores,
+            lambda x: x - largest - log_total,
+            labels,
+            weight,
+            ignore_index,
+            reduction,
+            label_smoothing,
         )
         return loss.astype(logits.dtype)
     if np.shape(target) != logits.shape:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +45,12 @@ class _Sliding(NamedTuple):
     @property
     def starts(self) -> np.ndarray:
         return np.arange(self.outputs) * self.stride - self.padding
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        """The padding at both ends that gives this many outputs."""
+        reach = int(self.starts[-1]) + self.dilation * (self.kernel - 1) + 1
+        return self.padding, max(reach - self.length, 0)
 
     def windows(self) -> Windows:
         """Without the positions in the padding."""
@@ -87,6 +94,19 @@ def _slidings(
     return found
 
 
+def _reduce_windows(x: Array, start: float, join: Callable[..., Array], slidings: list[_Sliding]) -> Array:
+    def for_all_axes(field: str, neutral: Any) -> list[Any]:
+        return [
+            *[neutral] * (x.ndim - len(slidings) - 1),
+            *(getattr(one, field) for one in slidings),
+            neutral,
+        ]
+
+    window = for_all_axes("kernel", 1), for_all_axes("stride", 1), for_all_axes("ends", (0, 0))
+    dilation = for_all_axes("dilation", 1)
+    return jax.lax.reduce_window(x, np.array(start, x.dtype), join, *window, window_dilation=dilation)
+
+
 @standard_promotion
 def average(
     x: Array,
@@ -106,15 +126,9 @@ def average(
     ):
         raise ValueError(f"divisor_override must be an integer other than 0, got {divisor_override!r}")
     axes = spatial_axes(x, count)
-    batch = x.ndim - count - 1
-    kernel = [*[1] * batch, *(one.kernel for one in slidings), 1]
-    strides = [*[1] * batch, *(one.stride for one in slidings), 1]
-    ends = [(one.padding, max(int(one.starts[-1]) + one.kernel - one.length, 0)) for one in slidings]
 
     def pooled(x: Array) -> Array:
-        y = jax.lax.reduce_window(
-            widen(x), 0.0, jax.lax.add, kernel, strides, [*[(0, 0)] * batch, *ends, (0, 0)]
-        )
+        y = _reduce_windows(widen(x), 0, jax.lax.add, slidings)
         if divisor_override is not None:
             return (y / divisor_override).astype(x.dtype)
         divisor = jnp.ones((), y.dtype)
@@ -163,7 +177,18 @@ def maximum(
 ) -> Pooled:
     x = jnp.asarray(x)
     slidings = _slidings(x, count, kernel_size, stride, padding, dilation, ceil_mode)
-    return _largest(x, [one.windows() for one in slidings], return_indices)
+    chosen = functools.partial(_largest, all_windows=[one.windows() for one in slidings])
+    if return_indices or not jnp.issubdtype(x.dtype, jnp.floating):
+        return chosen(x, return_indices=return_indices)
+
+    # JAX's own has the same values, and is quicker. Its derivatives lack dilation and the higher orders.
+    @jax.custom_jvp
+    def pooled(x: Array) -> Array:
+        spec = spec_without(x, spatial_axes(x, count))
+        return keeping_shards(lambda x: _reduce_windows(x, -np.inf, jax.lax.max, slidings), spec, x)
+
+    pooled.defjvp(lambda x, dx: jax.jvp(lambda x: chosen(x, return_indices=False), x, dx))
+    return pooled(x)
 
 
 def _output_sizes(x: Array, output_size: OutputSize, count: int) -> tuple[int, ...]:

@@ -48,6 +48,6 @@ def assert_same(name, x, *args, tolerance=OP["float64"], **kwargs):
     @jax.jit
     def ours(x):
         y, pullback, indices = jax.vjp(values, x, has_aux=True)
-        return [y, *indices, *pullback(jnp.asarray(g))]
+        return [values(x)[0], y, *indices, *pullback(jnp.asarray(g))]
 
-    assert_close(ours(_as_array(x)), [*theirs, expected], tolerance)
+    assert_close(ours(_as_array(x)), [theirs[0], *theirs, expected], tolerance)
