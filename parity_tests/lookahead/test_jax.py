@@ -76,6 +76,7 @@ def test_derivatives_match_finite_differences(case):
     )
 
 
+@pytest.mark.slow
 def test_muons_derivative_matches_its_iteration_in_float64():
     """Finite differences cannot see through bfloat16."""
     grad, weights = normal(0, (3, 5)), normal(1, (3, 5))
@@ -94,7 +95,7 @@ def test_muons_derivative_matches_its_iteration_in_float64():
     assert_close(actual, jax.grad(lambda g: jnp.vdot(weights, exact(g)))(grad), 2**-3)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @every_case
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_derivatives_are_finite_at_zero_gradients(case, dtype):

@@ -55,6 +55,10 @@ def drawn_call(rng):
     size = pick({"size": sizes(1, 25)}, {"scale_factor": tuple(rng.uniform(0.3, 2.5, count).tolist())})
     mode = pick("bilinear", "bicubic") if count == 2 else ("linear", None, "trilinear")[count - 1]
     smooth = {"mode": mode, "align_corners": pick(True, False), "antialias": count == 2 and pick(True, False)}
+    if "scale_factor" in size and any(
+        int(n * f) == n for n, f in zip(shape[2:], size["scale_factor"], strict=True)
+    ):
+        smooth["recompute_scale_factor"] = True  # The next test has what torch does otherwise.
     name, options = pick(
         ("interpolate", size | {"mode": pick("nearest", "nearest-exact", "area")}),
         ("interpolate", size | smooth),
@@ -79,6 +83,16 @@ def test_drawn_arguments_on_inputs_full_of_ties(seed):
             in_jax(name, jnp.asarray(x), **options)
     else:
         assert_same(name, x, **options)
+
+
+@pytest.mark.parametrize(("mode", "antialias"), [("bicubic", False), ("bilinear", True)])
+def test_a_factor_that_keeps_the_size_gives_torchs_values_and_their_true_gradient(mode, antialias):
+    """torch's own backward pass is then not the transpose of its forward pass."""
+    options = {"scale_factor": 1.04, "mode": mode, "antialias": antialias}
+    x, g = normal(0, IMAGE), normal(1, IMAGE)
+    y, pullback = jax.vjp(jax.jit(lambda x: in_jax("interpolate", x, **options)), x)
+    assert_close(y, in_torch("interpolate", torch.tensor(x), **options))
+    assert_close(np.vdot(pullback(g)[0], x), np.vdot(y, g))
 
 
 @pytest.mark.parametrize("kernel_size", [2, 9])

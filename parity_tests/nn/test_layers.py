@@ -77,12 +77,10 @@ def loss_of(y):
 
 def test_every_layer_has_a_row():
     names = {name.partition("-")[0] for name in LAYERS}
-    recurrent = {"LSTM", "GRU"}  # Their table is in port/test_joins.py.
-    assert (
-        names
-        == set(linen.__all__)
-        == set(nn.__all__) - {"Strength", "linen", "lookahead", "unit_scaled", "unroll"} - recurrent
-    )
+    transposed = {"ConvTranspose"}  # Its table is in operators/test_functional.py.
+    recurrent = {"LSTM", "GRU"}  # Theirs is in port/test_joins.py.
+    no_layers = {"Strength", "functional", "init", "linen", "lookahead", "unit_scaled", "unroll"}
+    assert names | transposed == set(linen.__all__) == set(nn.__all__) - no_layers - recurrent
     assert names - {"BatchNorm"} == set(torch_ref.nn.__all__) - {"dann_ramp"}
 
 

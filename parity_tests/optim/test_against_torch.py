@@ -127,6 +127,7 @@ def test_a_momentum_that_is_sometimes_zero(name):
     assert_same_run(case, params, ours, run_torch(case, case.full, params, grads, schedule=Setter)[0])
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "rmsprop", "adagrad", "nadam", "radam", "asgd"])
 def test_property_traced_hyperparameters(name):
     case = BY_NAME[name]

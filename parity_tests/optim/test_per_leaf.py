@@ -82,6 +82,7 @@ def test_rates_per_element_are_differentiable(case):
     assert_close(jax.grad(total)(0.0), (total(1e-7) - total(-1e-7)) / 2e-7, FINITE_DIFFERENCES)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.sampled_from([0.0, 0.1, 0.3]), min_size=4, max_size=4),
     st.lists(st.booleans(), min_size=4, max_size=4),

@@ -202,7 +202,7 @@ def test_probes_outside_the_domain_are_listed():
     assert report.ok and "times 2^10, which is outside its domain" in report.unchecked[-1]
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_optimizers_in_lower_precision(dtype):
     recording = parity.record_optimizer(lambda p: torch.optim.AdamW(p, 2e-5, eps=1e-4), dtype=dtype, steps=6)

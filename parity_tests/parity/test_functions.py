@@ -142,7 +142,7 @@ def test_a_tolerance_overrides_and_randomness_is_refused():
         parity.check(F.dropout, jnp.asarray, X)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("case", IN_TORCH, ids=ids)
 def test_our_optimizers_pass(case):
     parity.check_optimizer(

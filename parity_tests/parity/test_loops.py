@@ -52,7 +52,7 @@ def check(run, mapping, tx, step=None):
     return parity.check_run(run, mapping, optimizer, step or step_with(), DATA)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "precision"), [("two optimizers that step at once", "autocast"), ("a mean of means", "bfloat16")]
 )

@@ -178,9 +178,9 @@ def test_a_right_run_raises_no_alarm_and_noise_is_called_noise(seed, float32):
     assert "features.0.bias drifts" in report.notes[0] and "nothing but rounding noise" in report.notes[0]
 
 
-@pytest.mark.parametrize(("factor", "ok"), [(1, True), (2, False), (-1, False)])
-def test_a_large_bias_in_torchs_sums_excuses_only_a_port_that_is_nearer_the_truth(factor, ok, float32):
-    """torch loses every small term, and the subtraction makes that 1% of the loss."""
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (2, "fail"), (-1, "fail")])
+def test_a_large_bias_in_torchs_sums_excuses_only_a_port_that_is_nearer_the_truth(factor, verdict, float32):
+    """torch loses every small term, which is 1% of the loss. Nothing shows whether it means to."""
     model, net = torch.nn.Linear(1, 1, bias=False), nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
     mapping, torch_optimizer = port.match(model, net), torch.optim.SGD(model.parameters())
     report = parity.check_training(
@@ -191,7 +191,7 @@ def test_a_large_bias_in_torchs_sums_excuses_only_a_port_that_is_nearer_the_trut
         lambda m, x: (x[0] - 1 + factor * x[1:].sum() + 2e-3) * m.kernel[...].sum(),
         [np.float32([1, *[5e-8] * 400])],
     )
-    assert report.ok == ok, report
+    assert report.verdict == verdict, report
 
 
 def in_each_state(**fields):

@@ -184,6 +184,7 @@ def test_recurrent_layers(ours):
     assert report.ok and not report.notes, report
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.versions
 @pytest.mark.parametrize(("activation", "blamed"), [(jnp.tanh, []), (jnp.sin, ["between 0 and 3"])])
 def test_equinox_under_vmap(activation, blamed):

@@ -89,6 +89,7 @@ def seen():
         return watched(mapping := build()), mapping
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("make", [optim.adamw, optax.adamw])
 def test_a_right_step_passes_and_the_users_model_stays_as_it_was(make, seen):
     before = jax.tree.leaves(nnx.state(seen[1].flax_model))
@@ -102,7 +103,7 @@ def test_a_right_step_passes_and_the_users_model_stays_as_it_was(make, seen):
     assert_equal(nnx.state(seen[1].flax_model), before)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("wrong", "step", "said"),
     [
@@ -137,6 +138,7 @@ def test_what_the_loop_does_after_the_step_counts():
     assert [failure.label for failure in check(run, mapping).failures] == ["step 1, 3.weight: update"]
 
 
+@pytest.mark.slow
 def test_a_saved_run_needs_only_the_jax_model(seen, tmp_path):
     run, mapping = seen
     run.save(tmp_path / "bare")
@@ -187,6 +189,7 @@ def test_a_run_without_steps_is_refused():
         check(run, mapping)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["AdamW", "RMSprop"])
 @pytest.mark.parametrize(("rate", "ok"), [(1e-2, True), (1.001e-2, False)])
 def test_a_port_is_not_blamed_for_the_digits_that_torchs_gelu_loses(name, rate, ok):

@@ -28,11 +28,12 @@ _SHARING = (
 
 
 @contextlib.contextmanager
-def _explaining_memory() -> Iterator[None]:
+def explaining_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        error.add_note(_SHARING)
+        if _SHARING not in getattr(error, "__notes__", ()):
+            error.add_note(_SHARING)
         raise
 
 
@@ -153,7 +154,7 @@ def measure(
         with portable_kernels(), undone_by(shadows.forget), shadows.active():
             return once(_Float64(shadows, widen))
 
-    with _explaining_memory():
+    with explaining_memory():
         real = once(Lens())
     first = Shadows()
     try:
@@ -191,7 +192,7 @@ def without_twin(value: np.ndarray, reason: str, coarsest: str) -> Measured:
     )
 
 
-@_explaining_memory()
+@explaining_memory()
 def is_random(run: Callable[[], Mapping[K, np.ndarray]]) -> bool:
     """Whether `run` draws from torch's generators to any effect, or gives other numbers in some other way.
 
@@ -210,7 +211,7 @@ def is_random(run: Callable[[], Mapping[K, np.ndarray]]) -> bool:
     return True
 
 
-@_explaining_memory()
+@explaining_memory()
 def refusal(run: Callable[[], object]) -> str:
     """What torch says if it cannot take the derivatives that `run` asks for. Empty if it can."""
     try:

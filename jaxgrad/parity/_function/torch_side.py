@@ -11,7 +11,15 @@ import torch
 
 from jaxgrad._bridge.tensors import named_tensors
 from jaxgrad._params import PyTree
-from jaxgrad.parity._float64.reference import Lens, gradients, is_random, measure, not_differentiable, refusal
+from jaxgrad.parity._float64.reference import (
+    Lens,
+    explaining_memory,
+    gradients,
+    is_random,
+    measure,
+    not_differentiable,
+    refusal,
+)
 from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, same_random_state
 from jaxgrad.parity._function import cases
 from jaxgrad.parity._io.fields import (
@@ -193,6 +201,7 @@ class _Recorder:
             self.results |= found
 
 
+@explaining_memory()
 def record_function(
     fn: Function, inputs: PyTree, order: int, probes: bool, seed: int, cotangents: PyTree | None
 ) -> Recording:

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Iterable
 
 import numpy as np
-from jax.typing import DTypeLike
+from numpy.typing import DTypeLike
 
 from jaxgrad.parity._judge.elementwise import (
     Judgement,
