@@ -36,7 +36,7 @@ __all__ = [
 class ScaledGradient(linen.Module):
     """`jaxgrad.scaled_gradient`. A `scale` passed to the call may be traced.
 
-    Args:
+    Attributes:
         scale: The strength, which the gradient is multiplied by.
     """
 
@@ -49,7 +49,7 @@ class ScaledGradient(linen.Module):
 class GradientReversal(ScaledGradient):
     """`jaxgrad.reverse_gradient`. A `scale` passed to the call may be traced.
 
-    Args:
+    Attributes:
         scale: The strength, which the gradient is multiplied by.
     """
 
@@ -60,7 +60,7 @@ class GradientReversal(ScaledGradient):
 class LowerBound(linen.Module):
     """See `jaxgrad.nn.LowerBound`.
 
-    Args:
+    Attributes:
         bound: The least value of the output.
         gradient: Which gradients pass below the bound, as in `lower_bound`.
     """
@@ -75,7 +75,7 @@ class LowerBound(linen.Module):
 class NonNegative(linen.Module):
     """See `jaxgrad.nn.NonNegative`.
 
-    Args:
+    Attributes:
         minimum: The least value of the result.
         reparam_offset: Keeps the slope from vanishing at that value.
     """
@@ -95,7 +95,7 @@ class NonNegative(linen.Module):
 class GDN(linen.Module):
     """See `jaxgrad.nn.GDN`.
 
-    Args:
+    Attributes:
         inverse: Multiply by the root instead of dividing.
         beta_min: The least value of `beta`.
         gamma_init: `gamma` starts as this times the identity.
@@ -123,7 +123,7 @@ class FakeQuantize(linen.Module):
 
     The first batch is the first that is applied with a mutable "batch_stats", not the one given to `init`.
 
-    Args:
+    Attributes:
         quant_min: The lowest level.
         quant_max: The highest level.
         axis: The axis of the channels.
@@ -155,7 +155,7 @@ class FakeQuantize(linen.Module):
 class UnitScaledLinear(linen.Module):
     """See `jaxgrad.nn.UnitScaledLinear`.
 
-    Args:
+    Attributes:
         features: The number of output features.
         use_bias: Whether the layer has biases.
         constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
@@ -188,7 +188,7 @@ class ConvTranspose(linen.Module):
     Variables do not say which layer they are from, so the kernel is called `flipped_kernel`. That tells
     `port.match` its layout even where it is square.
 
-    Args:
+    Attributes:
         out_channels: The number of output channels.
         kernel_size: The window, with one number for each spatial axis.
         stride: How far apart the inputs land in the output.
@@ -234,7 +234,7 @@ class ConvTranspose(linen.Module):
 class BatchNorm(linen.Module):
     """See `jaxgrad.nn.BatchNorm`. Give `use_running_average` either here or to the call.
 
-    Args:
+    Attributes:
         use_running_average: Use the stored statistics, and leave them as they are.
         eps: Is added under the root.
         momentum: The weight of the new batch in the running statistics. None keeps a plain average.
