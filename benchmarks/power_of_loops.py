@@ -1,6 +1,6 @@
 """How often `parity.check_run` errs on right and wrong training steps.
 
-It exits with 1 if a wrong step passes, a right one fails, or over 5% of the verdicts are inconclusive.
+It exits with 1 if a wrong step passes, a right one fails, or over 5% of the whole table is inconclusive.
 """
 
 import argparse
@@ -58,7 +58,8 @@ def main() -> int:
     for name, counts in table.items():
         print(f"| {name} |", " | ".join(str(counts[column]) for column in columns), "|")
     total = table["all"]
-    is_vague = not args.no_twin and total["inconclusive"] > 0.05 * (total["right"] + total["wrong"])
+    is_whole_table = not (args.sample or args.only or args.no_twin)
+    is_vague = is_whole_table and total["inconclusive"] > 0.05 * (total["right"] + total["wrong"])
     return int(total["missed"] + total["false alarms"] > 0 or is_vague)
 
 
