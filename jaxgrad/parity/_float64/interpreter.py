@@ -28,6 +28,7 @@ CALLS = (
     "pjit",
     "closed_call",
     "core_call",
+    "eval_jaxpr",
     "remat2",
     "checkpoint",
     "remat",
