@@ -43,6 +43,8 @@ def function_of(op):
         first, args, kwargs = tree.unflatten([next(given) if is_float32(x) else x for x in leaves])
         result = op(first, *args, **kwargs)
         outputs = result if isinstance(result, tuple | list) else [result]
+        if op.name == "linalg.eig":  # torch refuses a gradient that depends on an eigenvector's phase.
+            outputs = [y.abs() for y in outputs]
         return [y.to_dense() if torch.is_tensor(y) else y for y in outputs]
 
     return fn, [np.array(to_numpy(x)) for x in leaves if is_float32(x)]
