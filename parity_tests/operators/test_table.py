@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 # What these return is whatever was in the memory.
 UNINITIALISED = ("empty", "resize")
 # An eigenvector may have another sign in float64. A port with the real result's signs must pass all the same.
-ANY_SIGN = ("linalg.eig", "linalg.eigh")
+ANY_SIGN = ("linalg.eigh",)
 OPS = [
     op
     for op in op_db
