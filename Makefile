@@ -71,9 +71,10 @@ api: $(DEV)
 device-check:
 	$(PYTHON) -m device_check $(DEVICE_FLAGS)
 
-power: $(DEV)
+power: $(DEV) $(LIBRARIES)
 	$(BIN)/python -m benchmarks.power $(if $(ALL),,--seeds 1)
 	$(BIN)/python -m benchmarks.power_of_loops $(if $(ALL),,--sample)
+	.venv-libraries/bin/python -m benchmarks.lines $(if $(ALL),,--sample)
 
 compare: $(DEV)
 	$(BIN)/python -m benchmarks.compare_optax
@@ -91,6 +92,7 @@ distilgpt2: $(DEV)
 
 figures: $(DEV)
 	$(BIN)/python -m scripts.op_gallery
+	$(BIN)/python -m scripts.traps
 
 docs: $(DEV)
 	$(BIN)/mkdocs build --strict

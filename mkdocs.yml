@@ -29,6 +29,7 @@ nav:
   - lookahead.md
   - layers.md
   - functional.md
+  - traps.md
   - extending.md
   - porting.md
   - parity.md

@@ -55,6 +55,7 @@ def run_row(index: int, seeds: int) -> list[Outcome]:
                 recording = parity.record(
                     row.torch_fn, *row.inputs(Draw(seed, dtype)), probes=row.probes, seed=seed
                 )
+                recording.traces.clear()  # Only the verdicts count here. `lines.py` counts the lines.
                 for is_right, port in ((True, row.right), (False, row.wrong)):
                     report = parity.replay(recording, port, save=f"{folder}/port.zip")
                     close = is_close(recording, parity.load(f"{folder}/port.zip"))

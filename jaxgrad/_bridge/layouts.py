@@ -77,6 +77,17 @@ def heads(count: int, output: bool = False) -> Layout:
     )
 
 
+def split_axes(in_torch: tuple[int, ...], split: tuple[int, ...], order: tuple[int, ...]) -> Layout:
+    """A linear layer's weight or bias, with its inputs and outputs `split` into axes, in some `order`."""
+    back = tuple(np.argsort(order).tolist())
+    return Layout(
+        "split",
+        lambda x: x.T.reshape(split).transpose(order),
+        lambda x: x.transpose(back).reshape(in_torch[::-1]).T,
+        (in_torch, split, order),
+    )
+
+
 def from_function(fn: Callable[[Any], Any], shape: tuple[int, ...]) -> Layout:
     """The layout that `fn` produces. Applying it to the elements' indices checks it and gives its inverse."""
     size = math.prod(shape)
@@ -104,6 +115,8 @@ def rebuilt(name: str, arguments: tuple[Any, ...]) -> Layout:
         return from_function(lambda _: order, shape)
     if name == "heads":
         return heads(*arguments)
+    if name == "split":
+        return split_axes(*arguments)
     if name == "reshape":
         return reshaped(*arguments)
     return NAMED[name]

@@ -134,3 +134,23 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 
 def negated_view(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._neg_view()
+
+
+def decomposition(operator: Any) -> Any:
+    """A function that computes the operator with simpler ones, or None."""
+    return require("torch._decomp").decomposition_table.get(operator)
+
+
+ENGINE = "_engine_run_backward"
+"""The Python function that a backward pass runs under."""
+
+
+def count_of_nodes() -> int:
+    """How many this thread has made. They are numbered in that order."""
+    return require()._C._autograd._get_sequence_nr()
+
+
+def running_node() -> int | None:
+    """The number of the node whose backward pass is under way."""
+    node = require()._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()

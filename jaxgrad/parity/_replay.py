@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from jaxgrad.parity._function.jax_side import replay_function
+from jaxgrad.parity._function.check import replay_function
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
 from jaxgrad.parity._io.verdict import replayed
 from jaxgrad.parity._judge.findings import checked_tolerance
@@ -38,5 +39,6 @@ def replay(
         raise TypeError("this recording is of a watched run: give it to parity.check_run")
     if reference.kind == "model":
         return replay_model(reference, subject, flax_fn, tolerance, save)
-    jax_side = replay_function if reference.kind == "function" else replay_optimizer
-    return replayed(reference, jax_side, subject, tolerance, save)
+    if reference.kind == "function":
+        return replay_function(reference, subject, tolerance, save)
+    return replayed(reference, functools.partial(replay_optimizer, reference, subject), tolerance, save)

@@ -17,7 +17,7 @@ import transformers
 from flax import nnx
 
 import jaxgrad
-from jaxgrad import port
+from jaxgrad import parity, port
 from parity_tests.helpers import assert_close, assert_equal, normal
 from parity_tests.optim.cases import run
 
@@ -276,3 +276,21 @@ def test_lightnings_averaged_weights_are_not_paired_with_the_optimizer(tmp_path)
     assert_equal(dict(model.state_dict()), dict(content["state_dict"]))
     port.read_checkpoint(path).load_into(model, model.configure_optimizers()[0][0])
     assert_equal(dict(model.state_dict()), dict(content["current_model_state"]))
+
+
+@pytest.mark.parametrize("kind", ["LoRALinear", "LoRA"])
+def test_a_lora_model_matches_with_no_glue(kind, float32):
+    base = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 2))
+    config = peft.LoraConfig(
+        r=3, lora_alpha=3, target_modules=["0"], modules_to_save=["1"], init_lora_weights=False
+    )
+    rngs = nnx.Rngs(0)
+    if kind == "LoRA":
+        first = nnx.LoRA(3, 3, 3, base_module=nnx.Linear(3, 3, rngs=rngs), rngs=rngs)
+    else:
+        first = nnx.LoRALinear(3, 3, lora_rank=3, rngs=rngs)
+    mapping = port.match(
+        peft.get_peft_model(base, config), nnx.Sequential(first, nnx.Linear(3, 2, rngs=rngs))
+    )
+    mapping.copy_weights()
+    parity.check_model(mapping, torch.randn(4, 3), modes=("eval",)).assert_ok()

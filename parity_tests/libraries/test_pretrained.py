@@ -313,7 +313,7 @@ def test_a_trainers_loop_passes_against_a_right_step_and_fails_against_wrong_one
         ({"decay": 0.0}, 1, "less weight decay"),
         ({"max_norm": 1e9}, 1, "torch's clipping, which the port lacks"),
         ({"total": 5}, 2, "another learning rate"),
-        ({"divisor": 2}, 1, "times 0.9999"),  # Clipping hides the factor, but for the 1e-6 that it adds.
+        ({"divisor": 2}, 1, "The loss is"),  # Clipping hides the factor, but for the 1e-6 that it adds.
     ]:
         first = check(**wrong).failures[0]
         assert first.step == step and said in str(first), first

@@ -37,7 +37,7 @@ def test_the_right_port_raises_no_alarm(seed, float32):
         ("padding", "clamp", "features.0", "padding is (1, 1) in torch and 'SAME' in Flax"),
         ("flatten", "clamp", "between features.1 and fc", "after_flatten"),
         ("transpose", "clamp", "frozen", "transpose"),
-        ("gelu", "clamp", "between features.1 and fc", "the input of fc"),
+        ("gelu", "clamp", "between features.1 and fc", "approximate=False"),
         ("eps", "clamp", "norm", "1e-05 in torch, but 1e-06"),
         ("momentum", "clamp", "features.1", "momentum"),
         ("flax momentum", "clamp", "features.1", "0.1 in torch, but 0.01"),

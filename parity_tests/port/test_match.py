@@ -222,3 +222,37 @@ def test_a_bad_state_dict_writes_nothing():
     with pytest.raises(ValueError, match="meta"):
         port.match(nn.Linear(4, 4, device="meta"), twin.h[0].dense).copy_weights()
     assert_equal(nnx.state(twin), before)
+
+
+def test_wrappers_need_no_glue():
+    inner = torch.nn.Sequential(torch.nn.Linear(2, 3))
+    model = torch.nn.DataParallel(torch.compile(inner))
+    net = port.match(model, nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))).copy_weights()
+    assert np.array_equal(net.layers[0].kernel[...], inner[0].weight.detach().T)
+
+
+def test_an_error_is_short_and_ends_with_what_to_paste():
+    def block():
+        return torch.nn.ModuleDict(
+            {"up_proj": torch.nn.Linear(2, 5), "mix": torch.nn.Linear(2, 2, bias=False)}
+        )
+
+    model = torch.nn.ModuleDict({"h": torch.nn.ModuleList(block() for _ in range(30))})
+    params = {
+        "h": [
+            {"up": {"kernel": np.zeros((2, 5)), "bias": np.zeros(5)}, "mix": {"weight": np.zeros((2, 2))}}
+            for _ in range(30)
+        ]
+    }
+    with pytest.raises(port.MatchError) as raised:
+        port.match(model, params)
+    text = str(raised.value)
+    assert (
+        len(raised.value.problems) == 150
+        and len(text.splitlines()) < 15
+        and "'transpose' would fit too" in text
+    )
+    pasted = eval(f"dict({text[text.index(chr(10) + 'rename=') :]})")
+    assert (
+        pasted["rename"] == {"h.*.up_proj": "h.*.up"} and len(port.match(model, params, **pasted).links) == 90
+    )

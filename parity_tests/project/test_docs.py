@@ -12,7 +12,7 @@ import torch
 
 import jaxgrad
 import torch_ref
-from scripts import op_gallery
+from scripts import op_gallery, traps
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -77,5 +77,6 @@ def test_help_shows_short_types_and_explains_every_argument():
             assert re.search(rf"^ +\**{argument.name}: ", function.__doc__, re.MULTILINE), where
 
 
-def test_the_gallery_page_follows_the_case_table():
-    assert (ROOT / "docs" / "gallery.md").read_text() == op_gallery.page(), "run `make figures`"
+def test_the_generated_pages_follow_their_tables():
+    for name, script in {"gallery": op_gallery, "traps": traps}.items():
+        assert (ROOT / "docs" / f"{name}.md").read_text() == script.page(), "run `make figures`"

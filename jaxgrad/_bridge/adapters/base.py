@@ -27,6 +27,14 @@ class Target(NamedTuple):
     is_added: bool = False
 
 
+class InputAxes(NamedTuple):
+    """Which axes of a kernel are summed over. With no `order`, those are its first."""
+
+    order: tuple[int, ...] = ()
+    """The kernel's axes: first those of the input, and then those of the output."""
+    number: int = 0
+
+
 class Convention(NamedTuple):
     """One way in which a JAX layer may keep a tensor."""
 
@@ -35,6 +43,8 @@ class Convention(NamedTuple):
     """None if the names do not tell."""
     refusal: str = ""
     """Why a layer that has these names cannot hold the tensor."""
+    input_axes: InputAxes | None = None
+    """For a linear layer's tensor, which the JAX layer may keep with an axis for the heads."""
 
     def under(self, prefix: str) -> Convention:
         """The same, for a JAX layer that keeps those leaves in a child."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxgrad._bridge.adapters.base import (
     Adapter,
     Axes,
     Convention,
+    InputAxes,
     JaxSite,
     LayerSetting,
     equal_parts,
@@ -26,15 +28,28 @@ from jaxgrad._bridge.layouts import SAME, TRANSPOSE, Layout
 TorchLayer = Any
 
 
+def _input_axes(twin: Any) -> InputAxes | None:
+    """An `Einsum` says which they are. None if it does not compute what a linear layer does."""
+    if not hasattr(twin, "einsum_str"):
+        return InputAxes()
+    given, kernel, result = re.split(",|->", twin.einsum_str.replace(" ", ""))
+    inputs = [kernel.index(axis) for axis in given if axis in kernel and axis not in result]
+    outputs = [kernel.index(axis) for axis in result if axis in kernel and axis not in given]
+    return InputAxes((*inputs, *outputs), len(inputs)) if len(inputs + outputs) == len(kernel) else None
+
+
 class Linear(Adapter):
     kernel_layout = TRANSPOSE
 
     def conventions(self, layer: TorchLayer, name: str, site: JaxSite) -> list[Convention]:
         if name != "weight":
-            return [single(name)]
+            return [single(name)._replace(input_axes=InputAxes())]
         # Outside Equinox, the name `weight` does not say which way round the matrix is.
         layout = SAME if site.is_equinox(name) else None
-        return [single("kernel", self.kernel_layout), single(name, layout)]
+        kernel = single("kernel", self.kernel_layout)
+        if self.kernel_layout is TRANSPOSE:
+            kernel = kernel._replace(input_axes=_input_axes(site.holder("kernel")))
+        return [kernel, single(name, layout)]
 
     def is_matrix(self, layer: TorchLayer, name: str) -> bool:
         return name == "weight"

@@ -81,6 +81,9 @@ class Constant(NamedTuple):
     shaken: np.ndarray | None = None
     """Another value that it may have had before it was rounded, unless that is known."""
 
+    def chosen(self, shake: bool) -> np.ndarray:
+        return self.shaken if shake and self.shaken is not None else self.value
+
 
 def constant(x: np.ndarray) -> Constant:
     """What can be said of a constant from its own digits."""

@@ -23,6 +23,11 @@ from jaxgrad.parity._float64.jaxprs import (
 )
 from jaxgrad.parity._judge.numbers import is_float, is_float_dtype
 
+# The float64 program runs only a few times. The real one is compiled as the user's is.
+QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
+
 CALLS = (
     "jit",
     "pjit",
@@ -114,20 +119,18 @@ class Interpreter:
 
     def __call__(self, jaxpr: AnyJaxpr, arguments: Sequence[Pair]) -> list[Pair]:
         body, consts = body_and_constants(jaxpr)
-        values = {var: self._constant(var, x) for var, x in zip(body.constvars, consts, strict=True)}
+        values = {var: self.constant(var, x) for var, x in zip(body.constvars, consts, strict=True)}
         values.update(zip(body.invars, arguments, strict=True))
 
         def read(atom: Any) -> Pair:
-            return self._constant(atom, atom.val) if isinstance(atom, Literal) else values[atom]
+            return self.constant(atom, atom.val) if isinstance(atom, Literal) else values[atom]
 
         for eqn in body.eqns:
-            inputs = list(map(read, eqn.invars))
-            if self.wide and reads_only_high_bits(eqn, body):
-                inputs = [Pair(_truncated(inputs[0].wide, eqn.invars[0].aval.dtype), inputs[0].real)]
-            values.update(zip(eqn.outvars, self._equation(eqn, inputs), strict=True))
+            results = self.equation(eqn, list(map(read, eqn.invars)), body)
+            values.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, body.outvars))
 
-    def _constant(self, atom: Any, value: Any) -> Pair:
+    def constant(self, atom: Any, value: Any) -> Pair:
         if not isinstance(value, Array):  # A Python number would take x64's default dtype.
             value = np.array(value, atom.aval.dtype)
         return self._pair(self.constants.get(id(atom), value), value)
@@ -135,7 +138,10 @@ class Interpreter:
     def _pair(self, wide: Any, real: Any) -> Pair:
         return Pair(wide if self.wide else None, real if self.follow else None)
 
-    def _equation(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
+    def equation(self, eqn: Equation, inputs: list[Pair], body: AnyJaxpr) -> list[Pair]:
+        """`body` is the program that it is in."""
+        if self.wide and reads_only_high_bits(eqn, body):
+            inputs = [Pair(_truncated(inputs[0].wide, eqn.invars[0].aval.dtype), inputs[0].real)]
         name = eqn.primitive.name
         params = eqn.params
         if self.pin and (kind := kind_of_draw(eqn)):

@@ -14,7 +14,7 @@ from jaxgrad.parity._judge.numbers import is_float
 # A `Jaxpr` or a `ClosedJaxpr`. Newer versions of JAX have one class for both.
 AnyJaxpr = Any
 Equation = Any
-_MOVES = frozenset(
+MOVES = frozenset(
     [
         "convert_element_type",
         "optimization_barrier",
@@ -117,7 +117,7 @@ def dtype_use(jaxpr: AnyJaxpr) -> DtypeUse:
     for eqn in _equations(body):
         if eqn.primitive.name == "reduce_precision":
             use.cast.update(filter(None, [rounds_to(eqn)]))
-        elif eqn.primitive.name not in _MOVES:
+        elif eqn.primitive.name not in MOVES:
             use.computed |= floats(eqn.invars)
         elif floats(eqn.invars):
             use.cast |= floats(eqn.outvars) - floats(eqn.invars)

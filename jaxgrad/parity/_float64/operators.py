@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -135,6 +136,8 @@ class Operator:
             args[3:] = [torch.finfo(torch.promote_types(real_inputs[0].dtype, torch.float32)).eps]
         elif self.name.startswith("_scaled_dot_product") and args[0].device.type != "cpu":
             return plain_attention(named_arguments(self.func, args, kwargs), real_outputs)
+        elif self.name == "_grouped_mm":
+            return grouped_product(named_arguments(self.func, args, kwargs))
         makes_floats = any(is_inexact(y.dtype) for y in real_outputs)
         if makes_floats and not any(is_inexact(x.dtype) for x in real_inputs):
             # The result would take the default dtype, which is global, and so is not ours to change.
@@ -143,6 +146,20 @@ class Operator:
             else:
                 args = map_arguments(lambda x: x.double() if torch.is_tensor(x) else x, args)
         return self.func(*args, **kwargs)
+
+
+def grouped_product(given: dict[str, Any]) -> torch.Tensor:
+    """What transformers' experts multiply with, forward and backward. It has no float64."""
+    a = given["self"]
+    b = given["mat2"]
+    ends = given["offs"].tolist()
+    groups = [slice(start, stop) for start, stop in itertools.pairwise([0, *ends])]
+    if b.ndim == 2 == a.ndim:
+        return torch.stack([a[:, group] @ b[group] for group in groups])
+    result = a.new_zeros(len(a), b.shape[-1])
+    for group, matrix in zip(groups, b, strict=True):
+        result[group] = a[group] @ matrix
+    return result
 
 
 def plain_attention(given: dict[str, Any], real_outputs: list[torch.Tensor]) -> list[torch.Tensor]:

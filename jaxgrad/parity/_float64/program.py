@@ -18,18 +18,17 @@ from jaxgrad._params import PyTree
 from jaxgrad.parity._float64.constants import float_constants, unrounded_constants
 from jaxgrad.parity._float64.draws import draws_in
 from jaxgrad.parity._float64.inputs import Constant, constant
-from jaxgrad.parity._float64.interpreter import Interpreter, Pair, widened, wider
+from jaxgrad.parity._float64.interpreter import QUICK_TO_COMPILE, Interpreter, Pair, widened, wider
 from jaxgrad.parity._float64.jaxprs import dtype_use, traced
+from jaxgrad.parity._float64.stepwise import Stepwise
+from jaxgrad.parity._float64.unrolled import Unrolled
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import bits, distance, is_float, is_half, wide
 from jaxgrad.parity._judge.rules import judge
 from jaxgrad.parity._judge.scalars import Scalars, with_scalars
 
 K = TypeVar("K", bound=Hashable)
-# The float64 program runs only a few times. The real one is compiled as the user's is.
-QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
+
 UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -117,6 +116,7 @@ class Program:
         self.exact_part = exact_part
         self.rough = ""
         self._shapes = jax.tree.map(_shape_of, example)
+        self._stepwise: dict[tuple[bool, bool], Stepwise] = {}
         self.jaxpr: Any = None
         self._outputs: Any
         if is_traceable:
@@ -226,10 +226,19 @@ class Program:
             found.append(Pair(better, x if follow else None))
         return found
 
+    @functools.cached_property
+    def unrolled(self) -> Unrolled:
+        return Unrolled(self.jaxpr)
+
+    def stepwise(self, *, follow: bool = False, shake: bool = False) -> Stepwise:
+        if (follow, shake) not in self._stepwise:
+            constants = {key: found.chosen(shake) for key, found in self.constants.items()}
+            interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, pin=self.is_random)
+            self._stepwise[follow, shake] = Stepwise(self.unrolled, interpreter)
+        return self._stepwise[follow, shake]
+
     def _run_wide(self, pairs: list[Pair], shake: bool = False) -> tuple[PyTree, PyTree]:
-        constants = [
-            c.shaken if shake and c.shaken is not None else c.value for c in self._passed_in.values()
-        ]
+        constants = [found.chosen(shake) for found in self._passed_in.values()]
         with in_float64_mode():
             return _on_host(self._wide(constants, pairs))
 

@@ -42,7 +42,8 @@ class Lens:
 
     is_exact = False
 
-    def tensor(self, array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
+    def tensor(self, array: np.ndarray, device: torch.device | str = "cpu", order: int = 0) -> torch.Tensor:
+        """`order` is 0 for an input, 1 for a cotangent, and 2 for the direction of a second derivative."""
         return to_tensor(array).to(device)
 
     def weight(self, tensor: torch.Tensor) -> None:
@@ -64,14 +65,14 @@ class Lens:
 Widen = Callable[[np.ndarray], np.ndarray]
 
 
-class _Float64(Lens):
+class Float64Lens(Lens):
     is_exact = True
 
     def __init__(self, shadows: Shadows, widen: Widen) -> None:
         self.shadows = shadows
         self.widen = widen
 
-    def tensor(self, array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
+    def tensor(self, array: np.ndarray, device: torch.device | str = "cpu", order: int = 0) -> torch.Tensor:
         with self.aside():
             tensor = super().tensor(array, device)
         if is_float(array):
@@ -91,6 +92,11 @@ class _Float64(Lens):
 
     def aside(self) -> contextlib.AbstractContextManager[None]:
         return self.shadows.paused()
+
+
+def in_float64(run: Callable[[Lens], Mapping[K, np.ndarray]], lens: Float64Lens) -> dict[K, np.ndarray]:
+    with portable_kernels(), undone_by(lens.shadows.forget), lens.shadows.active(), same_random_state():
+        return dict(run(lens))
 
 
 def _change(before: Mapping[K, np.ndarray], after: dict[K, np.ndarray]) -> dict[K, np.ndarray]:
@@ -113,17 +119,15 @@ class _Evidence(Generic[K]):
     rough: str = ""
 
 
-def _evidence(
-    in_float64: Callable[[Shadows], dict[K, np.ndarray]], first: Shadows, nudge: float
-) -> _Evidence[K]:
-    found = _Evidence(in_float64(first), rough=first.rough)
+def _evidence(run: Callable[[Shadows], dict[K, np.ndarray]], first: Shadows, nudge: float) -> _Evidence[K]:
+    found = _Evidence(run(first), rough=first.rough)
     # Only the first run shows which casts are meant to round.
     deliberate = first.use.deliberate()
     if deliberate:
-        found.exact = in_float64(Shadows(deliberate=deliberate))
+        found.exact = run(Shadows(deliberate=deliberate))
 
     def change(before: Mapping[K, np.ndarray], twin: Twin) -> dict[K, np.ndarray]:
-        return _change(before, in_float64(Shadows([twin], deliberate)))
+        return _change(before, run(Shadows([twin], deliberate)))
 
     found.noise = change(found.exact, Twin(nudge=nudge))
     if first.has_doubts:
@@ -146,19 +150,13 @@ def measure(
     The port's inputs have to be widened in the same way. `nudge` replaces the judge's.
     """
 
-    def once(lens: Lens) -> dict[K, np.ndarray]:
-        with same_random_state():
-            return dict(run(lens))
-
-    def in_float64(shadows: Shadows) -> dict[K, np.ndarray]:
-        with portable_kernels(), undone_by(shadows.forget), shadows.active():
-            return once(_Float64(shadows, widen))
-
-    with explaining_memory():
-        real = once(Lens())
+    with explaining_memory(), same_random_state():
+        real = dict(run(Lens()))
     first = Shadows()
     try:
-        found = _evidence(in_float64, first, nudge or Measuring.NUDGE)
+        found = _evidence(
+            lambda shadows: in_float64(run, Float64Lens(shadows, widen)), first, nudge or Measuring.NUDGE
+        )
     except torch.OutOfMemoryError:
         found = _Evidence(rough=f"torch's float64 run found no memory. {_SHARING}")
     except Exception as error:  # The user's code ran a moment ago, so it is the float64 run that failed.

@@ -7,7 +7,7 @@ dtype. So it runs as it is, and every operation is repeated on shadows: float64 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,7 @@ class Shadows(OperatorMode):
     Attributes:
         rough: Why some value had to be taken from the real run, or empty.
         has_doubts: Whether there is anything for a twin with `shake` to do.
+        on_operation: Is called after each, with its `args` and `kwargs`.
     """
 
     def __init__(
@@ -95,6 +96,7 @@ class Shadows(OperatorMode):
         self.use = DtypeUse()
         self.scalars = Scalars()
         self.is_paused = False
+        self.on_operation: Callable[[Operation, Any, Any], None] | None = None
         self._shadows = WeakIdKeyDictionary()
         """By the real memory."""
         self._sparse = WeakIdKeyDictionary()
@@ -158,6 +160,13 @@ class Shadows(OperatorMode):
             self._renew_if_stale(tensor, is_read=True)
             return to_numpy(self.twin_of(tensor, twin))
 
+    def peek(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The first twin, or else the real values. It makes no shadow, so it changes no later result."""
+        shadow = self._known(tensor) if is_dense(tensor) else None
+        if shadow is None or shadow.dtype != tensor.dtype.to_real():
+            return widened_copy(tensor)
+        return shadow.view(tensor, 0)
+
     # The shadows
 
     def _load(self, tensors: list[torch.Tensor], for_good: bool = False) -> None:
@@ -182,12 +191,11 @@ class Shadows(OperatorMode):
     def constants(self, memory: torch.Tensor) -> list[torch.Tensor]:
         """The twins of floats that come from outside the run."""
         rounded = to_numpy(memory)
-        value, shaken = constant(rounded)
-        self.has_doubts |= shaken is not None
+        found = constant(rounded)
+        self.has_doubts |= found.shaken is not None
         if rounded.size == 1 and is_half(rounded.dtype):
             self.scalars.add_rounded(rounded)
-        choices = [shaken if twin.shake and shaken is not None else value for twin in self.twins]
-        return [to_tensor(x).to(memory.device) for x in choices]
+        return [to_tensor(found.chosen(twin.shake)).to(memory.device) for twin in self.twins]
 
     def twin_of(self, tensor: torch.Tensor, twin: int) -> torch.Tensor:
         if not is_dense(tensor):
@@ -266,7 +274,10 @@ class Shadows(OperatorMode):
             return operator.func(*args, **kwargs)
         inputs = tensors_in((args, kwargs))
         if operator.is_view and all(map(is_dense, inputs)):
-            return operator.func(*args, **kwargs)
+            result = operator.func(*args, **kwargs)
+            if self.on_operation is not None:
+                self.on_operation(Operation(operator, inputs, [], tensors_in(result)), args, kwargs)
+            return result
         operation = Operation(operator, inputs, operator.written(args, kwargs))
         # The arguments are widened first, since the real operation may overwrite what they are made from.
         widened = self._widened_arguments(operation, args, kwargs)
@@ -276,6 +287,8 @@ class Shadows(OperatorMode):
         has_drawn = random_state is not None and random_state.has_moved()
         self._note_dtypes(operation, args)
         result = self.repeat(operation, result, None if has_drawn else widened, has_drawn)
+        if self.on_operation is not None:
+            self.on_operation(operation, args, kwargs)
         self._unload(inputs)
         return result
 

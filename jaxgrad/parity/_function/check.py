@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jaxgrad._bridge.tensors import require
 from jaxgrad._checks import check_choice
 from jaxgrad._params import PyTree
-from jaxgrad.parity._function.jax_side import replay_function
-from jaxgrad.parity._io.recording import Recording
+from jaxgrad.parity._cause.trace import Trace
+from jaxgrad.parity._function.jax_side import FunctionReplay, Traces
+from jaxgrad.parity._io.fields import Case
+from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._io.verdict import replayed
 from jaxgrad.parity._judge.findings import checked_tolerance
 from jaxgrad.parity._judge.report import Report
@@ -22,6 +26,44 @@ if TYPE_CHECKING:
 
 
 @exclusive
+def _recorded(
+    torch_fn: Callable[..., PyTree],
+    inputs: tuple[PyTree, ...],
+    order: int,
+    probes: bool,
+    seed: int,
+    cotangents: PyTree | None,
+    device: torch.device | str | None,
+) -> tuple[Recording, Callable[[Case, str], Trace]]:
+    """The recording, and what makes the traces that it still lacks."""
+    require()
+    from jaxgrad.parity._function.torch_side import on_device, record_function, trace_pass
+
+    check_choice("order", order, (0, 1, 2))
+    if not callable(torch_fn):
+        raise TypeError(f"torch_fn must be a function, got {type(torch_fn).__name__}")
+    if cotangents is not None and not order:
+        raise ValueError("cotangents are for gradients, so order must be 1 or 2")
+    fn = on_device(torch_fn, inputs, device)
+    recording = record_function(fn, as_numpy(inputs), order, probes, seed, cotangents)
+    return recording, exclusive(functools.partial(trace_pass, fn))
+
+
+def replay_function(
+    recording: Recording,
+    fn: Callable[..., PyTree],
+    tolerance: float | None,
+    save: PathLike | None = None,
+    trace_of: Traces | None = None,
+) -> Report:
+    def recorded(case: Case, backward_pass: str) -> Trace | None:
+        stored = recording.traces.get((case["label"], backward_pass))
+        return None if stored is None else Trace.from_stored(stored)
+
+    port = FunctionReplay(recording, fn)
+    return port.with_lines(replayed(recording, port.results, tolerance, save), trace_of or recorded)
+
+
 def record(
     torch_fn: Callable[..., PyTree],
     *inputs: PyTree,
@@ -47,17 +89,14 @@ def record(
         >>> parity.replay(recording, jnp.tanh).verdict
         'pass'
     """
-    require()
-    from jaxgrad.parity._function.torch_side import on_device, record_function
-
-    check_choice("order", order, (0, 1, 2))
-    if not callable(torch_fn):
-        raise TypeError(f"torch_fn must be a function, got {type(torch_fn).__name__}")
-    if cotangents is not None and not order:
-        raise ValueError("cotangents are for gradients, so order must be 1 or 2")
-    return record_function(
-        on_device(torch_fn, inputs, device), as_numpy(inputs), order, probes, seed, cotangents
-    )
+    recording, trace_of = _recorded(torch_fn, inputs, order, probes, seed, cotangents, device)
+    for case in recording.given["cases"]:
+        for backward_pass in case["factors"]:
+            with contextlib.suppress(
+                Exception
+            ):  # Without its twin a verdict stands, and says it has no line.
+                recording.traces[case["label"], backward_pass] = trace_of(case, backward_pass).stored()
+    return recording
 
 
 def check(
@@ -72,6 +111,8 @@ def check(
     device: torch.device | str | None = None,
 ) -> Report:
     """Compare two functions in structure, shapes, dtypes, values and derivatives.
+
+    A failure names the line on each side at which they part.
 
     Args:
         torch_fn: The reference.
@@ -98,8 +139,6 @@ def check(
     checked_tolerance(tolerance)
     with progress("check") as show:
         show("torch")
-        recording = record(
-            torch_fn, *inputs, order=order, probes=probes, seed=seed, cotangents=cotangents, device=device
-        )
+        recording, trace_of = _recorded(torch_fn, inputs, order, probes, seed, cotangents, device)
         show("JAX")
-        return replayed(recording, replay_function, jax_fn, tolerance)
+        return replay_function(recording, jax_fn, tolerance, trace_of=trace_of)

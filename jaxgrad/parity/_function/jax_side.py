@@ -1,5 +1,6 @@
 """Replaying a function's recording in JAX."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -9,16 +10,30 @@ import numpy as np
 from jax import Array
 
 from jaxgrad._params import PyTree
+from jaxgrad.parity._cause import explain
+from jaxgrad.parity._cause.jax_side import JaxTrace
+from jaxgrad.parity._cause.trace import COTANGENTS, DIRECTIONS, INPUTS, Trace
 from jaxgrad.parity._float64.inputs import widen_input
 from jaxgrad.parity._float64.program import Program, real_precision
 from jaxgrad.parity._function.cases import scaled
-from jaxgrad.parity._io.fields import Case, factors_of, gradient_key, second_derivative_key, value_key
+from jaxgrad.parity._io.fields import (
+    Case,
+    derivative_keys,
+    factors_of,
+    gradient_key,
+    second_derivative_key,
+    value_key,
+)
 from jaxgrad.parity._io.recording import Recording
-from jaxgrad.parity._judge.measured import Key, Measured, Results
+from jaxgrad.parity._judge.finding import Finding
+from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import is_float
+from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._trees import float_leaves, named_leaves, with_leaves
 
 Arrays = dict[str, Any]
+Traces = Callable[[Case, str], Trace | None]
+"""Gives torch's trace of a case and a backward pass."""
 
 
 def _inner_product(y: Array, torch_gradient: Array) -> Array:
@@ -91,46 +106,98 @@ class _Derivatives:
         return [values, first, {name: g.conj() for name, g in second.items()}]
 
 
-def _one_pass(
-    port: _Derivatives, program: Program, case: Case, backward_pass: str, reference: Results, real_only: bool
-) -> Results:
+def _arguments(case: Case, backward_pass: str) -> tuple[Arrays, ...]:
     factor = factors_of(case)[backward_pass]
-
-    def results(outputs: list[Arrays]) -> dict[Key, np.ndarray]:
-        values, first, second = outputs
-        found = {gradient_key(case, backward_pass, name): g for name, g in first.items()}
-        if factor == 1:
-            values = values | port.numbers
-            found |= {value_key(case, name): values[name] for name in port.names}
-            found |= {second_derivative_key(case, name): g for name, g in second.items()}
-        return found
-
-    xs, cotangents, curvatures, directions = _arguments(case)
-    cotangents = {name: scaled(c, factor) for name, c in cotangents.items()}
-    return program.measure((xs, cotangents, curvatures, directions), reference, results, real_only=real_only)
+    cotangents = {name: scaled(c, factor) for name, c in case["cotangents"].items()}
+    return float_leaves(case["inputs"], "inputs"), cotangents, case["curvatures"], case["directions"]
 
 
-def _arguments(case: Case) -> tuple[Arrays, ...]:
-    return float_leaves(case["inputs"], "inputs"), case["cotangents"], case["curvatures"], case["directions"]
+def _named(port: _Derivatives, case: Case, backward_pass: str, outputs: list[Arrays]) -> dict[Key, Any]:
+    values, first, second = outputs
+    found = {gradient_key(case, backward_pass, name): g for name, g in first.items()}
+    if factors_of(case)[backward_pass] == 1:
+        values = values | port.numbers
+        found |= {value_key(case, name): values[name] for name in port.names}
+        found |= {second_derivative_key(case, name): g for name, g in second.items()}
+    return found
 
 
-def replay_function(
-    recording: Recording, fn: Callable[..., PyTree], real_only: bool
-) -> Iterator[tuple[Key, Measured]]:
-    """One backward pass at a time, so that the caller can judge it and let it go."""
-    if not callable(fn):
-        raise TypeError(f"this is the recording of a function, so it needs a JAX function, not {fn!r}")
-    reference = recording.results()
-    programs = {}
-    for case in recording.given["cases"]:
-        if recording.given["order"] < 2:
-            case = case | {"curvatures": {}, "directions": {}}
+class FunctionReplay:
+    """A JAX function, on the inputs of a recording."""
+
+    def __init__(self, recording: Recording, fn: Callable[..., PyTree]) -> None:
+        if not callable(fn):
+            raise TypeError(f"this is the recording of a function, so it needs a JAX function, not {fn!r}")
+        self.recording = recording
+        self.fn = fn
+        self._programs: dict[Any, tuple[_Derivatives, Program]] = {}
+
+    def passes(self) -> Iterator[tuple[Case, str]]:
+        for case in self.recording.given["cases"]:
+            if self.recording.given["order"] < 2:
+                case = case | {"curvatures": {}, "directions": {}}
+            for backward_pass in factors_of(case):
+                yield case, backward_pass
+
+    def _program(self, case: Case, backward_pass: str) -> tuple[_Derivatives, Program]:
         shapes = tuple(c.shape for c in case["cotangents"].values())  # An output's may depend on the values.
-        for backward_pass in factors_of(case):
+        if shapes not in self._programs:
+            port = _Derivatives(self.fn, case["inputs"], case.get("frozen", ()))
+            self._programs[shapes] = port, Program(port, *_arguments(case, backward_pass), widen=widen_input)
+        return self._programs[shapes]
+
+    def results(self, real_only: bool) -> Iterator[tuple[Key, Measured]]:
+        """One backward pass at a time, so that the caller can judge it and let it go."""
+        reference = self.recording.results()
+        for case, backward_pass in self.passes():
             with real_precision(case):
-                if shapes not in programs:
-                    port = _Derivatives(fn, case["inputs"], case.get("frozen", ()))
-                    programs[shapes] = port, Program(port, *_arguments(case), widen=widen_input)
-                found = _one_pass(*programs[shapes], case, backward_pass, reference, real_only)
+                port, program = self._program(case, backward_pass)
+                named = functools.partial(_named, port, case, backward_pass)
+                found = program.measure(
+                    _arguments(case, backward_pass), reference, named, real_only=real_only
+                )
             while found:
                 yield found.popitem()
+
+    def _located(self, faults: dict[Key, Finding], case: Case, backward_pass: str, trace_of: Traces) -> None:
+        """Those of `faults` that are results of this pass are replaced."""
+        port, program = self._program(case, backward_pass)
+        names = [dict.fromkeys(port.names), *[dict.fromkeys(float_leaves(case["inputs"], "inputs"))] * 2]
+        own = [key for key in _named(port, case, backward_pass, names) if key in faults]
+        if not own:
+            return
+        theirs = None if program.jaxpr is None else trace_of(case, backward_pass)
+        if theirs is None:
+            reason = explain.UNTRACEABLE if program.jaxpr is None else explain.NOT_RECORDED
+            faults.update({key: explain.unknown(faults[key], reason) for key in own})
+            return
+        arguments = _arguments(case, backward_pass)
+        kinds = zip(arguments, (INPUTS, COTANGENTS, COTANGENTS, DIRECTIONS), strict=True)
+        ours = JaxTrace(program, [sources for arrays, sources in kinds for _ in arrays], theirs)
+        numbers = _named(port, case, backward_pass, ours.result_numbers())
+        own = [key for key in own if key in theirs.results and isinstance(numbers.get(key), int)]
+        # A wrong value makes wrong gradients, so those come from the same line.
+        wrong_values = [key for key in own if key not in derivative_keys([case])]
+        searched = wrong_values or own
+        follow = any(explain.needs_real_values(faults[key]) for key in searched)
+        ours.evaluate(program.pairs(arguments, follow=follow), [numbers[key] for key in searched])
+        partings = {
+            key: explain.parting_of(faults[key], theirs, ours, theirs.results[key], [numbers[key]])
+            for key in searched
+        }
+        for key in own:
+            faults[key] = explain.located(faults[key], theirs, ours, partings.get(key, partings[searched[0]]))
+
+    def with_lines(self, report: Report, trace_of: Traces) -> Report:
+        faults = {Key(f.name, f.what): f for f in report.findings if f.status == "fault"}
+        if not faults:
+            return report
+        for case, backward_pass in self.passes():
+            try:
+                with real_precision(case):
+                    self._located(faults, case, backward_pass, trace_of)
+            except Exception as error:  # The verdict stands without it.
+                faults = {key: f if f.jax_at else explain.unknown(f, error) for key, f in faults.items()}
+                break
+        report.findings = [faults.get(Key(f.name, f.what), f) for f in report.findings]
+        return report

@@ -11,6 +11,9 @@ import torch
 
 from jaxgrad._bridge.tensors import named_tensors
 from jaxgrad._params import PyTree
+from jaxgrad.parity._cause.torch_side import torch_trace
+from jaxgrad.parity._cause.trace import Trace
+from jaxgrad.parity._float64.inputs import widen_input
 from jaxgrad.parity._float64.reference import (
     Lens,
     explaining_memory,
@@ -102,15 +105,15 @@ def _one_pass(fn: Function, case: Case, backward_pass: str, lens: Lens) -> dict[
     ys = {name: torch.as_tensor(outputs[name]) for name in case["cotangents"]}
     cotangents = {}
     for name, y in ys.items():
-        cotangents[name] = lens.tensor(cases.scaled(case["cotangents"][name], factor), y.device)
+        cotangents[name] = lens.tensor(cases.scaled(case["cotangents"][name], factor), y.device, order=1)
     for name, grad in gradients(ys, cotangents, xs).items():
         results[gradient_key(case, backward_pass, name)] = lens.read(grad)
     if factor == 1 and case["directions"]:
         # The cotangent depends on the output, so that the second pass goes through the function again.
         for name, y in ys.items():
-            curvature = lens.tensor(case["curvatures"][name], y.device)
+            curvature = lens.tensor(case["curvatures"][name], y.device, order=1)
             cotangents[name] = cotangents[name] + curvature * y.masked_fill(~y.isfinite(), 0)
-        directions = {name: lens.tensor(x) for name, x in case["directions"].items()}
+        directions = {name: lens.tensor(x, order=2) for name, x in case["directions"].items()}
         first = gradients(ys, cotangents, xs, again=True)
         for name, grad in gradients(first, directions, xs).items():
             results[second_derivative_key(case, name)] = lens.read(grad)
@@ -130,6 +133,11 @@ def _measure_case(fn: Function, case: Case, is_rescaled: bool = False) -> Result
             )
             results[key] = dataclasses.replace(found, unit=unit, formula_only=formula_only)
     return results
+
+
+def trace_pass(fn: Function, case: Case, backward_pass: str) -> Trace:
+    with grad_mode(True), differentiable_rnns():
+        return torch_trace(functools.partial(_one_pass, fn, case, backward_pass), widen_input)
 
 
 def _has_nan(results: Results) -> bool:

@@ -39,6 +39,7 @@ class Recording:
         evidence: For each entry, its float64 twin and its noise. None in a version 1 recording.
         unchecked: What was not recorded, which every report on this recording repeats.
         version: Of the format that it is saved in, which is the one that it was read from.
+        traces: torch's values and lines, for each pass, by which a failure is located.
     """
 
     kind: Subject
@@ -48,6 +49,7 @@ class Recording:
     evidence: list[dict[str, Any]] | None = None
     unchecked: list[str] = dataclasses.field(default_factory=list)
     version: int = archive.VERSIONS[-1]
+    traces: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -83,17 +85,23 @@ class Recording:
             path: The file to write.
         """
         entries = [(entry.name, entry.what, entry.step, entry.value, entry.allowed) for entry in self.entries]
-        content = {"kind": self.kind, "source": self.source, "given": self.given, "entries": entries}
+        content: dict[str, Any] = {
+            "kind": self.kind,
+            "source": self.source,
+            "given": self.given,
+            "entries": entries,
+        }
         if self.evidence is None:
             archive.write(path, content, version=1)
         else:
-            archive.write(
-                path, content | {"evidence": self.evidence, "unchecked": self.unchecked}, self.version
-            )
+            content |= {"evidence": self.evidence, "unchecked": self.unchecked}
+            if self.traces:
+                content["traces"] = self.traces
+            archive.write(path, content, self.version)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from an earlier release lacks the later fields."""
-        vars(self).update({"evidence": None, "unchecked": []} | state)
+        vars(self).update({"evidence": None, "unchecked": [], "traces": {}} | state)
 
     def __repr__(self) -> str:
         return f"Recording({self.kind}, from {self.source}, {len(self.entries)} results)"
@@ -111,6 +119,7 @@ def _from_content(content: dict[str, Any], version: int) -> Recording:
         evidence=content.get("evidence"),
         unchecked=content.get("unchecked", []),
         version=version,
+        traces=content.get("traces", {}),
     )
 
 

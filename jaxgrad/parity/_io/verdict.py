@@ -51,16 +51,15 @@ def report_on(
 
 def replayed(
     reference: Recording,
-    jax_side: Callable[[Recording, Any, bool], Iterable[tuple[Key, Measured]]],
-    subject: Any,
+    jax_side: Callable[[bool], Iterable[tuple[Key, Measured]]],
     tolerance: float | None,
     save: PathLike | None = None,
 ) -> Report:
-    """Judge what `jax_side(reference, subject, real_only)` gives."""
+    """Judge what `jax_side(real_only)` gives."""
     source = f"jax {jax.__version__}"
     # A twin is of no use beside a tolerance, or against a recording that has none, unless it is to be saved.
     real_only = save is None and (tolerance is not None or reference.evidence is None)
-    results = jax_side(reference, subject, real_only)
+    results = jax_side(real_only)
     if save is not None:
         found = dict(results)
         in_order = {key: found[key] for key in reference.results() if key in found} | found

@@ -44,7 +44,9 @@ def text(headline: str, sections: Sections) -> str:
     lines = [headline]
     for title, items in sections.items():
         lines.append(f"{title}:")
-        lines += map(wrapper.fill, items)
+        for item in items:
+            prose, *code = item.split("\n")
+            lines += [wrapper.fill(prose), *(f"      {line}" for line in code)]
     return "\n".join(lines)
 
 
@@ -56,7 +58,9 @@ def html(verdict: str, headline: str, sections: Sections, findings: list[Finding
     parts = [f'<div><p style="color:{_COLOURS[verdict]}"><b>{escape(headline)}</b></p>']
     for title, items in sections.items():
         parts.append(f"<p>{title}</p><ul>")
-        parts += [f"<li>{escape(item)}</li>" for item in items]
+        for item in items:
+            prose, _, code = escape(item).partition("\n")
+            parts.append(f"<li>{prose}<pre>{code}</pre></li>" if code else f"<li>{prose}</li>")
         parts.append("</ul>")
     parts.append("<details><summary>The first 100 comparisons</summary><table>")
     parts.append(_row("th", "compared", "status", "error", "allowed"))

@@ -4,8 +4,48 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import pathlib
 
 from jaxgrad.parity._judge.elementwise import Question, Status
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    """An operation in the user's code.
+
+    Attributes:
+        file: The path of the innermost file that is not a framework's.
+        line: The line in it.
+        function: The function that the line is in.
+        operation: The framework's function or layer that the line calls.
+        code: The line's text. Empty if the user has only handed the framework's function to the check.
+        arguments: Those of a torch call.
+        layer: The torch module that was running.
+        iteration: In JAX, the index in each scan around the line, the outermost first.
+    """
+
+    file: str
+    line: int
+    function: str
+    operation: str
+    code: str = ""
+    arguments: str = ""
+    layer: str = ""
+    iteration: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{pathlib.PureWindowsPath(self.file).name}:{self.line}, in {self.function}: {self.operation}"
+
+    def lines(self, side: str) -> list[str]:
+        """For a report."""
+        heading = f"{side}: {self}"
+        if self.arguments:
+            heading += f"({self.arguments})"
+        if self.layer:
+            heading += f", in {self.layer}"
+        if self.iteration:
+            heading += f", at index {', '.join(map(str, self.iteration))} of the scan"
+        return [heading, f"    {self.code}"] if self.code else [heading]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +65,9 @@ class Finding:
         detail: Where the difference is, and its likely cause. For "noise", what would settle it.
         question: What was asked last: the "form" (structure, shape, dtype or a setting), the "formula" in
             float64, the "precision" in the real dtype, or the "value" in the real dtype alone.
+        torch_at: Where the sides part in torch, with `file`, `line`, `function` and `operation`, or None.
+        jax_at: Likewise in JAX.
+        fix: JAX code that equals torch's call there, if that is a known trap.
     """
 
     name: str
@@ -35,6 +78,9 @@ class Finding:
     step: int | None = None
     detail: str = ""
     question: Question = "value"
+    torch_at: Location | None = None
+    jax_at: Location | None = None
+    fix: str = ""
 
     @property
     def label(self) -> str:
@@ -48,4 +94,10 @@ class Finding:
             text += f" differs by {self.error:.1e} (allowed: {self.tolerance:.1e})"
         if self.detail:
             text += f". {self.detail}"
-        return text
+        lines = [text]
+        for side, location in (("torch", self.torch_at), ("JAX", self.jax_at)):
+            if location is not None:
+                lines += location.lines(side)
+        if self.fix:
+            lines.append(f"torch's equals: {self.fix}")
+        return "\n".join(lines)

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from jaxgrad._checks import NON_NEGATIVE
-from jaxgrad.parity._judge.elementwise import Judgement
+from jaxgrad.parity._judge.elementwise import Judgement, Question
 from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import distance, epsilon, is_float, largest, wide
@@ -128,6 +128,12 @@ def _remedy(found: Judgement, reference: Measured, port: Measured) -> str:
     )
 
 
+def compared_arrays(question: Question, reference: Measured, port: Measured) -> tuple[np.ndarray, np.ndarray]:
+    if question == "formula" and reference.exact is not None and port.exact is not None:
+        return reference.exact, port.exact
+    return reference.value, port.value
+
+
 def compare(key: Key, reference: Measured, port: Measured, tolerance: float | None = None) -> Finding:
     found = judge(reference, port, tolerance)
     finding = Finding(key.name, key.what, found.status, step=key.step, question=found.question)
@@ -137,11 +143,7 @@ def compare(key: Key, reference: Measured, port: Measured, tolerance: float | No
         if theirs.shape != ours.shape:
             return with_hint(finding, f"The shape is {ours.shape}, not {theirs.shape}.")
         return with_hint(finding, f"The dtype is {ours.dtype}, not {theirs.dtype}.")
-    expected = reference.value
-    actual = port.value
-    if found.question == "formula" and reference.exact is not None and port.exact is not None:
-        expected = reference.exact
-        actual = port.exact
+    expected, actual = compared_arrays(found.question, reference, port)
     detail = ""
     if found.status == "noise":
         detail = _remedy(found, reference, port)

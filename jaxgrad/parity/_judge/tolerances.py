@@ -86,12 +86,37 @@ class Sampling:
     """Neighbours that are this much alike were computed, and not drawn."""
 
 
+class Locating:
+    """What decides at which line the sides are said to part. None of it changes a verdict."""
+
+    EQUAL = 1e-12
+    """Values that are this close differ only by float64's rounding."""
+    UNRELATED = 1e-2
+    """Values that are this far apart are not the same one with a small fault."""
+    JUMP = 10
+    """The sides part where their distance grows so many times at once."""
+    AMPLIFIED = 1e3
+    """A difference that would have to grow more than this does not account for a failure."""
+    HIT = 3e-3
+    """A number is found in a tensor if it is this near an element, as a share of the elements' spacing."""
+    CANCELLED = 0.5
+    """A value that is this far from its twin is nothing but rounding."""
+    MASKED = 1e8
+    """Elements beyond this are taken for a mask's."""
+    POSITION_BITS = 12
+    """Constants with so few significant bits are taken for positions."""
+    LARGEST_ARRANGED = 1 << 22
+    """A larger tensor is known only by its numbers, and not by their order."""
+    LARGEST_WATCHED = 1 << 19
+    """In a training loop a larger tensor is passed over, since every step is traced, right or wrong."""
+
+
 class Explaining:
     """What decides which hint a fault gets. None of it changes a verdict."""
 
     PATTERN = 100
     """A pattern, such as a transpose, has to shrink the difference so many times."""
-    UNEXPLAINED = 0.3
+    UNEXPLAINED = 0.05
     """A cause in a training step may leave this share of the difference."""
     SAME_FACTOR = 0.01
     """Two factors on the gradients that are this close are taken for one."""

@@ -1,4 +1,4 @@
-"""The likely cause of a difference in a watched step, where a simple relation accounts for most of it."""
+"""What a difference in a watched step looks like. A cause is stated only where applying it removes that."""
 
 import math
 
@@ -7,9 +7,16 @@ import numpy as np
 from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._judge.findings import factor_between
 from jaxgrad.parity._judge.numbers import folded, wide
-from jaxgrad.parity._judge.tolerances import Explaining
+from jaxgrad.parity._judge.tolerances import FLOOR, Explaining
 
 FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
+
+
+def _norms(step: WatchedStep) -> tuple[float, float]:
+    """Of all gradients: as the backward pass left them, and as the optimizer got them."""
+    names = step["norms"].keys() & step["grads"].keys()
+    stepped = [np.linalg.norm(wide(step["grads"][name])) for name in names]
+    return float(np.linalg.norm([step["norms"][name] for name in names])), float(np.linalg.norm(stepped))
 
 
 def _fit(gap: np.ndarray, direction: np.ndarray) -> float | None:
@@ -23,52 +30,71 @@ def _fit(gap: np.ndarray, direction: np.ndarray) -> float | None:
     return factor if left < Explaining.UNEXPLAINED * np.linalg.norm(gap) else None
 
 
-def _norms(step: WatchedStep) -> tuple[float, float]:
-    """Of all gradients: as the backward pass left them, and as the optimizer got them."""
-    names = step["norms"].keys() & step["grads"].keys()
-    stepped = [np.linalg.norm(wide(step["grads"][name])) for name in names]
-    return float(np.linalg.norm([step["norms"][name] for name in names])), float(np.linalg.norm(stepped))
-
-
-def _is_unchanged(ratio: float) -> bool:
-    """But for a loss scaler, which divides by a large power of two."""
-    if not ratio > 0:
+def is_loss_scale(factor: float) -> bool:
+    """A large power of two."""
+    if not Explaining.LEAST_LOSS_SCALE < factor < math.inf:
         return False
-    power = round(math.log2(ratio))
-    is_power_of_two = abs(math.log2(ratio) - power) < Explaining.SAME_POWER
-    return is_power_of_two and (power == 0 or ratio < 1 / Explaining.LEAST_LOSS_SCALE)
+    return abs(math.log2(factor) - round(math.log2(factor))) < Explaining.SAME_POWER
 
 
-def of_state(step: WatchedStep, name: str, key: str, gap: np.ndarray) -> str:
-    """`gap` is folded. The first moment takes in the gradient, so it shows a factor that Adam hides."""
-    if key not in FIRST_MOMENTS or name not in step["grads"]:
-        return ""
-    beta, *_ = step["groups"][name].get("betas", (0,))
-    excess = _fit(gap, (1 - float(beta)) * folded(step["grads"][name]))
-    if excess is None:
-        return ""
-    factor = 1 + excess
+def _is_unchanged(before: float, after: float) -> bool:
+    """But for a loss scaler."""
+    return math.isclose(before, after, rel_tol=Explaining.SAME_POWER) or (
+        after > 0 and is_loss_scale(before / after)
+    )
+
+
+def gradient_factor(
+    step: WatchedStep, name: str, key: str, expected: np.ndarray, gap: np.ndarray
+) -> float | None:
+    """The first moment takes in the gradient, so it shows a factor that Adam hides.
+
+    Plain SGD's step does too.
+    """
+    if name not in step["grads"]:
+        return None
+    if key in FIRST_MOMENTS:
+        beta, *_ = step["groups"][name].get("betas", (0,))
+        excess = _fit(gap, (1 - float(beta)) * folded(step["grads"][name]))
+    else:
+        excess = _fit(gap, expected) if key == "update" and not step["state"].get(name) else None
+    return None if excess is None else 1 + excess
+
+
+def of_gradients(step: WatchedStep, factor: float) -> str:
+    """The candidates for a factor on all gradients."""
     raw, norm = _norms(step)
-    calls = len(step["calls"])
-    text = f"The gradients are torch's times {factor:.4g}."
-    if calls > 1 and np.isclose(factor, [calls, 1 / calls], rtol=Explaining.SAME_FACTOR).any():
-        return (
-            f"{text} The step has {calls} micro-batches: one side sums them, and the other takes their mean."
-        )
-    if not raw or _is_unchanged(norm / raw):
-        return f"{text} torch did not clip here: look for a factor on the loss, or for clipping in the port."
-    if _is_unchanged(factor * norm / raw):
-        return f"{text} That undoes torch's clipping, which the port lacks."
-    return f"{text} Their norm is {norm:.4g} after torch's clipping, and {factor * norm:.4g} in the port."
+    if not raw or _is_unchanged(raw, norm):
+        return "torch did not clip here. Look for a factor on the loss, or for clipping in the port."
+    if _is_unchanged(raw, factor * norm):
+        return "That is their size before torch's clipping, which the port lacks."
+    return f"Their norm is {norm:.4g} after torch's clipping, and {factor * norm:.4g} in the port."
 
 
-def of_update(change: np.ndarray, weight: np.ndarray, gap: np.ndarray, gradients_agree: bool) -> str:
+def of_update(
+    step: WatchedStep, name: str, change: np.ndarray, gap: np.ndarray, our_rate: float | None
+) -> str:
     by_step = _fit(gap, change)
-    if by_step is not None:
-        others = "" if gradients_agree else ", a factor on the gradients, or other clipping"
-        return f"The step is torch's times {1 + by_step:.4g}: another learning rate{others}."
-    by_weight = _fit(gap, weight)
-    if by_weight is not None:
+    by_weight = _fit(gap, folded(step["before"][name]))
+    if name not in step["grads"]:
+        pattern = "" if by_step is None else f"The change is torch's times {1 + by_step:.4g}. "
+        return f"{pattern}torch's optimizer had no gradient for it: look for an average or the like."
+    their_rate = float(step["groups"][name].get("lr") or 0)
+    is_known = our_rate is not None and their_rate > 0
+    ratio = (our_rate or 0) / their_rate if is_known else math.nan
+    if by_step is not None and math.isclose(by_step, ratio - 1, rel_tol=Explaining.SAME_FACTOR):
+        return (
+            f"The step is torch's times {1 + by_step:.4g}: another learning rate. "
+            f"It is {their_rate:.6g} in torch, and {our_rate:.6g} in JAX."
+        )
+    if by_weight is not None and (by_step is None or math.isclose(ratio, 1, rel_tol=FLOOR)):
         more = "less" if by_weight > 0 else "more"
         return f"The difference is {by_weight:.3g} times the weight: the port has {more} weight decay."
-    return ""
+    if by_step is None:
+        return ""
+    candidates = ["a factor on the gradients or on the step", "clipping"]
+    if by_weight is not None:
+        candidates.insert(0, "the weight decay")
+    if not math.isclose(ratio, 1, rel_tol=FLOOR):
+        candidates.insert(0, "the learning rate")
+    return f"The step is torch's times {1 + by_step:.4g}. Candidates: {', '.join(candidates)}."

@@ -11,20 +11,23 @@ import numpy as np
 
 from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import jax_model
+from jaxgrad.parity._cause import explain
+from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._float64.program import real_precision
 from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
 from jaxgrad.parity._judge.display import listed
 from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.findings import as_consequence, compare, notes_on, with_hint
+from jaxgrad.parity._judge.findings import as_consequence, compare, compared_arrays, notes_on, with_hint
 from jaxgrad.parity._judge.measured import Key, Measured, Results
-from jaxgrad.parity._judge.numbers import folded, is_float
+from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.rules import hidden_share
 from jaxgrad.parity._judge.tolerances import RESOLUTION
 from jaxgrad.parity._loop import causes
 from jaxgrad.parity._loop.expected import Expected
-from jaxgrad.parity._loop.jax_side import Port
+from jaxgrad.parity._loop.jax_side import Port, TraceOfPort
+from jaxgrad.parity._loop.lines import with_line
 from jaxgrad.parity._loop.optimizer_state import has_average
 from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._model.pairing import Pairing, pairing_of
@@ -47,27 +50,42 @@ class _RunReport:
 
     def _with_cause(
         self,
-        step: WatchedStep,
-        finding: Finding,
-        theirs: Measured,
-        ours: Measured,
-        earlier: dict[Key, Finding],
+        key: Key,
+        findings: dict[Key, Finding],
+        theirs: Results,
+        ours: Results,
+        trace: TraceOfPort | None,
     ) -> Finding:
+        """With `trace`, it gets its line too."""
+        finding = findings[key]
         if finding.what == "statistic":
             return with_advice(finding, self.pairing, finding.name)
         if finding.status != "fault" or finding.question not in ("formula", "value"):
             return finding
-        expected = theirs.value
-        actual = ours.value
-        if finding.question == "formula" and theirs.exact is not None and ours.exact is not None:
-            expected = theirs.exact
-            actual = ours.exact
-        if finding.what != "update":
-            return with_hint(finding, causes.of_state(step, finding.name, finding.what, actual - expected))
-        moments = [earlier.get(Key(finding.name, key, finding.step)) for key in causes.FIRST_MOMENTS]
+        step = self.run.steps[(key.step or 0) - 1]
+        expected, actual = compared_arrays(finding.question, theirs[key], ours[key])
+        factor = causes.gradient_factor(step, key.name, key.what, expected, actual - expected)
+        if factor is not None and key.what != "update":
+            finding = with_hint(finding, f"The gradients are torch's times {factor:.4g}.")
+        moments = [findings.get(key._replace(what=moment)) for moment in causes.FIRST_MOMENTS]
         gradients_agree = any(moment and moment.status == "ok" for moment in moments)
-        weight = folded(step["before"][finding.name])
-        return with_hint(finding, causes.of_update(expected, weight, actual - expected, gradients_agree))
+        if trace is not None and not gradients_agree and key.step in self.run.traces:
+            try:
+                their_trace = Trace.from_stored(self.run.traces[key.step])
+                finding = with_line(finding, their_trace, *trace(their_trace), factor) or finding
+            except Exception as error:  # The verdict stands without it.
+                finding = explain.unknown(finding, error)
+        if finding.jax_at or finding.torch_at:
+            return finding
+        if key.what != "update":
+            return finding if factor is None else with_hint(finding, causes.of_gradients(step, factor))
+        rate = ours.get(key._replace(what="lr"))
+        return with_hint(
+            finding,
+            causes.of_update(
+                step, key.name, expected, actual - expected, None if rate is None else float(rate.value)
+            ),
+        )
 
     def _with_resolution(
         self, step: WatchedStep, finding: Finding, theirs: Measured, ours: Measured
@@ -90,7 +108,7 @@ class _RunReport:
         )
         return dataclasses.replace(finding, status="noise", detail=detail)
 
-    def add_step(self, number: int, theirs: Results, ours: Results) -> None:
+    def add_step(self, number: int, theirs: Results, ours: Results, trace: TraceOfPort) -> None:
         step = self.run.steps[number - 1]
         findings: dict[Key, Finding] = {}
         for key, reference in theirs.items():
@@ -107,14 +125,18 @@ class _RunReport:
                 finding = dataclasses.replace(finding, status="noise", detail=detail)
             elif finding.what == "update" and finding.question == "value" and finding.status != "fault":
                 finding = self._with_resolution(step, finding, reference, ours[key])
-            findings[key] = self._with_cause(step, finding, reference, ours[key], findings)
+            findings[key] = finding
         # After a step that is wrong, or that drew other numbers, the optimizers' states no longer agree.
         if any(finding.status == "fault" for finding in self.report.findings) or (
             any(earlier["is_random"] for earlier in self.run.steps[: number - 1]) and self.report.unresolved
         ):
             self.report.findings += map(as_consequence, findings.values())
         else:
-            self.report.findings += findings.values()
+            first = next((key for key, finding in findings.items() if finding.status == "fault"), None)
+            for key in findings:
+                self.report.findings.append(
+                    self._with_cause(key, findings, theirs, ours, trace if key == first else None)
+                )
 
     def finished(self, has_average: bool) -> Report:
         report = self.report
@@ -183,8 +205,8 @@ def check_run(
 
     It compares the changes of the weights and of the buffers, and the optimizer's state if that is
     `jaxgrad.optim`'s or optax's Adam's. It asks of each whether the formula is the same in float64, and
-    whether the port is as precise. It names the first step and tensor that differ, and the likely cause. It
-    works on copies of the model and the optimizer.
+    whether the port is as precise. It names the first step and tensor that differ. If the gradients do, it
+    names the line on each side too. It works on copies of the model and the optimizer.
 
     Args:
         run: From `watch`, or the path of a saved one.
@@ -217,6 +239,6 @@ def check_run(
     found = _RunReport(watched, pairing, Report(title, unchecked=list(watched.unchecked)))
     with progress("check_run") as show, real_precision(flax.values()):
         port = Port(watched, pairing, flax, optimizer, train_step, by_step)
-        for number, theirs, ours in port.measure(Expected(watched, pairing, flax.values()).results, show):
-            found.add_step(number, theirs, ours)
+        for step in port.measure(Expected(watched, pairing, flax.values()).results, show):
+            found.add_step(*step)
     return found.finished(has_average(optimizer))

@@ -14,8 +14,10 @@ from jaxgrad._bridge.devices import on_host, placed, sharding_of
 from jaxgrad._bridge.links import by_leaf
 from jaxgrad._bridge.models import JaxModel, Path, jax_model
 from jaxgrad._params import PyTree
+from jaxgrad.parity._cause.jax_side import JaxTrace
+from jaxgrad.parity._cause.trace import INDICES, INPUTS, WEIGHTS, Trace
 from jaxgrad.parity._float64.inputs import widen_input
-from jaxgrad.parity._float64.interpreter import wider
+from jaxgrad.parity._float64.interpreter import Pair, wider
 from jaxgrad.parity._float64.program import Program, in_float64_mode, without_jumps
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.numbers import folded, is_float, wide
@@ -25,6 +27,8 @@ from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._model.pairing import Pairing, Weights
 
 Found = dict[Key, np.ndarray]
+TraceOfPort = Callable[[Trace], tuple[JaxTrace, list[Pair]]]
+"""Given torch's trace of a step, the port's, and the arguments to evaluate that with."""
 
 
 def _is_nnx(node: Any) -> bool:
@@ -119,6 +123,8 @@ class _Traced:
     batch: list[Any]
     carried_after: Frame
     real: Found = dataclasses.field(default_factory=dict)
+    twins_carried: list[Any] = dataclasses.field(default_factory=list)
+    """What the twin began this step with, until it begins the next."""
 
 
 class Port:
@@ -206,12 +212,24 @@ class Port:
         """It starts each step from the weights of torch's twin, and carries all else on by itself."""
         carried = self._precise_start()
         for step in steps:
+            if not shake:
+                step.twins_carried = carried
             with in_float64_mode():
                 before = self._leaves(twin_weights(self.run, step.number - 1), in_float64=True)
                 outputs = step.program.exact((before, carried, step.batch), shake=shake)
                 found = self._results(step, before, outputs)
             _, carried = outputs
             yield found
+            step.twins_carried = []
+
+    def _trace(self, step: _Traced, theirs: Trace) -> tuple[JaxTrace, list[Pair]]:
+        with in_float64_mode():
+            before = self._leaves(twin_weights(self.run, step.number - 1), in_float64=True)
+        sources = [WEIGHTS] * len(before) + [0] * len(step.twins_carried)
+        sources += [INPUTS if is_float(x) else INDICES for x in step.batch]
+        return JaxTrace(step.program, sources, theirs), step.program.pairs(
+            (before, step.twins_carried, step.batch)
+        )
 
     def _followed(self, steps: list[_Traced]) -> list[tuple[Found, Found]]:
         exact_carried = self._precise_start()
@@ -230,8 +248,8 @@ class Port:
 
     def measure(
         self, expected: Callable[[int], Results], show: Callable[[str], None]
-    ) -> Iterator[tuple[int, Results, Results]]:
-        """For each step its number, torch's results and the port's."""
+    ) -> Iterator[tuple[int, Results, Results, TraceOfPort]]:
+        """For each step its number, torch's results, the port's, and what traces the port."""
         steps = self._real_steps(show)
         twin = self._twin(steps, shake=False)
         shaken_twin = self._twin(steps, shake=True)
@@ -252,4 +270,4 @@ class Port:
                 ours = step.program.without_twin(step.real, error)
             elif step.program.jaxpr is not None:
                 ours = without_jumps(theirs, ours, functools.partial(lambda i: followed()[i], i))
-            yield step.number, theirs, ours
+            yield step.number, theirs, ours, functools.partial(self._trace, step)

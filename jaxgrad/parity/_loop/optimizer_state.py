@@ -98,7 +98,7 @@ class StateReader:
         return {}, [], {}
 
     def read(self, optimizers: PyTree) -> dict[str, Arrays]:
-        """For each parameter, its state by torch's keys."""
+        """For each parameter, its state by torch's keys, and its latest rate if that is known."""
         found: dict[str, Arrays] = {}
         for state, params in _states(optimizers, self.flax):
             named, links, shapes = self._named(state, params)
@@ -106,6 +106,8 @@ class StateReader:
                 for key, leaves in named.items():
                     if entry := _in_torchs_layout(link, key, leaves, shapes):
                         found.setdefault(link.name, {}).update([entry])
+                        if isinstance(state, optim.OptimizerState):
+                            found[link.name]["lr"] = np.asarray(state.lr)
         return found
 
 

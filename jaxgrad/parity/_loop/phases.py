@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,12 @@ class Phase:
 
     Attributes:
         optimizers: Each one that stepped, as the names of its parameters.
+        trace: Of its passes, as it is stored. An iteration of several phases has none.
     """
 
     step: WatchedStep
     optimizers: list[frozenset[str]] = dataclasses.field(default_factory=list)
+    trace: dict[str, Any] | None = None
 
 
 def _joined(first: WatchedStep, second: WatchedStep) -> WatchedStep:

@@ -18,6 +18,7 @@ from jaxgrad.parity._judge.display import listed
 from jaxgrad.parity._judge.numbers import distance, folded, is_float
 from jaxgrad.parity._loop.phases import Phase, iterations, stepped_twice
 from jaxgrad.parity._loop.run import Run
+from jaxgrad.parity._loop.tracing import StepTracer
 from jaxgrad.parity._loop.twin import PLAIN, SHAKEN, LoopShadows
 
 
@@ -50,6 +51,7 @@ class _Observer:
         """The tensors that the loop has changed between an optimizer's step and the next forward pass."""
         self._known_optimizers: set[frozenset[str]] = set()
         self._depth = 0
+        self._tracer: StepTracer | None = None
         self._random_state: tuple[RandomState, int] | None = None
 
     @property
@@ -133,10 +135,17 @@ class _Observer:
         )
         if self._twin is not None:
             step["twin"] = TwinStep(after={}, doubt={}, state={}, state_doubt={})
+            self._twin.on_operation = self._tracer = StepTracer(self._twin, self.model)
         self.current = Phase(step)
+
+    def _end_trace(self) -> None:
+        if self._twin is not None and self._tracer is not None and self.current is not None:
+            self.current.trace = self._tracer.trace.stored() if self._tracer.is_whole else None
+            self._twin.on_operation = self._tracer = None
 
     def _end_phase(self, skipped: bool) -> None:
         assert self.current is not None
+        self._end_trace()
         self.current.step["skipped"] = skipped
         self._take_weights(self.current.step)
         self.phases.append(self.current)
@@ -158,6 +167,8 @@ class _Observer:
             self._twin.take_as_data(tensors_in((args, kwargs)))
         if self.current is None:
             return
+        if self._tracer is not None:
+            self._tracer.take_inputs(tensors_in((args, kwargs)))
         self._random_state = RandomState(), self._draws()
         if has_grad and module is self.model:
             self.current.step["calls"].append(_plain((args, kwargs)))
@@ -208,6 +219,7 @@ class _Observer:
         own = self._own(optimizer)
         if self.is_done or self._twin is None or not own:
             return
+        self._end_trace()
         with self._aside():
             if frozenset(own) not in self._known_optimizers:
                 self._twin.adopt_all(tensors_in([optimizer.state.get(p) for p in own.values()]))
@@ -305,6 +317,8 @@ def _fill(run: Run, observer: _Observer) -> None:
         for name in shared:
             iteration.step["state"].pop(name, None)
         run.steps.append(iteration.step)
+        if iteration.trace is not None and "twin" in iteration.step:
+            run.traces[len(run.steps)] = iteration.trace
     run.unchecked += observer.unchecked
     if shared:
         run.unchecked.append(f"the optimizers' state of {listed(sorted(shared))}, which several of them step")

@@ -1,37 +1,23 @@
-"""Whether JAX keeps the channels last: in a model's inputs, in its outputs, and at each of its layers.
+"""Whether JAX keeps the channels last: in a model's inputs, and in its outputs.
 
 Only types and shapes decide that, and never the numbers, which could make a wrong port look right.
 """
 
 import dataclasses
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxgrad._bridge.adapters.base import Axes, Shape, is_equinox
 from jaxgrad._bridge.models import JaxModel
 from jaxgrad.parity._judge.numbers import is_float
-from jaxgrad.parity._model.pairing import Layer, Pairing
+from jaxgrad.parity._model.pairing import Pairing
 from jaxgrad.parity._trees import float_leaves
-
-View = Callable[[np.ndarray], np.ndarray]
-"""From torch's arrangement of an activation to JAX's."""
 
 
 def _may_be_image(x: Any) -> bool:
     """With only a batch and a channel axis, all arrangements are the same."""
     return x.ndim > 2
-
-
-def _arranged(axes: Axes, x: np.ndarray) -> np.ndarray:
-    if axes is Axes.SAME or not _may_be_image(x):
-        return x
-    if axes is Axes.CHANNELS_LAST:
-        return np.moveaxis(x, 1, -1)
-    return x.swapaxes(0, 1)
 
 
 @dataclasses.dataclass
@@ -46,7 +32,6 @@ class Channels:
     are_last: bool = False
     may_end_last: bool = False
     moved_outputs: dict[str, None] = dataclasses.field(default_factory=dict)
-    at_layers: dict[Axes, None] = dataclasses.field(default_factory=dict)
 
     def input_for_jax(self, x: Any) -> Any:
         if self.are_last and is_float(x) and _may_be_image(x):
@@ -61,34 +46,11 @@ class Channels:
         self.moved_outputs[name] = None
         return jnp.moveaxis(y, -1, 1)
 
-    def view(self, layer: Layer, twin: Any, theirs: np.ndarray, in_jax: Shape) -> View | None:
-        """The first arrangement that the layer's type allows and that has JAX's shape."""
-        options = list(layer.axes or Axes)
-        if is_equinox(twin):
-            options = [Axes.SAME]
-        elif layer.axes is None and self.are_last and theirs.ndim > 3:
-            options.insert(0, Axes.CHANNELS_LAST)
-        for axes in options:
-            if _arranged(axes, theirs).shape == in_jax:
-                if axes is not Axes.SAME and _may_be_image(theirs):
-                    self.at_layers[axes] = None
-                return lambda x: _arranged(axes, x)
-        usual = options[0]
-        if theirs.size == math.prod(in_jax) and _arranged(usual, theirs).shape[-1:] == in_jax[-1:]:
-            return lambda x: _arranged(usual, x).reshape(in_jax)  # Batch axes are merged, split or squeezed.
-        return None
-
     def notes_on_model(self) -> list[str]:
         notes = [f"the JAX model's {name} was taken to have its channels last" for name in self.moved_outputs]
         if self.are_last:
             notes.insert(0, "the JAX model was given its inputs with the channels last")
         return notes
-
-    def notes_on_layers(self) -> list[str]:
-        return [
-            f"the activations at some layers were taken to be {axes.value}, as their types and shapes say"
-            for axes in self.at_layers
-        ]
 
 
 def _has_flax_convolutions(pairing: Pairing, flax: JaxModel) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -16,13 +17,14 @@ from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import named_tensors, require, to_numpy
 from jaxgrad._checks import check_choice
 from jaxgrad._params import PyTree
+from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._judge.findings import checked_tolerance
 from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._model.comparison import ModelCheck
 from jaxgrad.parity._model.pairing import Pairing, Weights, pairing_of
-from jaxgrad.parity._model.passes import Activation, Activations, Pass, Reference
+from jaxgrad.parity._model.passes import Pass, Reference
 from jaxgrad.parity._model.runners import call_model, runner_for
 from jaxgrad.parity._model.stored import (
     pairing_from,
@@ -58,11 +60,9 @@ def _references(
         raise ValueError(f"modes must be a tuple of 'eval', 'train' or both, got {modes!r}")
     for mode in modes:
         check_choice("each of modes", mode, ("eval", "train"))
-    isolated = [name for name, layer in pairing.layers.items() if layer.is_isolated]
 
-    def activations(one: TorchPass) -> Activations:
-        found = one.measure(ModelState(mapping.torch_model), isolated)
-        return {key: x for key, x in found.items() if isinstance(key, Activation)}
+    def trace(one: TorchPass) -> Trace:
+        return one.trace(ModelState(mapping.torch_model))
 
     for mode in dict.fromkeys(modes):
         show(f"{mode} mode in torch")
@@ -75,7 +75,7 @@ def _references(
         outputs = [found.value for part, found in parts.items() if part.role == "output"]
         if given.mask is not None and all(own.mask_for(y) is None for y in outputs):
             raise ValueError(f"mask has the shape {given.mask.shape}, which no output's shape starts with")
-        yield Reference(mode, own, parts, functools.cache(functools.partial(activations, one)))
+        yield Reference(mode, own, parts, functools.cache(functools.partial(trace, one)))
 
 
 def _given(inputs: tuple[PyTree, ...], kwargs: Any, mask: Any) -> Pass:
@@ -101,8 +101,8 @@ def check_model(
 ) -> Report:
     """Compare two models' weights, settings, outputs, statistics, gradients and randomness.
 
-    If they differ, each JAX layer is given torch's own input, so that the failure names the faulty layer or
-    the gap between two. Both models end as they began.
+    A failure names the layer, or the gap between two, and the line on each side at which they part. Both
+    models end as they began.
 
     Args:
         mapping: From `port.match`, with the weights copied.
@@ -122,8 +122,8 @@ def check_model(
     Examples:
         >>> flax_model = nnx.Sequential(nnx.LayerNorm(4, rngs=nnx.Rngs(0)))
         >>> mapping = port.match(torch.nn.Sequential(torch.nn.LayerNorm(4)), flax_model)
-        >>> print(parity.check_model(mapping, np.eye(4, dtype=np.float32)).failures[0])
-        0: eps. It is 1e-05 in torch, but 1e-06 in Flax.
+        >>> print(parity.check_model(mapping, np.eye(4, dtype=np.float32)).failures[0].detail)
+        It is 1e-05 in torch, but 1e-06 in Flax.
     """
     pairing = pairing_of(mapping)
     given = _given(inputs, kwargs, mask)
@@ -150,7 +150,7 @@ def record_model(
 ) -> Recording:
     """Run the torch side of `check_model`, for `replay` to compare with later.
 
-    The recording holds the weights, the pairing and each layer's activations, so `replay` needs only the
+    The recording holds the weights, the pairing and a trace of torch's lines, so `replay` needs only the
     model.
 
     Args:
@@ -166,6 +166,7 @@ def record_model(
     """
     pairing = pairing_of(mapping)
     passes = {}
+    traces = {}
     results = Results()
     unchecked: list[str] = []
     with progress("record_model") as show:
@@ -173,6 +174,10 @@ def record_model(
             mapping, pairing, torch_fn, _given(inputs, kwargs, mask), modes, seed, show, unchecked
         ):
             passes[reference.mode] = stored_reference(reference)
+            with contextlib.suppress(
+                Exception
+            ):  # Without its twin a verdict stands, and says it has no line.
+                traces[reference.mode] = trace.stored() if (trace := reference.trace()) else {}
             results |= {stored_key(part, reference.mode): x for part, x in reference.parts.items()}
     weights = {name: np.array(x) for name, x in torch_weights(mapping).items()}
     content = {
@@ -181,7 +186,8 @@ def record_model(
         "channels_last": channels_last,
         "passes": passes,
     }
-    return Recording.of("model", f"torch {require().__version__}", content, results, unchecked)
+    recording = Recording.of("model", f"torch {require().__version__}", content, results, unchecked)
+    return dataclasses.replace(recording, traces=traces)
 
 
 def replay_model(
@@ -200,7 +206,10 @@ def replay_model(
         check = ModelCheck(pairing, given["weights"], flax, flax_fn, given["channels_last"], tolerance, show)
         check.report.unchecked += recording.unchecked
         results = recording.results()
-        references = (reference_from(stored, mode, results) for mode, stored in given["passes"].items())
+        references = (
+            reference_from(stored, mode, results, recording.traces.get(mode))
+            for mode, stored in given["passes"].items()
+        )
         report = check.run(references, may_be_fresh=True)
     if save is not None:
         Recording.of("model", f"jax {jax.__version__}", given, check.results, recording.unchecked).save(save)

@@ -1,5 +1,6 @@
-"""The JAX side of `check_model`: the whole model first, and its layers one by one only if that differs."""
+"""The JAX side of `check_model`: the whole model first, and the search for a line only if that differs."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
@@ -8,16 +9,17 @@ from typing import Any
 import jax
 
 from jaxgrad._bridge.models import JaxModel
+from jaxgrad.parity._cause import explain
 from jaxgrad.parity._float64.program import Program, real_precision
 from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.findings import absent, as_consequence, compare, notes_on
+from jaxgrad.parity._judge.findings import absent, as_consequence, compare, notes_on, with_hint
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._model.channels import assumptions
-from jaxgrad.parity._model.isolation import Isolation
 from jaxgrad.parity._model.jax_side import JaxPass
 from jaxgrad.parity._model.pairing import Pairing, Weights
 from jaxgrad.parity._model.passes import Part, Parts, Reference
+from jaxgrad.parity._model.places import Places, until_the_error
 from jaxgrad.parity._model.randomness import weigh_randomness
 from jaxgrad.parity._model.runners import runner_for
 from jaxgrad.parity._model.settings import with_advice, wrong_settings, wrong_weights
@@ -35,6 +37,11 @@ def _key(pairing: Pairing, mode: str, part: Part) -> Key:
     return Key(name, f"{what} in {mode} mode")
 
 
+def _absent(part: Part, key: Key, side: str) -> Finding:
+    hint = "To compare only what both have, pick it out with torch_fn= or flax_fn=."
+    return with_hint(absent(key, side), hint if part.role == "output" else "")
+
+
 def compare_parts(
     theirs: Parts,
     ours: Parts,
@@ -43,12 +50,14 @@ def compare_parts(
     report: Report,
     tolerance: float | None,
 ) -> list[Finding]:
-    findings = [absent(key_of(part), "JAX") for part in ours if part.role == "output" and part not in theirs]
+    findings = [
+        _absent(part, key_of(part), "JAX") for part in ours if part.role == "output" and part not in theirs
+    ]
     for part, reference in theirs.items():
         if part not in ours:
             # After a fault in the outputs, it is no news that gradients are missing.
             if part.role == "output" or not any(f.status == "fault" for f in findings):
-                findings.append(absent(key_of(part), "torch"))
+                findings.append(_absent(part, key_of(part), "torch"))
             continue
         finding = compare(key_of(part), reference, ours[part], tolerance)
         if part.role == "statistic":
@@ -74,19 +83,6 @@ class ModelCheck:
         self.leaves = self.pairing.leaves(self.weights, self.flax.values())
         self.results: Results = {}
 
-    def _isolation(self, whole: JaxPass, reference: Reference) -> Isolation:
-        self.show(f"{reference.mode} mode, layer by layer")
-        key_of = functools.partial(_key, self.pairing, reference.mode)
-        return Isolation(
-            whole,
-            self.leaves,
-            reference.parts,
-            reference.activations(),
-            reference.mode,
-            key_of,
-            self.tolerance,
-        )
-
     def _traced(self, reference: Reference) -> tuple[JaxPass, Program] | Finding:
         """The first layout of the inputs that the model accepts, or else the wrong shape that breaks it."""
         runner = runner_for(self.flax, self.flax_fn, reference.mode == "train")
@@ -99,38 +95,39 @@ class ModelCheck:
             except Exception as error:  # The user's model can raise anything.
                 failed.append((whole, error))
         # The layout with which the model gets furthest is most likely the one that was meant.
-        attempts = [self._isolation(whole, reference).why_it_raises() for whole, _ in failed]
-        furthest = max(range(len(attempts)), key=lambda i: attempts[i].taps_passed)
-        wrong_shape = attempts[furthest].wrong_shape
-        if wrong_shape is None:
-            raise failed[furthest][1]
-        return wrong_shape
+        best: tuple[int, Finding | Exception] = -1, failed[0][1]
+        for whole, raised in failed:
+            with contextlib.suppress(Exception):  # The model's own error says more than one from the search.
+                if theirs := reference.trace():
+                    places = Places(whole, until_the_error(whole, self.leaves), self.leaves, theirs)
+                    matched, wrong_shape = places.before_the_error(reference.mode)
+                    best = max(best, (matched, wrong_shape or raised), key=lambda attempt: attempt[0])
+        if isinstance(best[1], Exception):
+            raise best[1]
+        return best[1]
 
-    def _blamed(self, findings: list[Finding], whole: JaxPass, reference: Reference) -> list[Finding]:
-        """The whole model's differences become consequences of those of its parts."""
-        faults = {Key(f.name, f.what): f for f in findings if f.status == "fault"}
+    def _blamed(
+        self, findings: list[Finding], whole: JaxPass, program: Program, reference: Reference
+    ) -> list[Finding]:
+        """The faults, with their places. One that comes from the same place as another is its consequence."""
+        parts = {_key(self.pairing, reference.mode, part): part for part in reference.parts}
+        faults = {}
+        others = []
+        for finding in findings:
+            if finding.status == "fault" and Key(finding.name, finding.what) in parts:
+                faults[parts[Key(finding.name, finding.what)]] = finding
+            else:
+                others.append(finding)
         if not faults:
             return findings
-        isolation = self._isolation(whole, reference)
+        self.show(f"{reference.mode} mode, looking for the line")
+        reason: str | Exception = explain.UNTRACEABLE if program.jaxpr is None else explain.NOT_RECORDED
         try:
-            located = isolation.findings(follow=all(f.question == "precision" for f in faults.values()))
+            if program.jaxpr is not None and (theirs := reference.trace()):
+                return [*Places(whole, program, self.leaves, theirs).blamed(faults), *others]
         except Exception as error:  # The verdict stands without it.
-            self.report.unchecked.append(
-                f"the layers one by one, which raised {type(error).__name__}: {error}"
-            )
-            return findings
-        self.report.notes += whole.channels.notes_on_layers()
-        if not any(finding.status == "fault" for finding in located):
-            return findings
-        statistics = {_key(self.pairing, reference.mode, p) for p in reference.parts if p.role == "statistic"}
-        causes = []
-        for finding in located:
-            key = Key(finding.name, finding.what)
-            if finding.status == "fault" and key in statistics:
-                causes.append(faults.get(key, finding))  # The whole model's finding has the adapter's advice.
-            elif finding.status != "noise":
-                causes.append(finding)
-        return causes + [as_consequence(fault) for fault in faults.values()]
+            reason = error
+        return [*(explain.unknown(fault, reason) for fault in faults.values()), *others]
 
     def _one_mode(self, reference: Reference) -> list[Finding]:
         self.show(f"{reference.mode} mode in JAX")
@@ -150,7 +147,15 @@ class ModelCheck:
         report.unchecked += [f"{name}, which is no tensor" for name in reference.given.left_out]
         draws = whole.draws(program, self.leaves)
         by_randomness = weigh_randomness(findings, whole, draws, f" in {reference.mode} mode", report.notes)
-        return by_randomness or self._blamed(findings, whole, reference)
+        if by_randomness and by_randomness[0].status != "fault":
+            return by_randomness
+        findings = self._blamed(findings, whole, program, reference)
+        if not by_randomness:
+            return findings
+        # A dropout that is wrong scales wrongly, so that is where the sides part.
+        first = next((finding for finding in findings if finding.status == "fault"), None)
+        wrong = [_with_lines_of(first, finding) for finding in by_randomness if finding.status == "fault"]
+        return wrong + list(map(as_consequence, findings))
 
     def _weights(self, may_be_fresh: bool) -> list[Finding]:
         """In a replay the model may be abstract or freshly made, since it runs on torch's weights."""
@@ -188,12 +193,22 @@ class ModelCheck:
         return report
 
 
+def _with_lines_of(other: Finding | None, finding: Finding) -> Finding:
+    if other is None or finding.torch_at or finding.jax_at:
+        return finding
+    return dataclasses.replace(finding, torch_at=other.torch_at, jax_at=other.jax_at, fix=other.fix)
+
+
 def _each_place_once(findings: list[Finding]) -> list[Finding]:
-    """A place that is at fault shows it in both modes and in several of its results."""
-    blamed = set()
-    result = []
+    """A place that is at fault shows it in its settings, in both modes and in several of its results."""
+    blamed: dict[str, int] = {}
+    result: list[Finding] = []
     for finding in findings:
-        result.append(as_consequence(finding) if finding.name in blamed else finding)
-        if finding.status == "fault":
-            blamed.add(finding.name)
+        if finding.status == "fault" and finding.name not in blamed:
+            blamed[finding.name] = len(result)
+        elif finding.name in blamed:
+            if finding.status == "fault":
+                result[blamed[finding.name]] = _with_lines_of(finding, result[blamed[finding.name]])
+            finding = as_consequence(finding)
+        result.append(finding)
     return result

@@ -24,9 +24,7 @@ class Layer:
         twin: That one's name.
         module: The torch layer, or its plain attributes.
         axes: How the counterpart may arrange its activations. None if the type does not say.
-        is_isolated: Whether the two can be compared on their own.
-        features: For a linear layer with a layout of the user's, JAX's order of its inputs and of its
-            outputs.
+        is_isolated: Whether the two take and give the same, so that a fault can be named after them.
     """
 
     twin: str
@@ -34,7 +32,6 @@ class Layer:
     module: Any
     axes: tuple[Axes, ...] | None
     is_isolated: bool
-    features: tuple[np.ndarray, np.ndarray] | None = None
 
 
 @dataclasses.dataclass
@@ -85,16 +82,6 @@ class Pairing:
                 )
 
 
-def _features(module: Any, links: list[Link]) -> tuple[np.ndarray, np.ndarray] | None:
-    """The layout reorders the weight's rows and columns, and the features with them."""
-    for link in links:
-        if link.layout.name == "custom" and hasattr(module, "in_features"):
-            order = link.layout.arguments[0]
-            if order.shape == (module.in_features, module.out_features):
-                return order[:, 0] % module.in_features, order[0] // module.in_features
-    return None
-
-
 def _shape_in_torch(link: Link, values: Values) -> tuple[int, ...] | None:
     """None if a leaf is missing, or cannot be rearranged as the link says."""
     try:
@@ -134,7 +121,7 @@ def _layers(paired: mapping.Mapping) -> Iterator[tuple[str, Layer]]:
         else:
             is_alone = not list(module.children()) and not any(is_under(leaf, twin) for leaf in leaf_names)
         is_isolated = bool(name and twin and is_alone and adapter.is_isolated)
-        yield name, Layer(twin, adapter, module, adapter.axes(module), is_isolated, _features(module, links))
+        yield name, Layer(twin, adapter, module, adapter.axes(module), is_isolated)
 
 
 def pairing_of(paired: mapping.Mapping) -> Pairing:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jaxgrad._params import PyTree
+from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._float64.draws import Draw
 from jaxgrad.parity._judge.measured import Measured
 
@@ -24,14 +25,6 @@ class Part(NamedTuple):
         return self.role in ("gradient", "input gradient")
 
 
-class Activation(NamedTuple):
-    """What enters or leaves one call of a layer, or its gradient. `position` is as in a `Tap`."""
-
-    call: int
-    position: int
-    is_gradient: bool = False
-
-
 @dataclasses.dataclass
 class Pass:
     """The given side of a pass, with what torch was seen to do in it.
@@ -40,7 +33,6 @@ class Pass:
         inputs: `(args, kwargs)`, in NumPy.
         mask: Where it is false, outputs whose first axes have its shape are left out.
         cotangents: By the name of the output.
-        calls: The isolated layers, in the order in which torch called them.
         left_out: The outputs that are no tensors.
     """
 
@@ -48,7 +40,6 @@ class Pass:
     mask: np.ndarray | None = None
     cotangents: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     draws: list[Draw] = dataclasses.field(default_factory=list)
-    calls: list[str] = dataclasses.field(default_factory=list)
     left_out: list[str] = dataclasses.field(default_factory=list)
 
     def mask_for(self, x: Any) -> np.ndarray | None:
@@ -67,14 +58,13 @@ def input_name(path_name: str) -> str:
 
 
 Parts = dict[Part, Measured]
-Activations = dict[Activation, Measured]
 
 
 @dataclasses.dataclass
 class Reference:
-    """torch's side of one mode. The activations may be measured only when they are asked for."""
+    """torch's side of one mode. The trace may be made only when it is asked for."""
 
     mode: str
     given: Pass
     parts: Parts
-    activations: Callable[[], Activations]
+    trace: Callable[[], Trace | None]

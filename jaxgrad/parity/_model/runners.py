@@ -1,13 +1,12 @@
-"""Running a copy of a JAX model on given values, in a given mode, with marks at some of its layers."""
+"""Running a copy of a JAX model on given values, in a given mode."""
 
 import abc
 import dataclasses
-import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from flax import linen, nnx
+from flax import nnx
 
 from jaxgrad._bridge.models import (
     EquinoxModel,
@@ -17,32 +16,8 @@ from jaxgrad._bridge.models import (
     PyTree,
     Values,
     by_keys,
-    dotted,
     is_equinox_state,
-    jax_model,
 )
-from jaxgrad.parity._model.taps import tapped_call
-
-
-@functools.cache
-def _tapped(cls: Any, name: str) -> type:
-    """The name is in the class, since transformations rebuild the object from its class and its fields."""
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return tapped_call(name, functools.partial(cls.__call__, self), args, kwargs)
-
-    return type(cls)(cls.__name__, (cls,), {"__call__": call})
-
-
-def _mark(model: Any, names: Collection[str]) -> None:
-    if not names:
-        return
-    done = set()  # A shared layer comes by under each of its names.
-    for name, node in jax_model(model).objects.items():
-        is_layer = isinstance(node, nnx.Module) or dataclasses.is_dataclass(node)
-        if name in names and is_layer and callable(node) and id(node) not in done:
-            done.add(id(node))
-            object.__setattr__(node, "__class__", _tapped(node.__class__, name))
 
 
 @dataclasses.dataclass
@@ -52,7 +27,6 @@ class Runner(abc.ABC):
     flax: JaxModel
     fn: Callable[..., Any]
     train: bool | None = None
-    marked: Collection[str] = ()
 
     @abc.abstractmethod
     def __call__(self, values: Values, args: Any, kwargs: Any) -> tuple[PyTree, Values]:
@@ -65,22 +39,14 @@ class _Nnx(Runner):
         if self.train is not None:
             set_mode = model.train if self.train else model.eval
             set_mode()
-        _mark(model, self.marked)
         return self.fn(model, *args, **kwargs), by_keys(nnx.state(model))
 
 
 class _Linen(Runner):
     def __call__(self, values: Values, args: Any, kwargs: Any) -> tuple[PyTree, Values]:
-        def step_in(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-            name = dotted(context.module.path) if context.module.scope else ""
-            if context.method_name == "__call__" and name in self.marked:
-                return tapped_call(name, call, args, kwargs)
-            return call(*args, **kwargs)
-
         variables = self.flax.with_values(values)
         mode = {} if self.train is None else {"train": self.train}
-        with linen.intercept_methods(step_in):
-            result = self.fn(variables, *args, **kwargs, **mode)
+        result = self.fn(variables, *args, **kwargs, **mode)
         if not (isinstance(result, tuple) and len(result) == 2 and hasattr(result[1], "keys")):
             raise TypeError(
                 "for Linen, the function must return (result, changed variables), as apply(..., "
@@ -98,7 +64,6 @@ class _PyTree(Runner):
             return leaf
 
         model = jax.tree.map_with_path(in_mode, self.flax.with_values(values))
-        _mark(model, self.marked)
         result = self.fn(model, *args, **kwargs)
         if type(result) is tuple and len(result) == 2 and is_equinox_state(result[1]):
             output, state = result

@@ -6,11 +6,13 @@ from typing import Any
 from jaxgrad._bridge import adapters, layouts
 from jaxgrad._bridge.adapters.base import Adapter, Axes
 from jaxgrad._bridge.links import Link, Piece, Rows
+from jaxgrad.parity._cause.sketches import in_order, sketch
+from jaxgrad.parity._cause.trace import COTANGENTS, INPUTS, TorchCall, Trace, Value, rounding_error
 from jaxgrad.parity._float64.draws import Draw
-from jaxgrad.parity._io.fields import evidence_of, with_evidence
-from jaxgrad.parity._judge.measured import Key, Results
+from jaxgrad.parity._io.fields import with_evidence
+from jaxgrad.parity._judge.measured import Key, Measured, Results
 from jaxgrad.parity._model.pairing import Layer, Pairing
-from jaxgrad.parity._model.passes import Activation, Part, Pass, Reference
+from jaxgrad.parity._model.passes import Part, Parts, Pass, Reference
 
 
 def stored_key(part: Part, mode: str) -> Key:
@@ -56,7 +58,6 @@ def _stored_layer(layer: Layer) -> Stored:
         "module": {name: value for name, value in vars(layer.module).items() if _is_plain(value)},
         "axes": layer.axes and tuple(axes_names[axes] for axes in layer.axes),
         "is_isolated": layer.is_isolated,
-        "features": layer.features,
     }
 
 
@@ -67,7 +68,6 @@ def _layer(stored: Stored) -> Layer:
         module=types.SimpleNamespace(**stored["module"]),
         axes=stored["axes"] and tuple(_AXES[name] for name in stored["axes"]),
         is_isolated=stored["is_isolated"],
-        features=stored["features"],
     )
 
 
@@ -94,24 +94,50 @@ def pairing_from(stored: Stored) -> Pairing:
 def stored_reference(reference: Reference) -> Stored:
     """All but the parts' results, which are the recording's entries."""
     given = reference.given
-    activations = {}
-    for key, found in reference.activations().items():
-        activations[key.call, key.position, key.is_gradient] = {"value": found.value} | evidence_of(found)
     return {
         "given": {
             "inputs": given.inputs,
             "mask": given.mask,
             "cotangents": given.cotangents,
             "draws": [(draw.kind, draw.shape, draw.keep, draw.layer) for draw in given.draws],
-            "calls": given.calls,
             "left_out": given.left_out,
         },
         "parts": [(part.role, part.name) for part in reference.parts],
-        "activations": activations,
     }
 
 
-def reference_from(stored: Stored, mode: str, results: Results) -> Reference:
+def _trace_of_activations(stored: Stored, parts: Parts) -> Trace:
+    """A version 2 recording has what entered and left each layer. That is a trace with no lines."""
+    layers = stored["given"]["calls"]
+    trace = Trace(calls=[TorchCall(None, position=i) for i in range(2 * len(layers) + 1)], layers=layers)
+    chain = [trace.add(Value((), INPUTS, "leaf", -1, (), ""))]
+
+    def add(found: Measured, position: int, is_gradient: bool) -> int:
+        exact = found.value if found.exact is None else found.exact
+        value = Value(
+            (chain[-1],), COTANGENTS * is_gradient, "other", position, exact.shape, found.kept_in.name
+        )
+        value.sketch = sketch(exact, in_order(exact))
+        value.error = rounding_error(found.value, exact)
+        return trace.add(value)
+
+    for is_gradient in (False, True):
+        # An input is made in the gap before its layer, and an output's gradient in the one after.
+        made_in = []
+        for (call, argument, is_of_gradient), fields in stored["activations"].items():
+            if is_of_gradient == is_gradient:
+                made_in.append(
+                    (2 * call + (argument == -1) + is_gradient, with_evidence(fields["value"], fields))
+                )
+        for position, found in sorted(made_in, key=lambda pair: pair[0], reverse=is_gradient):
+            chain.append(add(found, position, is_gradient))
+        for part, found in parts.items():
+            if part.is_gradient == is_gradient:
+                trace.results[part] = add(found, 0 if is_gradient else 2 * len(layers), is_gradient)
+    return trace
+
+
+def reference_from(stored: Stored, mode: str, results: Results, stored_trace: Stored | None) -> Reference:
     fields = stored["given"]
     given = Pass(
         inputs=fields["inputs"],
@@ -121,14 +147,16 @@ def reference_from(stored: Stored, mode: str, results: Results) -> Reference:
             Draw(kind=kind, shape=shape, keep=keep, layer=layer)
             for kind, shape, keep, layer in fields["draws"]
         ],
-        calls=fields["calls"],
         left_out=fields["left_out"],
     )
     parts = {}
     for role, name in stored["parts"]:
         part = Part(role, name)
         parts[part] = results[stored_key(part, mode)]
-    activations = {}
-    for (call, position, is_gradient), found in stored["activations"].items():
-        activations[Activation(call, position, is_gradient)] = with_evidence(found["value"], found)
-    return Reference(mode, given, parts, activations.copy)
+
+    def trace() -> Trace | None:
+        if "activations" in stored:
+            return _trace_of_activations(stored, parts)
+        return Trace.from_stored(stored_trace) if stored_trace else None
+
+    return Reference(mode, given, parts, trace)

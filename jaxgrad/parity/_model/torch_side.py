@@ -12,18 +12,19 @@ import torch
 
 from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import dtype_of, named_tensors
+from jaxgrad.parity._cause.torch_side import torch_trace
+from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._float64.pins import Pins
 from jaxgrad.parity._float64.reference import Lens, measure, not_differentiable
 from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, portable_kernels
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import folded, is_float, wide
 from jaxgrad.parity._model.pairing import Pairing
-from jaxgrad.parity._model.passes import Activation, Part, Pass, input_name
-from jaxgrad.parity._model.taps import OUTPUT
+from jaxgrad.parity._model.passes import Part, Pass, input_name
 from jaxgrad.parity._process import undone_by
 from jaxgrad.parity._trees import float_leaves, named_leaves, random_like, with_leaves
 
-Found = dict[Part | Activation, np.ndarray]
+Found = dict[Part, np.ndarray]
 
 
 _WEIGHTS = "the weights"
@@ -33,54 +34,8 @@ def _is_float(x: Any) -> bool:
     return torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())
 
 
-class _Watcher:
-    """Keeps what enters and leaves the layers, and the gradients there."""
-
-    def __init__(self, lens: Lens, found: Found) -> None:
-        self.lens = lens
-        self.found = found
-        self.calls: list[str] = []
-        self.is_forward = True  # `torch.utils.checkpoint` calls the layers again in the backward pass.
-        self._open: list[int] = []
-
-    def _watched(self, key: Activation, x: torch.Tensor) -> torch.Tensor:
-        def keep(grad: torch.Tensor | None) -> None:
-            if grad is not None:
-                self.found[key._replace(is_gradient=True)] = self.lens.read(grad)
-
-        self.found[key] = self.lens.read(x)
-        # The model goes on with a copy, so that this gradient is the layer's alone.
-        x = x.clone()
-        if x.requires_grad:
-            x.register_hook(keep)
-        return x
-
-    def enter(self, name: str, module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if torch.compiler.is_compiling() or not self.is_forward:
-            return args
-        self._open.append(len(self.calls))
-        self.calls.append(name)
-        if getattr(module, "inplace", False):  # The caller may count on its own tensor being changed.
-            return args
-        copies: dict[int, torch.Tensor] = {}
-        for i, x in enumerate(args):
-            if _is_float(x) and id(x) not in copies:
-                copies[id(x)] = self._watched(Activation(self._open[-1], i), x)
-        return tuple(copies.get(id(x), x) for x in args)
-
-    def leave(self, module: torch.nn.Module, args: Any, output: Any) -> Any:
-        if torch.compiler.is_compiling() or not self.is_forward:
-            return output
-        key = Activation(self._open.pop(), OUTPUT)
-        if getattr(module, "inplace", False):
-            return output
-        if type(output) is tuple and output and _is_float(output[0]):
-            return self._watched(key, output[0]), *output[1:]
-        return self._watched(key, output) if _is_float(output) else output
-
-
 @contextlib.contextmanager
-def _hooks(model: torch.nn.Module, pins: Pins, watcher: _Watcher, watched: Collection[str]) -> Iterator[None]:
+def _hooks(model: torch.nn.Module, pins: Pins) -> Iterator[None]:
     def enter(name: str, *_: Any) -> None:
         if not torch.compiler.is_compiling():  # A branch of `torch.cond` is traced, and may change nothing.
             pins.layers.append(name)
@@ -101,10 +56,6 @@ def _hooks(model: torch.nn.Module, pins: Pins, watcher: _Watcher, watched: Colle
                 continue
             handles.append(module.register_forward_pre_hook(functools.partial(enter, name)))
             handles.append(module.register_forward_hook(leave))
-            if name in watched:
-                # Last before and first after, so that the user's own hooks belong to the gaps.
-                handles.append(module.register_forward_pre_hook(functools.partial(watcher.enter, name)))
-                handles.append(module.register_forward_hook(watcher.leave, prepend=True))
         yield
 
 
@@ -112,7 +63,7 @@ def _hooks(model: torch.nn.Module, pins: Pins, watcher: _Watcher, watched: Colle
 class TorchPass:
     """`fn(model, *args, **kwargs)`. A `train` of None keeps the model's mode, and which tensors are frozen.
 
-    It fills in what `given` lacks: the cotangents, which `rng` draws or else are 1, the draws and the calls.
+    It fills in what `given` lacks: the cotangents, which `rng` draws or else are 1, and the draws.
     """
 
     model: torch.nn.Module
@@ -124,14 +75,13 @@ class TorchPass:
     frozen: Collection[str] = ()
     """The inputs, by name, that get no gradient. `_WEIGHTS` stands for all the weights."""
 
-    def run(self, lens: Lens, watched: Collection[str] = ()) -> Found:
+    def run(self, lens: Lens) -> Found:
         """The model keeps its gradients and its new statistics."""
         model = self.model
         given = self.given
         found = Found()
         pins = Pins()
         tensors = named_tensors(model)
-        watcher = _Watcher(lens, found)
         device = next((x.device for x in tensors.values()), torch.device("cpu"))
         if self.train is not None:
             model.train(self.train)
@@ -151,12 +101,10 @@ class TorchPass:
         )
         # A GPU's fused kernels draw their dropout inside, where it cannot be pinned.
         kernels = portable_kernels() if device.type != "cpu" and model.training else contextlib.nullcontext()
-        with _hooks(model, pins, watcher, watched), pins.active(), kernels, differentiable_rnns():
+        with _hooks(model, pins), pins.active(), kernels, differentiable_rnns():
             outputs = named_leaves(self.fn(model, *args, **kwargs), "output")
-            watcher.is_forward = False
             if not lens.is_exact:
                 given.draws = list(pins.draws)
-                given.calls = watcher.calls
                 given.left_out = [name for name, y in outputs.items() if not torch.is_tensor(y)]
             self._backward({name: y for name, y in outputs.items() if torch.is_tensor(y)}, lens, found)
         tensors = named_tensors(model)
@@ -182,32 +130,38 @@ class TorchPass:
         if ys:
             # Not `autograd.grad`, which reentrant checkpointing refuses, and which skips hooks on the
             # weights.
-            cotangents = [lens.tensor(given.cotangents[name], y.device) for name, y in ys.items()]
+            cotangents = [lens.tensor(given.cotangents[name], y.device, order=1) for name, y in ys.items()]
             torch.autograd.backward(list(ys.values()), cotangents)
 
-    def _run_from(self, state: ModelState, watched: Collection[str], lens: Lens) -> Found:
+    def _run_from(self, state: ModelState, lens: Lens) -> Found:
         def restore() -> None:
             with lens.aside():
                 state.restore()
 
         with undone_by(restore), grad_mode(True):
-            return self.run(lens, watched)
+            return self.run(lens)
 
     def leave_out_what_torch_refuses(self, state: ModelState) -> list[str]:
         """Freeze whatever torch cannot differentiate, and return that for the report."""
 
         def run(frozen: Collection[str]) -> None:
             self.frozen = frozen
-            self._run_from(state, (), Lens())
+            self._run_from(state, Lens())
 
         inputs = [input_name(name) for name in float_leaves(self.given.inputs, "")]
         refused = not_differentiable([_WEIGHTS, *inputs], run)
         self.frozen = refused.keys()
         return list(refused.values())
 
-    def measure(self, state: ModelState, watched: Collection[str] = ()) -> dict[Any, Measured]:
+    def trace(self, state: ModelState) -> Trace:
+        paired = {name for name, layer in self.pairing.layers.items() if layer.is_isolated}
+        return torch_trace(
+            functools.partial(self._run_from, state), wide, self.model, paired, self.given.masked
+        )
+
+    def measure(self, state: ModelState) -> dict[Any, Measured]:
         """Each run starts from `state`, and the model ends in it."""
-        results = measure(functools.partial(self._run_from, state, watched), wide)
+        results = measure(functools.partial(self._run_from, state), wide)
         dtypes = {Part("gradient", name): dtype_of(x) for name, x in named_tensors(self.model).items()}
         for name, x in float_leaves(self.given.inputs, "").items():
             dtypes[Part("input gradient", input_name(name))] = x.dtype

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -117,4 +118,6 @@ def check_optimizer(
         show("torch")
         recording = record_optimizer(make_optimizer, like=tx, **options)
         show("JAX")
-        return replayed(recording, replay_optimizer, tx, checked_tolerance(tolerance))
+        return replayed(
+            recording, functools.partial(replay_optimizer, recording, tx), checked_tolerance(tolerance)
+        )

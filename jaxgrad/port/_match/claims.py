@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxgrad._bridge.adapters import adapter_of, owner
-from jaxgrad._bridge.adapters.base import Convention, JaxSite, Shape, Target, single
-from jaxgrad._bridge.layouts import SAME, Layout
+from jaxgrad._bridge.adapters.base import Convention, InputAxes, JaxSite, Shape, Target, single
+from jaxgrad._bridge.layouts import SAME, TRANSPOSE, Layout
 from jaxgrad._bridge.models import JaxModel, Path
 from jaxgrad._bridge.names import join, loose
 from jaxgrad.port._match.renames import Renamed, Renames
+from jaxgrad.port._match.spellings import Spelling, adapters_of, spellings
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +32,7 @@ class Claim:
     """The JAX name of its layer, or of the first if it is split."""
     targets: list[tuple[Path, Target]]
     layout: Layout | None
+    input_axes: InputAxes | None
 
     @property
     def paths(self) -> list[Path]:
@@ -47,6 +49,7 @@ class Finder:
         self.renames = renames
         self.problems = problems
         self.values = flax.values()
+        self._adapters = adapters_of(model)
         self._spellings: dict[str, dict[str, Path]] = {}
         for path, leaf in flax.leaves.items():
             for name in leaf.names:
@@ -103,7 +106,7 @@ class Finder:
     ) -> Claim | None:
         targets: list[tuple[Path, Target]] = []
         bases = []
-        layout = None
+        option = single("")
         for target in renamed.targets:
             base, options = self._options(layer, tensor, target, renamed.is_whole)
             found = self._first_present(base, options)
@@ -114,22 +117,29 @@ class Finder:
                 self.problems.append(f"{name}: {option.refusal}")
             targets += zip(paths, option.targets, strict=True)
             bases.append(base)
-            layout = option.layout
         adapter = adapter_of(layer)
         axis = adapter.output_axis(layer, tensor)
         is_matrix = adapter.is_matrix(layer, tensor)
-        return Claim(name, shape, axis, is_matrix, renamed, bases[0], targets, layout)
+        return Claim(
+            name, shape, axis, is_matrix, renamed, bases[0], targets, option.layout, option.input_axes
+        )
 
-    def claim(self, name: str, shape: Shape) -> Claim | None:
+    def _claim_as(self, name: str, shape: Shape, spelling: Spelling) -> Claim | None:
         layer_name, tensor = owner(self.model, name)
         layer = self.model.get_submodule(layer_name)
-        renamed = self.renames(name)
+        renamed = self.renames(spelling.name)
         if alias := adapter_of(layer).alias(tensor):
-            by_alias = self.renames(join(layer_name, *alias))
+            by_alias = self.renames(spelling.name.removesuffix(tensor) + join(*alias))
             if by_alias.pattern != renamed.pattern and not renamed.is_whole:
                 tensor = alias[1]
                 renamed = by_alias
-        if found := self._claim(name, shape, layer, tensor, renamed):
-            return found
-        stacked = self.renames.then_stacked(renamed)
-        return stacked and self._claim(name, shape, layer, tensor, stacked)
+        for option in filter(None, (renamed, self.renames.then_stacked(renamed))):
+            if spelling.is_transposed_leaf:
+                option = option._replace(is_whole=True)
+            if found := self._claim(name, shape, layer, tensor, option):
+                return dataclasses.replace(found, layout=TRANSPOSE) if spelling.is_transposed_leaf else found
+        return None
+
+    def claim(self, name: str, shape: Shape) -> Claim | None:
+        found = (self._claim_as(name, shape, spelling) for spelling in spellings(name, self._adapters))
+        return next(filter(None, found), None)

@@ -40,7 +40,7 @@ def _with_rows(claim: Claim, rows: int) -> Shape:
 def _in_layout(layout: Layout, shape: Shape) -> Shape | None:
     try:
         return layout.to_flax(np.empty(shape, "V0")).shape  # Elements of no bytes take no memory.
-    except ValueError:
+    except (ValueError, IndexError):
         return None
 
 
@@ -57,6 +57,8 @@ class Joiner:
         self.flax = flax
         self.given = given
         self.heads = heads
+        self.open_layouts: dict[str, list[str]] = {}
+        """For each weight whose layout nothing says, those that fit its shape."""
         self.laid_out = Patterns("layouts", given)
         self.interleaved = Patterns("interleave", heads)
         self.shapes = {path: np.shape(value) for path, value in flax.values().items()}
@@ -121,6 +123,22 @@ class Joiner:
         heads = self._heads(*(other.name for other in holders), self.flax.name(path))
         return _runs(sizes, heads, claim.renamed.part.number), _with_rows(claim, sum(sizes))
 
+    def _with_heads(self, claim: Claim, path: Path, shape: Shape) -> Layout | None:
+        """For the kernel or the bias of a `LinearGeneral` or an `Einsum`."""
+        leaf = self.shapes[path]
+        if len(self.sharing[path]) > 1 or (claim.renamed.stack and leaf[:1] == (1,)):
+            leaf = leaf[len(claim.renamed.stack) :]
+        if claim.input_axes is None or math.prod(leaf) != math.prod(shape):
+            return None
+        order = claim.input_axes.order or tuple(range(len(leaf)))
+        if len(order) != len(leaf) or (len(leaf) <= len(shape) and order == tuple(sorted(order))):
+            return None
+        split = tuple(leaf[axis] for axis in order)
+        numbers = [claim.input_axes.number] if claim.input_axes.order else range(1, len(split))
+        if len(shape) == 2 and not any(math.prod(split[:number]) == shape[1] for number in numbers):
+            return None
+        return layouts.split_axes(shape, split, tuple(np.argsort(order).tolist()))
+
     def _layout(self, claim: Claim, path: Path, shape: Shape) -> Layout:
         is_open = claim.layout is None and len(shape) > 1
         # Fused tensors are rearranged together, so a layout for one of them is for all.
@@ -134,10 +152,13 @@ class Joiner:
                         f"layouts[{found.pattern!r}] does not work for {claim.name} of shape {shape}: {error}"
                     ) from error
         if not is_open:
-            return claim.layout or SAME
+            return self._with_heads(claim, path, shape) or claim.layout or SAME
         fitting = [x for x in (SAME, TRANSPOSE) if _in_layout(x, shape) == self.shapes[path][-2:]]
         if claim.is_matrix and len(fitting) == 1:
             return fitting[0]
+        usual = ("same", "transpose") if len(shape) == 2 else ("conv", "same", "flipped_conv")
+        in_jax = self.shapes[path][-len(shape) :]
+        self.open_layouts[claim.name] = [x for x in usual if _in_layout(layouts.NAMED[x], shape) == in_jax]
         raise Misfit(
             f"{claim.name}: the layers do not say how it is laid out in Flax. Pass "
             f"layouts={{{claim.name!r}: ...}} "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections.abc
 import difflib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,9 +16,11 @@ from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import JaxModel, Path, Role, jax_model
 from jaxgrad._bridge.names import Patterns, join, loose
 from jaxgrad._bridge.tensors import named_tensors, require
+from jaxgrad.port._match.advice import grouped, renames, to_paste
 from jaxgrad.port._match.claims import Claim, Finder
 from jaxgrad.port._match.joins import GivenLayout, Joiner, Misfit
 from jaxgrad.port._match.renames import Names, Renames
+from jaxgrad.port._match.spellings import is_replaced, spellings
 
 if TYPE_CHECKING:
     import torch
@@ -29,14 +31,23 @@ class MatchError(ValueError):
 
     Attributes:
         problems: Every reason.
+        advice: The lines of a `rename=` and a `layouts=` that fit the shapes, to add to those that were
+            given.
     """
 
-    def __init__(self, problems: list[str]) -> None:
-        super().__init__(problems)
+    def __init__(self, problems: list[str], advice: Sequence[str] = ()) -> None:
+        super().__init__(problems, advice)
         self.problems = problems
+        self.advice = advice
 
     def __str__(self) -> str:
-        return "the models do not match:\n" + "\n".join(f"  - {problem}" for problem in self.problems)
+        lines = ["the models do not match:", *(f"  - {problem}" for problem in grouped(self.problems))]
+        if self.advice:
+            lines += [
+                "These fit the shapes. Add them to match(...), and confirm them with check_model:",
+                *self.advice,
+            ]
+        return "\n".join(lines)
 
 
 def _tied_names(model: torch.nn.Module) -> list[list[str]]:
@@ -88,7 +99,8 @@ class _Matcher:
             else:
                 # A buffer that is not saved is computed from the settings, and needs no counterpart.
                 needed = [name for name in names if name in saved and not self._is_derived(name)]
-                self.lonely += needed[:1]
+                self.ignored += filter(is_replaced, needed)
+                self.lonely += [name for name in needed if not is_replaced(name)][:1]
 
     def _is_derived(self, name: str) -> bool:
         layer, rest = owner(self.model, name)
@@ -130,7 +142,8 @@ class _Matcher:
         elif first.layout and other.layout and first.layout.name != other.layout.name:
             self.problems.append(f"{both} share {leaf}, but need it in two layouts")
 
-    def report_unmatched(self) -> None:
+    def report_unmatched(self) -> list[str]:
+        """Return a `rename=` for them."""
         shapes = {}
         for path, leaf in self.flax.leaves.items():
             if path in self.taken:
@@ -155,14 +168,23 @@ class _Matcher:
                 self.problems.append(
                     f"Flax's {self.flax.name(path)} of shape {shape} has no counterpart in torch"
                 )
+        in_torch = {self._plainest(name): tuple(self.tensors[name].shape) for name in self.lonely}
+        return to_paste("rename", renames(in_torch, {self.flax.name(path): x for path, x in shapes.items()}))
+
+    def _plainest(self, name: str) -> str:
+        """The name to write a rule for. One under a rule of the user's has to be longer than that."""
+        if self.renames(name).pattern is not None:
+            return name
+        return min((spelling.name for spelling in spellings(name, [])), key=len)
 
     def layers(self) -> dict[str, str]:
         """The pairs of layers: those that own paired tensors, and JAX layers that just have the name."""
         objects = {loose(name): name for name, node in self.flax.objects.items() if callable(node)}
-        pairs = {}
+        pairs: dict[str, str] = {}
         for name, _ in self.model.named_modules():
-            if (key := loose(self.renames(name).targets[0])) in objects:
-                pairs[name] = objects[key]
+            for spelling in spellings(name, []):
+                if (key := loose(self.renames(spelling.name).targets[0])) in objects:
+                    pairs.setdefault(name, objects[key])
         return pairs | self.twins
 
 
@@ -178,7 +200,8 @@ def match(
     """Pair every parameter and buffer of a torch module with its counterpart in JAX. Nothing is written.
 
     Layers pair by their dotted names, and the type of the torch layer decides the layout. In the keys below,
-    a name covers everything under it and `*` stands for one part.
+    a name covers everything under it and `*` stands for one part. What `DataParallel`, `torch.compile` and
+    peft add to a name may be left out.
 
     Args:
         torch_model: A `torch.nn.Module`. It may be on the meta device.
@@ -193,7 +216,7 @@ def match(
         interleave: For a fused layer whose parts take turns head by head: its number of heads.
 
     Raises:
-        MatchError: It lists everything that is unmatched or ambiguous.
+        MatchError: It lists everything that is unmatched or ambiguous, and ends with arguments to paste.
 
     Examples:
         >>> port.match(torch.nn.Linear(2, 3), nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
@@ -211,11 +234,11 @@ def match(
             links.append(Link(tuple(names), joiner.pieces(claim), claim.axis))
         except Misfit as misfit:
             matcher.problems.append(str(misfit))
-    matcher.report_unmatched()
+    advice = matcher.report_unmatched()
     layers = matcher.layers()
     problems = matcher.problems + matcher.renames.patterns.unused() + matcher.ignore.unused()
     if not problems:  # An earlier problem may be why these were never reached.
         problems = joiner.laid_out.unused() + joiner.interleaved.unused()
     if problems:
-        raise MatchError(list(dict.fromkeys(problems)))
+        raise MatchError(list(dict.fromkeys(problems)), advice + to_paste("layouts", joiner.open_layouts))
     return Mapping(torch_model, matcher.flax, links, layers, list(dict.fromkeys(matcher.ignored)))

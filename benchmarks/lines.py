@@ -1,0 +1,229 @@
+"""How often `parity.check_model` names the line at which a fault was planted.
+
+It exits with 1 if that is so for under 90% of the faults, or if it names a wrong line without a doubt.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import multiprocessing
+import pathlib
+import runpy
+import sys
+import tempfile
+import time
+from typing import Any, NamedTuple
+
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+import transformers
+from torch.nn import functional as F
+
+from benchmarks.power import start_worker
+from jaxgrad import parity, port
+
+SOURCE = pathlib.Path(__file__).with_name("architectures.py").read_text()
+
+
+class Fault(NamedTuple):
+    """`right` is in one line of `architectures.py`."""
+
+    model: str
+    right: str
+    wrong: str
+
+
+# The search was developed on these.
+FAULTS = [
+    Fault("Llama", "variance + 1e-6", "variance + 1e-5"),
+    Fault("Llama", "10000.0 **", "500000.0 **"),
+    Fault("Llama", "a, b = jnp.split(x, 2, -1)", "a, b = x[..., ::2], x[..., 1::2]"),
+    Fault("Llama", "b * jnp.cos(angles) + a", "b * jnp.cos(angles) - a"),
+    Fault("Llama", "jnp.repeat(rotated(k), 2, axis=2)", "jnp.tile(rotated(k), (1, 1, 2, 1))"),
+    Fault("Llama", "scores / math.sqrt(size)", "scores / math.sqrt(width)"),
+    Fault("Llama", "jnp.tri(length, dtype=bool)", "jnp.tri(length, k=1, dtype=bool)"),
+    Fault("Llama", "softmax(scores, axis=-1)", "softmax(scores, axis=-2)"),
+    Fault("Llama", "mixed.swapaxes(1, 2).reshape", "mixed.reshape"),
+    Fault("Llama", "jax.nn.silu(gate) * up", "jax.nn.silu(up) * gate"),
+    Fault("Llama", 'up = linear(p["up_proj"], x)', 'up = jax.lax.stop_gradient(linear(p["up_proj"], x))'),
+    Fault("Llama", 'return x * p["weight"]', 'return x * (1 + p["weight"])'),
+    Fault("Mixtral", "top / top.sum(-1, keepdims=True)", "jax.nn.softmax(top)"),
+    Fault("Mixtral", "jax.nn.silu(gates)", "jax.nn.gelu(gates)"),
+    Fault("Mixtral", 'jax.nn.softmax(linear(p["gate"], x))', 'jax.nn.sigmoid(linear(p["gate"], x))'),
+    Fault("Mixtral", "jnp.split(both, 2, -1)", "both[..., ::2], both[..., 1::2]"),
+    Fault("Mixtral", "top.sum(-1, keepdims=True)", "jax.lax.stop_gradient(top.sum(-1, keepdims=True))"),
+    Fault("ViT", "approximate=False", "approximate=True"),
+    Fault("ViT", "variance + 1e-12", "variance + 1e-6"),
+    Fault("ViT", "centred.var(-1, keepdims=True)", "centred.var(-1, keepdims=True, ddof=1)"),
+    Fault("ViT", "q.reshape(len(x), HEADS, -1)", "q.reshape(len(x), -1, HEADS).swapaxes(1, 2)"),
+    Fault("ViT", "grid.reshape(len(grid), -1).T", "grid.reshape(-1, len(grid))"),
+    Fault("ViT", "dot_product_attention(q, k, v)", "dot_product_attention(q, k, v, is_causal=True)"),
+    Fault("ViT", "jnp.tanh(pooled)", "jaxgrad.scaled_gradient(jnp.tanh(pooled), 0.9)"),
+    Fault("T5", '"bqhd,bkhd->bhqk", q, k)', '"bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])'),
+    Fault("T5", "math.log(21 / 4)", "math.log(128 / 4)"),
+    Fault("T5", "approximate=True", "approximate=False"),
+    Fault("T5", 'p["shared"]["weight"][tokens]', 'p["shared"]["weight"][tokens] * math.sqrt(32)'),
+    Fault(
+        "U-Net",
+        'F.interpolate(lowest, low.shape[1:3], mode="bicubic")',
+        'jax.image.resize(lowest, low.shape, "bicubic")',
+    ),
+    Fault("U-Net", "align_corners=True", "align_corners=False"),
+    Fault("U-Net", "count_include_pad=False", "count_include_pad=True"),
+    Fault("U-Net", "[(1, 1)] * 2", '"SAME"'),
+    Fault("U-Net", ", ddof=1", ""),
+    Fault("U-Net", 'mode="reflect"', 'mode="symmetric"'),
+    Fault("U-Net", "[high, skip]", "[skip, high]"),
+    Fault("U-Net", "epsilon=1e-5", "epsilon=1e-6"),
+]
+# These were written after it was finished, and it was not changed for them.
+LATER_FAULTS: list[Fault] = [
+    Fault("Llama", "jnp.repeat(v, 2, axis=2)", "jnp.concatenate([v, v], axis=2)"),
+    Fault("Llama", "jnp.arange(x.shape[1])[:, None, None]", "jnp.arange(x.shape[1])[::-1, None, None]"),
+    Fault("Llama", "jnp.mean(x**2, -1, keepdims=True)", "jnp.var(x, -1, keepdims=True)"),
+    Fault(
+        "Llama",
+        'normed = rms_norm(p["post_attention_layernorm"], x)',
+        'normed = x * p["post_attention_layernorm"]["weight"]',
+    ),
+    Fault("Mixtral", "jax.lax.top_k(probabilities, 2)", "jax.lax.top_k(probabilities, 3)"),
+    Fault("Mixtral", "opened * ups", "opened + ups"),
+    Fault(
+        "ViT", 'x + embeddings["position_embeddings"][0]', 'x + embeddings["position_embeddings"][0, ::-1]'
+    ),
+    Fault("ViT", '["dense"], x[0])', '["dense"], x.mean(0))'),
+    Fault("ViT", "x - x.mean(-1, keepdims=True)", "x - jax.lax.stop_gradient(x.mean(-1, keepdims=True))"),
+    Fault(
+        "T5",
+        "jnp.arange(length)[None] - jnp.arange(length)[:, None]",
+        "jnp.arange(length)[:, None] - jnp.arange(length)[None]",
+    ),
+    Fault("T5", "jax.nn.softmax(logits)", "jax.nn.softmax(logits.astype(jnp.bfloat16)).astype(v.dtype)"),
+    Fault("U-Net", "skip), 0.2)", "skip))"),
+    Fault("U-Net", "F.max_pool2d(low + up, 3, 1, 1)", "F.avg_pool2d(low + up, 3, 1, 1)"),
+    Fault("U-Net", "x.reshape(*x.shape[:3], 2, -1)", "x.reshape(*x.shape[:3], 3, -1)"),
+]
+
+
+class UNet(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first = torch.nn.Conv2d(3, 6, 3, padding=1)
+        self.norm = torch.nn.GroupNorm(2, 6)
+        self.down = torch.nn.Conv2d(6, 6, 3, stride=2, padding=1)
+        self.last = torch.nn.Conv2d(12, 2, 3, padding=1)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        skip = F.leaky_relu(self.norm(self.first(images)), 0.2)
+        low = F.avg_pool2d(skip, 3, 2, 1, count_include_pad=False)
+        lowest = self.down(low)
+        lowest = lowest / lowest.std((2, 3), keepdim=True)
+        low = F.max_pool2d(low + F.interpolate(lowest, low.shape[2:], mode="bicubic"), 3, 1, 1)
+        high = F.interpolate(low, skip.shape[2:], mode="bilinear", align_corners=True)
+        return self.last(F.pad(torch.cat([high, skip], 1), (1, 1, 1, 1), "reflect"))
+
+
+def torch_side(name: str) -> tuple[torch.nn.Module, np.ndarray, str]:
+    """The model, its input, and the name of its port."""
+    torch.manual_seed(0)
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(1, 50, (2, 14))
+    images = rng.standard_normal((2, 3, 12, 12), np.float32)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"initializer_range": 0.2}
+    decoder = sizes | {"vocab_size": 50, "num_key_value_heads": 2, "rms_norm_eps": 1e-6, "use_cache": False}
+    decoder |= {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
+    if name == "Llama":
+        return transformers.LlamaModel(transformers.LlamaConfig(**decoder)), tokens, "decoder"
+    if name == "Mixtral":
+        return (
+            transformers.MixtralModel(transformers.MixtralConfig(num_local_experts=4, **decoder)),
+            tokens,
+            "decoder",
+        )
+    if name == "ViT":
+        return (
+            transformers.ViTModel(transformers.ViTConfig(image_size=12, patch_size=4, **sizes)),
+            images,
+            "vit",
+        )
+    if name == "U-Net":
+        return UNet(), images, "unet"
+    config = transformers.T5Config(
+        vocab_size=50,
+        d_model=32,
+        d_kv=8,
+        d_ff=48,
+        num_layers=2,
+        num_heads=4,
+        relative_attention_num_buckets=16,
+        relative_attention_max_distance=21,
+        feed_forward_proj="gated-gelu",
+    )
+    return transformers.T5EncoderModel(config), tokens, "t5"
+
+
+def last_output(model: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
+    y = model(x)
+    return y if torch.is_tensor(y) else y[-1]
+
+
+def checked(name: str, source: str) -> tuple[parity.Report, float]:
+    """The report, and its seconds."""
+    model, x, function = torch_side(name)
+    weights = {key: jnp.array(value.detach().numpy()) for key, value in model.named_parameters()}
+    params = flax.traverse_util.unflatten_dict(weights, sep=".")
+    mapping = port.match(model, params, layouts={"": "same"})
+    with tempfile.TemporaryDirectory() as folder:
+        path = pathlib.Path(folder, "port.py")
+        path.write_text(source)
+        jax_fn = runpy.run_path(str(path))[function]
+        start = time.perf_counter()
+        report = parity.check_model(mapping, x, modes=("eval",), torch_fn=last_output, flax_fn=jax_fn)
+    jax.clear_caches()
+    return report, time.perf_counter() - start
+
+
+def outcome(fault: Fault) -> str:
+    assert SOURCE.count(fault.right) == 1, fault
+    planted = SOURCE[: SOURCE.index(fault.right)].count("\n") + 1
+    report, _ = checked(fault.model, SOURCE.replace(fault.right, fault.wrong))
+    assert report.verdict == "fail", (fault, report)
+    first: Any = report.failures[0]
+    if first.jax_at is not None and first.jax_at.line == planted and first.torch_at is not None:
+        return "named"
+    print(f"{fault}, at line {planted}\n{first}\n", flush=True)
+    if f"port.py:{planted}," in first.detail:
+        return "among the suspects"
+    is_doubted = first.jax_at is None or "may also be" in first.detail or "is the nearest" in first.detail
+    return "unknown or doubted" if is_doubted else "wrong"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sample", action="store_true", help="run every ninth fault")
+    parser.add_argument("--only", default="", help="run the faults that have this in them")
+    args = parser.parse_args()
+    sets = {"known faults": FAULTS, "later faults": LATER_FAULTS}
+    columns = ("named", "among the suspects", "unknown or doubted", "wrong")
+    rows = []
+    total = collections.Counter[str]()
+    with tempfile.TemporaryDirectory() as cache:
+        context = multiprocessing.get_context("spawn")
+        with concurrent.futures.ProcessPoolExecutor(2, context, start_worker, (cache,)) as pool:
+            for name, faults in sets.items():
+                chosen = [fault for fault in faults if args.only in str(fault)][:: 9 if args.sample else 1]
+                counts = collections.Counter(pool.map(outcome, chosen))
+                rows.append([name, len(chosen), *(counts[column] for column in columns)])
+                total += counts
+    print("| faults | planted |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 2) + "|")
+    for row in rows:
+        print("|", " | ".join(map(str, row)), "|")
+    return int(total["wrong"] > 0 or (not args.sample and total["named"] < 0.9 * total.total()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

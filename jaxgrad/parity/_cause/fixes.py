@@ -1,0 +1,399 @@
+"""The JAX code that equals a torch call, where the obvious translation does not.
+
+Each row is a function with torch's own arguments, in which a tensor stands as its shape, in a list. It
+returns the code, or nothing where there is no trap. The manual's page and the tests are made from the
+examples.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jaxgrad.parity._cause.trace import TorchCall
+
+Writer = Callable[..., str]
+_F = "jaxgrad.nn.functional"
+
+
+class Trap(NamedTuple):
+    """`examples` are torch calls on an `x` of shape (2, 4, 6, 8), and on tensors that the tests name."""
+
+    write: Writer
+    usual: str
+    """What the obvious translation does otherwise."""
+    examples: tuple[str, ...]
+    channels_last: bool = False
+
+
+TRAPS: dict[str, Trap] = {}
+
+
+def _trap(usual: str, *examples: str, channels_last: bool = False) -> Callable[[Writer], Writer]:
+    def add(write: Writer) -> Writer:
+        TRAPS[write.__name__.lstrip("_")] = Trap(write, usual, examples, channels_last)
+        return write
+
+    return add
+
+
+def _is_tensor(argument: Any) -> bool:
+    return isinstance(argument, list)
+
+
+def _code(function: str, *operands: str, **options: Any) -> str:
+    """Options that are None are left out, and a tensor goes by its option's name."""
+    given = [f"{key}={key if _is_tensor(x) else repr(x)}" for key, x in options.items() if x is not None]
+    return f"{function}({', '.join([*operands, *given])})"
+
+
+def _namesake(name: str, parameters: str, usual: str, example: str) -> None:
+    """A function that `jaxgrad.nn.functional` has with torch's arguments, and with the channels last."""
+    names = parameters.split()
+
+    def write(input: Any, *args: Any, **kwargs: Any) -> str:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        changed = {key: x for key, x in given.items() if x is not False or key == "count_include_pad"}
+        return _code(f"{_F}.{name}", "x", **changed)
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(key, kind, default=None) for key in ("input", *names)])
+    vars(write)["__signature__"] = signature
+    TRAPS[name] = Trap(write, usual, (example,), channels_last=True)
+
+
+# Activations
+
+
+@_trap("`jax.nn.gelu` approximates by default", "F.gelu(x)")
+def _gelu(input: Any, approximate: str = "none") -> str:
+    return _code("jax.nn.gelu", "x", approximate=approximate == "tanh")
+
+
+@_trap("its slope at 0 is 1", "F.leaky_relu(x, 0.2)")
+def _leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> str:
+    return f"jnp.where(x > 0, x, {negative_slope} * x)"
+
+
+@_trap("`jnp.maximum(x, 0)` has the slope 0.5 at 0", "F.relu(x)")
+def _relu(input: Any, inplace: bool = False) -> str:
+    return "jax.nn.relu(x)"
+
+
+@_trap("a gated layer may have another activation", "F.silu(x)")
+def _silu(input: Any, inplace: bool = False) -> str:
+    return "jax.nn.silu(x)"
+
+
+@_trap("it has no `beta`, and no threshold", "F.softplus(x, 2, 3)")
+def _softplus(input: Any, beta: float = 1, threshold: float = 20) -> str:
+    return f"jnp.where({beta} * x > {threshold}, x, jax.nn.softplus({beta} * x) / {beta})"
+
+
+@_trap("its slope at the edges is 1", "F.hardtanh(x, -1, 0.5)")
+def _hardtanh(input: Any, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> str:
+    return f"jnp.where(x <= {min_val}, {min_val}, jnp.where(x >= {max_val}, {max_val}, x))"
+
+
+@_trap("its slope at 0 is 1", "torch.abs(x)")
+def _abs(input: Any) -> str:
+    return "jnp.sign(x) * x"
+
+
+# Norms and statistics
+
+
+def _affine(code: str, weight: Any, bias: Any = None) -> str:
+    return code + " * weight" * _is_tensor(weight) + " + bias" * _is_tensor(bias)
+
+
+def _last_axes(shape: Any) -> tuple[int, ...]:
+    return tuple(range(-len(shape) if isinstance(shape, tuple) else -1, 0))
+
+
+@_trap("Flax's `epsilon` is 1e-6", "F.layer_norm(x, (8,), weight, bias)")
+def _layer_norm(
+    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> str:
+    axes = _last_axes(normalized_shape)
+    return _affine(
+        f"(x - x.mean({axes}, keepdims=True)) / jnp.sqrt(x.var({axes}, keepdims=True) + {eps})", weight, bias
+    )
+
+
+@_trap("Flax's `epsilon` is 1e-6, and torch's follows the dtype", "F.rms_norm(x, (8,), weight)")
+def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> str:
+    epsilon = "jnp.finfo(jnp.promote_types(x.dtype, 'float32')).eps" if eps is None else eps
+    return _affine(
+        f"x / jnp.sqrt(jnp.mean(x**2, {_last_axes(normalized_shape)}, keepdims=True) + {epsilon})", weight
+    )
+
+
+@_trap("Flax's has 32 groups and an `epsilon` of 1e-6", "F.group_norm(x, 2)", channels_last=True)
+def _group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> str:
+    options = {"use_scale": _is_tensor(weight), "use_bias": _is_tensor(bias), "use_fast_variance": False}
+    return _code("nnx.GroupNorm", str(input[1]), str(num_groups), "rngs=rngs", epsilon=eps, **options) + "(x)"
+
+
+@_trap(
+    "Flax's momentum weighs the old value, and its running variance is biased",
+    "F.batch_norm(x, None, None, training=True)",
+    channels_last=True,
+)
+def _batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> str:
+    options = {"eps": eps, "momentum": momentum, "affine": _is_tensor(weight)}
+    return _code("jaxgrad.nn.BatchNorm", str(input[1]), **options) + "(x)"
+
+
+@_trap("the epsilon is often added, or put under the root", "F.normalize(x, dim=-1, eps=2.5)")
+def _normalize(input: Any, p: float = 2, dim: Any = 1, eps: float = 1e-12, out: Any = None) -> str:
+    return f"x / jnp.maximum(jnp.linalg.vector_norm(x, ord={p}, axis={dim}, keepdims=True), {eps})"
+
+
+def _spread(name: str) -> None:
+    def write(
+        input: Any,
+        dim: Any = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+    ) -> str:
+        if isinstance(dim, bool):  # As in `x.std(False)`.
+            unbiased = dim
+            dim = None
+        ddof = int(unbiased) if correction is None else correction
+        return _code(f"jnp.{name}", "x", axis=dim, ddof=ddof, keepdims=keepdim or None)
+
+    TRAPS[name] = Trap(write, "it divides by n, and torch by n - 1", (f"x.{name}(-1)",))
+
+
+_spread("std")
+_spread("var")
+
+
+# Padding, convolutions, pooling and resizing
+
+_PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+@_trap(
+    "torch lists the last axis first, and names the modes otherwise", "F.pad(x, (2, 0, 1, 1), 'replicate')"
+)
+def _pad(input: Any, pad: tuple[int, ...], mode: str = "constant", value: float | None = None) -> str:
+    widths = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
+    widths = [(0, 0)] * (len(input) - len(widths)) + widths
+    if min(pad) < 0:
+        return f"jax.lax.pad(x, jnp.array({value or 0}, x.dtype), {[(*pair, 0) for pair in widths]})"
+    return _code("jnp.pad", "x", str(widths), mode=_PADDINGS[mode], constant_values=value or None)
+
+
+def _convolution(count: int, example: str, transposed_example: str) -> None:
+    def each(setting: Any) -> tuple[int, ...]:
+        return setting if isinstance(setting, tuple) else (setting,) * count
+
+    def plain(
+        input: Any,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> str:
+        padding = padding.upper() if isinstance(padding, str) else [(size, size) for size in each(padding)]
+        sizes = str(weight[1] * groups), str(weight[0]), str(tuple(weight[2:])), f"padding={padding!r}"
+        options = {"strides": stride, "kernel_dilation": dilation, "feature_group_count": groups}
+        return _code("nnx.Conv", *sizes, "rngs=rngs", use_bias=_is_tensor(bias), **options) + "(x)"
+
+    def transposed(
+        input: Any,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: int = 1,
+        dilation: Any = 1,
+    ) -> str:
+        arguments = weight[0], weight[1] * groups, tuple(weight[2:]), stride, padding, output_padding, groups
+        options = {"bias": _is_tensor(bias), "dilation": dilation}
+        return _code("jaxgrad.nn.ConvTranspose", *map(str, arguments), "rngs=rngs", **options) + "(x)"
+
+    usual = '"SAME" pads one side only when there is a stride'
+    TRAPS[f"conv{count}d"] = Trap(plain, usual, (example,), channels_last=True)
+    usual = "Flax's pads otherwise, and does not flip its kernel"
+    TRAPS[f"conv_transpose{count}d"] = Trap(transposed, usual, (transposed_example,), channels_last=True)
+
+
+for _count, _x in enumerate(("x[..., 0]", "x", "x[..., None]"), 1):
+    _convolution(
+        _count,
+        f"F.conv{_count}d({_x}, kernel{_count}d, stride=2, padding=1)",
+        f"F.conv_transpose{_count}d({_x}, kernel{_count}d, stride=2, padding=1, output_padding=1)",
+    )
+    _window = "(3, 3, 1), 2, (1, 1, 0)" if _count == 3 else "3, 2, 1"
+    _namesake(
+        f"avg_pool{_count}d",
+        "kernel_size stride padding ceil_mode count_include_pad divisor_override",
+        "Flax's has another default stride, and no `ceil_mode`",
+        f"F.avg_pool{_count}d({_x}, {_window}, count_include_pad=False)",
+    )
+    _namesake(
+        f"max_pool{_count}d",
+        "kernel_size stride padding dilation ceil_mode return_indices",
+        "Flax's has another default stride, and no `ceil_mode`",
+        f"F.max_pool{_count}d({_x}, {_window}, ceil_mode=True)",
+    )
+    for _name in (f"adaptive_avg_pool{_count}d", f"adaptive_max_pool{_count}d"):
+        _namesake(_name, "output_size return_indices", "torch's windows overlap", f"F.{_name}({_x}, 4)")
+
+_namesake(
+    "interpolate",
+    "size scale_factor mode align_corners recompute_scale_factor antialias",
+    "`jax.image.resize` has another cubic, picks other nearest pixels, and antialiases",
+    "F.interpolate(x, (9, 5), mode='bicubic')",
+)
+
+
+# Embeddings and losses
+
+
+@_trap("`padding_idx` keeps that row's gradient at zero", "F.embedding(ids, x[0, 0], padding_idx=0)")
+def _embedding(
+    input: Any,
+    weight: Any,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> str:
+    if max_norm is not None or (padding_idx is None and not scale_grad_by_freq):
+        return ""
+    return _code(
+        f"{_F}.embedding", "ids", "x", padding_idx=padding_idx, scale_grad_by_freq=scale_grad_by_freq or None
+    )
+
+
+def _loss(name: str, example: str) -> None:
+    def write(
+        input: Any,
+        target: Any,
+        weight: Any = None,
+        size_average: Any = None,
+        ignore_index: int = -100,
+        reduce: Any = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> str:
+        options = {
+            "ignore_index": ignore_index,
+            "reduction": reduction,
+            "label_smoothing": label_smoothing or None,
+        }
+        return _code(f"{_F}.{name}", "x", "target", weight=weight, **options)
+
+    TRAPS[name] = Trap(write, "optax's ignores no target, so its mean counts them all", (example,), True)
+
+
+_loss("cross_entropy", "F.cross_entropy(x, target, ignore_index=0, label_smoothing=0.1)")
+_loss("nll_loss", "F.nll_loss(x, target, ignore_index=0)")
+
+
+# Attention
+
+
+@_trap(
+    "JAX has the heads after the positions",
+    "F.scaled_dot_product_attention(x, key, value, is_causal=True, scale=0.5, enable_gqa=True)",
+)
+def _scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> str:
+    if dropout_p or len(query) != 4:
+        return ""
+    operands = [f"{name}.swapaxes(1, 2)" for name in ("x", "key", "value")]
+    if _is_tensor(attn_mask):
+        operands.append("**{'mask' if mask.dtype == bool else 'bias': mask}")
+    code = _code("jax.nn.dot_product_attention", *operands, scale=scale, is_causal=is_causal or None)
+    return f"{code}.swapaxes(1, 2)"
+
+
+@_trap("a rotary embedding pairs either halves or neighbours", "x.chunk(2, -1)")
+def _chunk(input: Any, chunks: int, dim: int = 0) -> str:
+    return "" if input[dim] % chunks else f"jnp.split(x, {chunks}, axis={dim})"
+
+
+@_trap("a rotary embedding pairs either halves or neighbours", "x[..., :4]", "x[..., 1::2]")
+def _getitem(input: Any, index: Any) -> str:
+    if not (
+        isinstance(index, tuple) and len(index) == 2 and index[0] == "..." and isinstance(index[1], dict)
+    ):
+        return ""
+    return f"x[{_shown(index).strip('()')}]"
+
+
+@_trap("`jnp.tile` repeats the whole, and not each head", "x.repeat_interleave(2, 1)")
+def _repeat_interleave(input: Any, repeats: Any, dim: int | None = None) -> str:
+    return "" if _is_tensor(repeats) else _code("jnp.repeat", "x", str(repeats), axis=dim)
+
+
+def cast(dtype: str) -> str:
+    """Autocast narrows only some operations, where Flax's `dtype=` narrows a layer's result too."""
+    return f"x.astype(jnp.{dtype})"
+
+
+def _shown(argument: Any) -> str:
+    if _is_tensor(argument):
+        return f"tensor{argument}"
+    if isinstance(argument, dict):
+        return ":".join("" if x is None else _shown(x) for x in argument.values()).removesuffix(":")
+    if isinstance(argument, tuple):
+        return f"({', '.join(map(_shown, argument))})"
+    return argument if argument == "..." else repr(argument)
+
+
+def _named(call: TorchCall) -> tuple[Trap, inspect.BoundArguments] | None:
+    """None also for another overload than the table's."""
+    trap = TRAPS.get(call.location.operation) if call.location else None
+    if trap is None or call.kwargs is None:
+        return None
+    try:
+        return trap, inspect.signature(trap.write).bind(*call.args, **call.kwargs)
+    except TypeError:
+        return None
+
+
+def fix_for(call: TorchCall) -> str:
+    if (found := _named(call)) is None:
+        return ""
+    trap, bound = found
+    code = trap.write(*bound.args, **bound.kwargs)
+    return f"{code}  # with the channels last" if code and trap.channels_last else code
+
+
+def arguments_of(call: TorchCall) -> str:
+    """By name where the names are known, and then without those that have their defaults."""
+    if (found := _named(call)) is None:
+        named = [f"{key}={_shown(x)}" for key, x in (call.kwargs or {}).items()]
+        return ", ".join([*map(_shown, call.args), *named])
+    _, bound = found
+    (_, first), *others = bound.arguments.items()
+    changed = [f"{key}={_shown(x)}" for key, x in others if x != bound.signature.parameters[key].default]
+    return ", ".join([_shown(first), *changed])

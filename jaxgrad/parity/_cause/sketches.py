@@ -1,0 +1,103 @@
+"""A few numbers that stand for a tensor, by which the other side can recognise it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgrad.parity._float64.inputs import is_plain
+from jaxgrad.parity._judge.tolerances import Locating, Measuring
+
+MEAN_MAGNITUDE = 0
+RMS = 1
+SAMPLES = slice(3, None)
+_QUANTILES = np.array([0, 1, 3, 8, 16, 24, 32, 40, 48, 56, 61, 63, 64]) / 64
+LENGTH = 3 + len(_QUANTILES)
+
+
+class Sketch(NamedTuple):
+    """No transpose changes any of this.
+
+    Attributes:
+        numbers: The mean magnitude, the root mean square, the mean, and the elements at some quantiles. No
+            reshaping or repeating changes these either.
+        arrangement: For each axis, how each element goes with its neighbour. They are sorted.
+        is_telling: Finding these numbers on the other side is no coincidence, as it would be for a mask.
+        is_plain: The numbers have so few digits that they are positions or the like.
+    """
+
+    numbers: np.ndarray
+    arrangement: tuple[float, ...]
+    is_telling: bool
+    is_plain: bool
+
+
+def _real(x: np.ndarray) -> np.ndarray:
+    """The two frameworks' complex gradients are conjugates."""
+    return np.asarray(x.real + np.abs(x.imag) / 2 if np.iscomplexobj(x) else x, float)
+
+
+def in_order(x: np.ndarray) -> np.ndarray:
+    """The elements, sorted, but for those that a mask has made huge or infinite: sides differ in those."""
+    ordered = np.sort(_real(x), axis=None)
+    start, stop = np.searchsorted(ordered, [-Locating.MASKED, Locating.MASKED])
+    return ordered[start:stop] if start < stop else ordered[np.isfinite(ordered)]
+
+
+def _arrangement(x: np.ndarray, rms: float) -> tuple[float, ...]:
+    if x.size > Locating.LARGEST_ARRANGED:
+        return ()
+    x = np.where(np.abs(x) < Locating.MASKED, x, 0) / (rms or 1)
+    sizes = np.abs(x)
+    found = []
+    for axis, length in enumerate(x.shape):
+        if length > 1:
+            before = (slice(None),) * axis
+            # Not symmetric in the two neighbours, so that a reversal shows.
+            found.append(float((x[*before, :-1] * sizes[*before, 1:]).mean()))
+    return tuple(sorted(found))
+
+
+def sketch(x: np.ndarray, ordered: np.ndarray) -> Sketch | None:
+    """`ordered` is `in_order(x)`."""
+    if not ordered.size:
+        return None
+    samples = ordered[np.minimum((_QUANTILES * ordered.size).astype(int), ordered.size - 1)]
+    with np.errstate(all="ignore"):
+        rms = float(np.sqrt(np.einsum("i,i", ordered, ordered) / ordered.size))
+        negative, positive = np.split(ordered, [np.searchsorted(ordered, 0)])
+        sums = np.array([positive.sum() - negative.sum(), positive.sum() + negative.sum()]) / ordered.size
+        arrangement = _arrangement(_real(x), rms)
+    if x.size == 1:
+        is_telling = not is_plain(samples, Measuring.PLAIN_BITS).all()
+    else:  # It has a third value between its least and its greatest.
+        is_telling = np.searchsorted(ordered, ordered[0], "right") < np.searchsorted(ordered, ordered[-1])
+        is_telling |= x.size == 2 and not is_plain(samples, Measuring.PLAIN_BITS).all()
+    return Sketch(
+        np.array([sums[0], rms, sums[1], *samples]),
+        arrangement,
+        bool(is_telling and x.dtype.kind not in "biu"),
+        bool(is_plain(samples, Locating.POSITION_BITS).all()),
+    )
+
+
+def distances(rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """From each row, which is another sketch's numbers, as a share of their size."""
+    scale = np.abs(numbers) + numbers[MEAN_MAGNITUDE]
+    return np.max(np.abs(rows - numbers) / np.maximum(scale, np.finfo(float).tiny), axis=-1)
+
+
+def distances_into(rows: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """How far each row's samples are from being elements of `ordered`.
+
+    Infinite if chance could put them so.
+    """
+    samples = rows[:, SAMPLES]
+    places = np.searchsorted(ordered, samples)
+
+    def element(offset: int) -> np.ndarray:
+        return ordered.take(places + offset, mode="clip")
+
+    gaps = np.minimum(np.abs(samples - element(-1)), np.abs(samples - element(0)))
+    shares = gaps / (np.abs(samples) + rows[:, [MEAN_MAGNITUDE]])
+    is_hit = (shares <= Locating.EQUAL) | (gaps <= Locating.HIT * (element(1) - element(-2)))
+    return np.where(is_hit.all(-1), shares.max(-1), np.inf)

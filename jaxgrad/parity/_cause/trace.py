@@ -1,0 +1,144 @@
+"""What one side computed, value by value. torch's trace is a stored format: see docs/formats.md."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxgrad.parity._cause.sketches import LENGTH, Sketch
+from jaxgrad.parity._judge.finding import Location
+from jaxgrad.parity._judge.numbers import distance, largest
+
+# What a value depends on, as bits.
+INDICES = 1
+"""An input that is an integer."""
+WEIGHTS = 2
+INPUTS = INDICES | WEIGHTS
+"""A float input, or else both of the above."""
+COTANGENTS = 4
+DIRECTIONS = 8
+"""Those of a second derivative."""
+ROUTED = 16
+"""Rows that the data chose, as for an expert."""
+
+Action = Literal["leaf", "move", "stop", "product", "sum", "other"]
+"""What made a value. A "stop" cuts off its gradient."""
+
+
+class TorchCall(NamedTuple):
+    """One call of torch. Its tensors stand as their shapes, in lists."""
+
+    location: Location | None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] | None = None
+    position: int = 0
+    """`2 * i + 1` inside the i-th of `Trace.layers`, `2 * i` before it, and -1 in a weight's hook."""
+
+
+@dataclasses.dataclass(slots=True)
+class Value:
+    """One tensor.
+
+    Attributes:
+        site: The number of the call that made it, or -1.
+        sketch: None for a weight, and for what is too large.
+        doubt: The share by which the constants that went into it may have been rounded.
+        error: The real value's distance from its twin, as a share of its size.
+    """
+
+    parents: tuple[int, ...]
+    sources: int
+    action: Action
+    site: int
+    shape: tuple[int, ...]
+    dtype: str
+    sketch: Sketch | None = None
+    doubt: float = 0.0
+    error: float = 0.0
+
+    @property
+    def order(self) -> int:
+        """Of the derivative that it is a part of."""
+        if self.sources & DIRECTIONS:
+            return 2
+        return 1 if self.sources & COTANGENTS else 0
+
+    @property
+    def is_activation(self) -> bool:
+        """Or the gradient of one. All else is made of weights, positions and constants."""
+        return self.sources & INPUTS == INPUTS or self.order > 0
+
+
+def rounding_error(real: np.ndarray, exact: np.ndarray) -> float:
+    gaps = np.where(np.isfinite(exact), distance(real, exact), 0)
+    return float(np.max(gaps, initial=0)) / (largest(exact) or 1)
+
+
+@dataclasses.dataclass
+class Trace:
+    """Parents come before their children.
+
+    Attributes:
+        calls: torch's, by the `site` of the values.
+        layers: The layers that have a counterpart, in the order in which torch called them.
+        results: The number of each value that the check compares, by its key there.
+    """
+
+    values: list[Value] = dataclasses.field(default_factory=list)
+    calls: list[TorchCall] = dataclasses.field(default_factory=list)
+    layers: list[str] = dataclasses.field(default_factory=list)
+    results: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+
+    def add(self, value: Value) -> int:
+        """It inherits its sources and its doubt."""
+        parents = [self.values[number] for number in value.parents]
+        for parent in parents:
+            value.sources |= parent.sources
+            if not parent.is_activation:
+                value.doubt = max(value.doubt, parent.doubt)
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def stored(self) -> dict[str, Any]:
+        values = []
+        numbers = np.full((len(self.values), LENGTH), np.nan)
+        for row, x in zip(numbers, self.values, strict=True):
+            sketch = None
+            if x.sketch is not None:
+                row[:] = x.sketch.numbers
+                sketch = x.sketch.arrangement, x.sketch.is_telling, x.sketch.is_plain
+            values.append(
+                (x.parents, x.sources, x.action, x.site, x.shape, x.dtype, sketch, x.doubt, x.error)
+            )
+        calls = []
+        for at, args, kwargs, position in self.calls:
+            location = at and (at.file, at.line, at.function, at.operation, at.code, at.layer)
+            calls.append((location, args, kwargs, position))
+        results = {_as_tuple(key): number for key, number in self.results.items()}
+        return {
+            "values": values,
+            "numbers": numbers,
+            "calls": calls,
+            "layers": self.layers,
+            "results": results,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Trace":
+        trace = cls(layers=stored["layers"], results=stored["results"])
+        for row, fields in zip(np.asarray(stored["numbers"]), stored["values"], strict=True):
+            parents, sources, action, site, shape, dtype, sketch, doubt, error = fields
+            sketch = sketch and Sketch(row, *sketch)
+            trace.values.append(Value(parents, sources, action, site, shape, dtype, sketch, doubt, error))
+        for location, args, kwargs, position in stored["calls"]:
+            if location is not None:
+                file, line, function, operation, code, layer = location
+                location = Location(file, line, function, operation, code, layer=layer)
+            trace.calls.append(TorchCall(location, args, kwargs, position))
+        return trace
+
+
+def _as_tuple(key: Any) -> Any:
+    """A named tuple equals the plain one, which is what a file can hold."""
+    return tuple(key) if isinstance(key, tuple) else key

@@ -1,0 +1,125 @@
+"""A traced JAX program as one flat list of operations, with its calls inlined and its scans unrolled."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import Literal
+
+from jaxgrad.parity._float64.draws import kind_of_draw
+from jaxgrad.parity._float64.interpreter import CALLS
+from jaxgrad.parity._float64.jaxprs import (
+    AnyJaxpr,
+    Equation,
+    body_and_constants,
+    inner_programs,
+    scan_operands,
+    scan_order,
+)
+
+
+class Context(NamedTuple):
+    """Where in the nested program an operation is."""
+
+    callers: tuple[Equation, ...] = ()
+    """The innermost first."""
+    iteration: tuple[int, ...] = ()
+    """For each scan around it, the outermost first."""
+
+
+@dataclasses.dataclass(eq=False)
+class Instruction:
+    """One operation, on values that go by number.
+
+    Attributes:
+        eqn: None for what stands in for a scan: taking one layer of an array, or stacking layers.
+        body: The program that the equation is in.
+        layer: The one to take. None for stacking.
+    """
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    context: Context
+    eqn: Equation | None = None
+    body: AnyJaxpr = None
+    layer: int | None = None
+
+
+class Unrolled:
+    """The arguments have the first numbers.
+
+    Attributes:
+        constants: For each constant's number, its literal or variable, and its value.
+        stacks: For each stacked result of a scan, the numbers of its layers.
+        results: The numbers of the program's results.
+    """
+
+    def __init__(self, jaxpr: AnyJaxpr) -> None:
+        self.instructions: list[Instruction] = []
+        self.constants: dict[int, tuple[Any, Any]] = {}
+        self.stacks: dict[int, tuple[int, ...]] = {}
+        self._numbers = itertools.count()
+        self.results = self._inline(jaxpr, self._fresh(body_and_constants(jaxpr)[0].invars), Context())
+
+    def _fresh(self, variables: Iterable[Any]) -> tuple[int, ...]:
+        return tuple(next(self._numbers) for _ in variables)
+
+    def _constant(self, atom: Any, value: Any) -> int:
+        number = next(self._numbers)
+        self.constants[number] = atom, value
+        return number
+
+    def _inline(self, jaxpr: AnyJaxpr, arguments: Sequence[int], context: Context) -> tuple[int, ...]:
+        body, consts = body_and_constants(jaxpr)
+        numbers = {var: self._constant(var, x) for var, x in zip(body.constvars, consts, strict=True)}
+        numbers.update(zip(body.invars, arguments, strict=True))
+
+        def read(atom: Any) -> int:
+            return self._constant(atom, atom.val) if isinstance(atom, Literal) else numbers[atom]
+
+        for eqn in body.eqns:
+            inputs = tuple(map(read, eqn.invars))
+            inside = context._replace(callers=(eqn, *context.callers))
+            if eqn.primitive.name in CALLS and not kind_of_draw(eqn):
+                outputs = self._inline(inner_programs(eqn)[0], inputs, inside)
+            elif eqn.primitive.name == "scan" and eqn.params["length"]:
+                outputs = self._unroll(eqn, inputs, inside)
+            else:
+                outputs = self._fresh(eqn.outvars)
+                self.instructions.append(Instruction(inputs, outputs, context, eqn, body))
+            numbers.update(zip(eqn.outvars, outputs, strict=True))
+        return tuple(map(read, body.outvars))
+
+    def _layer(self, array: int, index: int, context: Context) -> int:
+        if array in self.stacks:  # What the forward pass kept for the backward pass is never joined.
+            return self.stacks[array][index]
+        number = next(self._numbers)
+        self.instructions.append(Instruction((array,), (number,), context, layer=index))
+        return number
+
+    def _unroll(self, eqn: Equation, inputs: tuple[int, ...], context: Context) -> tuple[int, ...]:
+        fixed, carried = scan_operands(eqn)
+        carry = inputs[fixed : fixed + carried]
+        ys = {}
+        for i in scan_order(eqn):
+            inside = context._replace(iteration=(*context.iteration, i))
+            xs = [self._layer(x, i, inside) for x in inputs[fixed + carried :]]
+            results = self._inline(eqn.params["jaxpr"], (*inputs[:fixed], *carry, *xs), inside)
+            carry = results[:carried]
+            ys[i] = results[carried:]
+        stacked = self._fresh(eqn.outvars[carried:])
+        for place, number in enumerate(stacked):
+            self.stacks[number] = tuple(ys[i][place] for i in sorted(ys))
+            self.instructions.append(Instruction(self.stacks[number], (number,), context))
+        return carry + stacked
+
+    def needed_for(self, wanted: Iterable[int]) -> list[Instruction]:
+        """The instructions that these values come from, in order."""
+        needed = set(wanted)
+        found = []
+        for instruction in reversed(self.instructions):
+            if not needed.isdisjoint(instruction.outputs):
+                needed.update(instruction.inputs)
+                found.append(instruction)
+        return found[::-1]
