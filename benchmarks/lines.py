@@ -78,9 +78,6 @@ FAULTS = [
     Fault("U-Net", 'mode="reflect"', 'mode="symmetric"'),
     Fault("U-Net", "[high, skip]", "[skip, high]"),
     Fault("U-Net", "epsilon=1e-5", "epsilon=1e-6"),
-]
-# These were written after it was finished, and it was not changed for them.
-LATER_FAULTS: list[Fault] = [
     Fault("Llama", "jnp.repeat(v, 2, axis=2)", "jnp.concatenate([v, v], axis=2)"),
     Fault("Llama", "jnp.arange(x.shape[1])[:, None, None]", "jnp.arange(x.shape[1])[::-1, None, None]"),
     Fault("Llama", "jnp.mean(x**2, -1, keepdims=True)", "jnp.var(x, -1, keepdims=True)"),
@@ -105,6 +102,43 @@ LATER_FAULTS: list[Fault] = [
     Fault("U-Net", "skip), 0.2)", "skip))"),
     Fault("U-Net", "F.max_pool2d(low + up, 3, 1, 1)", "F.avg_pool2d(low + up, 3, 1, 1)"),
     Fault("U-Net", "x.reshape(*x.shape[:3], 2, -1)", "x.reshape(*x.shape[:3], 3, -1)"),
+]
+# These were written after it was finished, and it was not changed for them.
+LATER_FAULTS = [
+    Fault(
+        "Llama",
+        "jnp.concatenate([first, second], -1)",
+        "jnp.stack([first, second], -1).reshape(x.shape) * 1.5",
+    ),
+    Fault("Llama", "-jnp.arange(0, size, 2) / size", "-jnp.arange(size // 2) / size"),
+    Fault("Llama", "scores, -1e30)", "scores, 0)"),
+    Fault("Llama", "jax.lax.rsqrt(variance + 1e-6)", "(1 / (jnp.sqrt(variance) + 1e-3))"),
+    Fault("Llama", 'v = linear(p["v_proj"], x)', 'v = jnp.tanh(linear(p["v_proj"], x))'),
+    Fault("Mixtral", "top / top.sum(-1, keepdims=True)", "top / top.mean(-1, keepdims=True)"),
+    Fault("Mixtral", "gates, ups = jnp", "ups, gates = jnp"),
+    Fault("Mixtral", "opened = jax.nn.silu(gates)", "opened = gates * jax.nn.sigmoid(1.702 * gates)"),
+    Fault("ViT", "dot_product_attention(q, k, v)", "dot_product_attention(q, k, v, scale=1.0)"),
+    Fault("ViT", '[embeddings["cls_token"][0], patches]', '[patches, embeddings["cls_token"][0]]'),
+    Fault("ViT", "jax.nn.gelu(wide, approximate=False)", "jax.nn.relu(wide)"),
+    Fault(
+        "ViT", "k = k.reshape(len(x), HEADS, -1)", "k = jax.lax.stop_gradient(k).reshape(len(x), HEADS, -1)"
+    ),
+    Fault("T5", "logits = logits + bias", "logits = logits - bias"),
+    Fault(
+        "T5",
+        'jax.nn.gelu(linear(dense["wi_0"], normed), approximate=True)',
+        'jax.nn.silu(linear(dense["wi_0"], normed))',
+    ),
+    Fault(
+        "T5",
+        "jnp.minimum(4 + (stretch * 4).astype(int), 7)",
+        "jnp.minimum(4 + jnp.round(stretch * 4).astype(int), 7)",
+    ),
+    Fault("U-Net", 'mode="bilinear", align_corners=True', 'mode="nearest"'),
+    Fault("U-Net", 'return y + p["bias"]', 'return y + 2 * p["bias"]'),
+    Fault(
+        "U-Net", "lowest.std((1, 2), keepdims=True, ddof=1)", "lowest.std((1, 2, 3), keepdims=True, ddof=1)"
+    ),
 ]
 
 

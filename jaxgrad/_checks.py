@@ -1,5 +1,7 @@
 """Checks of arguments. A traced value is unknown while tracing, so only concrete ones are checked."""
 
+import difflib
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, TypeGuard
@@ -68,6 +70,13 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
 def check_scalar(name: str, value: Any) -> None:
     if np.ndim(value) != 0:
         raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}")
+
+
+def warn_of_near_misses(ignored: Collection[str], *keywords: str) -> None:
+    """An optax chain gives every keyword to every link, so one that is unknown cannot be refused."""
+    for name in ignored:
+        for meant in difflib.get_close_matches(name.lower(), keywords, n=1, cutoff=0.75):
+            warnings.warn(f"update ignores {name}=. Did you mean {meant}=?", stacklevel=4)
 
 
 def check_transformation(name: str, value: object) -> None:

@@ -80,34 +80,74 @@ def squared_magnitude(x: Array) -> Array:
     return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x * x
 
 
-def total_norm(leaves: Sequence[Array], norm_type: Any = 2.0) -> Array:
-    """The norm of all elements of `leaves`, in float32 or wider, with finite derivatives at 0."""
-    wide = [widen(leaf) for leaf in leaves if leaf.size]
-    if not wide:
+def total_norm(
+    leaves: Sequence[Array], norm_type: Any = 2.0, shards: Sequence[tuple[Any, ...]] = ()
+) -> Array:
+    """The norm of all elements of `leaves`, in float32 or wider, with finite derivatives at 0.
+
+    `shards` has for each leaf the mesh axes that it is a shard along.
+    """
+    groups: dict[tuple[Any, ...], list[Array]] = {}
+    for leaf, axes in zip(leaves, shards or [()] * len(leaves), strict=True):
+        if leaf.size:
+            groups.setdefault(axes, []).append(widen(leaf))
+    if not groups:
         return jnp.zeros(())
 
+    def total(term: Callable[[Array], Array]) -> Array:
+        local = {
+            axes: jnp.stack([jnp.sum(term(leaf)) for leaf in group]).sum() for axes, group in groups.items()
+        }
+        return functools.reduce(jnp.add, [jax.lax.psum(x, axes) if axes else x for axes, x in local.items()])
+
     def largest() -> Array:
-        return jnp.stack([jnp.max(magnitude(leaf)) for leaf in wide]).max()
+        found = []
+        for axes, group in groups.items():
+            local = jnp.stack([jnp.max(magnitude(leaf)) for leaf in group]).max()
+            found.append(jax.lax.all_gather(local, axes, to="invarying").max() if axes else local)
+        return functools.reduce(jnp.maximum, found)
 
     def of_order(p: Any) -> Array:
-        total = jnp.stack([jnp.sum(magnitude(leaf) ** p) for leaf in wide]).sum()
-        return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))
+        powers = total(lambda leaf: magnitude(leaf) ** p)
+        return jnp.where(powers == 0, 0, jnp.where(powers == 0, 1, powers) ** (1 / p))
 
     if isinstance(norm_type, Array):
         is_max = jnp.isinf(norm_type)
         return jnp.where(is_max, largest(), of_order(jnp.where(is_max, 1, norm_type)))
     if norm_type == 2:
-        return guarded_sqrt(jnp.stack([jnp.sum(squared_magnitude(leaf)) for leaf in wide]).sum())
+        return guarded_sqrt(total(squared_magnitude))
     return largest() if norm_type == np.inf else of_order(norm_type)
 
 
-def clipping_factor(leaves: Sequence[Array], max_norm: Any, norm_type: Any = 2.0) -> Array:
+def clipping_factor(
+    leaves: Sequence[Array], max_norm: Any, norm_type: Any = 2.0, shards: Sequence[tuple[Any, ...]] = ()
+) -> Array:
     """What `torch.nn.utils.clip_grad_norm_` multiplies the gradients `leaves` by."""
     if not any(leaf.size for leaf in leaves):
         return jnp.ones(())
-    norm = total_norm(leaves, norm_type)
+    norm = total_norm(leaves, norm_type, shards)
     factor = jnp.asarray(max_norm, norm.dtype) / (norm + 1e-6)
     return jnp.where(factor > 1, 1, factor)
+
+
+def spacing(x: Array, dtype: Any) -> Array:
+    """The distance between the two values of `dtype` that lie around each float32, by exact arithmetic."""
+    info = jnp.finfo(dtype)
+    exponent_bits = jax.lax.bitcast_convert_type(x, jnp.int32) & 0x7F800000
+    binade = jnp.maximum(
+        jax.lax.bitcast_convert_type(exponent_bits, jnp.float32), float(info.smallest_normal)
+    )
+    # XLA would flush a subnormal spacing to zero.
+    return jnp.maximum(binade * 2.0**-info.nmant, float(jnp.finfo(jnp.float32).tiny))
+
+
+def rounded_at_random(x: Array, dtype: Any, noise: Array) -> Array:
+    """A float32 as a neighbour in `dtype`: the upper one if `noise` is below its share of the way there."""
+    step = spacing(x, dtype)
+    steps = x / step
+    below = jnp.floor(steps)
+    is_moved = jnp.isfinite(x) & (steps != below)
+    return jnp.where(is_moved, (below + (noise < steps - below).astype(x.dtype)) * step, x)
 
 
 def rescale(x: Array, factor: Array) -> Array:

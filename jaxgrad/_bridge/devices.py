@@ -21,6 +21,19 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
 
 
+def is_sharded(x: Any) -> bool:
+    return isinstance(x, jax.Array) and isinstance(x.sharding, NamedSharding)
+
+
+def is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
+
+
+def stays_on_devices(x: Any) -> bool:
+    """NumPy has no random keys, and a sharded array may be too large for one device, or span processes."""
+    return is_key(x) or is_sharded(x)
+
+
 def sharding_of(like: Any, name: str) -> Sharding | None:
     """Where a replacement for `like` belongs. None leaves that to JAX."""
     sharding = getattr(like, "sharding", None)

@@ -5,13 +5,13 @@ rearranged by a layout, and several of those are stacked. Each move can be trivi
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._bridge.devices import aligned_zeros
+from jaxgrad._bridge.devices import aligned_zeros, on_host
 from jaxgrad._bridge.layouts import SAME, Layout
 from jaxgrad._bridge.models import Path
 
@@ -146,6 +146,19 @@ def by_leaf(links: Iterable[Link]) -> dict[Path, list[Link]]:
         for path in dict.fromkeys(link.paths):
             found.setdefault(path, []).append(link)
     return found
+
+
+def read_on_host(
+    links: Iterable[Link], leaves: Mapping[Path, Any], *, is_weight: bool = False
+) -> Iterator[tuple[Link, np.ndarray]]:
+    """Each link's tensor, in some order. A leaf is on the host only while its links are read."""
+    sharing: dict[tuple[Path, ...], list[Link]] = {}
+    for link in links:
+        sharing.setdefault(link.paths, []).append(link)
+    for paths, group in sharing.items():
+        arrays = [on_host(leaves[path]) for path in paths]
+        for link in group:
+            yield link, np.asarray(link.to_torch(arrays, is_weight=is_weight))
 
 
 def _layers(

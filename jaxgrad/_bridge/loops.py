@@ -102,6 +102,8 @@ class Loop:
         count: The number of updates when the two sides were last in step.
         first_count: The number when the run came over from torch.
         fingerprint: Of the JAX weights at `count`.
+        counts_skipped_steps: `count` includes the steps that a loss scaler has skipped.
+        steps_taken: By all parameters together, at `count`.
     """
 
     steps_per_epoch: int | None = None
@@ -113,6 +115,8 @@ class Loop:
     count: int = 0
     first_count: int = 0
     fingerprint: int | None = None
+    counts_skipped_steps: bool = False
+    steps_taken: int = 0
 
     def count_at(self, position: int) -> int:
         """The number of updates after which the scheduler gets to this position."""

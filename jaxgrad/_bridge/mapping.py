@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxgrad._bridge.adapters import adapter_of, owner
+from jaxgrad._bridge.conversions import as_in_the_model, shapes_of
 from jaxgrad._bridge.devices import on_host, placed, sharding_of
 from jaxgrad._bridge.links import Link, Piece, by_leaf, host_leaf
 from jaxgrad._bridge.loops import Loop
@@ -35,6 +36,7 @@ class Mapping:
         layers: The name in JAX of each torch submodule that has a counterpart there.
         ignored: The names that were left out on request.
         loops: What `resume` was told for each optimizer, by the names of its parameters.
+        copied_from: The `state_dict` that `copy_weights` was given for a model on the meta device.
     """
 
     torch_model: torch.nn.Module
@@ -43,6 +45,7 @@ class Mapping:
     layers: dict[str, str]
     ignored: list[str]
     loops: dict[frozenset[str], Loop] = dataclasses.field(default_factory=dict)
+    copied_from: Tensors | None = None
 
     @property
     def flax_model(self) -> Any:
@@ -61,12 +64,7 @@ class Mapping:
         self.flax = new
 
     def _problems(self, source: Tensors, own: Tensors) -> collections.abc.Iterator[str]:
-        # The shards of a checkpoint can say what they hold without reading it.
-        read_shapes = getattr(source, "shapes", None)
-        if read_shapes is not None:
-            shapes = read_shapes()
-        else:
-            shapes = {name: getattr(tensor, "shape", ()) for name, tensor in source.items()}
+        shapes = shapes_of(source)
         for link in self.links:
             present = [name for name in link.names if name in shapes]
             if not present:
@@ -75,13 +73,26 @@ class Mapping:
             first, *others = present
             if shapes[first] != own[link.name].shape:
                 yield f"{link.name} has shape {tuple(shapes[first])}, not {tuple(own[link.name].shape)}"
-            elif read_shapes is None and source[first].is_meta:
+            elif not hasattr(source, "shapes") and source[first].is_meta:
                 yield f"{link.name} is on the meta device, so it has no values"
             elif not all(_is_same(source[name], source[first]) for name in others):
                 yield f"{' and '.join(link.names)} are tied in the model, but differ"
         for name in shapes:
             if name not in own:
                 yield f"{name} is not in the torch model"
+
+    def fitted(self, state_dict: Tensors) -> Tensors:
+        """Return the weights under the torch model's own names. Raise a `ValueError` unless they fit it.
+
+        Args:
+            state_dict: Weights as torch or transformers saves them.
+        """
+        own = named_tensors(self.torch_model)
+        if any(self._problems(state_dict, own)):
+            state_dict = as_in_the_model(self.torch_model, state_dict)
+        if problems := list(self._problems(state_dict, own)):
+            raise ValueError("cannot copy the weights:\n  " + "\n  ".join(problems))
+        return state_dict
 
     def copy_weights(self, state_dict: Tensors | None = None) -> Any:
         """Copy the torch model's weights and buffers into the JAX model. An error writes nothing.
@@ -92,10 +103,7 @@ class Mapping:
         Args:
             state_dict: Weights to copy in place of the model's own, which may then be on the meta device.
         """
-        own = named_tensors(self.torch_model)
-        source = own if state_dict is None else state_dict
-        if problems := list(self._problems(source, own)):
-            raise ValueError("cannot copy the weights:\n  " + "\n  ".join(problems))
+        source = self.fitted(named_tensors(self.torch_model) if state_dict is None else state_dict)
 
         def tensor(link: Link) -> np.ndarray:
             return to_numpy(source[next(name for name in link.names if name in source)])
@@ -110,6 +118,8 @@ class Mapping:
                 yield path, placed(host_leaf(path, links, tensor, values.pop(path)), shardings[path])
 
         self.flax.write(new_leaves())
+        if any(x.is_meta for x in self.torch_model.parameters()):
+            self.copied_from = state_dict
         return self.flax_model
 
     def copy_weights_to_torch(self) -> torch.nn.Module:

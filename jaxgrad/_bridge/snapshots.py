@@ -11,11 +11,17 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxgrad._bridge.tensors import named_tensors, require
+import numpy as np
+
+from jaxgrad._bridge.disk import Disk, OnDisk
+from jaxgrad._bridge.tensors import named_tensors, require, shared_tensor, to_numpy
 from jaxgrad._bridge.torch_internals import attribute_tables, scheduler_parts
 
 if TYPE_CHECKING:
     import torch
+
+
+_LARGE = 1 << 16  # Bytes.
 
 
 class _Tables:
@@ -34,23 +40,47 @@ class _Saved(NamedTuple):
     tensor: torch.Tensor
     memory: torch.Tensor
     """What `tensor.data` was, which code may replace."""
-    values: torch.Tensor
+    values: torch.Tensor | OnDisk | None
     grad: torch.Tensor | None
     requires_grad: bool
 
 
 class TensorState:
-    """The values and gradients of some tensors. Restoring them twice does no harm."""
+    """The values and gradients of some tensors. Restoring them twice does no harm.
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+    The values of large ones go to `disk`, if there is one. Those of the `unchanging` are not kept.
+    """
+
+    def __init__(
+        self,
+        tensors: Iterable[torch.Tensor],
+        disk: Disk | None = None,
+        unchanging: Iterable[torch.Tensor] = (),
+    ) -> None:
+        left_out = set(map(id, unchanging))
         self._tensors = []
         for x in {id(x): x for x in tensors}.values():
             grad = x.grad if x.is_leaf else None
-            self._tensors.append(_Saved(x, x.data, x.detach().clone(), grad, x.requires_grad))
+            if id(x) in left_out:
+                values = None
+            elif (
+                disk is not None
+                and x.layout == require().strided
+                and x.nbytes >= _LARGE
+                and not x.is_quantized
+            ):
+                values = disk.keep(to_numpy(x))
+            else:
+                values = x.detach().clone()
+            self._tensors.append(_Saved(x, x.data, values, grad, x.requires_grad))
 
     def restore(self) -> None:
         for saved in self._tensors:
-            saved.tensor.data = saved.memory.copy_(saved.values)
+            if isinstance(saved.values, OnDisk):
+                saved.memory.copy_(shared_tensor(np.asarray(saved.values)))
+            elif saved.values is not None:
+                saved.memory.copy_(saved.values)
+            saved.tensor.data = saved.memory
             if saved.tensor.is_leaf:
                 saved.tensor.requires_grad_(saved.requires_grad)
                 saved.tensor.grad = saved.grad
@@ -59,8 +89,10 @@ class TensorState:
 class ModelState(TensorState):
     """A model's modes and attributes too."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__(named_tensors(model).values())
+    def __init__(
+        self, model: torch.nn.Module, disk: Disk | None = None, unchanging: Iterable[torch.Tensor] = ()
+    ) -> None:
+        super().__init__(named_tensors(model).values(), disk, unchanging)
         self._attributes = _Tables(
             [table for module in model.modules() for table in attribute_tables(module)]
         )

@@ -42,13 +42,17 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.view(getattr(require(), f"int{8 * dtype.itemsize}")).numpy().view(dtype)
 
 
-def to_tensor(array: ArrayLike) -> torch.Tensor:
-    """A tensor with memory of its own."""
+def shared_tensor(array: np.ndarray) -> torch.Tensor:
+    """A tensor on the array's own memory."""
     torch = require()
-    array = np.array(array, order="C")
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def to_tensor(array: ArrayLike) -> torch.Tensor:
+    """A tensor with memory of its own."""
+    return shared_tensor(np.array(array, order="C"))
 
 
 def named_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -15,6 +15,7 @@ from jaxgrad.optim._asgd import asgd
 from jaxgrad.optim._averaging import averaged_params, ema, swa
 from jaxgrad.optim._clipping import clip_grad_norm, clip_grad_value, grad_norm
 from jaxgrad.optim._core import from_rule
+from jaxgrad.optim._half_weights import kahan_sum, round_stochastically
 from jaxgrad.optim._muon import muon
 from jaxgrad.optim._nadam import nadam
 from jaxgrad.optim._named import named_state, with_named_state
@@ -23,11 +24,14 @@ from jaxgrad.optim._rate import current_lr
 from jaxgrad.optim._rmsprop import rmsprop
 from jaxgrad.optim._rprop import rprop
 from jaxgrad.optim._rule import Counters, Leaf, Rule, Slot
+from jaxgrad.optim._scaler import GradScalerState, grad_scaler, loss_scale
 from jaxgrad.optim._sgd import sgd
 from jaxgrad.optim._state import OptimizerState
+from jaxgrad.optim._transformers_adafactor import transformers_adafactor
 
 __all__ = [
     "Counters",
+    "GradScalerState",
     "Leaf",
     "OptimizerState",
     "Rule",
@@ -46,15 +50,20 @@ __all__ = [
     "ema",
     "from_rule",
     "grad_norm",
+    "grad_scaler",
+    "kahan_sum",
     "legacy_adam",
+    "loss_scale",
     "muon",
     "nadam",
     "named_state",
     "radam",
     "rmsprop",
+    "round_stochastically",
     "rprop",
     "sgd",
     "sparse_adam",
     "swa",
+    "transformers_adafactor",
     "with_named_state",
 ]

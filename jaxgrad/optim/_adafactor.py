@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxgrad._checks import Interval
 from jaxgrad._numerics import guarded_sqrt
+from jaxgrad._params import PyTree
 from jaxgrad.optim._core import Optimizer, from_rule
 from jaxgrad.optim._hyper import Setting, checked, checked_all, unpack
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
@@ -58,6 +59,8 @@ def adafactor(
     maximize: bool = False,
     foreach: bool | None = None,
     state_dtype: DTypeLike | None = None,
+    axis_name: Any = None,
+    shard_axis: PyTree = 0,
 ) -> Optimizer:
     """`torch.optim.Adafactor`. `eps[0]=None` stands for the machine epsilon of each parameter's dtype.
 
@@ -79,6 +82,8 @@ def adafactor(
         maximize: Climb the gradient instead of descending it.
         foreach: Has no effect on this rule.
         state_dtype: The precision of the state. The default is each parameter's own.
+        axis_name: Inside `shard_map`, the mesh axis that the parameters are shards along: see `from_rule`.
+        shard_axis: Their own axis that is split.
 
     Examples:
         >>> tx, p = optim.adafactor(0.1), jnp.ones(())
@@ -121,4 +126,12 @@ def adafactor(
         whole=("beta2_decay", "eps1"),
         complex=False,
     )
-    return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)
+    return from_rule(
+        rule,
+        maximize=maximize,
+        foreach=foreach,
+        state_dtype=state_dtype,
+        axis_name=axis_name,
+        shard_axis=shard_axis,
+        **hyper,
+    )

@@ -13,6 +13,7 @@ from jaxgrad._numerics import working_dtype
 from jaxgrad.optim._arithmetic import shrinkage
 from jaxgrad.optim._hyper import Share, is_zero
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slots
+from jaxgrad.optim._shards import on_whole_arrays
 from jaxgrad.optim._state import OptimizerState
 
 
@@ -65,7 +66,9 @@ class LeafStep:
         *,
         maximize: bool,
         alone: bool,
+        axis_name: Any,
     ) -> None:
+        self.axis_name = axis_name
         self.rule, self.share, self.maximize, self.alone, self._rows = rule, share, maximize, alone, rows
         self.weight_decay = share.values["weight_decay"]
         self._step, self._scalars = state.step, state.scalars
@@ -150,7 +153,12 @@ class LeafStep:
         if decays and rule.decay == "coupled":
             grad = grad + prepared.weight_decay * param
         leaf = Leaf(grad, state, dtype, param if rule.reads_params else None, step, storage)
-        update, new = _checked(rule, leaf, rule.step(prepared.coefficients, leaf))
+        if self.axis_name is None:
+            result = rule.step(prepared.coefficients, leaf)
+        else:
+            shard_axis = int(self.share.values["shard_axis"])
+            result = on_whole_arrays(rule, prepared.coefficients, leaf, self.axis_name, shard_axis)
+        update, new = _checked(rule, leaf, result)
         if decays and rule.decay == "decoupled":
             update = update + prepared.shrinkage * param
         return update, new

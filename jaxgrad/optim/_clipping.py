@@ -11,9 +11,10 @@ from jax import Array
 from jax.experimental.sparse import BCOO
 from jax.typing import ArrayLike
 
-from jaxgrad._checks import NON_NEGATIVE, POSITIVE, check_scalar
+from jaxgrad._checks import NON_NEGATIVE, POSITIVE, check_scalar, warn_of_near_misses
 from jaxgrad._numerics import clipping_factor, rescale, standard_promotion, total_norm
 from jaxgrad._params import Params
+from jaxgrad.optim._shards import AxisNames, split_over, warn_of_shards
 
 
 def _coalesced(flat: Params) -> tuple[list[Any], list[Array]]:
@@ -27,8 +28,15 @@ def _counted(values: list[Array], flags: list[Any]) -> list[Array]:
     return [g if flag is True else jnp.where(flag, g, 0) for g, flag in pairs if flag is not False]
 
 
+def _shards(name: str, grads: list[Array], axis_name: Any) -> list[AxisNames]:
+    warn_of_shards(name, grads, axis_name)
+    return [split_over(grad, axis_name) for grad in grads]
+
+
 @standard_promotion
-def grad_norm(grads: optax.Updates, norm_type: ArrayLike = 2.0, *, active: Any = None) -> Array:
+def grad_norm(
+    grads: optax.Updates, norm_type: ArrayLike = 2.0, *, active: Any = None, axis_name: Any = None
+) -> Array:
     """The norm that `torch.nn.utils.clip_grad_norm_` returns and `clip_grad_norm` acts on.
 
     Gradients that are None, or not `active`, do not count. `norm_type` may be `inf`. The result is float32 or
@@ -38,6 +46,7 @@ def grad_norm(grads: optax.Updates, norm_type: ArrayLike = 2.0, *, active: Any =
         grads: A pytree of gradients.
         norm_type: The order of the norm.
         active: A tree of booleans that says which of them count, as in `update`.
+        axis_name: As in `clip_grad_norm`.
 
     Examples:
         >>> float(optim.grad_norm({"a": jnp.array([3.0]), "b": jnp.array([4.0]), "c": None}))
@@ -46,7 +55,8 @@ def grad_norm(grads: optax.Updates, norm_type: ArrayLike = 2.0, *, active: Any =
     POSITIVE.check("norm_type", norm_type)
     check_scalar("norm_type", norm_type)
     flat = Params(grads, "grads")
-    return total_norm(_counted(_coalesced(flat)[1], flat.flags(active)), norm_type.real)
+    counted = _counted(_coalesced(flat)[1], flat.flags(active))
+    return total_norm(counted, norm_type.real, _shards("grad_norm", counted, axis_name))
 
 
 def _stateless(
@@ -63,6 +73,7 @@ def _stateless(
         active: Any = None,
         **ignored: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
+        warn_of_near_misses(ignored, "active")
         flat = Params(updates, "grads")
         grads, values = _coalesced(flat)
         values = edit(flat, values, active)
@@ -75,7 +86,9 @@ def _stateless(
     return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
 
 
-def clip_grad_norm(max_norm: ArrayLike, norm_type: ArrayLike = 2.0) -> optax.GradientTransformationExtraArgs:
+def clip_grad_norm(
+    max_norm: ArrayLike, norm_type: ArrayLike = 2.0, *, axis_name: Any = None
+) -> optax.GradientTransformationExtraArgs:
     """`torch.nn.utils.clip_grad_norm_`: multiply all gradients by `min(1, max_norm / (norm + 1e-6))`.
 
     Gradients that are None, or not `active`, do not count towards the norm. `norm_type` may be `inf`.
@@ -83,6 +96,10 @@ def clip_grad_norm(max_norm: ArrayLike, norm_type: ArrayLike = 2.0) -> optax.Gra
     Args:
         max_norm: The largest norm that the gradients may have together.
         norm_type: The order of the norm.
+        axis_name: Inside `shard_map`, the mesh axis, or several, that the gradients are shards along. The
+            norm is then that of the whole arrays, and a leaf that is the same on all devices counts once.
+            With `check_vma=False` JAX cannot tell those apart, so all are taken for shards. `()` gives each
+            device's own norm, with no warning.
 
     Examples:
         >>> tx = optim.clip_grad_norm(1.0)
@@ -96,7 +113,9 @@ def clip_grad_norm(max_norm: ArrayLike, norm_type: ArrayLike = 2.0) -> optax.Gra
     check_scalar("norm_type", norm_type)
 
     def edit(flat: Params, grads: list[Array], active: Any) -> list[Array]:
-        factor = clipping_factor(_counted(grads, flat.flags(active)), jnp.real(max_norm), norm_type.real)
+        counted = _counted(grads, flat.flags(active))
+        shards = _shards("clip_grad_norm", counted, axis_name)
+        factor = clipping_factor(counted, jnp.real(max_norm), norm_type.real, shards)
         return [rescale(g, factor) for g in grads]
 
     return _stateless(edit)

@@ -8,12 +8,13 @@ from typing import Any
 import optax
 from jax.typing import DTypeLike
 
-from jaxgrad._checks import NON_NEGATIVE, Interval
+from jaxgrad._checks import NON_NEGATIVE, Interval, warn_of_near_misses
 from jaxgrad._numerics import standard_promotion
-from jaxgrad._params import Params
+from jaxgrad._params import Params, PyTree
 from jaxgrad.optim._hyper import Setting, checked, evaluate, is_zero
 from jaxgrad.optim._init import checked_dtype, init_state
 from jaxgrad.optim._rule import Rule
+from jaxgrad.optim._shards import warn_of_shards
 from jaxgrad.optim._state import OptimizerState, Packing, read_layout
 from jaxgrad.optim._update import Update
 
@@ -45,6 +46,8 @@ def from_rule(
     maximize: bool = False,
     foreach: bool | None = None,
     state_dtype: DTypeLike | None = None,
+    axis_name: Any = None,
+    shard_axis: PyTree = 0,
     **hyper: Setting,
 ) -> Optimizer:
     """The optax transformation that applies `rule` to every parameter. Ours are all made this way.
@@ -57,6 +60,10 @@ def from_rule(
         maximize: Negate the gradients.
         foreach: Pack the state of small leaves.
         state_dtype: The precision of the state.
+        axis_name: For a rule that is not elementwise, inside `shard_map`: the mesh axis, or several, that the
+            parameters are shards along. Each step is then that of the whole array. A leaf that is the same on
+            all devices stays as it is. `()` steps each shard by itself, with no warning.
+        shard_axis: The parameters' own axis that is split, or a tree with one for each.
         **hyper: The fields of `rule.hyper`, and `weight_decay`.
 
     Examples:
@@ -70,6 +77,10 @@ def from_rule(
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be an optim.Rule, got {type(rule).__name__}")
     storage, settings = checked_dtype(state_dtype), _settings(rule, hyper)
+    if rule.elementwise:
+        axis_name = None
+    elif axis_name is not None:
+        settings["shard_axis"] = checked("shard_axis", shard_axis, _ANY_NUMBER)
     needs_params = rule.reads_params or not is_zero(settings["weight_decay"])
 
     @standard_promotion
@@ -91,9 +102,11 @@ def from_rule(
         flat = Params(updates, "grads") if params is None else Params(params)
         layout = _checked_layout(rule, state, flat)
         shares = evaluate(rule, settings, state.count, flat)
-        return Update(rule, shares, state, flat, flat.gradients(updates), flat.flags(active), maximize)(
-            layout
-        )
+        grads = flat.gradients(updates)
+        warn_of_near_misses(ignored, "active", "params")
+        if not rule.elementwise:
+            warn_of_shards(rule.name, grads, axis_name)
+        return Update(rule, shares, state, flat, grads, flat.flags(active), maximize, axis_name)(layout)
 
     optimizer = Optimizer(init, update)
     optimizer.rule = rule
@@ -111,10 +124,7 @@ def _checked_layout(rule: Rule[Any], state: OptimizerState, params: Params) -> P
         for i, (array, param) in enumerate(zip(layout.slots[name], params.leaves, strict=True)):
             if not param.size or not slot.wanted(param.ndim) or (array is None and layout.stacks):
                 continue
-            shape = list(param.shape)
-            if slot.axis is not None:
-                shape[slot.axis] = 1
-            if array is None or array.shape != tuple(shape):
+            if array is None or array.shape != slot.shape_for(param.shape):
                 raise ValueError(
                     f"{params.where(i)} has shape {param.shape}, "
                     f"but its {name} in the state has {getattr(array, 'shape', None)}"

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad._checks import concrete
-from jaxgrad._numerics import working_dtype
+from jaxgrad._numerics import widen, working_dtype
 from jaxgrad._params import Params
 from jaxgrad.optim._hyper import PerLeaf, Setting, Share, evaluate, largest_rate
 from jaxgrad.optim._rule import Counters, Number, Rule, Slot
@@ -78,6 +78,8 @@ def _first(initial: float | Callable[[Any], Number], hyper: Any) -> Number:
 
 def _filled(slot: Slot, value: Number, param: Array, state_dtype: np.dtype | None) -> Array:
     like = param if slot.axis is None else param.sum(slot.axis, keepdims=True)
+    if slot.shape is not None:
+        like = jnp.zeros(slot.shape_for(param.shape), param.dtype)
     dtype = storage_dtype(param, state_dtype)
     value = jnp.asarray(value * (1 + 1j if param.dtype.kind == "c" else 1), dtype)
     # Depending on the parameter gives the state its sharding under jit too.
@@ -123,13 +125,16 @@ def init_state(
     stacks = plan_stacks(params) if foreach and rule.elementwise else []
     stacked = {i for group in stacks for i in group}
 
+    def like(param: Array) -> Array:
+        return widen(param) if rule.wide_state else param
+
     def for_leaf(slot: Slot, i: int) -> Array:
-        return _filled(slot, _first(slot.initial, own[i]), params.leaves[i], state_dtype)
+        return _filled(slot, _first(slot.initial, own[i]), like(params.leaves[i]), state_dtype)
 
     def for_stack(slot: Slot, group: list[int]) -> Array:
         if len(shares) > 1 and callable(slot.initial):
             return stack([for_leaf(slot, i) for i in group])
-        together = stack([params.leaves[i] for i in group])
+        together = like(stack([params.leaves[i] for i in group]))
         return _filled(slot, _first(slot.initial, own[group[0]]), together, state_dtype)
 
     slots = {

@@ -8,11 +8,13 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import FINITE, Interval, check_choice, check_count
 from jaxgrad._numerics import guarded_sqrt, narrow, sharded_like
+from jaxgrad._params import Params, PyTree
 from jaxgrad.optim._core import Optimizer, from_rule
 from jaxgrad.optim._hyper import Setting, checked, checked_all, unpack
 from jaxgrad.optim._rule import Leaf, Number, Rule, Slot, Slots
@@ -33,6 +35,66 @@ class _Hyper(NamedTuple):
     b: Number
     c: Number
     eps: Number
+    arrangement: Number
+    """Which of the `matrix_axes` this parameter has. It is always a Python number."""
+
+
+Axes = tuple[tuple[int, ...], tuple[int, ...]]
+"""Of the inputs, and of the outputs."""
+
+
+def _is_axes(node: Any) -> bool:
+    def is_side(side: Any) -> bool:
+        return isinstance(side, int) or (
+            isinstance(side, tuple | list) and all(isinstance(x, int) for x in side)
+        )
+
+    return node is None or (isinstance(node, tuple) and len(node) == 2 and all(map(is_side, node)))
+
+
+def _numbered(matrix_axes: PyTree) -> tuple[list[Axes | None], PyTree]:
+    """The different entries, and the tree with each one's number in its place."""
+    entries: list[Axes | None] = []
+
+    def number(path: Any, node: Any) -> int:
+        if not _is_axes(node):
+            where = jax.tree_util.keystr(path)
+            raise TypeError(f"matrix_axes{where} must be (input axes, output axes) or None, got {node!r}")
+        inputs, outputs = (tuple(np.atleast_1d(side).tolist()) for side in node or ((), ()))
+        axes = None if node is None else (inputs, outputs)
+        if axes not in entries:
+            entries.append(axes)
+        return entries.index(axes)
+
+    return entries, jax.tree.map_with_path(number, matrix_axes, is_leaf=_is_axes)
+
+
+def _check_axes(axes: Axes | None, shape: tuple[int, ...], where: str) -> None:
+    if axes is None:
+        if len(shape) != 2:
+            raise ValueError(
+                f"muon takes only 2-D parameters, but {where} has shape {shape}: name its axes in "
+                "matrix_axes= if it "
+                "is a stack of matrices or has heads, or give it to another optimizer with optax.partition"
+            )
+        return
+    used = axes[0] + axes[1]
+    is_in_range = all(-len(shape) <= axis < len(shape) for axis in used)
+    if not (all(axes) and is_in_range and len({axis % len(shape) for axis in used}) == len(used)):
+        raise ValueError(
+            f"matrix_axes has {axes} for {where}, which are not different axes of its shape {shape}"
+        )
+
+
+def _on_matrices(fn: Callable[[Array], Array], x: Array, axes: Axes) -> Array:
+    """`fn` of each (outputs, inputs) matrix in `x`."""
+    inputs, outputs = ([axis % x.ndim for axis in side] for side in axes)
+    order = [*(axis for axis in range(x.ndim) if axis not in inputs + outputs), *outputs, *inputs]
+    moved = sharded_like(x, jnp.zeros(x.shape)).transpose(order)  # The products contract over both axes.
+    rows, columns = (math.prod(x.shape[axis] for axis in side) for side in (outputs, inputs))
+    matrices = moved.reshape(-1, rows, columns)
+    result = fn(matrices[0])[None] if len(matrices) == 1 else jax.vmap(fn)(matrices)
+    return sharded_like(result.reshape(moved.shape).transpose(np.argsort(order)), x)
 
 
 def _orthogonalise(h: _Hyper, matrix: Array, steps: Any) -> Array:
@@ -49,11 +111,10 @@ def _orthogonalise(h: _Hyper, matrix: Array, steps: Any) -> Array:
         return rounded(h.a * x + product(rounded(h.b * gram + h.c * product(gram, gram)), x))
 
     tall = matrix.shape[0] > matrix.shape[1]
-    whole = sharded_like(matrix, jnp.zeros(matrix.shape))  # The products contract over both axes.
-    x = rounded(whole.T if tall else whole)
+    x = rounded(matrix.T if tall else matrix)
     x = rounded(x / rounded(jnp.maximum(guarded_sqrt(jnp.sum(x * x)), h.eps)))
     x = jax.lax.fori_loop(0, steps, iterate, x)
-    return sharded_like((x.T if tall else x).astype(matrix.dtype), matrix)
+    return (x.T if tall else x).astype(matrix.dtype)
 
 
 def muon(
@@ -69,8 +130,11 @@ def muon(
     transposed: bool = False,
     foreach: bool | None = None,
     state_dtype: DTypeLike | None = None,
+    matrix_axes: PyTree = None,
+    axis_name: Any = None,
+    shard_axis: PyTree = 0,
 ) -> Optimizer:
-    """`torch.optim.Muon`, for 2-D parameters only.
+    """`torch.optim.Muon`, for matrices and for stacks of them.
 
     ```
     b = momentum * b + (1 - momentum) * g
@@ -94,6 +158,11 @@ def muon(
         transposed: The parameters are (in, out), as Flax's kernels are.
         foreach: Has no effect on this rule.
         state_dtype: The precision of the state. The default is each parameter's own.
+        matrix_axes: `(input axes, output axes)`, or a prefix of the parameters with such a pair for each. The
+            other axes are a stack. `(-2, -1)` is for Flax's stacked layers or experts, and `(0, (1, 2))` for
+            a kernel with heads. None is for a 2-D parameter, as `transposed` says.
+        axis_name: Inside `shard_map`, the mesh axis that the parameters are shards along: see `from_rule`.
+        shard_axis: Their own axis that is split.
 
     Examples:
         >>> tx, p = optim.muon(0.1, weight_decay=0), jnp.eye(2)
@@ -109,12 +178,18 @@ def muon(
     for i, value in enumerate(unpack("ns_coefficients", ns_coefficients, 3)):
         hyper["abc"[i]] = checked(f"ns_coefficients[{i}]", value, FINITE)
 
+    arrangements, numbers = _numbered(matrix_axes)
+    hyper["arrangement"] = checked("matrix_axes", numbers)
+
     def step(h: _Hyper, leaf: Leaf) -> tuple[Array, Slots]:
         buffer = leaf.lerp("momentum_buffer", leaf.grad, 1 - h.momentum)
         direction = leaf.grad + h.momentum * (buffer - leaf.grad) if nesterov else buffer
-        rows, columns = buffer.shape[::-1] if transposed else buffer.shape
-        ratio = _ADJUSTMENTS[adjust_lr_fn](rows, columns)
-        return -h.lr * math.sqrt(ratio) * _orthogonalise(h, direction, ns_steps), {"momentum_buffer": buffer}
+
+        def scaled(matrix: Array) -> Array:
+            return math.sqrt(_ADJUSTMENTS[adjust_lr_fn](*matrix.shape)) * _orthogonalise(h, matrix, ns_steps)
+
+        axes = arrangements[int(h.arrangement)] or (((0,), (1,)) if transposed else ((1,), (0,)))
+        return -h.lr * _on_matrices(scaled, direction, axes), {"momentum_buffer": buffer}
 
     rule = Rule(
         "muon",
@@ -125,7 +200,24 @@ def muon(
         elementwise=False,
         whole=("a", "b", "c", "eps"),
         complex=False,
-        ndim=2,
         torch_step=None,
     )
-    return from_rule(rule, maximize=False, foreach=foreach, state_dtype=state_dtype, **hyper)
+    inner = from_rule(
+        rule,
+        maximize=False,
+        foreach=foreach,
+        state_dtype=state_dtype,
+        axis_name=axis_name,
+        shard_axis=shard_axis,
+        **hyper,
+    )
+
+    def init(params: PyTree) -> Any:
+        flat = Params(params)
+        for i, number in enumerate(flat.line_up("matrix_axes", numbers, prefix=True)):
+            _check_axes(arrangements[number], flat.leaves[i].shape, flat.where(i))
+        return inner.init(params)
+
+    optimizer = Optimizer(init, inner.update)
+    optimizer.rule = rule
+    return optimizer

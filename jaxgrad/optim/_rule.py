@@ -75,17 +75,28 @@ class Counters(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """A piece of state that has its parameter's shape.
+    """A piece of state, by default of its parameter's shape.
 
     Attributes:
         initial: Its first value, or a function that gives it from the hyperparameters.
         axis: An axis on which it has length 1 instead.
         wanted: Whether a parameter with so many dimensions has it.
+        shape: Gives its shape from the parameter's, such as `lambda shape: shape[:-1]` for one number a row.
     """
 
     initial: float | Callable[[Any], Number] = 0.0
     axis: int | None = None
     wanted: Callable[[int], bool] = lambda ndim: True
+    shape: Callable[[tuple[int, ...]], tuple[int, ...]] | None = None
+
+    def shape_for(self, param: tuple[int, ...]) -> tuple[int, ...]:
+        """Its shape for a parameter of this one."""
+        if self.shape is not None:
+            return tuple(self.shape(param))
+        shape = list(param)
+        if self.axis is not None:
+            shape[self.axis] = 1
+        return tuple(shape)
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,7 @@ class Rule(Generic[H]):
         ndim: The only number of dimensions that a parameter may have.
         torch_step: How the torch optimizer keeps `state["step"]`, or None if it does not.
         torch_starts_empty: Whether it has no state for a parameter until that takes a step.
+        wide_state: Whether the state of a parameter in half precision is float32 by default.
     """
 
     name: str
@@ -129,6 +141,7 @@ class Rule(Generic[H]):
     ndim: int | None = None
     torch_step: Literal["tensor", "int"] | None = "tensor"
     torch_starts_empty: bool = True
+    wide_state: bool = False
 
     def __post_init__(self) -> None:
         if "lr" not in getattr(self.hyper, "_fields", ()):
@@ -137,6 +150,8 @@ class Rule(Generic[H]):
             raise TypeError(f"slots must be a dict of optim.Slot, got {self.slots!r}")
         if "step" in (*self.slots, *self.scalars):
             raise ValueError("the state's key 'step' is taken: read the count as leaf.step")
+        if self.elementwise and any(slot.shape is not None for slot in self.slots.values()):
+            raise ValueError("a slot with a shape of its own needs elementwise=False")
         if self.scalars and self.prepare is None:
             raise ValueError("scalars needs prepare, which gives their new values")
         check_choice("decay", self.decay, ("coupled", "decoupled"))

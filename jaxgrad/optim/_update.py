@@ -28,6 +28,7 @@ class Update:
         grads: list[Any],
         flags: list[Any],
         maximize: bool,
+        axis_name: Any,
     ) -> None:
         self.rule, self.state, self.params, self.grads = rule, state, params, grads
         self.flags: list[Any] = [
@@ -39,7 +40,9 @@ class Update:
         self.steps: list[LeafStep] = []
         for share in shares:
             alone = len(share.members) == 1 and (len(params) > 1 or share.is_per_element)
-            self.steps.append(LeafStep(rule, share, state, self.rows, maximize=maximize, alone=alone))
+            self.steps.append(
+                LeafStep(rule, share, state, self.rows, maximize=maximize, alone=alone, axis_name=axis_name)
+            )
         self.step_of = {i: step for step in self.steps for i in step.share.members}
 
     def __call__(self, layout: Packing) -> tuple[optax.Updates, OptimizerState]:

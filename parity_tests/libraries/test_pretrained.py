@@ -261,7 +261,7 @@ DECODER_FAULTS = {
     "rotary pairs": ATTENTION,
     "padding": ATTENTION,
     "eps": "layers.1.post_attention_layernorm",
-    "gelu": "between layers.1.mlp.up_proj and layers.1.mlp.down_proj",
+    "gelu": "between layers.1.mlp.gate_proj and layers.1.mlp.up_proj",
 }
 
 

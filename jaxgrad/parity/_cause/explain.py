@@ -9,6 +9,7 @@ from jaxgrad.parity._cause.search import Parting, Search
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.findings import with_hint
+from jaxgrad.parity._memory import is_exhaustion
 
 _SUSPECTS = 3
 NOT_RECORDED = "the recording has no trace of torch's lines (record it again)"
@@ -16,7 +17,9 @@ UNTRACEABLE = "the port cannot be traced"
 
 
 def unknown(finding: Finding, reason: str | Exception) -> Finding:
-    if isinstance(reason, Exception):
+    if isinstance(reason, Exception) and is_exhaustion(reason):
+        reason = "there was too little memory or disk space to look for it"
+    elif isinstance(reason, Exception):
         first_line, _, _ = str(reason).partition("\n")
         reason = f"the search for it raised {type(reason).__name__}: {first_line}"
     return with_hint(finding, f"The line is unknown, since {reason}.")

@@ -365,7 +365,7 @@ def _shown(argument: Any) -> str:
     if isinstance(argument, dict):
         return ":".join("" if x is None else _shown(x) for x in argument.values()).removesuffix(":")
     if isinstance(argument, tuple):
-        return f"({', '.join(map(_shown, argument))})"
+        return f"({', '.join(map(_shown, argument))}{',' * (len(argument) == 1)})"
     return argument if argument == "..." else repr(argument)
 
 

@@ -22,7 +22,7 @@ from jaxgrad.parity._judge.numbers import epsilon, is_float
 
 _ACTIONS: dict[str, Action] = dict.fromkeys([*MOVES, "split", "stack", "unstack", "tile", "pad"], "move")
 _ACTIONS |= dict.fromkeys(["mul", "div", "dot_general", "conv_general_dilated"], "product")
-_ACTIONS |= {"stop_gradient": "stop", "add": "sum", "add_any": "sum"}
+_ACTIONS |= {"gather": "other", "add": "sum", "add_any": "sum"}
 _LIBRARIES = ("flax", "equinox", "optax", "jaxgrad")
 _CONTAINERS = ("Sequential",)
 
@@ -43,6 +43,15 @@ def _public_name(frame: Frame) -> str:
         return name
     modules = jax.numpy, jax.numpy.linalg, jax.numpy.fft, jax.nn, jax.lax, jax.image, jax.scipy.special
     return name if name == frame.function and any(name in vars(module) for module in modules) else ""
+
+
+def _stack_of(instruction: Instruction) -> Stack:
+    return Stack.of(itertools.chain(frames_of(instruction), current_frames()))
+
+
+def _operation(instruction: Instruction) -> str:
+    primitive = instruction.eqn.primitive.name if instruction.eqn else "scan"
+    return next(filter(None, map(_public_name, _stack_of(instruction).called)), primitive)
 
 
 def _is_backward(instruction: Instruction) -> bool:
@@ -69,7 +78,7 @@ class JaxTrace(Trace):
     """
 
     def __init__(self, program: Program, sources: Sequence[int], theirs: Trace) -> None:
-        super().__init__()
+        super().__init__(weight_sizes=theirs.weight_sizes)
         self.program = program
         self.instructions = program.unrolled.instructions
         self.numbers: dict[int, int] = {}
@@ -104,6 +113,8 @@ class JaxTrace(Trace):
             )
             return
         action = _ACTIONS.get(instruction.eqn.primitive.name, "other")
+        if instruction.eqn.primitive.name == "stop_gradient" and _operation(instruction) == "stop_gradient":
+            action = "stop"  # And not one inside a function of JAX's, as in `softmax`.
         sources = COTANGENTS if _is_backward(instruction) else 0
         for i, var in zip(instruction.outputs, instruction.eqn.outvars, strict=True):
             self.numbers[i] = self.add(
@@ -120,20 +131,23 @@ class JaxTrace(Trace):
         value = self.values[number]
         is_weight = value.sources == WEIGHTS and value.action in ("leaf", "move")
         is_numeric = not value.dtype.startswith(("key", "float0", "[("))
+        if value.order and math.prod(value.shape) in self.weight_sizes:
+            return False
+        if self._in_program[number] in self.program.unrolled.stacks:  # Its layers stand for it.
+            return False
         return is_numeric and not is_weight and math.prod(value.shape) <= largest
 
     def _sketch(self, number: int, pair: Pair, masked: Callable[[np.ndarray], np.ndarray]) -> None:
         value = self.values[number]
         exact = on_host(pair.wide)
-        ordered = sketches.in_order(exact)
-        value.sketch = sketches.sketch(exact, ordered)
         if pair.real is not None and is_float(exact):
             value.error = rounding_error(on_host(pair.real), exact)
+        if value.is_activation:
+            exact = masked(exact)
+        ordered = sketches.in_order(exact)
+        value.sketch = sketches.sketch(exact, ordered)
         if not (value.is_activation and value.sketch and value.sketch.is_telling):
             return
-        if (without := masked(exact)) is not exact:
-            sketch = sketches.sketch(without, sketches.in_order(without))
-            self.add(dataclasses.replace(value, parents=(number,), sketch=sketch))
         # A port may run every expert on all tokens, where torch runs each on its own.
         if (smaller := self._routed_sizes < exact.size).any():
             distances = sketches.distances_into(self._routed_rows[smaller], ordered)
@@ -163,7 +177,5 @@ class JaxTrace(Trace):
         if (site := self.values[number].site) < 0:
             return None
         instruction = self.instructions[site]
-        stack = Stack.of(itertools.chain(frames_of(instruction), current_frames()))
-        primitive = instruction.eqn.primitive.name if instruction.eqn else "scan"
-        found = stack.location(next(filter(None, map(_public_name, stack.called)), primitive))
+        found = _stack_of(instruction).location(_operation(instruction))
         return found and dataclasses.replace(found, iteration=instruction.context.iteration)

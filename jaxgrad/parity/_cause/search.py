@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxgrad.parity._cause import sketches
 from jaxgrad.parity._cause.jax_side import JaxTrace
-from jaxgrad.parity._cause.trace import Trace, Value
+from jaxgrad.parity._cause.trace import WEIGHTS, Trace, Value
 from jaxgrad.parity._judge.numbers import epsilon
 from jaxgrad.parity._judge.tolerances import FLOOR, IMPRECISION_COARSER, MARGIN, Locating
 
@@ -167,7 +167,7 @@ class _Side:
         alike = [
             self.other[n].sketch for n in self.partners.get(number, ()) if axes(self.other[n]) == axes(value)
         ]
-        if not alike or value.sketch is None or not value.is_activation or not self.is_telling(number):
+        if not alike or value.sketch is None or not self.is_telling(number):
             return None
         own = value.sketch.arrangement
         return not any(np.allclose(x.arrangement, own, 0, within) for x in alike if x is not None)
@@ -178,7 +178,7 @@ class _Side:
         def goes_on(number: int) -> bool:
             is_rearranged = self.is_rearranged(number, within)
             if is_rearranged is None:
-                return self.values[number].action == "move" and self.values[number].is_activation
+                return self.values[number].action == "move" and self.values[number].sources != WEIGHTS
             return is_rearranged
 
         return sorted(self.above([root], goes_on))
@@ -246,7 +246,11 @@ class Search:
         self.theirs = _Side(theirs.values, ours.values, their_results, order)
         self.ours = _Side(ours.values, theirs.values, our_results, order)
         self._traces = theirs, ours
-        self.matches = [*_matches(theirs, ours, Locating.UNRELATED), *ours.contained]
+        self.matches = list(ours.contained)
+        for match in _matches(theirs, ours, Locating.UNRELATED):
+            # A fused call of torch's also gives values that come from its weights alone, and prove nothing.
+            if theirs.values[match[0]].is_activation == ours.values[match[1]].is_activation:
+                self.matches.append(match)
 
     def _threshold(self) -> float | None:
         """The distance up to which values are the same. None if the sides part nowhere at once.
@@ -304,12 +308,13 @@ class Search:
         return best[1], best[2]
 
     def _stopped(self, theirs: int | None) -> int | None:
-        """JAX's `stop_gradient` on what torch's call takes or gives, if torch has none there."""
+        """JAX's `stop_gradient` on a value of torch's call, if torch has none there."""
         if theirs is None or not self.theirs.order:
             return None
         forward = self.theirs.forward_values(theirs)
-        operands = {parent for n in forward for parent in self.theirs.values[n].parents}.difference(forward)
-        for number in sorted(operands) + forward[-1:]:
+        for number in sorted(
+            {*forward, *(parent for n in forward for parent in self.theirs.values[n].parents)}
+        ):
             for partner in self.theirs.partners.get(number, ()):
                 in_torch = [self.theirs.values[n].action for n in self.ours.partners[partner]]
                 is_stop = self.ours.values[partner].action == "stop"
@@ -327,6 +332,25 @@ class Search:
             if partners and side.is_telling(candidate):
                 return max((n for n in partners if side.other[n].action != "move"), default=partners[0])
         return None
+
+    def _doubts(self, their_root: int, our_root: int, within: float) -> list[int]:
+        """Earlier values of JAX's whose numbers are right, and that may be at fault all the same."""
+        ours = self.ours.values[our_root]
+        theirs = self.theirs.values[their_root]
+        size = math.prod(ours.shape)
+        found = []
+        if ours.action != "other" or any(math.prod(self.ours.values[p].shape) > size for p in ours.parents):
+            # It combines elements, so it matters how they were arranged, as far as that could not be
+            # compared.
+            found += self.ours.moves_before(our_root, within)[::-1]
+        if ours.action == theirs.action and ours.action in ("product", "sum") and not self.ours.order:
+            tables = self.ours.above([our_root], lambda n: not self.ours.values[n].is_activation)
+            found += [n for n in sorted(tables) if math.prod(self.ours.values[n].shape) > 1]
+        elif size != math.prod(theirs.shape):  # They are no counterparts, so one side may lack a step.
+            found += self.ours.fed_by(our_root)
+        return [
+            n for n in found if self.ours.values[n].sources != WEIGHTS or self.ours.values[n].action != "move"
+        ]
 
     def _at_a_factor(self, their_root: int, our_root: int) -> Parting:
         """The first scaling on either side that the other does not make up for."""
@@ -365,7 +389,7 @@ class Search:
             self.theirs.multiples, self.ours.multiples = _by_side(multiples)
         their_roots = self._roots(self.theirs, but_for_a_factor)
         our_roots = self._roots(self.ours, but_for_a_factor)
-        if not (has_wrong_results or their_roots):
+        if not (has_wrong_results or their_roots or (our_roots and not self.ours.order)):
             return None
         if not their_roots and not our_roots:  # The results have the same numbers, in another order or shape.
             their_roots = list(self.theirs.targets)[:1]
@@ -389,8 +413,8 @@ class Search:
             return self._at_a_factor(their_root, our_root)
         if self.ours.is_rearranged(ours, within):
             return Parting(theirs, ours, (our_root, *suspects), is_reordered=True)
-        if ours == our_root and self.ours.values[ours].action == "product":
-            suspects += self.ours.moves_before(ours, within)[::-1]
+        if ours == our_root and their_root is not None:
+            suspects += self._doubts(their_root, our_root, within)
         return Parting(theirs, ours, tuple(suspects))
 
     def precision(self) -> Parting | None:

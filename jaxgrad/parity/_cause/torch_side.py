@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -59,7 +60,7 @@ def _described(argument: Any) -> Any:
 
 def _action(operator: Operator) -> Action:
     name = operator.name.rstrip("_")
-    if operator.is_view or operator.is_move or name in _REARRANGEMENTS:
+    if (operator.is_view or operator.is_move or name in _REARRANGEMENTS) and name not in _SELECTIONS:
         return "move"
     if name in _PRODUCTS:
         return "product"
@@ -83,6 +84,7 @@ class Tracer:
     Attributes:
         call: The name and the arguments of the user's call that is under way, if something reports those.
         largest: A tensor with more elements gets no sketch.
+        is_forward_only: Nor does any gradient.
         masked: Gives a value without the positions that are not compared.
     """
 
@@ -91,6 +93,7 @@ class Tracer:
         self.trace = Trace()
         self.call: tuple[str, Any, Any] | None = None
         self.largest = np.inf
+        self.is_forward_only = False
         self.masked: Callable[[np.ndarray], np.ndarray] = lambda x: x
         self._modules = [""]
         self._position = 0
@@ -108,13 +111,12 @@ class Tracer:
         return to_numpy(self.shadows.peek(tensor))
 
     def _add(self, value: Value, exact: np.ndarray) -> int:
+        number = self.trace.add(value)
+        if value.is_activation:
+            exact = self.masked(exact)
         value.sketch = sketches.sketch(exact, sketches.in_order(exact))
         if value.sketch and value.error > Locating.CANCELLED:
             value.sketch = value.sketch._replace(is_telling=False)
-        number = self.trace.add(value)
-        if value.is_activation and (masked := self.masked(exact)) is not exact:
-            sketch = sketches.sketch(masked, sketches.in_order(masked))
-            self.trace.add(dataclasses.replace(value, parents=(number,), sketch=sketch))
         return number
 
     def _new(
@@ -125,7 +127,18 @@ class Tracer:
         for parent in parents:
             sources |= self.trace.values[parent].sources
         is_weight = sources == WEIGHTS and action in ("leaf", "move")
-        if is_weight or not is_dense(tensor) or tensor.is_quantized or tensor.numel() > self.largest:
+        if is_weight and action == "leaf":
+            self.trace.note_weight(value)
+        is_too_large = sources & COTANGENTS and (
+            self.is_forward_only or tensor.numel() in self.trace.weight_sizes
+        )
+        if (
+            is_weight
+            or is_too_large
+            or not is_dense(tensor)
+            or tensor.is_quantized
+            or tensor.numel() > self.largest
+        ):
             return self.trace.add(value)
         exact = self._exact(tensor)
         if is_inexact(tensor.dtype):
@@ -320,19 +333,25 @@ def torch_trace(
     model: torch.nn.Module | None = None,
     paired: Collection[str] = (),
     masked: Callable[[np.ndarray], np.ndarray] | None = None,
+    room: float = math.inf,
+    is_forward_only: bool = False,
 ) -> Trace:
-    """`run` and `widen` are as for `measure`. `paired` are the model's layers that have a counterpart."""
+    """`run`, `widen` and `room` are as for `measure`.
+
+    `paired` are the model's layers that have a counterpart.
+    """
 
     def once(shadows: Shadows) -> Trace:
         lens = TracingLens(shadows, widen)
         tracer = lens.tracer
         tracer.masked = masked or tracer.masked
+        tracer.is_forward_only = is_forward_only
         with _following(tracer, torch.nn.Module() if model is None else model, paired), _Calls(tracer):
             found: Mapping[Hashable, np.ndarray] = in_float64(run, lens)
         tracer.trace.results = {key: int(x) for key, x in found.items() if x.dtype == int and not x.ndim}
         return tracer.trace
 
-    first = Shadows()
+    first = Shadows(room=room)
     trace = once(first)
     deliberate = first.use.deliberate()
-    return once(Shadows(deliberate=deliberate)) if deliberate else trace
+    return once(Shadows(deliberate=deliberate, room=room)) if deliberate else trace

@@ -1,14 +1,18 @@
 """What one side computed, value by value. torch's trace is a stored format: see docs/formats.md."""
 
 import dataclasses
+import json
+import math
 from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from jaxgrad._bridge.disk import Disk
 from jaxgrad.parity._cause.sketches import LENGTH, Sketch
 from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.numbers import distance, largest
+from jaxgrad.parity._judge.tolerances import Locating
 
 # What a value depends on, as bits.
 INDICES = 1
@@ -83,12 +87,19 @@ class Trace:
         calls: torch's, by the `site` of the values.
         layers: The layers that have a counterpart, in the order in which torch called them.
         results: The number of each value that the check compares, by its key there.
+        weight_sizes: Of the large weights. Their gradients get no sketch, since that would take long.
     """
 
     values: list[Value] = dataclasses.field(default_factory=list)
     calls: list[TorchCall] = dataclasses.field(default_factory=list)
     layers: list[str] = dataclasses.field(default_factory=list)
     results: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+
+    weight_sizes: set[int] = dataclasses.field(default_factory=set)
+
+    def note_weight(self, value: Value) -> None:
+        if (size := math.prod(value.shape)) >= Locating.LARGE_WEIGHT:
+            self.weight_sizes.add(size)
 
     def add(self, value: Value) -> int:
         """It inherits its sources and its doubt."""
@@ -100,7 +111,8 @@ class Trace:
         self.values.append(value)
         return len(self.values) - 1
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self, disk: Disk) -> dict[str, Any]:
+        """It has thousands of small records, which take far less room as one text."""
         values = []
         numbers = np.full((len(self.values), LENGTH), np.nan)
         for row, x in zip(numbers, self.values, strict=True):
@@ -115,10 +127,11 @@ class Trace:
         for at, args, kwargs, position in self.calls:
             location = at and (at.file, at.line, at.function, at.operation, at.code, at.layer)
             calls.append((location, args, kwargs, position))
+        text = json.dumps(values).encode()
         results = {_as_tuple(key): number for key, number in self.results.items()}
         return {
-            "values": values,
-            "numbers": numbers,
+            "values": disk.keep(np.frombuffer(text, np.uint8)),
+            "numbers": disk.keep(numbers),
             "calls": calls,
             "layers": self.layers,
             "results": results,
@@ -127,10 +140,15 @@ class Trace:
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Trace":
         trace = cls(layers=stored["layers"], results=stored["results"])
-        for row, fields in zip(np.asarray(stored["numbers"]), stored["values"], strict=True):
+        values = json.loads(np.asarray(stored["values"]).tobytes())
+        for row, fields in zip(np.asarray(stored["numbers"]), values, strict=True):
             parents, sources, action, site, shape, dtype, sketch, doubt, error = fields
             sketch = sketch and Sketch(row, *sketch)
-            trace.values.append(Value(parents, sources, action, site, shape, dtype, sketch, doubt, error))
+            trace.values.append(
+                Value(tuple(parents), sources, action, site, tuple(shape), dtype, sketch, doubt, error)
+            )
+            if sources == WEIGHTS and action == "leaf":
+                trace.note_weight(trace.values[-1])
         for location, args, kwargs, position in stored["calls"]:
             if location is not None:
                 file, line, function, operation, code, layer = location

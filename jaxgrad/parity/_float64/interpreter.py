@@ -77,7 +77,7 @@ def _truncated(x: Any, dtype: np.dtype) -> Array:
     return jnp.where(is_larger, jnp.nextafter(nearest, jnp.zeros_like(nearest)), nearest)
 
 
-def _is_ref(atom: Any) -> bool:
+def is_ref(atom: Any) -> bool:
     return isinstance(atom.aval, jax.ref.AbstractRef)
 
 
@@ -164,7 +164,7 @@ class Interpreter:
             counts = params["const_lengths"]
             start = counts.matvec + counts.vecmat
             return self(params["jaxprs"].solve, inputs[start : start + counts.solve] + inputs[sum(counts) :])
-        if not eqn.outvars and not any(_is_ref(var) for var in eqn.invars):  # Printing and the like.
+        if not eqn.outvars and not any(is_ref(var) for var in eqn.invars):  # Printing and the like.
             return []
         if not self.wide:
             return [Pair(None, x) for x in _bind(eqn, [x.real for x in inputs], params)]
@@ -183,7 +183,7 @@ class Interpreter:
     def _operation(self, eqn: Equation, operands: list[Any]) -> list[Any]:
         name = eqn.primitive.name
         params = eqn.params
-        if any(map(_is_ref, (*eqn.invars, *eqn.outvars))) and not inner_programs(eqn):
+        if any(map(is_ref, (*eqn.invars, *eqn.outvars))) and not inner_programs(eqn):
             return _bind(eqn, operands, params)  # A mutable array takes the dtype of what it is made from.
         if not any(map(is_float, operands)) and name not in ("iota", "convert_element_type"):
             return list(map(widened, _bind(eqn, operands, params)))

@@ -1,13 +1,17 @@
 """The float64 copies of torch's memory, which its twins compute on. This module imports torch."""
 
-import dataclasses
+import math
+import weakref
+import zlib
 
+import numpy as np
 import torch
 
+from jaxgrad._bridge.disk import Disk, OnDisk
+from jaxgrad._bridge.tensors import shared_tensor, to_numpy
 from jaxgrad._bridge.torch_internals import is_zero_tensor, negated_view
 from jaxgrad.parity._float64.operators import wide_dtype
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from jaxgrad.parity._memory import give_back
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -24,10 +28,6 @@ def flat(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor
     return tensor.new_empty(0, dtype=dtype or tensor.dtype.to_real()).set_(tensor.untyped_storage())
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return flat(tensor, _INTEGERS[tensor.dtype.to_real().itemsize])
-
-
 def _span(tensor: torch.Tensor) -> slice:
     """The stretch of `flat` that the tensor lies in."""
     if not tensor.numel():
@@ -38,29 +38,44 @@ def _span(tensor: torch.Tensor) -> slice:
     return slice(parts * start, parts * (start + reach + 1))
 
 
-@dataclasses.dataclass
+_BLOCK = 1 << 16  # So many elements have one checksum.
+_PAGED = 1 << 17  # Bytes. A smaller shadow always stays in memory.
+
+
+def _blocks(span: slice) -> range:
+    return range((span.start or 0) // _BLOCK, -(-span.stop // _BLOCK))
+
+
+def _checksums(tensor: torch.Tensor, blocks: range) -> list[int]:
+    size = _BLOCK * tensor.dtype.to_real().itemsize
+    memory = flat(tensor, torch.uint8)[blocks.start * size : blocks.stop * size].cpu().numpy()
+    return [zlib.crc32(memory[i * size : (i + 1) * size].data) for i in range(len(blocks))]
+
+
 class Shadow:
     """The twins of one stretch of memory. All tensors that are views of it share them.
 
     Attributes:
         dtype: The real memory's.
-        flats: One for each twin.
-        seen: The real bits, as the last operation left them. They show a write that no operation made.
+        flats: One for each twin. Empty while they are on disk.
+        on_disk: Their copies there, unless they have changed since.
         is_blank: No operation has written to the memory since it was allocated.
     """
 
-    dtype: torch.dtype
-    flats: list[torch.Tensor]
-    seen: torch.Tensor
-    is_blank: bool = False
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor, flats: list[torch.Tensor]) -> "Shadow":
-        return cls(tensor.dtype.to_real(), flats, _bits(tensor).clone())
+    def __init__(self, tensor: torch.Tensor, flats: list[torch.Tensor]) -> None:
+        self.dtype = tensor.dtype.to_real()
+        self.flats = flats
+        self.on_disk: list[OnDisk] = []
+        self.is_blank = False
+        self.device = tensor.device
+        self.nbytes = sum(x.nbytes for x in flats)
+        self._real_bytes = tensor.untyped_storage().nbytes()
+        # Of the real memory, as the last operation left it. They show a write that no operation made.
+        self._seen = _checksums(tensor, _blocks(slice(0, self._real_bytes // self.dtype.itemsize)))
 
     def covers(self, tensor: torch.Tensor) -> bool:
         """It does not once the memory has been resized."""
-        return self.seen.nbytes == tensor.untyped_storage().nbytes()
+        return self._real_bytes == tensor.untyped_storage().nbytes()
 
     def view(self, tensor: torch.Tensor, twin: int) -> torch.Tensor:
         """What stands for `tensor` in that twin."""
@@ -73,17 +88,55 @@ class Shadow:
         return negated_view(view) if tensor.is_neg() else view
 
     def note_write(self, tensor: torch.Tensor) -> None:
-        span = _span(tensor)
-        self.seen[span] = _bits(tensor)[span]
+        if self.dtype == tensor.dtype.to_real():
+            blocks = _blocks(_span(tensor))
+            self._seen[blocks.start : blocks.stop] = _checksums(tensor, blocks)
         self.is_blank = False
+        self.on_disk = []
 
-    def unseen_writes(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """Where in `flat` the memory was written past torch's operators, if any of this tensor's was."""
-        span = _span(tensor)
-        bits = _bits(tensor)
-        if self.dtype != tensor.dtype.to_real() or bits[span].equal(self.seen[span]):
-            return None
-        return bits != self.seen
+    def unseen_writes(self, tensor: torch.Tensor) -> list[slice]:
+        """Where in `flat` this tensor's memory was written past torch's operators."""
+        if self.dtype != tensor.dtype.to_real():
+            return []
+        blocks = _blocks(_span(tensor))
+        changed = [
+            i for i, now in zip(blocks, _checksums(tensor, blocks), strict=True) if now != self._seen[i]
+        ]
+        return [slice(i * _BLOCK, (i + 1) * _BLOCK) for i in changed]
+
+
+class Pager:
+    """Keeps the large shadows that were used last in memory, up to `room` bytes, and the others on disk."""
+
+    def __init__(self, room: float) -> None:
+        self.room = room
+        self._put_away = 0
+        self._disk = Disk()
+        self._resident: weakref.WeakKeyDictionary[Shadow, None] = weakref.WeakKeyDictionary()
+
+    def use(self, shadow: Shadow) -> Shadow:
+        if shadow.nbytes >= _PAGED and self.room < math.inf:
+            if not shadow.flats:
+                shadow.flats = [shared_tensor(np.asarray(x)).to(shadow.device) for x in shadow.on_disk]
+            self._resident.pop(shadow, None)
+            self._resident[shadow] = None
+        return shadow
+
+    def make_room(self) -> None:
+        """A view of a shadow must not be written to after this."""
+        shadows = list(self._resident)
+        excess = sum(shadow.nbytes for shadow in shadows) - self.room
+        for shadow in shadows:
+            if excess <= 0:
+                return
+            shadow.on_disk = shadow.on_disk or [self._disk.keep(to_numpy(x)) for x in shadow.flats]
+            shadow.flats = []
+            del self._resident[shadow]
+            excess -= shadow.nbytes
+            self._put_away += shadow.nbytes
+            if self._put_away > self.room:
+                self._put_away = 0
+                give_back()
 
 
 def fills_alike(tensor: torch.Tensor, twin: torch.Tensor) -> bool:

@@ -102,6 +102,13 @@ class Operator:
         """Its real result is exact, and has to be the twin's too."""
         return self.name.startswith("_amp_update_scale")
 
+    def takes_lists(self, args: Any) -> bool:
+        """Whether it does the same to each tensor of some lists, as `_foreach_add_` and a fused step do."""
+        is_listwise = self.name.startswith(("_foreach_", "_amp_foreach_", "_fused_ad", "_fused_sgd"))
+        if not is_listwise or not isinstance(args[0], list | tuple) or len(args[0]) < 2:
+            return False
+        return all(x.numel() == 1 for x in args if torch.is_tensor(x))
+
     @functools.cached_property
     def _written(self) -> list[str]:
         return written_names(self.func) + [name for name in argument_names(self.func) if name in _STATISTICS]
@@ -146,6 +153,12 @@ class Operator:
             else:
                 args = map_arguments(lambda x: x.double() if torch.is_tensor(x) else x, args)
         return self.func(*args, **kwargs)
+
+
+def one_by_one(args: Any) -> Iterator[list[Any]]:
+    """The arguments of an operator that `takes_lists`, with one entry in each list."""
+    for i in range(len(args[0])):
+        yield [x[i : i + 1] if isinstance(x, list | tuple) else x for x in args]
 
 
 def grouped_product(given: dict[str, Any]) -> torch.Tensor:

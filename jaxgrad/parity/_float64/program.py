@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxgrad._bridge.devices import on_host
+from jaxgrad._bridge.devices import is_sharded, on_host, stays_on_devices
+from jaxgrad._bridge.disk import OnDisk, loaded
 from jaxgrad._params import PyTree
 from jaxgrad.parity._float64.constants import float_constants, unrounded_constants
 from jaxgrad.parity._float64.draws import draws_in
@@ -26,6 +27,8 @@ from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import bits, distance, is_float, is_half, wide
 from jaxgrad.parity._judge.rules import judge
 from jaxgrad.parity._judge.scalars import Scalars, with_scalars
+from jaxgrad.parity._judge.tolerances import Measuring
+from jaxgrad.parity._memory import Sizes, give_back, raise_if_exhausted
 
 K = TypeVar("K", bound=Hashable)
 
@@ -65,25 +68,12 @@ def in_float64_mode() -> Iterator[None]:
         yield
 
 
-def _is_sharded(x: Any) -> bool:
-    return isinstance(x, jax.Array) and isinstance(x.sharding, jax.sharding.NamedSharding)
-
-
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.extended)
-
-
-def _stays_on_devices(x: Any) -> bool:
-    """NumPy has no random keys, and a sharded array may be the input of a next step."""
-    return _is_key(x) or _is_sharded(x)
-
-
 def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if _is_sharded(x) else None)
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if is_sharded(x) else None)
 
 
 def _on_host(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x if _stays_on_devices(x) else np.asarray(x), tree)
+    return jax.tree.map(lambda x: x if stays_on_devices(x) else np.asarray(x), tree)
 
 
 def _everything(outputs: PyTree) -> PyTree:
@@ -100,6 +90,7 @@ class Program:
         pin: Give random draws fixed values.
         exact_part: The outputs that are wanted in float64, with None for the rest.
         is_traceable: False if `fn` is known not to be, which saves calling it to find out.
+        may_use_disk: The caller takes float64 results that are `OnDisk`, as a large program's then are.
     """
 
     def __init__(
@@ -110,12 +101,15 @@ class Program:
         pin: bool = False,
         exact_part: Callable[[PyTree], PyTree] = _everything,
         is_traceable: bool = True,
+        may_use_disk: bool = False,
     ) -> None:
         self.fn = fn
         self.widen = widen
         self.exact_part = exact_part
         self.rough = ""
         self._shapes = jax.tree.map(_shape_of, example)
+        self._sizes = Sizes.of(jax.tree.leaves(self._shapes))
+        self._may_use_disk = may_use_disk
         self._stepwise: dict[tuple[bool, bool], Stepwise] = {}
         self.jaxpr: Any = None
         self._outputs: Any
@@ -151,6 +145,8 @@ class Program:
     def real(self, *arguments: PyTree) -> PyTree:
         if self.jaxpr is None:
             return _on_host(self.fn(*jax.tree.map(jnp.asarray, arguments)))
+        if self._may_use_disk:
+            give_back()
         return self._outputs.unflatten(_on_host(self._real(*jax.tree.leaves(arguments))))
 
     @functools.cached_property
@@ -181,8 +177,7 @@ class Program:
         interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, pin=self.is_random)
         results = interpreter(self.jaxpr, [x._replace(wide=widened(x.wide)) for x in arguments])
         self.rough = interpreter.rough
-        exact, real = (self._outputs.unflatten(x[side] for x in results) for side in range(2))
-        return self.exact_part(exact), self.exact_part(real)
+        return self._sides(results)
 
     @functools.cached_property
     def fingerprint(self) -> str | None:
@@ -216,12 +211,12 @@ class Program:
         for x, better, aval in zip(
             leaves, jax.tree.leaves(precise) or leaves, self.jaxpr.in_avals, strict=True
         ):
-            if not _stays_on_devices(better):
+            if not stays_on_devices(better) and not (isinstance(better, OnDisk) and is_float(better)):
                 # Without x64, JAX has narrowed the integers that it was traced with.
                 better = np.asarray(better, None if is_float(better) else aval.dtype)
                 if is_float(better) and self.widen is not None:
                     better = self.widen(better)
-            if follow and not _stays_on_devices(x):
+            if follow and not stays_on_devices(x) and not isinstance(x, OnDisk):
                 x = np.asarray(x, aval.dtype)
             found.append(Pair(better, x if follow else None))
         return found
@@ -234,13 +229,37 @@ class Program:
         if (follow, shake) not in self._stepwise:
             constants = {key: found.chosen(shake) for key, found in self.constants.items()}
             interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, pin=self.is_random)
-            self._stepwise[follow, shake] = Stepwise(self.unrolled, interpreter)
+            self._stepwise[follow, shake] = stepwise = Stepwise(
+                self.unrolled, interpreter, self._sizes.working_room
+            )
+            if other := self._stepwise.get((follow, not shake)):  # The constants are arguments of the pieces.
+                stepwise.compiled = other.compiled
         return self._stepwise[follow, shake]
 
     def _run_wide(self, pairs: list[Pair], shake: bool = False) -> tuple[PyTree, PyTree]:
-        constants = [found.chosen(shake) for found in self._passed_in.values()]
         with in_float64_mode():
-            return _on_host(self._wide(constants, pairs))
+            if not self._is_large:
+                constants = [found.chosen(shake) for found in self._passed_in.values()]
+                return _on_host(self._wide(constants, jax.tree.map(loaded, pairs)))
+            stepwise = self.stepwise(follow=any(x.real is not None for x in pairs), shake=shake)
+            give_back()
+            results = stepwise.results(pairs)
+            give_back()
+            self.rough = self.rough or stepwise.interpreter.rough
+            return self._sides(results)
+
+    @property
+    def _is_large(self) -> bool:
+        """A mutable array cannot pass from one piece to the next."""
+        return (
+            self._may_use_disk
+            and self._sizes.total >= 4 * Measuring.STEPWISE_SIZE
+            and not self.unrolled.has_refs
+        )
+
+    def _sides(self, results: list[Pair]) -> tuple[PyTree, PyTree]:
+        exact, real = (self._outputs.unflatten(x[side] for x in results) for side in range(2))
+        return self.exact_part(exact), self.exact_part(real)
 
     def exact(self, arguments: tuple[PyTree, ...], precise: PyTree = None, shake: bool = False) -> PyTree:
         if self.jaxpr is not None:
@@ -270,6 +289,7 @@ class Program:
 
     def without_twin(self, real: Mapping[K, np.ndarray], error: Exception) -> dict[K, Measured]:
         """The port ran a moment ago, so it is the float64 run that failed."""
+        raise_if_exhausted(error)
         first_line, _, _ = str(error).partition("\n")
         reason = f"JAX's float64 run raised {type(error).__name__}: {first_line}"
         return {key: Measured(x, rough=reason, coarsest=self.coarsest) for key, x in real.items()}
@@ -287,9 +307,7 @@ class Program:
         """`results` names the function's outputs, as `reference` names torch's. `keep` sees them raw."""
 
         def gathered(outputs: PyTree) -> Mapping[K, np.ndarray]:
-            return results(
-                jax.tree.map(lambda x: on_host(x) if _is_sharded(x) and not _is_key(x) else x, outputs)
-            )
+            return {key: on_host(x) for key, x in results(outputs).items()}
 
         def named(outputs: PyTree, is_exact: bool) -> Mapping[K, np.ndarray]:
             keep(outputs, is_exact)

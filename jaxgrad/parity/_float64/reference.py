@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Generic, TypeVar
 
 import ml_dtypes
@@ -19,22 +20,10 @@ from jaxgrad.parity._judge.numbers import distance, is_float, wide
 from jaxgrad.parity._judge.rules import is_repeatable
 from jaxgrad.parity._judge.scalars import with_scalars
 from jaxgrad.parity._judge.tolerances import FEW, Measuring
+from jaxgrad.parity._memory import explaining_memory, give_back, raise_if_exhausted
 from jaxgrad.parity._process import undone_by
 
 K = TypeVar("K", bound=Hashable)
-_SHARING = (
-    "JAX takes most of a GPU's memory unless XLA_PYTHON_CLIENT_PREALLOCATE=false is set before it starts"
-)
-
-
-@contextlib.contextmanager
-def explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        if _SHARING not in getattr(error, "__notes__", ()):
-            error.add_note(_SHARING)
-        raise
 
 
 class Lens:
@@ -80,7 +69,7 @@ class Float64Lens(Lens):
         return tensor
 
     def weight(self, tensor: torch.Tensor) -> None:
-        self.shadows.adopt(tensor)
+        self.shadows.adopt(tensor, lazily=tensor.numel() >= Measuring.LAZY_SIZE)
 
     def operand(
         self, tensor: torch.Tensor, precise: np.ndarray | None = None, is_nudged: bool = True
@@ -95,6 +84,8 @@ class Float64Lens(Lens):
 
 
 def in_float64(run: Callable[[Lens], Mapping[K, np.ndarray]], lens: Float64Lens) -> dict[K, np.ndarray]:
+    if lens.shadows.pager.room < math.inf:
+        give_back()
     with portable_kernels(), undone_by(lens.shadows.forget), lens.shadows.active(), same_random_state():
         return dict(run(lens))
 
@@ -124,10 +115,10 @@ def _evidence(run: Callable[[Shadows], dict[K, np.ndarray]], first: Shadows, nud
     # Only the first run shows which casts are meant to round.
     deliberate = first.use.deliberate()
     if deliberate:
-        found.exact = run(Shadows(deliberate=deliberate))
+        found.exact = run(Shadows(deliberate=deliberate, room=first.pager.room))
 
     def change(before: Mapping[K, np.ndarray], twin: Twin) -> dict[K, np.ndarray]:
-        return _change(before, run(Shadows([twin], deliberate)))
+        return _change(before, run(Shadows([twin], deliberate, first.pager.room)))
 
     found.noise = change(found.exact, Twin(nudge=nudge))
     if first.has_doubts:
@@ -140,26 +131,28 @@ def _evidence(run: Callable[[Shadows], dict[K, np.ndarray]], first: Shadows, nud
     return found
 
 
+@explaining_memory()
 def measure(
     run: Callable[[Lens], Mapping[K, np.ndarray]],
     widen: Widen = widen_input,
     nudge: float | None = None,
+    room: float = math.inf,
 ) -> dict[K, Measured]:
     """`run` has to take its inputs from the lens, and to read its results through it.
 
-    The port's inputs have to be widened in the same way. `nudge` replaces the judge's.
+    The port's inputs have to be widened in the same way. `nudge` replaces the judge's. `room` is as for
+    `Shadows`.
     """
 
-    with explaining_memory(), same_random_state():
+    with same_random_state():
         real = dict(run(Lens()))
-    first = Shadows()
+    first = Shadows(room=room)
     try:
         found = _evidence(
             lambda shadows: in_float64(run, Float64Lens(shadows, widen)), first, nudge or Measuring.NUDGE
         )
-    except torch.OutOfMemoryError:
-        found = _Evidence(rough=f"torch's float64 run found no memory. {_SHARING}")
     except Exception as error:  # The user's code ran a moment ago, so it is the float64 run that failed.
+        raise_if_exhausted(error)
         found = _Evidence(rough=f"torch's float64 run raised {type(error).__name__}: {error}")
     coarsest = first.use.coarsest()
     results = {}
@@ -215,9 +208,8 @@ def refusal(run: Callable[[], object]) -> str:
     try:
         with same_random_state():
             run()
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:  # NotImplementedError is one too.
+        raise_if_exhausted(error)
         return str(error).partition("\n")[0] or type(error).__name__
     return ""
 

@@ -7,6 +7,7 @@ dtype. So it runs as it is, and every operation is repeated on shadows: float64 
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,19 +18,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 from jaxgrad._bridge.tensors import dtype_of, to_numpy, to_tensor
 from jaxgrad.parity._float64.dtypes import DtypeUse
 from jaxgrad.parity._float64.inputs import as_if_rounded, constant, jittered, moved
-from jaxgrad.parity._float64.memory import Shadow, fills_alike, flat, is_dense, is_whole
+from jaxgrad.parity._float64.memory import Pager, Shadow, fills_alike, flat, is_dense, is_whole
 from jaxgrad.parity._float64.operators import (
     Operator,
     OperatorMode,
     is_inexact,
     leaves_of,
     map_arguments,
+    one_by_one,
     tensors_in,
     wide_dtype,
 )
 from jaxgrad.parity._float64.settings import RandomState
-from jaxgrad.parity._judge.numbers import is_half, wide
+from jaxgrad.parity._judge.numbers import is_half
 from jaxgrad.parity._judge.scalars import Scalars
+from jaxgrad.parity._memory import raise_if_exhausted
 
 _OUTSIDE = "some memory was written outside torch's operators, as by NumPy or a custom kernel"
 
@@ -78,6 +81,7 @@ class Shadows(OperatorMode):
     Args:
         twins: Those to compute, side by side.
         deliberate: The dtypes that a cast really rounds to, since that rounding is part of the formula.
+        room: How many bytes of the twins stay in memory between operations. The rest waits on disk.
 
     Attributes:
         rough: Why some value had to be taken from the real run, or empty.
@@ -86,11 +90,15 @@ class Shadows(OperatorMode):
     """
 
     def __init__(
-        self, twins: Sequence[Twin] = (Twin(),), deliberate: frozenset[np.dtype] = frozenset()
+        self,
+        twins: Sequence[Twin] = (Twin(),),
+        deliberate: frozenset[np.dtype] = frozenset(),
+        room: float = math.inf,
     ) -> None:
         super().__init__()
         self.twins = twins
         self.deliberate = deliberate
+        self.pager = Pager(room)
         self.rough = ""
         self.has_doubts = False
         self.use = DtypeUse()
@@ -142,12 +150,19 @@ class Shadows(OperatorMode):
             values = to_numpy(alias) if precise is None else precise
             twins = []
             for twin in self.twins:
-                exact = moved(values, twin.nudge) if is_nudged and twin.nudge else wide(values).copy()
-                twins.append(torch.from_numpy(exact).to(alias.device))
+                if is_nudged and twin.nudge:
+                    twins.append(torch.from_numpy(moved(values, twin.nudge)).to(alias.device))
+                else:
+                    twins.append(
+                        widened_copy(alias if precise is None else to_tensor(precise)).to(alias.device)
+                    )
             self.keep(alias, twins)
 
         with self.paused():
-            self._load([tensor], for_good=True)  # A tied tensor is adopted twice.
+            self.pager.make_room()
+            if lazily and precise is None and self.is_untouched(tensor):  # A tied tensor is adopted twice.
+                return
+            self._load([tensor], for_good=True)
             if lazily and is_whole(tensor) and tensor.untyped_storage() not in self._shadows:
                 self._lazy[tensor.untyped_storage()] = make
             else:
@@ -156,9 +171,21 @@ class Shadows(OperatorMode):
     def read(self, tensor: torch.Tensor, twin: int = 0) -> np.ndarray:
         self.use.given.add(dtype_of(tensor))
         with self.paused():
+            self.pager.make_room()
             self._load([tensor])
             self._renew_if_stale(tensor, is_read=True)
-            return to_numpy(self.twin_of(tensor, twin))
+            found = to_numpy(self.twin_of(tensor, twin))
+            self._unload([tensor])
+            return found
+
+    def write(self, tensor: torch.Tensor, twin: int, values: torch.Tensor) -> None:
+        self.twin_of(tensor, twin).copy_(values)
+        if is_dense(tensor) and (shadow := self._known(tensor)):
+            shadow.on_disk = []
+
+    def is_untouched(self, tensor: torch.Tensor) -> bool:
+        """Whether it is a lazy input that no operation has written to."""
+        return is_dense(tensor) and tensor.untyped_storage() in self._lazy
 
     def peek(self, tensor: torch.Tensor) -> torch.Tensor:
         """The first twin, or else the real values. It makes no shadow, so it changes no later result."""
@@ -186,7 +213,10 @@ class Shadows(OperatorMode):
 
     def _known(self, tensor: torch.Tensor) -> Shadow | None:
         shadow = self._shadows.get(tensor.untyped_storage())
-        return shadow if shadow is not None and shadow.covers(tensor) else None
+        return self.pager.use(shadow) if shadow is not None and shadow.covers(tensor) else None
+
+    def _new_shadow(self, tensor: torch.Tensor, flats: list[torch.Tensor]) -> Shadow:
+        return self.pager.use(Shadow(tensor, flats))
 
     def constants(self, memory: torch.Tensor) -> list[torch.Tensor]:
         """The twins of floats that come from outside the run."""
@@ -208,7 +238,7 @@ class Shadows(OperatorMode):
             flats = (
                 self.constants(memory) if is_inexact(memory.dtype) else [memory.clone() for _ in self.twins]
             )
-            shadow = self._shadows[tensor.untyped_storage()] = Shadow.of(tensor, flats)
+            shadow = self._shadows[tensor.untyped_storage()] = self._new_shadow(tensor, flats)
         return shadow.view(tensor, twin)
 
     def keep(self, tensor: torch.Tensor, twins: list[torch.Tensor]) -> None:
@@ -219,9 +249,9 @@ class Shadows(OperatorMode):
         shadow = self._known(tensor)
         if shadow is None or shadow.dtype != tensor.dtype.to_real():
             if all(fills_alike(tensor, twin) for twin in twins):
-                self._shadows[tensor.untyped_storage()] = Shadow.of(tensor, list(map(flat, twins)))
+                self._shadows[tensor.untyped_storage()] = self._new_shadow(tensor, list(map(flat, twins)))
                 return
-            shadow = Shadow.of(tensor, [widened_copy(flat(tensor)) for _ in twins])
+            shadow = self._new_shadow(tensor, [widened_copy(flat(tensor)) for _ in twins])
             self._shadows[tensor.untyped_storage()] = shadow
         for i, twin in enumerate(twins):
             shadow.view(tensor, i).copy_(twin)
@@ -246,17 +276,18 @@ class Shadows(OperatorMode):
             return
         if shadow.is_blank and is_read and tensor.numel():
             # Something has filled it, perhaps with the very bits that were there from an earlier run.
-            stale: torch.Tensor | None = torch.ones_like(shadow.seen, dtype=torch.bool)
+            stale = [slice(None)]
         else:
             stale = shadow.unseen_writes(tensor)
-        if stale is None:
+        if not stale:
             return
         memory = flat(tensor)
         reason = _OUTSIDE if is_inexact(memory.dtype) else ""
         self.rough = self.rough or reason
-        for twin, values in zip(shadow.flats, self._renewed(memory[stale], reason), strict=True):
-            twin[stale] = values
-        shadow.note_write(memory)
+        for part in stale:
+            for twin, values in zip(shadow.flats, self._renewed(memory[part], reason), strict=True):
+                twin[part] = values
+            shadow.note_write(memory[part])
 
     def _follow_real(self, operation: Operation, is_exact: bool) -> None:
         reason = ""
@@ -278,6 +309,10 @@ class Shadows(OperatorMode):
             if self.on_operation is not None:
                 self.on_operation(Operation(operator, inputs, [], tensors_in(result)), args, kwargs)
             return result
+        if operator.takes_lists(args) and 4 * sum(x.nbytes for x in inputs if is_dense(x)) > self.pager.room:
+            # A fused step would need the twins of all weights and moments at once.
+            results = [self.handle(operator, one, kwargs) for one in one_by_one(args)]
+            return None if results[0] is None else [y for result in results for y in result]
         operation = Operation(operator, inputs, operator.written(args, kwargs))
         # The arguments are widened first, since the real operation may overwrite what they are made from.
         widened = self._widened_arguments(operation, args, kwargs)
@@ -290,7 +325,11 @@ class Shadows(OperatorMode):
         if self.on_operation is not None:
             self.on_operation(operation, args, kwargs)
         self._unload(inputs)
+        self.make_room()
         return result
+
+    def make_room(self) -> None:
+        self.pager.make_room()
 
     def widened(self, argument: Any, twin: int) -> Any:
         if isinstance(argument, torch.Tensor):
@@ -315,7 +354,8 @@ class Shadows(OperatorMode):
             return [
                 map_arguments(functools.partial(widen, i), (args, kwargs)) for i in range(len(self.twins))
             ]
-        except (TypeError, RuntimeError):
+        except (TypeError, RuntimeError) as error:
+            raise_if_exhausted(error)
             return None  # Such as for bits that are read as another dtype, or a quantized tensor.
 
     def repeat(self, operation: Operation, result: Any, widened: list[Any] | None, has_drawn: bool) -> Any:
@@ -358,7 +398,8 @@ class Shadows(OperatorMode):
                 operation.operator.in_float64(args, kwargs, operation.inputs, operation.outputs)
                 for args, kwargs in widened
             ]
-        except Exception:  # Whatever float64 lacks. The real operation has just worked.
+        except Exception as error:  # Whatever float64 lacks. The real operation has just worked.
+            raise_if_exhausted(error)
             return None
         form = [(y.shape, wide_dtype(y.dtype)) for y in operation.outputs]
         if any([(y.shape, y.dtype) for y in tensors_in(twin)] != form for twin in twins):

@@ -10,12 +10,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxgrad._bridge.devices import aligned_zeros, stays_on_devices
+from jaxgrad._bridge.disk import Disk, OnDisk, loaded
 from jaxgrad.parity._float64.interpreter import QUICK_TO_COMPILE, Interpreter, Pair, widened
-from jaxgrad.parity._float64.jaxprs import inner_programs
+from jaxgrad.parity._float64.jaxprs import inner_programs, reads_only_high_bits
 from jaxgrad.parity._float64.unrolled import Instruction, Unrolled
+from jaxgrad.parity._memory import give_back
 
-_LARGE = 1 << 18  # An operation on so many elements begins a new piece.
+_LARGE = 1 << 18  # An operation on so many elements is a piece by itself.
 
 
 def _is_large(instruction: Instruction) -> bool:
@@ -31,6 +35,7 @@ def _pieces(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
             or piece[-1].eqn is None
             or instruction.context.iteration != piece[-1].context.iteration
             or _is_large(instruction)
+            or _is_large(piece[-1])
         ):
             yield piece
             piece = []
@@ -39,19 +44,46 @@ def _pieces(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
         yield piece
 
 
+def _layer_of(stack: Any, index: int | None) -> Any:
+    is_on_host = not stays_on_devices(stack) and not isinstance(stack, OnDisk)
+    return np.asarray(stack)[index] if is_on_host else stack[index]
+
+
+def _stacked(*layers: Any) -> Any:
+    if any(map(stays_on_devices, layers)):
+        return jnp.stack(list(map(loaded, layers)))
+    # A layer that is an argument, passed on as it is, has not been widened.
+    stack = aligned_zeros(
+        (len(layers), *layers[0].shape), max((x.dtype for x in layers), key=lambda d: d.itemsize)
+    )
+    for i, layer in enumerate(layers):
+        stack[i] = layer
+    return stack
+
+
+def _size_in_memory(pair: Pair) -> int:
+    arrays = [x for x in pair if x is not None and not isinstance(x, OnDisk) and not stays_on_devices(x)]
+    return sum(x.nbytes for x in arrays if x.size >= _LARGE // 16)
+
+
 def _without_equation(instruction: Instruction, inputs: list[Pair]) -> Pair:
     if instruction.layer is not None:
-        return jax.tree.map(lambda x: x[instruction.layer], inputs[0])
-    return jax.tree.map(lambda *layers: jnp.stack(layers), *inputs)
+        return jax.tree.map(lambda x: _layer_of(x, instruction.layer), inputs[0])
+    return jax.tree.map(_stacked, *inputs)
 
 
 @dataclasses.dataclass
 class Stepwise:
-    """`interpreter` has the constants, and says which sides are computed."""
+    """`interpreter` has the constants, and says which sides are computed.
+
+    Between two pieces, `room` bytes of values stay in memory. The oldest others wait on `disk`.
+    """
 
     unrolled: Unrolled
     interpreter: Interpreter
-    _compiled: dict[Hashable, Callable[[list[Pair]], list[Pair]]] = dataclasses.field(default_factory=dict)
+    room: float
+    disk: Disk = dataclasses.field(default_factory=Disk)
+    compiled: dict[Hashable, Callable[[list[Pair]], list[Pair]]] = dataclasses.field(default_factory=dict)
 
     def constants(self) -> dict[int, Pair]:
         return {
@@ -79,13 +111,19 @@ class Stepwise:
         for instruction in piece:
             eqn: Any = instruction.eqn
             types = tuple(atom.aval for atom in eqn.invars)
-            options = (
-                id(eqn) if inner_programs(eqn) and "scatter" not in eqn.primitive.name else str(eqn.params)
+            params = (
+                (id(eqn), id(self))
+                if inner_programs(eqn) and "scatter" not in eqn.primitive.name
+                else str(eqn.params)
             )
-            key.append((eqn.primitive, options, types, tuple(map(local.get, instruction.inputs))))
-        compiled = self._compiled.setdefault(tuple(key), jax.jit(compute, compiler_options=QUICK_TO_COMPILE))
+            is_truncated = reads_only_high_bits(eqn, instruction.body)
+            key.append(
+                (eqn.primitive, params, is_truncated, types, tuple(map(local.get, instruction.inputs)))
+            )
+        options = None if _is_large(piece[0]) else QUICK_TO_COMPILE
+        compiled = self.compiled.setdefault(tuple(key), jax.jit(compute, compiler_options=options))
         # Without waiting, JAX would run ahead and hold the operands of many pieces at once.
-        return jax.block_until_ready(compiled([values[number] for number in given]))
+        return jax.block_until_ready(compiled(jax.tree.map(loaded, [values[number] for number in given])))
 
     def run(
         self, instructions: Sequence[Instruction], arguments: Sequence[Pair], shown: Collection[int]
@@ -96,6 +134,8 @@ class Stepwise:
         last_use = {
             n: i for i, piece in enumerate(pieces) for instruction in piece for n in instruction.inputs
         }
+        allocated = 0
+        sizes: dict[int, int] = {}  # Of the large values in memory, the oldest first.
         for i, piece in enumerate(pieces):
             made = [number for instruction in piece for number in instruction.outputs]
             wanted = [number for number in made if number in shown or last_use.get(number, i) > i]
@@ -104,6 +144,30 @@ class Stepwise:
             else:
                 values.update(zip(wanted, self._run_piece(piece, values, wanted), strict=True))
             yield from ((number, values[number]) for number in wanted if number in shown)
+            sizes |= {number: size for number in wanted if (size := _size_in_memory(values[number]))}
+            allocated += sum(sizes.get(number, 0) for number in wanted)
+            if allocated > 2 * self.room:
+                allocated = 0
+                give_back()
             for number in (*wanted, *(n for instruction in piece for n in instruction.inputs)):
                 if last_use.get(number, i) <= i:
                     values.pop(number, None)
+                    sizes.pop(number, None)
+            while len(sizes) > 1 and sum(sizes.values()) > self.room:
+                oldest = next(iter(sizes))
+                values[oldest] = self._put_away(values[oldest])
+                del sizes[oldest]
+
+    def _put_away(self, pair: Pair) -> Pair:
+        def put_away(x: Any) -> Any:
+            return x if isinstance(x, OnDisk) or stays_on_devices(x) else self.disk.keep(np.asarray(x))
+
+        return jax.tree.map(put_away, pair)
+
+    def results(self, arguments: Sequence[Pair]) -> list[Pair]:
+        """The program's, on disk. One that is an argument or a constant is as it was given."""
+        wanted = self.unrolled.results
+        found = dict(enumerate(arguments)) | self.constants()
+        for number, pair in self.run(self.unrolled.needed_for(wanted), arguments, set(wanted)):
+            found[number] = self._put_away(pair)
+        return [found[number] for number in wanted]

@@ -1,6 +1,7 @@
 """A traced JAX program as one flat list of operations, with its calls inlined and its scans unrolled."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Literal
 
 from jaxgrad.parity._float64.draws import kind_of_draw
-from jaxgrad.parity._float64.interpreter import CALLS
+from jaxgrad.parity._float64.interpreter import CALLS, is_ref
 from jaxgrad.parity._float64.jaxprs import (
     AnyJaxpr,
     Equation,
@@ -81,7 +82,9 @@ class Unrolled:
         for eqn in body.eqns:
             inputs = tuple(map(read, eqn.invars))
             inside = context._replace(callers=(eqn, *context.callers))
-            if eqn.primitive.name in CALLS and not kind_of_draw(eqn):
+            if eqn.primitive.name == "copy":
+                outputs = inputs
+            elif eqn.primitive.name in CALLS and not kind_of_draw(eqn):
                 outputs = self._inline(inner_programs(eqn)[0], inputs, inside)
             elif eqn.primitive.name == "scan" and eqn.params["length"]:
                 outputs = self._unroll(eqn, inputs, inside)
@@ -123,3 +126,8 @@ class Unrolled:
                 needed.update(instruction.inputs)
                 found.append(instruction)
         return found[::-1]
+
+    @functools.cached_property
+    def has_refs(self) -> bool:
+        equations = [instruction.eqn for instruction in self.instructions if instruction.eqn]
+        return any(is_ref(atom) for eqn in equations for atom in eqn.invars)

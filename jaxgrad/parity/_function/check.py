@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from jaxgrad._bridge.disk import Disk
 from jaxgrad._bridge.tensors import require
 from jaxgrad._checks import check_choice
 from jaxgrad._params import PyTree
@@ -17,6 +18,7 @@ from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._io.verdict import replayed
 from jaxgrad.parity._judge.findings import checked_tolerance
 from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._memory import explaining_memory
 from jaxgrad.parity._process import exclusive
 from jaxgrad.parity._progress import progress
 from jaxgrad.parity._trees import as_numpy
@@ -90,15 +92,17 @@ def record(
         'pass'
     """
     recording, trace_of = _recorded(torch_fn, inputs, order, probes, seed, cotangents, device)
+    disk = Disk()
     for case in recording.given["cases"]:
         for backward_pass in case["factors"]:
             with contextlib.suppress(
                 Exception
             ):  # Without its twin a verdict stands, and says it has no line.
-                recording.traces[case["label"], backward_pass] = trace_of(case, backward_pass).stored()
+                recording.traces[case["label"], backward_pass] = trace_of(case, backward_pass).stored(disk)
     return recording
 
 
+@explaining_memory()
 def check(
     torch_fn: Callable[..., PyTree],
     jax_fn: Callable[..., PyTree],

@@ -14,15 +14,7 @@ from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._float64.inputs import widen_input
-from jaxgrad.parity._float64.reference import (
-    Lens,
-    explaining_memory,
-    gradients,
-    is_random,
-    measure,
-    not_differentiable,
-    refusal,
-)
+from jaxgrad.parity._float64.reference import Lens, gradients, is_random, measure, not_differentiable, refusal
 from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, same_random_state
 from jaxgrad.parity._function import cases
 from jaxgrad.parity._io.fields import (
@@ -37,6 +29,7 @@ from jaxgrad.parity._io.recording import Recording
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.numbers import is_float, largest, wide
 from jaxgrad.parity._judge.rules import is_asked_only_its_formula
+from jaxgrad.parity._memory import explaining_memory
 from jaxgrad.parity._trees import float_leaves, named_leaves, own_generator, random_like, with_leaves
 
 Function = Callable[..., PyTree]

@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxgrad._atomic import replacing
+from jaxgrad._bridge.disk import Disk, DiskError, OnDisk, as_bytes
 
 VERSIONS = (1, 2, 3)
 MAX_BYTES = 2 << 30
@@ -25,6 +26,10 @@ _VALUE_COST = 128
 _NUMPY_CODES = "?bhiqBHIQefdFD"  # Booleans, integers, floats and complex numbers. No objects.
 _NARROW_FLOATS = [getattr(ml_dtypes, name) for name in dir(ml_dtypes) if "float" in name]
 _DTYPES = {dtype.name: dtype for dtype in map(np.dtype, [*_NUMPY_CODES, *_NARROW_FLOATS])}
+_ON_DISK = (
+    ("given", "weights"),
+    ("given", "steps"),
+)  # The arrays under these keys are as large as the model.
 _FORMAT = "jaxgrad recording"
 _HEADER = "recording.json"
 
@@ -33,10 +38,14 @@ class RecordingError(ValueError):
     """A file cannot be read as a recording."""
 
 
-def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
-    if isinstance(node, np.ndarray) and node.dtype.name in _DTYPES:
-        arrays.append(node.astype(node.dtype.newbyteorder("="), copy=False))
-        return {"array": len(arrays) - 1, "dtype": node.dtype.name, "shape": node.shape}
+def _encode(node: Any, arrays: dict[object, tuple[int, Any]]) -> Any:
+    """`arrays` gets each array with its number.
+
+    One on disk that comes again, as a frozen weight does, has one.
+    """
+    if isinstance(node, np.ndarray | OnDisk) and node.dtype.name in _DTYPES:
+        number, _ = arrays.setdefault(node if isinstance(node, OnDisk) else object(), (len(arrays), node))
+        return {"array": number, "dtype": node.dtype.name, "shape": node.shape}
     if type(node) is dict:
         return {"dict": [[_encode(key, arrays), _encode(value, arrays)] for key, value in node.items()]}
     if type(node) in (list, tuple):
@@ -54,12 +63,13 @@ def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
 
 
 def write(path: str | os.PathLike[str], content: Any, version: int) -> None:
-    arrays: list[np.ndarray] = []
+    arrays: dict[object, tuple[int, Any]] = {}
     header = json.dumps({"format": _FORMAT, "version": version, "content": _encode(content, arrays)})
     with replacing(path) as temporary, zipfile.ZipFile(temporary, "x") as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER), header)
-        for i, array in enumerate(arrays):
-            archive.writestr(zipfile.ZipInfo(f"arrays/{i}"), array.tobytes())
+        for i, array in arrays.values():
+            native = np.asarray(array, array.dtype.newbyteorder("="))
+            archive.writestr(zipfile.ZipInfo(f"arrays/{i}"), as_bytes(native))
 
 
 class _Budget:
@@ -95,6 +105,8 @@ class _Reader:
         self.path = budget.path
         self.archive = archive
         self.budget = budget
+        self._disk = Disk()
+        self._on_disk: dict[str, Any] = {}
 
     def member(self, name: str, size: int) -> bytearray:
         """Never unpacks more than `size` bytes, whatever the archive claims."""
@@ -110,7 +122,22 @@ class _Reader:
                 part[:] = stream.read(len(part))
         return data
 
-    def decode(self, node: Any) -> Any:
+    def _array(self, name: str, shape: list[int], dtype: np.dtype, may_use_disk: bool) -> Any:
+        size = math.prod(shape) * dtype.itemsize
+        key = f"{name}, {shape}, {dtype}"
+        if key in self._on_disk:
+            return self._on_disk[key]
+        array = np.frombuffer(self.member(name, size), dtype).reshape(shape)
+        # Only what is not compressed, so that it takes no more room on disk than the file does.
+        if not may_use_disk or self.archive.getinfo(name).compress_size < size:
+            return array
+        kept = self._disk.keep(array)
+        if isinstance(kept, OnDisk):
+            self._on_disk[key] = kept
+            self.budget.spent -= size
+        return kept
+
+    def decode(self, node: Any, keys: tuple[Any, ...] = ()) -> Any:
         if not isinstance(node, dict):
             return node
         if "array" in node:
@@ -118,15 +145,15 @@ class _Reader:
             shape = [int(n) for n in node["shape"]]
             if min(shape, default=0) < 0:
                 raise ValueError(f"an array has the shape {shape}")
-            data = self.member(f"arrays/{node['array']}", math.prod(shape) * dtype.itemsize)
-            return np.frombuffer(data, dtype).reshape(shape)
+            may_use_disk = keys[:2] in _ON_DISK and "calls" not in keys
+            return self._array(f"arrays/{node['array']}", shape, dtype, may_use_disk)
         ((kind, body),) = node.items()
         if kind == "dict":
-            return {self.decode(key): self.decode(value) for key, value in body}
+            return {self.decode(key): self.decode(value, (*keys, key)) for key, value in body}
         if kind == "list":
-            return list(map(self.decode, body))
+            return [self.decode(child, keys) for child in body]
         if kind == "tuple":
-            return tuple(map(self.decode, body))
+            return tuple(self.decode(child, keys) for child in body)
         return {"float": float, "complex": complex}[kind](body)
 
     def content(self) -> tuple[Any, int]:
@@ -155,7 +182,7 @@ def read(path: str | os.PathLike[str], max_bytes: int) -> tuple[Any, int]:
             with zipfile.ZipFile(file) as archive:
                 file.budget = None
                 return _Reader(archive, budget).content()
-        except RecordingError:
+        except (RecordingError, DiskError):
             raise
         except (
             zipfile.BadZipFile,

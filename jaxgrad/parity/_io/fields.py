@@ -141,6 +141,11 @@ def derivative_keys(cases: list[Case]) -> set[Key]:
     return keys
 
 
+AVERAGE = "average"
+"""Among the keys of a parameter's state in a watched step, that of its average."""
+SCALER = "the loss scaler"
+
+
 class TwinStep(TypedDict):
     """What the float64 twin did in a watched step. Large tensors of state and of doubt are `folded`."""
 
@@ -177,3 +182,5 @@ class WatchedStep(TypedDict):
     is_random: bool
     autocast: str | None
     twin: NotRequired[TwinStep]
+    scale: NotRequired[float]
+    """The loss scaler's after the step, if it was watched."""

@@ -13,6 +13,7 @@ from jaxgrad.parity._judge.tolerances import (
     CANCELLED_AT_MOST,
     FLOOR,
     FLOOR_64,
+    HEAVY_TAIL,
     MARGIN,
     OUTSIZED,
     RESOLUTION,
@@ -84,8 +85,12 @@ def _pooled(noise: np.ndarray, scale: np.ndarray) -> np.ndarray:
     noise = np.broadcast_to(np.nan_to_num(noise, posinf=0), scale.shape)
     _, exponent = np.frexp(scale)
     size_class = (exponent + 1100) // 4  # Four powers of two make a class. The shift keeps it positive.
-    squares = np.bincount(size_class, np.nan_to_num(noise / scale, posinf=0) ** 2)
-    return noise + scale * np.sqrt(squares / np.bincount(size_class))[size_class]
+    shares = np.nan_to_num(noise / scale, posinf=0)
+    typical = np.sqrt(np.bincount(size_class, shares**2) / np.bincount(size_class))
+    # In a language model a few elements are far more sensitive than the rest, and one sample misses some.
+    greatest = np.zeros(len(typical))
+    np.maximum.at(greatest, size_class, shares)
+    return noise + scale * np.clip(greatest / HEAVY_TAIL, typical, HEAVY_TAIL * typical)[size_class]
 
 
 def _floor_share(reference: Measured) -> float:

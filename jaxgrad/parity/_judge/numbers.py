@@ -96,13 +96,14 @@ def largest(x: ArrayLike) -> float:
 
 
 FOLDED = 16381  # A prime, so that no stride of a tensor lines up with it.
+UNFOLDED = 4 * FOLDED
 
 
 def folded(x: np.ndarray) -> np.ndarray:
     """A large tensor as `FOLDED` weighted sums. Each element is in one, so none escapes comparison."""
-    if x.size <= 4 * FOLDED or not is_float(x):
+    if x.size <= UNFOLDED or not is_float(x):
         return np.array(x)
-    flat = x.reshape(-1)
+    flat = np.asarray(x).reshape(-1)
     starts = range(0, x.size, FOLDED)
     rng = np.random.default_rng(0)
     sums = wide(np.zeros(FOLDED, x.dtype))
@@ -115,5 +116,6 @@ def folded(x: np.ndarray) -> np.ndarray:
 
 
 def folded_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    new = wide(folded(np.asarray(after)))
     with np.errstate(invalid="ignore"):
-        return np.asarray(wide(folded(np.asarray(after))) - wide(folded(np.asarray(before))))
+        return np.asarray(new - (new if before is after else wide(folded(np.asarray(before)))))

@@ -8,6 +8,11 @@ FLOOR_64 = 2.0**-28
 """The same for float64 results. It has room for special functions that differ by library."""
 MARGIN = 8
 """The factor on measured noise."""
+HEAVY_TAIL = 4
+"""Normal noise reaches so many times its typical size.
+
+Noise that goes further counts up to this much more.
+"""
 RESOLUTION = 0.01
 """Noise that could hide a fault of this share settles nothing."""
 CANCELLED = 2.0**-36
@@ -65,6 +70,10 @@ class Measuring:
     """A constant with more elements was computed, and not written out in decimals."""
     KINKS_BELOW = 64
     """Multiples of 1/2 below this are never nudged, since functions have their kinks there."""
+    LAZY_SIZE = 1 << 15
+    """A weight with so many elements is widened only while an operation uses it."""
+    STEPWISE_SIZE = 1 << 23
+    """A JAX program with so many elements in its arguments is run piece by piece."""
     HALF_BITS = 16
     """A dtype of so many bits is half precision. A cast to fewer is always part of the formula."""
 
@@ -107,6 +116,8 @@ class Locating:
     """Constants with so few significant bits are taken for positions."""
     LARGEST_ARRANGED = 1 << 22
     """A larger tensor is known only by its numbers, and not by their order."""
+    LARGE_WEIGHT = 1 << 16
+    """The gradient of a weight with so many elements is passed over."""
     LARGEST_WATCHED = 1 << 19
     """In a training loop a larger tensor is passed over, since every step is traced, right or wrong."""
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxgrad._bridge.devices import mesh_of
 from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import jax_model
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._float64.program import real_precision
-from jaxgrad.parity._io.fields import WatchedStep
+from jaxgrad.parity._io.fields import AVERAGE, WatchedStep
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
 from jaxgrad.parity._judge.display import listed
 from jaxgrad.parity._judge.finding import Finding
@@ -28,8 +29,9 @@ from jaxgrad.parity._loop import causes
 from jaxgrad.parity._loop.expected import Expected
 from jaxgrad.parity._loop.jax_side import Port, TraceOfPort
 from jaxgrad.parity._loop.lines import with_line
-from jaxgrad.parity._loop.optimizer_state import has_average
+from jaxgrad.parity._loop.optimizer_state import has_average, has_scaler
 from jaxgrad.parity._loop.run import Run
+from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
 from jaxgrad.parity._model.pairing import Pairing, pairing_of
 from jaxgrad.parity._model.settings import with_advice
 from jaxgrad.parity._model.stored import pairing_from
@@ -154,10 +156,10 @@ class _RunReport:
             report.unchecked.append(
                 "a factor on the gradients, if the optimizer's step hides it as Adam's does"
             )
-        if has_average:
+        if has_average and not any(finding.what == AVERAGE for finding in report.findings):
             report.unchecked.append("the average of the weights in the JAX optimizer's state")
         for number, step in enumerate(self.run.steps, 1):
-            if step["skipped"]:
+            if step["skipped"] and not any(finding.step == number for finding in report.findings):
                 report.unchecked.append(f"step {number}, which torch skipped")
         report.unchecked += [f"{name}, which the mapping ignores" for name in self.pairing.ignored]
         if unmapped := self._unmapped_changes():
@@ -174,8 +176,8 @@ class _RunReport:
         return [name for name in others if not np.array_equal(first[name], last.get(name, ()))]
 
 
-def _batches(run: Run, batches: Iterable[Any] | None) -> dict[int, Any]:
-    taken = [number for number, step in enumerate(run.steps, 1) if not step["skipped"]]
+def _batches(run: Run, batches: Iterable[Any] | None, with_skipped: bool) -> dict[int, Any]:
+    taken = [number for number, step in enumerate(run.steps, 1) if with_skipped or not step["skipped"]]
     if not taken:
         raise ValueError(
             "run has no steps: the loop inside `watch` has to call the model and then optimizer.step()"
@@ -231,13 +233,25 @@ def check_run(
     else:
         pairing = pairing_from(watched.given["pairing"])
         flax = jax_model(mapping)
-    by_step = _batches(watched, batches)
+    by_step = _batches(watched, batches, with_skipped=has_scaler(optimizer))
     if missing := [link.name for link in pairing.links if link.name not in watched.steps[0]["before"]]:
         raise ValueError(f"the watched model has no {missing[0]}: watch the module that the mapping is of")
     pairing.check_fits(flax, watched.steps[0]["before"])
     title = f"run in JAX against {watched.source}, over {len(by_step)} steps"
     found = _RunReport(watched, pairing, Report(title, unchecked=list(watched.unchecked)))
-    with progress("check_run") as show, real_precision(flax.values()):
+    sizes = Sizes.of(flax.values().values())
+    trained = Sizes.of(watched.steps[0]["grads"].values())
+    # The real step has its results beside its arguments. The twin has a few of the largest tensor at once.
+    memory = max(
+        sizes.total + 7 * trained.total, sizes.working_room + 4 * sizes.largest + 8 * trained.largest
+    )
+    title = reserve("check_run", memory, disk=2 * sizes.total + 20 * trained.total)
+    with (
+        progress(title) as show,
+        real_precision(flax.values()),
+        mesh_of(list(flax.values().values())),
+        explaining_memory(),
+    ):
         port = Port(watched, pairing, flax, optimizer, train_step, by_step)
         for step in port.measure(Expected(watched, pairing, flax.values()).results, show):
             found.add_step(*step)

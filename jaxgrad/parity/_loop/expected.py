@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxgrad._bridge.disk import loaded
 from jaxgrad._bridge.models import Values
-from jaxgrad.parity._io.fields import Arrays, WatchedStep
+from jaxgrad.parity._io.fields import SCALER, Arrays, WatchedStep
 from jaxgrad.parity._judge.elementwise import magnitudes
 from jaxgrad.parity._judge.measured import Key, Measured, Results, as_update
 from jaxgrad.parity._judge.numbers import folded, folded_change, is_float, largest, wide
@@ -73,7 +74,7 @@ class Expected:
             found = Measured(result_of(before[name], after[name]))
             if twin is not None:
                 exact = result_of(exact_before[name], exact_after[name])
-                found = dataclasses.replace(found, exact=exact, doubt=twin["doubt"].get(name))
+                found = dataclasses.replace(found, exact=exact, doubt=loaded(twin["doubt"].get(name)))
             if is_float(after[name]):
                 found = as_update(found, step["after"][name].dtype, largest(folded(after[name])))
             yield change_key(self.pairing, name, number), found
@@ -87,7 +88,7 @@ class Expected:
                 if "twin" in step:
                     exact = wide(step["twin"]["state"][link.name][key])
                     found = dataclasses.replace(
-                        found, exact=exact, doubt=step["twin"]["state_doubt"][link.name][key]
+                        found, exact=exact, doubt=loaded(step["twin"]["state_doubt"][link.name][key])
                     )
                 yield Key(link.name, key, number), found
 
@@ -104,6 +105,10 @@ class Expected:
         units["update"] *= AMPLIFIED
         for key, found in results.items():
             results[key] = dataclasses.replace(found, unit=units[key.what] or found.unit, is_trained=True)
+        if (scale := self.run.steps[number - 1].get("scale")) is not None:
+            results[Key(SCALER, "scale", number)] = Measured(
+                np.array(scale), np.array(scale), dtype="float32"
+            )
         if isinstance(self.run.twin, str):
             return self._without_twin(self.run.steps[number - 1], results, self.run.twin)
         twin = self.run.twin

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxgrad._bridge.devices import on_host, placed, sharding_of
-from jaxgrad._bridge.links import by_leaf
+from jaxgrad._bridge.disk import Disk
+from jaxgrad._bridge.links import by_leaf, read_on_host
 from jaxgrad._bridge.models import JaxModel, Path, jax_model
 from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.jax_side import JaxTrace
@@ -29,6 +29,10 @@ from jaxgrad.parity._model.pairing import Pairing, Weights
 Found = dict[Key, np.ndarray]
 TraceOfPort = Callable[[Trace], tuple[JaxTrace, list[Pair]]]
 """Given torch's trace of a step, the port's, and the arguments to evaluate that with."""
+
+
+def _loaded(found: Found) -> Found:
+    return {key: np.asarray(x) for key, x in found.items()}
 
 
 def _is_nnx(node: Any) -> bool:
@@ -145,38 +149,59 @@ class Port:
         self.train_step = train_step
         self.batches = batches
         self.paths = list(by_leaf(pairing.links))
+        self.disk = Disk()
+        self._like_own: dict[Path, list[int]] = {}
         self.reader = StateReader(pairing, flax)
         self.first_frame, self.first_arrays = _without_weights(flax, self.paths, optimizer)
 
-    def _leaves(self, weights: Weights, in_float64: bool = False) -> list[Any]:
-        values = self.flax.values()
-        like = {}
-        for path in self.paths:
-            dtype = wider(values[path].dtype) if in_float64 and is_float(values[path]) else values[path].dtype
-            like[path] = jax.ShapeDtypeStruct(values[path].shape, dtype)
-        leaves = self.pairing.leaves(weights, like)
-        for path in self.paths:
-            sharding = sharding_of(values[path], self.flax.name(path))
-            if isinstance(sharding, jax.sharding.NamedSharding):
-                leaves[path] = placed(leaves[path], sharding)
-        return [leaves[path] for path in self.paths]
+    def _real_leaf(self, path: Path, weights: Weights, own: Any) -> Any:
+        """A frozen weight is the same object in every step, so it is compared with the model's only once."""
+        sources = [id(weights[link.name]) for link in self.pairing.by_leaf[path]]
+        if self._like_own.get(path) == sources:
+            return own
+        leaf = self.pairing.leaf_like(path, weights, own, self.flax.name(path))
+        if leaf is own:
+            self._like_own[path] = sources
+        return leaf
 
     def _real_leaves(self, number: int) -> list[Any]:
-        return self._leaves(self.run.steps[number - 1]["before"])
+        values = self.flax.values()
+        return [
+            self._real_leaf(path, self.run.steps[number - 1]["before"], values[path]) for path in self.paths
+        ]
+
+    def _twin_leaves(self, number: int) -> list[Any]:
+        """Those of step `number`. Only one with more digits than its dtype has is in float64, and on disk."""
+        weights = twin_weights(self.run, number - 1)
+        values = self.flax.values()
+        summed = self.pairing.summed()
+        leaves = []
+        for path, links in self.pairing.by_leaf.items():
+            own = values[path]
+            if not is_float(own) or all(
+                weights[x.name].dtype == own.dtype and x.name not in summed for x in links
+            ):
+                leaf = self._real_leaf(path, weights, own)
+            else:
+                like = jax.ShapeDtypeStruct(
+                    own.shape, wider(own.dtype), sharding=getattr(own, "sharding", None)
+                )
+                with in_float64_mode():
+                    leaf = self.pairing.leaf_like(path, weights, like, self.flax.name(path))
+            leaves.append(self.disk.keep(leaf) if isinstance(leaf, np.ndarray) else leaf)
+        return leaves
 
     def _results(self, step: _Traced, before: list[Any], outputs: tuple[list[Any], list[Any]]) -> Found:
+        """They wait on disk, since those of all real steps are there before the first is judged."""
         after, carried = outputs
-        _, optimizer = step.carried_after.filled(carried)
         found = {}
-        for name, state in self.reader.read(optimizer).items():
-            for key, x in state.items():
-                found[Key(name, key, step.number)] = wide(folded(np.asarray(x)))
-        old = dict(zip(self.paths, map(on_host, before), strict=True))
-        new = dict(zip(self.paths, map(on_host, after), strict=True))
-        for link in self.pairing.links:
-            found[change_key(self.pairing, link.name, step.number)] = result_of(
-                link.read(old), link.read(new)
-            )
+        _, optimizer = step.carried_after.filled(carried)
+        for name, key, x in self.reader.read(optimizer):
+            found[Key(name, key, step.number)] = self.disk.keep(wide(folded(x)))
+        old = read_on_host(self.pairing.links, dict(zip(self.paths, before, strict=True)))
+        new = read_on_host(self.pairing.links, dict(zip(self.paths, after, strict=True)))
+        for (link, was), (_, now) in zip(old, new, strict=True):
+            found[change_key(self.pairing, link.name, step.number)] = self.disk.keep(result_of(was, now))
         return found
 
     def _real_steps(self, show: Callable[[str], None]) -> list[_Traced]:
@@ -191,7 +216,9 @@ class Port:
             call = _Call(self.train_step, self.paths, frame, batch_frame)
             before = self._real_leaves(number)
             is_traceable = None not in programs
-            program = Program(call, before, carried, batch_arrays, is_traceable=is_traceable)
+            program = Program(
+                call, before, carried, batch_arrays, is_traceable=is_traceable, may_use_disk=True
+            )
             known = programs.setdefault(program.fingerprint, program)
             if program.jaxpr is not None:
                 program = known  # It has been compiled already.
@@ -202,6 +229,7 @@ class Port:
             steps.append(step)
             frame = step.carried_after
             _, carried = outputs
+            del before, outputs  # Before the next step has its own.
         return steps
 
     def _precise_start(self) -> list[Any]:
@@ -215,7 +243,7 @@ class Port:
             if not shake:
                 step.twins_carried = carried
             with in_float64_mode():
-                before = self._leaves(twin_weights(self.run, step.number - 1), in_float64=True)
+                before = self._twin_leaves(step.number)
                 outputs = step.program.exact((before, carried, step.batch), shake=shake)
                 found = self._results(step, before, outputs)
             _, carried = outputs
@@ -224,7 +252,7 @@ class Port:
 
     def _trace(self, step: _Traced, theirs: Trace) -> tuple[JaxTrace, list[Pair]]:
         with in_float64_mode():
-            before = self._leaves(twin_weights(self.run, step.number - 1), in_float64=True)
+            before = self._twin_leaves(step.number)
         sources = [WEIGHTS] * len(before) + [0] * len(step.twins_carried)
         sources += [INPUTS if is_float(x) else INDICES for x in step.batch]
         return JaxTrace(step.program, sources, theirs), step.program.pairs(
@@ -261,13 +289,16 @@ class Port:
             theirs = expected(step.number)
             if error is None:
                 try:
+                    exact = _loaded(next(twin))
                     ours = step.program.measured(
-                        step.real, next(twin), next(shaken_twin) if has_doubts else {}
+                        _loaded(step.real), exact, _loaded(next(shaken_twin)) if has_doubts else {}
                     )
                 except Exception as raised:
                     error = raised
             if error is not None:
-                ours = step.program.without_twin(step.real, error)
+                ours = step.program.without_twin(_loaded(step.real), error)
             elif step.program.jaxpr is not None:
-                ours = without_jumps(theirs, ours, functools.partial(lambda i: followed()[i], i))
+                ours = without_jumps(
+                    theirs, ours, functools.partial(lambda i: list(map(_loaded, followed()[i])), i)
+                )
             yield step.number, theirs, ours, functools.partial(self._trace, step)

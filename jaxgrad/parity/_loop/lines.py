@@ -13,7 +13,7 @@ from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._float64.interpreter import Pair
 from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.findings import with_hint
-from jaxgrad.parity._judge.tolerances import FLOOR, Explaining, Locating
+from jaxgrad.parity._judge.tolerances import FLOOR, MARGIN, Explaining, Locating
 from jaxgrad.parity._loop.causes import is_loss_scale
 
 
@@ -51,6 +51,39 @@ def _total(trace: Trace, losses: list[int]) -> int:
     )
 
 
+def _at_the_loss(
+    finding: Finding,
+    theirs: Trace,
+    ours: JaxTrace,
+    losses: list[int],
+    our_losses: list[int],
+    factor: float | None,
+) -> Finding | None:
+    """None if the two sides compute the same loss."""
+    total = _total(theirs, losses)
+    parting = Search(theirs, ours, [total], our_losses, 0).formula(has_wrong_results=False)
+    expected = _number(theirs, total)
+    # A step may compute other numbers too, such as an accuracy.
+    numbers = [_number(ours, n) for n in our_losses]
+    actual = sum(numbers) if len(numbers) in (1, len(losses)) else math.nan
+    if parting is None or any(math.isclose(x, expected, rel_tol=FLOOR / MARGIN) for x in (actual, *numbers)):
+        return None
+    if not math.isnan(actual):
+        finding = with_hint(finding, f"The loss is {expected:.9g} in torch, and {actual:.9g} in JAX.")
+    count = len(losses)
+    is_by_count = count > 1 and np.isclose(actual, [expected * count, expected / count], FLOOR, 0).any()
+    sides = (theirs, parting.theirs), (ours, parting.ours)
+    if is_by_count and all(n is None or not trace.values[n].shape for trace, n in sides):
+        if factor is None or not math.isclose(factor, actual / expected, rel_tol=Explaining.SAME_FACTOR):
+            return with_hint(finding, "A later factor on the gradients, or clipping, may make up for that.")
+        cause = (
+            f"The losses of the {count} micro-batches agree: one side sums them, and the other takes "
+            "their mean."
+        )
+        finding = with_hint(finding, cause)
+    return explain.located(finding, theirs, ours, parting)
+
+
 def with_line(
     finding: Finding, theirs: Trace, ours: JaxTrace, arguments: list[Pair], factor: float | None
 ) -> Finding | None:
@@ -62,36 +95,18 @@ def with_line(
         return None
     ours.evaluate(arguments, our_losses + our_gradients, largest=Locating.LARGEST_WATCHED)
     losses = [_unscaled(theirs, loss) for loss in theirs.results.values()]
-    total = _total(theirs, losses)
-    expected = _number(theirs, total)
-    # A step may compute other numbers too, such as an accuracy. The nearest one counts.
-    totals = [*(_number(ours, n) for n in our_losses), sum(_number(ours, n) for n in our_losses)]
-    actual = min(totals, key=lambda x: abs(x - expected))
-    is_scaled = losses != list(theirs.results.values())
-    if not math.isclose(actual, expected, rel_tol=FLOOR / 64):
-        is_clear = len(our_losses) in (1, len(losses))
-        actual = totals[-1] if is_clear else math.nan
-        finding = with_hint(
-            finding, f"The loss is {expected:.9g} in torch, and {actual:.9g} in JAX." * is_clear
-        )
-        parting = Search(theirs, ours, [total], our_losses, 0).formula()
-        count = len(losses)
-        is_by_count = count > 1 and np.isclose(actual, [expected * count, expected / count], FLOOR, 0).any()
-        sides = ((theirs, parting.theirs), (ours, parting.ours)) if parting else ()
-        is_in_the_total = all(n is None or not trace.values[n].shape for trace, n in sides)
-        if parting and is_in_the_total and is_by_count:
-            if factor is None or not math.isclose(factor, actual / expected, rel_tol=Explaining.SAME_FACTOR):
-                return with_hint(
-                    finding, "A later factor on the gradients, or clipping, may make up for that."
-                )
-            finding = with_hint(
-                finding,
-                f"The losses of the {count} micro-batches agree: one side sums them, and the other "
-                "takes their mean.",
-            )
-        if parting is not None:
-            return explain.located(finding, theirs, ours, parting)
+    if found := _at_the_loss(finding, theirs, ours, losses, our_losses, factor):
+        return found
     their_gradients = _last_of(theirs, (n for n, x in enumerate(theirs.values) if x.order))
-    search = Search(theirs, ours, their_gradients, our_gradients, 1)
-    parting = search.formula(has_wrong_results=False, but_for_a_factor=is_scaled)
-    return parting and explain.located(finding, theirs, ours, parting)
+    is_scaled = losses != list(theirs.results.values())
+    parting = Search(theirs, ours, their_gradients, our_gradients, 1).formula(
+        has_wrong_results=False, but_for_a_factor=is_scaled
+    )
+    if parting is None or parting.theirs is None or parting.is_only_torchs:
+        return None
+    # The sides add up the gradients of their micro-batches in different places, which is no fault.
+    return (
+        None
+        if theirs.values[parting.theirs].action == "sum"
+        else explain.located(finding, theirs, ours, parting)
+    )

@@ -10,13 +10,27 @@ import optax
 from flax import nnx
 
 from jaxgrad import optim
-from jaxgrad._bridge.links import Link, Piece, flat_link
+from jaxgrad._bridge.devices import on_host
+from jaxgrad._bridge.links import Link, Piece, flat_link, read_on_host
 from jaxgrad._bridge.models import JaxModel, Values, by_keys, plain_keys
 from jaxgrad._params import PyTree
-from jaxgrad.parity._io.fields import Arrays
+from jaxgrad.parity._io.fields import AVERAGE, SCALER
 from jaxgrad.parity._model.pairing import Pairing
 
-_OTHER_AXIS = {"row_var": "col_var", "col_var": "row_var"}
+_FACTORS = {"row_var": "col_var", "exp_avg_sq_row": "exp_avg_sq_col"}
+_OTHER_AXIS = _FACTORS | {column: row for row, column in _FACTORS.items()}
+
+
+def _is_around(node: Any) -> bool:
+    return isinstance(node, optim.GradScalerState) or hasattr(node, "n_averaged")
+
+
+def _is_nnx_or_around(node: Any) -> bool:
+    return isinstance(node, nnx.Optimizer) or _is_around(node)
+
+
+def has_scaler(optimizers: PyTree) -> bool:
+    return bool(_nodes(optimizers, optim.GradScalerState))
 
 
 def _nodes(tree: PyTree, kind: Any) -> list[Any]:
@@ -36,34 +50,40 @@ def _states(optimizers: PyTree, flax: JaxModel) -> Iterator[tuple[PyTree, PyTree
             yield node, flax.params()
 
 
-def _fits(slots: dict[str, Values], params: Values, is_factored: bool = False) -> bool:
+def _fits(slots: dict[str, Values], params: Values) -> bool:
     """Whether every slot belongs to one of these parameters, and has its shape or a factor of it."""
     for leaves in slots.values():
         for path, slot in leaves.items():
-            if path not in params or slot.ndim != params[path].ndim:
+            if path not in params:
                 return False
-            if any(
-                size not in (1, whole) for size, whole in zip(slot.shape, params[path].shape, strict=True)
-            ):
+            whole = params[path].shape
+            sizes = zip(slot.shape, whole, strict=True) if slot.ndim == len(whole) else ()
+            if slot.ndim > len(whole) or any(size not in (1, length) for size, length in sizes):
                 return False
     return True
 
 
-def _in_torchs_layout(link: Link, key: str, leaves: Values, params: Values) -> tuple[str, np.ndarray] | None:
-    """None if there is no such tensor, as for factors of other axes than torch's."""
-    if not all(path in leaves for path in link.paths):
-        return None
-    first = leaves[link.paths[0]]
-    if all(np.shape(leaves[path]) == params[path].shape for path in link.paths):
-        return key, link.read({path: np.asarray(leaves[path]) for path in link.paths})
-    if not np.ndim(first):  # One number for the parameter, such as its count of steps.
-        return key, np.asarray(first)
-    (piece, *others) = link.pieces
-    if others or piece != Piece(piece.path, piece.layout):
-        return None
-    if piece.layout.name == "transpose" and key in _OTHER_AXIS:
-        return _OTHER_AXIS[key], np.asarray(first).T
-    return (key, np.asarray(first)) if piece.layout.name == "same" else None
+def _in_torchs_layout(
+    links: list[Link], key: str, leaves: Values, params: Values
+) -> Iterator[tuple[str, str, np.ndarray]]:
+    """Each tensor's name, key and value.
+
+    One is left out if torch has no such, as for factors of other axes.
+    """
+    links = [link for link in links if all(path in leaves for path in link.paths)]
+    whole = [link for link in links if all(np.shape(leaves[p]) == params[p].shape for p in link.paths)]
+    for link, value in read_on_host(whole, leaves):
+        yield link.name, key, value
+    for link in links:
+        (piece, *others) = link.pieces
+        if np.shape(leaves[piece.path]) == params[piece.path].shape:
+            continue
+        first = on_host(leaves[piece.path])
+        is_plain = not others and piece == Piece(piece.path, piece.layout)
+        if not first.ndim or (is_plain and piece.layout.name == "same"):  # Or one number, such as a count.
+            yield link.name, key, first
+        elif is_plain and piece.layout.name == "transpose" and key in _OTHER_AXIS:
+            yield link.name, _OTHER_AXIS[key], first.T
 
 
 class StateReader:
@@ -97,18 +117,29 @@ class StateReader:
                 return {key: by_keys(column) for key, column in named.items()}, links, by_keys(tree)
         return {}, [], {}
 
-    def read(self, optimizers: PyTree) -> dict[str, Arrays]:
-        """For each parameter, its state by torch's keys, and its latest rate if that is known."""
-        found: dict[str, Arrays] = {}
+    def _around(self, optimizers: PyTree) -> Iterator[tuple[str, str, np.ndarray]]:
+        """The average of the weights, and the loss scaler's numbers."""
+        states = [
+            nnx.as_pure(x.opt_state) if isinstance(x, nnx.Optimizer) else x
+            for x in jax.tree.leaves(optimizers, _is_nnx_or_around)
+        ]
+        for node in jax.tree.leaves(states, _is_around):
+            if isinstance(node, optim.GradScalerState):
+                yield SCALER, "scale", on_host(node.scale)
+            elif _is_around(node):
+                params = by_keys(self.flax.params())
+                yield from _in_torchs_layout(self.links, AVERAGE, by_keys(node.params), params)
+
+    def read(self, optimizers: PyTree) -> Iterator[tuple[str, str, np.ndarray]]:
+        """Each parameter's name, with each of torch's keys and its state there. "lr" is its latest rate."""
+        yield from self._around(optimizers)
         for state, params in _states(optimizers, self.flax):
             named, links, shapes = self._named(state, params)
-            for link in links:
-                for key, leaves in named.items():
-                    if entry := _in_torchs_layout(link, key, leaves, shapes):
-                        found.setdefault(link.name, {}).update([entry])
-                        if isinstance(state, optim.OptimizerState):
-                            found[link.name]["lr"] = np.asarray(state.lr)
-        return found
+            for key, leaves in named.items():
+                for name, torchs_key, value in _in_torchs_layout(links, key, leaves, shapes):
+                    yield name, torchs_key, value
+                    if key == "step":
+                        yield name, "lr", on_host(state.lr)
 
 
 def _has_structure_of(slots: PyTree, params: PyTree) -> bool:

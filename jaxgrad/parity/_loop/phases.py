@@ -36,10 +36,12 @@ def _joined(first: WatchedStep, second: WatchedStep) -> WatchedStep:
         is_random=first["is_random"] or second["is_random"],
         autocast=first["autocast"] or second["autocast"],
     )
+    if "scale" in second:
+        step["scale"] = second["scale"]
     if "twin" in first and "twin" in second:
         doubt = dict(first["twin"]["doubt"])
         for name, x in second["twin"]["doubt"].items():
-            doubt[name] = np.asarray(doubt.get(name, 0) + x)
+            doubt[name] = np.asarray(np.add(doubt.get(name, 0), x))
         step["twin"] = TwinStep(
             after=second["twin"]["after"],
             doubt=doubt,

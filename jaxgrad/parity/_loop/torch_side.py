@@ -2,24 +2,28 @@
 
 import contextlib
 import functools
+import math
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from jaxgrad._bridge.disk import Disk, as_bytes
 from jaxgrad._bridge.tensors import named_tensors, numpy_dtype, to_numpy
 from jaxgrad.parity._float64.operators import tensors_in
 from jaxgrad.parity._float64.settings import RandomState
-from jaxgrad.parity._io.fields import Arrays, RunTwin, TwinStep, WatchedStep
+from jaxgrad.parity._io.fields import AVERAGE, Arrays, RunTwin, TwinStep, WatchedStep
 from jaxgrad.parity._judge.display import listed
 from jaxgrad.parity._judge.numbers import distance, folded, is_float
 from jaxgrad.parity._loop.phases import Phase, iterations, stepped_twice
 from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._loop.tracing import StepTracer
 from jaxgrad.parity._loop.twin import PLAIN, SHAKEN, LoopShadows
+from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
 
 
 def _plain(value: Any) -> Any:
@@ -35,6 +39,14 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, int | float | str | np.ndarray) else None
 
 
+def _with_names(tensors: Mapping[str, Any]) -> Iterable[tuple[Any, list[str]]]:
+    """Each tensor once, though it be tied."""
+    found: dict[int, tuple[Any, list[str]]] = {}
+    for name, tensor in tensors.items():
+        found.setdefault(id(tensor), (tensor, []))[1].append(name)
+    return found.values()
+
+
 class _Observer:
     """Each `on_` method is a hook."""
 
@@ -46,6 +58,11 @@ class _Observer:
         self.current: Phase | None = None
         self.unchecked: dict[str, None] = {}
         self.is_done = False
+        self.scaler: Any = None
+        self.averages: dict[str, torch.Tensor] = {}
+        self.disk = Disk()
+        self._checksums: dict[int, object] = {}
+        """Of each copy of a weight, by its `id`."""
         self._had_backward = False
         self._changed_late: set[str] = set()
         """The tensors that the loop has changed between an optimizer's step and the next forward pass."""
@@ -66,16 +83,20 @@ class _Observer:
         if self.shadows is not None:
             self.shadows.depth = self._depth
 
+    def _kept(self, tensor: torch.Tensor) -> Any:
+        return self.disk.keep(to_numpy(tensor))
+
     def _weights(self, latest: Arrays) -> Arrays:
-        """A tensor that has not changed since `latest` shares its array with that."""
-        found = {}
-        by_tensor: dict[int, np.ndarray] = {}
-        for name, tensor in named_tensors(self.model).items():
-            if id(tensor) not in by_tensor:
-                now = to_numpy(tensor)
-                is_same = name in latest and latest[name].tobytes() == now.tobytes()
-                by_tensor[id(tensor)] = latest[name] if is_same else np.array(now)
-            found[name] = by_tensor[id(tensor)]
+        """A tensor that has not changed since `latest` shares its copy with that, so a frozen one has one."""
+        found: Arrays = {}
+        for tensor, names in _with_names(named_tensors(self.model)):
+            now = to_numpy(tensor)
+            checksum = now.shape, now.dtype, zlib.crc32(as_bytes(now))
+            kept = latest.get(names[0])
+            if kept is None or self._checksums[id(kept)] != checksum:
+                kept = self.disk.keep(now)
+                self._checksums[id(kept)] = checksum
+            found |= dict.fromkeys(names, kept)
         return found
 
     def _take_weights(self, step: WatchedStep, names: Collection[str] | None = None) -> set[str]:
@@ -83,19 +104,20 @@ class _Observer:
         latest = step["after"] or step["before"]
         now = self._weights(latest)
         changed = {name for name in now if now[name] is not latest.get(name)}
-        taken = [name for name in now if names is None or name in names]
+        taken = {name: x for name, x in named_tensors(self.model).items() if names is None or name in names}
         step["after"] = latest | {name: now[name] for name in taken}
         if self._twin is None:
             return changed
-        tensors = named_tensors(self.model)
         twin = step["twin"]
-        for name in taken:
-            exact = self._twin.read(tensors[name], PLAIN)
-            if is_float(exact) and not np.array_equal(exact, now[name]):
-                twin["after"][name] = np.array(exact)
-                twin["doubt"][name] = distance(folded(exact), folded(self._twin.read(tensors[name], SHAKEN)))
+        for tensor, tied in _with_names(taken):
+            exact = None if self._twin.is_untouched(tensor) else self._twin.read(tensor, PLAIN)
+            if exact is not None and is_float(exact) and not np.array_equal(exact, to_numpy(tensor)):
+                doubt = distance(folded(exact), folded(self._twin.read(tensor, SHAKEN)))
+                twin["after"] |= dict.fromkeys(tied, self.disk.keep(exact))
+                twin["doubt"] |= dict.fromkeys(tied, self.disk.keep(doubt))
             else:
-                twin["after"].pop(name, None)
+                for name in tied:
+                    twin["after"].pop(name, None)
         return changed
 
     def _is_finished(self) -> bool:
@@ -114,13 +136,14 @@ class _Observer:
         if self.phases:
             # What the loop did after its step, such as clamping weights or averaging them, belongs to that.
             self._changed_late |= self._take_weights(self.phases[-1].step)
+            self._take_what_is_around(self.phases[-1].step)
             if self._is_finished():
                 self.is_done = True
                 return
         if self._twin is not None and self.phases:
             self._twin.nudge_anew(weights)
         elif self._twin is not None:
-            self._twin.begin(weights)
+            self._twin.begin([*weights, *self.averages.values()])
         step = WatchedStep(
             calls=[],
             before=self.phases[-1].step["after"] if self.phases else self._weights({}),
@@ -140,7 +163,8 @@ class _Observer:
 
     def _end_trace(self) -> None:
         if self._twin is not None and self._tracer is not None and self.current is not None:
-            self.current.trace = self._tracer.trace.stored() if self._tracer.is_whole else None
+            if self._tracer.is_whole:
+                self.current.trace = self._tracer.trace.stored(self.disk)
             self._twin.on_operation = self._tracer = None
 
     def _end_phase(self, skipped: bool) -> None:
@@ -156,6 +180,11 @@ class _Observer:
         """As a loss scaler does after an overflow."""
         grads = [p.grad for p in self.model.parameters() if p.grad is not None]
         return self._had_backward and not any(grad.to_dense().any() for grad in grads)
+
+    def _has_overflowed(self) -> bool:
+        """Whether the last backward pass of the loop was for a step that a loss scaler skipped."""
+        assert self.current is not None
+        return not all(map(math.isfinite, self.current.step["norms"].values()))
 
     def _on_outermost_call(self, module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool) -> None:
         if has_grad and self._are_gradients_thrown_away():
@@ -223,14 +252,16 @@ class _Observer:
         with self._aside():
             if frozenset(own) not in self._known_optimizers:
                 self._twin.adopt_all(tensors_in([optimizer.state.get(p) for p in own.values()]))
-            for param in own.values():
+            for param, _ in _with_names(own):
                 if param.grad is not None:
                     self._twin.level_doubt(param.grad)
         self._twin.end_leak()
         self._twin.is_stepping = True
 
-    def _take_state(self, step: WatchedStep, name: str, state: dict[str, Any]) -> None:
-        step["state"][name] = {}
+    def _take_state(self, step: WatchedStep, names: list[str], state: dict[str, Any]) -> None:
+        real: Arrays = {}
+        exact: Arrays = {}
+        doubt: Arrays = {}
         for key, value in state.items():
             if isinstance(value, int | float):
                 value = torch.tensor(float(value), dtype=torch.float64)
@@ -238,12 +269,22 @@ class _Observer:
                 if value is not None:
                     self.unchecked[f"the optimizer's {key}, which is no tensor"] = None
                 continue
-            step["state"][name][key] = _plain(value)
+            real[key] = self._kept(value)
             if self._twin is not None:
-                exact = folded(self._twin.read(value, PLAIN))
-                shaken = folded(self._twin.read(value, SHAKEN))
-                step["twin"]["state"].setdefault(name, {})[key] = exact
-                step["twin"]["state_doubt"].setdefault(name, {})[key] = distance(exact, shaken)
+                plain = folded(self._twin.read(value, PLAIN))
+                exact[key] = self.disk.keep(plain)
+                doubt[key] = self.disk.keep(distance(plain, folded(self._twin.read(value, SHAKEN))))
+        for name in names:
+            step["state"].setdefault(name, {}).update(real)
+            if exact:
+                step["twin"]["state"].setdefault(name, {}).update(exact)
+                step["twin"]["state_doubt"].setdefault(name, {}).update(doubt)
+
+    def _take_what_is_around(self, step: WatchedStep) -> None:
+        for tensor, names in _with_names(self.averages):
+            self._take_state(step, names, {AVERAGE: tensor})
+        if self.scaler is not None:
+            step["scale"] = self.scaler.get_scale()
 
     def after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if self.is_done or (self.current is None and not self.phases):
@@ -265,14 +306,13 @@ class _Observer:
         step = self.current.step
         groups = {id(param): group for group in optimizer.param_groups for param in group["params"]}
         with self._aside():
-            for name, param in own.items():
+            for param, names in _with_names(own):
                 group = groups[id(param)]
-                step["groups"][name] = _plain(
-                    {key: group[key] for key in ("lr", "betas", "weight_decay") if key in group}
-                )
-                self._take_state(step, name, optimizer.state.get(param, {}))
+                options = _plain({key: group[key] for key in ("lr", "betas", "weight_decay") if key in group})
+                step["groups"] |= dict.fromkeys(names, options)
+                self._take_state(step, names, optimizer.state.get(param, {}))
                 if param.grad is not None:
-                    step["grads"][name] = _plain(param.grad)
+                    step["grads"] |= dict.fromkeys(names, self._kept(param.grad))
             # A fused optimizer is called even after an overflow, and told so.
             self._end_phase(skipped=bool(getattr(optimizer, "found_inf", False)))
 
@@ -281,11 +321,15 @@ class _Observer:
 
         Code after it may have changed the model too, as by loading the best weights.
         """
+        with self._aside():
+            if not self.is_done and self.current is not None and self._has_overflowed():
+                self._end_phase(skipped=True)
         if self.is_done or self.current is not None or not self.phases:
             return
         expected = self._changed_late if len(self.phases) > 1 else None
         with self._aside():
             changed = self._take_weights(self.phases[-1].step, expected)
+            self._take_what_is_around(self.phases[-1].step)
         if expected is not None and (others := sorted(changed - expected)):
             self.unchecked[f"what happened to {listed(others)} after the last step"] = None
 
@@ -325,10 +369,26 @@ def _fill(run: Run, observer: _Observer) -> None:
 
 
 @contextlib.contextmanager
-def observing(model: torch.nn.Module, run: Run, steps: int, float64: bool) -> Iterator[None]:
+def observing(
+    model: torch.nn.Module, run: Run, steps: int, float64: bool, average: Any, scaler: Any
+) -> Iterator[None]:
     """Fill `run` with what the block does."""
-    shadows = LoopShadows() if float64 else None
+    sizes = Sizes.of(model.parameters())
+    trained = Sizes.of(p for p in model.parameters() if p.requires_grad)
+    # A step has the weights, the gradients and two moments. The twins of one tensor's are in memory together.
+    memory = sizes.working_room + 5 * sizes.largest + 20 * trained.largest if float64 else sizes.largest
+    reserve("watch", memory, disk=sizes.total + trained.total * (16 + 6 * steps if float64 else 4 * steps))
+    shadows = LoopShadows(sizes.working_room) if float64 else None
     observer = _Observer(model, steps, shadows)
+    observer.scaler = scaler
+    if average is not None:
+        copies = dict(getattr(average, "module", average).named_parameters(remove_duplicate=False))
+        trained_names = [
+            name for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad
+        ]
+        if missing := [name for name in trained_names if name not in copies]:
+            raise ValueError(f"average has no {missing[0]}: is it an average of this model?")
+        observer.averages = {name: copies[name] for name in trained_names}
     thread = threading.get_ident()
 
     def in_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
@@ -355,3 +415,6 @@ def observing(model: torch.nn.Module, run: Run, steps: int, float64: bool) -> It
             stack.enter_context(shadows)
         yield
         observer.finish()
+    if shadows is not None and shadows.exhausted is not None:
+        with explaining_memory():  # Only now, since the loop itself had enough to go on.
+            raise shadows.exhausted

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jaxgrad._bridge.tensors import to_numpy, to_tensor
+from jaxgrad._bridge.tensors import shared_tensor, to_numpy, to_tensor
 from jaxgrad.parity._float64.dtypes import DtypeUse
 from jaxgrad.parity._float64.inputs import moved
 from jaxgrad.parity._float64.memory import is_dense
@@ -22,6 +22,7 @@ from jaxgrad.parity._float64.shadows import Operation, Shadows, Twin, widened_co
 from jaxgrad.parity._judge.numbers import epsilon
 from jaxgrad.parity._judge.scalars import Scalars
 from jaxgrad.parity._judge.tolerances import Measuring
+from jaxgrad.parity._memory import is_exhaustion
 
 PLAIN = 0
 SHAKEN = 1
@@ -39,10 +40,12 @@ class LoopShadows(Shadows):
         is_stepping: Whether an optimizer's step is.
         draws: How many operations have drawn random numbers.
         lost: Why the twin had to be given up, or empty.
+        exhausted: The error, if that was for a lack of memory or of disk space.
     """
 
-    def __init__(self) -> None:
-        super().__init__([Twin(), Twin(nudge=Measuring.NUDGE, shake=True)], _BELOW_HALF)
+    def __init__(self, room: float) -> None:
+        super().__init__([Twin(), Twin(nudge=Measuring.NUDGE, shake=True)], _BELOW_HALF, room)
+        self.exhausted: Exception | None = None
         self.depth = 0
         self.is_stepping = False
         self.draws = 0
@@ -63,7 +66,10 @@ class LoopShadows(Shadows):
 
     def adopt_all(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            self.adopt(tensor)
+            # A frozen weight has no twin of its own. The port has the same one, bit for bit.
+            is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+            is_lazy = is_frozen and tensor.numel() >= Measuring.LAZY_SIZE
+            self.adopt(tensor, is_nudged=not is_lazy, lazily=is_lazy)
             self._mark(tensor)
 
     def stop(self) -> None:
@@ -73,8 +79,8 @@ class LoopShadows(Shadows):
     def nudge_anew(self, weights: Iterable[torch.Tensor]) -> None:
         """Put the shaken twin beside the plain one, so that it measures the noise of one step."""
         for tensor in weights:
-            if is_inexact(tensor.dtype):
-                self.twin_of(tensor, SHAKEN).copy_(to_tensor(moved(self.read(tensor), Measuring.NUDGE)))
+            if is_inexact(tensor.dtype) and not self.is_untouched(tensor):
+                self.write(tensor, SHAKEN, shared_tensor(moved(self.read(tensor), Measuring.NUDGE)))
 
     def level_doubt(self, grad: torch.Tensor) -> None:
         """Give each element of a gradient at least the typical doubt of all.
@@ -83,11 +89,11 @@ class LoopShadows(Shadows):
         """
         if not is_dense(grad) or grad.is_complex():
             return
+        self.pager.make_room()
         plain = self.twin_of(grad, PLAIN)
-        shaken = self.twin_of(grad, SHAKEN)
-        doubt = (shaken - plain).abs().nan_to_num(0, 0)
-        typical = doubt.square().mean().sqrt()
-        shaken.copy_(plain + doubt.maximum(typical) * (plain != 0))
+        doubt = (self.twin_of(grad, SHAKEN) - plain).abs_().nan_to_num_(0, 0)
+        typical = doubt.norm() / math.sqrt(grad.numel() or 1)
+        self.write(grad, SHAKEN, doubt.clamp_(min=typical).masked_fill_(plain == 0, 0).add_(plain))
 
     def end_leak(self) -> None:
         """Numbers that the loop has read do not reach into an optimizer's step, nor out of it."""
@@ -153,7 +159,7 @@ class LoopShadows(Shadows):
 
     def repeat(self, operation: Operation, result: Any, widened: list[Any] | None, has_drawn: bool) -> Any:
         self.draws += has_drawn
-        if not all(map(_has_values, operation.outputs)):
+        if self.lost or not all(map(_has_values, operation.outputs)):
             return result
         if operation.operator.func.namespace not in ("aten", "higher_order"):
             widened = None  # It may do more than compute, as a collective does.
@@ -161,9 +167,27 @@ class LoopShadows(Shadows):
             super().repeat(operation, result, widened, has_drawn)
             self._sort(operation)
         except Exception as error:
-            self.lost = f"torch's float64 run raised {type(error).__name__} in {operation.operator.name}"
-            self.forget()
+            self.give_up(error, operation.operator.name)
         return result
+
+    def _widened_arguments(self, operation: Operation, args: Any, kwargs: Any) -> list[Any] | None:
+        try:
+            return super()._widened_arguments(operation, args, kwargs)
+        except Exception as error:
+            self.give_up(error, operation.operator.name)
+            return None
+
+    def make_room(self) -> None:
+        try:
+            super().make_room()
+        except Exception as error:
+            self.give_up(error, "writing to disk")
+
+    def give_up(self, error: Exception, where: str) -> None:
+        self.lost = f"torch's float64 run raised {type(error).__name__} in {where}"
+        self.exhausted = error.with_traceback(None) if is_exhaustion(error) else None
+        self.on_operation = None
+        self.forget()
 
 
 def _has_values(tensor: torch.Tensor) -> bool:

@@ -15,18 +15,27 @@ from jaxgrad.parity._model.stored import stored_pairing
 
 
 @contextlib.contextmanager
-def watch(torch_model: Any, steps: int = 4, *, float64: bool = True) -> Iterator[Run]:
+def watch(
+    torch_model: Any, steps: int = 4, *, float64: bool = True, average: Any = None, scaler: Any = None
+) -> Iterator[Run]:
     """Observe the first steps of any torch loop inside the block, for `check_run`. It changes no number.
 
     A step is one iteration of the loop, which may step several optimizers. The loop may make those inside the
-    block, and may go on for longer. Each step keeps a copy of the weights, the gradients and the optimizer's
-    state. The run is filled in when the block ends.
+    block, and may go on for longer. What changes in a step waits in a temporary file. The run is filled in
+    when the block ends.
 
     Args:
         torch_model: The module that is trained, or a mapping from `port.match`, which `save` then stores too.
         steps: How many. One that a loss scaler skips counts.
         float64: Repeat the watched steps in float64 as they run. Without that twin, watching is quicker and
             takes less memory, but the check may be inconclusive, and always is in half precision.
+        average: The loop's `AveragedModel`, or its copy of the model, to compare with `optim.ema` or
+            `optim.swa`.
+        scaler: The loop's `GradScaler`, to compare its scale with `optim.grad_scaler`'s.
+
+    Raises:
+        MemoryError: It would need more memory than is free. Or the twin ran out of it, which is raised once
+            the loop has ended.
 
     Examples:
         >>> layer = torch.nn.Linear(2, 1)
@@ -48,7 +57,7 @@ def watch(torch_model: Any, steps: int = 4, *, float64: bool = True) -> Iterator
         torch_model = torch_model.torch_model
     if not isinstance(torch_model, torch.nn.Module):
         raise TypeError(f"torch_model must be a torch.nn.Module, got {type(torch_model).__name__}")
-    with observing(torch_model, run, steps, float64):
+    with observing(torch_model, run, steps, float64, average, scaler):
         yield run
     if len(run.steps) < steps:
         run.unchecked.append(f"steps after {len(run.steps)}, where the loop ended")

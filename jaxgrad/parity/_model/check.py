@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxgrad._bridge.disk import Disk, OnDisk
 from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import jax_model
 from jaxgrad._bridge.snapshots import ModelState
@@ -22,6 +23,7 @@ from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._judge.findings import checked_tolerance
 from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
 from jaxgrad.parity._model.comparison import ModelCheck
 from jaxgrad.parity._model.pairing import Pairing, Weights, pairing_of
 from jaxgrad.parity._model.passes import Pass, Reference
@@ -44,8 +46,40 @@ def torch_weights(mapping: Mapping) -> Weights:
     return {link.name: to_numpy(tensors[link.name]) for link in mapping.links}
 
 
+class _TorchModel(NamedTuple):
+    """Ready to run."""
+
+    model: Any
+    weights: Weights
+    snapshot: Callable[[], ModelState]
+
+
+@contextlib.contextmanager
+def _ready(mapping: Mapping, state_dict: Any) -> Iterator[_TorchModel]:
+    model = mapping.torch_model
+    if state_dict is None and any(x.is_meta for x in model.parameters()):
+        state_dict = mapping.copied_from
+        if state_dict is None:
+            raise ValueError("the torch model is on the meta device: pass its weights as state_dict=")
+    if state_dict is None:
+        yield _TorchModel(model, torch_weights(mapping), lambda: ModelState(model, Disk()))
+        return
+    from jaxgrad.parity._model.streaming import with_weights
+
+    with with_weights(model, mapping.fitted(state_dict)) as streaming, streaming.active():
+        weights = {link.name: streaming.weights[link.name] for link in mapping.links}
+        yield _TorchModel(model, weights, lambda: ModelState(model, Disk(), streaming.tensors))
+
+
+def _reserve(name: str, weights: Iterable[Any], has_jax_side: bool = True) -> str:
+    """JAX's gradients are in memory together, and so are three of the largest tensor with their twins."""
+    sizes = Sizes.of(weights)
+    memory = max(sizes.total * has_jax_side + 4 * sizes.largest, 10 * sizes.largest) + sizes.working_room
+    return reserve(name, memory, disk=4 * sizes.total)
+
+
 def _references(
-    mapping: Mapping,
+    ready: _TorchModel,
     pairing: Pairing,
     torch_fn: Callable[..., Any],
     given: Pass,
@@ -61,21 +95,22 @@ def _references(
     for mode in modes:
         check_choice("each of modes", mode, ("eval", "train"))
 
-    def trace(one: TorchPass) -> Trace:
-        return one.trace(ModelState(mapping.torch_model))
+    def trace(one: TorchPass, is_forward_only: bool) -> Trace:
+        return one.trace(ready.snapshot(), is_forward_only)
 
     for mode in dict.fromkeys(modes):
         show(f"{mode} mode in torch")
         own = dataclasses.replace(given, cotangents={})
-        one = TorchPass(mapping.torch_model, pairing, torch_fn, own, mode == "train", own_generator(seed))
-        state = ModelState(mapping.torch_model)
+        one = TorchPass(ready.model, pairing, torch_fn, own, mode == "train", own_generator(seed))
+        state = ready.snapshot()
         unchecked += one.leave_out_what_torch_refuses(state)
         parts = one.measure(state)
-        del state  # It is a copy of the weights.
+        del state  # It has a copy of the weights on disk.
         outputs = [found.value for part, found in parts.items() if part.role == "output"]
         if given.mask is not None and all(own.mask_for(y) is None for y in outputs):
             raise ValueError(f"mask has the shape {given.mask.shape}, which no output's shape starts with")
         yield Reference(mode, own, parts, functools.cache(functools.partial(trace, one)))
+        del parts, outputs
 
 
 def _given(inputs: tuple[PyTree, ...], kwargs: Any, mask: Any) -> Pass:
@@ -87,6 +122,7 @@ def _given(inputs: tuple[PyTree, ...], kwargs: Any, mask: Any) -> Pass:
 
 
 @exclusive
+@explaining_memory()
 def check_model(
     mapping: Mapping,
     *inputs: PyTree,
@@ -98,6 +134,7 @@ def check_model(
     channels_last: bool | None = None,
     tolerance: float | None = None,
     seed: int = 0,
+    state_dict: Any = None,
 ) -> Report:
     """Compare two models' weights, settings, outputs, statistics, gradients and randomness.
 
@@ -118,6 +155,10 @@ def check_model(
             has Flax's convolutions and accepts that shape. The report says what was assumed.
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
         seed: For the cotangents.
+        state_dict: Weights for the torch model, as in `record_model`.
+
+    Raises:
+        MemoryError: It would need more memory than is free, or has run out of it.
 
     Examples:
         >>> flax_model = nnx.Sequential(nnx.LayerNorm(4, rngs=nnx.Rngs(0)))
@@ -129,15 +170,17 @@ def check_model(
     given = _given(inputs, kwargs, mask)
     checked_tolerance(tolerance)
     runner_for(mapping.flax, flax_fn)
-    with progress("check_model") as show:
+    title = _reserve("check_model", mapping.torch_model.parameters())
+    with progress(title) as show, _ready(mapping, state_dict) as ready:
         flax = jax_model(mapping.flax_model)
-        check = ModelCheck(pairing, torch_weights(mapping), flax, flax_fn, channels_last, tolerance, show)
+        check = ModelCheck(pairing, ready.weights, flax, flax_fn, channels_last, tolerance, show)
         return check.run(
-            _references(mapping, pairing, torch_fn, given, modes, seed, show, check.report.unchecked)
+            _references(ready, pairing, torch_fn, given, modes, seed, show, check.report.unchecked)
         )
 
 
 @exclusive
+@explaining_memory()
 def record_model(
     mapping: Mapping,
     *inputs: PyTree,
@@ -147,6 +190,7 @@ def record_model(
     torch_fn: Callable[..., Any] = call_model,
     channels_last: bool | None = None,
     seed: int = 0,
+    state_dict: Any = None,
 ) -> Recording:
     """Run the torch side of `check_model`, for `replay` to compare with later.
 
@@ -163,23 +207,28 @@ def record_model(
             compared.
         channels_last: Whether the JAX model takes its images with the channels last, as in `check_model`.
         seed: For the cotangents.
+        state_dict: Weights to run the torch model on, such as a checkpoint's. Each is in memory only while it
+            is used, so the model may be on the meta device. There the default is what `copy_weights` was
+            given.
     """
     pairing = pairing_of(mapping)
     passes = {}
     traces = {}
     results = Results()
     unchecked: list[str] = []
-    with progress("record_model") as show:
+    title = _reserve("record_model", mapping.torch_model.parameters(), has_jax_side=False)
+    with progress(title) as show, _ready(mapping, state_dict) as ready:
+        disk = Disk()
+        weights = {name: x if isinstance(x, OnDisk) else disk.keep(x) for name, x in ready.weights.items()}
         for reference in _references(
-            mapping, pairing, torch_fn, _given(inputs, kwargs, mask), modes, seed, show, unchecked
+            ready, pairing, torch_fn, _given(inputs, kwargs, mask), modes, seed, show, unchecked
         ):
             passes[reference.mode] = stored_reference(reference)
             with contextlib.suppress(
                 Exception
             ):  # Without its twin a verdict stands, and says it has no line.
-                traces[reference.mode] = trace.stored() if (trace := reference.trace()) else {}
+                traces[reference.mode] = trace.stored(disk) if (trace := reference.trace(False)) else {}
             results |= {stored_key(part, reference.mode): x for part, x in reference.parts.items()}
-    weights = {name: np.array(x) for name, x in torch_weights(mapping).items()}
     content = {
         "pairing": stored_pairing(pairing),
         "weights": weights,
@@ -190,6 +239,7 @@ def record_model(
     return dataclasses.replace(recording, traces=traces)
 
 
+@explaining_memory()
 def replay_model(
     recording: Recording,
     model: Any,
@@ -202,8 +252,9 @@ def replay_model(
     pairing = pairing_from(given["pairing"])
     pairing.check_fits(flax, given["weights"])
     runner_for(flax, flax_fn)
-    with progress("replay") as show:
+    with progress(_reserve("replay", given["weights"].values())) as show:
         check = ModelCheck(pairing, given["weights"], flax, flax_fn, given["channels_last"], tolerance, show)
+        check.keeps_results = save is not None
         check.report.unchecked += recording.unchecked
         results = recording.results()
         references = (

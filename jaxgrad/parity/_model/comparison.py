@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxgrad._bridge.devices import mesh_of
 from jaxgrad._bridge.models import JaxModel
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._float64.program import Program, real_precision
@@ -15,6 +16,7 @@ from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.findings import absent, as_consequence, compare, notes_on, with_hint
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._memory import raise_if_exhausted
 from jaxgrad.parity._model.channels import assumptions
 from jaxgrad.parity._model.jax_side import JaxPass
 from jaxgrad.parity._model.pairing import Pairing, Weights
@@ -77,10 +79,15 @@ class ModelCheck:
     channels_last: bool | None
     tolerance: float | None
     show: Callable[[str], None]
+    keeps_results: bool = False
 
     def __post_init__(self) -> None:
         self.report = Report("model in Flax against torch")
-        self.leaves = self.pairing.leaves(self.weights, self.flax.values())
+        own = self.flax.values()
+        self.leaves = {
+            path: self.pairing.leaf_like(path, self.weights, own[path], self.flax.name(path))
+            for path in self.pairing.by_leaf
+        }
         self.results: Results = {}
 
     def _traced(self, reference: Reference) -> tuple[JaxPass, Program] | Finding:
@@ -93,12 +100,13 @@ class ModelCheck:
             try:
                 return whole, whole.program(self.leaves)
             except Exception as error:  # The user's model can raise anything.
+                raise_if_exhausted(error)
                 failed.append((whole, error))
         # The layout with which the model gets furthest is most likely the one that was meant.
         best: tuple[int, Finding | Exception] = -1, failed[0][1]
         for whole, raised in failed:
             with contextlib.suppress(Exception):  # The model's own error says more than one from the search.
-                if theirs := reference.trace():
+                if theirs := reference.trace(True):
                     places = Places(whole, until_the_error(whole, self.leaves), self.leaves, theirs)
                     matched, wrong_shape = places.before_the_error(reference.mode)
                     best = max(best, (matched, wrong_shape or raised), key=lambda attempt: attempt[0])
@@ -120,10 +128,11 @@ class ModelCheck:
                 others.append(finding)
         if not faults:
             return findings
+        has_wrong_output = any(part.role == "output" for part in faults)
         self.show(f"{reference.mode} mode, looking for the line")
         reason: str | Exception = explain.UNTRACEABLE if program.jaxpr is None else explain.NOT_RECORDED
         try:
-            if program.jaxpr is not None and (theirs := reference.trace()):
+            if program.jaxpr is not None and (theirs := reference.trace(has_wrong_output)):
                 return [*Places(whole, program, self.leaves, theirs).blamed(faults), *others]
         except Exception as error:  # The verdict stands without it.
             reason = error
@@ -140,7 +149,8 @@ class ModelCheck:
         ours = program.measure(
             whole.arguments(self.leaves), reference.parts, whole.results, real_only=self.tolerance is not None
         )
-        self.results |= {stored_key(part, reference.mode): x for part, x in ours.items()}
+        if self.keeps_results:
+            self.results |= {stored_key(part, reference.mode): x for part, x in ours.items()}
         key_of = functools.partial(_key, self.pairing, reference.mode)
         findings = compare_parts(reference.parts, ours, key_of, self.pairing, report, self.tolerance)
         report.notes += whole.channels.notes_on_model()
@@ -181,10 +191,11 @@ class ModelCheck:
         report.findings += wrong_settings(self.pairing, self.flax, random=False)
         modes = []
         for reference in references:
-            with real_precision(self.leaves, reference.given.inputs):
+            with real_precision(self.leaves, reference.given.inputs), mesh_of(list(self.leaves.values())):
                 findings = self._one_mode(reference)
             report.findings += findings
             modes.append(reference.mode)
+            del reference  # Before torch makes the next.
         report.findings = _each_place_once(report.findings)
         report.unchecked += [f"{mode} mode" for mode in ("eval", "train") if mode not in modes]
         report.unchecked += [f"{name}, which the mapping ignores" for name in self.pairing.ignored]

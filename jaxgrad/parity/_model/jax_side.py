@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._bridge.links import Link, by_leaf
+from jaxgrad._bridge.devices import on_host
+from jaxgrad._bridge.links import Link, by_leaf, read_on_host
 from jaxgrad._bridge.models import Path, Values
 from jaxgrad.parity._float64.draws import Draw, draws_in
 from jaxgrad.parity._float64.program import Program
@@ -118,14 +119,22 @@ class JaxPass:
                 yield Part(role, link.name), [leaves[path] for path in link.paths], link
 
     def results(self, outputs: Outputs) -> dict[Part, np.ndarray]:
+        """The gradients are folded one by one."""
         found = {}
+        linked = {}
+        leaves: Values = {}
         for part, arrays, link in self.parts(outputs):
-            value = np.asarray(arrays[0] if link is None else link.to_torch(arrays))
-            found[part] = folded(value) if part.is_gradient else value
+            if link is None:
+                found[part] = folded(on_host(arrays[0])) if part.is_gradient else on_host(arrays[0])
+            else:
+                linked[link.name] = part
+                leaves.update(zip(link.paths, arrays, strict=True))
+        for link, value in read_on_host((link for link in self.pairing.links if link.name in linked), leaves):
+            found[linked[link.name]] = folded(value) if linked[link.name].is_gradient else value
         return found
 
     def program(self, leaves: Values) -> Program:
-        return Program(self, *self.arguments(leaves), pin=True)
+        return Program(self, *self.arguments(leaves), pin=True, may_use_disk=True)
 
     def draws(self, program: Program, leaves: Values) -> list[Draw] | None:
         """The forward pass's, which a checkpointed backward pass repeats. None if it cannot be traced."""

@@ -1,19 +1,22 @@
 """What the checks need of a mapping, in a form that can be stored and used without torch."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxgrad._bridge import adapters, mapping
 from jaxgrad._bridge.adapters.base import Adapter, Axes
+from jaxgrad._bridge.devices import on_host, placed, sharding_of
 from jaxgrad._bridge.links import Link, by_leaf, host_leaf
-from jaxgrad._bridge.models import JaxModel, Values, dotted
+from jaxgrad._bridge.models import JaxModel, Path, Values, dotted
 from jaxgrad._bridge.names import is_under
 
 Weights = Mapping[str, np.ndarray]
-"""torch's tensors, by the names of their links."""
+"""torch's tensors, by the names of their links. They may be `OnDisk`."""
 
 
 @dataclasses.dataclass
@@ -52,10 +55,22 @@ class Pairing:
     def leaves(self, weights: Weights, like: Values) -> Values:
         """The leaves that have `weights` in them."""
         found = {}
-        for path, links in by_leaf(self.links).items():
+        for path, links in self.by_leaf.items():
             if path in like and all(link.name in weights for link in links):
                 found[path] = host_leaf(path, links, lambda link: weights[link.name], like[path])
         return found
+
+    def leaf_like(self, path: Path, weights: Weights, own: Any, name: str) -> Any:
+        """The leaf that has `weights` in it, placed as `own` is. If that has them already, it is `own`."""
+        new = host_leaf(path, self.by_leaf[path], lambda link: weights[link.name], own)
+        if not isinstance(own, jax.ShapeDtypeStruct) and np.array_equal(new, on_host(own)):
+            return own
+        sharding = sharding_of(own, name)
+        return placed(new, sharding) if isinstance(sharding, jax.sharding.NamedSharding) else new
+
+    @functools.cached_property
+    def by_leaf(self) -> dict[Path, list[Link]]:
+        return by_leaf(self.links)
 
     def summed(self) -> set[str]:
         """The tensors of which JAX keeps only a sum."""

@@ -51,6 +51,22 @@ class Pass:
         mask = self.mask_for(x)
         return x if mask is None else np.where(mask, x, np.zeros((), x.dtype))
 
+    def masked_inside(self, x: np.ndarray) -> np.ndarray:
+        """`masked`, for a value inside the model, which may have its positions on other axes."""
+        if self.mask is None or not x.ndim:
+            return x
+        zero = np.zeros((), x.dtype)
+        if self.mask.ndim != 2:
+            return self.masked(x)
+        batch, length = self.mask.shape
+        if len(x) == batch * length and length not in x.shape[1:]:
+            return np.where(self.mask.reshape(-1, *[1] * (x.ndim - 1)), x, zero)
+        if len(x) % batch == 0:  # The heads may be merged into the batch.
+            rows = self.mask.repeat(len(x) // batch, 0)
+            for axis in (axis for axis in range(1, x.ndim) if x.shape[axis] == length):
+                x = np.where(np.expand_dims(rows, [i for i in range(1, x.ndim) if i != axis]), x, zero)
+        return x
+
 
 def input_name(path_name: str) -> str:
     """`float_leaves(inputs, "")` starts its names with [0] for the args, and [1] for the kwargs."""
@@ -67,4 +83,5 @@ class Reference:
     mode: str
     given: Pass
     parts: Parts
-    trace: Callable[[], Trace | None]
+    trace: Callable[[bool], Trace | None]
+    """Its argument says that the forward pass is enough."""

@@ -41,7 +41,9 @@ class Places:
         self.ours = JaxTrace(self.program, sources + [COTANGENTS] * len(cotangents), self.theirs)
 
     def _evaluate(self, wanted: list[int], follow: bool = False) -> None:
-        self.ours.evaluate(self.program.pairs(self.arguments, follow=follow), wanted, self.whole.given.masked)
+        self.ours.evaluate(
+            self.program.pairs(self.arguments, follow=follow), wanted, self.whole.given.masked_inside
+        )
 
     def _twin(self, layer: str) -> Any:
         return self.whole.runner.flax.objects.get(self.whole.pairing.layers[layer].twin)

@@ -19,8 +19,14 @@ def wrong_weights(pairing: Pairing, weights: Weights, leaves: Values, flax: JaxM
     own = flax.values()
     summed = pairing.summed()
     for link in pairing.links:
+        if all(
+            leaves[path] is own[path] and own[path].dtype == weights[link.name].dtype for path in link.paths
+        ):
+            continue
         ours = {path: on_host(own[path]) for path in link.paths}
-        expected = link.read(leaves) if link.name in summed else weights[link.name]
+        expected = np.asarray(weights[link.name])
+        if link.name in summed:
+            expected = link.read({path: on_host(leaves[path]) for path in link.paths})
         actual = link.read(ours)
         if expected.dtype != actual.dtype or not np.array_equal(expected, actual):
             finding = compare(

@@ -154,7 +154,7 @@ def reference_from(stored: Stored, mode: str, results: Results, stored_trace: St
         part = Part(role, name)
         parts[part] = results[stored_key(part, mode)]
 
-    def trace() -> Trace | None:
+    def trace(is_forward_only: bool) -> Trace | None:
         if "activations" in stored:
             return _trace_of_activations(stored, parts)
         return Trace.from_stored(stored_trace) if stored_trace else None

@@ -18,7 +18,8 @@ from jaxgrad.parity._float64.pins import Pins
 from jaxgrad.parity._float64.reference import Lens, measure, not_differentiable
 from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, portable_kernels
 from jaxgrad.parity._judge.measured import Measured
-from jaxgrad.parity._judge.numbers import folded, is_float, wide
+from jaxgrad.parity._judge.numbers import UNFOLDED, folded, is_float, wide
+from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.pairing import Pairing
 from jaxgrad.parity._model.passes import Part, Pass, input_name
 from jaxgrad.parity._process import undone_by
@@ -32,6 +33,10 @@ _WEIGHTS = "the weights"
 
 def _is_float(x: Any) -> bool:
     return torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())
+
+
+def _folded_gradient(x: torch.Tensor, lens: Lens) -> np.ndarray:
+    return folded(lens.read(torch.zeros_like(x) if x.grad is None else x.grad, copy=False))
 
 
 @contextlib.contextmanager
@@ -76,7 +81,7 @@ class TorchPass:
     """The inputs, by name, that get no gradient. `_WEIGHTS` stands for all the weights."""
 
     def run(self, lens: Lens) -> Found:
-        """The model keeps its gradients and its new statistics."""
+        """The model keeps its new statistics, and in a training loop its gradients."""
         model = self.model
         given = self.given
         found = Found()
@@ -101,7 +106,7 @@ class TorchPass:
         )
         # A GPU's fused kernels draw their dropout inside, where it cannot be pinned.
         kernels = portable_kernels() if device.type != "cpu" and model.training else contextlib.nullcontext()
-        with _hooks(model, pins), pins.active(), kernels, differentiable_rnns():
+        with _hooks(model, pins), pins.active(), kernels, differentiable_rnns(), self._folding(lens) as sums:
             outputs = named_leaves(self.fn(model, *args, **kwargs), "output")
             if not lens.is_exact:
                 given.draws = list(pins.draws)
@@ -115,9 +120,26 @@ class TorchPass:
         wrt |= {Part("gradient", name): tensors[name] for name in reversed(self.pairing.parameters)}
         for part, x in wrt.items():
             if x.requires_grad and given.cotangents:
-                grad = torch.zeros_like(x) if x.grad is None else x.grad
-                found[part] = folded(lens.read(grad, copy=False))
+                found[part] = sums[id(x)] if id(x) in sums else _folded_gradient(x, lens)
         return found
+
+    @contextlib.contextmanager
+    def _folding(self, lens: Lens) -> Iterator[dict[int, np.ndarray]]:
+        """Fold each large gradient as it arrives, and free it. Yield those, by the `id` of their weights."""
+        sums: dict[int, np.ndarray] = {}
+
+        def fold(weight: torch.Tensor) -> None:
+            new = _folded_gradient(weight, lens)
+            is_again = id(weight) in sums and is_float(new)  # Reentrant checkpointing has several passes.
+            sums[id(weight)] = sums[id(weight)] + new if is_again else new
+            weight.grad = None
+
+        with contextlib.ExitStack() as stack:
+            for weight in self.model.parameters():
+                # A training loop goes on to step with the gradients.
+                if self.train is not None and weight.requires_grad and weight.numel() > UNFOLDED:
+                    stack.enter_context(undone_by(weight.register_post_accumulate_grad_hook(fold).remove))
+            yield sums
 
     def _backward(self, outputs: dict[str, torch.Tensor], lens: Lens, found: Found) -> None:
         given = self.given
@@ -153,15 +175,25 @@ class TorchPass:
         self.frozen = refused.keys()
         return list(refused.values())
 
-    def trace(self, state: ModelState) -> Trace:
+    @property
+    def _room(self) -> int:
+        return Sizes.of(self.model.parameters()).working_room
+
+    def trace(self, state: ModelState, is_forward_only: bool) -> Trace:
         paired = {name for name, layer in self.pairing.layers.items() if layer.is_isolated}
         return torch_trace(
-            functools.partial(self._run_from, state), wide, self.model, paired, self.given.masked
+            functools.partial(self._run_from, state),
+            wide,
+            self.model,
+            paired,
+            self.given.masked_inside,
+            self._room,
+            is_forward_only,
         )
 
     def measure(self, state: ModelState) -> dict[Any, Measured]:
         """Each run starts from `state`, and the model ends in it."""
-        results = measure(functools.partial(self._run_from, state), wide)
+        results = measure(functools.partial(self._run_from, state), wide, room=self._room)
         dtypes = {Part("gradient", name): dtype_of(x) for name, x in named_tensors(self.model).items()}
         for name, x in float_leaves(self.given.inputs, "").items():
             dtypes[Part("input gradient", input_name(name))] = x.dtype

@@ -1,23 +1,19 @@
-"""peft's adapters: which of a model's each saved one is, and the names of its tensors."""
+"""peft's adapters: which of a model's each saved one is. peft itself names, loads and saves their tensors."""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from jaxgrad._bridge.tensors import require
 from jaxgrad.port._checkpoint.files import CheckpointError
+from jaxgrad.port._checkpoint.weights import plain_names
 
 if TYPE_CHECKING:
     import torch
 
 AT_THE_TOP = ""
 """The name of the saved adapter that has no folder of its own."""
-
-
-def without_adapter(name: str, adapter: str) -> str:
-    """A tensor's name as peft saves it. One that is not this adapter's stays as it is."""
-    own = re.escape(adapter)
-    return re.sub(rf"(?:\.modules_to_save)?\.{own}(?=\.|$)(?:(?<=vector\.{own})\.weight)?", "", name)
 
 
 def assigned(model: torch.nn.Module, saved: list[str], folder: str, told: str | None) -> dict[str, str]:
@@ -54,3 +50,47 @@ def _unclear(own: list[str]) -> CheckpointError:
     return CheckpointError(
         f"the checkpoint does not say which of the model's adapters {own} it is: pass adapter="
     )
+
+
+def saved_form(model: torch.nn.Module, adapter: str, saved: Collection[str]) -> dict[str, torch.Tensor]:
+    """What peft would save.
+
+    `saved` are the names in a file, which may have the base model's embeddings too.
+    """
+    peft = require("peft")
+    found = peft.get_peft_model_state_dict(
+        model, adapter_name=adapter, save_embedding_layers=False, unwrap_compiled=True
+    )
+    own = getattr(model, "_orig_mod", model).state_dict()
+    found |= {name: own[name] for name in saved if name not in found and name in own}
+    return dict(zip(plain_names(found), found.values(), strict=True))
+
+
+def _differences(saved: Mapping[str, torch.Tensor], now: Mapping[str, torch.Tensor]) -> Iterator[str]:
+    yield from (f"{name} is not in the checkpoint" for name in now if name not in saved)
+    for name, tensor in saved.items():
+        if name not in now:
+            yield f"{name} is not in the model"
+        elif now[name].shape != tensor.shape:
+            yield f"{name} has shape {tuple(tensor.shape)}, but {tuple(now[name].shape)} in the model"
+        elif not now[name].allclose(tensor.to(now[name]), rtol=0, atol=0, equal_nan=True):
+            yield (
+                f"{name} is only what the saved model computed, and not the weights that it was "
+                "computed from, "
+                "so training cannot go on: make the model with inference_mode=True"
+            )
+
+
+def load_adapter(model: torch.nn.Module, adapter: str, saved: Mapping[str, torch.Tensor]) -> list[str]:
+    """Return what is wrong. The model is then left half written, for the caller to restore."""
+    saved = dict(saved)
+    problems = []
+    try:
+        require("peft").set_peft_model_state_dict(
+            getattr(model, "_orig_mod", model), saved, adapter_name=adapter
+        )
+    except (RuntimeError, KeyError, ValueError) as error:
+        problems = [f"peft cannot load it: {error}"]
+    # peft passes over names that it does not know, so only saving again shows that all have arrived.
+    differences = list(_differences(saved, saved_form(model, adapter, saved)))
+    return [x for x in differences if "computed" not in x] + problems if problems else differences

@@ -22,9 +22,7 @@ _TENSOR_SUFFIXES = (
     ".gguf",
 )
 # These files of tensors hold nothing that training in JAX has changed.
-_UNCHANGED = re.compile(
-    r"rng_state(_\d+)?\.pth|scaler\.pt|training_args\.bin|(dl_state_dict|sampler)(_\d+)?\.bin"
-)
+_UNCHANGED = re.compile(r"rng_state(_\d+)?\.pth|training_args\.bin|(dl_state_dict|sampler)(_\d+)?\.bin")
 # What FSDP and DeepSpeed save. A trainer that finds one of them resumes from that.
 _SHARDED_STATE = re.compile(
     r"pytorch_model_fsdp.*|global_step\d+|latest|zero_to_fp32\.py|(pytorch_model|optimizer)(_\d+)?"

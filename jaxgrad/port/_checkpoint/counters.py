@@ -39,9 +39,11 @@ def _lightning(content: Content, steps: int, steps_per_epoch: int | None) -> Con
     trackers = list(fit["epoch_loop.automatic_optimization.optim_progress"]["optimizer"].values())
     if (manual := fit["epoch_loop.manual_optimization.optim_step_progress"])["total"]["completed"]:
         trackers = [manual]
+    # Lightning counts the steps of all its optimizers together. These count rounds of them.
+    each = max(len(content.get("optimizer_states", ())), 1)
     # Optimizer steps are done, and batches are seen: in the whole run, and now, in this epoch.
-    done = trackers[0]["total"]["completed"]
-    done_now = trackers[0]["current"]["completed"]
+    done = trackers[0]["total"]["completed"] // each
+    done_now = trackers[0]["current"]["completed"] // each
     seen = batches["total"]["processed"]
     seen_now = batches["current"]["processed"]
     earlier = epochs["total"]["started"] - 1  # The whole epochs before the one in which it was saved.
@@ -73,7 +75,7 @@ def _lightning(content: Content, steps: int, steps_per_epoch: int | None) -> Con
     is_end = into == per_epoch
     batches_now = batches_per_epoch if is_end else into * accumulated
     for tracker in trackers:
-        _set(tracker, total, into)
+        _set(tracker, each * total, each * into)
     _set(batches, epoch * batches_per_epoch + batches_now, batches_now)
     batches["is_last_batch"] = is_end
     _set(epochs, epoch + 1, epoch + 1)
@@ -81,7 +83,7 @@ def _lightning(content: Content, steps: int, steps_per_epoch: int | None) -> Con
         epochs[span] |= {"processed": epoch + is_end, "completed": epoch}
         batches[span]["completed"] -= not is_end  # As Lightning saves at the end of a batch.
     fit["epoch_loop.state_dict"]["_batches_that_stepped"] = total - (not is_end)
-    return content | {"loops": loops, "global_step": content["global_step"] + steps, "epoch": epoch}
+    return content | {"loops": loops, "global_step": content["global_step"] + each * steps, "epoch": epoch}
 
 
 def moved_on(content: Content, steps: int, steps_per_epoch: int | None) -> Content:

@@ -34,6 +34,7 @@ _OPTIONS = frozenset(
         "ns_steps",
         "weight_decay",
         "correct_bias",
+        "relative_step",
     ]
 )
 _SCHEDULER_OPTIONS = frozenset(

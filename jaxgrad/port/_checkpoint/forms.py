@@ -19,7 +19,9 @@ WEIGHT_FILE = re.compile(
     r"(?:diffusion_)?(?:pytorch_)?(?P<key>(?:adapter_)?model(?:_\d+)?)(?P<shard>-\d+-of-\d+)?"
     r"\.(?P<format>safetensors|bin)(?:\.index\.json)?"
 )
-STATE_FILE = re.compile(r"(optimizer|scheduler)(_\d+)?\.(pt|bin)|trainer_state\.json|training_args\.bin")
+STATE_FILE = re.compile(
+    r"(optimizer|scheduler)(_\d+)?\.(pt|bin)|scaler\.pt|trainer_state\.json|training_args\.bin"
+)
 ADAPTER_FILE = "adapter_model"
 _DEEPEST = 3  # How many keys deep a file is searched.
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")

@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import os
 import pathlib
-import re
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from jaxgrad._bridge.loops import Scheduler, unwrapped
+from jaxgrad._bridge.disk import Disk
+from jaxgrad._bridge.loops import Scheduler
 from jaxgrad._bridge.names import Patterns
+from jaxgrad._bridge.snapshots import ModelState, TensorState, all_or_nothing
 from jaxgrad._bridge.torch_internals import module_versions
-from jaxgrad.port._checkpoint.adapters import AT_THE_TOP, assigned
+from jaxgrad.port._checkpoint.adapters import AT_THE_TOP, assigned, load_adapter
 from jaxgrad.port._checkpoint.files import CheckpointError
 from jaxgrad.port._checkpoint.fit import fitted_optimizer, fitted_scheduler
 from jaxgrad.port._checkpoint.forms import (
@@ -25,6 +26,16 @@ from jaxgrad.port._checkpoint.forms import (
     is_scheduler,
     is_weights,
     read_form,
+)
+from jaxgrad.port._checkpoint.parts import (
+    COUNT,
+    by_saved_name,
+    inside,
+    is_named_as_average,
+    is_scaler,
+    names_inside,
+    place_of_average,
+    place_of_count,
 )
 from jaxgrad.port._checkpoint.shards import ShardedWeights
 from jaxgrad.port._checkpoint.weights import fitted_weights, plain_names
@@ -64,8 +75,12 @@ class Origin:
     @property
     def is_average(self) -> bool:
         """Whether the weights are an average that was saved beside the live ones."""
-        words = re.split("[._]", self.form.key(self.trained or ()).lower())
-        return bool({"ema", "swa"} & set(words)) and len(list(self.form.find(is_weights))) > 1
+        return (
+            is_named_as_average(self.form, self.trained or ()) and len(list(self.form.find(is_weights))) > 1
+        )
+
+    def scalers(self) -> dict[str, Any]:
+        return {name: self.form.at(place) for name, place in self.form.places(is_scaler).items()}
 
     def sets_for(self, model: torch.nn.Module, place: Place | None) -> dict[str | None, Place | None]:
         """Where the weights of each of the model's adapters are, or under None those of the whole model."""
@@ -128,10 +143,12 @@ class Checkpoint:
     def load_into(
         self,
         model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer] | None = None,
         scheduler: Scheduler = None,
         *,
         adapter: str | None = None,
+        scaler: Any = None,
+        average: torch.nn.Module | None = None,
     ) -> None:
         """Restore torch objects that were built as for the saved run, ready for `match` and `resume`.
 
@@ -140,36 +157,60 @@ class Checkpoint:
 
         Args:
             model: Gets the weights.
-            optimizer: Gets the optimizer's state.
-            scheduler: Gets the scheduler's state.
+            optimizer: Gets the optimizer's state. Several go in a dict, under their keys in `optimizers`.
+            scheduler: Likewise, for `schedulers`.
             adapter: Which of a peft model's adapters gets `state_dict`, where the folders' names do not say.
+            scaler: A `torch.amp.GradScaler`, for the saved one.
+            average: An `AveragedModel` or a copy of the model, for the average that was saved beside the
+                weights.
         """
         origin = self.origin
         if origin is not None:
             origin.adapter = adapter
         problems: list[str] = []
-        sets = self._sets_for(model, is_for_training=optimizer is not None)
-        loads: list[tuple[Any, Any]] = [
-            (model, fitted_weights(model, sets, origin and origin.versions, problems))
-        ]
-        if scheduler is not None:
-            scheduler = unwrapped(scheduler)
+        loads: list[tuple[Any, Any]] = []
+        adapters = self._sets_for(model, is_for_training=optimizer is not None or average is not None)
+        if None in adapters:
             loads.append(
-                (scheduler, fitted_scheduler(scheduler, only("scheduler", self.schedulers), problems))
+                (model, fitted_weights(model, adapters.pop(None), origin and origin.versions, problems))
             )
-        if optimizer is not None:
-            if origin is not None and origin.is_average:
-                problems.append(
-                    "the optimizer's state belongs to the live weights, not to their average: leave out key="
-                )
-            saved = only("optimizer", self.optimizers)
-            loads.append(
-                (unwrapped(optimizer), fitted_optimizer(unwrapped(optimizer), saved, model, problems))
+        for name, one in by_saved_name("scheduler", scheduler, self.schedulers).items():
+            loads.append((one, fitted_scheduler(one, self.schedulers[name], problems)))
+        for name, one in by_saved_name("optimizer", optimizer, self.optimizers).items():
+            loads.append((one, fitted_optimizer(one, self.optimizers[name], model, problems)))
+        if optimizer is not None and origin is not None and origin.is_average:
+            problems.append(
+                "the optimizer's state belongs to the live weights, not to their average: leave out key="
             )
-        if problems:
-            raise CheckpointError("the checkpoint does not fit:\n  " + "\n  ".join(problems))
+        scalers = {} if origin is None else origin.scalers()
+        loads += [(one, scalers[name]) for name, one in by_saved_name("scaler", scaler, scalers).items()]
+        if average is not None:
+            loads.append((average, self._fitted_average(average, problems)))
+        # peft checks an adapter only by loading it.
+        with all_or_nothing(ModelState(model, Disk()) if adapters else TensorState([])):
+            for own_name, saved in adapters.items():
+                problems += _loaded_adapter(model, str(own_name), saved, is_trained=optimizer is not None)
+            if problems:
+                raise CheckpointError("the checkpoint does not fit:\n  " + "\n  ".join(problems))
         for target, state in loads:
             target.load_state_dict(state)
+
+    def _fitted_average(self, average: torch.nn.Module, problems: list[str]) -> dict[str, Any]:
+        if (origin := self.origin) is None:
+            raise CheckpointError("only a checkpoint from read_checkpoint has an average")
+        place = place_of_average(origin.form, origin.weights, origin.trained)
+        names = names_inside(origin.form, place, origin.names)
+        weights = {name: origin.form.at(place)[in_file] for name, in_file in names.items()}
+        fitted = fitted_weights(inside(average), weights, None, problems)
+        if inside(average) is average:
+            return fitted
+        state = average.state_dict() | {f"module.{name}": x for name, x in fitted.items()}
+        if COUNT in state:
+            if (count := place_of_count(origin.form, place)) is None:
+                problems.append("the average was saved without its n_averaged: load it into average.module")
+            else:
+                state[COUNT] = origin.form.at(count)
+        return state
 
     def _sets_for(self, model: torch.nn.Module, is_for_training: bool) -> dict[str | None, Any]:
         origin = self.origin
@@ -191,13 +232,17 @@ class Checkpoint:
         )
 
 
-def only(kind: str, states: Mapping[str, Any]) -> Any:
-    if len(states) != 1:
-        hint = (
-            f" ({', '.join(states)}): delete all but the right one from checkpoint.{kind}s" if states else ""
+def _loaded_adapter(
+    model: torch.nn.Module, name: str, saved: Mapping[str, Any], is_trained: bool
+) -> list[str]:
+    before = list(model.parameters())
+    problems = load_adapter(model, name, saved)
+    if is_trained and not set(map(id, model.parameters())) <= set(map(id, before)):
+        problems.append(
+            "peft has cut the adapter to its saved ranks, as AdaLoRA does at the end of its budget, and the "
+            "optimizer's state is for the whole: load the weights alone, and make a new optimizer after that"
         )
-        raise CheckpointError(f"the checkpoint has {len(states)} {kind}s{hint}")
-    return next(iter(states.values()))
+    return problems
 
 
 def _sets_of_weights(form: Form) -> dict[str, Place]:

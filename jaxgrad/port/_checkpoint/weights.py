@@ -7,9 +7,9 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from jaxgrad._bridge.conversions import as_in_the_model
 from jaxgrad._bridge.tensors import require
 from jaxgrad._bridge.torch_internals import set_module_versions
-from jaxgrad.port._checkpoint.adapters import without_adapter
 
 if TYPE_CHECKING:
     import torch
@@ -25,60 +25,40 @@ def plain_names(names: Iterable[str], unless_starting_with: str | None = None) -
     return found
 
 
-def saved_names(model: torch.nn.Module, adapter: str | None = None) -> dict[str, str]:
-    """For each name in the model's `state_dict` that a file would have, the one that `read_checkpoint` gives.
-
-    peft saves only the tensors of one `adapter`.
-    """
-    own = list(model.state_dict(keep_vars=True))
-    names = dict(zip(own, plain_names(own), strict=True))
-    if adapter is None:
-        return names
-    return {
-        name: without_adapter(plain, adapter)
-        for name, plain in names.items()
-        if without_adapter(plain, adapter) != plain
-    }
-
-
 def _copy_of(model: torch.nn.Module) -> torch.nn.Module:
     """`deepcopy` refuses the computed weights that `weight_norm` leaves on a module."""
     attributes = (value for module in model.modules() for value in vars(module).values())
     return copy.deepcopy(model, {id(x): x.detach() for x in attributes if isinstance(x, require().Tensor)})
 
 
-def own_names(model: torch.nn.Module, adapter: str | None) -> dict[str, str]:
-    """The reverse. An adapter's file may also hold tensors of the base model, such as resized embeddings."""
-    found = {plain: name for name, plain in saved_names(model).items()}
-    return found | {plain: name for name, plain in saved_names(model, adapter).items()}
+def own_names(model: torch.nn.Module) -> dict[str, str]:
+    """For each name as `read_checkpoint` gives it, the one in the model's `state_dict`."""
+    own = list(model.state_dict(keep_vars=True))
+    return dict(zip(plain_names(own), own, strict=True))
 
 
 def fitted_weights(
-    model: torch.nn.Module, sets: Mapping[str | None, Mapping[str, Any]], versions: Any, problems: list[str]
+    model: torch.nn.Module, saved: Mapping[str, Any], versions: Any, problems: list[str]
 ) -> Any:
-    """What to give `model.load_state_dict`. What is wrong with it is added to `problems`.
-
-    `sets` has the saved weights of each adapter, or under None those of the whole model.
-    """
+    """What to give `model.load_state_dict`. What is wrong with it is added to `problems`."""
     torch = require()
     own = model.state_dict(keep_vars=True)
     state: Any = collections.OrderedDict()
-    needed: set[str] = set()
-    for adapter, saved in sets.items():
-        as_own = own_names(model, adapter) | {name: name for name in own}
-        state.update((as_own.get(name, name), saved[name]) for name in saved)
-        needed |= saved_names(model, adapter).keys()
-        if versions is not None and list(state) == list(saved):
-            set_module_versions(state, versions)
+    try:
+        saved = as_in_the_model(model, saved)
+    except ValueError as error:
+        problems.append(str(error))
+    as_own = own_names(model) | {name: name for name in own}
+    state.update((as_own.get(name, name), saved[name]) for name in saved)
+    if versions is not None and list(state) == list(saved):
+        set_module_versions(state, versions)
     by_tensor = {id(own[name]): value for name, value in state.items() if torch.is_tensor(own.get(name))}
     found = [f"{name} is not in the model" for name in state if name not in own]
     for name, tensor in own.items():
         value = by_tensor.get(id(tensor), state.get(name))
-        if value is None and name in needed:
+        if value is None:
             found.append(f"{name} is not in the checkpoint")
             continue
-        if value is None:
-            value = tensor
         if (twin := state.setdefault(name, value)) is not value and not twin.equal(value):
             problems.append(f"{name} is tied in the model, but not in the checkpoint")
         if torch.nn.parameter.is_lazy(tensor):

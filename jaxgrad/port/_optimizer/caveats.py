@@ -85,6 +85,8 @@ def stepping(groups: Groups, scheduler: Scheduler, loop: Loop, options: ResumeOp
     into_epoch = options.get("steps_into_epoch")
     if options.get("scheduler_steps"):
         return
+    if options.get("scaler") is not None and groups.counts_steps and stepped >= taken:
+        return  # The scaler has skipped the other steps.
     if loop.scheduler_steps > 1:
         yield (
             f"the optimizer has taken {taken} steps and its scheduler {stepped}. It will go on with "

@@ -40,6 +40,8 @@ def register_optimizer(torch_class: type[torch.optim.Optimizer], factory: Factor
 
 
 def _namesake(cls: type) -> Factory | None:
+    if (cls.__module__, cls.__name__) == ("transformers.optimization", "Adafactor"):
+        return optim.transformers_adafactor
     if cls is not getattr(require().optim, cls.__name__, None):
         return None
     by_letters = {name.replace("_", ""): name for name in optim.__all__}

@@ -31,6 +31,7 @@ from jaxgrad._bridge.tensors import require, to_tensor
 from jaxgrad._bridge.torch_internals import set_last_rates
 from jaxgrad._checks import check_count
 from jaxgrad.port._optimizer import states
+from jaxgrad.port._optimizer.around import layers_of, writer
 from jaxgrad.port._optimizer.groups import Groups
 from jaxgrad.port._optimizer.loading import PLATEAU_FIELDS
 from jaxgrad.port._optimizer.resume import fingerprint, flat_links, groups_of
@@ -58,6 +59,8 @@ def _entry(
 ) -> dict[str, Any]:
     """What torch keeps for one parameter."""
     old = groups.optimizer.state.get(tensor, {})
+    rule = groups.rules[group]
+    dtype = require().promote_types(tensor.dtype, require().float32) if rule.wide_state else tensor.dtype
     entry: dict[str, Any] = {}
     for key, leaves in named.items():
         first = leaves[link.paths[0]]
@@ -66,8 +69,7 @@ def _entry(
         if key in groups.scalar_keys:
             entry[key] = _scalar(float(first), old.get(key), groups.optimizer.param_groups[group], tensor)
         else:
-            entry[key] = to_tensor(link.read(leaves)).to(tensor)
-    rule = groups.rules[group]
+            entry[key] = to_tensor(link.read(leaves)).to(tensor.device, dtype)
     if not entry["step"] and rule.torch_starts_empty:
         return {}
     if rule.torch_step is None:
@@ -175,6 +177,7 @@ def _prepare(
             write_weights()  # Last, since it takes back only its own writes.
         if known is not None:
             known.count = count
+            known.steps_taken = states.steps_taken(state)
             known.fingerprint = checksum
             remember(known, groups.optimizer)
 
@@ -184,7 +187,11 @@ def _prepare(
 def _are_stale(params: PyTree, state: optax.OptState, known: Loop | None) -> bool:
     """Whether the state has moved on, at a rate above zero, while the weights have not changed by a bit."""
     cores = list(map(states.core, states.parts(state)))
-    if known is None or int(cores[0].count) == known.count or not any(float(one.lr) for one in cores):
+    if (
+        known is None
+        or states.steps_taken(state) == known.steps_taken
+        or not any(float(one.lr) for one in cores)
+    ):
         return False
     return fingerprint(params) == known.fingerprint
 
@@ -199,6 +206,8 @@ def hand_back(
     steps_per_epoch: int | None = None,
     step_scheduler: Callable[[Any, int], object] | None = None,
     scheduler_steps: int | None = None,
+    scaler: Any = None,
+    average: Any = None,
 ) -> None:
     """The reverse of `resume`: write the weights, the optimizer's state and the scheduler's step into torch.
 
@@ -215,11 +224,14 @@ def hand_back(
         steps_per_epoch: As in `resume`. Only needed where that ran in another process.
         step_scheduler: Likewise.
         scheduler_steps: Likewise.
+        scaler: Gets the state of the loss scaler, if `resume` was given one.
+        average: Likewise for the `AveragedModel`.
     """
     check_mapping(mapping)
     torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
     is_nnx = isinstance(optimizer, nnx.Optimizer)
-    state = nnx.as_pure(optimizer.opt_state) if is_nnx else optimizer
+    layers = layers_of(nnx.as_pure(optimizer.opt_state) if is_nnx else optimizer)
+    state = layers.optimizer
     # The mapping takes the trained model only once nothing can go wrong any more.
     trained = copy.copy(mapping)
     if model is not None:
@@ -236,7 +248,8 @@ def hand_back(
         )
     loop = _told(known, steps_per_epoch, scheduler_steps, step_scheduler)
     write = _prepare(groups, state, trained.flax.params(), scheduler, known, loop)
-    write(trained.copy_weights_to_torch)
+    write_around = writer(trained, layers, scaler, average)
+    write_around(lambda: write(trained.copy_weights_to_torch))
     mapping.flax = trained.flax
 
 
@@ -250,6 +263,7 @@ def to_torch(
     steps_per_epoch: int | None = None,
     step_scheduler: Callable[[Any, int], object] | None = None,
     scheduler_steps: int | None = None,
+    scaler: Any = None,
 ) -> None:
     """The reverse of `from_torch`: write `params`, `state` and the scheduler's step into torch.
 
@@ -262,8 +276,11 @@ def to_torch(
         steps_per_epoch: As in `from_torch`. Only needed if `torch_optimizer` is not the one that it had.
         step_scheduler: Likewise.
         scheduler_steps: Likewise.
+        scaler: Gets the state of the loss scaler, if `from_torch` was given one.
     """
     torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
+    layers = layers_of(state)
+    state = layers.optimizer
     links, tensors = flat_links(named_parameters)
     for link in links:
         if link.name not in params or np.shape(params[link.name]) != tensors[link.name].shape:
@@ -281,4 +298,4 @@ def to_torch(
             for link in links:
                 tensors[link.name].copy_(to_tensor(on_host(params[link.name])))
 
-    write(write_weights)
+    writer(None, layers, scaler, None)(lambda: write(write_weights))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,6 @@ from jaxgrad._params import PyTree
 from jaxgrad.port._optimizer import states
 from jaxgrad.port._optimizer.groups import Groups
 from jaxgrad.port._optimizer.transformation import Ported
-
-if TYPE_CHECKING:
-    pass
 
 PLATEAU_FIELDS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
@@ -73,7 +70,8 @@ def loaded_state(ported: Ported, params: PyTree, scheduler: Scheduler) -> optax.
         fresh = states.core(state)
         own = groups.own(g, shapes)
         filled = optim.with_named_state(fresh, own, _torch_state(groups, g, fresh, own, steps), count=count)
-        rate = jnp.array(float(groups.optimizer.param_groups[g]["lr"]), fresh.lr.dtype)
+        rate = groups.optimizer.param_groups[g]["lr"]  # transformers' Adafactor may have none.
+        rate = fresh.lr if rate is None else jnp.array(float(rate), fresh.lr.dtype)
         if isinstance(state, schedules.PlateauState):
             fields = {
                 name: jnp.array(getattr(scheduler, name), getattr(state, name).dtype)

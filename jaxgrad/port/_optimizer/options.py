@@ -36,6 +36,12 @@ class ResumeOptions(TypedDict, total=False):
         compact: Keep the state in a layout whose cost stays linear with hundreds of groups.
             `optim.named_state` cannot read it, and a state that was stored in the default layout does not
             load into it.
+        scaler: The loop's `torch.amp.GradScaler`. The result is then an `optim.grad_scaler`.
+        advance_schedule: As in `optim.grad_scaler`: True for a plain loop, and False for transformers'
+            Trainer.
+        average: The loop's `AveragedModel`, a mean or one with a fixed decay. Give it to the optimizer that
+            steps last. `optim.averaged_params` then reads it.
+        average_every: The number of steps for each `update_parameters`, if that is not 1.
         foreach: As in `jaxgrad.optim`.
         state_dtype: As in `jaxgrad.optim`.
     """
@@ -51,6 +57,10 @@ class ResumeOptions(TypedDict, total=False):
     total_steps: int | None
     zero_is_missing: bool | Iterable[str] | None
     compact: bool
+    scaler: Any
+    advance_schedule: bool
+    average: Any
+    average_every: int | None
     foreach: bool | None
     state_dtype: Any
 
@@ -61,6 +71,7 @@ _LEAST = {
     "scheduler_steps": 1,
     "steps_taken": 0,
     "total_steps": 1,
+    "average_every": 1,
 }
 
 
@@ -90,7 +101,7 @@ def _scheduler_steps(scheduler: Scheduler, taken: int, options: ResumeOptions) -
         return told
     # The run may have had more processes than this one has. A caveat says what was made of the counts.
     is_multiple = taken > 0 and position(scheduler) > taken and position(scheduler) % taken == 0
-    if is_multiple and options.get("steps_per_epoch") is None:
+    if is_multiple and options.get("steps_per_epoch") is None and options.get("scaler") is None:
         return position(scheduler) // taken
     return 1
 

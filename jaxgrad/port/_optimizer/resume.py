@@ -20,9 +20,11 @@ from jaxgrad._bridge.mapping import Mapping, check_mapping
 from jaxgrad._bridge.models import NnxModel, PyTree
 from jaxgrad._bridge.tensors import dtype_of, named_tensors, require, to_numpy
 from jaxgrad.port._optimizer import caveats
+from jaxgrad.port._optimizer.around import Around
 from jaxgrad.port._optimizer.groups import Groups
 from jaxgrad.port._optimizer.loading import check_state_is_known, loaded_state
 from jaxgrad.port._optimizer.options import ResumeOptions, loop_of, sometimes_unused, with_wrappers_steps
+from jaxgrad.port._optimizer.states import steps_taken
 from jaxgrad.port._optimizer.transformation import Ported, for_group
 from jaxgrad.port._schedule.reading import schedules_for
 
@@ -65,6 +67,17 @@ def fingerprint(params: PyTree) -> int:
         for part in parts:
             total = zlib.crc32(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data, total)
     return total
+
+
+def _carried(
+    ported: Ported, around: Around, params: PyTree, scheduler: Scheduler
+) -> tuple[Any, optax.OptState]:
+    state = loaded_state(ported, params, scheduler)
+    ported.loop.steps_taken = steps_taken(state)
+    tx, state = around.wrapped(ported.transformation(), state, params)
+    ported.loop.fingerprint = fingerprint(params)
+    remember(ported.loop, tx.update, ported.groups.optimizer)
+    return tx, state
 
 
 def groups_of(mapping: Mapping, torch_optimizer: torch.optim.Optimizer) -> Groups:
@@ -121,15 +134,13 @@ def resume(
     options = with_wrappers_steps(scheduler, options)
     torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
     ported = _prepared(groups_of(mapping, torch_optimizer), mapping.flax.params(), scheduler, options)
+    around = Around(mapping, ported.loop, options)
     model = mapping.copy_weights()
     params = jax.tree.map(
         lambda p: jnp.zeros(p.shape, p.dtype) if isinstance(p, jax.ShapeDtypeStruct) else p,
         mapping.flax.params(),
     )
-    tx = ported.transformation()
-    state = loaded_state(ported, params, scheduler)
-    ported.loop.fingerprint = fingerprint(params)
-    remember(ported.loop, tx.update, torch_optimizer)
+    tx, state = _carried(ported, around, params, scheduler)
     mapping.loops[ported.groups.names()] = ported.loop
     if not isinstance(mapping.flax, NnxModel):
         return tx, state, model
@@ -170,8 +181,5 @@ def from_torch(
             raise TypeError(f"{name} is {dtype_of(tensor)}, which JAX would round: set jax_enable_x64")
     params = {link.name: jnp.asarray(np.array(to_numpy(tensors[link.name]))) for link in links}
     ported = _prepared(Groups(torch_optimizer, links, tensors, params), params, scheduler, options)
-    tx = ported.transformation()
-    state = loaded_state(ported, params, scheduler)
-    ported.loop.fingerprint = fingerprint(params)
-    remember(ported.loop, tx.update, torch_optimizer)
+    tx, state = _carried(ported, Around(None, ported.loop, options), params, scheduler)
     return tx, state, params

@@ -12,6 +12,7 @@ import jax
 import optax
 
 from jaxgrad import optim, schedules
+from jaxgrad._bridge.devices import on_host
 from jaxgrad._bridge.models import Path, PyTree, by_keys
 from jaxgrad.port._optimizer.groups import Groups
 
@@ -68,6 +69,11 @@ def parts(state: optax.OptState) -> list[GroupState]:
     if not labels or labels.keys() != {"frozen", *map(str, range(len(labels) - 1))}:
         raise ValueError("the state does not come from port.resume or port.from_torch")
     return [labels[str(g)].inner_state for g in range(len(labels) - 1)]
+
+
+def steps_taken(state: optax.OptState) -> int:
+    """By all parameters together. A step that a loss scaler skips adds none."""
+    return sum(int(on_host(core(part).step).sum()) for part in parts(state))
 
 
 def with_parts(state: optax.OptState, new: list[GroupState]) -> optax.OptState:
