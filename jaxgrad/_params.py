@@ -20,6 +20,11 @@ KeyPath = tuple[Any, ...]
 _BOX = jax.tree_util.GetAttrKey("value")
 
 
+def plain_key(key: Any) -> Any:
+    """The name or the number in one step of a path."""
+    return next(getattr(key, field) for field in ("key", "idx", "name") if hasattr(key, field))
+
+
 def is_gradient(x: Any) -> bool:
     """The `is_leaf` of a tree of gradients, where None and sparse arrays are leaves."""
     return x is None or isinstance(x, BCOO)

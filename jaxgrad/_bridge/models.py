@@ -12,18 +12,14 @@ from flax import nnx
 
 from jaxgrad._bridge.names import is_under, join
 from jaxgrad._params import PyTree as PyTree
-from jaxgrad._params import unboxed
+from jaxgrad._params import plain_key, unboxed
 
 Path = tuple[Any, ...]
 Values = dict[Path, Any]
 
 
-def _plain(key: Any) -> Any:
-    return next(getattr(key, field) for field in ("key", "idx", "name") if hasattr(key, field))
-
-
 def plain_keys(path: Path) -> Path:
-    return tuple(map(_plain, path))
+    return tuple(map(plain_key, path))
 
 
 def by_keys(tree: PyTree) -> Values:

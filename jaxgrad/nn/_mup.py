@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from jaxgrad._checks import POSITIVE, check_choice, check_count
-from jaxgrad._params import Params, PyTree
+from jaxgrad._matrix_axes import MatrixAxes, check_axes, numbered
+from jaxgrad._params import Params, PyTree, plain_key
 
 # For each kind of parameter, the width that divides its rate, from its shape.
 _WIDTHS: dict[str, Callable[[tuple[int, ...]], int]] = {
@@ -20,7 +22,27 @@ _WIDTHS: dict[str, Callable[[tuple[int, ...]], int]] = {
 }
 
 
-def learning_rates(params: PyTree, kinds: PyTree, lr: Any = 1.0, *, depth: PyTree = None) -> PyTree:
+def _axes_in_attention(flat: Params, index: int) -> MatrixAxes | None:
+    """For the kernels of Flax's attention. Their shapes show the heads: those of a stack begin alike."""
+    shapes = {
+        tuple(map(plain_key, path)): leaf.shape for path, leaf in zip(flat.paths, flat.leaves, strict=True)
+    }
+    path = tuple(map(plain_key, flat.paths[index]))
+    query, out = (shapes.get((*path[:-2], name, "kernel"), ()) for name in ("query", "out"))
+    if len(path) < 2 or len(query) < 3 or query[-2:] != out[-3:-1] or query[-3] == out[-3]:
+        return None
+    if path[-2] == "out":
+        return (-3, -2), (-1,)
+    return ((-3,), (-2, -1)) if path[-2] in ("query", "key", "value") else None
+
+
+def _divided(lr: Any, divisor: float) -> Any:
+    return (lambda count: lr(count) / divisor) if callable(lr) else lr / divisor
+
+
+def learning_rates(
+    params: PyTree, kinds: PyTree, lr: Any = 1.0, *, depth: PyTree = None, matrix_axes: PyTree = None
+) -> PyTree:
     """u-muP's rate for each parameter, as a tree for the `lr` of `optim.adam`, `adamw` or `sgd`.
 
     It is `lr / sqrt(width * depth)`. The original also divides each parameter's weight decay by its rate:
@@ -32,9 +54,11 @@ def learning_rates(params: PyTree, kinds: PyTree, lr: Any = 1.0, *, depth: PyTre
             `in`; further axes in front are stacked layers. That of a "convolution" is all but its last axis,
             and that of an "embedding" its features. "output" (the readout), "norm" and "bias" have a width of
             1.
-        lr: The base rate.
+        lr: The base rate, or a schedule, which makes each rate a schedule.
         depth: A prefix of `params`, with the number of layers for the parameters in the stack of residual
             layers, and None for the others.
+        matrix_axes: A prefix of `params`, with `(input axes, output axes)` for a "weight" that has heads, as
+            in `optim.muon`. Flax's own attention needs none.
 
     Examples:
         >>> params = {"block": jnp.ones((16, 8)), "head": jnp.ones((8, 2))}
@@ -42,7 +66,10 @@ def learning_rates(params: PyTree, kinds: PyTree, lr: Any = 1.0, *, depth: PyTre
         >>> jaxgrad.nn.unit_scaled.learning_rates(params, kinds, depth=depth)
         {'block': 0.125, 'head': 1.0}
     """
-    flat, rates = Params(params), []
+    flat = Params(params)
+    rates = []
+    entries, numbers = numbered(matrix_axes)
+    given_axes = [entries[number] for number in flat.line_up("matrix_axes", numbers, prefix=True)]
     depths = flat.line_up("depth", depth, prefix=True)
     for i, kind in enumerate(flat.line_up("kinds", kinds, prefix=True)):
         check_choice(flat.where(i, "kinds"), kind, _WIDTHS)
@@ -50,7 +77,17 @@ def learning_rates(params: PyTree, kinds: PyTree, lr: Any = 1.0, *, depth: PyTre
         check_count(flat.where(i, "depth"), layers)
         if kind in ("weight", "convolution", "embedding") and len(shape) < 2:
             raise ValueError(f"{flat.where(i)} has shape {shape}, so its kind is not {kind!r}")
-        rates.append(lr / math.sqrt(_WIDTHS[kind](shape) * layers))
+        width = _WIDTHS[kind](shape)
+        if kind == "weight" and (axes := given_axes[i] or (len(shape) > 2 and _axes_in_attention(flat, i))):
+            check_axes(axes, shape, flat.where(i))
+            width = math.prod(shape[axis] for axis in axes[0])
+        elif kind == "weight" and len(shape) > 2 and layers not in shape[:-2]:
+            warnings.warn(
+                f"{flat.where(i)} of shape {shape} is taken for a stack of matrices: say so, or that "
+                "it has heads, in matrix_axes=",
+                stacklevel=2,
+            )
+        rates.append(_divided(lr, math.sqrt(width * layers)))
     return flat.treedef.unflatten(rates)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgrad._numerics import is_inexact, narrow, widen, working_dtype
+from jaxgrad._numerics import is_inexact, narrow, rounded_at_random, spacing, widen, working_dtype
 from jaxgrad.ops._core import linear_rule, nonlinear_rule
 from jaxgrad.ops._operands import Operand, Tree, flatten, map_leaves
 from jaxgrad.ops._primitive import Term
@@ -51,12 +51,10 @@ def stochastic_round(
     if (key is None) == (noise is None):
         raise ValueError("give exactly one of key and noise")
     if key is not None:
-        if not hasattr(key, "dtype"):
-            raise TypeError(f"key must come from jax.random.key, got {type(key).__name__}")
         leaves, treedef = flatten("x", x)
         noise = treedef.unflatten(
             jax.random.uniform(k, leaf.x.shape, working_dtype(leaf.real().dtype))
-            for k, leaf in zip(jax.random.split(key, len(leaves)), leaves, strict=True)
+            for k, leaf in zip(_keys_for(x, key), leaves, strict=True)
         )
 
     def rule(leaf: Operand, noise: Operand) -> Array:
@@ -71,33 +69,49 @@ def stochastic_round(
 
 
 def _float_dtype(name: str, dtype: Any) -> Any:
+    if dtype is None:
+        return None
     try:
-        if dtype is None or jnp.issubdtype(np.dtype(dtype), jnp.floating):
-            return None if dtype is None else np.dtype(dtype)
+        is_float = jnp.issubdtype(np.dtype(dtype), jnp.floating)
     except TypeError:
-        pass
-    raise TypeError(f"{name} must be a floating-point dtype or None, got {dtype!r}")
+        is_float = False
+    if not is_float:
+        raise TypeError(f"{name} must be a floating-point dtype or None, got {dtype!r}")
+    if float(jnp.finfo(dtype).min) >= 0:
+        raise ValueError(
+            f"{name} is {np.dtype(dtype)}, which has no sign and is only for scales. Each format "
+            "rounds its scale in its own way: see the recipes in the manual's page on low precision"
+        )
+    return np.dtype(dtype)
 
 
-def _to_float8(x: Array, dtype: Any) -> Array:
-    """Round float32 by exact arithmetic. Not every backend has the casts, or has them right for -0."""
-    info = jnp.finfo(dtype)
-    exponent_bits = jax.lax.bitcast_convert_type(x, jnp.int32) & 0x7F800000
-    binade = jnp.maximum(
-        jax.lax.bitcast_convert_type(exponent_bits, jnp.float32), float(info.smallest_normal)
-    )
-    spacing = binade * 2.0**-info.nmant
-    return jnp.round(x / spacing) * spacing
+def _rounded(x: Array, dtype: Any, noise: Array | None) -> Array:
+    """A float32, within the range of `dtype`."""
+    if noise is not None and dtype.itemsize < 4:
+        return rounded_at_random(x, dtype, noise)
+    if dtype.itemsize > 1:
+        return narrow(x, dtype)
+    # By exact arithmetic. Not every backend has the casts, or has them right for -0.
+    step = spacing(x, dtype)
+    return jnp.round(x / step) * step
 
 
-def _saturating_cast(x: Array, dtype: Any, forward_mode: bool) -> Array:
+def _saturating_cast(x: Array, dtype: Any, forward_mode: bool, noise: Array | None = None) -> Array:
     value = x
     if dtype is not None and dtype.itemsize < 8:
         # torch's casts from float64 pass through float32 too.
         largest = float(jnp.finfo(dtype).max)
         wide = narrow(jnp.clip(widen(x), -largest, largest), np.float32).astype(np.float32)
-        value = (_to_float8(wide, dtype) if dtype.itemsize == 1 else narrow(wide, dtype)).astype(x.dtype)
+        value = _rounded(wide, dtype, noise).astype(x.dtype)
     return linear_rule(value, Term(x), forward_mode=forward_mode)
+
+
+def _keys_for(x: Tree, key: Array) -> list[Array]:
+    """One for each leaf."""
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"key must come from jax.random.key, got {type(key).__name__}")
+    leaves, _ = flatten("x", x)
+    return list(jax.random.split(key, len(leaves)))
 
 
 def round_to_dtype(
@@ -105,6 +119,7 @@ def round_to_dtype(
     *,
     forward: DTypeLike | None = None,
     backward: DTypeLike | None = None,
+    key: Array | None = None,
     forward_mode: bool = False,
 ) -> Tree:
     """Round `x` to the values of the dtype `forward`, and its gradient to those of `backward`.
@@ -113,24 +128,34 @@ def round_to_dtype(
 
     Args:
         x: An array or a pytree. Integer leaves pass through.
-        forward: A dtype such as `jnp.float8_e4m3fn`, or its name. None leaves the value alone.
+        forward: A dtype with a sign, such as `jnp.float8_e4m3fn`, or its name. None leaves the value alone.
         backward: Likewise for the gradient.
+        key: A PRNG key, to round up or down at random and so without bias. Each leaf and each direction gets
+            its own stream. By default it rounds to the nearest.
         forward_mode: Use a form that `jax.jvp` accepts. Only without `backward`.
 
     Examples:
         >>> jaxgrad.round_to_dtype(jnp.array([1.1, 1e6]), forward=jnp.float8_e4m3fn).tolist()
         [1.125, 448.0]
     """
-    value_dtype, gradient_dtype = _float_dtype("forward", forward), _float_dtype("backward", backward)
+    value_dtype = _float_dtype("forward", forward)
+    gradient_dtype = _float_dtype("backward", backward)
     if forward_mode and gradient_dtype is not None:
         raise ValueError("forward_mode=True needs a rule that is linear in the cotangent, so backward=None")
+    keys = [] if key is None else _keys_for(x, key)
+
+    def rounded_gradient(g: Array, *noise: Array) -> Array:
+        return _saturating_cast(g, gradient_dtype, False, *noise)
 
     def rule(leaf: Operand) -> Array:
+        noise = []  # One for each direction, or none.
+        if keys:
+            noise = [jax.random.uniform(k, leaf.x.shape, jnp.float32) for k in jax.random.split(keys.pop(0))]
         if not is_inexact(leaf.real()):
             return leaf.x
-        value = _saturating_cast(leaf.x, value_dtype, forward_mode)
+        value = _saturating_cast(leaf.x, value_dtype, forward_mode, *noise[:1])
         if gradient_dtype is None:
             return value
-        return nonlinear_rule(value, leaf.x, lambda g: _saturating_cast(g, gradient_dtype, False))
+        return nonlinear_rule(value, leaf.x, rounded_gradient, *noise[1:])
 
     return map_leaves(rule, x=x)

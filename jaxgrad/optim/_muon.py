@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import FINITE, Interval, check_choice, check_count
+from jaxgrad._matrix_axes import MatrixAxes, check_axes, numbered
 from jaxgrad._numerics import guarded_sqrt, narrow, sharded_like
 from jaxgrad._params import Params, PyTree
 from jaxgrad.optim._core import Optimizer, from_rule
@@ -39,54 +40,7 @@ class _Hyper(NamedTuple):
     """Which of the `matrix_axes` this parameter has. It is always a Python number."""
 
 
-Axes = tuple[tuple[int, ...], tuple[int, ...]]
-"""Of the inputs, and of the outputs."""
-
-
-def _is_axes(node: Any) -> bool:
-    def is_side(side: Any) -> bool:
-        return isinstance(side, int) or (
-            isinstance(side, tuple | list) and all(isinstance(x, int) for x in side)
-        )
-
-    return node is None or (isinstance(node, tuple) and len(node) == 2 and all(map(is_side, node)))
-
-
-def _numbered(matrix_axes: PyTree) -> tuple[list[Axes | None], PyTree]:
-    """The different entries, and the tree with each one's number in its place."""
-    entries: list[Axes | None] = []
-
-    def number(path: Any, node: Any) -> int:
-        if not _is_axes(node):
-            where = jax.tree_util.keystr(path)
-            raise TypeError(f"matrix_axes{where} must be (input axes, output axes) or None, got {node!r}")
-        inputs, outputs = (tuple(np.atleast_1d(side).tolist()) for side in node or ((), ()))
-        axes = None if node is None else (inputs, outputs)
-        if axes not in entries:
-            entries.append(axes)
-        return entries.index(axes)
-
-    return entries, jax.tree.map_with_path(number, matrix_axes, is_leaf=_is_axes)
-
-
-def _check_axes(axes: Axes | None, shape: tuple[int, ...], where: str) -> None:
-    if axes is None:
-        if len(shape) != 2:
-            raise ValueError(
-                f"muon takes only 2-D parameters, but {where} has shape {shape}: name its axes in "
-                "matrix_axes= if it "
-                "is a stack of matrices or has heads, or give it to another optimizer with optax.partition"
-            )
-        return
-    used = axes[0] + axes[1]
-    is_in_range = all(-len(shape) <= axis < len(shape) for axis in used)
-    if not (all(axes) and is_in_range and len({axis % len(shape) for axis in used}) == len(used)):
-        raise ValueError(
-            f"matrix_axes has {axes} for {where}, which are not different axes of its shape {shape}"
-        )
-
-
-def _on_matrices(fn: Callable[[Array], Array], x: Array, axes: Axes) -> Array:
+def _on_matrices(fn: Callable[[Array], Array], x: Array, axes: MatrixAxes) -> Array:
     """`fn` of each (outputs, inputs) matrix in `x`."""
     inputs, outputs = ([axis % x.ndim for axis in side] for side in axes)
     order = [*(axis for axis in range(x.ndim) if axis not in inputs + outputs), *outputs, *inputs]
@@ -178,7 +132,7 @@ def muon(
     for i, value in enumerate(unpack("ns_coefficients", ns_coefficients, 3)):
         hyper["abc"[i]] = checked(f"ns_coefficients[{i}]", value, FINITE)
 
-    arrangements, numbers = _numbered(matrix_axes)
+    arrangements, numbers = numbered(matrix_axes)
     hyper["arrangement"] = checked("matrix_axes", numbers)
 
     def step(h: _Hyper, leaf: Leaf) -> tuple[Array, Slots]:
@@ -215,7 +169,15 @@ def muon(
     def init(params: PyTree) -> Any:
         flat = Params(params)
         for i, number in enumerate(flat.line_up("matrix_axes", numbers, prefix=True)):
-            _check_axes(arrangements[number], flat.leaves[i].shape, flat.where(i))
+            shape = flat.leaves[i].shape
+            if axes := arrangements[number]:
+                check_axes(axes, shape, flat.where(i))
+            elif len(shape) != 2:
+                raise ValueError(
+                    f"muon takes only 2-D parameters, but {flat.where(i)} has shape {shape}: name its "
+                    "axes in matrix_axes= if it is a stack of matrices or has heads, or give it to another "
+                    "optimizer with optax.partition"
+                )
         return inner.init(params)
 
     optimizer = Optimizer(init, inner.update)

@@ -127,9 +127,8 @@ def grad_scaler(
         is_due = good_steps == growth_interval
         grown = state.scale * growth_factor
         scale = jnp.where(is_due & jnp.isfinite(grown), grown, state.scale)
-        return jnp.where(has_overflowed, state.scale * backoff_factor, scale), jnp.where(
-            is_due, 0, good_steps
-        )
+        scale = jnp.where(has_overflowed, state.scale * backoff_factor, scale)
+        return scale, jnp.where(is_due, 0, good_steps)
 
     @standard_promotion
     def update(

@@ -49,12 +49,11 @@ def warn_of_shards(name: str, leaves: Sequence[Any], axis_name: Any) -> None:
     varying = set().union(*(_varies_over(x) for x in leaves if isinstance(x, Array)))
     if axis_name is None and varying:
         axes = sorted(varying, key=str)
+        advised = axes[0] if len(axes) == 1 else tuple(axes)
         warnings.warn(
-            f"{name} is given arrays that differ along {axes} inside shard_map, and it sees only the "
-            "local shard. "
-            f"Pass axis_name={axes[0] if len(axes) == 1 else tuple(axes)!r} if they are shards of one "
-            "array, or "
-            "axis_name=() if each device's own is meant",
+            f"{name} is given arrays that differ along {axes} inside shard_map, and it sees only the local "
+            f"shard. Pass axis_name={advised!r} if they are shards of one array, or axis_name=() if each "
+            "device's own is meant",
             stacklevel=4,
         )
 

@@ -11,7 +11,15 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxgrad._checks import BELOW_ONE, NON_NEGATIVE, POSITIVE, check_choice, check_count, check_scalar
+from jaxgrad._checks import (
+    BELOW_ONE,
+    NON_NEGATIVE,
+    POSITIVE,
+    check_choice,
+    check_count,
+    check_scalar,
+    warn_of_near_misses,
+)
 from jaxgrad._numerics import rescale, standard_promotion
 
 
@@ -119,6 +127,7 @@ def reduce_lr_on_plateau(
         observe: ArrayLike = True,
         **extra: Any,
     ) -> tuple[optax.Updates, PlateauState]:
+        warn_of_near_misses(extra, "value", "metrics", "observe")
         if value is not None:
             extra["value"] = value
         value = value if metrics is None else metrics

@@ -22,24 +22,42 @@ class _Round(Op):
 
 class _RoundToDtype(Op):
     @staticmethod
-    def forward(x: Tensor, forward: torch.dtype | None, backward: torch.dtype | None) -> Tensor:
-        return _saturate(x, forward)
+    def forward(
+        x: Tensor, forward: torch.dtype | None, backward: torch.dtype | None, noise: Tensor | None
+    ) -> Tensor:
+        return _saturate(x, forward, None if noise is None else noise[0])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.dtype = inputs[2]
+        ctx.save_for_backward(inputs[3])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (noise,) = ctx.saved_tensors
+        rounded = _saturate(grad.detach(), ctx.dtype, None if noise is None else noise[1])
         # The rounding counts as the identity in a double backward.
-        return StraightThrough.apply(_saturate(grad.detach(), ctx.dtype), grad), None, None
+        return StraightThrough.apply(rounded, grad), None, None, None
 
 
-def _saturate(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+def _at_random(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
+    """The nearest value, or its neighbour on the other side of `x`, by the bits of the narrow type."""
+    nearest = x.abs().to(dtype)
+    bits = nearest.view(torch.uint8 if dtype.itemsize == 1 else torch.int16)
+    gap = x.abs() - nearest.float()
+    other = (bits.int() + gap.sign().nan_to_num().int()).to(bits.dtype).view(dtype).float()
+    goes_over = noise * (other - nearest.float()).abs() < gap.abs()
+    return torch.where(goes_over, other, nearest.float()).copysign(x)
+
+
+def _saturate(x: Tensor, dtype: torch.dtype | None, noise: Tensor | None) -> Tensor:
     if dtype is None or dtype == torch.float64:
         return x.clone()
     limit = torch.finfo(dtype).max
-    return wide(x).clamp(-limit, limit).float().to(dtype).to(x.dtype)
+    clamped = wide(x).clamp(-limit, limit).float()
+    if noise is None or dtype == torch.float32:
+        return clamped.to(dtype).to(x.dtype)
+    return _at_random(clamped, dtype, noise).to(x.dtype)
 
 
 @traceable
@@ -79,12 +97,20 @@ def _float_dtype(name: str, dtype: Any) -> torch.dtype | None:
     found = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if found is not None and not (isinstance(found, torch.dtype) and found.is_floating_point):
         raise TypeError(f"{name} must be a floating-point dtype or None, got {dtype!r}")
+    if found is not None and (not found.is_signed or str(found).endswith("_x2")):
+        raise ValueError(
+            f"{name} is {found}, which has no sign or packs two numbers, so torch cannot round to it"
+        )
     return found
 
 
 @traceable
 def round_to_dtype(
-    x: Tensor, *, forward: torch.dtype | str | None = None, backward: torch.dtype | str | None = None
+    x: Tensor,
+    *,
+    forward: torch.dtype | str | None = None,
+    backward: torch.dtype | str | None = None,
+    generator: torch.Generator | None = None,
 ) -> Tensor:
     """Round `x` to the values of the dtype `forward` and its gradient to those of `backward`, saturating.
 
@@ -92,6 +118,13 @@ def round_to_dtype(
         x: A tensor.
         forward: The dtype to round the value to. None leaves it alone.
         backward: Likewise for the gradient.
+        generator: The source of noise, to round up or down at random and so without bias. By default it
+            rounds to the nearest.
     """
     dtypes = _float_dtype("forward", forward), _float_dtype("backward", backward)
-    return _RoundToDtype.apply(x, *dtypes) if real("x", x).is_floating_point() else x.clone()
+    if not real("x", x).is_floating_point():
+        return x.clone()
+    noise = None  # For each direction.
+    if generator is not None:
+        noise = torch.rand(2, *x.shape, generator=generator, dtype=torch.float32, device=x.device)
+    return _RoundToDtype.apply(x, *dtypes, noise)

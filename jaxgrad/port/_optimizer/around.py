@@ -100,8 +100,7 @@ class Around:
         if every is None and int(self.average.n_averaged) < loop.count:
             warnings.warn(
                 f"the average has taken in {int(self.average.n_averaged)} of {loop.count} steps. It "
-                "will now take "
-                "in each: pass average_every= to say how often it does (1 for always)",
+                "will now take in each: pass average_every= to say how often it does (1 for always)",
                 stacklevel=3,
             )
         if self.average.use_buffers and list(self.average.module.buffers()):

@@ -1,0 +1,228 @@
+"""What XLA's GPU compiler makes of the ops, the optimizers and the checks for an H100. It needs no GPU.
+
+These are a compiler's counts, and no timings: nothing is run. `make gpu-compile` sets up what this needs. It
+exits with 1 if an optimizer has more kernels than optax's, or an elementwise one moves too many bytes.
+"""
+
+import argparse
+import functools
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding
+
+import jaxgrad
+from benchmarks.timing import print_table
+from jaxgrad import optim
+from jaxgrad.parity._float64.constants import float_constants
+from jaxgrad.parity._float64.interpreter import Interpreter, Pair, widened
+from jaxgrad.parity._float64.jaxprs import dtype_use, traced
+from parity_tests.ops.cases import CASES
+
+H100 = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "registers_per_core_limit": 2**16,
+    "registers_per_block_limit": 2**16,
+    "shared_memory_per_block": 48 << 10,
+    "shared_memory_per_block_optin": 227 << 10,
+    "shared_memory_per_core": 228 << 10,
+    "memory_bandwidth": 3_352_320_000_000,
+    "l2_cache_size": 50 << 20,
+    "device_memory_size": 84_942_979_072,
+}
+LAYER = [shape for a, b in [(1, 3), (1, 1), (1, 4), (4, 1)] for shape in [(512 * a, 512 * b), (512 * b,)]]
+SMALL = [(16, 16), (16,)] * 50
+MOST_BYTES = 1.05
+CLIPPED = "clipping and AdamW"
+# Ours, and optax's nearest if it has one.
+OPTIMIZERS: dict[str, tuple[Any, Any]] = {
+    "SGD": (optim.sgd(0.1), optax.sgd(0.1)),
+    "SGD with momentum": (optim.sgd(0.1, momentum=0.9), optax.sgd(0.1, 0.9)),
+    "Adam": (optim.adam(), optax.adam(1e-3)),
+    "AdamW": (optim.adamw(), optax.adamw(1e-3)),
+    "Adamax": (optim.adamax(), optax.adamax(1e-3)),
+    "NAdam": (optim.nadam(), optax.nadam(1e-3)),
+    "RAdam": (optim.radam(), optax.radam(1e-3)),
+    "Adagrad": (optim.adagrad(), optax.adagrad(0.1)),
+    "Adadelta": (optim.adadelta(), optax.adadelta(1.0)),
+    "RMSprop": (optim.rmsprop(), optax.rmsprop(0.1)),
+    "Rprop": (optim.rprop(), optax.rprop(0.1)),
+    "ASGD": (optim.asgd(), None),
+    "legacy Adam": (optim.legacy_adam(), None),
+    "SparseAdam": (optim.sparse_adam(), None),
+    "Adafactor": (optim.adafactor(), optax.adafactor(0.1)),
+    "transformers' Adafactor": (optim.transformers_adafactor(), optax.adafactor(0.1)),
+    "Muon": (optim.muon(), optax.contrib.muon(0.1)),
+    CLIPPED: (
+        optax.chain(optim.clip_grad_norm(1.0), optim.adamw()),
+        optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3)),
+    ),
+}
+
+
+class Counts(NamedTuple):
+    kernels: int
+    collectives: int
+    moved: float
+    temporaries: int
+
+
+@functools.cache
+def cards(count: int) -> Mesh:
+    facts = " ".join(f"{name}: {value}" for name, value in H100.items())
+    target = (
+        'platform_name: "CUDA" device_description_str: "H100" dnn_version_info { major: 9 minor: 10 } '
+        f"gpu_device_info {{ cuda_compute_capability {{ major: 9 }} {facts} }}"
+    )
+    topology = topologies.get_topology_desc(platform="cuda", target_config=target, topology=f"1x1x{count}")
+    return Mesh(np.array(topology.devices), ("cards",))
+
+
+def counted(
+    fn: Callable[..., Any], arguments: tuple[Any, ...], count: int, donated: tuple[int, ...] = ()
+) -> Counts:
+    """Each array that can be is split along its first axis."""
+
+    def placed(x: Any) -> jax.ShapeDtypeStruct:
+        is_split = x.ndim and x.shape[0] % 128 == 0
+        return jax.ShapeDtypeStruct(
+            x.shape, x.dtype, sharding=NamedSharding(cards(count), jax.P(*["cards"] * is_split))
+        )
+
+    compiled: Any = jax.jit(fn, donate_argnums=donated).lower(*jax.tree.map(placed, arguments)).compile()
+    text = compiled.as_text()
+    # A loop's body counts once. What is inside a fusion is no kernel of its own.
+    outer = "".join(
+        part for part in text.split("\n\n") if not re.match(r"%?(fused_|wrapped_|horizontally|gemm_)", part)
+    )
+    return Counts(
+        len(re.findall(r" (?:fusion|custom-call|copy)\(", outer)),
+        len(
+            re.findall(
+                r" (?:all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(", text
+            )
+        ),
+        compiled.cost_analysis()["bytes accessed"],
+        compiled.memory_analysis().temp_size_in_bytes,
+    )
+
+
+def size_of(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def step_of(tx: Any) -> Callable[..., Any]:
+    def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def arguments_of(tx: Any, shapes: list[tuple[int, ...]]) -> tuple[Any, Any, Any]:
+    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    return params, jax.eval_shape(tx.init, params), params
+
+
+def one_step(tx: Any, shapes: list[tuple[int, ...]], count: int = 1) -> Counts:
+    """With the bytes over the least possible, and the temporaries over the parameters."""
+    params, state, grads = arguments = arguments_of(tx, shapes)
+    found = counted(step_of(tx), arguments, count, donated=(0, 1))
+    least = (2 * size_of((params, state)) + size_of(grads)) / count
+    return found._replace(moved=found.moved / least, temporaries=found.temporaries * count / size_of(params))
+
+
+def in_float64(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
+    """The kernels of the twin that a check would make of it."""
+    jaxpr, _ = traced(fn, *arguments)
+
+    def twin(*leaves: jax.Array) -> list[jax.Array]:
+        constants = {key: np.asarray(x, float) for key, x in float_constants(jaxpr)}
+        interpreter = Interpreter(constants, dtype_use(jaxpr).deliberate())
+        return [x.wide for x in interpreter(jaxpr, [Pair(widened(x)) for x in leaves])]
+
+    with jax.enable_x64(True):
+        return counted(twin, tuple(jax.tree.leaves(arguments)), 1).kernels
+
+
+def optimizer_row(name: str, layers: int) -> tuple[list[str], bool]:
+    """And whether it meets the bounds."""
+    tx, theirs = OPTIMIZERS[name]
+    shapes = [shape for shape in [(8192, 512), *LAYER * layers] if name != "Muon" or len(shape) == 2]
+    few = shapes[1:3]
+    ours = one_step(tx, shapes)
+    baseline = theirs and one_step(theirs, shapes)
+    on_eight = one_step(tx, few, 8)
+
+    def preview(params: Any, state: Any, grads: Any) -> Any:
+        return jaxgrad.calc_delta_theta(tx, grads, state, params, detach_dt=False)
+
+    previews = [counted(preview, arguments_of(tx, few), count).kernels for count in (1, 8)]
+    row = [name, str(ours.kernels), f"{ours.moved:.2f}", f"{ours.temporaries:.2f}"]
+    row += (
+        [str(baseline.kernels), f"{baseline.moved:.2f}", f"{baseline.temporaries:.2f}"]
+        if baseline
+        else [""] * 3
+    )
+    row += [
+        str(on_eight.collectives),
+        "{}, {}".format(*previews),
+        str(in_float64(step_of(tx), arguments_of(tx, few))),
+    ]
+    is_elementwise = name != CLIPPED and tx.rule.elementwise and tx.rule.sparse != "rows"
+    has_few_kernels = not baseline or ours.kernels <= baseline.kernels
+    return row, has_few_kernels and (not is_elementwise or ours.moved <= MOST_BYTES)
+
+
+def op_row(case: Any) -> list[str]:
+    def both_passes(x: jax.Array, cotangent: jax.Array) -> Any:
+        y, pullback = jax.vjp(lambda x: case.call(jaxgrad, x, 0.75), x)
+        return y, pullback(cotangent)
+
+    x = jax.ShapeDtypeStruct((1024, 256), jnp.float32)
+    one, eight = (counted(both_passes, (x, x), count) for count in (1, 8))
+    figures = one.kernels, f"{one.moved / size_of([x] * 4):.2f}", one.temporaries, eight.collectives
+    return [case.id, *map(str, figures), str(in_float64(both_passes, (x, x)))]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=6, help="of the transformer whose leaves are stepped")
+    parser.add_argument("--part", choices=["optimizers", "ops"], required=True)
+    args = parser.parse_args()
+    if args.part == "ops":
+        header = ["Op", "Kernels", "Bytes", "Temporary bytes", "Collectives on 8", "Kernels in float64"]
+        print_table("Both passes of each op", header, list(map(op_row, CASES)))
+        packed = [one_step(optim.adamw(foreach=foreach), SMALL) for foreach in (False, True)]
+        rows = [
+            [name, str(x.kernels), f"{x.moved:.2f}"]
+            for name, x in zip(("False", "True"), packed, strict=True)
+        ]
+        print_table(f"AdamW on {len(SMALL)} small leaves", ["foreach", "Kernels", "Bytes"], rows)
+        return 0
+    found = [optimizer_row(name, args.layers) for name in OPTIMIZERS]
+    header = ["Optimizer", "Kernels", "Bytes", "Temporaries", "optax: kernels", "bytes", "temporaries"]
+    header += ["Two leaves: collectives on 8", "lookahead's kernels on 1, 8", "kernels in float64"]
+    print_table(f"One step on {1 + len(LAYER) * args.layers} leaves", header, [row for row, _ in found])
+    if missed := [row[0] for row, is_met in found if not is_met]:
+        print(f"Too many kernels or bytes: {', '.join(missed)}")
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
