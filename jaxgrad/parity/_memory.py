@@ -16,8 +16,7 @@ from jaxgrad._bridge.disk import DiskError
 
 _ADVICE = (
     "Check a model that is cut to its first layers, give it a smaller batch, or run the two sides in "
-    "separate "
-    "processes with record_model and replay, or with run.save"
+    "separate processes with record_model and replay, or with run.save"
 )
 _SHARING = (
     "JAX takes most of a GPU's memory unless XLA_PYTHON_CLIENT_PREALLOCATE=false is set before it starts"
@@ -80,9 +79,8 @@ def reserve(name: str, memory: float, disk: float) -> str:
     if disk > (free := shutil.disk_usage(tempfile.gettempdir()).free):
         raise DiskError(
             errno.ENOSPC,
-            f"{name} needs about {_gib(disk)} in {tempfile.gettempdir()}, and {_gib(free)} is free: "
-            "make room "
-            "there, or set TMPDIR to a folder on a larger disk",
+            f"{name} needs about {_gib(disk)} in {tempfile.gettempdir()}, and {_gib(free)} is free: make "
+            "room there, or set TMPDIR to a folder on a larger disk",
         )
     return f"{name}, in about {_gib(memory)}"
 

@@ -107,17 +107,16 @@ def _remedy(found: Judgement, reference: Measured, port: Measured) -> str:
         cause = reference.rough or port.rough
         if not cause:
             return (
-                f"The real results differ in {found.count} of {reference.value.size} elements, and "
-                "one is far from "
-                "its own float64 result. Either that side loses many digits, or its rounding is part of its "
-                "formula. Write such rounding with `round` or a cast, or else use better-conditioned inputs."
+                f"The real results differ in {found.count} of {reference.value.size} elements, and one is "
+                "far from its own float64 result. Either that side loses many digits, or its rounding is "
+                "part of its formula. Write such rounding with `round` or a cast, or else use "
+                "better-conditioned inputs."
             )
         return f"{text} There is no float64 to compare, since {cause}. Change that, or use wider inputs."
     if reference.is_trained:
         return (
-            f"{text} That may come from constants that were rounded, from data that the loop computes "
-            "in half "
-            "precision, or from numbers that it reads with `.item()`, as torch's Adafactor does. "
+            f"{text} That may come from constants that were rounded, from data that the loop computes in "
+            "half precision, or from numbers that it reads with `.item()`, as torch's Adafactor does. "
             "Watch a run in float32."
         )
     if reference.doubt is not None or port.doubt is not None:

@@ -71,9 +71,9 @@ def _computed_buffer(model: torch.nn.Module, name: str) -> None:
     for key in siblings:
         if getattr(module, key).isnan().any() or (getattr(module, key) == blank).all():
             raise ValueError(
-                f"the buffer {layer}.{key} is on the meta device, and the checkpoint does not have "
-                "it: give it "
-                "its values, or make the model under accelerate.init_empty_weights(), which keeps buffers"
+                f"the buffer {layer}.{key} is on the meta device, and the checkpoint does not have it: give "
+                "it its values, or make the model under accelerate.init_empty_weights(), which keeps "
+                "buffers"
             )
 
 

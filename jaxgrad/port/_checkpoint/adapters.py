@@ -75,9 +75,8 @@ def _differences(saved: Mapping[str, torch.Tensor], now: Mapping[str, torch.Tens
             yield f"{name} has shape {tuple(tensor.shape)}, but {tuple(now[name].shape)} in the model"
         elif not now[name].allclose(tensor.to(now[name]), rtol=0, atol=0, equal_nan=True):
             yield (
-                f"{name} is only what the saved model computed, and not the weights that it was "
-                "computed from, "
-                "so training cannot go on: make the model with inference_mode=True"
+                f"{name} is only what the saved model computed, and not the weights that it was computed "
+                "from, so training cannot go on: make the model with inference_mode=True"
             )
 
 

@@ -178,9 +178,8 @@ def read_form(path: pathlib.Path) -> Form:
     folder = path if path.is_dir() else path.parent
     if (folder / UNFINISHED).exists():
         raise CheckpointError(
-            f"{folder} has a mix of old and new files, since writing it was cut short. To finish "
-            "that, move what "
-            f"is in its folder {UNFINISHED} up into it, and remove that folder"
+            f"{folder} has a mix of old and new files, since writing it was cut short. To finish that, move "
+            f"what is in its folder {UNFINISHED} up into it, and remove that folder"
         )
     form = Form(path.absolute())
     if not path.is_dir():

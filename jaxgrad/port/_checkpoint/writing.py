@@ -118,9 +118,8 @@ class _Content:
         if narrowed := [name for name, x in new.items() if _narrowed(name, x, saved)]:
             self.warnings.append(
                 f"{narrowed[0]} and {len(narrowed) - 1} more weights are written in the model's "
-                f"{new[narrowed[0]].dtype}, which has fewer digits than the checkpoint had. To keep "
-                "those, load it "
-                "into a model of its own dtype"
+                f"{new[narrowed[0]].dtype}, which has fewer digits than the checkpoint had. To keep those, "
+                "load it into a model of its own dtype"
             )
         if isinstance(saved, dict):
             weights = copy.copy(saved)

@@ -161,8 +161,8 @@ class Joiner:
         self.open_layouts[claim.name] = [x for x in usual if _in_layout(layouts.NAMED[x], shape) == in_jax]
         raise Misfit(
             f"{claim.name}: the layers do not say how it is laid out in Flax. Pass "
-            f"layouts={{{claim.name!r}: ...}} "
-            f"with a function or one of {', '.join(map(repr, layouts.NAMED))}"
+            f"layouts={{{claim.name!r}: ...}} with a function or one of "
+            f"{', '.join(map(repr, layouts.NAMED))}"
         )
 
     def _at(self, claim: Claim, path: Path, layout: Layout, joined: Shape) -> tuple[int, ...]:
@@ -179,7 +179,6 @@ class Joiner:
             stacked = f", and is one of {len(places)} to stack" if stack else ""
             raise Misfit(
                 f"{claim.name} of shape {claim.shape} becomes {shape or ()} in the layout "
-                f"{layout.name!r}{stacked}, "
-                f"but {self.flax.name(path)} has shape {self.shapes[path]}"
+                f"{layout.name!r}{stacked}, but {self.flax.name(path)} has shape {self.shapes[path]}"
             )
         return tuple(axis.index(number) for axis, number in zip(numbers, claim.renamed.stack, strict=True))

@@ -116,9 +116,8 @@ def _into_epoch(scheduler: Scheduler, loop: Loop, taken: int, told: int | None) 
     if not 0 <= into_epoch < length:
         raise ValueError(
             f"the optimizer has taken {taken} steps, which do not end in epoch {position(scheduler)} of its "
-            f"scheduler, at {length} steps each. If a loss scaler has skipped some, pass "
-            "steps_into_epoch=, the "
-            "number of the loop's steps since the last scheduler.step()"
+            f"scheduler, at {length} steps each. If a loss scaler has skipped some, pass steps_into_epoch=, "
+            "the number of the loop's steps since the last scheduler.step()"
         )
     return into_epoch
 
