@@ -78,7 +78,8 @@ TABLE = {
     **{f"unit_scaled-{name}-{i}": of_function(fn, shapes) for i, (name, shapes, fn, _) in enumerate(ROWS)},
     "unit_scaled-dropout": of_function(lambda x: unit_scaled.dropout(x, key=KEY), [(4, 3)]),
     "unit_scaled-attention-dropout": of_function(
-        lambda *xs: unit_scaled.scaled_dot_product_attention(*xs, dropout_p=0.5, dropout_key=KEY), [X.shape] * 3
+        lambda *xs: unit_scaled.scaled_dot_product_attention(*xs, dropout_p=0.5, dropout_key=KEY),
+        [X.shape] * 3,
     ),
     "unit_scaled-embedding": lambda: (
         lambda tokens, table: unit_scaled.embedding(tokens, table, 2),
@@ -110,5 +111,7 @@ def test_both_passes_are_those_on_one_device(name):
     with jax.set_mesh(mesh("Explicit", 2)):
         found = jax.jit(both_passes)(*jax.device_put(batched, jax.P("d")), *jax.device_put(others, jax.P()))
     # Beside the largest result, since a gradient may cancel to nothing.
-    flat = [np.concatenate([np.ravel(np.asarray(x)) for x in jax.tree.leaves(tree)]) for tree in (found, expected)]
+    flat = [
+        np.concatenate([np.ravel(np.asarray(x)) for x in jax.tree.leaves(tree)]) for tree in (found, expected)
+    ]
     assert_close(*flat, OP["float64"])

@@ -29,7 +29,9 @@ def values_of(dtype):
 def test_every_value_and_every_tie_of_a_narrow_type(dtype):
     values = values_of(dtype)
     ties = (values[1:] + values[:-1]) / 2
-    x = np.concatenate([values, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), [1e30, -np.inf]])
+    x = np.concatenate(
+        [values, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), [1e30, -np.inf]]
+    )
     x = x.astype(np.float32)
     expected = x.clip(values[0], values[-1]).astype(dtype).astype(np.float32)
     assert_equal(jax.jit(lambda x: jaxgrad.round_to_dtype(x, forward=dtype))(x), expected)
@@ -62,7 +64,9 @@ def test_rounding_at_random_has_no_bias_in_either_pass(side, dtype):
         found = value_and_pullback(lambda x: jaxgrad.round_to_dtype(x, **both, key=jax.random.key(0)), x, x)
     else:
         generator = torch.Generator().manual_seed(0)
-        found = torch_value_and_pullback(lambda x: torch_ref.round_to_dtype(x, **both, generator=generator), x, x)
+        found = torch_value_and_pullback(
+            lambda x: torch_ref.round_to_dtype(x, **both, generator=generator), x, x
+        )
     value, gradient = map(to_numpy, found)
     for rounded in (value, gradient):
         assert ((rounded == below) | (rounded == above)).all()
@@ -93,7 +97,9 @@ def torchao_rowwise_float8(x):
     from torchao.float8 import float8_scaling_utils as scaling
 
     rowwise = {"scaling_granularity": scaling.ScalingGranularity.AXISWISE, "axiswise_dim": -1}
-    return scaling.hp_tensor_to_float8_dynamic(x, torch.float8_e4m3fn, None, **rowwise).to_original_precision()
+    return scaling.hp_tensor_to_float8_dynamic(
+        x, torch.float8_e4m3fn, None, **rowwise
+    ).to_original_precision()
 
 
 def torchao_groupwise_int4(x):
