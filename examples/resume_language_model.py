@@ -28,8 +28,8 @@ TEXT = (
     "A port is right if it computes the same function, and takes the same steps. Two frameworks round in "
     "different orders, so their numbers always differ a little. The question is whether they differ by more "
     "than rounding can explain. To answer it, run both sides again with twice the digits. What is left then "
-    "is the formula, and a fault in that stands out clearly. A second question is whether the port loses more "
-    "digits than the original does. If it does, a sum or a softmax probably runs in half precision. Both "
+    "is the formula, and a fault in that stands out clearly. A second question is whether the port loses "
+    "more digits than the original does. If so, a sum or a softmax probably runs in half precision. Both "
     "questions have to be asked of the gradients too, and of every step that the optimizer takes. Only then "
     "is it safe to move a long run from one framework to the other."
 )
@@ -135,7 +135,11 @@ def through_flax(task: SmolLM2 | T5, folder: str, source: str, target: str) -> N
     mapping = task.mapping(trainer.model)
     optimizer = port.resume(mapping, *objects[1:], max_norm=trainer.args.max_grad_norm)
 
-    report = parity.check_model(mapping, **{name: batches[0][name] for name in task.inputs}, modes=("eval",))
+    inputs = {name: batches[0][name] for name in task.inputs}
+    report = parity.check_model(
+        mapping, kwargs=inputs, modes=("eval",), torch_fn=lambda model, **inputs: model(**inputs).logits
+    )
+
     print(report)
     report.assert_ok()
 

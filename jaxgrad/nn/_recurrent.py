@@ -114,11 +114,13 @@ class _Recurrent(nnx.Module):
                 raise ValueError(f"lengths must have the shape {xs.shape[1:-1]}, got {jnp.shape(lengths)}")
             is_valid = jax.vmap(lambda t: t < jnp.asarray(lengths))(jnp.arange(len(xs)))[..., None]
             xs = jnp.where(is_valid, xs, 0)  # NaN in the padding would reach the gradients.
+        # Adding this shards the state as the batch is, which `scan` needs from its first step on.
+        like_batch = jnp.zeros_like(xs.sum((0, -1)))[..., None]
         finals: list[Carry] = []
         for layer in range(self.num_layers):
             xs, outputs = self.dropout(xs) if layer else xs, []
             for direction in self.directions:
-                carry = tuple(jnp.asarray(state[len(finals)], dtype) for state in initial)
+                carry = tuple(jnp.asarray(state[len(finals)], dtype) + like_batch for state in initial)
                 carry, ys = self._scan(f"l{layer}{direction}", xs, carry, is_valid)
                 finals.append(carry)
                 outputs.append(ys)

@@ -79,7 +79,7 @@ def _first(initial: float | Callable[[Any], Number], hyper: Any) -> Number:
 def _filled(slot: Slot, value: Number, param: Array, state_dtype: np.dtype | None) -> Array:
     like = param if slot.axis is None else param.sum(slot.axis, keepdims=True)
     if slot.shape is not None:
-        like = jnp.zeros(slot.shape_for(param.shape), param.dtype)
+        like = jnp.zeros_like(param, shape=slot.shape_for(param.shape))
     dtype = storage_dtype(param, state_dtype)
     value = jnp.asarray(value * (1 + 1j if param.dtype.kind == "c" else 1), dtype)
     # Depending on the parameter gives the state its sharding under jit too.

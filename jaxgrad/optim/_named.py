@@ -18,10 +18,15 @@ def _is_state(node: Any) -> bool:
     return isinstance(node, OptimizerState)
 
 
+def _content(node: Any) -> Any:
+    """A variable's one child, which under `optax.partition` may be a hole."""
+    return jax.tree.leaves(node, lambda x: x is not node)[0] if is_box(node) else node
+
+
 def bare(state: optax.OptState) -> optax.OptState:
     """`state`, or that of an `nnx.Optimizer`, with its arrays taken out of their variables."""
     state = getattr(state, "opt_state", state)
-    return jax.tree.map(lambda x: jax.tree.leaves(x)[0] if is_box(x) else x, state, is_leaf=is_box)
+    return jax.tree.map(_content, state, is_leaf=is_box)
 
 
 def find_states(state: optax.OptState) -> list[OptimizerState]:

@@ -75,6 +75,14 @@ def _unscaled(grads: optax.Updates, scale: Array, active: Any) -> tuple[optax.Up
     return flat.treedef.unflatten(leaves), jnp.stack(found).any()
 
 
+def _times(scale: Array, factor: float) -> Array:
+    """torch does not round the factor to float32 first. The product of two 12-bit halves is exact."""
+    high = jax.lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=11)
+    mantissa, exponent = math.frexp(factor)
+    leading = math.ldexp(math.floor(mantissa * 2**12), exponent - 12)
+    return high * leading + ((scale - high) * leading + scale * (factor - leading))
+
+
 def grad_scaler(
     inner: optax.GradientTransformation,
     init_scale: float = 2.0**16,
@@ -125,9 +133,9 @@ def grad_scaler(
     def next_scale(state: GradScalerState, has_overflowed: Array) -> tuple[Array, Array]:
         good_steps = jnp.where(has_overflowed, 0, state.growth_tracker + 1)
         is_due = good_steps == growth_interval
-        grown = state.scale * growth_factor
+        grown = _times(state.scale, growth_factor)
         scale = jnp.where(is_due & jnp.isfinite(grown), grown, state.scale)
-        scale = jnp.where(has_overflowed, state.scale * backoff_factor, scale)
+        scale = jnp.where(has_overflowed, _times(state.scale, backoff_factor), scale)
         return scale, jnp.where(is_due, 0, good_steps)
 
     @standard_promotion

@@ -94,4 +94,6 @@ def on_whole_arrays(rule: Rule[Any], h: Any, leaf: Leaf, axis_name: Any, axis: i
     update, new = rule.step(
         h, dataclasses.replace(leaf, grad=gathered(leaf.grad, axis), state=state, _param=param)
     )
+    # A slot that came in varying has to leave so, or it could not be a loop's carry.
+    new = {name: x + jnp.zeros_like(leaf.state[name], shape=()) for name, x in new.items()}
     return own_part(update, axis), {name: own_part(x, split_axis(name)) for name, x in new.items()}

@@ -16,7 +16,7 @@ from parity_tests.helpers import OP, assert_close, assert_equal, normal, to_nump
 from parity_tests.torch_helpers import torch_value_and_pullback
 
 pytestmark = pytest.mark.usefixtures("float32")
-NARROW = [name for name in dir(ml_dtypes) if re.match(r"float[468]_", name) and "e8m0" not in name]
+NARROW = [name for name in dir(ml_dtypes) if re.match(r"float[468]_", name)]
 
 
 def values_of(dtype):
@@ -28,6 +28,10 @@ def values_of(dtype):
 @pytest.mark.parametrize("dtype", NARROW)
 def test_every_value_and_every_tie_of_a_narrow_type(dtype):
     values = values_of(dtype)
+    if values[0] >= 0:
+        with pytest.raises((ValueError, TypeError), match=rf"forward.*{dtype}"):
+            jaxgrad.round_to_dtype(jnp.ones(2), forward=dtype)
+        return
     ties = (values[1:] + values[:-1]) / 2
     x = np.concatenate(
         [values, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), [1e30, -np.inf]]

@@ -1,4 +1,4 @@
-"""Loss scaling against `torch.amp.GradScaler`, and half-precision weights against torch-optimi and torchao."""
+"""Loss scaling against torch's `GradScaler`, and half-precision weights against torch-optimi and torchao."""
 
 import jax
 import jax.numpy as jnp

@@ -15,7 +15,7 @@ from jaxgrad._bridge.models import jax_model
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._float64.program import real_precision
-from jaxgrad.parity._io.fields import AVERAGE, WatchedStep
+from jaxgrad.parity._io.fields import AVERAGE, SCALER, WatchedStep
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
 from jaxgrad.parity._judge.display import listed
 from jaxgrad.parity._judge.finding import Finding
@@ -29,7 +29,7 @@ from jaxgrad.parity._loop import causes
 from jaxgrad.parity._loop.expected import Expected
 from jaxgrad.parity._loop.jax_side import Port, TraceOfPort
 from jaxgrad.parity._loop.lines import with_line
-from jaxgrad.parity._loop.optimizer_state import has_average, has_scaler
+from jaxgrad.parity._loop.optimizer_state import has_average, overflow_flags
 from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
 from jaxgrad.parity._model.pairing import Pairing, pairing_of
@@ -63,6 +63,8 @@ class _RunReport:
         if finding.what == "statistic":
             return with_advice(finding, self.pairing, finding.name)
         if finding.status != "fault" or finding.question not in ("formula", "value"):
+            return finding
+        if key.what == AVERAGE or key.name == SCALER:  # No line of the model computes these.
             return finding
         step = self.run.steps[(key.step or 0) - 1]
         expected, actual = compared_arrays(finding.question, theirs[key], ours[key])
@@ -232,7 +234,7 @@ def check_run(
     else:
         pairing = pairing_from(watched.given["pairing"])
         flax = jax_model(mapping)
-    by_step = _batches(watched, batches, with_skipped=has_scaler(optimizer))
+    by_step = _batches(watched, batches, with_skipped=bool(overflow_flags(optimizer)))
     if missing := [link.name for link in pairing.links if link.name not in watched.steps[0]["before"]]:
         raise ValueError(f"the watched model has no {missing[0]}: watch the module that the mapping is of")
     pairing.check_fits(flax, watched.steps[0]["before"])

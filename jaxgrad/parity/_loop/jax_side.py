@@ -22,7 +22,7 @@ from jaxgrad.parity._float64.program import Program, in_float64_mode, without_ju
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.numbers import folded, is_float, wide
 from jaxgrad.parity._loop.expected import change_key, result_of, twin_weights
-from jaxgrad.parity._loop.optimizer_state import StateReader
+from jaxgrad.parity._loop.optimizer_state import StateReader, overflow_flags
 from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._model.pairing import Pairing, Weights
 
@@ -132,7 +132,7 @@ class _Traced:
 
 
 class Port:
-    """`batches` go by the number of the step, for those that torch did not skip."""
+    """`batches` go by the number of the step, for those that are checked."""
 
     def __init__(
         self,
@@ -236,10 +236,19 @@ class Port:
         """A single number in the state may be a setting that float32 has rounded, such as a beta of 0.999."""
         return [widen_input(np.asarray(x)) if is_float(x) and not x.ndim else x for x in self.first_arrays]
 
+    def _overflowing_with_torch(self, step: _Traced, carried: list[Any]) -> list[Any]:
+        """Nothing overflows in float64, so the twin is told to skip the steps that torch has."""
+        if not self.run.steps[step.number - 1]["skipped"]:
+            return carried
+        _, positions = step.carried_after.filled(list(np.arange(len(carried))))
+        flags = overflow_flags(positions)
+        return [jnp.ones_like(x) if i in flags else x for i, x in enumerate(carried)]
+
     def _twin(self, steps: list[_Traced], shake: bool) -> Iterator[Found]:
         """It starts each step from the weights of torch's twin, and carries all else on by itself."""
         carried = self._precise_start()
         for step in steps:
+            carried = self._overflowing_with_torch(step, carried)
             if not shake:
                 step.twins_carried = carried
             with in_float64_mode():
@@ -265,6 +274,7 @@ class Port:
         found = []
         for step in steps:
             before = self._real_leaves(step.number)
+            exact_carried = self._overflowing_with_torch(step, exact_carried)
             exact, real = step.program.followed(
                 (before, real_carried, step.batch), (before, exact_carried, step.batch)
             )

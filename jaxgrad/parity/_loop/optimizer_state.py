@@ -29,8 +29,9 @@ def _is_nnx_or_around(node: Any) -> bool:
     return isinstance(node, nnx.Optimizer) or _is_around(node)
 
 
-def has_scaler(optimizers: PyTree) -> bool:
-    return bool(_nodes(optimizers, optim.GradScalerState))
+def overflow_flags(optimizers: PyTree) -> list[Any]:
+    """The leaves that make their loss scalers skip the next step."""
+    return jax.tree.leaves([node.found_inf for node in _nodes(optimizers, optim.GradScalerState)])
 
 
 def _nodes(tree: PyTree, kind: Any) -> list[Any]:
@@ -126,6 +127,8 @@ class StateReader:
         for node in jax.tree.leaves(states, _is_around):
             if isinstance(node, optim.GradScalerState):
                 yield SCALER, "scale", on_host(node.scale)
+                yield from self._around(node.inner_state)
+
             elif _is_around(node):
                 params = by_keys(self.flax.params())
                 yield from _in_torchs_layout(self.links, AVERAGE, by_keys(node.params), params)
