@@ -8,6 +8,7 @@ LIBRARIES := .venv-libraries/.ready
 OLDEST := .venv-oldest-torch/.ready
 NEWEST := .venv-newest/.ready
 AHEAD := .venv-newest/ahead
+GPU_COMPILER := .venv-libraries/gpu-compiler
 RELEASES := a3eec35 b3d31c9
 PYTEST := pytest -q -n 2 $(if $(ALL),,--quick)
 # uv reads none of pip's settings, so a folder of wheels that pip knows is passed on.
@@ -16,6 +17,7 @@ export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint api power compare bench device-check docs figures notebooks distilgpt2 distributed trainer
+.PHONY: gpu-compile language-models mixed-precision
 .PHONY: environments test-all test-libraries test-operators test-versions test-install
 
 # The environments share uv's cache, so a package that several have is downloaded and unpacked once.
@@ -48,7 +50,12 @@ $(AHEAD): $(NEWEST) requirements/ahead-of-flax.txt
 	$(UV) pip install --quiet --python .venv-newest --no-deps --target $@ -r requirements/ahead-of-flax.txt
 	touch $@
 
-environments: $(DEV) $(LIBRARIES) $(OLDEST) $(AHEAD)
+# XLA's GPU compiler, to lay over .venv-libraries, whose torch has brought NVIDIA's other libraries.
+$(GPU_COMPILER): $(LIBRARIES) requirements/gpu-compiler.txt
+	$(UV) pip install --quiet --python .venv-libraries --no-deps --target $@ -r requirements/gpu-compiler.txt
+	touch $@
+
+environments: $(DEV) $(LIBRARIES) $(OLDEST) $(AHEAD) $(GPU_COMPILER)
 
 demo: $(DEV)
 	$(BIN)/python examples/digits_demo.py
@@ -58,7 +65,7 @@ test: $(DEV)
 
 test-all:
 	$(MAKE) ALL=1 lint api docs test test-libraries test-operators test-versions test-install \
-		power notebooks demo distributed trainer
+		power notebooks demo distributed trainer mixed-precision language-models gpu-compile
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -83,6 +90,19 @@ compare: $(DEV)
 bench: $(DEV) $(LIBRARIES)
 	$(BIN)/python -m benchmarks
 	.venv-libraries/bin/python -m benchmarks.checks
+	.venv-libraries/bin/python -m benchmarks.language_models
+
+gpu-compile: $(GPU_COMPILER)
+	PYTHONPATH=$(GPU_COMPILER) JAX_PLATFORMS=cpu \
+		XLA_FLAGS="--xla_gpu_cuda_data_dir=$(GPU_COMPILER)/nvidia/cu13 --xla_gpu_autotune_level=0" \
+		.venv-libraries/bin/python -m benchmarks.gpu_compile
+
+mixed-precision: $(DEV)
+	$(BIN)/python examples/mixed_precision.py
+
+language-models: $(LIBRARIES)
+	.venv-libraries/bin/python -m examples.resume_language_model smollm2
+	.venv-libraries/bin/python -m examples.resume_language_model t5
 
 distributed: $(DEV)
 	$(BIN)/python examples/two_processes.py

@@ -4,11 +4,11 @@ These are a compiler's counts, and no timings: nothing is run. `make gpu-compile
 exits with 1 if an optimizer has more kernels than optax's, or an elementwise one moves too many bytes.
 """
 
-import argparse
 import functools
+import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -46,7 +46,10 @@ H100 = {
     "device_memory_size": 84_942_979_072,
 }
 LAYER = [shape for a, b in [(1, 3), (1, 1), (1, 4), (4, 1)] for shape in [(512 * a, 512 * b), (512 * b,)]]
+TRANSFORMER = [(8192, 512), *LAYER * 6]
 SMALL = [(16, 16), (16,)] * 50
+INSTRUCTION = re.compile(r"^ +(?:ROOT )?(%\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)", re.MULTILINE)
+COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\(")
 MOST_BYTES = 1.05
 CLIPPED = "clipping and AdamW"
 # Ours, and optax's nearest if it has one.
@@ -93,6 +96,22 @@ def cards(count: int) -> Mesh:
     return Mesh(np.array(topology.devices), ("cards",))
 
 
+def bytes_by_kernel(hlo: str) -> Iterator[int]:
+    """Each kernel is taken to read its operands and to write its results once. A loop's body counts once."""
+    fused = set(re.findall(r" fusion\(.*calls=(%[\w.-]+)", hlo))
+    for computation in hlo.split("\n\n"):
+        if computation.split(" ", 1)[0] in fused:
+            continue
+        sizes = {}
+        for name, shapes, operation, operands in INSTRUCTION.findall(computation):
+            sizes[name] = sum(
+                int(bits or 8) * math.prod(map(int, re.findall(r"\d+", lengths))) // 8
+                for bits, lengths in re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", shapes)
+            )
+            if operation in ("fusion", "custom-call", "copy"):
+                yield sizes[name] + sum(sizes[x] for x in set(re.findall(r"%[\w.-]+", operands)))
+
+
 def counted(
     fn: Callable[..., Any], arguments: tuple[Any, ...], count: int, donated: tuple[int, ...] = ()
 ) -> Counts:
@@ -106,20 +125,9 @@ def counted(
 
     compiled: Any = jax.jit(fn, donate_argnums=donated).lower(*jax.tree.map(placed, arguments)).compile()
     text = compiled.as_text()
-    # A loop's body counts once. What is inside a fusion is no kernel of its own.
-    outer = "".join(
-        part for part in text.split("\n\n") if not re.match(r"%?(fused_|wrapped_|horizontally|gemm_)", part)
-    )
-    return Counts(
-        len(re.findall(r" (?:fusion|custom-call|copy)\(", outer)),
-        len(
-            re.findall(
-                r" (?:all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(", text
-            )
-        ),
-        compiled.cost_analysis()["bytes accessed"],
-        compiled.memory_analysis().temp_size_in_bytes,
-    )
+    kernels = list(bytes_by_kernel(text))
+    temporaries = compiled.memory_analysis().temp_size_in_bytes
+    return Counts(len(kernels), len(COLLECTIVE.findall(text)), sum(kernels), temporaries)
 
 
 def size_of(tree: Any) -> int:
@@ -160,10 +168,10 @@ def in_float64(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
         return counted(twin, tuple(jax.tree.leaves(arguments)), 1).kernels
 
 
-def optimizer_row(name: str, layers: int) -> tuple[list[str], bool]:
+def optimizer_row(name: str) -> tuple[list[str], bool]:
     """And whether it meets the bounds."""
     tx, theirs = OPTIMIZERS[name]
-    shapes = [shape for shape in [(8192, 512), *LAYER * layers] if name != "Muon" or len(shape) == 2]
+    shapes = [shape for shape in TRANSFORMER if name != "Muon" or len(shape) == 2]
     few = shapes[1:3]
     ours = one_step(tx, shapes)
     baseline = theirs and one_step(theirs, shapes)
@@ -181,6 +189,7 @@ def optimizer_row(name: str, layers: int) -> tuple[list[str], bool]:
     )
     row += [
         str(on_eight.collectives),
+        str(one_step(theirs, few, 8).collectives) if theirs else "",
         "{}, {}".format(*previews),
         str(in_float64(step_of(tx), arguments_of(tx, few))),
     ]
@@ -195,30 +204,28 @@ def op_row(case: Any) -> list[str]:
         return y, pullback(cotangent)
 
     x = jax.ShapeDtypeStruct((1024, 256), jnp.float32)
-    one, eight = (counted(both_passes, (x, x), count) for count in (1, 8))
-    figures = one.kernels, f"{one.moved / size_of([x] * 4):.2f}", one.temporaries, eight.collectives
-    return [case.id, *map(str, figures), str(in_float64(both_passes, (x, x)))]
+    arguments = x, jax.eval_shape(lambda x: case.call(jaxgrad, x, 0.75), x)
+    one, eight = (counted(both_passes, arguments, count) for count in (1, 8))
+    figures = one.kernels, f"{one.moved / (2 * size_of(arguments)):.2f}", one.temporaries, eight.collectives
+    return [case.id, *map(str, figures), str(in_float64(both_passes, arguments))]
+
+
+def packing_row(name: str, shapes: list[tuple[int, ...]]) -> list[str]:
+    found = [one_step(optim.adamw(foreach=foreach), shapes) for foreach in (False, True)]
+    return [name, *(figure for x in found for figure in (str(x.kernels), f"{x.moved:.2f}"))]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=6, help="of the transformer whose leaves are stepped")
-    parser.add_argument("--part", choices=["optimizers", "ops"], required=True)
-    args = parser.parse_args()
-    if args.part == "ops":
-        header = ["Op", "Kernels", "Bytes", "Temporary bytes", "Collectives on 8", "Kernels in float64"]
-        print_table("Both passes of each op", header, list(map(op_row, CASES)))
-        packed = [one_step(optim.adamw(foreach=foreach), SMALL) for foreach in (False, True)]
-        rows = [
-            [name, str(x.kernels), f"{x.moved:.2f}"]
-            for name, x in zip(("False", "True"), packed, strict=True)
-        ]
-        print_table(f"AdamW on {len(SMALL)} small leaves", ["foreach", "Kernels", "Bytes"], rows)
-        return 0
-    found = [optimizer_row(name, args.layers) for name in OPTIMIZERS]
+    header = ["Op", "Kernels", "Bytes", "Temporary bytes", "Collectives on 8", "Kernels in float64"]
+    print_table("Both passes of each op", header, list(map(op_row, CASES)))
+
+    found = list(map(optimizer_row, OPTIMIZERS))
     header = ["Optimizer", "Kernels", "Bytes", "Temporaries", "optax: kernels", "bytes", "temporaries"]
-    header += ["Two leaves: collectives on 8", "lookahead's kernels on 1, 8", "kernels in float64"]
-    print_table(f"One step on {1 + len(LAYER) * args.layers} leaves", header, [row for row, _ in found])
+    header += ["Two leaves: collectives on 8", "optax's", "lookahead's kernels on 1, 8", "kernels in float64"]
+    print_table(f"One step on {len(TRANSFORMER)} leaves", header, [row for row, _ in found])
+
+    rows = [packing_row("the transformer's", TRANSFORMER), packing_row(f"{len(SMALL)} small ones", SMALL)]
+    print_table("AdamW", ["Leaves", "Kernels", "Bytes", "With foreach: kernels", "bytes"], rows)
     if missed := [row[0] for row, is_met in found if not is_met]:
         print(f"Too many kernels or bytes: {', '.join(missed)}")
     return int(bool(missed))

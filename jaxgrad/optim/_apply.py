@@ -32,6 +32,22 @@ class RowReader:
             return array[index]
         return _take(array, _take(np.array([index, -1], np.int32), self._zero))
 
+    def tied(self, update: Array, index: int) -> Array:
+        """`update`, in a form that lets XLA merge the kernels of leaves of one size on a GPU.
+
+        It merges only those that read a common array, so each reads a factor of 1 from the step counts.
+        Elsewhere that is a constant, and compiles to nothing.
+        """
+        if not isinstance(self._steps, jax.core.Tracer):
+            return update
+        return update * jax.lax.index_in_dim(self._ones, index, keepdims=False).astype(update.dtype)
+
+    @functools.cached_property
+    def _ones(self) -> Array:
+        return jax.lax.platform_dependent(
+            self._steps, cuda=lambda steps: steps >= 0, default=lambda steps: jnp.ones_like(steps, bool)
+        )
+
     @functools.cached_property
     def _zero(self) -> Array:
         return jnp.minimum(self._steps[0], 0)
@@ -116,6 +132,7 @@ class LeafStep:
 
         wide = working_dtype(dtype)
         prepared = self.prepared(jnp.finfo(wide).dtype)
+        reads_a_vector = not self.alone and any(map(np.ndim, jax.tree.leaves(prepared.coefficients)))
         prepared = prepared._replace(coefficients=jax.tree.map(select, prepared.coefficients))
         real = functools.partial(self._real, prepared, lambda: select(prepared.step), dtype)
         grad = grad.astype(wide)
@@ -131,6 +148,8 @@ class LeafStep:
         else:
             update, new = real(grad, param, slots)
         new = {name: new[name].astype(old.dtype) if name in new else old for name, old in slots.items()}
+        if isinstance(index, int) and not reads_a_vector:
+            update = self._rows.tied(update, index)
         if mask is not None:
             update = jnp.where(mask, update, 0)
             new = {name: jnp.where(mask, new[name], old) for name, old in slots.items()}

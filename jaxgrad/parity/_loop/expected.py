@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgrad._bridge.disk import loaded
 from jaxgrad._bridge.models import Values
-from jaxgrad.parity._io.fields import SCALER, Arrays, WatchedStep
+from jaxgrad.parity._io.fields import AVERAGE, SCALER, Arrays, WatchedStep
 from jaxgrad.parity._judge.elementwise import magnitudes
 from jaxgrad.parity._judge.measured import Key, Measured, Results, as_update
 from jaxgrad.parity._judge.numbers import folded, folded_change, is_float, largest, wide
@@ -93,9 +93,9 @@ class Expected:
                 yield Key(link.name, key, number), found
 
     def results(self, number: int) -> Results:
-        """The optimizer's state comes first, since it shows a wrong gradient more plainly."""
+        """In the order in which a fault spreads: the optimizer's state, the changes, and the average."""
         states = sorted(self._states(number), key=lambda pair: pair[0].what)
-        results = dict([*states, *self._changes(number)])
+        results = dict(sorted([*states, *self._changes(number)], key=lambda pair: pair[0].what == AVERAGE))
         # Whether a tensor has cancelled to nothing shows beside the largest of its kind.
         units: dict[str, float] = collections.defaultdict(float)
         for key, found in results.items():

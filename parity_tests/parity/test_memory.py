@@ -1,0 +1,135 @@
+"""What the checks do about memory and disk, and with a torch model that has no weights of its own."""
+
+import functools
+import gc
+import resource
+import tempfile
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxgrad import optim, parity, port
+from jaxgrad._bridge.disk import Disk
+from jaxgrad.parity import _memory
+from parity_tests.helpers import assert_equal, normal
+
+pytestmark = pytest.mark.usefixtures("float32")
+X = normal(0, (2, 160), "float32")
+
+
+def torch_model():
+    return torch.nn.Sequential(torch.nn.Linear(160, 160), torch.nn.Tanh(), torch.nn.Linear(160, 2))
+
+
+def flax_model(activation=nnx.tanh):
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(nnx.Linear(160, 160, rngs=rngs), activation, nnx.Linear(160, 2, rngs=rngs))
+
+
+@pytest.fixture
+def mapping():
+    torch.manual_seed(0)
+    found = port.match(torch_model(), flax_model())
+    found.copy_weights()
+    return found
+
+
+def watched(mapping, steps=2):
+    model = mapping.torch_model
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+    with parity.watch(model, steps) as run:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(torch.tensor(X)).sum().backward()
+            optimizer.step()
+    return run
+
+
+def check_run(mapping, run):
+    def step(net, optimizer, x):
+        optimizer.update(net, nnx.grad(lambda net: jnp.sum(net(x)))(net))
+
+    optimizer = nnx.Optimizer(mapping.flax_model, optim.sgd(0.1), wrt=nnx.Param)
+    return parity.check_run(run, mapping, optimizer, step, [X] * len(run.steps))
+
+
+def test_a_check_that_cannot_fit_is_refused_before_the_model_runs(mapping, monkeypatch):
+    run = watched(mapping)
+    mapping.torch_model.register_forward_hook(lambda *_: pytest.fail("the model ran"))
+    monkeypatch.setattr(_memory, "free_memory", lambda: 2**20)
+    checks = {
+        "check_model": lambda: parity.check_model(mapping, X),
+        "record_model": lambda: parity.record_model(mapping, X),
+        "watch": lambda: watched(mapping),
+        "check_run": lambda: check_run(mapping, run),
+    }
+    for name, check in checks.items():
+        with pytest.raises(
+            MemoryError, match=rf"{name} needs about .* GiB is free. Check a model that is cut"
+        ):
+            check()
+
+
+def test_a_limit_on_the_process_counts_as_what_is_free():
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = int(_memory._number("/proc/self/status", "VmData:")) + 2**28
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+    try:
+        assert 0 < _memory.free_memory() < 2**29
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def test_running_out_is_an_error_and_no_verdict(mapping):
+    def greedy(model, x):
+        torch.empty(2**60, dtype=torch.uint8)
+
+    with pytest.raises(MemoryError, match="the check ran out of memory"):
+        parity.check_model(mapping, X, torch_fn=greedy)
+
+
+def test_a_full_disk_is_named_and_the_model_ends_as_it_began(mapping, monkeypatch):
+    weights = {name: x.clone() for name, x in mapping.torch_model.state_dict().items()}
+    monkeypatch.setattr(tempfile, "TemporaryFile", functools.partial(open, "/dev/full", "r+b"))
+    for check in (lambda: parity.check_model(mapping, X), lambda: watched(mapping)):
+        with pytest.raises(OSError, match=r"No space left.*make room there, or set TMPDIR"):
+            check()
+        assert_equal(dict(mapping.torch_model.state_dict()), weights)
+
+
+@given(st.lists(st.tuples(st.sampled_from([3, 1024, 1500, 5000]), st.booleans()), max_size=12))
+def test_arrays_on_disk_stay_whole_while_others_are_dropped(plan):
+    disk = Disk()
+    kept = []
+    for seed, (size, drops_one) in enumerate(plan):
+        array = normal(seed, (size,), "float32")
+        kept.append((disk.keep(array), array))
+        if drops_one:
+            kept.pop(0)
+    assert all(np.array_equal(np.asarray(copy), array) for copy, array in kept)
+
+
+def test_a_run_holds_a_frozen_weight_once_and_no_large_array_in_memory(mapping):
+    mapping.torch_model[0].requires_grad_(False)
+    run = watched(mapping, steps=3)
+    gc.collect()
+    frozen = [step[when]["0.weight"] for step in run.steps for when in ("before", "after")]
+    assert len(set(map(id, frozen))) == 1 and not isinstance(frozen[0], np.ndarray)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(("activation", "verdict"), [(nnx.tanh, "pass"), (nnx.soft_sign, "fail")])
+def test_a_model_on_the_meta_device_is_recorded_from_its_checkpoint(activation, verdict, mapping):
+    with torch.device("meta"):
+        empty = torch_model()
+    abstract = port.match(empty, nnx.eval_shape(flax_model))
+    with pytest.raises(ValueError, match="pass its weights as state_dict="):
+        parity.record_model(abstract, X)
+    recording = parity.record_model(abstract, X, state_dict=mapping.torch_model.state_dict())
+    assert parity.replay(recording, flax_model(activation)).verdict == verdict
+    assert all(p.is_meta for p in empty.parameters())
