@@ -26,6 +26,7 @@ nav:
   - gallery.md
   - from-torch.md
   - optimizers.md
+  - low-precision.md
   - lookahead.md
   - layers.md
   - functional.md

@@ -20,6 +20,7 @@ OTHERS = {
     "ops": other_costs.ops,
     "functional": functional.benchmark,
     "memory": lambda _: memory.temporaries(),
+    "hypergradients": lambda _: memory.hypergradients(),
     "groups": porting.groups,
     "shards": porting.shards,
 }

@@ -1,6 +1,6 @@
-"""Data-parallel training in two `jax.distributed` processes on loopback, checked against one process.
+"""Two `jax.distributed` processes on loopback train a model, and check one whose weights span them.
 
-Exits with 1 if the parameters differ by more than rounding.
+Exits with 1 if the training differs from that of one process by more than rounding, or a verdict is wrong.
 """
 
 import argparse
@@ -15,9 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import torch
+from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxgrad
+from jaxgrad import parity, port
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_enable_x64", True)
@@ -49,6 +52,50 @@ def train() -> np.ndarray:
     return np.concatenate([np.ravel(p.addressable_data(0)) for p in params])
 
 
+def sharded_port(model: torch.nn.Module, activation: Any) -> port.Mapping:
+    """Each process has half of each kernel."""
+    split = nnx.with_partitioning(nnx.initializers.zeros, ("shards", None))
+
+    def build() -> nnx.Sequential:
+        first, second = (nnx.Linear(8, 8, kernel_init=split, rngs=nnx.Rngs(0)) for _ in range(2))
+        return nnx.Sequential(first, activation, second)
+
+    mapping = port.match(model, nnx.eval_shape(build))
+    mapping.copy_weights()
+    return mapping
+
+
+@nnx.jit
+def train_step(net: nnx.Sequential, optimizer: nnx.Optimizer, x: jax.Array) -> None:
+    optimizer.update(net, nnx.grad(lambda net: jnp.mean(net(x) ** 2))(net))
+
+
+def check() -> None:
+    """Every process runs the torch side itself, and calls the same checks."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.Linear(8, 8))
+    batches = np.random.default_rng(0).standard_normal((2, 4, 8), np.float32)
+    mesh = jax.make_mesh((jax.device_count(),), ("shards",), (jax.sharding.AxisType.Auto,))
+    with jax.enable_x64(False), jax.set_mesh(mesh):
+        wrong = parity.check_model(sharded_port(model, nnx.gelu), batches[0], modes=("eval",))
+        mapping = sharded_port(model, lambda x: nnx.gelu(x, approximate=False))
+        right = parity.check_model(mapping, batches[0], modes=("eval",))
+        adamw = torch.optim.AdamW(model.parameters())
+        optimizer = port.resume(mapping, adamw)
+        with parity.watch(model, len(batches)) as run:
+            for x in batches:
+                adamw.zero_grad()
+                model(torch.tensor(x)).square().mean().backward()
+                adamw.step()
+        loop = parity.check_run(run, mapping, optimizer, train_step, batches)
+    if jax.process_index() == 0:
+        print(wrong, right, loop, sep="\n")
+    right.assert_ok()
+    loop.assert_ok()
+    if wrong.verdict != "fail" or "approximate=False" not in wrong.failures[0].fix:
+        raise SystemExit("The wrong GELU was not found.")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -65,6 +112,7 @@ def main() -> int:
             initialization_timeout=60,
         )
         np.save(file, train())
+        check()
         jax.distributed.shutdown()
         return 0
     with socket.socket() as probe:
@@ -78,7 +126,7 @@ def main() -> int:
         ]
         try:
             alone = train()
-            if any(worker.wait(timeout=120) for worker in workers):
+            if any(worker.wait(timeout=300) for worker in workers):
                 return 1
         finally:
             for worker in workers:

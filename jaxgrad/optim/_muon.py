@@ -62,12 +62,13 @@ def _orthogonalise(h: _Hyper, matrix: Array, steps: Any) -> Array:
 
     def iterate(_: Any, x: Array) -> Array:
         gram = rounded(product(x, x.T))
-        return rounded(h.a * x + product(rounded(h.b * gram + h.c * product(gram, gram)), x))
+        change = product(rounded(h.b * gram + h.c * product(gram, gram)), x)
+        return rounded(h.a * x.astype(jnp.float32) + change).astype(jnp.bfloat16)
 
     tall = matrix.shape[0] > matrix.shape[1]
     x = rounded(matrix.T if tall else matrix)
     x = rounded(x / rounded(jnp.maximum(guarded_sqrt(jnp.sum(x * x)), h.eps)))
-    x = jax.lax.fori_loop(0, steps, iterate, x)
+    x = jax.lax.fori_loop(0, steps, iterate, x.astype(jnp.bfloat16))
     return (x.T if tall else x).astype(matrix.dtype)
 
 

@@ -174,6 +174,18 @@ def test_rates_and_residual_weights():
         ours.learning_rates(params, "kernel")
 
 
+def test_rates_for_kernels_with_heads_and_for_a_schedule():
+    """Each kernel has 256 inputs, so its rate is 1/16."""
+    params = nnx.state(
+        nnx.eval_shape(lambda: nnx.MultiHeadAttention(8, 256, use_bias=False, rngs=nnx.Rngs(0)))
+    )
+    assert jax.tree.leaves(ours.learning_rates(params, "weight")) == [0.0625] * 4
+    kernel = np.ones((256, 8, 32))
+    assert ours.learning_rates(kernel, "weight", lambda step: 2.0 * step, matrix_axes=(0, (1, 2)))(4) == 0.5
+    with pytest.warns(UserWarning, match="is taken for a stack of matrices"):
+        ours.learning_rates(kernel, "weight")
+
+
 @pytest.mark.parametrize(
     "layer",
     [

@@ -172,6 +172,30 @@ def test_weight_averaging_equals_torchs(decay, start, every):
     assert_close((net.kernel[...].T, net.bias[...]), list(theirs.parameters()), TRAJECTORY["float64"])
 
 
+def test_an_average_takes_a_schedule_and_counts_no_micro_batch():
+    """The weight goes to 1, 2 and 3. With the decays 1/2 and 2/3, the average goes to 1, 1.5 and 2."""
+    tx = optax.chain(optax.MultiSteps(optim.sgd(1.0), 4), optim.ema(lambda n: n / (n + 1)))
+    _, state = run(tx, {"w": np.zeros(())}, {"w": -np.ones(12)})
+    assert state[1].n_averaged == 3
+    assert_close(optim.averaged_params(state), {"w": np.array(2.0)})
+
+
+@pytest.mark.parametrize(
+    ("tx", "keyword", "meant"),
+    [
+        (optim.adam(), "actve", "active"),
+        (optim.clip_grad_norm(1.0), "Active", "active"),
+        (optim.grad_scaler(optim.sgd(0.1)), "activ", "active"),
+        (schedules.reduce_lr_on_plateau(0.1, optimizer=optim.adam), "metric", "metrics"),
+    ],
+)
+def test_a_near_miss_of_a_keyword_is_not_ignored(tx, keyword, meant):
+    params = jnp.ones(2)
+    tx.update(params, tx.init(params), params, batch=0)
+    with pytest.warns(UserWarning, match=f"ignores {keyword}=. Did you mean {meant}="):
+        tx.update(params, tx.init(params), params, **{keyword: 0})
+
+
 @pytest.mark.versions
 def test_muons_unclamped_rate():
     """torch 2.14 added it. For a wide matrix it is the original step times sqrt(rows / columns)."""

@@ -1,6 +1,6 @@
 """Optimizer state saved by earlier releases must open and continue. Never rewrite the stored file: add one.
 
-`python -m parity_tests.optim.test_stored FILE` writes one.
+`python -m parity_tests.optim.test_stored FILE [NAME ...]` writes one, of all states or of those named.
 """
 
 import pathlib
@@ -8,6 +8,7 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import serialization
 
@@ -15,7 +16,11 @@ from jaxgrad import optim, schedules
 from parity_tests.helpers import assert_close
 from parity_tests.optim.cases import CASES, gradients, run
 
-STORED = pathlib.Path(__file__).parents[1] / "stored" / "optimizer-states-v1.msgpack"
+STORED = {
+    name: saved
+    for file in sorted((pathlib.Path(__file__).parents[1] / "stored").glob("optimizer-states-*.msgpack"))
+    for name, saved in serialization.msgpack_restore(file.read_bytes()).items()
+}
 OPTIMIZERS = {
     f"{case.name}-{'packed' if foreach else 'plain'}": (case, foreach)
     for case in CASES
@@ -23,18 +28,32 @@ OPTIMIZERS = {
 }
 
 
+OTHERS = {
+    "plateau": lambda: schedules.reduce_lr_on_plateau(0.1, optimizer=optim.adam),
+    "transformers_adafactor": lambda: optim.transformers_adafactor(beta1=0.9),
+    "grad_scaler": lambda: optim.grad_scaler(optim.adam(), 4.0, growth_interval=2),
+    "kahan_sum": lambda: optax.chain(optim.sgd(0.125), optim.kahan_sum()),
+    "round_stochastically": lambda: optax.chain(
+        optim.sgd(0.125), optim.round_stochastically(jax.random.key(0))
+    ),
+}
+IN_BFLOAT16 = ("kahan_sum", "round_stochastically")
+
+
 def make(name):
-    if name == "plateau":
-        return schedules.reduce_lr_on_plateau(0.1, optimizer=optim.adam)
+    if name in OTHERS:
+        return OTHERS[name]()
     case, foreach = OPTIMIZERS[name]
     return case.make(foreach=foreach)
 
 
-def write(path):
+def write(path, names):
     saved = {}
-    for name in [*OPTIMIZERS, "plateau"]:
+    for name in names or [*OPTIMIZERS, *OTHERS]:
         params = OPTIMIZERS.get(name, (CASES[0],))[0].params()
         grads = gradients(params, 4)
+        if name in IN_BFLOAT16:
+            params, grads = optax.tree.cast((params, grads), "bfloat16")
         params, state = run(make(name), params, {k: g[:3] for k, g in grads.items()})
         grads = {k: g[3] for k, g in grads.items()}
         saved[name] = {
@@ -46,9 +65,9 @@ def write(path):
     path.write_bytes(serialization.msgpack_serialize(saved))
 
 
-@pytest.mark.parametrize("name", serialization.msgpack_restore(STORED.read_bytes()))
+@pytest.mark.parametrize("name", STORED)
 def test_a_stored_state_opens_whole_and_continues(name):
-    saved, tx = serialization.msgpack_restore(STORED.read_bytes())[name], make(name)
+    saved, tx = STORED[name], make(name)
     fresh = tx.init(saved["params"])
     state = serialization.from_state_dict(fresh, saved["state"])
     assert len(jax.tree.leaves(state)) == len(jax.tree.leaves(saved["state"]))
@@ -60,7 +79,7 @@ def test_a_stored_state_opens_whole_and_continues(name):
 
 
 def test_every_layout_is_stored():
-    assert set(serialization.msgpack_restore(STORED.read_bytes())) >= set(OPTIMIZERS)
+    assert set(STORED) >= {*OPTIMIZERS, *OTHERS}
 
 
 def test_which_leaves_are_packed():
@@ -72,4 +91,4 @@ def test_which_leaves_are_packed():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    write(pathlib.Path(sys.argv[1]))
+    write(pathlib.Path(sys.argv[1]), sys.argv[2:])

@@ -5,6 +5,7 @@ import gc
 import resource
 import tempfile
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from jaxgrad import optim, parity, port
 from jaxgrad._bridge.disk import Disk
 from jaxgrad.parity import _memory
+from jaxgrad.parity._float64.program import Program
 from parity_tests.helpers import assert_equal, normal
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -120,6 +122,29 @@ def test_a_run_holds_a_frozen_weight_once_and_no_large_array_in_memory(mapping):
     gc.collect()
     frozen = [step[when]["0.weight"] for step in run.steps for when in ("before", "after")]
     assert len(set(map(id, frozen))) == 1 and not isinstance(frozen[0], np.ndarray)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_sharded_model_is_checked_in_its_shards(kind, mapping, monkeypatch):
+    net = mapping.flax_model
+    sharding = jax.NamedSharding(jax.make_mesh((4,), ("d",), (kind,)), jax.P(None, "d"))
+    first = jax.device_put(net.layers[0].kernel[...], sharding)
+    net.layers[0].kernel.set_value(first)
+    if kind == jax.sharding.AxisType.Explicit:
+        net.layers[1] = lambda x: jax.sharding.reshard(jnp.tanh(x), sharding.update(spec=jax.P()))
+    exact = Program.exact
+    seen = []
+
+    def watching(*args, **kwargs):
+        found = exact(*args, **kwargs)
+        seen.extend(x.sharding for x in jax.live_arrays() if x.shape == first.shape)
+        return found
+
+    monkeypatch.setattr(Program, "exact", watching)
+    parity.check_model(mapping, X, modes=("eval",)).assert_ok()
+    check_run(mapping, watched(mapping)).assert_ok()
+    assert seen and all(len(one.device_set) == 4 for one in seen)
 
 
 @pytest.mark.sampled(1)
