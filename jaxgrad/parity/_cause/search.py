@@ -142,6 +142,15 @@ class _Side:
         between = self.above([root], lambda n: n not in self.partners or not self.is_telling(n))
         return {p for n in between for p in self.values[n].parents if self.values[p].is_activation} - between
 
+    def with_origins(self, numbers: set[int]) -> set[int]:
+        """And the activations that those were cut from, or rearranged from."""
+        moves = self.above(numbers, lambda n: self.values[n].action == "move")
+        operands = (self.values[n].parents for n in moves if self.values[n].action == "move")
+        return {n for n in moves.union(*operands) if self.values[n].is_activation}
+
+    def size(self, number: int) -> int:
+        return math.prod(self.values[number].shape)
+
     # A root is where a fault first shows. Each of these gives the place where it was made, if that is
     # earlier.
 
@@ -156,6 +165,14 @@ class _Side:
             if is_own and value.site >= 0 and math.prod(value.shape) > 1:
                 return number
         return None
+
+    def integers_between(self, first: int, last: int) -> list[int]:
+        """No match could show that such a value is right, nor that it has healed `first`."""
+        between = {first}
+        for number in sorted(self.above([last], lambda n: n > first)):
+            if not between.isdisjoint(self.values[number].parents):
+                between.add(number)
+        return [n for n in sorted(between) if "int" in self.values[n].dtype]
 
     def is_rearranged(self, number: int, within: float) -> bool | None:
         """Whether no transposition of a partner gives it. None if no partner has axes of its lengths."""
@@ -291,18 +308,23 @@ class Search:
         return sorted(found, key=lambda n: bool(side.order) and side.values[n].action == "sum")
 
     def _best_pair(self, their_roots: list[int], our_roots: list[int]) -> tuple[int | None, int | None]:
-        """Best are two roots that come from the same value, and that have the same size."""
+        """Best are two roots that come from the same value and have the same size, or else from its parts."""
+
+        def in_torch(numbers: set[int]) -> set[int]:
+            return {partner for n in numbers for partner in self.ours.partners.get(n, ())}
+
         their_operands = {root: self.theirs.fed_by(root) for root in their_roots}
-        best = (-1, 0), next(iter(their_roots), None), next(iter(our_roots), None)
+        their_origins = {root: self.theirs.with_origins(their_operands[root]) for root in their_roots}
+        best = (-1, 0, 0), next(iter(their_roots), None), next(iter(our_roots), None)
         for ours in our_roots:
-            operands = {partner for n in self.ours.fed_by(ours) for partner in self.ours.partners.get(n, ())}
+            operands = in_torch(self.ours.fed_by(ours))
+            origins = in_torch(self.ours.with_origins(self.ours.fed_by(ours)))
             for theirs in their_roots:
                 is_related = not operands.isdisjoint(their_operands[theirs])
                 is_sum = bool(self.ours.order) and self.ours.values[ours].action == "sum"
-                is_alike = math.prod(self.theirs.values[theirs].shape) == math.prod(
-                    self.ours.values[ours].shape
-                )
-                score = (is_related and not is_sum, is_related and is_alike)
+                is_alike = self.theirs.size(theirs) == self.ours.size(ours)
+                is_akin = not is_sum and not origins.isdisjoint(their_origins[theirs])
+                score = (is_related and not is_sum, is_related and is_alike, is_akin)
                 if score > best[0]:
                     best = score, theirs, ours
         return best[1], best[2]
@@ -334,23 +356,39 @@ class Search:
         return None
 
     def _doubts(self, their_root: int, our_root: int, within: float) -> list[int]:
-        """Earlier values of JAX's whose numbers are right, and that may be at fault all the same."""
+        """Other values of JAX's that may be at fault, since nothing shows that they are right."""
         ours = self.ours.values[our_root]
         theirs = self.theirs.values[their_root]
         size = math.prod(ours.shape)
         found = []
-        if ours.action != "other" or any(math.prod(self.ours.values[p].shape) > size for p in ours.parents):
-            # It combines elements, so it matters how they were arranged, as far as that could not be
-            # compared.
+        if ours.action != "other" or any(self.ours.size(p) > size for p in ours.parents):
+            # It combines elements, so it matters how they were arranged.
             found += self.ours.moves_before(our_root, within)[::-1]
         if ours.action == theirs.action and ours.action in ("product", "sum") and not self.ours.order:
             tables = self.ours.above([our_root], lambda n: not self.ours.values[n].is_activation)
-            found += [n for n in sorted(tables) if math.prod(self.ours.values[n].shape) > 1]
+            found += [n for n in sorted(tables) if self.ours.size(n) > 1]
         elif size != math.prod(theirs.shape):  # They are no counterparts, so one side may lack a step.
             found += self.ours.fed_by(our_root)
+        if theirs.action == "product" and len(theirs.parents) > len(ours.parents):  # torch's adds a bias too.
+            found += [
+                n for n, x in enumerate(self.ours.values) if our_root in x.parents and x.action == "sum"
+            ]
         return [
             n for n in found if self.ours.values[n].sources != WEIGHTS or self.ours.values[n].action != "move"
         ]
+
+    def _mere_copy(self, their_root: int, our_root: int) -> int | None:
+        """JAX may repeat or pad a value where torch computes one, and then it still has its numbers."""
+        size = self.theirs.size(their_root)
+        if size == self.ours.size(our_root):
+            return None
+        operands = self.theirs.fed_by(their_root)
+        for number in sorted(self.ours.fed_by(our_root)):
+            partners = self.ours.partners.get(number, ())
+            is_new_size = self.ours.size(number) == size and size not in map(self.theirs.size, partners)
+            if is_new_size and not operands.isdisjoint(partners):
+                return number
+        return None
 
     def _at_a_factor(self, their_root: int, our_root: int) -> Parting:
         """The first scaling on either side that the other does not make up for."""
@@ -414,7 +452,12 @@ class Search:
         if self.ours.is_rearranged(ours, within):
             return Parting(theirs, ours, (our_root, *suspects), is_reordered=True)
         if ours == our_root and their_root is not None:
-            suspects += self._doubts(their_root, our_root, within)
+            if (copy := self._mere_copy(their_root, our_root)) is not None:
+                return Parting(theirs, copy, (our_root,))
+            for root in (our_root, *suspects):
+                suspects += self._doubts(their_root, root, within)
+        else:
+            suspects += self.ours.integers_between(ours, our_root)
         return Parting(theirs, ours, tuple(suspects))
 
     def precision(self) -> Parting | None:
