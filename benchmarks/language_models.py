@@ -1,6 +1,7 @@
 """The memory and the time that the checks take on SmolLM2-135M, at two depths. It downloads the model."""
 
 import argparse
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -107,16 +108,9 @@ def main() -> None:
     for name, (function, *arguments) in CASES.items():
         for layers in args.layers * (args.only in name):
             weights, growth, seconds = in_new_process(function, layers, *arguments)
-            rows.append(
-                [
-                    name,
-                    str(layers),
-                    f"{weights:.0f}",
-                    f"{growth:.0f}",
-                    f"{growth / weights:.1f}",
-                    f"{seconds:.0f}",
-                ]
-            )
+            figures = f"{weights:.0f}", f"{growth:.0f}", f"{growth / weights:.1f}", f"{seconds:.0f}"
+            rows.append([name, str(layers), *figures])
+            print(*rows[-1], sep=", ", file=sys.stderr)  # The whole takes long.
     print_table("SmolLM2-135M", ["Check", "Layers", "W, MiB", "Rise, MiB", "To W", "Seconds"], rows)
 
 

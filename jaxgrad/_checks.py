@@ -74,7 +74,7 @@ def check_scalar(name: str, value: Any) -> None:
 
 def warn_of_near_misses(ignored: Collection[str], *keywords: str) -> None:
     """An optax chain gives every keyword to every link, so one that is unknown cannot be refused."""
-    for name in ignored:
+    for name in sorted(set(ignored) - {"value", "grad", "value_fn"}):  # optax's line searches take those.
         for meant in difflib.get_close_matches(name.lower(), keywords, n=1, cutoff=0.75):
             warnings.warn(f"update ignores {name}=. Did you mean {meant}=?", stacklevel=4)
 

@@ -120,7 +120,7 @@ class Params:
         if extra and prefix:
             # All flags reach each part of an `optax.partition`, which has holes for the other parts.
             own = by_path(self._tree)
-            known = {path[:n] for path in own for n in range(len(path) + 1)}
+            known = {(), *(path[:n] for path in own for n in range(len(path) + 1))}
             holes = {path for path, leaf in own.items() if isinstance(leaf, optax.MaskedNode)}
             extra = [p for p in extra if p not in known and not any(p[:n] in holes for n in range(len(p)))]
         if extra:

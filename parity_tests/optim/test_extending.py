@@ -174,7 +174,7 @@ def test_weight_averaging_equals_torchs(decay, start, every):
 
 def test_an_average_takes_a_schedule_and_counts_no_micro_batch():
     """The weight goes to 1, 2 and 3. With the decays 1/2 and 2/3, the average goes to 1, 1.5 and 2."""
-    tx = optax.chain(optax.MultiSteps(optim.sgd(1.0), 4), optim.ema(lambda n: n / (n + 1)))
+    tx = optax.chain(optax.MultiSteps(optim.sgd(1.0), 4), optim.ema(lambda n: n / (n + 1.0)))
     _, state = run(tx, {"w": np.zeros(())}, {"w": -np.ones(12)})
     assert state[1].n_averaged == 3
     assert_close(optim.averaged_params(state), {"w": np.array(2.0)})

@@ -102,7 +102,23 @@ def watched(gap, grain=0.0):
     return theirs, Measured(X * (1 + gap), rough="there is none")
 
 
+def beside_a_sensitive_element(gap):
+    ones = np.ones(200)
+    return side(ones, doubt=np.where(np.arange(200) == 0, 1e-4, 0)), side(ones + gap)
+
+
+def noisy(count):
+    """A large trained tensor, in which so many elements need noise that could hide a fault."""
+    exact = np.linspace(1, 2, 4096)
+    doubt = np.where(np.arange(4096) < count, 0.01, 0)
+    return Measured(exact, exact, doubt=doubt, is_trained=True), Measured(exact + doubt, exact + doubt)
+
+
 ROWS |= {
+    "within a heavy tail": (beside_a_sensitive_element(1.5e-4), "ok", "formula"),
+    "beyond a heavy tail": (beside_a_sensitive_element(3e-4), "fault", "formula"),
+    "a few tiny gradients in a large tensor": (noisy(32), "ok", "formula"),
+    "more than a few tiny gradients": (noisy(33), "noise", "formula"),
     "torch's twin is another function": (strayed(1.1, 1), "ok", "value"),
     "the port's twin is": (strayed(1, 1.1), "ok", "value"),
     "a twin has strayed, and the real results differ a little": (strayed(1.1, 1, 1e-4), "fault", "value"),

@@ -44,6 +44,7 @@ from jaxgrad.parity._judge.precision import (
     own_error,
 )
 from jaxgrad.parity._judge.tolerances import (
+    FLIPPED_SHARE,
     FLIPS,
     FLOOR,
     IMPRECISION,
@@ -143,11 +144,9 @@ def _floats(reference: Measured, port: Measured, bound: float | None) -> Judgeme
         return _without_twins(reference, port)
     noise = total(reference.doubt, port.doubt, reference.noise)
     formula = elementwise("formula", reference, reference.exact, port.exact, noise)
-    if (
-        formula.status == "noise"
-        and reference.is_trained
-        and formula.count <= min(FLIPS, MOST * reference.value.size)
-    ):
+    size = reference.value.size
+    few = max(min(FLIPS, MOST * size), FLIPPED_SHARE * size)
+    if formula.status == "noise" and reference.is_trained and formula.count <= few:
         # They are within their noise, which the optimizer has scaled up. Its state shows their gradients.
         formula = dataclasses.replace(formula, status="ok")
     if formula.status == "empty" or (formula.status == "ok" and reference.formula_only):

@@ -34,6 +34,8 @@ FEW = 3
 """In a result with so few elements, torch's rounding error may be tiny by luck."""
 FLIPS = 8
 """In so many elements of a trained tensor, rounding may turn a tiny gradient round, and with it the step."""
+FLIPPED_SHARE = 2.0**-7
+"""Or in this share of them, since a larger tensor has more tiny gradients."""
 ROUNDINGS = 4
 """How many typical roundings of a weight its change may be off by, since the optimizer rounds it twice."""
 AMPLIFIED = 2.0**16
