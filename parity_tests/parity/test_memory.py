@@ -14,7 +14,7 @@ from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxgrad import optim, parity, port
+from jaxgrad import nn, optim, parity, port
 from jaxgrad._bridge.disk import Disk
 from jaxgrad.parity import _memory
 from jaxgrad.parity._float64.program import Program
@@ -158,3 +158,25 @@ def test_a_model_on_the_meta_device_is_recorded_from_its_checkpoint(activation, 
     recording = parity.record_model(abstract, X, state_dict=mapping.torch_model.state_dict())
     assert parity.replay(recording, flax_model(activation)).verdict == verdict
     assert all(p.is_meta for p in empty.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate", "verdict"), [(1e-3, "pass"), (1.02e-3, "fail")])
+def test_the_faint_rows_of_unlikely_tokens_leave_a_step_conclusive(rate, verdict):
+    """Their gradients are near Adam's eps, and far below the noise of the other rows."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(16, 8192)
+    model.bias.data[4:] = -18
+    mapping = port.match(model, nnx.Linear(16, 8192, rngs=nnx.Rngs(0)))
+    optimizer = nnx.Optimizer(mapping.copy_weights(), optim.adam(rate), wrt=nnx.Param)
+    model.bias.requires_grad_(False)
+    x = normal(0, (4, 16), "float32")
+    with parity.watch(model, 1) as run:
+        torch.nn.functional.cross_entropy(model(torch.tensor(x)), torch.arange(4)).backward()
+        torch.optim.Adam([model.weight]).step()
+
+    def step(net, optimizer, x):
+        grads = nnx.grad(lambda net: nn.functional.cross_entropy(net(x), jnp.arange(4)))(net)
+        optimizer.update(net, grads, active=mapping.active({"bias": False}))
+
+    assert parity.check_run(run, mapping, optimizer, step, [x]).verdict == verdict

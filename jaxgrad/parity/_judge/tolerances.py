@@ -72,6 +72,8 @@ class Measuring:
     """A constant with more elements was computed, and not written out in decimals."""
     KINKS_BELOW = 64
     """Multiples of 1/2 below this are never nudged, since functions have their kinks there."""
+    FAINT_ROW = 2.0**-6
+    """A row of a gradient that is under this share of the typical row has less noise, in proportion."""
     LAZY_SIZE = 1 << 15
     """A weight with so many elements is widened only while an operation uses it."""
     STEPWISE_SIZE = 1 << 23

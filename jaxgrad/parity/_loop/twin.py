@@ -93,6 +93,10 @@ class LoopShadows(Shadows):
         plain = self.twin_of(grad, PLAIN)
         doubt = (self.twin_of(grad, SHAKEN) - plain).abs_().nan_to_num_(0, 0)
         typical = doubt.norm() / math.sqrt(grad.numel() or 1)
+        if grad.ndim == 2 and plain.any():
+            # A whole row can be faint, as that of an unlikely token is, and then its noise is faint too.
+            rows = plain.norm(dim=1, keepdim=True) * math.sqrt(len(plain)) / plain.norm()
+            typical = typical * (rows / Measuring.FAINT_ROW).nan_to_num_(1).clamp_(max=1)
         self.write(grad, SHAKEN, doubt.clamp_(min=typical).masked_fill_(plain == 0, 0).add_(plain))
 
     def end_leak(self) -> None:
