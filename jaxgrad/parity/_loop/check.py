@@ -70,7 +70,7 @@ class _RunReport:
         expected, actual = compared_arrays(finding.question, theirs[key], ours[key])
         factor = causes.gradient_factor(step, key.name, key.what, expected, actual - expected)
         if factor is not None and key.what != "update":
-            finding = with_hint(finding, f"The gradients are torch's times {factor:.4g}.")
+            finding = with_hint(finding, f"The gradients are torch's times {factor:.5g}.")
         moments = [findings.get(key._replace(what=moment)) for moment in causes.FIRST_MOMENTS]
         gradients_agree = any(moment and moment.status == "ok" for moment in moments)
         if trace is not None and not gradients_agree and key.step in self.run.traces:

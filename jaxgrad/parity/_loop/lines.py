@@ -9,7 +9,7 @@ import numpy as np
 from jaxgrad.parity._cause import explain, sketches
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.search import Search
-from jaxgrad.parity._cause.trace import Trace
+from jaxgrad.parity._cause.trace import WEIGHTS, Trace
 from jaxgrad.parity._float64.interpreter import Pair
 from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.findings import with_hint
@@ -89,7 +89,8 @@ def with_line(
 ) -> Finding | None:
     """`factor` is the one between the two sides' gradients, if there is one. None if nothing was learned."""
     scalars = [n for n, x in enumerate(ours.values) if x.is_activation and not x.order and not x.shape]
-    our_losses = _last_of(ours, (n for n in scalars if "float" in ours.values[n].dtype))
+    computed = (n for n in scalars if ours.values[n].parents)  # A batch may hold numbers too.
+    our_losses = _last_of(ours, (n for n in computed if "float" in ours.values[n].dtype))
     our_gradients = _last_of(ours, ours.in_backward_pass)
     if not theirs.results or not our_losses:
         return None
@@ -104,9 +105,11 @@ def with_line(
     )
     if parting is None or parting.theirs is None or parting.is_only_torchs:
         return None
-    # The sides add up the gradients of their micro-batches in different places, which is no fault.
-    return (
-        None
-        if theirs.values[parting.theirs].action == "sum"
-        else explain.located(finding, theirs, ours, parting)
-    )
+    # It is no fault that the sides add up their micro-batches in different places, or fuse their weights.
+    their_value = theirs.values[parting.theirs]
+    size = math.prod(their_value.shape)
+    is_of_a_weight = any(x.sources == WEIGHTS and math.prod(x.shape) == size for x in theirs.values)
+    is_fused = is_of_a_weight and (parting.ours is None or math.prod(ours.values[parting.ours].shape) != size)
+    if their_value.action == "sum" or is_fused:
+        return None
+    return explain.located(finding, theirs, ours, parting)
