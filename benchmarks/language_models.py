@@ -56,6 +56,22 @@ def model_costs(layers: int) -> tuple[float, float, float]:
     return measured(mapping, lambda: parity.check_model(mapping, TOKENS, modes=("eval",)).assert_ok())
 
 
+def failure_costs(layers: int, is_backward: bool) -> tuple[float, float, float]:
+    """With the search for the line."""
+    mapping = loaded(layers)
+    if not is_backward:
+        mapping.flax_model.model.layers.self_attn.base = 10_000
+
+    def forward(net: Any, tokens: jax.Array) -> jax.Array:
+        return jaxgrad.scaled_gradient(net(tokens), 0.9 if is_backward else 1.0)
+
+    def work() -> None:
+        report = parity.check_model(mapping, TOKENS, modes=("eval",), flax_fn=forward)
+        assert report.failures[0].jax_at, report
+
+    return measured(mapping, work)
+
+
 def loop_costs(layers: int, rank: int, steps: int, is_checked: bool) -> tuple[float, float, float]:
     """Without `is_checked`, the two loops just train."""
     mapping = loaded(layers, rank)
@@ -92,6 +108,8 @@ def loop_costs(layers: int, rank: int, steps: int, is_checked: bool) -> tuple[fl
 
 CASES = {
     "check_model, one mode": (model_costs,),
+    "check_model, with a wrong rotary base": (failure_costs, False),
+    "check_model, with a wrong gradient": (failure_costs, True),
     "LoRA: watch and check_run, 2 steps": (loop_costs, 8, 2, True),
     "LoRA: watch and check_run, 4 steps": (loop_costs, 8, 4, True),
     "all weights: the training alone": (loop_costs, 0, 2, False),
