@@ -43,7 +43,7 @@ def function_memory() -> float:
     return peak_growth(lambda: parity.check(torch.tanh, jnp.tanh, x).assert_ok()) / x.nbytes
 
 
-def bert_costs(layers: int, training: bool) -> tuple[float, float, float]:
+def training_costs(layers: int) -> tuple[float, float, float]:
     """The seconds, the growth of the memory in MB, and that growth to the weights."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -54,13 +54,8 @@ def bert_costs(layers: int, training: bool) -> tuple[float, float, float]:
     optimizer = port.resume(mapping, torch_optimizer)
 
     def check() -> None:
-        if training:
-            losses = (lambda model, batch: model(**batch).loss, resume_trainer.loss_of)
-            parity.check_training(mapping, torch_optimizer, optimizer, *losses, [batch] * 3).assert_ok()
-        else:
-            parity.check_model(
-                mapping, kwargs={name: batch[name] for name in ("input_ids", "attention_mask")}
-            ).assert_ok()
+        losses = (lambda model, batch: model(**batch).loss, resume_trainer.loss_of)
+        parity.check_training(mapping, torch_optimizer, optimizer, *losses, [batch] * 3).assert_ok()
 
     start, growth = time.perf_counter(), peak_growth(check)
     return time.perf_counter() - start, growth / 1e6, growth / sum(p.nbytes for p in model.parameters())
@@ -77,11 +72,10 @@ def main() -> None:
     ]
     print_table("The checks", ["Cost", "Ratio"], rows)
     rows = []
-    for name in ("check_model", "check_training"):
-        for layers in (6, 12):
-            costs = in_new_process(bert_costs, layers, name == "check_training")
-            rows.append([name, str(layers), *map("{:.{}f}".format, costs, (0, 0, 1))])
-    print_table("MiniLM, and deeper", ["Check", "Layers", "Seconds", "Memory, MB", "To the weights"], rows)
+    for layers in (6, 12):
+        costs = in_new_process(training_costs, layers)
+        rows.append([str(layers), *map("{:.{}f}".format, costs, (0, 0, 1))])
+    print_table("check_training on MiniLM", ["Layers", "Seconds", "Memory, MB", "To the weights"], rows)
 
 
 if __name__ == "__main__":

@@ -280,3 +280,47 @@ def test_the_rate_is_not_blamed_for_a_decay():
         run, mapping, optimizer, lambda net, opt, _: opt.update(net, nnx.grad(lambda _: 0.0)(net))
     )
     assert "more weight decay" in report.failures[0].detail and "learning rate" not in str(report), report
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(("dtype", "is_fused"), [("float64", False), ("float32", True)])
+def test_clipping_is_not_blamed_on_a_gradient_that_has_cancelled_or_is_fused(dtype, is_fused):
+    class Theirs(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.norm = torch.nn.Linear(3, 4), torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)
+            self.first = torch.nn.Linear(3, 3)
+            self.first_norm = torch.nn.BatchNorm1d(3)
+
+        def forward(self, x):
+            x = self.first_norm(self.first(x))
+            return self.norm(self.a(x) * self.b(x)).sin()
+
+    class Ours(nnx.Module):
+        def __init__(self):
+            options = {"param_dtype": dtype, "rngs": nnx.Rngs(0)}
+            self.first = nnx.Linear(3, 3, **options)
+            self.parts = nnx.List([nnx.Linear(3, n, **options) for n in ([8] if is_fused else [4, 4])])
+            self.first_norm, self.norm = (jaxgrad.nn.BatchNorm(n, param_dtype=dtype) for n in (3, 4))
+
+        def __call__(self, x):
+            x = self.first_norm(self.first(x))
+            a, b = jnp.split(self.parts[0](x), 2, -1) if is_fused else (part(x) for part in self.parts)
+            return jnp.sin(self.norm(a * b))
+
+    def step(net, optimizer, x):
+        optimizer.update(net, nnx.grad(lambda net: jnp.sum(net(x) ** 2))(net))
+
+    torch.manual_seed(0)
+    model = Theirs().to(getattr(torch, dtype))
+    x = normal(0, (7, 3), dtype)
+    with jax.enable_x64(dtype == "float64"):
+        rename = {("a", "b"): "parts.0"} if is_fused else {"a": "parts.0", "b": "parts.1"}
+        mapping = port.match(model, Ours(), rename)
+        optimizer = nnx.Optimizer(mapping.copy_weights(), optim.adam(), wrt=nnx.Param)
+        with parity.watch(model, 1) as run:
+            model(torch.tensor(x)).square().sum().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            torch.optim.Adam(model.parameters()).step()
+        first = parity.check_run(run, mapping, optimizer, step, [x]).failures[0]
+    assert first.jax_at is None and "torch's clipping, which the port lacks" in first.detail, first

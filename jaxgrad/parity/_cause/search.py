@@ -6,6 +6,7 @@ a value that is not healed though all its parents are.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -17,7 +18,7 @@ from jaxgrad.parity._cause import sketches
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.trace import WEIGHTS, Trace, Value
 from jaxgrad.parity._judge.numbers import epsilon
-from jaxgrad.parity._judge.tolerances import FLOOR, IMPRECISION_COARSER, MARGIN, Locating
+from jaxgrad.parity._judge.tolerances import CANCELLED, FLOOR, IMPRECISION_COARSER, MARGIN, Locating
 
 Match = tuple[int, int, float]
 """A value of torch's, one of JAX's, and their distance."""
@@ -109,7 +110,22 @@ class _Side:
     def is_candidate(self, number: int) -> bool:
         value = self.values[number]
         is_computed = value.is_activation and value.action != "leaf"
-        return is_computed and value.order == self.order and self.is_telling(number)
+        is_comparable = self.is_telling(number) and number not in self._cancelled
+        return is_computed and value.order == self.order and is_comparable
+
+    @functools.cached_property
+    def _cancelled(self) -> set[int]:
+        """Gradients such as that of a bias before batch norm. What is left is each side's own rounding."""
+        found = set()
+        sizes: dict[int, float] = {}  # For one that has cancelled, that of what it came from.
+        for number, value in enumerate(self.values):
+            if value.order and value.sketch:
+                sizes[number] = value.sketch.numbers[sketches.RMS]
+                before = max((sizes.get(parent, 0) for parent in value.parents), default=0)
+                if sizes[number] < CANCELLED * before:
+                    found.add(number)
+                    sizes[number] = before
+        return found
 
     def levels(self, distances: Iterable[tuple[int, float]]) -> list[float]:
         """For each value, the least distance at which it is healed."""
