@@ -134,3 +134,12 @@ def test_a_sharded_folder_is_checked_without_loading_the_torch_model(tmp_path):
     weights = port.read_checkpoint(tmp_path).state_dict
     recording = parity.record_model(mapping, np.array([[1, 5, 9, 2]]), modes=("eval",), state_dict=weights)
     parity.replay(recording, flax_llama.Llama(config, nnx.Rngs(0))).assert_ok()
+
+
+def test_a_wrong_rotary_table_is_named_on_both_sides():
+    model = llama()
+    model.config.use_cache = False
+    mapping = port.match(model, flax_llama.Llama(model.config, nnx.Rngs(0)), flax_llama.RENAME)
+    mapping.copy_weights().model.layers.self_attn.base = 500
+    first = parity.check_model(mapping, np.array([[1, 5, 9, 2, 7]]), modes=("eval",)).failures[0]
+    assert "inv_freq" in first.torch_at.code and "self.base" in first.jax_at.code, first

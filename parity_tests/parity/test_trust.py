@@ -344,6 +344,15 @@ def torch_settings():
     )
 
 
+@pytest.fixture
+def heeding_ctrl_c():
+    """A process that a shell has started in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("heeding_ctrl_c")
 @pytest.mark.parametrize("function", ["restore", "_settle", "remove", "leave_mode", "enable_backend"])
 @pytest.mark.parametrize("call", [1, 4])
 def test_ctrl_c_during_the_undoing_leaves_all_as_it_was(function, call):

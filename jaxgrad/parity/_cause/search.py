@@ -170,7 +170,7 @@ class _Side:
     # A root is where a fault first shows. Each of these gives the place where it was made, if that is
     # earlier.
 
-    def _wrong_table(self, root: int) -> int | None:
+    def wrong_table(self, root: int) -> int | None:
         """What is made of weights and constants alone, as the rotary table is."""
         if self.order:
             return None
@@ -253,7 +253,7 @@ class _Side:
         return list(filter(self._is_scaling, self.multiples_before(root)))
 
     def culprit(self, root: int, within: float) -> int:
-        earlier = [self._wrong_table(root), *self.scalings_before(root), self._wrong_order(root, within)]
+        earlier = [self.wrong_table(root), *self.scalings_before(root), self._wrong_order(root, within)]
         earlier += self.multiples_before(root)
         return next((n for n in earlier if n is not None and self.values[n].site >= 0), root)
 
@@ -458,6 +458,8 @@ class Search:
         ours = self.ours.culprit(our_root, within)
         if theirs is None:
             return Parting(self._counterpart(self.ours, ours), ours, is_only_jaxs=True)
+        if ours == self.ours.wrong_table(our_root):  # torch's own table may meet another of its roots.
+            theirs = next(filter(None, map(self.theirs.wrong_table, their_roots)), theirs)
         suspects = [] if self.ours.order else [n for n in our_roots if n != our_root]
         if (
             their_root is not None
