@@ -137,7 +137,7 @@ FAULTS = [
         "U-Net", "lowest.std((1, 2), keepdims=True, ddof=1)", "lowest.std((1, 2, 3), keepdims=True, ddof=1)"
     ),
 ]
-# These were written after it was finished, and it was not changed for them.
+# These were written afterwards, and it was not changed for them.
 LATER_FAULTS = [
     Fault("Llama", "jnp.mean(x**2, -1, keepdims=True)", "jnp.sum(x**2, -1, keepdims=True)"),
     Fault("Llama", "jnp.repeat(rotated(k), 2, axis=2)", "jnp.repeat(k, 2, axis=2)"),
