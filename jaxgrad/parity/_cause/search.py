@@ -46,7 +46,7 @@ def _rows(trace: Trace, is_scaled: bool) -> tuple[np.ndarray, np.ndarray]:
     for i, x in enumerate(trace.values):
         if x.sketch is not None and not is_scaled:
             found[i] = x.sketch.numbers
-        elif x.sketch is not None and x.sketch.is_telling and math.prod(x.shape) > 1:
+        elif x.sketch is not None and x.sketch.is_telling and x.size > 1:
             found[i] = x.sketch.numbers / (x.sketch.numbers[sketches.RMS] or 1)
     return np.array(list(found), int), np.reshape(list(found.values()), (-1, sketches.LENGTH))
 
@@ -165,7 +165,7 @@ class _Side:
         return {n for n in moves.union(*operands) if self.values[n].is_activation}
 
     def size(self, number: int) -> int:
-        return math.prod(self.values[number].shape)
+        return self.values[number].size
 
     # A root is where a fault first shows. Each of these gives the place where it was made, if that is
     # earlier.
@@ -178,7 +178,7 @@ class _Side:
         for number in sorted(table - {root}):
             value = self.values[number]
             is_own = value.sketch and value.sketch.is_telling and not value.sketch.is_plain
-            if is_own and value.site >= 0 and math.prod(value.shape) > 1:
+            if is_own and value.site >= 0 and value.size > 1:
                 return number
         return None
 
@@ -224,7 +224,7 @@ class _Side:
         own = self.values[number].sketch
         for parent in self.values[number].parents:
             operand = self.values[parent].sketch
-            if own and operand and self.is_telling(parent) and math.prod(self.values[parent].shape) > 1:
+            if own and operand and self.is_telling(parent) and self.values[parent].size > 1:
                 factor = own.numbers[sketches.RMS] / operand.numbers[sketches.RMS]
                 if (
                     abs(factor - 1) > FLOOR
@@ -333,8 +333,9 @@ class Search:
         their_origins = {root: self.theirs.with_origins(their_operands[root]) for root in their_roots}
         best = (-1, 0, 0), next(iter(their_roots), None), next(iter(our_roots), None)
         for ours in our_roots:
-            operands = in_torch(self.ours.fed_by(ours))
-            origins = in_torch(self.ours.with_origins(self.ours.fed_by(ours)))
+            own_operands = self.ours.fed_by(ours)
+            operands = in_torch(own_operands)
+            origins = in_torch(self.ours.with_origins(own_operands))
             for theirs in their_roots:
                 is_related = not operands.isdisjoint(their_operands[theirs])
                 is_sum = bool(self.ours.order) and self.ours.values[ours].action == "sum"
@@ -375,7 +376,7 @@ class Search:
         """Other values of JAX's that may be at fault, since nothing shows that they are right."""
         ours = self.ours.values[our_root]
         theirs = self.theirs.values[their_root]
-        size = math.prod(ours.shape)
+        size = ours.size
         found = []
         if ours.action != "other" or any(self.ours.size(p) > size for p in ours.parents):
             # It combines elements, so it matters how they were arranged.
@@ -383,7 +384,7 @@ class Search:
         if ours.action == theirs.action and ours.action in ("product", "sum") and not self.ours.order:
             tables = self.ours.above([our_root], lambda n: not self.ours.values[n].is_activation)
             found += [n for n in sorted(tables) if self.ours.size(n) > 1]
-        elif size != math.prod(theirs.shape):  # They are no counterparts, so one side may lack a step.
+        elif size != theirs.size:  # They are no counterparts, so one side may lack a step.
             found += self.ours.fed_by(our_root)
         if theirs.action == "product" and len(theirs.parents) > len(ours.parents):  # torch's adds a bias too.
             found += [

@@ -62,6 +62,10 @@ class Value:
     error: float = 0.0
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def order(self) -> int:
         """Of the derivative that it is a part of."""
         if self.sources & DIRECTIONS:

@@ -107,9 +107,9 @@ def with_line(
         return None
     # It is no fault that the sides add up their micro-batches in different places, or fuse their weights.
     their_value = theirs.values[parting.theirs]
-    size = math.prod(their_value.shape)
-    is_of_a_weight = any(x.sources == WEIGHTS and math.prod(x.shape) == size for x in theirs.values)
-    is_fused = is_of_a_weight and (parting.ours is None or math.prod(ours.values[parting.ours].shape) != size)
+    size = their_value.size
+    is_of_a_weight = any(x.sources == WEIGHTS and x.size == size for x in theirs.values)
+    is_fused = is_of_a_weight and (parting.ours is None or ours.values[parting.ours].size != size)
     if their_value.action == "sum" or is_fused:
         return None
     return explain.located(finding, theirs, ours, parting)

@@ -128,7 +128,6 @@ class StateReader:
             if isinstance(node, optim.GradScalerState):
                 yield SCALER, "scale", on_host(node.scale)
                 yield from self._around(node.inner_state)
-
             elif _is_around(node):
                 params = by_keys(self.flax.params())
                 yield from _in_torchs_layout(self.links, AVERAGE, by_keys(node.params), params)
