@@ -114,12 +114,10 @@ def new_optimizer(net: Transformer) -> nnx.Optimizer:
         "muon": optim.muon(schedules.cosine_annealing_lr(0.02, STEPS), transposed=True),
         "adamw": optim.adamw(schedules.cosine_annealing_lr(0.01, STEPS)),
     }
-    accumulated = optax.MultiSteps(
-        optax.chain(optim.clip_grad_norm(1.0), optax.partition(rules, labels)), MICRO_BATCHES
+    step = optax.chain(optim.clip_grad_norm(1.0), optax.partition(rules, labels), optim.ema(0.9))
+    return nnx.Optimizer(
+        net, optim.grad_scaler(optax.MultiSteps(step, MICRO_BATCHES), **SCALER), wrt=nnx.Param
     )
-    # The torch loop averages after a skipped step too, so this counts every update and takes each second.
-    average = optim.ema(0.9, every=MICRO_BATCHES, count_empty=True)
-    return nnx.Optimizer(net, optax.chain(optim.grad_scaler(accumulated, **SCALER), average), wrt=nnx.Param)
 
 
 def loss_of(net: Transformer, tokens: jax.Array) -> jax.Array:

@@ -1,7 +1,6 @@
 """Checks of arguments. A traced value is unknown while tracing, so only concrete ones are checked."""
 
 import difflib
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, TypeGuard
@@ -72,11 +71,14 @@ def check_scalar(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}")
 
 
-def warn_of_near_misses(ignored: Collection[str], *keywords: str) -> None:
-    """An optax chain gives every keyword to every link, so one that is unknown cannot be refused."""
+def refuse_near_misses(ignored: Collection[str], *keywords: str) -> None:
+    """An optax chain gives every keyword to every link, so only one that looks misspelled can be refused."""
     for name in sorted(set(ignored) - {"value", "grad", "value_fn"}):  # optax's line searches take those.
         for meant in difflib.get_close_matches(name.lower(), keywords, n=1, cutoff=0.75):
-            warnings.warn(f"update ignores {name}=. Did you mean {meant}=?", stacklevel=4)
+            raise TypeError(
+                f"update would ignore {name}=. Did you mean {meant}=? If the keyword is for another link of "
+                "a chain, give it a name that is less alike"
+            )
 
 
 def check_transformation(name: str, value: object) -> None:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad._checks import is_number
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -48,7 +50,31 @@ def narrow(x: Array, dtype: Any) -> Array:
         return x
     if dtype == jnp.bfloat16 and x.dtype == jnp.float32:
         return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+    if dtype == jnp.float16 and x.dtype == jnp.float32:
+        # `reduce_precision` would flush the subnormal numbers, and a barrier would split the kernel. A
+        # selection between the two casts keeps them apart at no cost.
+        return jnp.where(x == x, x.astype(dtype), jnp.nan).astype(x.dtype)
     return jax.lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _narrow_value(x: Array, dtype: np.dtype) -> Array:
+    return narrow(x, dtype)
+
+
+_narrow_value.defjvp(lambda dtype, primals, tangents: (_narrow_value(primals[0], dtype), tangents[0]))
+
+
+def narrow_value(x: Any, dtype: Any) -> Any:
+    """Round as `narrow` does, but leave the derivatives unrounded. In float16 they would overflow."""
+    dtype = np.dtype(dtype)
+    if dtype.itemsize >= max(jnp.result_type(x).itemsize, 4) or (dtype.itemsize >= 4 and is_number(x)):
+        return x
+    return _narrow_value(jnp.asarray(x, jnp.float32) if is_number(x) else x, dtype)
+
+
+def is_half(dtype: Any) -> bool:
+    return np.dtype(dtype).itemsize < 4
 
 
 def sharded_like(x: Array, other: Array) -> Array:
@@ -65,10 +91,19 @@ def sharded_like(x: Array, other: Array) -> Array:
     return jax.sharding.reshard(x, (ours if theirs.mesh.empty else theirs).update(spec=spec))
 
 
+@jax.custom_jvp
 def guarded_sqrt(x: Array) -> Array:
     """The exact square root, with derivatives of 0 instead of inf and NaN at 0."""
-    zero = x == 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+    return jnp.sqrt(x)
+
+
+@guarded_sqrt.defjvp
+def _without_the_pole(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    def away_from_zero(x: Array) -> Array:
+        zero = x == 0
+        return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+
+    return jax.jvp(away_from_zero, primals, tangents)
 
 
 def magnitude(x: Array) -> Array:

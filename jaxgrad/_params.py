@@ -55,6 +55,30 @@ def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] = lambda node: False) -
     return {path: leaf for path, (_, leaf) in zip(paths, pairs, strict=True)}
 
 
+def is_float_array(leaf: Any) -> bool:
+    has_dtype = isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+    return has_dtype and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def without_untrained(params: PyTree, grads: PyTree, count: int | None = None) -> PyTree:
+    """Put None for the leaves that are no parameters, such as the activations in an Equinox model.
+
+    Those have None for a gradient, and are no float arrays. If the state is known to be for `count`
+    parameters and more are left, then the arrays without a gradient were frozen when the state was made.
+    """
+    pairs, treedef = jax.tree.flatten_with_path(params)
+    if len(pairs) == count:
+        return params
+    absent = {path for path, grad in jax.tree.leaves_with_path(grads, is_gradient) if grad is None}
+    if not absent:
+        return params
+    has_gradient = [not any(path[:n] in absent for n in range(len(path) + 1)) for path, _ in pairs]
+    kept = [has or is_float_array(leaf) for has, (_, leaf) in zip(has_gradient, pairs, strict=True)]
+    if sum(has_gradient) == count:
+        kept = has_gradient
+    return treedef.unflatten(leaf if keep else None for keep, (_, leaf) in zip(kept, pairs, strict=True))
+
+
 class Params:
     """A flattened tree of parameters. `name` is the argument that it came from."""
 

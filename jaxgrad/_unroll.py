@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgrad._checks import check_count, check_transformation
+from jaxgrad._checks import check_count, check_transformation, is_number
+from jaxgrad._params import is_float_array
 
 _NO_CARRY = object()  # None is a pytree, and so may be a carry.
 
@@ -46,6 +47,31 @@ def _scan_in_blocks(step: Callable[..., Any], carry: Any, batches: Any, steps: i
         carry, tail = jax.lax.scan(step, carry, jax.tree.map(lambda x: x[-rest:], batches), length=rest)
         outputs = jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, tail)
     return carry, outputs
+
+
+def _is_equinox(node: Any) -> bool:
+    return any(
+        cls.__name__ == "Module" and cls.__module__.startswith("equinox") for cls in type(node).__mro__
+    )
+
+
+def _trained_part(params: optax.Params) -> tuple[optax.Params, Callable[[optax.Params], optax.Params]]:
+    """Return the parameters with None for the other leaves, and a function that puts those leaves back.
+
+    A Python float is a parameter, except in an Equinox model, where it is a setting such as a dropout rate.
+    """
+    leaves, treedef = jax.tree.flatten(params)
+    is_trained = []
+    for node in jax.tree.leaves(params, _is_equinox):
+        takes_numbers = not _is_equinox(node)
+        for leaf in jax.tree.leaves(node):
+            is_trained.append(is_float_array(leaf) or (takes_numbers and is_number(leaf)))
+
+    def whole(trained: optax.Params) -> optax.Params:
+        new = iter(jax.tree.leaves(trained))
+        return treedef.unflatten(next(new) if flag else x for flag, x in zip(is_trained, leaves, strict=True))
+
+    return treedef.unflatten(x if flag else None for flag, x in zip(is_trained, leaves, strict=True)), whole
 
 
 def _pair(result: Any, when: str, expected: str) -> tuple[Any, Any]:
@@ -85,7 +111,8 @@ def unroll(
         tx: Any optax transformation. Its `update` also gets the step's `value`, `grad` and `value_fn`, which
             line searches and `reduce_lr_on_plateau` need.
         loss_fn: `loss_fn(params, batch)` returns a scalar.
-        params: The initial parameters.
+        params: The initial parameters. In an Equinox model, the leaves that are no float arrays stay as
+            they are.
         state: The initial state, from `tx.init`.
         batches: A pytree whose leaves have one entry per step on their first axis, or None.
         carry: What else goes from step to step, such as batch statistics or a random key. With it,
@@ -105,12 +132,13 @@ def unroll(
     """
     check_transformation("tx", tx)
     length = number_of_steps(batches, steps)
+    params, whole = _trained_part(params)
 
     def objective(params: optax.Params, carried: Any, batch: Any) -> tuple[Any, tuple[Any, Any]]:
         if carry is _NO_CARRY:
-            output = loss_fn(params, batch)
+            output = loss_fn(whole(params), batch)
         else:
-            output, carried = _pair(loss_fn(params, carried, batch), "with carry=", "(loss, carry)")
+            output, carried = _pair(loss_fn(whole(params), carried, batch), "with carry=", "(loss, carry)")
         loss = _pair(output, "with has_aux=True", "(loss, aux)")[0] if has_aux else output
         return loss, (output, carried)
 
@@ -128,4 +156,7 @@ def unroll(
         last, losses = _scan_in_blocks(step, first, batches, length)
     else:
         last, losses = jax.lax.scan(step, first, batches, length=length)
-    return (*last[:2], losses) if carry is _NO_CARRY else (*last, losses)
+    params, state, carried = last
+    if carry is _NO_CARRY:
+        return whole(params), state, losses
+    return whole(params), state, carried, losses

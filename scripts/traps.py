@@ -25,6 +25,7 @@ OTHERS |= {
     "ids": np.array([0, 2, 2]),
     "target": _rng.integers(0, 4, (2, 6, 8)),
     "mask": np.tri(6, k=1, dtype=bool),
+    "grid": _rng.uniform(-1.2, 1.2, (2, 3, 5, 2)).astype(np.float32),
 }
 
 _HEAD = """# Translating torch's calls
@@ -58,7 +59,9 @@ def fix_of(example: str) -> str:
 
 def jax_function(example: str, fix: str) -> Callable[[jax.Array], Any]:
     """The fix, in torch's layout, with torch's kernel if it makes a layer."""
-    operand = next((text for text in ("x[..., 0]", "x[..., None]", "x[0, 0]") if text in example), "x")
+    operand = next(
+        (text for text in ("x[..., 0]", "x[..., None]", "x[0, 0]", "x[:, 0, :2, :3]") if text in example), "x"
+    )
     names = {"jax": jax, "jnp": jnp, "nnx": nnx, "jaxgrad": jaxgrad} | jax.tree.map(jnp.asarray, OTHERS)
     code, is_channels_last, _ = fix.partition("  #")
     if "rngs=rngs" in code:

@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 
 from jaxgrad import ops
 from jaxgrad._checks import NON_NEGATIVE
-from jaxgrad._numerics import standard_promotion, widen
+from jaxgrad._numerics import sharded_like, standard_promotion, widen
+from jaxgrad.nn._sharding import project
 from jaxgrad.ops._bounds import BoundGradient
 
 REPARAM_OFFSET = 2.0**-18
@@ -56,7 +57,7 @@ def gdn(
     check_features(x, -1, len(beta))
     # The raw parameters would lose their offset in half precision, so the cast comes after.
     x, beta, gamma = cast(dtype, x, non_negative(beta, beta_min), non_negative(gamma, 0.0))
-    pool = beta + (x * x) @ gamma.T
+    pool = sharded_like(beta, x) + sharded_like(project(x * x, gamma.T), x)
     return x * jnp.sqrt(pool) if inverse else x / jnp.sqrt(pool)
 
 
@@ -77,6 +78,7 @@ def learned_quantize(
     if axis is not None:
         check_features(x, axis, initial_step.size)
     typical = jnp.abs(widen(jax.lax.stop_gradient(x))).mean(_other_axes(x, axis))
+    typical = sharded_like(typical, initial_step)
     usable = (initial_step == 0) & jnp.isfinite(typical)
     initial_step = jnp.where(usable, 2 * typical / math.sqrt(quant_max), initial_step).astype(
         initial_step.dtype
@@ -122,7 +124,7 @@ def batch_norm(
         return values.mean(axes) if axis_name is None else jax.lax.pmean(values.mean(axes), axis_name)
 
     def per_feature(values: Array) -> Array:
-        return jnp.expand_dims(values, axes)
+        return sharded_like(jnp.expand_dims(values, axes), x)
 
     if stats is not None and use_running_average:
         mean, var = stats.mean, stats.var
@@ -138,7 +140,9 @@ def batch_norm(
             batches = stats.num_batches_tracked + 1
             weight = 1 / batches.astype(exact.dtype) if momentum is None else momentum
             pairs = zip(stats, jax.lax.stop_gradient((mean, var * count / (count - 1))), strict=False)
-            new_mean, new_var = (((1 - weight) * old + weight * now).astype(old.dtype) for old, now in pairs)
+            new_mean, new_var = (
+                ((1 - weight) * old + weight * sharded_like(now, old)).astype(old.dtype) for old, now in pairs
+            )
             new = RunningStats(new_mean, new_var, batches)
     y = (exact - per_feature(mean)) / jnp.sqrt(per_feature(var) + eps)
     if affine is not None:

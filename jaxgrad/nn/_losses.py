@@ -13,8 +13,9 @@ from jax import Array
 
 from jaxgrad import ops
 from jaxgrad._checks import FRACTION, check_choice, concrete, is_number
-from jaxgrad._numerics import standard_promotion, widen, working_dtype
-from jaxgrad.nn._windows import check_floats, keeping_shards, spec_without
+from jaxgrad._numerics import is_inexact, sharded_like, standard_promotion, widen, working_dtype
+from jaxgrad.nn._sharding import keeping_shards, spec_with_features, spec_without
+from jaxgrad.nn._windows import check_floats
 
 Reduction = Literal["none", "mean", "sum"]
 
@@ -38,7 +39,10 @@ def rows_of(weight: Array, ids: Array, padding_idx: int | None) -> Array:
     def looked_up(weight: Array, ids: Array) -> Array:
         return weight.at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
 
-    rows = keeping_shards(looked_up, spec_without(ids, ()), weight, ids)
+    # Each row's gradient is a sum over its uses, which would stall in half precision.
+    spec = spec_with_features(spec_without(ids, ()), weight)
+    rows = keeping_shards(looked_up, spec, widen(weight) if is_inexact(weight) else weight, ids)
+    rows = rows.astype(weight.dtype)
     if padding_idx is None:
         return rows
     return jnp.where((ids == padding_idx % len(weight))[..., None], jax.lax.stop_gradient(rows), rows)
@@ -46,7 +50,7 @@ def rows_of(weight: Array, ids: Array, padding_idx: int | None) -> Array:
 
 @standard_promotion
 def embedding(
-    ids: Array, weight: Array, padding_idx: int | None = None, scale_grad_by_freq: bool = False
+    ids: Array, weight: Array, padding_idx: int | None = None, *, scale_grad_by_freq: bool = False
 ) -> Array:
     """`torch.nn.functional.embedding`. Under `jit`, an index out of range gives NaN.
 
@@ -95,7 +99,7 @@ def _checked_scores(
             f"weight must have one number for each of the {scores.shape[-1]} classes, got shape "
             f"{np.shape(weight)}"
         )
-    return scores, jnp.asarray(weight, working_dtype(scores.dtype))
+    return scores, sharded_like(jnp.asarray(weight, working_dtype(scores.dtype)), scores)
 
 
 def _checked_labels(name: str, scores: Array, target: Array, ignore_index: int) -> Array:
@@ -147,6 +151,7 @@ def nll_loss(
     x: Array,
     target: Array,
     weight: Array | None = None,
+    *,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
 ) -> Array:
@@ -170,6 +175,7 @@ def cross_entropy(
     logits: Array,
     target: Array,
     weight: Array | None = None,
+    *,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
     label_smoothing: float = 0.0,

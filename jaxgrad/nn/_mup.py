@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -51,14 +50,14 @@ def learning_rates(
     Args:
         params: The parameters.
         kinds: A prefix of `params` that says what each one is. The width of a "weight" of shape (in, out) is
-            `in`; further axes in front are stacked layers. That of a "convolution" is all but its last axis,
+            `in`. That of a "convolution" is all but its last axis,
             and that of an "embedding" its features. "output" (the readout), "norm" and "bias" have a width of
             1.
         lr: The base rate, or a schedule, which makes each rate a schedule.
         depth: A prefix of `params`, with the number of layers for the parameters in the stack of residual
             layers, and None for the others.
-        matrix_axes: A prefix of `params`, with `(input axes, output axes)` for a "weight" that has heads, as
-            in `optim.muon`. Flax's own attention needs none.
+        matrix_axes: A prefix of `params`, with `(input axes, output axes)` for a "weight" with more than
+            two axes, as in `optim.muon`. It is `(-2, -1)` for stacked layers. Flax's own attention needs none.
 
     Examples:
         >>> params = {"block": jnp.ones((16, 8)), "head": jnp.ones((8, 2))}
@@ -70,8 +69,18 @@ def learning_rates(
     rates = []
     entries, numbers = numbered(matrix_axes)
     given_axes = [entries[number] for number in flat.line_up("matrix_axes", numbers, prefix=True)]
+    given_kinds = flat.line_up("kinds", kinds, prefix=True)
     depths = flat.line_up("depth", depth, prefix=True)
-    for i, kind in enumerate(flat.line_up("kinds", kinds, prefix=True)):
+
+    def is_stacked(layers: int) -> bool:
+        """In a scanned block all leaves begin with its layers. A norm's scale shows that it is no coincidence."""
+        shapes = [
+            leaf.shape for leaf, its_depth in zip(flat.leaves, depths, strict=True) if its_depth == layers
+        ]
+        norms = [i for i, kind in enumerate(given_kinds) if kind == "norm" and depths[i] == layers]
+        return bool(norms) and all(len(shape) in (2, 3) and shape[0] == layers for shape in shapes)
+
+    for i, kind in enumerate(given_kinds):
         check_choice(flat.where(i, "kinds"), kind, _WIDTHS)
         shape, layers = flat.leaves[i].shape, 1 if depths[i] is None else depths[i]
         check_count(flat.where(i, "depth"), layers)
@@ -81,11 +90,10 @@ def learning_rates(
         if kind == "weight" and (axes := given_axes[i] or (len(shape) > 2 and _axes_in_attention(flat, i))):
             check_axes(axes, shape, flat.where(i))
             width = math.prod(shape[axis] for axis in axes[0])
-        elif kind == "weight" and len(shape) > 2 and layers not in shape[:-2]:
-            warnings.warn(
-                f"{flat.where(i)} of shape {shape} is taken for a stack of matrices: say so, or that "
-                "it has heads, in matrix_axes=",
-                stacklevel=2,
+        elif kind == "weight" and len(shape) > 2 and not is_stacked(layers):
+            raise ValueError(
+                f"{flat.where(i)} has shape {shape}, which does not show its inputs. Pass matrix_axes=, with "
+                "(-2, -1) for stacked layers, or (0, (1, 2)) for a kernel with heads on its outputs"
             )
         rates.append(_divided(lr, math.sqrt(width * layers)))
     return flat.treedef.unflatten(rates)

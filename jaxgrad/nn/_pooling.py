@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad._numerics import is_inexact, standard_promotion, widen
+from jaxgrad.nn._sharding import keeping_shards, spec_without
 from jaxgrad.nn._windows import (
     Sizes,
     Windows,
@@ -20,10 +21,8 @@ from jaxgrad.nn._windows import (
     along,
     check_floats,
     first_largest,
-    keeping_shards,
     per_axis,
     spatial_axes,
-    spec_without,
     weighted_sum,
 )
 
@@ -149,7 +148,8 @@ def _largest(x: Array, all_windows: list[Windows], return_indices: bool) -> Pool
     lowest = -jnp.inf if is_inexact(x) else jnp.iinfo(x.dtype).min
 
     def pooled(x: Array) -> list[Array]:
-        arrays = [x]
+        # Where windows overlap, an element's gradient is a sum, which is taken in float32.
+        arrays = [widen(x) if is_inexact(x) else x]
         if return_indices:
             shape = x.shape[axes[0] : -1]
             arrays.append(jnp.broadcast_to(jnp.arange(math.prod(shape)).reshape(*shape, 1), x.shape))
@@ -158,7 +158,7 @@ def _largest(x: Array, all_windows: list[Windows], return_indices: bool) -> Pool
             arrays = first_largest(arrays, axis, windows)
             if not windows.counts.all():  # A dilated window can straddle the whole input.
                 arrays[0] = jnp.where(along(windows.counts > 0, axis, x), arrays[0], lowest)
-        return arrays
+        return [arrays[0].astype(x.dtype), *arrays[1:]]
 
     values, *indices = keeping_shards(pooled, spec_without(x, axes), x)
     return (values, indices[0]) if return_indices else values

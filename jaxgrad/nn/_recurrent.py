@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgrad._checks import FRACTION, check_count
+from jaxgrad.nn._sharding import gathered
 
 Carry = tuple[Array, ...]
 
@@ -74,17 +75,19 @@ class _Recurrent(nnx.Module):
         raise NotImplementedError
 
     def _scan(self, cell: str, xs: Array, carry: Carry, is_valid: Array | None) -> tuple[Carry, Array]:
-        def parameter(name: str) -> Any:
-            found = getattr(self, f"{name}_{cell}", None)
-            return None if found is None else found[...].astype(xs.dtype)
+        # Every step needs all features, so sharded weights are gathered once, before the loop.
+        weights: dict[str, Any] = {}
+        for name in ("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"):
+            if (found := getattr(self, f"{name}_{cell}", None)) is not None:
+                weights[name] = gathered(found[...], range(found.ndim)).astype(xs.dtype)
 
         def linear(x: Array, source: str) -> Array:
-            y = x @ parameter(f"weight_{source}").T
-            return y + jnp.broadcast_to(parameter(f"bias_{source}"), y.shape) if self.bias else y
+            y = x @ weights[f"weight_{source}"].T
+            return y + jnp.broadcast_to(weights[f"bias_{source}"], y.shape) if self.bias else y
 
         def step(carry: Carry, given: tuple[Array, Array | None]) -> tuple[Carry, Array]:
             from_input, is_valid = given
-            new = self._step(carry, from_input, linear(carry[0], "hh"), parameter("weight_hr"))
+            new = self._step(carry, from_input, linear(carry[0], "hh"), weights.get("weight_hr"))
             if is_valid is None:
                 return new, new[0]
             kept = tuple(jnp.where(is_valid, a, b) for a, b in zip(new, carry, strict=True))
@@ -102,12 +105,13 @@ class _Recurrent(nnx.Module):
             )
         dtype = self.dtype or jnp.promote_types(x.dtype, self.weight_ih_l0.dtype)  # type: ignore[attr-defined]
         is_swapped = self.batch_first and x.ndim == 3
-        xs = jnp.asarray(x.swapaxes(0, 1) if is_swapped else x, dtype)
+        xs = gathered(jnp.asarray(x.swapaxes(0, 1) if is_swapped else x, dtype), (0, -1))
         shapes = [(self.num_layers * len(self.directions), *xs.shape[1:-1], width) for width in widths]
         if initial is None:
             initial = tuple(jnp.zeros(shape, dtype) for shape in shapes)
         if [state.shape for state in initial] != shapes:
             raise ValueError(f"hx must have the shapes {shapes}, got {[state.shape for state in initial]}")
+        initial = tuple(gathered(jnp.asarray(state, dtype), (0, -1)) for state in initial)
         is_valid = None
         if lengths is not None:
             if jnp.shape(lengths) != xs.shape[1:-1]:
@@ -120,7 +124,7 @@ class _Recurrent(nnx.Module):
         for layer in range(self.num_layers):
             xs, outputs = self.dropout(xs) if layer else xs, []
             for direction in self.directions:
-                carry = tuple(jnp.asarray(state[len(finals)], dtype) + like_batch for state in initial)
+                carry = tuple(state[len(finals)] + like_batch for state in initial)
                 carry, ys = self._scan(f"l{layer}{direction}", xs, carry, is_valid)
                 finals.append(carry)
                 outputs.append(ys)

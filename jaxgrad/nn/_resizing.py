@@ -12,15 +12,14 @@ import numpy as np
 from jax import Array
 
 from jaxgrad._checks import FINITE, POSITIVE, check_choice
-from jaxgrad._numerics import standard_promotion, widen
+from jaxgrad._numerics import is_inexact, standard_promotion, widen
 from jaxgrad.nn._pooling import adaptive_average
+from jaxgrad.nn._sharding import keeping_shards, spec_without
 from jaxgrad.nn._windows import (
     Sizes,
     check_floats,
-    keeping_shards,
     per_axis,
     spatial_axes,
-    spec_without,
     take,
     weighted_sum,
 )
@@ -51,7 +50,7 @@ def _triangle(distance: Array) -> Array:
     return jnp.maximum(1 - distance, 0)
 
 
-def _cubic(distance: Array, a: float) -> Array:
+def cubic(distance: Array, a: float) -> Array:
     """Keys' kernel, whose slope at 1 is `a`."""
     inner = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     outer = (((distance - 5) * distance + 8) * distance - 4) * a
@@ -67,7 +66,7 @@ def _interpolated(x: Array, number: int, axis: _Axis, is_cubic: bool, align_corn
     fraction = jnp.minimum(centres - left, 1)
     offsets = np.arange(-1, 3) if is_cubic else np.arange(2)
     distances = jnp.abs(fraction[:, None] - offsets.astype(x.dtype))
-    weights = _cubic(distances, -0.75) if is_cubic else 1 - distances
+    weights = cubic(distances, -0.75) if is_cubic else 1 - distances
     # Past the edge, the last pixel repeats.
     positions = jnp.clip(left.astype(jnp.int32)[:, None] + offsets.astype(np.int32), 0, axis.length - 1)
     return weighted_sum(x, number, *jax.lax.optimization_barrier((positions, weights)))
@@ -82,7 +81,7 @@ def _antialiased(x: Array, number: int, axis: _Axis, is_cubic: bool) -> Array:
     stops = jnp.minimum(jnp.floor(centres + reach + 0.5), axis.length).astype(jnp.int32)
     positions = starts[:, None] + jnp.arange(min(math.ceil(2 * reach) + 1, axis.length), dtype=jnp.int32)
     distances = jnp.abs(positions.astype(x.dtype) - centres[:, None] + 0.5) / width
-    weights = _cubic(distances, -0.5) if is_cubic else _triangle(distances)
+    weights = cubic(distances, -0.5) if is_cubic else _triangle(distances)
     weights = jnp.where(positions < stops[:, None], weights, 0)
     total = weights.sum(1, keepdims=True)
     weights /= jnp.where(total == 0, 1, total)
@@ -187,7 +186,7 @@ def interpolate(
         return growth, number if growth < 1 else -number
 
     def resized(y: Array) -> Array:
-        if mode in _SMOOTH:
+        if is_inexact(y):  # Copying needs no precision, but its gradient is a sum.
             y = widen(y)
         for number, axis in sorted(zip(numbers, axes, strict=True), key=order):
             if mode not in _SMOOTH:

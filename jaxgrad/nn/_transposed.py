@@ -14,10 +14,11 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import check_count
-from jaxgrad._numerics import standard_promotion
+from jaxgrad._numerics import sharded_like, standard_promotion
 from jaxgrad.nn import init
 from jaxgrad.nn._layer_math import cast, check_features
-from jaxgrad.nn._windows import Sizes, keeping_shards, per_axis, spatial_axes, spec_without
+from jaxgrad.nn._sharding import keeping_shards, spec_without
+from jaxgrad.nn._windows import Sizes, per_axis, spatial_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +133,7 @@ class Geometry:
             return y.reshape(*x.shape[: axes[0]], *y.shape[1:])
 
         y = keeping_shards(convolved, spec_without(x, [*axes, x.ndim - 1]), x, kernel)
-        return y if bias is None else y + bias
+        return y if bias is None else y + sharded_like(bias, y)
 
 
 class ConvTranspose(nnx.Module):

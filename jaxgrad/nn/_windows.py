@@ -5,7 +5,7 @@ with the output, and never a matrix of inputs by outputs.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -124,23 +124,3 @@ def first_largest(arrays: list[Array], axis: int, windows: Windows) -> list[Arra
         wins = (values[0] > chosen[0]) | jnp.isnan(values[0])
         chosen = [jnp.where(wins, new, old) for new, old in zip(values, chosen, strict=True)]
     return chosen
-
-
-def keeping_shards(fn: Callable[..., Any], spec: Sequence[Any], *arrays: Any) -> Any:
-    """`fn(*arrays)`, with results that are sharded as `spec` says, on a mesh with explicit axes.
-
-    JAX asks for the sharding of every gather there. This leaves the inner ones to the compiler.
-    """
-    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(arrays)]
-    sharded = [sharding for sharding in shardings if any(sharding.spec)]
-    if not sharded:
-        return fn(*arrays)
-    mesh = sharded[0].mesh
-    result = jax.sharding.NamedSharding(mesh, jax.P(*spec))
-    return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=result)(*arrays)
-
-
-def spec_without(x: Array, axes: Sequence[int]) -> list[Any]:
-    """How `x` is sharded, but for these axes, whose lengths change."""
-    spec = [*jax.typeof(x).sharding.spec, *[None] * x.ndim][: x.ndim]
-    return [None if axis in axes else name for axis, name in enumerate(spec)]

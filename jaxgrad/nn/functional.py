@@ -1,7 +1,8 @@
-"""torch's resizing, pooling, losses and embedding, where JAX has no equal.
+"""torch's resizing, sampling, pooling, losses and embedding, where JAX has no equal.
 
 The names, arguments and defaults are those of `torch.nn.functional`. The channels, or the classes, are on the
 last axis. Gradients are torch's, at ties too. Half precision is computed in float32 and rounded once.
+Where torch has an argument that is not here, those after it are keyword-only.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from jaxgrad.nn import _pooling
 from jaxgrad.nn._losses import cross_entropy, embedding, nll_loss
 from jaxgrad.nn._pooling import OutputSize, Pooled
 from jaxgrad.nn._resizing import interpolate
+from jaxgrad.nn._sampling import affine_grid, grid_sample
 from jaxgrad.nn._windows import Sizes
 
 __all__ = [
@@ -21,11 +23,13 @@ __all__ = [
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
     "cross_entropy",
     "embedding",
+    "grid_sample",
     "interpolate",
     "max_pool1d",
     "max_pool2d",

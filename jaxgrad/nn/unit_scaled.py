@@ -7,8 +7,8 @@ do. Kernels have Flax's layout, (in, out). All work in forward mode.
 gradient a true one. With None each gets its own. That is safe only where no other path goes around the op.
 
 `batch_size` is the number of rows that share a parameter: batch times sequence length. By default it is read
-from the input's shape. Under `vmap` or `shard_map` that shape is one lane's, so pass the number over all
-lanes.
+from the input's shape. Under `vmap` or `shard_map` that shape is one lane's, so a parameter's gradient
+is refused there without the number over all lanes.
 """
 
 from __future__ import annotations
@@ -23,10 +23,11 @@ from jax import Array
 
 from jaxgrad import ops
 from jaxgrad._checks import BELOW_ONE, FRACTION, NON_NEGATIVE, POSITIVE, check_choice, check_count
-from jaxgrad._numerics import standard_promotion, widen
+from jaxgrad._numerics import sharded_like, standard_promotion, widen
 from jaxgrad.nn._losses import rows_of
 from jaxgrad.nn._mup import learning_rates, transformer_residual_scaling_rule
-from jaxgrad.nn._scales import Constraint, backward, between, constrained, forward, rows
+from jaxgrad.nn._scales import Constraint, backward, between, constrained, forward, rows, shared_by_rows
+from jaxgrad.nn._sharding import project
 
 __all__ = [
     "cross_entropy",
@@ -196,8 +197,10 @@ def linear(
     sizes = *kernel.shape, rows(batch_size, x.shape[:-1])
     out, back, to_params = (size**-power for size, power in zip(sizes, scale_power, strict=True))
     out, back = constrained(constraint, out, back)
-    y = backward(x, back) @ backward(kernel, to_params)
-    return forward(y if bias is None else y + backward(bias, to_params), out)
+    y = project(backward(x, back), shared_by_rows(kernel, to_params, x, batch_size))
+    if bias is not None:
+        y = y + sharded_like(shared_by_rows(bias, to_params, x, batch_size), y)
+    return forward(y, out)
 
 
 def linear_readout(
@@ -233,7 +236,9 @@ def embedding(
         batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
     """
     indices = jnp.asarray(indices)
-    weight = backward(weight, math.sqrt(len(weight) / rows(batch_size, indices.shape)))
+    weight = shared_by_rows(
+        weight, math.sqrt(len(weight) / rows(batch_size, indices.shape)), indices, batch_size
+    )
     return rows_of(weight, indices, padding_idx)
 
 
@@ -258,9 +263,9 @@ def _normalized(
         y = y - y.mean(axes, keepdims=True)
     y = y * jax.lax.rsqrt(jnp.mean(y * y, axes, keepdims=True) + eps)
     if weight is not None:
-        y = y * backward(weight, factor)
+        y = y * sharded_like(shared_by_rows(weight, factor, x, batch_size), y)
     if bias is not None:
-        y = y + backward(bias, factor)
+        y = y + sharded_like(shared_by_rows(bias, factor, x, batch_size), y)
     return y.astype(x.dtype)
 
 

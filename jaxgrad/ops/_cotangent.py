@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxgrad._checks import NON_NEGATIVE, check_scalar
+from jaxgrad._mesh_axes import require_axis_name, split_over
 from jaxgrad._numerics import clipping_factor, is_inexact, rescale
 from jaxgrad.ops._bounds import require_a_side
 from jaxgrad.ops._core import joint_rule, nonlinear_rule, vary_with
@@ -77,7 +79,7 @@ def clip_gradient(x: Tree, minval: ArrayLike | None, maxval: ArrayLike | None) -
     return map_leaves(rule, x=x)
 
 
-def clip_gradient_norm(x: Tree, max_norm: ArrayLike) -> Tree:
+def clip_gradient_norm(x: Tree, max_norm: ArrayLike, *, axis_name: Any = None) -> Tree:
     """Return `x`, and scale its gradient down to a norm of `max_norm`, taken over the whole pytree.
 
     The factor is `min(1, max_norm / (norm + 1e-6))`, as in `torch.nn.utils.clip_grad_norm_`.
@@ -85,6 +87,7 @@ def clip_gradient_norm(x: Tree, max_norm: ArrayLike) -> Tree:
     Args:
         x: An array or a pytree.
         max_norm: The largest Euclidean norm that the gradient may have.
+        axis_name: Inside `shard_map`, the mesh axis that `x` is a shard along, as in `optim.clip_grad_norm`.
 
     Examples:
         >>> loss = lambda x: jaxgrad.clip_gradient_norm(x, 1.0) @ jnp.array([3.0, 4.0])
@@ -95,11 +98,13 @@ def clip_gradient_norm(x: Tree, max_norm: ArrayLike) -> Tree:
     check_scalar("max_norm", max_norm)
 
     def backward(gs: list[Array], max_norm: Array) -> list[Array]:
-        factor = clipping_factor(gs, max_norm)
+        factor = clipping_factor(gs, max_norm, shards=shards)
         return [rescale(g, factor) for g in gs]
 
     leaves, treedef = flatten("x", x)
     floats = [leaf.x for leaf in leaves if is_inexact(leaf.x)]
+    require_axis_name("clip_gradient_norm", floats, axis_name)
+    shards = [split_over(leaf, axis_name) for leaf in floats]
     clipped = iter(joint_rule(floats, floats, backward, jnp.asarray(max_norm)))
     return treedef.unflatten(next(clipped) if is_inexact(leaf.x) else leaf.x for leaf in leaves)
 

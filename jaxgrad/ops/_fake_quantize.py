@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxgrad._checks import FINITE, POSITIVE, Interval
-from jaxgrad._numerics import widen
+from jaxgrad._numerics import sharded_like, widen
 from jaxgrad.ops._core import linear_rule
 from jaxgrad.ops._operands import Operand, Tree, as_array, map_leaves
 from jaxgrad.ops._primitive import Term
@@ -28,7 +28,7 @@ def _per_channel(leaf: Operand, name: str, value: Any, axis: int | None) -> Arra
             f"{name} has shape {array.shape}, but {leaf.name} has {leaf.x.shape[axis]} on axis {axis}"
         )
     shape = [-1 if i == axis else 1 for i in range(leaf.x.ndim)]
-    return array.reshape(shape).astype(widen(leaf.x).dtype)
+    return sharded_like(array.reshape(shape), leaf.x).astype(widen(leaf.x).dtype)
 
 
 def _reciprocal(step: Array) -> Array:

@@ -24,7 +24,7 @@ from jaxgrad.optim._rate import current_lr
 from jaxgrad.optim._rmsprop import rmsprop
 from jaxgrad.optim._rprop import rprop
 from jaxgrad.optim._rule import Counters, Leaf, Rule, Slot
-from jaxgrad.optim._scaler import GradScalerState, grad_scaler, loss_scale
+from jaxgrad.optim._scaler import GradScalerState, grad_scaler, loss_scale, share_loss_scale
 from jaxgrad.optim._sgd import sgd
 from jaxgrad.optim._state import OptimizerState
 from jaxgrad.optim._transformers_adafactor import transformers_adafactor
@@ -62,6 +62,7 @@ __all__ = [
     "round_stochastically",
     "rprop",
     "sgd",
+    "share_loss_scale",
     "sparse_adam",
     "swa",
     "transformers_adafactor",

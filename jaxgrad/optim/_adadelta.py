@@ -23,15 +23,15 @@ class _Hyper(NamedTuple):
 def _step(h: _Hyper, leaf: Leaf) -> tuple[Array, Slots]:
     grad, before = leaf.grad, leaf.state["acc_delta"]
     square = leaf.decay_and_add("square_avg", h.rho, (1 - h.rho) * grad * grad)
-    share = grad * grad / (square + h.eps)
-    moved = leaf.decay_and_add("acc_delta", h.rho, (1 - h.rho) * (before + h.eps) * share)
+    above, below = (leaf.rounded(jnp.sqrt(leaf.rounded(x + h.eps))) for x in (before, square))
+    delta = leaf.rounded(leaf.rounded(above / below) * grad)
+    moved = leaf.decay_and_add("acc_delta", h.rho, (1 - h.rho) * delta * delta)
     if is_number(h.rho) and h.rho > 0.01 and leaf.stored(before) is before:
-        # The same ratio, from the new state alone. XLA can then overwrite the old without keeping a copy.
+        # The same number, from the new state alone. XLA can then overwrite the old without keeping a copy.
         # That needs a state which is not rounded, and which remembers the old one.
         ratio = (moved / h.rho + h.eps) / (square + h.eps + (1 - h.rho) / h.rho * grad * grad)
-    else:
-        ratio = (before + h.eps) / (square + h.eps)
-    return -h.lr * jnp.sqrt(ratio) * grad, {"square_avg": square, "acc_delta": moved}
+        delta = jnp.sqrt(ratio) * grad
+    return -h.lr * delta, {"square_avg": square, "acc_delta": moved}
 
 
 _RULE = Rule("adadelta", _Hyper, _step, {"square_avg": Slot(), "acc_delta": Slot()})

@@ -14,6 +14,7 @@ from jaxgrad._numerics import guarded_sqrt
 from jaxgrad._params import PyTree
 from jaxgrad.optim._core import Optimizer, from_rule
 from jaxgrad.optim._hyper import Setting, checked, checked_all, unpack
+from jaxgrad.optim._kernels import in_torchs_layout
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
 
 
@@ -57,6 +58,7 @@ def adafactor(
     weight_decay: Setting = 0.0,
     *,
     maximize: bool = False,
+    transposed: bool | None = None,
     foreach: bool | None = None,
     state_dtype: DTypeLike | None = None,
     axis_name: Any = None,
@@ -70,9 +72,6 @@ def adafactor(
     p = (1 - lr * weight_decay) * p - max(eps[1], rms(p)) * min(lr, 1 / sqrt(t)) * u / max(1, rms(u) / d)
     ```
 
-    The factors follow the last two axes, so a kernel in another layout takes other steps. `foreach` has no
-    effect here.
-
     Args:
         lr: The learning rate.
         beta2_decay: The power of the step count that weights the new squared gradient.
@@ -80,6 +79,8 @@ def adafactor(
         d: The root mean square that the update is clipped to.
         weight_decay: Each step shrinks the parameter by this times the rate.
         maximize: Climb the gradient instead of descending it.
+        transposed: Whether the kernels with more than two axes are convolutions' in Flax's layout. They are
+            then factored as in torch. With None, such a leaf is refused if it has the name of a kernel.
         foreach: Has no effect on this rule.
         state_dtype: The precision of the state. The default is each parameter's own.
         axis_name: Inside `shard_map`, the mesh axis that the parameters are shards along: see `from_rule`.
@@ -125,8 +126,9 @@ def adafactor(
         prepare=_prepare,
         whole=("beta2_decay", "eps1"),
         complex=False,
+        linear_in_lr=False,
     )
-    return from_rule(
+    inner = from_rule(
         rule,
         maximize=maximize,
         foreach=foreach,
@@ -135,3 +137,4 @@ def adafactor(
         shard_axis=shard_axis,
         **hyper,
     )
+    return in_torchs_layout(inner, transposed, axis_name)

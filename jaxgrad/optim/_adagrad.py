@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgrad._numerics import guarded_sqrt
+from jaxgrad.optim._arithmetic import root_plus_eps
 from jaxgrad.optim._core import Optimizer, from_rule
 from jaxgrad.optim._hyper import Setting, checked_all, is_zero
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
@@ -32,7 +32,7 @@ def _prepare(h: _Hyper, counters: Counters) -> tuple[_Coefficients, Slots]:
 
 def _step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
     total = leaf.stored(leaf.state["sum"] + leaf.grad * leaf.grad)
-    return -h.rate * leaf.grad / (guarded_sqrt(total) + h.eps), {"sum": total}
+    return leaf.rounded(-h.rate * leaf.grad) / root_plus_eps(leaf, total, h.eps), {"sum": total}
 
 
 _RULE = Rule(
@@ -55,6 +55,7 @@ def adagrad(
     *,
     maximize: bool = False,
     foreach: bool | None = None,
+    fused: bool | None = None,
     state_dtype: DTypeLike | None = None,
 ) -> Optimizer:
     """`torch.optim.Adagrad`. It takes `BCOO` gradients, if there is no weight decay.
@@ -72,6 +73,7 @@ def adagrad(
         eps: Is added to the denominator.
         maximize: Climb the gradient instead of descending it.
         foreach: Pack the state of small leaves, which is faster where there are many.
+        fused: Take torch's fused step, which rounds half precision once, and not after each operation.
         state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
@@ -87,4 +89,4 @@ def adagrad(
         initial_accumulator_value=initial_accumulator_value,
         eps=eps,
     )
-    return from_rule(_RULE, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)
+    return from_rule(_RULE, maximize=maximize, foreach=foreach, fused=fused, state_dtype=state_dtype, **hyper)

@@ -10,8 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import POSITIVE
-from jaxgrad._numerics import guarded_sqrt
-from jaxgrad.optim._arithmetic import adam_moments, bias_correction
+from jaxgrad.optim._arithmetic import adam_moments, bias_correction, root_plus_eps
 from jaxgrad.optim._core import Optimizer, from_rule
 from jaxgrad.optim._hyper import Setting, SettingPair, adam_family, checked
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
@@ -26,6 +25,8 @@ class AdamHyper(NamedTuple):
 
 class _Coefficients(NamedTuple):
     step_size: Number
+    correction: Number | None
+    """The factor on the root of the second moment. The legacy formula has it in the step size instead."""
     beta1: Number
     beta2: Number
     eps: Number
@@ -34,20 +35,34 @@ class _Coefficients(NamedTuple):
 def _rule(name: str, amsgrad: bool, *, decoupled: bool = False, legacy: bool = False) -> Rule[AdamHyper]:
     def prepare(h: AdamHyper, counters: Counters) -> tuple[_Coefficients, Slots]:
         root = jnp.sqrt(bias_correction(h.beta2, counters.step))
-        step_size = h.lr * root / bias_correction(h.beta1, counters.step)
-        return _Coefficients(step_size, h.beta1, h.beta2, h.eps if legacy else h.eps * root), {}
+        step_size = -h.lr / bias_correction(h.beta1, counters.step)
+        if legacy:
+            return _Coefficients(step_size * root, None, h.beta1, h.beta2, h.eps), {}
+        return _Coefficients(step_size, 1 / root, h.beta1, h.beta2, h.eps), {}
 
     def step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
         mean, square = adam_moments(leaf, h.beta1, h.beta2)
         new = {"exp_avg": mean, "exp_avg_sq": square}
         if amsgrad:
             square = new["max_exp_avg_sq"] = jnp.maximum(leaf.state["max_exp_avg_sq"], square)
-        return -h.step_size * mean / (guarded_sqrt(square) + h.eps), new
+        return h.step_size * mean / root_plus_eps(leaf, square, h.eps, h.correction), new
 
     slots = {"exp_avg": Slot(), "exp_avg_sq": Slot()}
     if amsgrad:
         slots["max_exp_avg_sq"] = Slot()
     return Rule(name, AdamHyper, step, slots, decay="decoupled" if decoupled else "coupled", prepare=prepare)
+
+
+def _sparse_step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
+    """torch has no fused operations for sparse tensors, so this rounds more often than Adam does."""
+
+    def moved(name: str, target: Array, weight: Number) -> Array:
+        return leaf.stored(leaf.state[name] + leaf.rounded(leaf.rounded(target - leaf.state[name]) * weight))
+
+    mean = moved("exp_avg", leaf.grad, 1 - h.beta1)
+    square = moved("exp_avg_sq", leaf.rounded(leaf.grad * leaf.grad), 1 - h.beta2)
+    direction = leaf.rounded(mean / root_plus_eps(leaf, square, h.eps))
+    return leaf.rounded(h.step_size * direction), {"exp_avg": mean, "exp_avg_sq": square}
 
 
 def adam(
@@ -60,6 +75,7 @@ def adam(
     maximize: bool = False,
     decoupled_weight_decay: bool = False,
     foreach: bool | None = None,
+    fused: bool | None = None,
     state_dtype: DTypeLike | None = None,
 ) -> Optimizer:
     """`torch.optim.Adam`. The weight decay is added to the gradient, unless it is decoupled.
@@ -79,6 +95,7 @@ def adam(
         maximize: Climb the gradient instead of descending it.
         decoupled_weight_decay: Shrink the parameter directly, as `adamw` does.
         foreach: Pack the state of small leaves, which is faster where there are many.
+        fused: Take torch's fused step, which rounds half precision once, and not after each operation.
         state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
@@ -89,7 +106,7 @@ def adam(
     """
     hyper = adam_family(lr, betas, eps, weight_decay)
     rule = _rule("adam", amsgrad, decoupled=decoupled_weight_decay)
-    return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)
+    return from_rule(rule, maximize=maximize, foreach=foreach, fused=fused, state_dtype=state_dtype, **hyper)
 
 
 def adamw(
@@ -101,6 +118,7 @@ def adamw(
     *,
     maximize: bool = False,
     foreach: bool | None = None,
+    fused: bool | None = None,
     state_dtype: DTypeLike | None = None,
 ) -> Optimizer:
     """`torch.optim.AdamW`: `p *= 1 - lr * weight_decay`, then `adam`'s step.
@@ -113,6 +131,7 @@ def adamw(
         amsgrad: Divide by the largest second moment so far.
         maximize: Climb the gradient instead of descending it.
         foreach: Pack the state of small leaves, which is faster where there are many.
+        fused: Take torch's fused step, which rounds half precision once, and not after each operation.
         state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
@@ -122,7 +141,7 @@ def adamw(
         -0.101
     """
     rule, hyper = _rule("adamw", amsgrad, decoupled=True), adam_family(lr, betas, eps, weight_decay)
-    return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)
+    return from_rule(rule, maximize=maximize, foreach=foreach, fused=fused, state_dtype=state_dtype, **hyper)
 
 
 def legacy_adam(
@@ -189,6 +208,6 @@ def sparse_adam(
         [0.0, -0.1]
     """
     dense = _rule("sparse_adam", False, legacy=True)
-    rule = dataclasses.replace(dense, sparse="rows", complex=False, torch_step="int")
+    rule = dataclasses.replace(dense, step=_sparse_step, sparse="rows", complex=False, torch_step="int")
     hyper = adam_family(lr, betas, checked("eps", eps, POSITIVE), 0)
     return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad._numerics import working_dtype
+from jaxgrad._numerics import is_half, narrow_value, working_dtype
 from jaxgrad.optim._arithmetic import shrinkage
 from jaxgrad.optim._hyper import Share, is_zero
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slots
@@ -30,7 +30,12 @@ class RowReader:
     def __call__(self, array: Array | tuple[Array, ...], index: int) -> Array:
         if isinstance(array, tuple) or not isinstance(self._steps, jax.core.Tracer):
             return array[index]
-        return _take(array, _take(np.array([index, -1], np.int32), self._zero))
+        return _take(array, self.position(index))
+
+    def position(self, index: int) -> Any:
+        if not isinstance(self._steps, jax.core.Tracer):
+            return index
+        return _take(np.array([index, -1], np.int32), self._zero)
 
     def tied(self, update: Array, index: int) -> Array:
         """`update`, in a form that lets XLA merge the kernels of leaves of one size on a GPU.
@@ -57,6 +62,15 @@ def _take(array: Any, index: Array) -> Array:
     return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
+class Options(NamedTuple):
+    """The arguments of `from_rule` that are no hyperparameters."""
+
+    maximize: bool
+    fused: bool
+    state_dtype: np.dtype | None
+    axis_name: Any
+
+
 class _Prepared(NamedTuple):
     coefficients: Any
     """What the rule's `step` gets."""
@@ -64,6 +78,11 @@ class _Prepared(NamedTuple):
     weight_decay: Number
     shrinkage: Number
     step: Array
+
+
+def _is_compiling() -> bool:
+    """Whether operations go into a program, as under `jit` or `scan`, and are not run one by one."""
+    return isinstance(jax.lax.neg(np.int32(0)), jax.core.Tracer)
 
 
 class LeafStep:
@@ -79,19 +98,20 @@ class LeafStep:
         share: Share,
         state: OptimizerState,
         rows: RowReader,
+        options: Options,
         *,
-        maximize: bool,
         alone: bool,
-        axis_name: Any,
     ) -> None:
-        self.axis_name = axis_name
-        self.rule, self.share, self.maximize, self.alone, self._rows = rule, share, maximize, alone, rows
+        self.rule, self.share, self.options, self.alone, self._rows = rule, share, options, alone, rows
         self.weight_decay = share.values["weight_decay"]
         self._step, self._scalars = state.step, state.scalars
         if alone:
             self._step = rows(state.step, share.members[0])
             self._scalars = {name: rows(column, share.members[0]) for name, column in state.scalars.items()}
         self.prepared = functools.cache(self._prepare)
+        # Under `jit`, the rule is then traced and lowered once for each shape, and not for each leaf.
+        is_shared = len(share.members) > 1 and _is_compiling()
+        self._arithmetic = jax.jit(self._on_array, static_argnums=0) if is_shared else self._on_array
 
     def _prepare(self, dtype: np.dtype) -> _Prepared:
         step, values = self._step.astype(float) + 1, self.share.values
@@ -122,17 +142,35 @@ class LeafStep:
         mask: Array | None,
     ) -> tuple[Array, Slots]:
         """The update and the new slots of the parameters at `index`. Outside `mask` nothing changes."""
+        # This comes first, since the result is cached and so must not be made inside the inner `jit`.
+        prepared = self.prepared(jnp.finfo(working_dtype(dtype)).dtype)
+        reads_a_vector = not self.alone and any(map(np.ndim, jax.tree.leaves(prepared.coefficients)))
+        position = np.array(index, np.int32) if isinstance(index, list) else self._rows.position(index)
+        update, new = self._arithmetic(dtype, position, grad, param, slots, mask)
+        if isinstance(index, int) and not reads_a_vector:
+            update = self._rows.tied(update, index)
+        return update, new
+
+    def _on_array(
+        self,
+        dtype: np.dtype,
+        position: Any,
+        grad: Array,
+        param: Array | None,
+        slots: Slots,
+        mask: Array | None,
+    ) -> tuple[Array, Slots]:
+        """The update stays in float32 or wider. Rounded to half precision, it would miss torch's weight."""
 
         def select(value: Any) -> Any:
             if self.alone or not np.ndim(value):
                 return value
-            if isinstance(index, int):
-                return self._rows(value, index)
-            return jax.lax.expand_dims(value[np.array(index)], range(1, grad.ndim))
+            if not np.ndim(position):
+                return _take(value, position)
+            return jax.lax.expand_dims(value[position], range(1, grad.ndim))
 
         wide = working_dtype(dtype)
         prepared = self.prepared(jnp.finfo(wide).dtype)
-        reads_a_vector = not self.alone and any(map(np.ndim, jax.tree.leaves(prepared.coefficients)))
         prepared = prepared._replace(coefficients=jax.tree.map(select, prepared.coefficients))
         real = functools.partial(self._real, prepared, lambda: select(prepared.step), dtype)
         grad = grad.astype(wide)
@@ -148,12 +186,17 @@ class LeafStep:
         else:
             update, new = real(grad, param, slots)
         new = {name: new[name].astype(old.dtype) if name in new else old for name, old in slots.items()}
-        if isinstance(index, int) and not reads_a_vector:
-            update = self._rows.tied(update, index)
         if mask is not None:
             update = jnp.where(mask, update, 0)
             new = {name: jnp.where(mask, new[name], old) for name, old in slots.items()}
-        return update.astype(dtype), new
+        return update.astype(wide), new
+
+    def _roundings(self, dtype: np.dtype, wide: np.dtype, slots: Slots) -> tuple[np.dtype, np.dtype]:
+        """The dtype that the state is rounded to during a step, and that for all other results."""
+        if self.options.fused:
+            return wide, wide
+        storage = next((slot.dtype for slot in slots.values()), self.options.state_dtype or dtype)
+        return storage, dtype if storage == dtype and is_half(dtype) else wide
 
     def _real(
         self,
@@ -165,35 +208,62 @@ class LeafStep:
         slots: Slots,
     ) -> tuple[Array, Slots]:
         rule, decays = self.rule, not is_zero(self.weight_decay)
-        storage = next(iter(slots.values()), grad).dtype
+        storage, rounds_to = self._roundings(dtype, grad.dtype, slots)
         state = {name: slot.astype(grad.dtype) for name, slot in slots.items()}
-        if self.maximize:
-            grad = -grad
+        # torch's gradient has the parameter's dtype. Ours may be wider, or XLA may have skipped its rounding.
+        grad = narrow_value(-grad if self.options.maximize else grad, rounds_to)
         if decays and rule.decay == "coupled":
-            grad = grad + prepared.weight_decay * param
-        leaf = Leaf(grad, state, dtype, param if rule.reads_params else None, step, storage)
-        if self.axis_name is None:
+            grad = narrow_value(grad + prepared.weight_decay * param, rounds_to)
+        leaf = Leaf(grad, state, dtype, param if rule.reads_params else None, step, storage, rounds_to)
+        if self.options.axis_name is None:
             result = rule.step(prepared.coefficients, leaf)
         else:
             shard_axis = int(self.share.values["shard_axis"])
-            result = on_whole_arrays(rule, prepared.coefficients, leaf, self.axis_name, shard_axis)
-        update, new = _checked(rule, leaf, result)
+            result = on_whole_arrays(rule, prepared.coefficients, leaf, self.options.axis_name, shard_axis)
+        terms, new = _checked(rule, leaf, result)
         if decays and rule.decay == "decoupled":
-            update = update + prepared.shrinkage * param
-        return update, new
+            # torch multiplies, which keeps an infinite weight. Adding its own negative would give NaN.
+            terms.insert(
+                0, prepared.shrinkage * jax.lax.select(jax.lax.is_finite(param), param, jnp.zeros_like(param))
+            )
+        if len(terms) == 1 or not is_half(rounds_to):
+            return functools.reduce(jnp.add, terms), new
+        if param is None:
+            raise ValueError(
+                f"{rule.name} needs params in half precision, since torch rounds them in the middle of its "
+                "step: call update(grads, state, params)"
+            )
+        return _landing_as_in_torch(leaf, param, terms), new
 
 
-def _checked(rule: Rule[Any], leaf: Leaf, result: Any) -> tuple[Array, Slots]:
+def _landing_as_in_torch(leaf: Leaf, param: Array, terms: list[Array]) -> Array:
+    """Return an update that takes `param` where torch gets by adding the terms in turn, rounding each time.
+
+    Wherever their plain sum rounds to that same weight, the update is that sum. It then still holds what
+    rounding will drop, which `kahan_sum` and `round_stochastically` need.
+    """
+    weight = param
+    for term in terms[:-1]:
+        weight = leaf.rounded(weight + term)
+    total = functools.reduce(jnp.add, terms)
+    lands_alike = leaf.rounded(param + total) == leaf.rounded(weight + terms[-1])
+    return jnp.where(lands_alike, total, weight - param + terms[-1])
+
+
+def _checked(rule: Rule[Any], leaf: Leaf, result: Any) -> tuple[list[Array], Slots]:
+    """The terms of the change, and the new slots."""
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise TypeError(f"{rule.name}'s step must return the change and a dict of the new slots")
-    update, new = result
-    if jnp.shape(update) != leaf.grad.shape:
-        raise ValueError(
-            f"{rule.name}'s step returned a change of shape {jnp.shape(update)} for one of {leaf.grad.shape}"
-        )
+    change, new = result
+    terms = list(change) if isinstance(change, tuple) else [change]
+    for term in terms:
+        if jnp.shape(term) != leaf.grad.shape:
+            raise ValueError(
+                f"{rule.name}'s step returned a change of shape {jnp.shape(term)} for one of {leaf.grad.shape}"
+            )
     # A state that another rule made may have more slots, which stay as they are.
     expected = {name: slot.shape for name, slot in leaf.state.items() if name in rule.slots}
     returned = {name: jnp.shape(slot) for name, slot in new.items()}
     if returned != expected:
         raise ValueError(f"{rule.name}'s step returned the slots {returned}, but its rule has {expected}")
-    return update, dict(new)
+    return terms, dict(new)

@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import is_number
+from jaxgrad._numerics import guarded_sqrt
 from jaxgrad.optim._rule import Leaf, Number
 
 
@@ -39,6 +40,14 @@ def adam_moments(leaf: Leaf, beta1: Number, beta2: Number) -> tuple[Array, Array
     return mean, leaf.decay_and_add("exp_avg_sq", beta2, (1 - beta2) * leaf.grad * leaf.grad)
 
 
+def root_plus_eps(leaf: Leaf, square: Array, eps: Number, correction: Number | None = None) -> Array:
+    """Return torch's `square.sqrt().mul_(correction).add_(eps)`, the denominator of the adaptive rules."""
+    root = leaf.rounded(guarded_sqrt(square))
+    if correction is not None:
+        root = leaf.rounded(root * correction)
+    return leaf.rounded(root + eps)
+
+
 @jax.custom_jvp
 def _is_differentiated(x: Array) -> Array:
     return jnp.zeros_like(x)
@@ -54,12 +63,16 @@ def _while_differentiated(primals: tuple[Array], tangents: tuple[Any]) -> tuple[
 _is_differentiated.defjvp(_while_differentiated, symbolic_zeros=True)
 
 
-def next_buffer(momentum: Number, new: Array, old: Array) -> Array:
-    """torch leaves a momentum buffer alone while the momentum is 0.
+def with_momentum(leaf: Leaf, momentum: Number, term: Array) -> tuple[Array, Array]:
+    """Add `term` to the decayed momentum buffer. Return the direction of the step, and the buffer to keep.
 
-    A momentum that is learned from 0 would then never move. So while it is being differentiated, the buffer
-    is kept up, as it is for any momentum above 0.
+    torch leaves the buffer alone while the momentum is 0. A momentum that is learned from 0 would then never
+    move. So while it is being differentiated, the buffer is kept up, as it is for any momentum above 0.
     """
+    old = leaf.state["momentum_buffer"]
+    new = leaf.decay_and_add("momentum_buffer", momentum, term)
     if is_number(momentum):
-        return new if momentum else old
-    return jnp.where((momentum != 0) | (_is_differentiated(momentum) > 0), new, old)
+        return (new, new) if momentum else (term, old)
+    # Without momentum, the term is not rounded to the state's precision. The product gives the derivative.
+    direction = jnp.where(momentum == 0, term + momentum * old, new)
+    return direction, jnp.where((momentum != 0) | (_is_differentiated(momentum) > 0), new, old)

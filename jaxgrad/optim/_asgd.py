@@ -10,7 +10,6 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgrad._checks import FINITE, Interval
-from jaxgrad.optim._arithmetic import shrinkage
 from jaxgrad.optim._core import Optimizer, from_rule
 from jaxgrad.optim._hyper import Setting, checked, checked_all
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
@@ -25,7 +24,7 @@ class _Hyper(NamedTuple):
 
 class _Coefficients(NamedTuple):
     rate: Number
-    shrinkage: Number
+    lambd: Number
     weight: Number
 
 
@@ -34,13 +33,14 @@ def _prepare(h: _Hyper, counters: Counters) -> tuple[_Coefficients, Slots]:
     step, old = counters.step, counters.scalars
     rate = jnp.where(step == 1, h.lr, old["eta"])
     new = {"eta": h.lr / (1 + h.lambd * h.lr * step) ** h.alpha, "mu": 1 / jnp.maximum(1, step - h.t0)}
-    return _Coefficients(rate, shrinkage(h.lambd * rate, counters.dtype), old["mu"]), new
+    return _Coefficients(rate, h.lambd, old["mu"]), new
 
 
 def _step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
-    update = h.shrinkage * leaf.param - h.rate * leaf.grad
-    moved = leaf.param + update
-    return update, {"ax": jnp.where(h.weight == 1, moved, leaf.lerp("ax", moved, h.weight))}
+    # torch keeps the rate and the weight as tensors, so they are rounded too.
+    update = -leaf.rounded(h.rate) * leaf.rounded(leaf.grad + h.lambd * leaf.param)
+    gap = leaf.rounded(leaf.rounded(leaf.param + update) - leaf.state["ax"])
+    return update, {"ax": leaf.stored(leaf.state["ax"] + leaf.rounded(h.weight) * gap)}
 
 
 _RULE = Rule(
@@ -51,6 +51,7 @@ _RULE = Rule(
     reads_params=True,
     prepare=_prepare,
     scalars={"eta": lambda h: h.lr, "mu": 1.0},
+    linear_in_lr=False,
 )
 
 

@@ -11,10 +11,10 @@ from jax import Array
 from jax.experimental.sparse import BCOO
 from jax.typing import ArrayLike
 
-from jaxgrad._checks import NON_NEGATIVE, POSITIVE, check_scalar, warn_of_near_misses
-from jaxgrad._numerics import clipping_factor, rescale, standard_promotion, total_norm
+from jaxgrad._checks import NON_NEGATIVE, POSITIVE, check_scalar, refuse_near_misses
+from jaxgrad._mesh_axes import AxisNames, require_axis_name, split_over
+from jaxgrad._numerics import clipping_factor, is_half, narrow_value, rescale, standard_promotion, total_norm
 from jaxgrad._params import Params
-from jaxgrad.optim._shards import AxisNames, split_over, warn_of_shards
 
 
 def _coalesced(flat: Params) -> tuple[list[Any], list[Array]]:
@@ -29,8 +29,30 @@ def _counted(values: list[Array], flags: list[Any]) -> list[Array]:
 
 
 def _shards(name: str, grads: list[Array], axis_name: Any) -> list[AxisNames]:
-    warn_of_shards(name, grads, axis_name)
+    require_axis_name(name, grads, axis_name)
     return [split_over(grad, axis_name) for grad in grads]
+
+
+def _rounded_norm(grads: list[Array], norm_type: Any, shards: list[AxisNames]) -> tuple[Array, Any]:
+    """Return the norm as torch takes it of gradients in half precision, and the dtype that it has there.
+
+    torch rounds each gradient's norm to that gradient's dtype, and then takes the norm of those.
+    """
+    norms = []
+    for grad, axes in zip(grads, shards, strict=True):
+        norms.append(narrow_value(total_norm([grad], norm_type, [axes]), jnp.finfo(grad.dtype).dtype))
+    dtype = jnp.finfo(jnp.result_type(*grads)).dtype
+    return narrow_value(total_norm([jnp.stack(norms)], norm_type), dtype), dtype
+
+
+def _factor(grads: list[Array], max_norm: Any, norm_type: Any, shards: list[AxisNames]) -> Array:
+    if not any(is_half(grad.dtype) for grad in grads):
+        return clipping_factor(grads, max_norm, norm_type, shards)
+    norm, dtype = _rounded_norm(grads, norm_type, shards)
+    # torch divides a number by a tensor by way of the tensor's reciprocal.
+    reciprocal = narrow_value(1 / narrow_value(norm + 1e-6, dtype), dtype)
+    factor = narrow_value(jnp.asarray(max_norm, norm.dtype) * reciprocal, dtype)
+    return jnp.where(factor > 1, 1, factor)
 
 
 @standard_promotion
@@ -40,7 +62,7 @@ def grad_norm(
     """The norm that `torch.nn.utils.clip_grad_norm_` returns and `clip_grad_norm` acts on.
 
     Gradients that are None, or not `active`, do not count. `norm_type` may be `inf`. The result is float32 or
-    wider.
+    wider, and holds torch's rounded value if the gradients are in half precision.
 
     Args:
         grads: A pytree of gradients.
@@ -56,7 +78,10 @@ def grad_norm(
     check_scalar("norm_type", norm_type)
     flat = Params(grads, "grads")
     counted = _counted(_coalesced(flat)[1], flat.flags(active))
-    return total_norm(counted, norm_type.real, _shards("grad_norm", counted, axis_name))
+    shards = _shards("grad_norm", counted, axis_name)
+    if any(is_half(grad.dtype) for grad in counted):
+        return _rounded_norm(counted, norm_type.real, shards)[0]
+    return total_norm(counted, norm_type.real, shards)
 
 
 def _stateless(
@@ -73,7 +98,7 @@ def _stateless(
         active: Any = None,
         **ignored: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
-        warn_of_near_misses(ignored, "active")
+        refuse_near_misses(ignored, "active")
         flat = Params(updates, "grads")
         grads, values = _coalesced(flat)
         values = edit(flat, values, active)
@@ -99,7 +124,7 @@ def clip_grad_norm(
         axis_name: Inside `shard_map`, the mesh axis, or several, that the gradients are shards along. The
             norm is then that of the whole arrays, and a leaf that is the same on all devices counts once.
             With `check_vma=False` JAX cannot tell those apart, so all are taken for shards. `()` gives each
-            device's own norm, with no warning.
+            device's own norm. Without it, gradients that may differ between devices are refused.
 
     Examples:
         >>> tx = optim.clip_grad_norm(1.0)
@@ -115,7 +140,7 @@ def clip_grad_norm(
     def edit(flat: Params, grads: list[Array], active: Any) -> list[Array]:
         counted = _counted(grads, flat.flags(active))
         shards = _shards("clip_grad_norm", counted, axis_name)
-        factor = clipping_factor(counted, jnp.real(max_norm), norm_type.real, shards)
+        factor = _factor(counted, jnp.real(max_norm), norm_type.real, shards)
         return [rescale(g, factor) for g in grads]
 
     return _stateless(edit)

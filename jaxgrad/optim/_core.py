@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import optax
 from jax.typing import DTypeLike
 
-from jaxgrad._checks import NON_NEGATIVE, Interval, warn_of_near_misses
-from jaxgrad._numerics import standard_promotion
-from jaxgrad._params import Params, PyTree
+from jaxgrad._checks import NON_NEGATIVE, Interval, refuse_near_misses
+from jaxgrad._mesh_axes import require_axis_name
+from jaxgrad._numerics import is_half, standard_promotion
+from jaxgrad._params import Params, PyTree, without_untrained
+from jaxgrad.optim._apply import Options
 from jaxgrad.optim._hyper import Setting, checked, evaluate, is_zero
 from jaxgrad.optim._init import checked_dtype, init_state
 from jaxgrad.optim._rule import Rule
-from jaxgrad.optim._shards import warn_of_shards
 from jaxgrad.optim._state import OptimizerState, Packing, read_layout
 from jaxgrad.optim._update import Update
 
@@ -45,6 +47,7 @@ def from_rule(
     *,
     maximize: bool = False,
     foreach: bool | None = None,
+    fused: bool | None = None,
     state_dtype: DTypeLike | None = None,
     axis_name: Any = None,
     shard_axis: PyTree = 0,
@@ -59,10 +62,11 @@ def from_rule(
         rule: What to do for one parameter.
         maximize: Negate the gradients.
         foreach: Pack the state of small leaves.
+        fused: In half precision, compute in float32 and round only the results, as torch's fused steps do.
         state_dtype: The precision of the state.
         axis_name: For a rule that is not elementwise, inside `shard_map`: the mesh axis, or several, that the
             parameters are shards along. Each step is then that of the whole array. A leaf that is the same on
-            all devices stays as it is. `()` steps each shard by itself, with no warning.
+            all devices stays as it is. `()` steps each shard by itself.
         shard_axis: The parameters' own axis that is split, or a tree with one for each.
         **hyper: The fields of `rule.hyper`, and `weight_decay`.
 
@@ -76,16 +80,17 @@ def from_rule(
     """
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be an optim.Rule, got {type(rule).__name__}")
-    storage, settings = checked_dtype(state_dtype), _settings(rule, hyper)
+    settings = _settings(rule, hyper)
     if rule.elementwise:
         axis_name = None
     elif axis_name is not None:
         settings["shard_axis"] = checked("shard_axis", shard_axis, _ANY_NUMBER)
+    options = Options(maximize, bool(fused), checked_dtype(state_dtype), axis_name)
     needs_params = rule.reads_params or not is_zero(settings["weight_decay"])
 
     @standard_promotion
     def init(params: optax.Params) -> OptimizerState:
-        return init_state(rule, settings, Params(params), storage, bool(foreach))
+        return init_state(rule, settings, Params(params), options, bool(foreach))
 
     @standard_promotion
     def update(
@@ -99,14 +104,23 @@ def from_rule(
         if params is None and needs_params:
             reason = "it reads them" if rule.reads_params else "it has weight_decay"
             raise ValueError(f"{rule.name} needs params, since {reason}: call update(grads, state, params)")
-        flat = Params(updates, "grads") if params is None else Params(params)
+        if not isinstance(state, OptimizerState):
+            raise TypeError(f"state must come from {rule.name}'s init, got {type(state).__name__}")
+        if params is None:
+            flat = Params(updates, "grads")
+        else:
+            flat = Params(without_untrained(params, updates, len(state.step)))
         layout = _checked_layout(rule, state, flat)
+        if params is not None and state_dtype is None:
+            _check_not_widened(layout, flat)
         shares = evaluate(rule, settings, state.count, flat)
         grads = flat.gradients(updates)
-        warn_of_near_misses(ignored, "active", "params")
+        refuse_near_misses(ignored, "active", "params")
+        if not rule.linear_in_lr:
+            _refuse_a_metric(rule, ignored)
         if not rule.elementwise:
-            warn_of_shards(rule.name, grads, axis_name)
-        return Update(rule, shares, state, flat, grads, flat.flags(active), maximize, axis_name)(layout)
+            require_axis_name(rule.name, grads, axis_name)
+        return Update(rule, shares, state, flat, grads, flat.flags(active), options)(layout)
 
     optimizer = Optimizer(init, update)
     optimizer.rule = rule
@@ -114,8 +128,6 @@ def from_rule(
 
 
 def _checked_layout(rule: Rule[Any], state: OptimizerState, params: Params) -> Packing:
-    if not isinstance(state, OptimizerState):
-        raise TypeError(f"state must come from {rule.name}'s init, got {type(state).__name__}")
     missing = [name for name in (*rule.slots, *rule.scalars) if name not in state.slots | state.scalars]
     if missing:
         raise ValueError(f"state has no {missing[0]!r}: it comes from another optimizer, or other options")
@@ -130,3 +142,26 @@ def _checked_layout(rule: Rule[Any], state: OptimizerState, params: Params) -> P
                     f"but its {name} in the state has {getattr(array, 'shape', None)}"
                 )
     return layout
+
+
+def _check_not_widened(layout: Packing, params: Params) -> None:
+    """Updates are float32, so a plain sum with them turns half-precision weights into float32 ones."""
+    for name, slots in layout.slots.items():
+        for i, (slot, param) in enumerate(zip(slots, params.leaves, strict=True)):
+            if slot is not None and is_half(slot.dtype) and not is_half(param.dtype):
+                raise ValueError(
+                    f"{params.where(i)} is {param.dtype}, but its {name} was made for {slot.dtype}. Add the "
+                    "updates with optax.apply_updates, which keeps the weights' dtype. If the narrower state "
+                    f"is meant, pass state_dtype={slot.dtype.name!r}"
+                )
+
+
+def _refuse_a_metric(rule: Rule[Any], keywords: Collection[str]) -> None:
+    """A metric that no `reduce_lr_on_plateau` has passed on is for a later link, which rescales the step."""
+    # `unroll` gives the loss to every transformation, and does so together with `value_fn`.
+    if {"value", "metrics"} & set(keywords) and not {"lr_follows_metric", "value_fn"} & set(keywords):
+        raise ValueError(
+            f"{rule.name} was given a metric, but its step is not proportional to its rate, so a later link "
+            "of a chain cannot lower that. Build it inside the scheduler: "
+            f"reduce_lr_on_plateau(lr, optimizer=optim.{rule.name}). If nothing reads the metric, leave it out"
+        )

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxgrad._numerics import narrow, rounded_at_random, standard_promotion, widen
-from jaxgrad._params import Params
-from jaxgrad.optim._shards import device_key
+from jaxgrad._mesh_axes import device_key
+from jaxgrad._numerics import is_half, narrow, rounded_at_random, standard_promotion, widen
+from jaxgrad._params import Params, without_untrained
 
 
 class KahanState(NamedTuple):
@@ -24,14 +24,15 @@ class StochasticRoundingState(NamedTuple):
     """As raw data, which every checkpointer can save."""
 
 
-def _is_half(param: Array) -> bool:
-    return param.dtype.itemsize < 4
+def _way_to(weight: Array, param: Array) -> Array:
+    """The update that takes `param` to `weight`. An infinite weight needs none to stay as it is."""
+    return jnp.where(jnp.isinf(param), 0, weight - widen(param))
 
 
 def _changes(name: str, updates: optax.Updates, params: optax.Params | None) -> tuple[Params, list[Any]]:
     if params is None:
         raise ValueError(f"{name} needs params: call update(updates, state, params)")
-    flat = Params(params)
+    flat = Params(without_untrained(params, updates))
     return flat, flat.gradients(updates)
 
 
@@ -51,7 +52,7 @@ def kahan_sum() -> optax.GradientTransformationExtraArgs:
     def init(params: optax.Params) -> KahanState:
         flat = Params(params)
         return KahanState(
-            flat.treedef.unflatten(jnp.zeros_like(x) if _is_half(x) else None for x in flat.leaves)
+            flat.treedef.unflatten(jnp.zeros_like(x) if is_half(x.dtype) else None for x in flat.leaves)
         )
 
     @standard_promotion
@@ -63,8 +64,8 @@ def kahan_sum() -> optax.GradientTransformationExtraArgs:
         for i, param in enumerate(flat.leaves):
             if owed[i] is not None and changes[i] is not None:
                 wanted = widen(owed[i]) + widen(changes[i])
-                changes[i] = narrow(widen(param) + wanted, param.dtype) - widen(param)
-                owed[i] = (wanted - changes[i]).astype(param.dtype)
+                changes[i] = _way_to(narrow(widen(param) + wanted, param.dtype), param)
+                owed[i] = jnp.where(jnp.isinf(param), 0, wanted - changes[i]).astype(param.dtype)
         return flat.treedef.unflatten(changes), KahanState(flat.treedef.unflatten(owed))
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -103,12 +104,12 @@ def round_stochastically(key: Array) -> optax.GradientTransformationExtraArgs:
         flat, changes = _changes("round_stochastically", updates, params)
         later, now = jax.random.split(jax.random.wrap_key_data(state.key, impl=kind))
         for i, param in enumerate(flat.leaves):
-            if _is_half(param) and changes[i] is not None:
+            if is_half(param.dtype) and changes[i] is not None:
                 exact = widen(param) + changes[i].astype(jnp.float32)
                 noise = jax.random.uniform(
                     device_key(jax.random.fold_in(now, i), exact), param.shape, jnp.float32
                 )
-                changes[i] = rounded_at_random(exact, param.dtype, noise) - widen(param)
+                changes[i] = _way_to(rounded_at_random(exact, param.dtype, noise), param)
         return flat.treedef.unflatten(changes), StochasticRoundingState(jax.random.key_data(later))
 
     return optax.GradientTransformationExtraArgs(init, update)

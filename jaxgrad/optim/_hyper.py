@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxgrad._checks import BELOW_ONE, NON_NEGATIVE, Interval, is_array_like, is_number
 from jaxgrad._params import Params, PyTree
 from jaxgrad.optim._rule import Number, Rule
+from jaxgrad.schedules import Schedule
 
 Setting: TypeAlias = ArrayLike | Callable[[Array], ArrayLike] | PyTree
 SettingPair: TypeAlias = tuple[Setting, Setting] | Sequence[Setting] | Array
@@ -67,11 +68,36 @@ def checked_all(interval: Interval = NON_NEGATIVE, /, **values: Setting) -> dict
     return {name: checked(name, value, interval) for name, value in values.items()}
 
 
+def cycled(lr: Setting, momentum: Setting) -> Setting:
+    """Return the momentum that goes with the rate `lr`.
+
+    torch's cyclic schedulers overwrite the optimizer's momentum, and so do ours, unless that is a schedule
+    itself. With a tree of rates, the result is a tree too.
+    """
+    if any(callable(entry) for entry in jax.tree.leaves(momentum)):
+        return momentum
+    if not any(isinstance(rate, Schedule) and rate.momentum for rate in jax.tree.leaves(lr)):
+        return momentum
+
+    def for_rate(rate: Setting, given: Setting) -> Setting:
+        return getattr(rate, "momentum", None) or given
+
+    if jax.tree_util.all_leaves([momentum]):
+        return jax.tree.map(lambda rate: for_rate(rate, momentum), lr)
+    if jax.tree_util.all_leaves([lr]) or jax.tree.structure(lr) == jax.tree.structure(momentum):
+        return jax.tree.map(for_rate, lr, momentum)
+    raise ValueError(
+        "lr has a schedule that cycles the momentum, but the momentum is a tree of another structure: put "
+        "schedule.momentum in it, or make the schedule with cycle_momentum=False"
+    )
+
+
 def adam_family(lr: Setting, betas: SettingPair, eps: Setting, weight_decay: Setting) -> dict[str, Setting]:
     """The hyperparameters that Adam and its variants share."""
     hyper = checked_all(lr=lr, eps=eps, weight_decay=weight_decay)
-    for i, beta in enumerate(unpack("betas", betas)):
-        hyper[f"beta{i + 1}"] = checked(f"betas[{i}]", beta, BELOW_ONE)
+    first, second = unpack("betas", betas)
+    hyper["beta1"] = checked("betas[0]", cycled(lr, first), BELOW_ONE)
+    hyper["beta2"] = checked("betas[1]", second, BELOW_ONE)
     return hyper
 
 

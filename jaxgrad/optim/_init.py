@@ -11,6 +11,7 @@ from jax import Array
 from jaxgrad._checks import concrete
 from jaxgrad._numerics import widen, working_dtype
 from jaxgrad._params import Params
+from jaxgrad.optim._apply import Options
 from jaxgrad.optim._hyper import PerLeaf, Setting, Share, evaluate, largest_rate
 from jaxgrad.optim._rule import Counters, Number, Rule, Slot
 from jaxgrad.optim._state import OptimizerState, plan_stacks, stack, write_slots
@@ -116,9 +117,11 @@ def _scalars(rule: Rule[Any], shares: list[Share], length: int, dtype: np.dtype)
 
 
 def init_state(
-    rule: Rule[Any], hyper: Mapping[str, Setting], params: Params, state_dtype: np.dtype | None, foreach: bool
+    rule: Rule[Any], hyper: Mapping[str, Setting], params: Params, options: Options, foreach: bool
 ) -> OptimizerState:
-    _check(rule, params, hyper.get("eps"), state_dtype)
+    state_dtype = options.state_dtype
+    # A fused step adds eps in float32, where it cannot round to 0.
+    _check(rule, params, hyper.get("eps"), np.dtype(np.float32) if options.fused else state_dtype)
     count = jnp.zeros((), jnp.int32)
     shares = evaluate(rule, hyper, count, params)
     own = {i: rule.filled(share.values) for share in shares for i in share.members}

@@ -17,7 +17,8 @@ from jaxgrad._matrix_axes import MatrixAxes, check_axes, numbered
 from jaxgrad._numerics import guarded_sqrt, narrow, sharded_like
 from jaxgrad._params import Params, PyTree
 from jaxgrad.optim._core import Optimizer, from_rule
-from jaxgrad.optim._hyper import Setting, checked, checked_all, unpack
+from jaxgrad.optim._hyper import Setting, checked, checked_all, cycled, unpack
+from jaxgrad.optim._kernels import kernels_by_name
 from jaxgrad.optim._rule import Leaf, Number, Rule, Slot, Slots
 
 # The square of the factor on the rate, from the rows and columns of torch's weight.
@@ -82,7 +83,7 @@ def muon(
     ns_steps: int = 5,
     adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None,
     *,
-    transposed: bool = False,
+    transposed: bool | None = None,
     foreach: bool | None = None,
     state_dtype: DTypeLike | None = None,
     matrix_axes: PyTree = None,
@@ -98,8 +99,7 @@ def muon(
     ```
 
     With `adjust_lr_fn="match_rms_adamw"` the factor on the rate is `0.2 * sqrt(max(rows, columns))`, and with
-    `"spectral_unclamped"` it is `sqrt(rows / columns)`. torch's weights are (out, in): pass `transposed=True`
-    for Flax's (in, out) kernels to get the same rate. `foreach` has no effect here.
+    `"spectral_unclamped"` it is `sqrt(rows / columns)`. The rows are the outputs, as in torch's weights.
 
     Args:
         lr: The learning rate.
@@ -110,7 +110,8 @@ def muon(
         eps: The least norm that the matrix is divided by before that iteration.
         ns_steps: The number of its iterations.
         adjust_lr_fn: How the rate follows the matrix's shape. None is "original".
-        transposed: The parameters are (in, out), as Flax's kernels are.
+        transposed: True if the parameters are (in, out), as Flax's kernels are, and False if they are (out,
+            in). With None, a leaf that has the name of a kernel is refused if its layout changes the step.
         foreach: Has no effect on this rule.
         state_dtype: The precision of the state. The default is each parameter's own.
         matrix_axes: `(input axes, output axes)`, or a prefix of the parameters with such a pair for each. The
@@ -126,10 +127,11 @@ def muon(
         -0.1
     """
     check_choice("adjust_lr_fn", adjust_lr_fn, _ADJUSTMENTS)
+    adjustment = _ADJUSTMENTS[adjust_lr_fn]
     Interval(0, 100).check("ns_steps", ns_steps)
     if not isinstance(ns_steps, Array):
         check_count("ns_steps", ns_steps, 0)
-    hyper = checked_all(lr=lr, weight_decay=weight_decay, momentum=momentum, eps=eps)
+    hyper = checked_all(lr=lr, weight_decay=weight_decay, momentum=cycled(lr, momentum), eps=eps)
     for i, value in enumerate(unpack("ns_coefficients", ns_coefficients, 3)):
         hyper["abc"[i]] = checked(f"ns_coefficients[{i}]", value, FINITE)
 
@@ -141,7 +143,7 @@ def muon(
         direction = leaf.grad + h.momentum * (buffer - leaf.grad) if nesterov else buffer
 
         def scaled(matrix: Array) -> Array:
-            return math.sqrt(_ADJUSTMENTS[adjust_lr_fn](*matrix.shape)) * _orthogonalise(h, matrix, ns_steps)
+            return math.sqrt(adjustment(*matrix.shape)) * _orthogonalise(h, matrix, ns_steps)
 
         axes = arrangements[int(h.arrangement)] or (((0,), (1,)) if transposed else ((1,), (0,)))
         return -h.lr * _on_matrices(scaled, direction, axes), {"momentum_buffer": buffer}
@@ -169,6 +171,7 @@ def muon(
 
     def init(params: PyTree) -> Any:
         flat = Params(params)
+        in_doubt = set(kernels_by_name(flat)) if transposed is None else set()
         for i, number in enumerate(flat.line_up("matrix_axes", numbers, prefix=True)):
             shape = flat.leaves[i].shape
             if axes := arrangements[number]:
@@ -178,6 +181,12 @@ def muon(
                     f"muon takes only 2-D parameters, but {flat.where(i)} has shape {shape}: name its "
                     "axes in matrix_axes= if it is a stack of matrices or has heads, or give it to another "
                     "optimizer with optax.partition"
+                )
+            elif i in in_doubt and flat.leaves[i].size and adjustment(*shape) != adjustment(*shape[::-1]):
+                raise ValueError(
+                    f"muon's rate depends on which axis of {flat.where(i)} has the outputs. Pass "
+                    "transposed=True if the matrices are (in, out), as Flax's kernels are, or "
+                    "transposed=False if they are (out, in), as torch's weights are"
                 )
         return inner.init(params)
 

@@ -5,14 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgrad._numerics import guarded_sqrt
-from jaxgrad.optim._arithmetic import adam_moments, bias_correction
+from jaxgrad.optim._arithmetic import adam_moments, bias_correction, root_plus_eps
 from jaxgrad.optim._core import Optimizer, from_rule
 from jaxgrad.optim._hyper import Setting, SettingPair, adam_family, checked_all
-from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
+from jaxgrad.optim._rule import Change, Counters, Leaf, Number, Rule, Slot, Slots
 
 
 class _Hyper(NamedTuple):
@@ -26,6 +24,7 @@ class _Hyper(NamedTuple):
 class _Coefficients(NamedTuple):
     on_grad: Number
     on_mean: Number
+    correction: Number
     beta1: Number
     beta2: Number
     eps: Number
@@ -35,16 +34,17 @@ def _prepare(h: _Hyper, counters: Counters) -> tuple[_Coefficients, Slots]:
     step = counters.step
     mu, mu_next = (h.beta1 * (1 - 0.5 * 0.96 ** (t * h.momentum_decay)) for t in (step, step + 1))
     product = counters.scalars["mu_product"] * mu
-    root = jnp.sqrt(bias_correction(h.beta2, step))
-    on_grad = h.lr * root * (1 - mu) / (1 - product)
-    on_mean = h.lr * root * mu_next / (1 - product * mu_next)
-    return _Coefficients(on_grad, on_mean, h.beta1, h.beta2, h.eps * root), {"mu_product": product}
+    correction = 1 / jnp.sqrt(bias_correction(h.beta2, step))
+    on_grad = -h.lr * (1 - mu) / (1 - product)
+    on_mean = -h.lr * mu_next / (1 - product * mu_next)
+    return _Coefficients(on_grad, on_mean, correction, h.beta1, h.beta2, h.eps), {"mu_product": product}
 
 
-def _step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
+def _step(h: _Coefficients, leaf: Leaf) -> tuple[Change, Slots]:
     mean, square = adam_moments(leaf, h.beta1, h.beta2)
-    update = -(h.on_grad * leaf.grad + h.on_mean * mean) / (guarded_sqrt(square) + h.eps)
-    return update, {"exp_avg": mean, "exp_avg_sq": square}
+    denominator = root_plus_eps(leaf, square, h.eps, h.correction)
+    terms = h.on_grad * leaf.grad / denominator, h.on_mean * mean / denominator
+    return terms, {"exp_avg": mean, "exp_avg_sq": square}
 
 
 def nadam(

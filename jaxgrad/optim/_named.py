@@ -29,9 +29,14 @@ def bare(state: optax.OptState) -> optax.OptState:
     return jax.tree.map(_content, state, is_leaf=is_box)
 
 
+def outermost(state: optax.OptState, kind: Any) -> list[Any]:
+    """Return the nodes of `state` that have this type, and are not inside another such node."""
+    return [node for node in jax.tree.leaves(state, lambda x: isinstance(x, kind)) if isinstance(node, kind)]
+
+
 def find_states(state: optax.OptState) -> list[OptimizerState]:
     """The states of this package's optimizers inside a chain, a partition or any other wrapper."""
-    return [_unboxed(node) for node in jax.tree.leaves(state, _is_state) if _is_state(node)]
+    return [_unboxed(node) for node in outermost(state, OptimizerState)]
 
 
 def _unboxed(state: OptimizerState) -> OptimizerState:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgrad._numerics import guarded_sqrt
 from jaxgrad.optim._adam import AdamHyper
-from jaxgrad.optim._arithmetic import adam_moments, bias_correction, log
+from jaxgrad.optim._arithmetic import adam_moments, bias_correction, log, root_plus_eps
 from jaxgrad.optim._core import Optimizer, from_rule
 from jaxgrad.optim._hyper import Setting, SettingPair, adam_family
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
@@ -44,14 +44,19 @@ def _prepare(h: AdamHyper, counters: Counters) -> tuple[_Coefficients, Slots]:
     adaptive = (rho > 5) & (step > 5)
     rho, limit = jnp.where(adaptive, rho, 6), jnp.where(adaptive, limit, 6)
     rectifier = jnp.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) * correction)
-    step_size = h.lr / bias_correction(h.beta1, step) * jnp.where(adaptive, rectifier, 1)
+    step_size = -h.lr / bias_correction(h.beta1, step) * jnp.where(adaptive, rectifier, 1)
     return _Coefficients(step_size, adaptive, h.beta1, h.beta2, h.eps), {}
 
 
 def _step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
     mean, square = adam_moments(leaf, h.beta1, h.beta2)
-    update = -h.step_size * mean / jnp.where(h.adaptive, guarded_sqrt(square) + h.eps, 1)
-    return update, {"exp_avg": mean, "exp_avg_sq": square}
+    # torch divides by the step size and takes the reciprocal. The divisor is a constant other than 0, so
+    # that the derivative by the rate is right at a rate of 0 too.
+    divisor = jax.lax.stop_gradient(jnp.where(h.step_size == 0, 1, h.step_size))
+    denominator = jnp.where(h.adaptive, root_plus_eps(leaf, square, h.eps), 1)
+    adapted = leaf.rounded(1 / leaf.rounded(denominator / divisor))
+    factor = jnp.where(h.adaptive, h.step_size / divisor * adapted, leaf.rounded(h.step_size))
+    return factor * mean, {"exp_avg": mean, "exp_avg_sq": square}
 
 
 def radam(

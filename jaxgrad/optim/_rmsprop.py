@@ -7,10 +7,9 @@ from typing import NamedTuple
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgrad._numerics import guarded_sqrt
-from jaxgrad.optim._arithmetic import next_buffer
+from jaxgrad.optim._arithmetic import root_plus_eps, with_momentum
 from jaxgrad.optim._core import Optimizer, from_rule
-from jaxgrad.optim._hyper import Setting, checked_all, is_zero
+from jaxgrad.optim._hyper import Setting, checked_all, cycled, is_zero
 from jaxgrad.optim._rule import Leaf, Number, Rule, Slot, Slots
 
 
@@ -58,7 +57,7 @@ def rmsprop(
         >>> round(float(update), 4)
         -0.5
     """
-    hyper = checked_all(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)
+    hyper = checked_all(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=cycled(lr, momentum))
     buffered = not is_zero(hyper["momentum"])
 
     def step(h: _Hyper, leaf: Leaf) -> tuple[Array, Slots]:
@@ -66,11 +65,10 @@ def rmsprop(
         new = {"square_avg": variance}
         if centered:
             mean = new["grad_avg"] = leaf.lerp("grad_avg", leaf.grad, 1 - h.alpha)
-            variance = variance - mean * mean
-        direction = leaf.grad / (guarded_sqrt(variance) + h.eps)
+            variance = leaf.rounded(variance - mean * mean)
+        direction = leaf.grad / root_plus_eps(leaf, variance, h.eps)
         if buffered:
-            direction = leaf.decay_and_add("momentum_buffer", h.momentum, direction)
-            new["momentum_buffer"] = next_buffer(h.momentum, direction, leaf.state["momentum_buffer"])
+            direction, new["momentum_buffer"] = with_momentum(leaf, h.momentum, direction)
         return -h.lr * direction, new
 
     slots = {"square_avg": Slot()}

@@ -29,12 +29,12 @@ def _sign(x: Array) -> Array:
 
 
 def _step(h: _Hyper, leaf: Leaf) -> tuple[Array, Slots]:
-    agreement = leaf.grad * leaf.state["prev"]
+    agreement = leaf.rounded(leaf.grad * leaf.state["prev"])
     # torch reads lr once, at a parameter's first step.
-    size = jnp.where(leaf.step == 1, h.lr, leaf.state["step_size"])
+    size = jnp.where(leaf.step == 1, leaf.rounded(h.lr), leaf.state["step_size"])
     # The choice comes last, or XLA would compute size again for the update, from copies of the old state.
     grown, shrunk, kept = (
-        jnp.clip(size * eta, h.smallest, h.largest) for eta in (h.eta_plus, h.eta_minus, 1)
+        jnp.clip(size * leaf.rounded(eta), h.smallest, h.largest) for eta in (h.eta_plus, h.eta_minus, 1)
     )
     size = leaf.stored(jnp.where(agreement > 0, grown, jnp.where(agreement < 0, shrunk, kept)))
     # size is never negative. Reading it has XLA compute it first, and then overwrite prev without a copy.
@@ -42,7 +42,7 @@ def _step(h: _Hyper, leaf: Leaf) -> tuple[Array, Slots]:
     return -_sign(grad) * size, {"prev": grad, "step_size": size}
 
 
-_RULE = Rule("rprop", _Hyper, _step, {"prev": Slot(), "step_size": Slot(lambda h: h.lr)})
+_RULE = Rule("rprop", _Hyper, _step, {"prev": Slot(), "step_size": Slot(lambda h: h.lr)}, linear_in_lr=False)
 
 
 def rprop(

@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array
 
 from jaxgrad._checks import check_choice
-from jaxgrad._numerics import narrow
+from jaxgrad._numerics import narrow_value
 
 Number: TypeAlias = Array | float
 """A hyperparameter at the current step. An array broadcasts to the parameter."""
 Slots: TypeAlias = dict[str, Array]
+Change: TypeAlias = Array | tuple[Array, ...]
+"""What a step adds to a parameter. A tuple holds terms that torch adds in separate operations."""
 H = TypeVar("H", bound=tuple[Any, ...])
 
 
@@ -34,6 +36,7 @@ class Leaf:
     _param: Array | None
     _step: Callable[[], Array]
     _state_dtype: np.dtype
+    _rounds_to: np.dtype
 
     @property
     def param(self) -> Array:
@@ -47,9 +50,16 @@ class Leaf:
         """This parameter's number of steps, this one included, as a float."""
         return self._step()
 
+    def rounded(self, x: Any) -> Any:
+        """Round `x` as torch rounds the result of one operation on a parameter in half precision.
+
+        It does nothing for a wider parameter, a wider state or a fused step.
+        """
+        return narrow_value(x, self._rounds_to)
+
     def stored(self, x: Array) -> Array:
-        """`x` rounded to the precision of the state, as torch rounds after each in-place operation."""
-        return narrow(x, self._state_dtype)
+        """Round `x` to the precision of the state, as torch does after each in-place operation."""
+        return narrow_value(x, self._state_dtype)
 
     def lerp(self, name: str, target: Array, weight: Number) -> Array:
         """torch's `state[name].lerp_(target, weight)`."""
@@ -106,7 +116,8 @@ class Rule(Generic[H]):
     Attributes:
         name: For error messages.
         hyper: A `NamedTuple` class with the hyperparameters, `lr` among them.
-        step: `step(hyper, leaf)` returns the parameter's change and a dict of its new slots.
+        step: `step(hyper, leaf)` returns the parameter's change and a dict of its new slots. If torch adds
+            several terms to the parameter, and so rounds it between them, the change is a tuple of those.
         slots: The state per element, under torch's keys.
         decay: How `weight_decay` acts: added to the gradient, or as `param *= 1 - lr * weight_decay`.
         reads_params: Whether `step` uses `leaf.param`.
@@ -123,11 +134,12 @@ class Rule(Generic[H]):
         torch_step: How the torch optimizer keeps `state["step"]`, or None if it does not.
         torch_starts_empty: Whether it has no state for a parameter until that takes a step.
         wide_state: Whether the state of a parameter in half precision is float32 by default.
+        linear_in_lr: Whether a step at half the rate is half as large, and leaves the same state.
     """
 
     name: str
     hyper: type[H]
-    step: Callable[[Any, Leaf], tuple[Array, Slots]]
+    step: Callable[[Any, Leaf], tuple[Change, Slots]]
     slots: Mapping[str, Slot] = field(default_factory=dict)
     _: KW_ONLY
     decay: Literal["coupled", "decoupled"] = "coupled"
@@ -142,6 +154,7 @@ class Rule(Generic[H]):
     torch_step: Literal["tensor", "int"] | None = "tensor"
     torch_starts_empty: bool = True
     wide_state: bool = False
+    linear_in_lr: bool = True
 
     def __post_init__(self) -> None:
         if "lr" not in getattr(self.hyper, "_fields", ()):

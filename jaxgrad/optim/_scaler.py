@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +13,13 @@ from jax import Array
 from jax.experimental.sparse import BCOO
 
 from jaxgrad._checks import Interval, check_count, check_transformation
+from jaxgrad._mesh_axes import any_device, names_of
 from jaxgrad._numerics import standard_promotion, widen
 from jaxgrad._params import Params
-from jaxgrad.optim._named import bare
-from jaxgrad.optim._shards import any_device, names_of
+from jaxgrad.optim._averaging import AverageState
+from jaxgrad.optim._named import bare, outermost
 from jaxgrad.optim._state import OptimizerState
+from jaxgrad.schedules import PlateauState
 
 
 class GradScalerState(NamedTuple):
@@ -35,49 +38,57 @@ class GradScalerState(NamedTuple):
     inner_state: optax.OptState
 
 
-def _nodes(state: optax.OptState, kind: type) -> list[Any]:
-    """The outermost ones."""
-    return [node for node in jax.tree.leaves(state, lambda x: isinstance(x, kind)) if isinstance(node, kind)]
-
-
+_LARGEST_HALF = (2 - 2.0**-11) * 2.0**127
 _SCHEDULED = (OptimizerState, optax.ScaleByScheduleState, optax.InjectStatefulHyperparamsState)
+# A torch loop updates its average, and gives its scheduler the metric, whether or not the step was taken.
+_ALWAYS_MOVING = (AverageState, optax.contrib.ReduceLROnPlateauState)
+_WRAPPERS = (optax.MultiStepsState, PlateauState)
 
 
 def _after_a_skip(old: optax.OptState, new: optax.OptState, advance_schedule: bool) -> optax.OptState:
-    """`old`, but with its accumulated gradients thrown away, and perhaps with its schedules moved on."""
+    """Return `old` with its accumulated gradients thrown away, and with what moves on in a skipped step."""
 
     def kept(old: Any, new: Any) -> Any:
         if isinstance(old, optax.MultiStepsState):
             inner = _after_a_skip(old.inner_opt_state, new.inner_opt_state, advance_schedule)
             cleared = jax.tree.map(jnp.zeros_like, new.acc_grads)
             return new._replace(inner_opt_state=inner, acc_grads=cleared)
+        if isinstance(old, _ALWAYS_MOVING):
+            return new
+        if isinstance(old, PlateauState | optax.InjectStatefulHyperparamsState):
+            outer = new if advance_schedule or isinstance(old, PlateauState) else old
+            return outer._replace(
+                inner_state=_after_a_skip(old.inner_state, new.inner_state, advance_schedule)
+            )
         if not advance_schedule or not isinstance(old, _SCHEDULED):
             return old
-        if isinstance(old, optax.InjectStatefulHyperparamsState):
-            return new._replace(inner_state=_after_a_skip(old.inner_state, new.inner_state, True))
         return old._replace(count=new.count, lr=new.lr) if isinstance(old, OptimizerState) else new
 
-    return jax.tree.map(kept, old, new, is_leaf=lambda x: isinstance(x, (*_SCHEDULED, optax.MultiStepsState)))
+    kinds = (*_SCHEDULED, *_ALWAYS_MOVING, *_WRAPPERS)
+    return jax.tree.map(kept, old, new, is_leaf=lambda node: isinstance(node, kinds))
 
 
 def _unscaled(grads: optax.Updates, scale: Array, active: Any) -> tuple[optax.Updates, Array]:
     """The gradients in float32 or wider, with 0 for what is not finite, and whether anything was not."""
     flat = Params(grads, "grads")
-    inverse = 1 / scale
+    # XLA flushes the reciprocal of a scale above 2**126 to zero, so a huge one is divided out in two steps.
+    first = jnp.where(scale > 2.0**64, 2.0**-64, 1).astype(scale.dtype)
+    first, inverse = jax.lax.optimization_barrier((first, 1 / (scale * first)))
     found = [jnp.array(False)]
     leaves = []
     for grad, flag in zip(flat.leaves, flat.flags(active), strict=True):
         values = widen(grad.data if isinstance(grad, BCOO) else grad)
         is_finite = jnp.isfinite(values)
         found.append(flag & ~is_finite.all())
-        values = jnp.where(is_finite, values * inverse, 0)
+        values = jnp.where(is_finite, values * first * inverse, 0)
         leaves.append(BCOO((values, grad.indices), shape=grad.shape) if isinstance(grad, BCOO) else values)
     return flat.treedef.unflatten(leaves), jnp.stack(found).any()
 
 
 def _times(scale: Array, factor: float) -> Array:
     """torch does not round the factor to float32 first. The product of two 12-bit halves is exact."""
-    high = jax.lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=11)
+    # The largest scales would round up to infinity.
+    high = jnp.minimum(jax.lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=11), _LARGEST_HALF)
     mantissa, exponent = math.frexp(factor)
     leading = math.ldexp(math.floor(mantissa * 2**12), exponent - 12)
     return high * leading + ((scale - high) * leading + scale * (factor - leading))
@@ -98,7 +109,8 @@ def grad_scaler(
 
     It unscales them, so clipping belongs in `inner`. If one is not finite, the step is skipped and the scale
     falls. To accumulate, make `inner` an `optax.MultiSteps`: the scale then holds for all its micro-batches,
-    and an overflow in one skips their whole step.
+    and an overflow in one skips their whole step. For several optimizers with one scale, give each its own
+    `grad_scaler` and call `share_loss_scale`.
 
     Args:
         inner: Any transformation.
@@ -149,8 +161,12 @@ def grad_scaler(
         if axis_name is not None:
             found_inf = jax.lax.psum(found_inf.astype(jnp.int32), names_of(axis_name)) > 0
         found_inf = any_device(found_inf) | state.found_inf
+        if outermost(state.inner_state, AverageState):
+            extra["step_is_skipped"] = found_inf
         updates, stepped = stepper.update(grads, state.inner_state, params, **extra)
-        is_last = jnp.array([True, *(x.mini_step == 0 for x in _nodes(stepped, optax.MultiStepsState))]).all()
+        is_last = jnp.array(
+            [True, *(x.mini_step == 0 for x in outermost(stepped, optax.MultiStepsState))]
+        ).all()
         is_skipped = is_last & found_inf
 
         def chosen(if_skipped: Array, otherwise: Array) -> Array:
@@ -170,19 +186,71 @@ def grad_scaler(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def loss_scale(state: optax.OptState) -> Array:
-    """What the loss has to be multiplied by, for the `grad_scaler` in `state`. It works under `jit`.
-
-    Args:
-        state: The optimizer's state, alone or inside that of a wrapper, or an `nnx.Optimizer`.
-    """
-    found = _nodes(bare(state), GradScalerState)
+def _only_scaler(name: str, state: optax.OptState) -> GradScalerState:
+    found = outermost(state, GradScalerState)
     if len(found) != 1:
-        raise ValueError(f"state must hold one optim.grad_scaler, but holds {len(found)}")
-    outermost = _nodes(bare(state), GradScalerState | optax.MultiStepsState)
-    if not any(isinstance(node, GradScalerState) for node in outermost):
+        raise ValueError(f"{name} must hold one optim.grad_scaler, but holds {len(found)}")
+    around = outermost(state, GradScalerState | optax.MultiStepsState)
+    if not any(isinstance(node, GradScalerState) for node in around):
         raise ValueError(
             "optax.MultiSteps never forgets an overflow, so it cannot be around grad_scaler: "
             "write grad_scaler(optax.MultiSteps(...))"
         )
-    return found[0].scale
+    return found[0]
+
+
+def loss_scale(state: optax.OptState) -> Array:
+    """Return what the loss has to be multiplied by, for the `grad_scaler` in `state`. It works under `jit`.
+
+    Args:
+        state: The optimizer's state, alone or inside that of a wrapper, or an `nnx.Optimizer`.
+    """
+    return _only_scaler("state", bare(state)).scale
+
+
+def share_loss_scale(*states: optax.OptState, idle: Sequence[optax.OptState] = ()) -> tuple[Any, ...]:
+    """Give several optimizers one scale again. Call it where the torch loop calls `scaler.update()`.
+
+    As in torch, each optimizer skips only its own overflows, and an overflow in any lowers the scale of all.
+    Their `grad_scaler`s need the same settings, and each may step once between two calls.
+
+    Args:
+        *states: The states of the optimizers that have stepped since the last call, or `nnx.Optimizer`s.
+        idle: Those of the optimizers that have not.
+
+    Returns:
+        The new `states`, followed by the new `idle` ones. An `nnx.Optimizer` is changed in place.
+
+    Examples:
+        >>> tx, p = optim.grad_scaler(optim.sgd(0.5), init_scale=8.0), jnp.ones(())
+        >>> _, critic = tx.update(jnp.array(jnp.inf), tx.init(p), p)
+        >>> _, actor = tx.update(8 * p, tx.init(p), p)
+        >>> critic, actor = optim.share_loss_scale(critic, actor)
+        >>> float(optim.loss_scale(actor))
+        4.0
+    """
+    if not states:
+        raise ValueError("share_loss_scale needs the state of at least one optimizer that has stepped")
+    if hasattr(idle, "_fields") or not isinstance(idle, Sequence):
+        raise TypeError("idle must be a list of states")
+    for i, state in enumerate(idle):
+        _only_scaler(f"idle[{i}]", bare(state))
+    stepped = [_only_scaler(f"states[{i}]", bare(state)) for i, state in enumerate(states)]
+    # All began alike, and one that has overflowed has both the lowest scale and the lowest count.
+    shared = {
+        name: jnp.stack([getattr(one, name) for one in stepped]) for name in ("scale", "growth_tracker")
+    }
+
+    def with_shared(node: Any) -> Any:
+        if not isinstance(node, GradScalerState):
+            return node
+        return node._replace(**{name: values.min(0) for name, values in shared.items()})
+
+    def updated(state: Any) -> Any:
+        if not hasattr(state, "opt_state"):
+            return jax.tree.map(with_shared, state, is_leaf=lambda node: isinstance(node, GradScalerState))
+        for name, values in shared.items():
+            getattr(_only_scaler("state", state.opt_state), name)[...] = values.min(0)
+        return state
+
+    return tuple(map(updated, (*states, *idle)))

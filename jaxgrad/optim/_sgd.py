@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgrad._checks import FINITE, is_number
-from jaxgrad.optim._arithmetic import next_buffer
+from jaxgrad._checks import FINITE
+from jaxgrad.optim._arithmetic import with_momentum
 from jaxgrad.optim._core import Optimizer, from_rule
-from jaxgrad.optim._hyper import Setting, checked, is_zero, known_entries
+from jaxgrad.optim._hyper import Setting, checked, cycled, is_zero, known_entries
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slot, Slots
 
 
@@ -48,6 +48,7 @@ def sgd(
     *,
     maximize: bool = False,
     foreach: bool | None = None,
+    fused: bool | None = None,
     state_dtype: DTypeLike | None = None,
 ) -> Optimizer:
     """`torch.optim.SGD`.
@@ -65,6 +66,7 @@ def sgd(
         nesterov: Look one step of momentum ahead.
         maximize: Climb the gradient instead of descending it.
         foreach: Pack the state of small leaves, which is faster where there are many.
+        fused: Take torch's fused step, which rounds half precision once, and not after each operation.
         state_dtype: The precision of the state. The default is each parameter's own.
 
     Examples:
@@ -75,7 +77,7 @@ def sgd(
     """
     hyper = {
         "lr": checked("lr", lr),
-        "momentum": checked("momentum", momentum),
+        "momentum": checked("momentum", cycled(lr, momentum)),
         "dampening": checked("dampening", dampening, FINITE),
         "weight_decay": checked("weight_decay", weight_decay),
     }
@@ -87,16 +89,13 @@ def sgd(
             )
 
     def step(h: _Coefficients, leaf: Leaf) -> tuple[Array, Slots]:
-        buffer = leaf.decay_and_add("momentum_buffer", h.momentum, h.gain * leaf.grad)
-        direction = leaf.grad + h.momentum * buffer if nesterov else buffer
-        old = leaf.state["momentum_buffer"]
-        if not nesterov and (not is_number(h.momentum) or h.momentum == 0):
-            # The gradient, not rounded to the state's precision. The term that is 0 gives the derivative.
-            direction = jnp.where(h.momentum == 0, leaf.grad + h.momentum * old, direction)
-        return -h.lr * direction, {"momentum_buffer": next_buffer(h.momentum, buffer, old)}
+        direction, buffer = with_momentum(leaf, h.momentum, h.gain * leaf.grad)
+        if nesterov:
+            direction = leaf.rounded(leaf.grad + h.momentum * direction)
+        return -h.lr * direction, {"momentum_buffer": buffer}
 
     rule = _PLAIN
     if not is_zero(hyper["momentum"]):
         slots = {"momentum_buffer": Slot()}
         rule = dataclasses.replace(rule, step=step, slots=slots, prepare=_prepare, scalars={"_started": 0.0})
-    return from_rule(rule, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)
+    return from_rule(rule, maximize=maximize, foreach=foreach, fused=fused, state_dtype=state_dtype, **hyper)

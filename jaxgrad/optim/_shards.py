@@ -1,64 +1,17 @@
-"""Inside `shard_map` a leaf may be one shard of an array, and a norm or a mean has to be of the whole."""
+"""Stepping one shard of a parameter with a rule that has to see the whole."""
 
 import dataclasses
-import warnings
-from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgrad.optim._rule import Leaf, Rule, Slots
-
-AxisNames = tuple[Hashable, ...]
-
-
-def names_of(axis_name: Any) -> AxisNames:
-    if axis_name is None:
-        return ()
-    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+from jaxgrad._mesh_axes import split_over
+from jaxgrad.optim._rule import Change, Leaf, Rule, Slots
 
 
-def _varies_over(x: Any) -> frozenset[Hashable]:
-    return jax.typeof(x).manual_axis_type.varying
-
-
-def split_over(x: Any, axis_name: Any) -> AxisNames:
-    """Those of the axes along which `x` is a shard. Where JAX does not track that, it is taken to be all."""
-    return tuple(
-        name
-        for name in names_of(axis_name)
-        if name in _varies_over(x) or name not in _varies_over(lax.axis_index(name))
-    )
-
-
-def any_device(flag: Array) -> Array:
-    """Whether it is true on any of the devices that it differs between."""
-    axes = tuple(sorted(_varies_over(flag), key=str))
-    return lax.psum(flag.astype(jnp.int32), axes) > 0 if axes else flag
-
-
-def device_key(key: Array, x: Array) -> Array:
-    """A key of its own for each shard of `x`. Copies of one array get the same, so that they stay copies."""
-    axes = tuple(sorted(_varies_over(x), key=str))
-    return jax.random.fold_in(key, lax.axis_index(axes)) if axes else key
-
-
-def warn_of_shards(name: str, leaves: Sequence[Any], axis_name: Any) -> None:
-    varying = set().union(*(_varies_over(x) for x in leaves if isinstance(x, Array)))
-    if axis_name is None and varying:
-        axes = sorted(varying, key=str)
-        advised = axes[0] if len(axes) == 1 else tuple(axes)
-        warnings.warn(
-            f"{name} is given arrays that differ along {axes} inside shard_map, and it sees only the local "
-            f"shard. Pass axis_name={advised!r} if they are shards of one array, or axis_name=() if each "
-            "device's own is meant",
-            stacklevel=4,
-        )
-
-
-def on_whole_arrays(rule: Rule[Any], h: Any, leaf: Leaf, axis_name: Any, axis: int) -> tuple[Array, Slots]:
+def on_whole_arrays(rule: Rule[Any], h: Any, leaf: Leaf, axis_name: Any, axis: int) -> tuple[Change, Slots]:
     """`rule.step` on the gathered leaf, of which this device keeps its own part."""
     names = split_over(leaf.grad, axis_name)
     if not names:
@@ -96,4 +49,5 @@ def on_whole_arrays(rule: Rule[Any], h: Any, leaf: Leaf, axis_name: Any, axis: i
     )
     # A slot that came in varying has to leave so, or it could not be a loop's carry.
     new = {name: x + jnp.zeros_like(leaf.state[name], shape=()) for name, x in new.items()}
-    return own_part(update, axis), {name: own_part(x, split_axis(name)) for name, x in new.items()}
+    update = jax.tree.map(lambda term: own_part(term, axis), update)
+    return update, {name: own_part(x, split_axis(name)) for name, x in new.items()}

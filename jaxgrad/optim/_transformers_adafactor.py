@@ -14,6 +14,7 @@ from jaxgrad._numerics import guarded_sqrt
 from jaxgrad._params import PyTree
 from jaxgrad.optim._core import Optimizer, from_rule
 from jaxgrad.optim._hyper import Setting, checked, unpack
+from jaxgrad.optim._kernels import in_torchs_layout
 from jaxgrad.optim._rule import Leaf, Number, Rule, Slot, Slots
 
 _LARGEST_RELATIVE_STEP = 1e-2
@@ -68,6 +69,7 @@ def transformers_adafactor(
     relative_step: bool = True,
     warmup_init: bool = False,
     *,
+    transposed: bool | None = None,
     foreach: bool | None = None,
     state_dtype: DTypeLike | None = None,
     axis_name: Any = None,
@@ -92,6 +94,7 @@ def transformers_adafactor(
         scale_parameter: Multiply the rate by the parameter's size.
         relative_step: Take the rate from the step count.
         warmup_init: With `relative_step`, let the rate rise by 1e-6 a step in place of the 0.01.
+        transposed: As in `adafactor`.
         foreach: Has no effect on this rule.
         state_dtype: The precision of the state. The default is float32 or wider, as in transformers.
         axis_name: Inside `shard_map`, the mesh axis that the parameters are shards along: see `from_rule`.
@@ -142,6 +145,7 @@ def transformers_adafactor(
         complex=False,
         torch_step="int",
         wide_state=True,
+        linear_in_lr=beta1 is None,
     )
     options = {
         "foreach": foreach,
@@ -149,4 +153,4 @@ def transformers_adafactor(
         "axis_name": axis_name,
         "shard_axis": shard_axis,
     }
-    return from_rule(rule, **options, **hyper)
+    return in_torchs_layout(from_rule(rule, **options, **hyper), transposed, axis_name)

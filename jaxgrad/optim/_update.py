@@ -9,9 +9,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxgrad._numerics import sharded_like
+from jaxgrad._numerics import is_half, sharded_like, widen
 from jaxgrad._params import Params
-from jaxgrad.optim._apply import LeafStep, RowReader
+from jaxgrad.optim._apply import LeafStep, Options, RowReader
 from jaxgrad.optim._hyper import Share, is_zero, largest_rate
 from jaxgrad.optim._rule import Rule, Slots
 from jaxgrad.optim._sparse import densify
@@ -27,8 +27,7 @@ class Update:
         params: Params,
         grads: list[Any],
         flags: list[Any],
-        maximize: bool,
-        axis_name: Any,
+        options: Options,
     ) -> None:
         self.rule, self.state, self.params, self.grads = rule, state, params, grads
         self.flags: list[Any] = [
@@ -40,9 +39,7 @@ class Update:
         self.steps: list[LeafStep] = []
         for share in shares:
             alone = len(share.members) == 1 and (len(params) > 1 or share.is_per_element)
-            self.steps.append(
-                LeafStep(rule, share, state, self.rows, maximize=maximize, alone=alone, axis_name=axis_name)
-            )
+            self.steps.append(LeafStep(rule, share, state, self.rows, options, alone=alone))
         self.step_of = {i: step for step in self.steps for i in step.share.members}
 
     def __call__(self, layout: Packing) -> tuple[optax.Updates, OptimizerState]:
@@ -91,7 +88,9 @@ class Update:
 
     def _zeros(self, i: int) -> Array:
         param = self.params.leaves[i]
-        return jnp.zeros_like(param) if isinstance(param, Array) else jnp.zeros(param.shape, param.dtype)
+        return widen(
+            jnp.zeros_like(param) if isinstance(param, Array) else jnp.zeros(param.shape, param.dtype)
+        )
 
     def _dense(self, i: int) -> tuple[Array, Array | None]:
         if self.flags[i] is False:
@@ -99,7 +98,8 @@ class Update:
         return densify(self.rule, self.grads[i], self.step_of[i].weight_decay, self.params.where(i, "grads"))
 
     def _reads(self, i: int) -> bool:
-        return self.rule.reads_params or not is_zero(self.step_of[i].weight_decay)
+        may_be_rounded = self.params.name == "params" and is_half(self.params.leaves[i].dtype)
+        return self.rule.reads_params or may_be_rounded or not is_zero(self.step_of[i].weight_decay)
 
     def _leaf(self, i: int, slots: Slots) -> tuple[Array, Slots]:
         param = self.params.leaves[i]

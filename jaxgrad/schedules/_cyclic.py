@@ -27,7 +27,7 @@ def cyclic_lr(
     base_momentum: Any = 0.8,
     max_momentum: Any = 0.9,
 ) -> Schedule:
-    """`CyclicLR`. torch also overwrites the optimizer's momentum: here, pass it `schedule.momentum`.
+    """`CyclicLR`. As in torch, it also overwrites the momentum of the optimizer that gets it as `lr`.
 
     `scale_fn` must be traceable.
 
@@ -41,13 +41,14 @@ def cyclic_lr(
         gamma: The decay of "exp_range".
         scale_fn: A function that gives the factor on the height, in place of `mode`.
         scale_mode: Whether `scale_fn` gets the number of the "cycle" or of the "iterations".
-        cycle_momentum: Also make `schedule.momentum`, which falls while the rate rises.
+        cycle_momentum: Also cycle the momentum, which falls while the rate rises. That schedule is
+            `schedule.momentum`.
         base_momentum: The momentum at the top of the rate.
         max_momentum: The momentum at its bottom.
 
     Examples:
         >>> schedule = schedules.cyclic_lr(0.1, 0.5, step_size_up=2)
-        >>> tx = optim.sgd(schedule, momentum=schedule.momentum)
+        >>> tx = optim.sgd(schedule)
         >>> round(float(schedule(2)), 6), round(float(schedule.momentum(2)), 6)
         (0.5, 0.8)
     """
@@ -98,7 +99,7 @@ def one_cycle_lr(
     final_div_factor: Any = 1e4,
     three_phase: bool = False,
 ) -> Schedule:
-    """`OneCycleLR`. torch also overwrites the momentum or `betas[0]`: here, pass it `schedule.momentum`.
+    """`OneCycleLR`. As in torch, it also overwrites the momentum or `betas[0]` of the optimizer that gets it.
 
     After `total_steps`, where torch raises, it keeps its last value.
 
@@ -109,7 +110,8 @@ def one_cycle_lr(
         steps_per_epoch: The number of updates in an epoch.
         pct_start: The share of the run in which the rate rises.
         anneal_strategy: The shape of the change: "cos" or "linear".
-        cycle_momentum: Also make `schedule.momentum`, which falls while the rate rises.
+        cycle_momentum: Also cycle the momentum, which falls while the rate rises. That schedule is
+            `schedule.momentum`.
         base_momentum: The momentum at the top of the rate.
         max_momentum: The momentum at its bottom.
         div_factor: `max_lr` over the first rate.
@@ -118,7 +120,7 @@ def one_cycle_lr(
 
     Examples:
         >>> schedule = schedules.one_cycle_lr(1.0, 10)
-        >>> tx = optim.adamw(schedule, betas=(schedule.momentum, 0.999))
+        >>> tx = optim.adamw(schedule)
         >>> [round(float(schedule(t)), 6) for t in (0, 1, 2, 9)]
         [0.04, 0.52, 1.0, 4e-06]
     """

@@ -18,7 +18,7 @@ from jaxgrad._checks import (
     check_choice,
     check_count,
     check_scalar,
-    warn_of_near_misses,
+    refuse_near_misses,
 )
 from jaxgrad._numerics import rescale, standard_promotion
 
@@ -53,9 +53,9 @@ def reduce_lr_on_plateau(
     `value`, or where the traced flag `observe=` is false, it is the first alone. `unroll` passes each
     step's loss as `value`.
 
-    Chained after an optimizer with the rate `lr`, it scales that one's updates. That is right where the step
-    is proportional to the rate, so not for `rprop`, `asgd` and `adafactor`. Given `optimizer`, a function
-    from the rate to a transformation, it is the whole optimizer, and right for all.
+    Chained after an optimizer with the rate `lr`, it scales that one's updates. Given `optimizer`, a
+    function from the rate to a transformation, it is the whole optimizer. `rprop`, `asgd` and `adafactor`
+    refuse the first form, since their steps are not proportional to the rate.
 
     Args:
         lr: The base rate.
@@ -127,10 +127,11 @@ def reduce_lr_on_plateau(
         observe: ArrayLike = True,
         **extra: Any,
     ) -> tuple[optax.Updates, PlateauState]:
-        warn_of_near_misses(extra, "value", "metrics", "observe")
+        refuse_near_misses(extra, "value", "metrics", "observe")
         if value is not None:
             extra["value"] = value
         value = value if metrics is None else metrics
+        extra["lr_follows_metric"] = True  # An optimizer that cannot be rescaled refuses a metric otherwise.
         updates, inner_state = inner(state.lr).update(updates, state.inner_state, params, **extra)
         own = state._replace(inner_state=None)
         if value is not None:

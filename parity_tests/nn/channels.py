@@ -28,7 +28,10 @@ def in_jax(name, x, *args, **kwargs):
             jnp.moveaxis(target, axis, -1) if target.shape == x.shape and target.dtype.kind == "f" else target
         )
         return function(jnp.moveaxis(x, axis, -1), target, *args[1:], **kwargs)
-    axis = 1 if name == "interpolate" else -1 - int(name[-2])
+    if name == "affine_grid":
+        batch, channels, *spatial = args[0]
+        return function(x, (batch, *spatial, channels), *args[1:], **kwargs)
+    axis = 1 if name in ("interpolate", "grid_sample") else -1 - int(name[-2])
     return jax.tree.map(
         lambda y: jnp.moveaxis(y, -1, axis), function(jnp.moveaxis(x, axis, -1), *args, **kwargs)
     )

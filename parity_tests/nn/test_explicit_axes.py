@@ -1,7 +1,8 @@
-"""Every op, layer and unit-scaled function, with its batch split over an explicit axis of `jax.make_mesh`."""
+"""Every op, layer and unit-scaled function, split over an explicit axis of `jax.make_mesh`."""
 
 import functools
 
+import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +22,7 @@ TOKENS = np.array([[1, 2, 2], [0, 5, 1]])
 X = normal(0, (4, 7, 3))
 
 
-def of_nnx(make):
+def of_nnx(make, x=X):
     def build():
         graph, params, rest = nnx.split(make(), nnx.Param, ...)
 
@@ -29,19 +30,19 @@ def of_nnx(make):
             y = nnx.merge(graph, params, rest, copy=True)(x)
             return y[0] if isinstance(y, tuple) else y
 
-        return call, [X], [params]
+        return call, [x], [params]
 
     return build
 
 
-def of_linen(make, *args):
+def of_linen(make, *args, x=X):
     def build():
-        variables = {"params": {}} | make().init(KEY, X, *args)
+        variables = {"params": {}} | make().init(KEY, x, *args)
 
         def call(x, params):
             return make().apply(variables | {"params": params}, x, *args, mutable=["batch_stats"])[0]
 
-        return call, [X], [variables["params"]]
+        return call, [x], [variables["params"]]
 
     return build
 
@@ -94,13 +95,87 @@ def test_every_layer_is_in_the_table():
     for package, prefix in ((nn, "nnx"), (linen, "linen")):
         layers = {name for name in package.__all__ if isinstance(getattr(package, name), type)}
         assert {f"{prefix}-{name}" for name in layers - {"Strength"}} <= TABLE.keys()
+    assert {name for name in nn.__all__ if isinstance(getattr(nn, name), type)} - {
+        "Strength"
+    } <= ON_CHANNELS.keys()
+
+
+def fitting(arrays, axis):
+    """Each array split along this axis over two devices, if its length allows that."""
+
+    def placed(x):
+        spec = [None] * x.ndim
+        if x.ndim and axis is not None and x.shape[axis] % 2 == 0:
+            spec[axis] = "d"
+        return jax.device_put(x, jax.P(*spec))
+
+    return jax.tree.map(placed, arrays)
 
 
 @pytest.mark.versions
 @pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", TABLE)
 def test_both_passes_are_those_on_one_device(name):
-    fn, batched, others = TABLE[name]()
+    assert_as_on_one_device(TABLE[name], 0, None)
+
+
+def wide(layer, *args, **kwargs):
+    """A layer on four channels, which two devices can share."""
+    x = normal(0, (2, 6, 4))
+    if issubclass(layer, flax.linen.Module):
+        is_batch_norm = layer is linen.BatchNorm
+        return of_linen(lambda: layer(*args, **kwargs), *[False] * is_batch_norm, x=x)
+    return of_nnx(lambda: layer(*args, **kwargs), x)
+
+
+def functional_on_channels(fn, *others):
+    return lambda: (fn, [normal(0, (2, 6, 6, 4))], list(others))
+
+
+RNGS = {"rngs": nnx.Rngs(0)}
+F = nn.functional
+ON_CHANNELS = {
+    "BatchNorm": wide(nn.BatchNorm, 4, **F64),
+    "ConvTranspose": wide(nn.ConvTranspose, 4, 2, (3,), 2, **F64, **RNGS),
+    "ConvTranspose-groups": wide(nn.ConvTranspose, 4, 4, (3,), 2, groups=2, **F64, **RNGS),
+    "FakeQuantize": wide(nn.FakeQuantize, -8, 7, **F64),
+    "FakeQuantize-channels": wide(nn.FakeQuantize, -8, 7, num_channels=4, **F64),
+    "GDN": wide(nn.GDN, 4, **F64),
+    "GRU": wide(nn.GRU, 4, 2, 2, bidirectional=True, **F64, **RNGS),
+    "GradientReversal": wide(nn.GradientReversal),
+    "LSTM": wide(nn.LSTM, 4, 4, 2, proj_size=2, **F64, **RNGS),
+    "LowerBound": wide(nn.LowerBound, 0.1),
+    "NonNegative": wide(nn.NonNegative),
+    "ScaledGradient": wide(nn.ScaledGradient),
+    "UnitScaledLinear": wide(nn.UnitScaledLinear, 4, 2, use_bias=True, **F64, **RNGS),
+    "linen-BatchNorm": wide(linen.BatchNorm, **F64),
+    "linen-ConvTranspose": wide(linen.ConvTranspose, 2, (3,), 2, **F64),
+    "linen-FakeQuantize": wide(linen.FakeQuantize, -8, 7, axis=-1, **F64),
+    "linen-GDN": wide(linen.GDN, **F64),
+    "linen-UnitScaledLinear": wide(linen.UnitScaledLinear, 2, **F64),
+    "interpolate": functional_on_channels(lambda x: F.interpolate(x, 9, mode="bicubic")),
+    "max_pool2d": functional_on_channels(lambda x: F.max_pool2d(x, 3, 2)),
+    "grid_sample": functional_on_channels(F.grid_sample, normal(1, (2, 3, 3, 2))),
+    "cross_entropy": functional_on_channels(
+        lambda x, weight: F.cross_entropy(x, np.ones((2, 6, 6), int), weight**2, label_smoothing=0.1),
+        np.ones(4),
+    ),
+    "embedding": lambda: (lambda table: F.embedding(TOKENS, table, 2), [normal(0, (6, 4))], []),
+    "layer_norm": functional_on_channels(lambda x, w: unit_scaled.layer_norm(x, 4, w, w), normal(1, 4)),
+}
+
+
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize(
+    ("input_axis", "weight_axis"), [(-1, None), (-1, -1), (None, -1), (-1, 0), (0, -1), (0, 0)]
+)
+@pytest.mark.parametrize("name", ON_CHANNELS)
+def test_the_channels_may_be_sharded(name, input_axis, weight_axis):
+    assert_as_on_one_device(ON_CHANNELS[name], input_axis, weight_axis)
+
+
+def assert_as_on_one_device(build, input_axis, weight_axis):
+    fn, batched, others = build()
 
     def both_passes(*arguments):
         value, pullback = jax.vjp(fn, *arguments)
@@ -109,7 +184,7 @@ def test_both_passes_are_those_on_one_device(name):
 
     expected = jax.jit(both_passes)(*batched, *others)
     with jax.set_mesh(mesh("Explicit", 2)):
-        found = jax.jit(both_passes)(*jax.device_put(batched, jax.P("d")), *jax.device_put(others, jax.P()))
+        found = jax.jit(both_passes)(*fitting(batched, input_axis), *fitting(others, weight_axis))
     # Beside the largest result, since a gradient may cancel to nothing.
     flat = [
         np.concatenate([np.ravel(np.asarray(x)) for x in jax.tree.leaves(tree)]) for tree in (found, expected)

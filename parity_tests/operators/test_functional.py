@@ -1,11 +1,13 @@
 """`jaxgrad.nn.functional` and `ConvTranspose` against live torch, on the samples of its operator table."""
 
+from types import SimpleNamespace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 from flax import nnx
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_methods_invocations import SampleInput, op_db
 
 import jaxgrad
 from jaxgrad import port
@@ -31,7 +33,20 @@ def rows(names):
                 yield pytest.param(op, samples[i], id=f"{op.full_name.removeprefix(PREFIX)}-{i}")
 
 
-ROWS = list(rows(functional.__all__))
+def affine_grid_rows():
+    """torch's table has no `affine_grid`, so these are its samples of `grid_sample`, each with a random map."""
+    for row in rows(["grid_sample"]):
+        x, grid = row.values[1].input, row.values[1].args[0]
+        count = x.ndim - 2
+        theta = torch.tensor(normal(0, (len(x), count, count + 1)))
+        size = (*x.shape[:2], *grid.shape[1:-1])
+        sample = SampleInput(
+            theta, args=(size,), kwargs={"align_corners": row.values[1].kwargs["align_corners"]}
+        )
+        yield pytest.param(SimpleNamespace(name="affine_grid"), sample, id=f"affine_{row.id}")
+
+
+ROWS = [*rows(functional.__all__), *affine_grid_rows()]
 
 
 def test_every_function_has_samples():

@@ -264,6 +264,27 @@ _namesake(
 )
 
 
+@_trap(
+    "`map_coordinates` takes pixels with the row first, and torch numbers from -1 to 1 with the column first",
+    "F.grid_sample(x, grid, align_corners=False)",
+    channels_last=True,
+)
+def _grid_sample(
+    input: Any, grid: Any, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: Any = None
+) -> str:
+    options = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+    return _code(f"{_F}.grid_sample", "x", "grid", **options)
+
+
+@_trap(
+    "`jnp.linspace(-1, 1, n)` is `align_corners=True`, and our `size` has the channels last",
+    "F.affine_grid(x[:, 0, :2, :3], (2, 4, 5, 3), align_corners=False)",
+)
+def _affine_grid(theta: Any, size: Any, align_corners: Any = None) -> str:
+    batch, channels, *spatial = size
+    return _code(f"{_F}.affine_grid", "x", repr((batch, *spatial, channels)), align_corners=align_corners)
+
+
 # Embeddings and losses
 
 

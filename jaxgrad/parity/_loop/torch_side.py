@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from jaxgrad._bridge.averages import read_average
 from jaxgrad._bridge.disk import Disk, as_bytes
 from jaxgrad._bridge.tensors import named_tensors, numpy_dtype, to_numpy
 from jaxgrad.parity._float64.operators import tensors_in
@@ -382,7 +383,7 @@ def observing(
     observer = _Observer(model, steps, shadows)
     observer.scaler = scaler
     if average is not None:
-        copies = dict(getattr(average, "module", average).named_parameters(remove_duplicate=False))
+        copies = read_average(average, model).tensors
         trained_names = [
             name for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad
         ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from jaxgrad._bridge.loops import Loop, Scheduler, fractional_epochs, is_plateau, position
-from jaxgrad._bridge.tensors import require
 from jaxgrad._bridge.torch_internals import has_gradient_hooks, has_step_hooks
 from jaxgrad.port._optimizer.counterparts import NO_EFFECT
 from jaxgrad.port._optimizer.groups import Groups
@@ -48,20 +47,6 @@ def summed_biases(groups: Groups) -> Iterator[str]:
             "This optimizer takes the steps of both, but L2 weight decay sees only the sum, and any other "
             "optimizer takes one step for two. jaxgrad.nn.LSTM and jaxgrad.nn.GRU train exactly as torch's"
         )
-
-
-def half_precision(groups: Groups) -> Iterator[str]:
-    torch = require()
-    for group, members in zip(groups.optimizer.param_groups, groups.members, strict=True):
-        halves = [link.name for link, tensor in members if tensor.dtype in (torch.bfloat16, torch.float16)]
-        if halves and not group.get("fused"):
-            yield (
-                f"{halves[0]} is in half precision. Without fused=True, torch rounds it and its state "
-                "after each operation, and may round the weight decay away. jaxgrad computes in float32 and "
-                "rounds the update and then the sum, much as torch's fused step does. The two runs will "
-                "drift apart, unless the weights are float32"
-            )
-            return
 
 
 def stepping(groups: Groups, scheduler: Scheduler, loop: Loop, options: ResumeOptions) -> Iterator[str]:

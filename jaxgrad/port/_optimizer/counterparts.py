@@ -80,7 +80,7 @@ class Counterpart:
         # `transposed` is ours alone: such a rule gets torch's layout.
         self._names = arguments.keys() - {"transposed"}
         if any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):
-            self._names |= optimizer.defaults.keys() | {"foreach", "state_dtype"}
+            self._names |= optimizer.defaults.keys() | {"foreach", "state_dtype", "axis_name"}
 
     def takes(self, option: str) -> bool:
         return option in self._names
@@ -89,6 +89,8 @@ class Counterpart:
         ours = {name: value for name, value in ours.items() if value is not None}
         if unknown := ours.keys() - self._names:
             raise TypeError(f"the factory that is registered for {self._kind} takes no {min(unknown)}=")
+        if group.get("fused") and self.takes("fused"):  # It decides where half precision is rounded.
+            ours["fused"] = True
         return {name: plain(group[name]) for name in (group.keys() & self._names) - NO_EFFECT} | ours
 
     def rule(self, group: Mapping[str, Any]) -> optim.Rule[Any]:

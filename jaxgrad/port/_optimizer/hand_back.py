@@ -225,7 +225,7 @@ def hand_back(
         step_scheduler: Likewise.
         scheduler_steps: Likewise.
         scaler: Gets the state of the loss scaler, if `resume` was given one.
-        average: Likewise for the `AveragedModel`.
+        average: Likewise for the average.
     """
     check_mapping(mapping)
     torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)

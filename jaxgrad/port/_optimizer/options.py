@@ -39,9 +39,14 @@ class ResumeOptions(TypedDict, total=False):
         scaler: The loop's `torch.amp.GradScaler`. The result is then an `optim.grad_scaler`.
         advance_schedule: As in `optim.grad_scaler`: True for a plain loop, and False for transformers'
             Trainer.
-        average: The loop's `AveragedModel`, a mean or one with a fixed decay. Give it to the optimizer that
-            steps last. `optim.averaged_params` then reads it.
-        average_every: The number of steps for each `update_parameters`, if that is not 1.
+        shared_scaler: The scaler serves several optimizers, and the JAX loop calls `optim.share_loss_scale`.
+        average: The loop's average of the weights: an `AveragedModel`, timm's `ModelEma` in any version,
+            diffusers' `EMAModel`, or a plain copy of the model. Give it to the optimizer that steps last.
+            `optim.averaged_params` then reads it.
+        average_every: The number of steps for each update of the average, if that is not 1.
+        average_decay: Its decay as in `optim.ema`, where the object does not show it, as a plain copy does not.
+        average_buffers: Whether the loop averages the buffers of a plain copy too.
+        axis_name: Inside `shard_map` or `pmap`, as in `optim.clip_grad_norm`.
         foreach: As in `jaxgrad.optim`.
         state_dtype: As in `jaxgrad.optim`.
     """
@@ -59,8 +64,12 @@ class ResumeOptions(TypedDict, total=False):
     compact: bool
     scaler: Any
     advance_schedule: bool
+    shared_scaler: bool
     average: Any
     average_every: int | None
+    average_decay: Any
+    average_buffers: bool | None
+    axis_name: Any
     foreach: bool | None
     state_dtype: Any
 

@@ -21,6 +21,7 @@ from jaxgrad._bridge.models import NnxModel, PyTree
 from jaxgrad._bridge.tensors import dtype_of, named_tensors, require, to_numpy
 from jaxgrad.port._optimizer import caveats
 from jaxgrad.port._optimizer.around import Around
+from jaxgrad.port._optimizer.average import BufferAveragingOptimizer
 from jaxgrad.port._optimizer.groups import Groups
 from jaxgrad.port._optimizer.loading import check_state_is_known, loaded_state
 from jaxgrad.port._optimizer.options import ResumeOptions, loop_of, sometimes_unused, with_wrappers_steps
@@ -41,14 +42,21 @@ def _prepared(groups: Groups, params: PyTree, scheduler: Scheduler, options: Res
     unused = sometimes_unused(groups, options.get("zero_is_missing"))
     if not groups.parts_step_alike(unused):
         groups.arrange(in_torch_layout=True)
-    ours = {"foreach": options.get("foreach"), "state_dtype": options.get("state_dtype")}
+    ours: dict[str, Any] = {"foreach": options.get("foreach"), "state_dtype": options.get("state_dtype")}
+    axis_name = options.get("axis_name")
+    if axis_name is not None and not all(rule.elementwise for rule in groups.rules):
+        if axis_name != ():
+            raise NotImplementedError(
+                f"{type(groups.optimizer).__name__} is stepped in torch's layout, which a shard cannot be put "
+                "into: shard the parameters under jit, and not with shard_map"
+            )
+        ours["axis_name"] = () if groups.counterpart.takes("axis_name") else None
     rules = [for_group(groups, g, scheduler, rate, **ours) for g, rate in enumerate(rates)]
-    ported = Ported(groups, rules, loop, unused, options.get("compact", False))
+    ported = Ported(groups, rules, loop, unused, options.get("compact", False), axis_name)
     check_state_is_known(ported, params)
     messages = (
         *caveats.group_options(groups, loop),
         *caveats.hooks(groups),
-        *caveats.half_precision(groups),
         *caveats.summed_biases(groups),
         *caveats.stepping(groups, scheduler, loop, options),
     )
@@ -134,7 +142,7 @@ def resume(
     options = with_wrappers_steps(scheduler, options)
     torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
     ported = _prepared(groups_of(mapping, torch_optimizer), mapping.flax.params(), scheduler, options)
-    around = Around(mapping, ported.loop, options)
+    around = Around(mapping, ported.groups, ported.loop, options)
     model = mapping.copy_weights()
     params = jax.tree.map(
         lambda p: jnp.zeros(p.shape, p.dtype) if isinstance(p, jax.ShapeDtypeStruct) else p,
@@ -145,8 +153,9 @@ def resume(
     if not isinstance(mapping.flax, NnxModel):
         return tx, state, model
     # Abstractly, since the state is there already.
+    kind = BufferAveragingOptimizer if around.average and around.average.buffer_links else nnx.Optimizer
     with mesh_of(params):
-        optimizer = nnx.eval_shape(lambda model: nnx.Optimizer(model, tx, wrt=nnx.Param), model)
+        optimizer = nnx.eval_shape(lambda model: kind(model, tx, wrt=nnx.Param), model)
     nnx.update(optimizer.opt_state, nnx.state(state))
     optimizer.step.set_value(jnp.array(ported.loop.count, jnp.uint32))
     return optimizer
@@ -181,5 +190,5 @@ def from_torch(
             raise TypeError(f"{name} is {dtype_of(tensor)}, which JAX would round: set jax_enable_x64")
     params = {link.name: jnp.asarray(np.array(to_numpy(tensors[link.name]))) for link in links}
     ported = _prepared(Groups(torch_optimizer, links, tensors, params), params, scheduler, options)
-    tx, state = _carried(ported, Around(None, ported.loop, options), params, scheduler)
+    tx, state = _carried(ported, Around(None, ported.groups, ported.loop, options), params, scheduler)
     return tx, state, params

@@ -12,7 +12,7 @@ from jaxgrad import optim, schedules
 from jaxgrad._bridge.links import by_leaf
 from jaxgrad._bridge.loops import Loop, Scheduler, is_plateau
 from jaxgrad._bridge.models import PyTree, Values, by_keys, plain_keys, replaced
-from jaxgrad._params import Params
+from jaxgrad._params import Params, without_untrained
 from jaxgrad.port._optimizer import states
 from jaxgrad.port._optimizer.counterparts import plain
 from jaxgrad.port._optimizer.groups import Groups
@@ -36,6 +36,7 @@ def for_group(
         )
     if schedule is not None:
         options["lr"] = schedule
+        # A registered factory may not look for the momentum in the schedule, as ours do.
         if schedule.momentum is not None and "betas" in options:
             options["betas"] = (schedule.momentum, options["betas"][1])
         elif schedule.momentum is not None:
@@ -57,12 +58,15 @@ class Ported:
     loop: Loop
     zero_is_missing: Collection[str]
     compact: bool
+    axis_name: Any
 
     def __post_init__(self) -> None:
         self._trained = {link.name for link, tensor in self.groups.all_members() if tensor.requires_grad}
         self._clippers = []
         if self.loop.max_norm is not None:
-            self._clippers.append(optim.clip_grad_norm(self.loop.max_norm, self.loop.norm_type))
+            self._clippers.append(
+                optim.clip_grad_norm(self.loop.max_norm, self.loop.norm_type, axis_name=self.axis_name)
+            )
         if self.loop.clip_value is not None:
             self._clippers.append(optim.clip_grad_value(self.loop.clip_value))
         self._examples: list[GroupState | None] = [None] * len(self.rules)
@@ -119,6 +123,7 @@ class Ported:
         if params is None:
             raise ValueError("a ported optimizer needs params: call update(grads, state, params)")
         groups = self.groups
+        params = without_untrained(params, updates)
         flat = Params(params)
         outer_grads = self._gradients(flat, updates)
         outer_values = dict(zip(outer_grads, flat.leaves, strict=True))
