@@ -9,7 +9,7 @@ OLDEST := .venv-oldest-torch/.ready
 NEWEST := .venv-newest/.ready
 AHEAD := .venv-newest/ahead
 GPU_COMPILER := .venv-libraries/gpu-compiler
-RELEASES := a3eec35 b3d31c9
+RELEASES := a3eec35 b3d31c9 3da08d1
 PYTEST := pytest -q -n 2 $(if $(ALL),,--quick)
 # uv reads none of pip's settings, so a folder of wheels that pip knows is passed on.
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
@@ -85,7 +85,6 @@ power: $(DEV) $(LIBRARIES)
 
 compare: $(DEV)
 	$(BIN)/python -m benchmarks.compare_optax
-	$(BIN)/python -m benchmarks.drift
 
 bench: $(DEV) $(LIBRARIES)
 	$(BIN)/python -m benchmarks

@@ -16,6 +16,8 @@ from benchmarks import functional, memory, optimizers, other_costs, porting
 from benchmarks.steps import WORKLOADS
 
 OTHERS = {
+    "half": optimizers.half_precision,
+    "compilation": optimizers.compilation,
     "previews": other_costs.previews,
     "ops": other_costs.ops,
     "functional": functional.benchmark,

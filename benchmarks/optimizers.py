@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import torch
 
-from benchmarks.steps import WORKLOADS, optax_side, random_arrays
+from benchmarks.steps import WORKLOADS, optax_side, random_arrays, step_of
 from benchmarks.timing import Side, interleave, print_table, ratio
 from jaxgrad import optim
 
@@ -23,6 +23,12 @@ OPTIMIZERS: dict[str, tuple[Any, dict[str, Any], optax.GradientTransformation, i
     "rmsprop": (torch.optim.RMSprop, {}, optax.rmsprop(1e-2, decay=0.99, eps_in_sqrt=False), 5),
     "adagrad": (torch.optim.Adagrad, {}, optax.adagrad(1e-2, 0.0, 1e-10), 5),
     "rprop": (torch.optim.Rprop, {}, optax.rprop(1e-2), 7),
+}
+# The default would round to 0 in float16.
+WITH_LARGER_EPS = {
+    "adamw": optax.adamw(1e-3, eps=1e-4, weight_decay=1e-2),
+    "rmsprop": optax.rmsprop(1e-2, decay=0.99, eps=1e-4, eps_in_sqrt=False),
+    "adagrad": optax.adagrad(1e-2, 0.0, 1e-4),
 }
 
 
@@ -84,3 +90,42 @@ def benchmark(name: str, workload: str, rounds: int) -> None:
     ]
     header = ["side", "ms", "to optax", "to fused", "to floor", "compile s", "temporary MiB"]
     print_table(f"{name}, {workload}: {len(shapes)} leaves, {size * 4 / 2**20:.1f} MiB", header, rows)
+
+
+def half_precision(rounds: int) -> None:
+    """On both sides the state has the dtype of the weights."""
+    rows = []
+    for dtype in ("bfloat16", "float16"):
+        params, grads = (
+            [x.astype(dtype) for x in random_arrays(WORKLOADS["transformer"], i)] for i in (0, 1)
+        )
+        on_device = [jnp.array(g) for g in grads]
+        for name, (_, options, namesake, _) in OPTIMIZERS.items():
+            options = options | ({} if name in ("sgd", "rprop") else {"eps": 1e-4})
+            txs = {"optax": WITH_LARGER_EPS.get(name, namesake), "default": getattr(optim, name)(**options)}
+            if name in ("adamw", "sgd", "adagrad"):
+                txs["fused"] = getattr(optim, name)(**options, fused=True)
+            times = interleave(
+                {label: optax_side(tx, params, on_device) for label, tx in txs.items()}, rounds
+            )
+            fused = ratio(times, "fused", "optax") if "fused" in txs else ""
+            rows.append([name, dtype, ratio(times, "default", "optax"), fused])
+    print_table("A step on the transformer, to optax's", ["Optimizer", "Weights", "Default", "Fused"], rows)
+
+
+def compilation(rounds: int) -> None:
+    rows = []
+    for workload in ("transformer", "small"):
+        params = [jnp.zeros(shape) for shape in WORKLOADS[workload]]
+
+        def side(tx: optax.GradientTransformation, params: list[jax.Array] = params) -> Side:
+            def run() -> None:
+                jax.clear_caches()
+                jax.jit(step_of(tx), donate_argnums=0).lower((params, state), params).compile()
+
+            state = tx.init(params)
+            return Side(run)
+
+        times = interleave({"jaxgrad": side(optim.adamw()), "optax": side(OPTIMIZERS["adamw"][2])}, rounds)
+        rows.append([workload, f"{np.median(times['jaxgrad']):.1f}", ratio(times, "jaxgrad", "optax")])
+    print_table("Tracing and compiling a step of AdamW", ["Workload", "Seconds", "To optax"], rows)

@@ -51,10 +51,14 @@ def jax_side(step: Callable[..., Any], carry: Any, *inputs: Any) -> Side:
     return Side(run, seconds, compiled.memory_analysis().temp_size_in_bytes)
 
 
-def optax_side(tx: optax.GradientTransformation, params: list[np.ndarray], grads: list[jax.Array]) -> Side:
+def step_of(tx: optax.GradientTransformation) -> Callable[..., Any]:
     def step(carry: Any, grads: Any) -> Any:
         updates, state = tx.update(grads, carry[1], carry[0])
         return optax.apply_updates(carry[0], updates), state
 
+    return step
+
+
+def optax_side(tx: optax.GradientTransformation, params: list[np.ndarray], grads: list[jax.Array]) -> Side:
     own = [jnp.array(p) for p in params]
-    return jax_side(step, (own, tx.init(own)), grads)
+    return jax_side(step_of(tx), (own, tx.init(own)), grads)

@@ -57,20 +57,29 @@ def narrow(x: Array, dtype: Any) -> Array:
     return jax.lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _narrow_value(x: Array, dtype: np.dtype) -> Array:
-    return narrow(x, dtype)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _narrow_value(x: Array, dtype: np.dtype, is_stored: bool) -> Array:
+    rounded = narrow(x, dtype)
+    return rounded.astype(dtype).astype(x.dtype) if is_stored else rounded
 
 
-_narrow_value.defjvp(lambda dtype, primals, tangents: (_narrow_value(primals[0], dtype), tangents[0]))
+@_narrow_value.defjvp
+def _unrounded(
+    dtype: np.dtype, is_stored: bool, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    return _narrow_value(primals[0], dtype, is_stored), tangents[0]
 
 
-def narrow_value(x: Any, dtype: Any) -> Any:
-    """Round as `narrow` does, but leave the derivatives unrounded. In float16 they would overflow."""
+def narrow_value(x: Any, dtype: Any, *, is_stored: bool = False) -> Any:
+    """Round as `narrow` does, but leave the derivatives unrounded. In float16 they would overflow.
+
+    If the result will be stored in `dtype`, `is_stored` lets XLA read it from there. Otherwise XLA would
+    compute it again from the old state, and would have to keep a copy of that.
+    """
     dtype = np.dtype(dtype)
     if dtype.itemsize >= max(jnp.result_type(x).itemsize, 4) or (dtype.itemsize >= 4 and is_number(x)):
         return x
-    return _narrow_value(jnp.asarray(x, jnp.float32) if is_number(x) else x, dtype)
+    return _narrow_value(jnp.asarray(x, jnp.float32) if is_number(x) else x, dtype, is_stored)
 
 
 def is_half(dtype: Any) -> bool:
@@ -187,4 +196,4 @@ def rounded_at_random(x: Array, dtype: Any, noise: Array) -> Array:
 
 def rescale(x: Array, factor: Array) -> Array:
     """`x * factor` in `x`'s dtype, rounded once."""
-    return (widen(x) * factor.astype(working_dtype(x.dtype))).astype(x.dtype)
+    return narrow_value(widen(x) * factor.astype(working_dtype(x.dtype)), x.dtype).astype(x.dtype)

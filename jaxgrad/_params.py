@@ -76,7 +76,8 @@ def without_untrained(params: PyTree, grads: PyTree, count: int | None = None) -
     kept = [has or is_float_array(leaf) for has, (_, leaf) in zip(has_gradient, pairs, strict=True)]
     if sum(has_gradient) == count:
         kept = has_gradient
-    return treedef.unflatten(leaf if keep else None for keep, (_, leaf) in zip(kept, pairs, strict=True))
+    leaves = [leaf if keep else None for keep, (_, leaf) in zip(kept, pairs, strict=True)]
+    return jax.tree.unflatten(treedef, leaves)
 
 
 class Params:

@@ -60,6 +60,7 @@ def _trained_part(params: optax.Params) -> tuple[optax.Params, Callable[[optax.P
 
     A Python float is a parameter, except in an Equinox model, where it is a setting such as a dropout rate.
     """
+    treedef: Any
     leaves, treedef = jax.tree.flatten(params)
     is_trained = []
     for node in jax.tree.leaves(params, _is_equinox):

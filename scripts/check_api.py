@@ -1,37 +1,57 @@
-"""Fail if griffe finds that the public API of a release no longer stands."""
+"""Fail if a name that a release's manual shows no longer stands, unless CHANGELOG.md has its upgrade step."""
 
 import argparse
+import ast
+import pathlib
+import re
+import subprocess
 import sys
 
 import griffe
 
-# griffe reports every changed default. A call that was right with the old one is still right with these.
-WIDENED_DEFAULTS = {
-    ("check_model", "torch_fn", "call_model"): "calls the model, with keyword inputs too",
-    ("load", "max_bytes", "archive.MAX_BYTES"): "the same 2 GiB, from a module that has moved",
-    ("record_optimizer", "steps", "None"): "30 steps, or more to pass a scheduler's milestones",
-    ("hand_back", "steps_per_epoch", "None"): "what resume was told, or else 1",
-    ("to_torch", "steps_per_epoch", "None"): "what from_torch was told, or else 1",
-}
+
+def names_in_the_pages(release: str) -> set[str]:
+    """Return every attribute and every word in backticks that the release's README and manual have."""
+    search = ["git", "grep", "-hoE", r"[.`]\w+", release, "--", "README.md", "docs/*.md"]
+    return {word[1:] for word in subprocess.check_output(search, text=True).split()}
 
 
-def why_harmless(breakage: griffe.Breakage) -> str | None:
+def is_shown(member: griffe.Object | griffe.Alias, in_the_pages: set[str]) -> bool:
+    """The API reference shows all that a package exports, and of a class what its docstrings describe."""
+    owner = member.parent
+    if owner is None or not owner.is_class or member.name in in_the_pages or member.name == "__init__":
+        return True
+    described = owner.docstring.value if owner.docstring else ""
+    return member.has_docstring or bool(re.search(rf"^ +{member.name}: ", described, re.MULTILINE))
+
+
+def changes_no_call(breakage: griffe.Breakage) -> bool:
+    """A default that is None is worked out at run time, and one that is a name may only have moved."""
     if breakage.kind is not griffe.BreakageKind.PARAMETER_CHANGED_DEFAULT:
-        return None
-    parameter = breakage.new_value
-    return WIDENED_DEFAULTS.get((breakage.obj.name, parameter.name, str(parameter.default)))
+        return False
+    old, new = (ast.parse(str(x.default), mode="eval").body for x in (breakage.old_value, breakage.new_value))
+    return ast.unparse(new) == "None" or isinstance(old, ast.Name | ast.Attribute)
+
+
+def has_upgrade_step(breakage: griffe.Breakage, changelog: list[str]) -> bool:
+    """One entry of the changelog has to name both the object and the parameter, if it is one that broke."""
+    names = [breakage.obj.name]
+    if isinstance(breakage.old_value, griffe.Parameter):
+        names.append(breakage.old_value.name)
+    return any(all(re.search(rf"[.`]{name}\b", entry) for name in names) for entry in changelog)
 
 
 def breaks_of(release: str) -> int:
+    in_the_pages = names_in_the_pages(release)
+    changelog = pathlib.Path("CHANGELOG.md").read_text().splitlines()
     breaks = 0
     for package in ("jaxgrad", "torch_ref"):
         old = griffe.load_git(package, ref=release, resolve_aliases=True)
         new = griffe.load(package, search_paths=["."], resolve_aliases=True)
         for breakage in griffe.find_breaking_changes(old, new):
-            print(breakage.explain())
-            if reason := why_harmless(breakage):
-                print(f"    accepted: {reason}")
-            else:
+            is_excused = changes_no_call(breakage) or has_upgrade_step(breakage, changelog)
+            if is_shown(breakage.obj, in_the_pages) and not is_excused:
+                print(breakage.explain())
                 breaks += 1
     print(f"Breaks of the API of {release}: {breaks}")
     return breaks

@@ -154,4 +154,4 @@ def read_average(average: Any, model: torch.nn.Module, steps: int = 0) -> TorchA
     if average is model:
         raise ValueError("average is the model itself: pass the copy that holds the average")
     is_wrapped = hasattr(average, "module") and not hasattr(model, "module")
-    return TorchAverage(named_tensors(average.module if is_wrapped else average))  # type: ignore[arg-type]
+    return TorchAverage(named_tensors(average.module if is_wrapped else average))

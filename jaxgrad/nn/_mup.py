@@ -57,7 +57,8 @@ def learning_rates(
         depth: A prefix of `params`, with the number of layers for the parameters in the stack of residual
             layers, and None for the others.
         matrix_axes: A prefix of `params`, with `(input axes, output axes)` for a "weight" with more than
-            two axes, as in `optim.muon`. It is `(-2, -1)` for stacked layers. Flax's own attention needs none.
+            two axes, as in `optim.muon`. It is `(-2, -1)` for stacked layers. Flax's own attention needs
+            none, nor does a scanned block that has a norm and whose `depth` is given.
 
     Examples:
         >>> params = {"block": jnp.ones((16, 8)), "head": jnp.ones((8, 2))}
@@ -73,7 +74,7 @@ def learning_rates(
     depths = flat.line_up("depth", depth, prefix=True)
 
     def is_stacked(layers: int) -> bool:
-        """In a scanned block all leaves begin with its layers. A norm's scale shows that it is no coincidence."""
+        """All leaves of a scanned block begin with its layers. A stacked norm rules out a coincidence."""
         shapes = [
             leaf.shape for leaf, its_depth in zip(flat.leaves, depths, strict=True) if its_depth == layers
         ]

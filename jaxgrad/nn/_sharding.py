@@ -33,7 +33,7 @@ def _mesh_axes(entry: Any) -> set[Any]:
 
 
 def spec_with_features(rows: Sequence[Any], table: Array) -> list[Any]:
-    """Return the spec of rows that get the last axis of `table`, which is gathered if the rows use its axis."""
+    """Return the spec of these rows with the last axis of `table`. The rows win a mesh axis that both use."""
     features = spec_without(table, ())[-1]
     is_taken = any(_mesh_axes(features) & _mesh_axes(entry) for entry in rows)
     return [*rows, None if is_taken else features]

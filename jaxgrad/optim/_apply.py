@@ -173,6 +173,8 @@ class LeafStep:
         prepared = self.prepared(jnp.finfo(wide).dtype)
         prepared = prepared._replace(coefficients=jax.tree.map(select, prepared.coefficients))
         real = functools.partial(self._real, prepared, lambda: select(prepared.step), dtype)
+        if grad.dtype != dtype:  # torch's gradient always has its parameter's dtype.
+            grad = narrow_value(grad.astype(wide), self._roundings(dtype, wide, slots)[1])
         grad = grad.astype(wide)
         param = None if param is None else param.astype(wide)
         if mask is not None:
@@ -210,8 +212,8 @@ class LeafStep:
         rule, decays = self.rule, not is_zero(self.weight_decay)
         storage, rounds_to = self._roundings(dtype, grad.dtype, slots)
         state = {name: slot.astype(grad.dtype) for name, slot in slots.items()}
-        # torch's gradient has the parameter's dtype. Ours may be wider, or XLA may have skipped its rounding.
-        grad = narrow_value(-grad if self.options.maximize else grad, rounds_to)
+        if self.options.maximize:
+            grad = -grad
         if decays and rule.decay == "coupled":
             grad = narrow_value(grad + prepared.weight_decay * param, rounds_to)
         leaf = Leaf(grad, state, dtype, param if rule.reads_params else None, step, storage, rounds_to)
@@ -245,9 +247,12 @@ def _landing_as_in_torch(leaf: Leaf, param: Array, terms: list[Array]) -> Array:
     weight = param
     for term in terms[:-1]:
         weight = leaf.rounded(weight + term)
-    total = functools.reduce(jnp.add, terms)
-    lands_alike = leaf.rounded(param + total) == leaf.rounded(weight + terms[-1])
-    return jnp.where(lands_alike, total, weight - param + terms[-1])
+    earlier = functools.reduce(jnp.add, terms[:-1])
+    total = earlier + terms[-1]
+    stepwise = total + (weight - param - earlier)
+    # An infinite weight makes `stepwise` NaN, and so keeps the plain sum.
+    lands_elsewhere = jnp.abs(leaf.rounded(param + total) - leaf.rounded(param + stepwise)) > 0
+    return jnp.where(lands_elsewhere, stepwise, total)
 
 
 def _checked(rule: Rule[Any], leaf: Leaf, result: Any) -> tuple[list[Array], Slots]:
@@ -259,7 +264,8 @@ def _checked(rule: Rule[Any], leaf: Leaf, result: Any) -> tuple[list[Array], Slo
     for term in terms:
         if jnp.shape(term) != leaf.grad.shape:
             raise ValueError(
-                f"{rule.name}'s step returned a change of shape {jnp.shape(term)} for one of {leaf.grad.shape}"
+                f"{rule.name}'s step returned a change of shape {jnp.shape(term)} "
+                f"for one of {leaf.grad.shape}"
             )
     # A state that another rule made may have more slots, which stay as they are.
     expected = {name: slot.shape for name, slot in leaf.state.items() if name in rule.slots}

@@ -31,7 +31,7 @@ class MicroBatchAverageState(AverageState):
 
 
 def _moved_towards(old: Array, weight: Array, share: Any, is_copy: Any) -> Array:
-    """Return torch's `old.lerp(weight, share)`, or else a copy. An infinite weight stays so in the average."""
+    """Return torch's `old.lerp(weight, share)`, or else a copy. An infinite average stays so."""
     start, end = widen(old), widen(weight)
     mixed = start + jnp.asarray(share, start.dtype) * (end - start)
     return jnp.where(is_copy | jnp.isinf(start), end, mixed).astype(old.dtype)

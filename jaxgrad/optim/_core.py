@@ -163,5 +163,5 @@ def _refuse_a_metric(rule: Rule[Any], keywords: Collection[str]) -> None:
         raise ValueError(
             f"{rule.name} was given a metric, but its step is not proportional to its rate, so a later link "
             "of a chain cannot lower that. Build it inside the scheduler: "
-            f"reduce_lr_on_plateau(lr, optimizer=optim.{rule.name}). If nothing reads the metric, leave it out"
+            f"reduce_lr_on_plateau(lr, optimizer=optim.{rule.name}). If nothing reads it, leave it out"
         )

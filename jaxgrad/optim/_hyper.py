@@ -64,7 +64,7 @@ def checked(name: str, value: Setting, interval: Interval = NON_NEGATIVE) -> Set
     return complex(value).real if is_number(value) or isinstance(value, np.generic) else value
 
 
-def checked_all(interval: Interval = NON_NEGATIVE, /, **values: Setting) -> dict[str, Setting]:
+def checked_all(interval: Interval = NON_NEGATIVE, /, **values: Setting) -> dict[str, Any]:
     return {name: checked(name, value, interval) for name, value in values.items()}
 
 
@@ -84,7 +84,8 @@ def cycled(lr: Setting, momentum: Setting) -> Setting:
 
     if jax.tree_util.all_leaves([momentum]):
         return jax.tree.map(lambda rate: for_rate(rate, momentum), lr)
-    if jax.tree_util.all_leaves([lr]) or jax.tree.structure(lr) == jax.tree.structure(momentum):
+    structure: Any = jax.tree.structure(lr)
+    if jax.tree_util.all_leaves([lr]) or structure == jax.tree.structure(momentum):
         return jax.tree.map(for_rate, lr, momentum)
     raise ValueError(
         "lr has a schedule that cycles the momentum, but the momentum is a tree of another structure: put "
@@ -92,7 +93,7 @@ def cycled(lr: Setting, momentum: Setting) -> Setting:
     )
 
 
-def adam_family(lr: Setting, betas: SettingPair, eps: Setting, weight_decay: Setting) -> dict[str, Setting]:
+def adam_family(lr: Setting, betas: SettingPair, eps: Setting, weight_decay: Setting) -> dict[str, Any]:
     """The hyperparameters that Adam and its variants share."""
     hyper = checked_all(lr=lr, eps=eps, weight_decay=weight_decay)
     first, second = unpack("betas", betas)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -77,7 +77,7 @@ def rprop(
         -0.1
     """
     (minus, plus), (smallest, largest) = unpack("etas", etas), unpack("step_sizes", step_sizes)
-    hyper = {
+    hyper: dict[str, Any] = {
         "lr": checked("lr", lr),
         "eta_minus": checked("etas[0]", minus, Interval(0, 1, "()")),
         "eta_plus": checked("etas[1]", plus, Interval(1, math.inf, "()")),

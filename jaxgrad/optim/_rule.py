@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxgrad._checks import check_choice
 from jaxgrad._numerics import narrow_value
@@ -36,7 +37,7 @@ class Leaf:
     _param: Array | None
     _step: Callable[[], Array]
     _state_dtype: np.dtype
-    _rounds_to: np.dtype
+    _rounds_to: DTypeLike = np.float64
 
     @property
     def param(self) -> Array:
@@ -59,7 +60,7 @@ class Leaf:
 
     def stored(self, x: Array) -> Array:
         """Round `x` to the precision of the state, as torch does after each in-place operation."""
-        return narrow_value(x, self._state_dtype)
+        return narrow_value(x, self._state_dtype, is_stored=True)
 
     def lerp(self, name: str, target: Array, weight: Number) -> Array:
         """torch's `state[name].lerp_(target, weight)`."""
@@ -67,7 +68,7 @@ class Leaf:
 
     def decay_and_add(self, name: str, decay: Number, term: Array) -> Array:
         """torch's `state[name].mul_(decay).add_(term)`."""
-        return self.stored(self.stored(decay * self.state[name]) + term)
+        return self.stored(narrow_value(decay * self.state[name], self._state_dtype) + term)
 
 
 class Counters(NamedTuple):

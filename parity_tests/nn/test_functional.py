@@ -1,5 +1,8 @@
 """`jaxgrad.nn.functional` where torch's own samples do not go: ties, transformations, shards, bad input."""
 
+import inspect
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -233,3 +236,55 @@ def test_what_torch_refuses_is_refused_by_name(name, args, options, culprit):
         in_torch(name, torch.tensor(x), *args, **options)
     with pytest.raises(ValueError, match=culprit):
         in_jax(name, jnp.asarray(x), *args, **options)
+
+
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(
+    ("mode", "shape"),
+    [("bilinear", (5, 1, 3)), ("bilinear", (3, 5)), ("nearest", (5, 3)), ("bicubic", (5, 3))],
+)
+def test_grid_sample_has_torchs_gradient_by_the_grid_on_the_edges_too(
+    mode, shape, padding_mode, align_corners
+):
+    x = torch.tensor(normal(0, (2, 3, *shape)))
+    points = 2 * normal(1, (2, *[4] * len(shape), len(shape)))
+    points[0] = np.round(points[0] * 2) / 2
+    grid = torch.tensor(points, requires_grad=True)
+    options = mode, padding_mode, align_corners
+    in_torch("grid_sample", x, grid, *options).sin().sum().backward()
+    ours = jax.grad(lambda grid: jnp.sin(in_jax("grid_sample", x.numpy(), grid, *options)).sum())(points)
+    assert_close(ours, grid.grad)
+
+
+MANY_USES = {
+    "nearest": lambda x: F.interpolate(x.reshape(1, 1, 1), 1024),
+    "nearest-exact": lambda x: F.interpolate(x.reshape(1, 1, 1, 1), 32, mode="nearest-exact"),
+    "embedding": lambda x: F.embedding(np.zeros(1024, int), x.reshape(1, 1)),
+    "adaptive maximum": lambda x: F.adaptive_max_pool1d(x.reshape(1, 1), 1024),
+    "grid_sample": lambda x: F.grid_sample(x.reshape(1, 1, 1, 1), jnp.zeros((1, 32, 32, 2), x.dtype)),
+}
+
+
+@pytest.mark.parametrize("name", MANY_USES)
+def test_a_half_precision_gradient_is_summed_in_float32(name):
+    """A sum of ones in bfloat16 would stall at 256."""
+    assert jax.grad(lambda x: MANY_USES[name](x).astype("float32").sum())(jnp.ones((), "bfloat16")) == 1024
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("name", F.__all__)
+def test_each_positional_argument_is_in_torchs_position(name):
+    theirs = getattr(torch.nn.functional, name)
+    documented = re.search(rf"{name}\((.*?)\)", theirs.__doc__, re.DOTALL)
+    is_opaque = not inspect.isfunction(theirs) or "args" in inspect.signature(theirs).parameters
+    names = (
+        re.findall(r"(?:^|,)\s*(\w+)", documented[1])
+        if is_opaque
+        else list(inspect.signature(theirs).parameters)
+    )
+    ours = [
+        p.name for p in inspect.signature(getattr(F, name)).parameters.values() if p.kind != p.KEYWORD_ONLY
+    ]
+    assert ours[1 : len(names)] == names[1 : len(ours)]

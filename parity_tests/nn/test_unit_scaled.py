@@ -182,8 +182,48 @@ def test_rates_for_kernels_with_heads_and_for_a_schedule():
     assert jax.tree.leaves(ours.learning_rates(params, "weight")) == [0.0625] * 4
     kernel = np.ones((256, 8, 32))
     assert ours.learning_rates(kernel, "weight", lambda step: 2.0 * step, matrix_axes=(0, (1, 2)))(4) == 0.5
-    with pytest.warns(UserWarning, match="is taken for a stack of matrices"):
-        ours.learning_rates(kernel, "weight")
+    for depth in (None, 256):
+        with pytest.raises(ValueError, match="Pass matrix_axes="):
+            ours.learning_rates(kernel, "weight", depth=depth)
+    block = [np.ones((4, 16, 8)), np.ones((4, 8))]
+    assert ours.learning_rates(block, ["weight", "norm"], depth=4) == [0.125, 0.5]
+
+
+SHARING = {
+    "linear": lambda x, w, **k: ours.linear(x, w, **k),
+    "bias": lambda x, w, **k: ours.linear(x, np.ones((4, 4)), w[0], **k),
+    "rms_norm": lambda x, w, **k: ours.rms_norm(x, 4, w[0], **k),
+    "embedding": lambda x, w, **k: ours.embedding((x[..., 0] > 0).astype(int), w, **k),
+}
+LANES = {
+    "vmap": lambda f: jax.vmap(f, (0, None)),
+    "jit": lambda f: jax.vmap(jax.jit(f), (0, None)),
+    "scan": lambda f: jax.vmap(lambda x, w: jax.lax.map(jax.checkpoint(lambda x: f(x, w)), x), (0, None)),
+    "shard_map": lambda f: jax.shard_map(
+        f, mesh=mesh(size=2), in_specs=(jax.P("d"), jax.P()), out_specs=jax.P("d")
+    ),
+}
+
+
+@pytest.mark.versions
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("lanes", LANES)
+@pytest.mark.parametrize("name", SHARING)
+def test_a_parameters_gradient_over_lanes_is_that_of_the_whole_batch_or_refused(name, lanes):
+    x, w, function = normal(0, (2, 3, 4)), normal(1, (4, 4)), SHARING[name]
+
+    def total(f):
+        return lambda x, w: jnp.sin(f(x, w)).sum()
+
+    told = LANES[lanes](lambda x, w: function(x, w, batch_size=6))
+    assert_close(jax.grad(total(told), 1)(x, w), jax.grad(total(function), 1)(x, w))
+    untold = LANES[lanes](function)
+    with pytest.raises(ValueError, match="batch_size="):
+        jax.grad(total(untold), 1)(x, w)
+    with pytest.raises(ValueError, match="batch_size="):
+        LANES[lanes](jax.grad(total(function), 1))(x, w)
+    # Nothing else depends on the number of rows.
+    assert_close(jax.value_and_grad(total(untold))(x, w), jax.value_and_grad(total(function))(x, w))
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def rows(names):
 
 
 def affine_grid_rows():
-    """torch's table has no `affine_grid`, so these are its samples of `grid_sample`, each with a random map."""
+    """torch's table has no `affine_grid`, so these are its `grid_sample`s, each with a random map."""
     for row in rows(["grid_sample"]):
         x, grid = row.values[1].input, row.values[1].args[0]
         count = x.ndim - 2

@@ -38,6 +38,11 @@ def _split(m, x, a, **k):
     return 2 * residual - skip
 
 
+def _own_norm(m, x, a):
+    """In JAX, each lane of a `shard_map` is meant to have a norm of its own."""
+    return m.clip_gradient_norm(x, a, **{"axis_name": ()} if m.__name__ == "jaxgrad" else {})
+
+
 def _noise(m, x):
     noise = (np.arange(np.prod(x.shape)).reshape(x.shape) * 0.381 % 1).astype(np.float32)
     return x.new_tensor(noise.tolist(), dtype=x.float().dtype) if hasattr(x, "new_tensor") else noise
@@ -85,7 +90,7 @@ CASES = [
     ),
     Case("map_gradient", lambda m, x, a: m.map_gradient(x, lambda g: g * g * a), linear=False, complex=True),
     Case("clip_gradient", lambda m, x, a: m.clip_gradient(x, -0.5, a), linear=False),
-    binary("clip_gradient_norm", linear=False, complex=True, elementwise=False),
+    Case("clip_gradient_norm", _own_norm, linear=False, complex=True, elementwise=False),
     unary("sanitize_gradient", linear=False, complex=True),
     unary("binarize"),
     Case("soft_round", lambda m, x, a, **k: m.soft_round(x, 8 * a, **k)),

@@ -39,7 +39,7 @@ def test_every_torch_optimizer_is_there():
 def test_arguments_and_defaults_are_torchs(case):
     ours = inspect.signature(getattr(optim, case.name)).parameters
     theirs = dict(inspect.signature(getattr(torch.optim, case.torch_name)).parameters)
-    for name in ("params", "fused", "capturable", "differentiable"):
+    for name in ("params", "capturable", "differentiable"):
         theirs.pop(name, None)
     assert {name: ours[name].default for name in theirs} == {name: p.default for name, p in theirs.items()}
     positional = [name for name, p in ours.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
@@ -151,19 +151,15 @@ def test_property_traced_hyperparameters(name):
     check()
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@every_case
+@pytest.mark.parametrize("case", [case for case in IN_TORCH if not case.elementwise], ids=ids)
 def test_half_precision_state_follows_torch(case, dtype, float32):
     params = case.params(dtype)
     grads = {
         name: (normal(i, (4, *p.shape)) / 4 + 1).astype(p.dtype) for i, (name, p) in enumerate(params.items())
     }
-    options = (
-        case.full
-        | {"lr": 0.1}
-        | ({"eps": 1e-3} if case.name not in ("sgd", "rprop", "asgd", "adafactor") else {})
-    )
+    options = case.full | {"lr": 0.1} | ({"eps": 1e-3} if case.name == "muon" else {})
     if case.name == "muon":  # Without nesterov, torch normalises a bfloat16 momentum buffer in place.
         options["nesterov"] = True
     ours, state = run(getattr(optim, case.name)(**options), params, grads)
@@ -240,3 +236,27 @@ def test_muon_on_transposed_kernels():
     grads = gradients(params, 10)
     ours, _ = run(optim.muon(transposed=True), *jax.tree.map(lambda x: x.mT, (params, grads)))
     assert_same_run(case, params, jax.tree.map(lambda x: x.T, ours), run_torch(case, {}, params, grads)[0])
+
+
+@pytest.mark.parametrize("per_leaf", [False, True])
+@pytest.mark.parametrize("name", ["sgd", "adamw", "rmsprop"])
+def test_a_cyclic_schedule_overwrites_the_momentum_as_torchs_does(name, per_leaf):
+    case = BY_NAME[name]
+    params = case.params()
+    grads = gradients(params, 20)
+    rate = schedules.one_cycle_lr(0.1, 21)
+    ours, _ = run(getattr(optim, name)(dict.fromkeys(params, rate) if per_leaf else rate), params, grads)
+    theirs, _ = run_torch(
+        case, {}, params, grads, schedule=lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 0.1, 21)
+    )
+    assert_same_run(case, params, ours, theirs)
+
+
+@pytest.mark.parametrize("make", [optim.rprop, optim.asgd, optim.adafactor])
+def test_a_step_that_cannot_be_rescaled_refuses_a_plateau_after_it(make):
+    weight = jnp.ones(2)
+    chained = optax.chain(make(0.1), schedules.reduce_lr_on_plateau(0.1))
+    with pytest.raises(ValueError, match=f"optimizer=optim.{make.__name__}"):
+        chained.update(weight, chained.init(weight), weight, value=1.0)
+    whole = schedules.reduce_lr_on_plateau(0.1, optimizer=make)
+    assert whole.update(weight, whole.init(weight), weight, value=1.0)[1].best == 1

@@ -43,7 +43,7 @@ def test_every_public_optimizer_has_a_row():
         "from_rule",
         "grad_norm",
         "swa",
-        *("grad_scaler", "loss_scale", "kahan_sum", "round_stochastically"),  # In test_mixed_precision.py.
+        *("grad_scaler", "loss_scale", "share_loss_scale", "kahan_sum", "round_stochastically"),
         "transformers_adafactor",  # Its oracle is among the libraries.
     }
 

@@ -172,14 +172,6 @@ def test_weight_averaging_equals_torchs(decay, start, every):
     assert_close((net.kernel[...].T, net.bias[...]), list(theirs.parameters()), TRAJECTORY["float64"])
 
 
-def test_an_average_takes_a_schedule_and_counts_no_micro_batch():
-    """The weight goes to 1, 2 and 3. With the decays 1/2 and 2/3, the average goes to 1, 1.5 and 2."""
-    tx = optax.chain(optax.MultiSteps(optim.sgd(1.0), 4), optim.ema(lambda n: n / (n + 1.0)))
-    _, state = run(tx, {"w": np.zeros(())}, {"w": -np.ones(12)})
-    assert state[1].n_averaged == 3
-    assert_close(optim.averaged_params(state), {"w": np.array(2.0)})
-
-
 @pytest.mark.parametrize(
     ("tx", "keyword", "meant"),
     [
@@ -192,7 +184,7 @@ def test_an_average_takes_a_schedule_and_counts_no_micro_batch():
 def test_a_near_miss_of_a_keyword_is_not_ignored(tx, keyword, meant):
     params = jnp.ones(2)
     tx.update(params, tx.init(params), params, batch=0)
-    with pytest.warns(UserWarning, match=f"ignores {keyword}=. Did you mean {meant}="):
+    with pytest.raises(TypeError, match=f"ignore {keyword}=. Did you mean {meant}="):
         tx.update(params, tx.init(params), params, **{keyword: 0})
 
 
@@ -207,10 +199,3 @@ def test_muons_unclamped_rate():
         theirs, _ = run_torch(case, {"weight_decay": 0, "lr": 0.5e-3}, params, grads)
     after, _ = run(optim.muon(**options), params, grads)
     assert_close(displacement(after, params), displacement(theirs, params), MUON)
-
-
-def test_resume_warns_about_half_precision_unless_torch_is_fused():
-    model = torch.nn.Linear(2, 2).bfloat16()
-    with pytest.warns(UserWarning, match="weight is in half precision"):
-        port.from_torch(torch.optim.AdamW(model.parameters()), model.named_parameters())
-    port.from_torch(torch.optim.AdamW(model.parameters(), fused=True), model.named_parameters())

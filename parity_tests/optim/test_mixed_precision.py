@@ -169,3 +169,50 @@ def test_wider_weights_are_left_alone_and_the_params_are_needed(last):
     assert (tx.update(updates, state, params)[0]["half"] != found["half"]).any()
     with pytest.raises(ValueError, match="needs params"):
         tx.update(updates, state)
+
+
+@pytest.mark.parametrize("scale", [2.0**127, 3.4e38])
+def test_steps_go_on_at_the_largest_scales(scale):
+    tx = optim.grad_scaler(optim.sgd(1.0), scale, growth_interval=1)
+    update, state = jax.jit(tx.update)(jnp.float32(scale) / 2, tx.init(1.0))
+    assert_close(update, -0.5, 2**-23)
+    assert optim.loss_scale(tx.update(jnp.array(jnp.inf), state)[1]) == np.float32(scale) / 2
+
+
+@pytest.mark.parametrize("advance_schedule", [True, False])
+def test_a_metric_is_seen_in_a_skipped_step(advance_schedule):
+    plateau = schedules.reduce_lr_on_plateau(1.0, factor=0.5, patience=0, optimizer=optim.adam)
+    tx = optim.grad_scaler(plateau, advance_schedule=advance_schedule)
+    _, state = tx.update(1.0, tx.init(1.0), value=1.0)
+    _, state = tx.update(jnp.inf, state, value=2.0)
+    inner = state.inner_state.inner_state
+    assert (optim.current_lr(state), inner.step[0], inner.count) == (0.5, 1, 1 + advance_schedule)
+
+
+@pytest.mark.parametrize("is_nnx", [False, True])
+def test_two_optimizers_share_one_scale_as_in_torch(is_nnx):
+    """The second steps only every other time, and each overflows once."""
+    slopes = [(1, 1), (np.inf, None), (1, 1), (1, None), (1, np.inf), (1, None), (1, 1), (1, None)]
+    weights = [torch.zeros(1, 1, requires_grad=True) for _ in range(2)]
+    originals = [torch.optim.SGD([weight], 1.0) for weight in weights]
+    scaler = torch.amp.GradScaler("cpu", **SCALER)
+    tx = optim.grad_scaler(optim.sgd(1.0), **SCALER)
+    zeros = {"use_bias": False, "kernel_init": nnx.initializers.zeros, "rngs": nnx.Rngs(0)}
+    layers = [nnx.Linear(1, 1, **zeros) for _ in range(2)]
+    states = [nnx.Optimizer(x, tx, wrt=nnx.Param) if is_nnx else tx.init(x.kernel[...]) for x in layers]
+    for pair in slopes:
+        stepping = [i for i in range(2) if pair[i] is not None]
+        for i in stepping:
+            originals[i].zero_grad()
+            scaler.scale(pair[i] * weights[i].sum()).backward()
+            scaler.step(originals[i])
+            grad = jnp.full((1, 1), pair[i] * optim.loss_scale(states[i]))
+            if is_nnx:
+                states[i].update(layers[i], nnx.State({"kernel": nnx.Param(grad)}))
+            else:
+                update, states[i] = tx.update(grad, states[i])
+                layers[i].kernel[...] += update
+        scaler.update()
+        states = list(optim.share_loss_scale(*states[: len(stepping)], idle=states[len(stepping) :]))
+        assert [optim.loss_scale(state) for state in states] == [scaler.get_scale()] * 2
+    assert_close([layer.kernel[...] for layer in layers], weights, TRAJECTORY["float32"])

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
+import jaxgrad
 from jaxgrad import optim
 from parity_tests.helpers import MUON, TRAJECTORY, assert_close, mesh, normal
 from parity_tests.optim.cases import BY_NAME, displacement, gradients, run, take_steps
@@ -42,15 +44,20 @@ def test_shards_take_the_whole_arrays_steps(name):
     assert_close(displacement(found, PARAMS), displacement(expected, PARAMS), tolerance)
 
 
+@pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("name", WHOLE)
-def test_shards_without_an_axis_name_are_warned_of(name):
+def test_shards_without_an_axis_name_are_refused(name, check_vma):
     def traced(tx):
         step = jax.shard_map(
-            lambda g: tx.update(g, tx.init(g), g)[0], mesh=mesh(), in_specs=jax.P("d"), out_specs=jax.P("d")
+            lambda g: tx.update(g, tx.init(g), g)[0],
+            mesh=mesh(),
+            in_specs=jax.P("d"),
+            out_specs=jax.P("d"),
+            check_vma=check_vma,
         )
         return jax.eval_shape(step, PARAMS["rows"])
 
-    with pytest.warns(UserWarning, match="only the local shard. Pass axis_name='d'"):
+    with pytest.raises(ValueError, match="Pass axis_name='d'"):
         traced(WHOLE[name]())
     assert traced(WHOLE[name](axis_name=())).shape == (8, 3)
 
@@ -92,3 +99,49 @@ def test_muon_steps_each_matrix_of_a_leaf_as_torch(name):
 def test_axes_that_do_not_fit_are_refused(axes, message):
     with pytest.raises(ValueError, match=message):
         optim.muon(matrix_axes=axes).init({"blocks": jnp.ones((4, 8, 8))})
+
+
+def test_the_op_that_clips_a_norm_takes_that_of_the_whole_or_refuses():
+    def slope(**options):
+        local = jax.grad(lambda x: jaxgrad.clip_gradient_norm(x, 1.0, **options).sum())
+        return jax.shard_map(local, mesh=mesh(), in_specs=jax.P("d"), out_specs=jax.P("d"))(np.ones(16))
+
+    assert_close(slope(axis_name="d"), np.full(16, 1 / (4 + 1e-6)))
+    assert_close(slope(axis_name=()), np.full(16, 1 / (2 + 1e-6)))
+    with pytest.raises(ValueError, match="axis_name='d'"):
+        slope()
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        nnx.state(nnx.Linear(2, 8, use_bias=False, rngs=nnx.Rngs(0))),
+        {"params": {"Dense_0": {"kernel": np.ones((2, 8))}}},
+        {"net/linear": {"w": np.ones((8, 2))}},
+    ],
+    ids=["nnx", "linen", "haiku"],
+)
+def test_muon_asks_for_the_layout_of_a_kernel_where_that_changes_the_step(params):
+    with pytest.raises(ValueError, match="transposed=True"):
+        optim.muon().init(params)
+    for options in ({"transposed": False}, {"matrix_axes": (0, 1)}, {"adjust_lr_fn": "match_rms_adamw"}):
+        assert optim.muon(**options).init(params).count == 0
+
+
+@pytest.mark.parametrize("window", [(3,), (3, 2), (2, 3, 2)])
+def test_adafactor_steps_a_flax_convolution_as_torch_or_refuses(window):
+    theirs = {"kernel": normal(0, (5, 4, *window)), "table": normal(1, (2, 3, 4))}
+    grads = gradients(theirs, 3)
+    expected, _ = run_torch(BY_NAME["adafactor"], {}, theirs, grads)
+
+    def in_flax(tree):
+        first = tree["kernel"].ndim - len(window) - 2
+        return tree | {"kernel": np.moveaxis(tree["kernel"], (first, first + 1), (-1, -2))}
+
+    found, _ = run(optim.adafactor(transposed=True), in_flax(theirs), in_flax(grads))
+    assert_close(found, in_flax(expected))
+    for make in (optim.adafactor, optim.transformers_adafactor):
+        with pytest.raises(ValueError, match=r"params\['kernel'\].*transposed=True"):
+            make().init(in_flax(theirs))
+        with pytest.raises(ValueError, match="kernels with heads"):
+            make(transposed=True).init({"query": {"kernel": np.ones((4, 2, 2))}})

@@ -8,6 +8,9 @@ import pickle
 import sys
 import tempfile
 
+import jax
+import numpy as np
+import optax
 import pytest
 import torch
 
@@ -35,10 +38,14 @@ def examples():
         # The classes inside a checkpoint that was read from files.
         found["origin"] = [type(checkpoint.origin), type(checkpoint.origin.form)]
         found["origin"] += [type(file) for file in checkpoint.origin.form.files.values()]
+    if hasattr(optim, "grad_scaler"):
+        inner = optax.chain(optim.sgd(0.5), optim.kahan_sum(), optim.round_stochastically(jax.random.key(0)))
+        found["scaled"] = optax.chain(optim.grad_scaler(inner, 8.0), optim.ema()).init(1.0)
+        found["optimizer"] = parity.record_optimizer(torch.optim.Adagrad, params={"w": np.ones(2)}, steps=2)
     return found
 
 
-@pytest.mark.parametrize("release", ["a3eec35", "b3d31c9"])
+@pytest.mark.parametrize("release", ["a3eec35", "b3d31c9", "3da08d1"])
 def test_a_released_pickle_opens(release):
     found = pickle.loads((STORED / f"objects-{release}.pickle").read_bytes())
     assert type(found["report"]) is parity.Report
@@ -48,9 +55,12 @@ def test_a_released_pickle_opens(release):
     assert found["classes"] == [port.Mapping, port.ResumeOptions]
     assert optim.current_lr(found["state"]) == 0.5
     assert found["checkpoint"].extra == {"epoch": 3}
-    if release == "b3d31c9":
+    if release != "a3eec35":
         assert len(found["run"].inputs) == 2
         assert found["compact"].groups[0].lr == 0.5
+    if release == "3da08d1":
+        assert (optim.loss_scale(found["scaled"]), optim.averaged_params(found["scaled"])) == (8, 1)
+        parity.replay(found["optimizer"], optim.adagrad()).assert_ok()
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from jaxgrad.port._optimizer.transformation import Transformation
 
 
 class BufferAverageState(NamedTuple):
-    """The average of the buffers, nested as they are in the JAX model. The weights' average has the counts."""
+    """The average of the buffers, nested as in the JAX model. The weights' average has the counts."""
 
     buffers: dict[Any, Any]
 
@@ -33,7 +33,7 @@ class BufferAveragingOptimizer(nnx.Optimizer):
     """An `nnx.Optimizer` that also shows its transformation the model's buffers."""
 
     def update(self, model: Any, grads: Any, /, **kwargs: Any) -> Any:
-        return super().update(model, grads, model=nnx.state(model, nnx.Not(nnx.RngState)), **kwargs)
+        return super().update(model, grads, variables=nnx.state(model, nnx.Not(nnx.RngState)), **kwargs)
 
 
 def _buffer_links(mapping: Mapping) -> list[Link]:
@@ -136,8 +136,8 @@ class Average:
         for path in by_leaf(self.buffer_links):
             if path not in values:
                 raise ValueError(
-                    f"the average takes in buffers such as {self.buffer_links[0].name}: pass the whole model, "
-                    "as it is after the forward pass, in update(grads, state, params, model=...)"
+                    f"the average takes in buffers such as {self.buffer_links[0].name}: pass the model "
+                    "as it is after the forward pass, in update(grads, state, params, variables=...)"
                 )
         return traverse_util.unflatten_dict({path: values[path] for path in by_leaf(self.buffer_links)})
 
@@ -158,9 +158,9 @@ class Average:
             return *chained.init(params), BufferAverageState(jax.tree.map(jnp.copy, first))
 
         def update(
-            updates: PyTree, state: Any, params: PyTree = None, *, model: PyTree = None, **extra: Any
+            updates: PyTree, state: Any, params: PyTree = None, *, variables: PyTree = None, **extra: Any
         ) -> tuple[PyTree, Any]:
-            buffers = self._buffers(by_keys(model))
+            buffers = self._buffers(by_keys(variables))
             unchanged = jax.tree.map(jnp.zeros_like, buffers)
             _, averaged = self.averaging.update(
                 unchanged, state[1]._replace(params=state[2].buffers), buffers

@@ -44,7 +44,7 @@ class ResumeOptions(TypedDict, total=False):
             diffusers' `EMAModel`, or a plain copy of the model. Give it to the optimizer that steps last.
             `optim.averaged_params` then reads it.
         average_every: The number of steps for each update of the average, if that is not 1.
-        average_decay: Its decay as in `optim.ema`, where the object does not show it, as a plain copy does not.
+        average_decay: Its decay as in `optim.ema`, if the object does not show it, like a plain copy.
         average_buffers: Whether the loop averages the buffers of a plain copy too.
         axis_name: Inside `shard_map` or `pmap`, as in `optim.clip_grad_norm`.
         foreach: As in `jaxgrad.optim`.

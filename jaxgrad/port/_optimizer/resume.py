@@ -47,8 +47,8 @@ def _prepared(groups: Groups, params: PyTree, scheduler: Scheduler, options: Res
     if axis_name is not None and not all(rule.elementwise for rule in groups.rules):
         if axis_name != ():
             raise NotImplementedError(
-                f"{type(groups.optimizer).__name__} is stepped in torch's layout, which a shard cannot be put "
-                "into: shard the parameters under jit, and not with shard_map"
+                f"{type(groups.optimizer).__name__} is stepped in torch's layout, which a shard cannot be "
+                "put into: shard the parameters under jit, and not with shard_map"
             )
         ours["axis_name"] = () if groups.counterpart.takes("axis_name") else None
     rules = [for_group(groups, g, scheduler, rate, **ours) for g, rate in enumerate(rates)]
