@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxgrad._checks import FRACTION, is_number
 from jaxgrad.optim._core import Optimizer, from_rule
-from jaxgrad.optim._hyper import Setting, checked, checked_all
+from jaxgrad.optim._hyper import Setting, checked_all
 from jaxgrad.optim._rule import Leaf, Number, Rule, Slot, Slots
 
 
@@ -71,5 +71,5 @@ def adadelta(
         >>> round(float(update), 4)
         -0.0032
     """
-    hyper = checked_all(lr=lr, eps=eps, weight_decay=weight_decay) | {"rho": checked("rho", rho, FRACTION)}
+    hyper = checked_all(lr=lr, eps=eps, weight_decay=weight_decay) | checked_all(FRACTION, rho=rho)
     return from_rule(_RULE, maximize=maximize, foreach=foreach, state_dtype=state_dtype, **hyper)

@@ -93,7 +93,7 @@ def adafactor(
         -0.1
     """
     eps1, eps2 = unpack("eps", eps)
-    hyper = checked_all(lr=lr, weight_decay=weight_decay) | {
+    hyper: dict[str, Any] = checked_all(lr=lr, weight_decay=weight_decay) | {
         "beta2_decay": checked("beta2_decay", beta2_decay, Interval(-math.inf, 0, "(]")),
         "eps2": checked("eps[1]", eps2),
         "d": checked("d", d, Interval(1, math.inf, "[]")),
