@@ -24,6 +24,7 @@ OTHERS = {
     "memory": lambda _: memory.temporaries(),
     "hypergradients": lambda _: memory.hypergradients(),
     "groups": porting.groups,
+    "growth": porting.growth,
     "shards": porting.shards,
 }
 

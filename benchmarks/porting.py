@@ -1,10 +1,12 @@
-"""What porting costs: the time for many parameter groups, and the memory for reading shards."""
+"""What porting costs: the time for many parameter groups, for many layers, and the memory for shards."""
 
 import json
 import pathlib
 import tempfile
+from collections.abc import Callable
 
 import jax
+import numpy as np
 import safetensors.torch
 import torch
 from flax import nnx
@@ -79,3 +81,55 @@ def shards(rounds: int) -> None:
     print_table(
         f"Reading {SHARDS} shards into an abstract model", ["Model", "Shards' worth beyond the model"], rows
     )
+
+
+def _experts(count: int) -> torch.nn.Module:
+    return torch.nn.ModuleDict({"experts": torch.nn.ModuleList(torch.nn.Linear(2, 3) for _ in range(count))})
+
+
+def _matching(count: int, name: str, is_stacked: bool = False) -> Side:
+    """Under any name but "experts" it ends in a `MatchError`, unless the layers are stacked."""
+    model = _experts(count)
+    layer = {"kernel": np.zeros((2, 3)), "bias": np.zeros(3)}
+    ours = jax.tree.map(lambda x: np.stack([x] * count), layer) if is_stacked else [layer] * count
+
+    def run() -> None:
+        try:
+            port.match(model, {name: ours}, {"experts.*": name} if is_stacked else None)
+        except port.MatchError as error:
+            str(error)
+
+    return Side(run)
+
+
+def _loading(folder: pathlib.Path, layers: int, files: int) -> Side:
+    folder.mkdir()
+    model = _experts(layers)
+    shards: dict[str, dict[str, torch.Tensor]] = {}
+    for i, (name, tensor) in enumerate(model.state_dict().items()):
+        shards.setdefault(f"model-{i * files // (2 * layers) + 1:05}-of-{files:05}.safetensors", {})[name] = (
+            tensor
+        )
+    for shard, tensors in shards.items():
+        safetensors.torch.save_file(tensors, folder / shard)
+    index = {"weight_map": {name: shard for shard, tensors in shards.items() for name in tensors}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return Side(lambda: port.read_checkpoint(folder).load_into(model))
+
+
+def growth(rounds: int) -> None:
+    """Ten times the model should take about ten times as long."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = pathlib.Path(name)
+        makers: dict[str, Callable[[int], Side]] = {
+            "match: 1,000 layers to 100": lambda n: _matching(n, "experts"),
+            "the same into a stack": lambda n: _matching(n, "moe", is_stacked=True),
+            "a MatchError with its advice": lambda n: _matching(n, "moe"),
+            "reading and load_into: 1,000 layers to 100": lambda n: _loading(folder / f"one{n}", n, 1),
+            "the same in 500 shards and in 50": lambda n: _loading(folder / f"many{n}", n, n // 2),
+        }
+        rows = []
+        for label, make in makers.items():
+            times = interleave({"small": make(100), "large": make(1000)}, rounds)
+            rows.append([label, f"{np.median(times['large']):.2f}", ratio(times, "large", "small")])
+    print_table("Ten times the model", ["Work", "Seconds for the larger", "To the smaller"], rows)

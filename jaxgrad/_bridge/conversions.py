@@ -5,11 +5,11 @@ Its own code undoes and redoes that here.
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxgrad._bridge.tensors import require
+from jaxgrad._bridge.transformers_internals import Conversion
 
 if TYPE_CHECKING:
     import torch
@@ -32,46 +32,12 @@ def _pretrained(model: torch.nn.Module) -> Any:
     return _pretrained(*children.values()) if list(children) in (["module"], ["_orig_mod"]) else None
 
 
-class _Conversion:
-    """From the names in a file to those of the model.
-
-    Attributes:
-        groups: The saved names that are converted together, each with the pattern that it matched, by the
-            first name that they give.
-    """
-
-    def __init__(self, model: Any, saved: Iterable[str]) -> None:
-        loading = require("transformers.core_model_loading")
-        self.model = model
-        self.transforms = require("transformers.conversion_mapping").get_model_conversion_mapping(model)
-        renamings = [x for x in self.transforms if isinstance(x, loading.WeightRenaming)]
-        converters = [x for x in self.transforms if isinstance(x, loading.WeightConverter)]
-        self._converters = {pattern: x for x in converters for pattern in x.source_patterns}
-        own = model.state_dict()
-        self.groups: dict[str, list[tuple[str, str | None]]] = {}
-        for name in sorted(saved, key=loading.dot_natural_key):  # The order is that of the experts.
-            renamed, pattern = loading.rename_source_key(name, renamings, converters)
-            if renamed not in own or (pattern is None and renamed in self.groups):
-                renamed, pattern = name, None
-            self.groups.setdefault(renamed, []).append((name, pattern))
-
-    def converted(self, first: str, read: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
-        name, pattern = self.groups[first][0]
-        if pattern is None:
-            return {first: read(name)}
-        converter = copy.deepcopy(self._converters[pattern])
-        for name, pattern in self.groups[first]:
-            converter.add_tensor(first, name, pattern, read(name))
-        found = converter.convert(first, model=self.model, config=self.model.config)
-        return {name: x[0] if isinstance(x, list) else x for name, x in found.items()}
-
-
 class _Converted(Mapping[str, "torch.Tensor"]):
     """A `state_dict` that converts a tensor when it is asked for."""
 
     def __init__(self, model: Any, saved: Tensors) -> None:
         self._saved = saved
-        self._conversion = _Conversion(model, saved)
+        self._conversion = Conversion(model, saved)
         self._found: dict[str, tuple[str, tuple[int, ...]]] = {}
         shapes = shapes_of(saved)
         for first in self._conversion.groups:
@@ -125,10 +91,4 @@ def as_in_the_file(
     pretrained = _pretrained(model)
     if not _is_converted(pretrained, saved):
         return None
-    conversion = _Conversion(pretrained, saved)
-    # The model may have been loaded from a file in another form, and transformers would go back to that.
-    stand_in = copy.copy(pretrained)
-    stand_in._weight_conversions = [x for x in conversion.transforms if x.was_used()]
-    return require("transformers.core_model_loading").revert_weight_conversion(
-        stand_in, pretrained.state_dict()
-    )
+    return Conversion(pretrained, saved).reverted()

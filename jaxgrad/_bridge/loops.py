@@ -8,8 +8,9 @@ import itertools
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
+from jaxgrad._bridge.lightning_internals import INNER_OPTIMIZER
 from jaxgrad._bridge.tensors import require
 from jaxgrad._bridge.torch_internals import handovers, scheduler_parts
 
@@ -21,8 +22,12 @@ Scheduler = Any
 _WRAPPERS = {
     "AcceleratedOptimizer": "optimizer",
     "AcceleratedScheduler": "scheduler",
-    "LightningOptimizer": "_optimizer",
+    "LightningOptimizer": INNER_OPTIMIZER,
 }
+DISABLED_SCALER = (
+    "the scaler is disabled, as torch disables one for CUDA on a machine without it. Pass a "
+    "torch.amp.GradScaler('cpu') as scaler="
+)
 _MILESTONES = ("step_size", "milestones", "T_max", "T_0", "total_iters", "total_steps", "total_size")
 
 
@@ -59,15 +64,13 @@ def position(scheduler: Scheduler) -> Any:
     return getattr(scheduler, "last_epoch", None)
 
 
-def fractional_epochs(scheduler: Scheduler) -> Literal["yes", "maybe", "no"]:
-    """Whether the loop calls `step(epoch + fraction)` on warm restarts, whose `position` is rounded down."""
+def is_given_its_epochs(scheduler: Scheduler) -> bool:
+    """Whether the loop may call `step(epoch + fraction)` on warm restarts, whose `position` is rounded down.
+
+    Once its cycles have grown, torch makes a float of a whole epoch too, so the two cannot be told apart.
+    """
     restarts = require().optim.lr_scheduler.CosineAnnealingWarmRestarts
-    if not isinstance(scheduler, restarts) or not isinstance(scheduler.T_cur, float):
-        return "no"
-    # Once its cycles have grown, torch makes a float of a whole epoch too.
-    if scheduler.T_cur.is_integer() and scheduler.T_i > scheduler.T_0:
-        return "maybe"
-    return "yes"
+    return isinstance(scheduler, restarts) and isinstance(scheduler.T_cur, float)
 
 
 def milestones(scheduler: Scheduler) -> Iterator[int]:
@@ -102,7 +105,11 @@ class Loop:
         count: The number of updates when the two sides were last in step.
         first_count: The number when the run came over from torch.
         fingerprint: Of the JAX weights at `count`.
-        counts_skipped_steps: `count` includes the steps that a loss scaler has skipped.
+        counts_skipped_steps: Whether `count` includes any steps that a loss scaler has skipped.
+        first_steps: The largest step count of a parameter when the run came over.
+        taken_in_jax: How many steps the parameters have taken since, as of the last `hand_back`.
+        steps_in_jax: The same with the skipped steps, or None if nothing has counted those.
+        steps_since_average: The number of steps since the average last took the weights, likewise.
         steps_taken: By all parameters together, at `count`.
     """
 
@@ -115,7 +122,12 @@ class Loop:
     count: int = 0
     first_count: int = 0
     fingerprint: int | None = None
-    counts_skipped_steps: bool = False
+    counts_skipped_steps: bool = True
+    first_steps: int = 0
+    taken_in_jax: int = 0
+    steps_in_jax: int | None = 0
+    average_every: int = 1
+    steps_since_average: int = 0
     steps_taken: int = 0
 
     def count_at(self, position: int) -> int:
@@ -160,7 +172,42 @@ def recall(holder: object) -> Loop | None:
     return getattr(holder, "__dict__", {}).get(_ATTRIBUTE)
 
 
+@dataclasses.dataclass(frozen=True)
+class SavedLoop:
+    """What a checkpoint has shown of the loop that wrote it. `load_into` leaves this on the optimizer.
+
+    Attributes:
+        is_accelerates: The scheduler is stepped only if the scaler has called the optimizer's `step`, as it
+            is by accelerate and by transformers' Trainer.
+        is_trainers: The loop is transformers' Trainer, which steps its scheduler with every update.
+        steps_since_average: The number of steps since the average last took the weights, if the file says.
+        optimizer_steps: The optimizer's own count then, which shows whether that number still holds.
+    """
+
+    is_accelerates: bool = False
+    is_trainers: bool = False
+    steps_since_average: int | None = None
+    optimizer_steps: int = 0
+
+    def leave_on(self, optimizer: torch.optim.Optimizer) -> None:
+        vars(optimizer)["_jaxgrad_saved_loop"] = self
+
+    @classmethod
+    def of(cls, optimizer: torch.optim.Optimizer) -> SavedLoop:
+        return vars(optimizer).get("_jaxgrad_saved_loop", cls())
+
+
+def largest_step(states: Iterable[Any]) -> int:
+    """Return the largest count in the parameters' states, which is 0 for an optimizer that keeps none."""
+    return max((int(state.get("step", 0)) for state in states), default=0)
+
+
+def is_accelerates(scheduler: Scheduler) -> bool:
+    """Whether this is accelerate's wrapper, and it follows the optimizer."""
+    return bool(getattr(scheduler, "step_with_optimizer", False))
+
+
 def steps_of_wrapper(scheduler: Scheduler) -> int:
     """How often accelerate's wrapper steps its scheduler for each `step()`. Anything else does it once."""
-    is_per_process = getattr(scheduler, "step_with_optimizer", False) and not scheduler.split_batches
+    is_per_process = is_accelerates(scheduler) and not scheduler.split_batches
     return require("accelerate.state").PartialState().num_processes if is_per_process else 1

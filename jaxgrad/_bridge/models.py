@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxgrad._bridge.flax_internals import attributes_of
 from jaxgrad._bridge.names import is_under, join
 from jaxgrad._params import PyTree as PyTree
 from jaxgrad._params import plain_key, unboxed
@@ -68,11 +69,13 @@ class JaxModel(abc.ABC):
         model: The user's object.
         leaves: Its arrays.
         objects: Its layers by name, as far as it has them.
+        is_haiku: Whether it has the form of Haiku's parameters, a dict with a dict for each layer.
     """
 
     model: Any
     leaves: dict[Path, JaxLeaf]
     objects: dict[str, Any]
+    is_haiku: bool = False
 
     @abc.abstractmethod
     def params(self) -> PyTree:
@@ -103,8 +106,7 @@ def walk(node: Any, prefix: Path = (), ancestors: tuple[int, ...] = ()) -> Itera
         return
     children: Iterable[tuple[Any, Any]] = ()
     if isinstance(node, nnx.Pytree):
-        # Flax keeps its own bookkeeping under these names. This is the one private thing read of it.
-        children = [(key, value) for key, value in vars(node).items() if not str(key).startswith("_pytree")]
+        children = attributes_of(node).items()
     elif isinstance(node, Mapping):
         children = node.items()
     elif isinstance(node, list | tuple):
@@ -184,6 +186,8 @@ class PyTreeModel(JaxModel):
         self.objects = {}
         self.leaves = {}
         self._visit(model, ())
+        is_flat = all(len(path) == 2 and isinstance(path[0], str) for path in self.leaves)
+        self.is_haiku = is_flat and isinstance(model, Mapping)
 
     def _visit(self, node: PyTree, path: Path) -> None:
         name = dotted(plain_keys(path))

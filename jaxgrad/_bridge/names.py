@@ -1,7 +1,7 @@
 """Dotted names: the user's patterns for them, and the spellings that mean the same."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 
@@ -19,8 +19,6 @@ def _most_specific_first(pattern: str) -> tuple[int, int]:
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
-    if not pattern:  # It names the model itself, so everything is under it.
-        return re.compile("")
     return re.compile(re.escape(pattern).replace(r"\*", "([^.]+)") + r"(?:\.|$)")
 
 
@@ -31,21 +29,29 @@ class Patterns:
         if isinstance(patterns, str):
             patterns = [patterns]
         self.argument = argument
-        self._regexes = {
-            pattern: _compiled(pattern) for pattern in sorted(patterns, key=_most_specific_first)
-        }
+        self._ranks = {x: i for i, x in enumerate(sorted(patterns, key=_most_specific_first))}
+        # There may be a pattern for every layer, so those without a star are looked up, and not tried.
+        self._regexes = {pattern: _compiled(pattern) for pattern in self._ranks if "*" in pattern}
         self._used: set[str] = set()
 
-    def find(self, name: str) -> Hit | None:
-        """The longest pattern that `name` starts with."""
+    def _hits(self, name: str) -> Iterator[Hit]:
+        parts = name.split(".")
+        for length in range(len(parts) + 1):
+            if (prefix := join(*parts[:length])) in self._ranks and prefix not in self._regexes:
+                yield Hit(prefix, (), join(*parts[length:]))
         for pattern, regex in self._regexes.items():
             if found := regex.match(name):
-                self._used.add(pattern)
-                return Hit(pattern, found.groups(), name[found.end() :])
-        return None
+                yield Hit(pattern, found.groups(), name[found.end() :])
+
+    def find(self, name: str) -> Hit | None:
+        """Return the longest pattern that `name` starts with."""
+        hit = min(self._hits(name), key=lambda hit: self._ranks[hit.pattern], default=None)
+        if hit is not None:
+            self._used.add(hit.pattern)
+        return hit
 
     def unused(self) -> list[str]:
-        unused = [pattern for pattern in self._regexes if pattern not in self._used]
+        unused = [pattern for pattern in self._ranks if pattern not in self._used]
         return [f"{self.argument} has {pattern!r}, which matches nothing" for pattern in unused]
 
 

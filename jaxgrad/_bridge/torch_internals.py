@@ -77,6 +77,23 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def skips_overflows_itself(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a loss scaler calls `step` even after an overflow, as it does for a fused optimizer."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def loads_in_its_own_way(module: torch.nn.Module) -> bool:
+    """Whether `load_state_dict` does more for this module than to copy tensors."""
+    plain = require().nn.Module
+    methods = ("_load_from_state_dict", "set_extra_state")
+    is_overridden = any(getattr(type(module), name) is not getattr(plain, name) for name in methods)
+    return is_overridden or bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
 def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dicts in which a module keeps its plain attributes, its buffers and its parameters."""
     return [vars(module), module._buffers, module._parameters]

@@ -120,7 +120,8 @@ def grad_scaler(
         growth_interval: That number of steps.
         enabled: If False, the scale is 1 and no step is skipped.
         advance_schedule: Whether the schedules move on in a skipped step. They do in a plain torch loop,
-            which calls `scheduler.step()` regardless. They do not under transformers' Trainer or accelerate.
+            which calls `scheduler.step()` regardless. Under accelerate and transformers' Trainer they do only
+            if the optimizer is fused, as the Trainer's default one is.
         axis_name: Under `pmap`, or `shard_map` with `check_vma=False`: the axis whose devices skip together.
 
     Examples:

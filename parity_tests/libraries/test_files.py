@@ -1,6 +1,7 @@
 """Checkpoints that transformers, peft, accelerate, Lightning and timm write here, there and back."""
 
 import argparse
+import itertools
 import json
 import pathlib
 
@@ -20,6 +21,7 @@ import jaxgrad
 from jaxgrad import parity, port
 from parity_tests.helpers import assert_close, assert_equal, normal
 from parity_tests.optim.cases import run
+from parity_tests.port.test_kills import after_each_kill
 
 pytestmark = [pytest.mark.usefixtures("float32"), pytest.mark.filterwarnings("ignore")]
 TOKENS = [
@@ -84,6 +86,51 @@ def test_shards_and_their_index(tmp_path):
         assert_equal(model.state_dict(), llama().state_dict())
         port.write_checkpoint(tmp_path / "b", llama(2), like=saved)
         assert_equal(type(model).from_pretrained(tmp_path / "b").state_dict(), llama(2).state_dict())
+
+
+def test_from_pretrained_gets_one_save_or_an_error_after_a_kill_at_any_point(tmp_path):
+    llama(0).save_pretrained(tmp_path / "run", max_shard_size="8KB")
+    # A loader would fall back on these if the index were merely gone.
+    torch.save(llama(2).state_dict(), tmp_path / "run" / "pytorch_model.bin")
+    saved, new, outcomes = port.read_checkpoint(tmp_path / "run"), llama(1), []
+    saves = [torch.nn.utils.parameters_to_vector(llama(seed).parameters()) for seed in range(2)]
+    for folder in after_each_kill(
+        tmp_path / "run", lambda path: port.write_checkpoint(path, new, like=saved)
+    ):
+        try:
+            loaded = torch.nn.utils.parameters_to_vector(type(new).from_pretrained(folder).parameters())
+            outcomes.append([loaded.equal(save) for save in saves].index(True))
+        except json.JSONDecodeError:
+            outcomes.append("error")
+    assert [outcome for outcome, _ in itertools.groupby(outcomes)] == [0, "error", 1]
+
+
+def test_names_get_the_base_models_prefix_as_in_from_pretrained(tmp_path):
+    llama().model.save_pretrained(tmp_path)
+    port.read_checkpoint(tmp_path).load_into(model := llama(1))
+    assert_equal(model.state_dict(), llama().state_dict())
+
+
+def test_lightning_is_asked_for_an_accumulation_that_its_checkpoint_does_not_show(tmp_path):
+    fit(tmp_path, model := Forecaster(), [each_step(tmp_path)], max_epochs=2, accumulate_grad_batches=3)
+    (optimizer,), (scheduler,) = model.configure_optimizers()
+    objects = tmp_path / "back.ckpt", model, optimizer, scheduler
+    for start, asked in {1: "steps_per_epoch=", 2: "batches_per_step="}.items():
+        with pytest.raises(ValueError, match=asked):
+            port.write_checkpoint(
+                *objects, like=port.read_checkpoint(tmp_path / f"step={start}.ckpt"), steps=3 - start
+            )
+    for start, told in {1: {"batches_per_epoch": 4}, 2: {"batches_per_step": 3}}.items():
+        port.write_checkpoint(
+            *objects, like=port.read_checkpoint(tmp_path / f"step={start}.ckpt"), steps=3 - start, **told
+        )
+        ours, theirs = (
+            torch.load(tmp_path / name, weights_only=False) for name in ("back.ckpt", "step=3.ckpt")
+        )
+        assert (
+            ours["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+            == theirs["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        )
 
 
 def test_an_adapter_needs_a_peft_model(tmp_path):
@@ -161,7 +208,7 @@ def test_timms_checkpoint(tmp_path):
     (saved := port.read_checkpoint(path)).load_into(other, restored)
     assert_equal(other.state_dict(), model.state_dict())
     stepped(other, restored, 8)
-    port.write_checkpoint(path, other, restored, like=saved, steps_per_epoch=4)
+    port.write_checkpoint(path, other, restored, like=saved, steps_per_epoch=4, average=average)
     assert timm.models.resume_checkpoint(model, str(path), optimizer) == 3
     assert_equal(model.state_dict(), other.state_dict())
 

@@ -151,3 +151,15 @@ def test_one_scaler_for_two_optimizers_is_refused_until_the_loop_shares_it():
         port.from_torch(torch.optim.SGD(second.values()), second, scaler=scaler)
     _, state, _ = port.from_torch(torch.optim.SGD(second.values()), second, scaler=scaler, shared_scaler=True)
     assert optim.loss_scale(state) == 8
+
+
+def test_an_average_in_another_phase_is_asked_about_and_then_follows_it():
+    make, _ = of_torch()
+
+    def update(average, model, step):
+        if step % 3 == 1:
+            average.update_parameters(model)
+
+    with pytest.raises(ValueError, match="steps_since_average="):
+        assert_goes_there_and_back(make, update, average_every=3)
+    assert_goes_there_and_back(make, update, average_every=3, steps_since_average=1)

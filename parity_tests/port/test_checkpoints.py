@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch.optim import lr_scheduler
 
-from jaxgrad import port
+from jaxgrad import optim, port
 from parity_tests.helpers import assert_equal
 
 WEIGHTS = {"fc.weight": torch.arange(6.0).reshape(2, 3).bfloat16(), "fc.bias": torch.tensor([0.25, 0.75])}
@@ -373,3 +373,16 @@ def test_a_failed_write_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
             folder, model, like=port.read_checkpoint(folder / "model.safetensors.index.json")
         )
     assert_equal(dict(port.read_checkpoint(folder).state_dict), dict(model.state_dict()))
+
+
+def test_a_registered_rule_whose_slots_depend_on_the_shape_loads_its_own_state():
+    class Factored(torch.optim.Adafactor):
+        pass
+
+    port.register_optimizer(Factored, optim.adafactor)
+    model, other = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+    state = stepped(model, Factored(model.parameters())).state_dict()
+    port.Checkpoint(model.state_dict(), {"x": state}, {}, {}).load_into(
+        other, fresh := Factored(other.parameters())
+    )
+    assert_equal(fresh.state_dict()["state"], state["state"])

@@ -110,7 +110,7 @@ def test_fractional_epochs_are_noticed_where_the_rate_is_a_whole_epochs(argument
 
 @pytest.mark.parametrize("epoch_at", [lambda count: count / 10, lambda count: count // 10])
 def test_a_later_cycle_cannot_show_whether_its_epochs_were_whole(epoch_at):
-    with pytest.warns(UserWarning, match=r"taken to be whole.*step_scheduler="):
+    with pytest.raises(ValueError, match=r"may be fractions.*step_scheduler="):
         port.resume(*restarting_run((1, 2), epoch_at, 20), steps_per_epoch=10)
 
 
@@ -166,9 +166,10 @@ def test_a_rate_that_is_a_tensor_stays_that_tensor(make):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda m, o: o.register_step_pre_hook(print), UserWarning, "step hooks"),
-        (lambda m, o: m.weight.register_hook(print), UserWarning, "weight has a gradient hook"),
-        (lambda m, o: o.param_groups[0].update(lr_scale=0.5), UserWarning, "'lr_scale'"),
+        (lambda m, o: o.register_step_pre_hook(print), ValueError, "step hooks"),
+        (lambda m, o: m.weight.register_hook(print), ValueError, "weight has a gradient hook"),
+        (lambda m, o: m.register_full_backward_hook(print), ValueError, "backward hook.*ignore_hooks=True"),
+        (lambda m, o: o.param_groups[0].update(lr_scale=0.5), ValueError, "'lr_scale'"),
         (
             lambda m, o: [x.update(cautious=True) for x in (o.defaults, o.param_groups[0])],
             NotImplementedError,
@@ -181,9 +182,12 @@ def test_a_rate_that_is_a_tensor_stays_that_tensor(make):
 def test_what_is_not_carried_is_named_before_anything_is_written(change, error, message):
     mapping, optimizer, _ = small_run()
     change(mapping.torch_model, optimizer)
-    with pytest.raises(error, match=message):  # Warnings are errors here.
+    with pytest.raises(error, match=message):
         port.resume(mapping, optimizer)
     assert not mapping.flax_model.bias[...].any()
+    if "hook" in message:
+        port.resume(mapping, optimizer, ignore_hooks=True)
+        assert mapping.flax_model.bias[...].any()
 
 
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])

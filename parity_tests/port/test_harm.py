@@ -1,7 +1,9 @@
 """Porting guesses nothing, and writing harms nothing that is not the checkpoint's own."""
 
+import contextlib
 import os
 import pathlib
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,8 @@ import numpy as np
 import optax
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch.optim import lr_scheduler
 
@@ -107,50 +111,89 @@ def test_weights_in_another_format_are_not_deleted(moved, tmp_path):
     assert names(tmp_path / "pickled") == ["config.json", "model.safetensors", "pytorch_model.bin"]
 
 
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_a_write_that_is_cut_short_between_two_files(is_killed, moved, monkeypatch):
-    folder, model = moved
-    optimizer = torch.optim.SGD(model.parameters())
-    torch.save(optimizer.state_dict(), folder / "optimizer.pt")
-    saved, replace = port.read_checkpoint(folder), pathlib.Path.replace
-    before = {name: (folder / name).read_bytes() for name in names(folder)}
-
-    def interrupted(source, target):
-        if source.name == "optimizer.pt":
-            if is_killed:  # Nothing is cleaned up or taken back.
-                patch.setattr("jaxgrad._atomic._remove", lambda path: None)
-                patch.setattr(pathlib.Path, "replace", lambda source, target: None)
-            raise KeyboardInterrupt
-        return replace(source, target)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(pathlib.Path, "replace", interrupted)
-        port.write_checkpoint(folder, model, optimizer, like=saved)
-    if not is_killed:
-        assert {name: (folder / name).read_bytes() for name in names(folder)} == before
-        return
-    with pytest.raises(port.CheckpointError, match="cut short"):
-        port.read_checkpoint(folder)
-    for file in (folder / ".jaxgrad-unfinished").iterdir():  # As the error says.
-        file.replace(folder / file.name)
-    (folder / ".jaxgrad-unfinished").rmdir()
-    assert_holds(folder, model)
+def test_lost_digits_and_stale_parts_are_refused(tmp_path):
+    model, path = torch.nn.Linear(2, 2), tmp_path / "file"
+    scaler = torch.amp.GradScaler("cpu")
+    torch.save({"model": model.state_dict(), "teacher": model.state_dict(), "amp": scaler.state_dict()}, path)
+    saved, before = port.read_checkpoint(path), path.read_bytes()
+    for options, message in [
+        ({"scaler": scaler}, r"keep=\['teacher'\]"),
+        ({"keep": ["teacher"]}, "pass it as scaler="),
+        ({"keep": ["teacher"], "scaler": torch.amp.GradScaler(enabled=False)}, "the scaler is disabled"),
+        ({"keep": ["teacher", "amp", "techer"]}, "has 'techer'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            port.write_checkpoint(path, model, like=saved, **options)
+    with pytest.raises(port.CheckpointError, match="bfloat16, which has fewer digits"):
+        port.write_checkpoint(path, model.bfloat16(), like=saved, keep=["teacher", "amp"])
+    assert path.read_bytes() == before
+    port.write_checkpoint(path, model.float(), like=saved, keep=["teacher"], scaler=scaler)
+    assert_equal(torch.load(path)["model"], model.state_dict())
 
 
-def test_lost_digits_and_stale_optimizers_are_warned_of(tmp_path):
+@pytest.mark.parametrize("name", ["custom_checkpoint_0.pkl", "dl_state_dict.bin", "sampler_1.bin", "ema.pt"])
+def test_state_that_cannot_be_moved_on_never_lies_beside_new_weights(name, tmp_path):
     model = torch.nn.Linear(2, 2)
-    first, second = (torch.optim.SGD([p]) for p in model.parameters())
-    torch.save(
-        {"model": model.state_dict(), "a": first.state_dict(), "b": second.state_dict()}, tmp_path / "file"
+    optimizer = torch.optim.SGD(model.parameters())
+    folder = folder_with(tmp_path / "old", model, name)
+    torch.save(optimizer.state_dict(), folder / "optimizer.bin")
+
+    def write(target, **options):
+        port.write_checkpoint(
+            tmp_path / target, model, optimizer, like=port.read_checkpoint(folder), **options
+        )
+        return names(tmp_path / target)
+
+    for target, options in [("new", {}), ("old", {}), ("old", {"leave_out": [name]})]:
+        with pytest.raises(port.CheckpointError, match=name):
+            write(target, **options)
+    assert name not in write("new", leave_out=[name])
+    with contextlib.nullcontext() if name == "ema.pt" else pytest.raises(ValueError, match="leave_out="):
+        assert name in write("kept", keep=[name])
+
+
+@pytest.mark.parametrize(
+    ("counters", "options", "expected"),
+    [
+        ({"epoch": 1}, {}, "pass steps_per_epoch="),
+        ({"epoch": 1}, {"steps_per_epoch": 4}, "no whole number"),
+        ({"epoch": 1}, {"steps_per_epoch": 3}, {"epoch": 3}),
+        ({"epoch": 1, "step": 7}, {"steps_per_epoch": 4}, {"epoch": 3, "step": 13}),
+        ({"epoch": 1, "step": 7}, {"keep": ["epoch"]}, {"epoch": 1, "step": 13}),
+        ({"step": 7}, {"steps": None}, "pass steps="),
+    ],
+)
+def test_an_epoch_is_worked_out_or_asked_for(counters, options, expected, tmp_path):
+    model, path = torch.nn.Linear(2, 2), tmp_path / "file"
+    torch.save({"model": model.state_dict(), **counters}, path)
+    with pytest.raises(ValueError, match=expected) if isinstance(expected, str) else contextlib.nullcontext():
+        port.write_checkpoint(path, model, like=port.read_checkpoint(path), **{"steps": 6} | options)
+    assert port.read_checkpoint(path).extra == (counters if isinstance(expected, str) else expected)
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=12), st.sampled_from([2, 5, 2000]))
+def test_property_skipped_steps_are_counted_or_asked_for(overflows, interval):
+    model = torch.nn.Linear(1, 1)
+    optimizer, scaler = (
+        torch.optim.Adam(model.parameters()),
+        torch.amp.GradScaler("cpu", growth_interval=interval),
     )
-    saved = port.read_checkpoint(tmp_path / "file")
-    del saved.optimizers["b"]
-    with pytest.warns(UserWarning) as caught:
-        port.write_checkpoint(tmp_path / "file", model.bfloat16(), first, like=saved)
-    digits, stale = (str(warning.message) for warning in caught)
-    assert "torch.bfloat16, which has fewer digits" in digits and stale.endswith(
-        "optimizers in the checkpoint stay as they were: b"
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        states = {"model": model, "optimizer": optimizer, "scaler": scaler}
+        torch.save(
+            {"step": 0} | {key: x.state_dict() for key, x in states.items()}, path := f"{folder}/run.pt"
+        )
+        for overflows_now in [*overflows, False]:
+            optimizer.zero_grad()
+            scaler.scale(model.bias.sum() * (np.inf if overflows_now else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        try:
+            port.write_checkpoint(path, model, optimizer, like=port.read_checkpoint(path), scaler=scaler)
+        except ValueError as error:
+            assert "pass steps=" in str(error) and any(overflows) and interval < 2000
+        else:
+            assert torch.load(path)["step"] == len(overflows) + 1
 
 
 def two_layers(order="ab"):
@@ -282,6 +325,42 @@ def test_a_schedule_follows_the_schedulers_own_count(loop, told):
 def test_counts_that_do_not_fit_are_asked_about():
     with pytest.raises(ValueError, match="pass steps_into_epoch="):
         port.from_torch(*torch_run(12, skipped=3, per_epoch=10)[0], steps_per_epoch=10)
-    with pytest.warns(UserWarning, match="go on with 4 for each update"):
-        ported = port.from_torch(*torch_run(3, per_step=4)[0])
-    assert_close(np.array(stepped(*ported, 2)[2]), np.array(torch_run(5, per_step=4)[1][3:]), 1e-6)
+    for loop in ({"per_step": 4}, {"per_epoch": 2}):
+        with pytest.raises(ValueError, match=r"pass steps_per_epoch=.*scheduler_steps="):
+            port.from_torch(*torch_run(4, **loop)[0])
+    # The skipped step is in this epoch, so the optimizer's count fits and is still wrong.
+    scaler = torch.amp.GradScaler("cpu")
+    with pytest.raises(ValueError, match=r"may have skipped.*steps_into_epoch="):
+        port.from_torch(*torch_run(4, skipped=1, per_epoch=10)[0], steps_per_epoch=10, scaler=scaler)
+
+
+@pytest.mark.parametrize(
+    ("told", "asked"),
+    [
+        ({}, "steps_per_epoch="),
+        ({"steps_per_epoch": 4}, "steps_into_epoch="),
+        ({"steps_per_epoch": 4, "steps_taken": 3}, None),
+    ],
+)
+def test_sgd_counts_no_steps_so_its_loop_is_asked_for(told, asked):
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight], 1.0, momentum=0.5)
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    weight.grad = torch.ones(2)
+    for _ in range(3):
+        optimizer.step()
+    with pytest.raises(ValueError, match=asked) if asked else contextlib.nullcontext():
+        assert stepped(*port.from_torch(optimizer, {"w": weight}, scheduler, **told), 2)[2] == [1, 0.5]
+
+
+def test_the_way_back_leaves_no_scheduler_and_no_update_behind():
+    run, _ = torch_run(2)
+    tx, state, start = port.from_torch(*run)
+    state, params, _ = stepped(tx, state, start, 2)
+    with pytest.raises(ValueError, match="left behind"):
+        port.to_torch(state, params, *run[:2])
+    with pytest.raises(ValueError, match="allow_unchanged=True"):
+        port.to_torch(state, start, *run)
+    assert run[2].last_epoch == 2
+    port.to_torch(state, start, *run, allow_unchanged=True)
+    assert run[2].last_epoch == 4

@@ -1,6 +1,7 @@
 """Split, fused and stacked layers, recurrent and reparametrized ones, and models that are plain pytrees."""
 
 import copy
+import functools
 import itertools
 
 import equinox as eqx
@@ -184,12 +185,28 @@ def test_cells_compute_the_same_and_come_back(name):
     assert_close(output(port.match(cls(3, 5).double(), twin).copy_weights_to_torch()), output(cell))
 
 
-def test_a_gru_without_the_inner_bias_is_refused_and_summed_biases_are_warned_of():
+def test_a_gru_without_the_inner_bias_is_refused_and_so_are_summed_biases_that_train_otherwise():
     with pytest.raises(port.MatchError, match=r"jaxgrad\.nn\.GRU, or give the cell one"):
         port.match(nn.GRUCell(3, 5), nnx.GRUCell(3, 5, **made()))
     cell = nn.LSTMCell(3, 5)
-    with pytest.warns(UserWarning, match=r"trains differently.*jaxgrad\.nn\.LSTM"):
-        port.resume(port.match(cell, nnx.LSTMCell(3, 5, **made())), torch.optim.Adam(cell.parameters()))
+    with pytest.raises(ValueError, match=r"as one sum.*jaxgrad\.nn\.LSTM"):
+        mapping = port.match(cell, nnx.LSTMCell(3, 5, **made()))
+        port.resume(mapping, torch.optim.Adam(cell.parameters(), weight_decay=0.1))
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, functools.partial(torch.optim.SGD, momentum=0.5)])
+def test_summed_biases_train_as_torchs_where_the_decay_is_linear(kind):
+    cell = nn.LSTMCell(3, 5).double()
+    original, net = kind(cell.parameters(), 0.1, weight_decay=0.3), nnx.LSTMCell(3, 5, **made())
+    optimizer = port.resume(port.match(cell, net), original, max_norm=0.5)
+    for _ in range(3):
+        original.zero_grad()
+        cell(tensor(X), (tensor(H), tensor(C)))[0].sum().backward()
+        nn.utils.clip_grad_norm_(cell.parameters(), 0.5)
+        original.step()
+        optimizer.update(net, nnx.grad(lambda net: net((C, H), X)[1].sum())(net))
+    assert_close(net((C, H), X)[1], cell(tensor(X), (tensor(H), tensor(C)))[0])
 
 
 def test_two_layers_in_both_directions_load_into_flaxs_rnns():

@@ -234,7 +234,7 @@ def test_linen():
 
 
 @pytest.mark.versions
-def test_what_would_go_silently_wrong_is_refused_or_warned_of():
+def test_what_would_go_silently_wrong_is_refused():
     layer = torch.nn.Linear(2, 2).double()
     named, adam = list(layer.named_parameters()), torch.optim.Adam(layer.parameters())
 
@@ -252,12 +252,13 @@ def test_what_would_go_silently_wrong_is_refused_or_warned_of():
     with pytest.raises(TypeError, match="jax_enable_x64"), jax.enable_x64(False):
         port.from_torch(adam, named)
     scheduler = lr_scheduler.StepLR(adam, 2)
-    with pytest.warns(UserWarning, match="none was passed"):
+    with pytest.raises(ValueError, match="left behind"):
         port.from_torch(adam, named)
     layer(torch.ones(2).double()).sum().backward()
     adam.step()
-    with pytest.warns(UserWarning, match="steps_per_epoch"):
-        _, state, params = port.from_torch(adam, named, scheduler)
+    with pytest.raises(ValueError, match="steps_per_epoch"):
+        port.from_torch(adam, named, scheduler)
+    _, state, params = port.from_torch(adam, named, scheduler, steps_per_epoch=1)
     scheduler.step()
     with pytest.raises(ValueError, match="ahead of the state"):
         port.to_torch(state, jax.tree.map(jnp.zeros_like, params), adam, named, scheduler)

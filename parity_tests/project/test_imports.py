@@ -57,3 +57,15 @@ else:
 """
     for package in ["jaxgrad"] + ["torch_ref"] * bool(importlib.util.find_spec("torch")):
         subprocess.run([sys.executable, "-c", code, package], check=True, cwd=ROOT)
+
+
+def test_another_librarys_private_names_stand_in_one_file():
+    private = {
+        "transformers": r"core_model_loading|conversion_mapping|_weight_conversions|_init_weights"
+        r"|_hf_peft|_get_lr",
+        "lightning": r"fit_loop|_batches_that_stepped|latest_update_step|\"_optimizer\"",
+        "flax": r"\b_pytree",
+    }
+    for library, names in private.items():
+        users = [path.name for path in (ROOT / "jaxgrad").rglob("*.py") if re.search(names, path.read_text())]
+        assert users == [f"{library}_internals.py"]

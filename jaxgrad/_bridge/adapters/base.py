@@ -78,6 +78,11 @@ class JaxSite:
     """Of the leaf with this name, if there is one. A stack's first axes are included."""
     holder: Callable[[str], Any]
     """The object that has the leaf with this name, or None where there are only arrays."""
+    is_haiku: bool = False
+
+    def in_haiku(self, *names: str, layout: Layout | None = SAME) -> list[Convention]:
+        """Haiku's names are too short to say anything in another kind of model."""
+        return [single(name, layout) for name in names] if self.is_haiku else []
 
     def is_equinox(self, name: str) -> bool:
         return is_equinox(self.holder(name))
@@ -117,8 +122,14 @@ class Adapter:
         if name in _STATISTICS:
             return [single(_STATISTICS[name]), single(name)]
         if name == "weight":
-            return [single(name), single("scale"), single("embedding"), single("kernel", None)]
-        return [single(name)]
+            return [
+                single(name),
+                single("scale"),
+                single("embedding"),
+                single("kernel", None),
+                *site.in_haiku("w", layout=None),
+            ]
+        return [single(name), *site.in_haiku("offset", "b")] if name == "bias" else [single(name)]
 
     def output_axis(self, layer: torch.nn.Module, name: str) -> int:
         return 0

@@ -43,13 +43,16 @@ class Linear(Adapter):
 
     def conventions(self, layer: TorchLayer, name: str, site: JaxSite) -> list[Convention]:
         if name != "weight":
-            return [single(name)._replace(input_axes=InputAxes())]
+            return [single(name)._replace(input_axes=InputAxes()), *site.in_haiku("b")]
         # Outside Equinox, the name `weight` does not say which way round the matrix is.
         layout = SAME if site.is_equinox(name) else None
         kernel = single("kernel", self.kernel_layout)
         if self.kernel_layout is TRANSPOSE:
             kernel = kernel._replace(input_axes=_input_axes(site.holder("kernel")))
-        return [kernel, single(name, layout)]
+        # A matrix called `w` that is not square shows its own layout, and need not be Haiku's.
+        is_square = len(set((site.shape("w") or ())[-2:])) == 1
+        in_haiku = site.in_haiku("w", layout=self.kernel_layout if is_square else None)
+        return [kernel, single(name, layout), *in_haiku]
 
     def is_matrix(self, layer: TorchLayer, name: str) -> bool:
         return name == "weight"
@@ -87,15 +90,24 @@ class Conv(Adapter):
             # Equinox's bias has an axis of length 1 for each axis of the window.
             return [single(name, layouts.reshaped((-1,), (-1, *[1] * len(layer.kernel_size))))]
         if name != "weight":
-            return [single(name)]
+            return [single(name), *site.in_haiku("b")]
         if site.is_equinox(name) and layer.transposed:
             return [single(name, layouts.flipped_conv(layer.groups, SAME))]
         if site.is_equinox(name):
             return [single(name)]
         if not layer.transposed:
-            return [single("kernel", layouts.CONV), single(name, None)]
+            return [
+                single("kernel", layouts.CONV),
+                single(name, None),
+                *site.in_haiku("w", layout=layouts.CONV),
+            ]
         in_our_linen_layer = single("flipped_kernel", layouts.flipped_conv(layer.groups))
-        return [single("kernel", self._transposed(layer, site)), in_our_linen_layer, single(name, None)]
+        return [
+            single("kernel", self._transposed(layer, site)),
+            in_our_linen_layer,
+            single(name, None),
+            *site.in_haiku("w", layout=None),
+        ]
 
     def _transposed(self, layer: TorchLayer, site: JaxSite) -> Layout | None:
         """Linen variables do not say whether `transpose_kernel` is set. A shape that is not square does."""
@@ -132,7 +144,11 @@ class Conv(Adapter):
 
 class Embedding(Adapter):
     def conventions(self, layer: TorchLayer, name: str, site: JaxSite) -> list[Convention]:
-        return [single("embedding"), single(name)] if name == "weight" else [single(name)]
+        return (
+            [single("embedding"), single(name), *site.in_haiku("embeddings")]
+            if name == "weight"
+            else [single(name)]
+        )
 
 
 class ChannelNorm(Adapter):

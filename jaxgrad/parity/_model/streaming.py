@@ -15,6 +15,7 @@ import torch
 from jaxgrad._bridge.disk import Disk, OnDisk
 from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import dtype_of, named_tensors, shared_tensor, to_numpy, to_tensor
+from jaxgrad._bridge.transformers_internals import buffer_initializer
 from jaxgrad.parity._float64.memory import is_dense
 from jaxgrad.parity._float64.operators import Operator, OperatorMode, tensors_in
 from jaxgrad.parity._process import undone_by
@@ -63,11 +64,10 @@ def _computed_buffer(model: torch.nn.Module, name: str) -> None:
     siblings = [key for key, x in module.named_buffers(recurse=False) if x.is_meta]
     for key in siblings:
         setattr(module, key, torch.full_like(getattr(module, key), blank, device="cpu"))
-    owners = [
-        m for prefix, m in model.named_modules() if name.startswith(prefix) and hasattr(m, "_init_weights")
-    ]
-    if owners and not list(module.parameters(recurse=False)):
-        owners[-1]._init_weights(module)
+    around = (m for prefix, m in model.named_modules() if name.startswith(prefix))
+    initializers = list(filter(None, map(buffer_initializer, around)))
+    if initializers and not list(module.parameters(recurse=False)):
+        initializers[-1](module)
     for key in siblings:
         if getattr(module, key).isnan().any() or (getattr(module, key) == blank).all():
             raise ValueError(

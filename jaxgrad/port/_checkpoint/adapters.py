@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxgrad._bridge.tensors import require
+from jaxgrad._bridge.transformers_internals import has_own_adapters
 from jaxgrad.port._checkpoint.files import CheckpointError
 from jaxgrad.port._checkpoint.weights import plain_names
 
 if TYPE_CHECKING:
     import torch
 
+_IN_PEFT = "base_model.model."
 AT_THE_TOP = ""
 """The name of the saved adapter that has no folder of its own."""
 
@@ -28,22 +30,38 @@ def assigned(model: torch.nn.Module, saved: list[str], folder: str, told: str | 
         )
     if told is not None and told not in own:
         raise ValueError(f"adapter must be one of the model's, which are {own}, got {told!r}")
+    first = saved[0]
     found = {name: name for name in saved if name in own and name != told}
     free = [name for name in own if name not in found]
-    is_alone = saved == [AT_THE_TOP]
+    is_alone = len(saved) == 1
     if told is not None:
-        found[AT_THE_TOP] = told
+        found[first] = told
+    elif first != AT_THE_TOP:
+        if not found:
+            raise _unclear(own)
     elif is_alone and folder in own:
-        found[AT_THE_TOP] = folder
+        found[first] = folder
     elif len(own) == 1 and free:
         if not is_alone and free != ["default"]:
             raise _unclear(own)
-        found[AT_THE_TOP] = free[0]
-    elif "default" in free and (not is_alone or getattr(model, "active_adapter", None) == "default"):
-        found[AT_THE_TOP] = "default"
+        found[first] = free[0]
+    elif "default" in free and (not is_alone or _active(model) == ["default"]):
+        found[first] = "default"
     elif not found:
         raise _unclear(own)
     return found
+
+
+def _active(model: Any) -> list[str]:
+    """peft's models have a property for this, and those of transformers a method."""
+    active = getattr(model, "active_adapters", ())
+    return list(active() if callable(active) else active)
+
+
+def _prefix(model: torch.nn.Module, saved: Collection[str]) -> str:
+    """transformers saves an adapter of its own under the names that it would have in a peft model."""
+    is_prefixed = any(name.startswith(_IN_PEFT) for name in saved)
+    return _IN_PEFT if is_prefixed and has_own_adapters(getattr(model, "_orig_mod", model)) else ""
 
 
 def _unclear(own: list[str]) -> CheckpointError:
@@ -62,8 +80,10 @@ def saved_form(model: torch.nn.Module, adapter: str, saved: Collection[str]) -> 
         model, adapter_name=adapter, save_embedding_layers=False, unwrap_compiled=True
     )
     own = getattr(model, "_orig_mod", model).state_dict()
-    found |= {name: own[name] for name in saved if name not in found and name in own}
-    return dict(zip(plain_names(found), found.values(), strict=True))
+    prefix = _prefix(model, saved)
+    names = [name.removeprefix(prefix) for name in saved]
+    found |= {name: own[name] for name in names if name not in found and name in own}
+    return {prefix + name: tensor for name, tensor in zip(plain_names(found), found.values(), strict=True)}
 
 
 def _differences(saved: Mapping[str, torch.Tensor], now: Mapping[str, torch.Tensor]) -> Iterator[str]:
@@ -83,10 +103,12 @@ def _differences(saved: Mapping[str, torch.Tensor], now: Mapping[str, torch.Tens
 def load_adapter(model: torch.nn.Module, adapter: str, saved: Mapping[str, torch.Tensor]) -> list[str]:
     """Return what is wrong. The model is then left half written, for the caller to restore."""
     saved = dict(saved)
+    prefix = _prefix(model, saved)
+    own = {name.removeprefix(prefix): tensor for name, tensor in saved.items()}
     problems = []
     try:
         require("peft").set_peft_model_state_dict(
-            getattr(model, "_orig_mod", model), saved, adapter_name=adapter
+            getattr(model, "_orig_mod", model), own, adapter_name=adapter
         )
     except (RuntimeError, KeyError, ValueError) as error:
         problems = [f"peft cannot load it: {error}"]

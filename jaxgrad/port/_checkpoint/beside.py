@@ -5,6 +5,7 @@ import pathlib
 import re
 import shutil
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from jaxgrad.port._checkpoint.files import CheckpointError
 from jaxgrad.port._checkpoint.forms import STATE_FILE, WEIGHT_FILE
@@ -22,7 +23,9 @@ _TENSOR_SUFFIXES = (
     ".gguf",
 )
 # These files of tensors hold nothing that training in JAX has changed.
-_UNCHANGED = re.compile(r"rng_state(_\d+)?\.pth|training_args\.bin|(dl_state_dict|sampler)(_\d+)?\.bin")
+_UNCHANGED = re.compile(r"rng_state(_\d+)?\.pth|training_args\.bin")
+# accelerate saves these for its data loaders and for registered objects. Only their owners can move them on.
+_UNMOVABLE = re.compile(r"(dl_state_dict|sampler)(_\d+)?\.bin|custom_checkpoint_\d+\.pkl")
 # What FSDP and DeepSpeed save. A trainer that finds one of them resumes from that.
 _SHARDED_STATE = re.compile(
     r"pytorch_model_fsdp.*|global_step\d+|latest|zero_to_fp32\.py|(pytorch_model|optimizer)(_\d+)?"
@@ -30,6 +33,13 @@ _SHARDED_STATE = re.compile(
 )
 # These are part of a checkpoint, so the target's own would not fit the new one.
 _SETTINGS = re.compile(r"(adapter_)?config\.json|random_states_\d+\.pkl")
+
+
+class Choices(NamedTuple):
+    """The user's `keep=` and `leave_out=`."""
+
+    keep: set[str]
+    leave_out: set[str]
 
 
 def _holds_state(path: pathlib.Path) -> bool:
@@ -44,9 +54,10 @@ def _children(folder: pathlib.Path, written: Collection[str], inside: str = "") 
     """The names of all else in the folder. It looks into the folders that something is written to."""
     if not (folder / inside).is_dir():
         return
+    folders = {str(parent) for other in written for parent in pathlib.PurePosixPath(other).parents}
     for child in sorted((folder / inside).iterdir()):
         name = inside + child.name
-        if any(other.startswith(f"{name}/") for other in written):
+        if name in folders:
             yield from _children(folder, written, f"{name}/")
         elif name not in written and not child.name.startswith(".jaxgrad-"):
             yield name
@@ -55,11 +66,27 @@ def _children(folder: pathlib.Path, written: Collection[str], inside: str = "") 
 def _rival_formats(name: str, written: Collection[str]) -> set[str]:
     """The formats in which the weights that this file is of are being written."""
     own = WEIGHT_FILE.fullmatch(name)
-    others = filter(None, map(WEIGHT_FILE.fullmatch, written))
+    others = filter(None, map(WEIGHT_FILE.fullmatch, written if own else ()))
     return {other["format"] for other in others if own and other["key"] == own["key"]}
 
 
-def check_target(folder: pathlib.Path, written: Collection[str]) -> list[str]:
+def _may_be_the_runs_state(path: pathlib.Path, written: Collection[str]) -> bool:
+    """Whether it holds tensors that a loop may have saved beside its optimizer, such as an average."""
+    if _UNMOVABLE.fullmatch(path.name):
+        return True
+    is_known = _SHARDED_STATE.fullmatch(path.name) or WEIGHT_FILE.fullmatch(path.name)
+    is_other_checkpoint = path.is_dir() and any(STATE_FILE.fullmatch(file.name) for file in path.iterdir())
+    has_optimizer = any(name.startswith("optimizer") for name in written)
+    return has_optimizer and not is_known and not is_other_checkpoint and _holds_state(path)
+
+
+def _is_kept(name: str, choices: Choices) -> bool:
+    if name in choices.keep and _UNMOVABLE.fullmatch(name):
+        raise ValueError(f"keep has {name}, whose state is that of the older step: put it in leave_out=")
+    return name in choices.keep
+
+
+def check_target(folder: pathlib.Path, written: Collection[str], choices: Choices) -> list[str]:
     """Refuse a folder from which a loader would take older state. Return warnings for what only looks so."""
     stale = []
     for name in _children(folder, written):
@@ -75,13 +102,21 @@ def check_target(folder: pathlib.Path, written: Collection[str]) -> list[str]:
                 f"{folder} has {name}{whose}, which would be stale beside new weights: write to "
                 "another folder"
             )
+        elif _may_be_the_runs_state(folder / name, written) and not _is_kept(name, choices):
+            otherwise = (
+                "" if _UNMOVABLE.fullmatch(name) else f", or pass keep=[{name!r}] if it is still right"
+            )
+            raise CheckpointError(
+                f"{folder} has {name}, which may be stale beside new weights: write to another "
+                f"folder{otherwise}"
+            )
     return (
         [f"{folder} still has older weights in {', '.join(stale)}, which loaders pass over"] if stale else []
     )
 
 
 def files_to_copy(
-    source: pathlib.Path, target: pathlib.Path, written: Collection[str]
+    source: pathlib.Path, target: pathlib.Path, written: Collection[str], choices: Choices
 ) -> tuple[list[str], list[str]]:
     """The source's configurations, tokenizers and random states, and warnings about what is not copied."""
     if not source.is_dir() or source.resolve() == target.resolve():
@@ -94,7 +129,17 @@ def files_to_copy(
         ours = target / name
         if target.resolve().is_relative_to(theirs.resolve()) or _rival_formats(name, written):
             continue
-        if _holds_state(theirs) or STATE_FILE.fullmatch(theirs.name):
+        if name in choices.leave_out:
+            continue
+        if _is_kept(name, choices):
+            copied.append(name)
+        elif _may_be_the_runs_state(theirs, written):
+            otherwise = "" if _UNMOVABLE.fullmatch(name) else f" If it is still right, pass keep=[{name!r}]."
+            raise CheckpointError(
+                f"{source} has {name}, whose state cannot be moved on to the new step. Pass "
+                f"leave_out=[{name!r}], and save its new state yourself.{otherwise}"
+            )
+        elif _holds_state(theirs) or STATE_FILE.fullmatch(theirs.name):
             stale.append(name)
         elif not ours.exists() or _SETTINGS.fullmatch(theirs.name) or _UNCHANGED.fullmatch(theirs.name):
             copied.append(name)

@@ -6,8 +6,10 @@ import argparse
 import contextlib
 import io
 import json
+import os
 import pathlib
 import pickle
+import re
 import warnings
 import zipfile
 import zlib
@@ -16,11 +18,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from jaxgrad._atomic import PLACEHOLDER
 from jaxgrad._bridge.devices import aligned_zeros
 from jaxgrad._bridge.tensors import require
 from jaxgrad.port._checkpoint.stand_ins import StandIns
 
+_MOST_MAPPED = 4 << 20
 _FOREIGN = {
+    PLACEHOLDER[:32]: "a placeholder from a write that was cut short",
     b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull` to get the real file",
     b"<": "an HTML or XML page, perhaps from a failed download",
     b"\x89HDF": "an HDF5 file, as Keras saves them",
@@ -149,19 +154,46 @@ def _load_pickle(path: pathlib.Path, head: bytes) -> File:
 
 
 @contextlib.contextmanager
-def opened_safetensors(path: pathlib.Path) -> Iterator[Any]:
-    safetensors = require("safetensors")
+def _naming_damage(path: pathlib.Path) -> Iterator[None]:
     try:
-        with safetensors.safe_open(path, "pt", device="cpu") as file:
-            yield file
-    except safetensors.SafetensorError as error:
+        yield
+    except require("safetensors").SafetensorError as error:
         raise CheckpointError(f"{path} is a truncated or damaged safetensors file ({error})") from error
 
 
-def read_tensor(path: pathlib.Path, name: str) -> Any:
-    """safetensors maps the file. A copy does not change with it, and closing it gives the pages back."""
-    with opened_safetensors(path) as file:
-        mapped = file.get_tensor(name)
+@contextlib.contextmanager
+def opened_safetensors(path: pathlib.Path) -> Iterator[Any]:
+    with _naming_damage(path), require("safetensors").safe_open(path, "pt", device="cpu") as file:
+        yield file
+
+
+class TensorReader:
+    """Reads tensors from one safetensors file.
+
+    safetensors maps the file, and only closing it gives the pages back. But opening it reads the names of all
+    its tensors, so it stays open for as long as little has been read.
+    """
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path = path
+        self._file: Any = None
+        self._bytes_read = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorReader, (self.path,)
+
+    def __getitem__(self, name: str) -> Any:
+        """Return a copy, which does not change with the file."""
+        with _naming_damage(self.path):
+            if self._file is None:
+                self._file, self._bytes_read = (
+                    require("safetensors").safe_open(self.path, "pt", device="cpu"),
+                    0,
+                )
+            mapped = self._file.get_tensor(name)
+        self._bytes_read += mapped.nbytes
+        if self._bytes_read > _MOST_MAPPED:
+            self._file = None
         if not mapped.numel():
             return mapped.clone()
         memory = require().from_numpy(aligned_zeros((mapped.nbytes,), np.uint8))
@@ -187,7 +219,8 @@ def load_file(path: pathlib.Path) -> File:
         with opened_safetensors(path) as file:
             names = file.offset_keys()
             metadata = file.metadata()
-        return File({name: read_tensor(path, name) for name in names}, "safetensors", StandIns(), metadata)
+        reader = TensorReader(path)
+        return File({name: reader[name] for name in names}, "safetensors", StandIns(), metadata)
     if head.startswith((b"PK", b"\x80")):
         return _load_pickle(path, head)
     kind = next((kind for magic, kind in _FOREIGN.items() if head.lstrip().startswith(magic)), None)
@@ -199,7 +232,7 @@ def load_file(path: pathlib.Path) -> File:
     raise CheckpointError(f"{path} is {kind or 'neither from torch.save nor a safetensors file'}")
 
 
-def save_file(path: pathlib.Path, like: File, content: Any) -> None:
+def _write(path: pathlib.Path, like: File, content: Any) -> None:
     if like.format == "json":
         path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
     elif like.format == "safetensors":
@@ -209,3 +242,16 @@ def save_file(path: pathlib.Path, like: File, content: Any) -> None:
     else:
         with path.open("xb") as file:
             require().save(content, file, pickle_module=like.stand_ins.pickle_module())
+
+
+def save_file(path: pathlib.Path, like: File, content: Any) -> None:
+    """Write `content` in the format of `like`. A full disk is an `OSError`."""
+    try:
+        _write(path, like, content)
+    except Exception as error:
+        # torch's writer fails again as it closes, and safetensors gives the system's error only as text.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        if found := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        raise

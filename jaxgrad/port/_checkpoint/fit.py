@@ -74,11 +74,14 @@ def _other_kind(optimizer: torch.optim.Optimizer, saved: State) -> Iterator[str]
     # Adamax and RAdam have the same options. An optimizer that has no counterpart can still be loaded.
     with contextlib.suppress(NotImplementedError, TypeError, ValueError):
         counterpart = Counterpart(optimizer)
-        for theirs in saved["param_groups"]:
-            slots = set(counterpart.rule(theirs).slots)
+        for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+            rule = counterpart.rule(theirs)
+            # The saved parameters may be in another order, so a slot has to be one that all of them have.
+            ndims = {param.ndim for param in ours["params"]}
+            slots = {name for name, slot in rule.slots.items() if all(map(slot.wanted, ndims))}
             for state in (saved["state"].get(index, {}) for index in theirs["params"]):
                 arrays = {key for key, value in state.items() if getattr(value, "ndim", None) is not None}
-                if arrays - slots - {"step"} and slots - arrays:
+                if arrays - {"step", *rule.slots, *rule.scalars} and slots - arrays:
                     yield f"the saved state has no {min(slots - arrays)!r}: was the saved optimizer a {kind}?"
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jaxgrad._atomic import UNFINISHED
+from jaxgrad._atomic import UNFINISHED, added_by_unfinished_write
 from jaxgrad._bridge.tensors import require
 from jaxgrad.port._checkpoint.files import CheckpointError, File, load_file
 from jaxgrad.port._checkpoint.shards import ShardedWeights, Shards
@@ -126,6 +126,10 @@ def is_scheduler(node: Any) -> bool:
     return isinstance(node, dict) and any(mark <= node.keys() for mark in marks)
 
 
+def is_adapter_file(name: Any) -> bool:
+    return str(name).rpartition("/")[2].startswith(ADAPTER_FILE)
+
+
 def _weight_files(folder: pathlib.Path, names: list[str]) -> list[str]:
     """One for each set of weights. Of two formats safetensors wins, as it does in transformers."""
     sets: dict[str, dict[str, list[str]]] = {}
@@ -177,9 +181,11 @@ def read_form(path: pathlib.Path) -> Form:
         raise CheckpointError(_DISTRIBUTED.format(path))
     folder = path if path.is_dir() else path.parent
     if (folder / UNFINISHED).exists():
+        added = ", ".join(["that folder", *added_by_unfinished_write(folder)])
         raise CheckpointError(
-            f"{folder} has a mix of old and new files, since writing it was cut short. To finish that, move "
-            f"what is in its folder {UNFINISHED} up into it, and remove that folder"
+            f"{folder} has a mix of old and new files, since writing it was cut short. The next "
+            "write_checkpoint into it sets that right. To get the old checkpoint back by hand, move what is "
+            f"in its folder {UNFINISHED} up into it, and remove {added}"
         )
     form = Form(path.absolute())
     if not path.is_dir():
@@ -187,12 +193,14 @@ def read_form(path: pathlib.Path) -> Form:
         return form
     names = sorted(child.name for child in path.iterdir())
     states = list(filter(STATE_FILE.fullmatch, names))
-    if not (weights := _weight_files(path, names)):
+    weights = _weight_files(path, names)
+    # peft puts every adapter but "default" into a folder of its own.
+    if not weights or any(map(is_adapter_file, weights)):
+        weights += _further_adapters(path)
+    if not weights:
         others = [name for name in names if name.endswith(_SUFFIXES) and not name.startswith("._")]
         if len(others) != 1 or states:
             raise _explain_folder(path, names)
         return read_form(path / others[0])
-    if any(name.startswith(ADAPTER_FILE) for name in weights):
-        weights += _further_adapters(path)
     form.content = {name: form.load(name) for name in weights + states}
     return form

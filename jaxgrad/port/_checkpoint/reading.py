@@ -10,18 +10,18 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxgrad._bridge.disk import Disk
-from jaxgrad._bridge.loops import Scheduler
+from jaxgrad._bridge.loops import DISABLED_SCALER, Scheduler
 from jaxgrad._bridge.names import Patterns
 from jaxgrad._bridge.snapshots import ModelState, TensorState, all_or_nothing
 from jaxgrad._bridge.torch_internals import module_versions
-from jaxgrad.port._checkpoint.adapters import AT_THE_TOP, assigned, load_adapter
+from jaxgrad.port._checkpoint.adapters import assigned, load_adapter
 from jaxgrad.port._checkpoint.files import CheckpointError
 from jaxgrad.port._checkpoint.fit import fitted_optimizer, fitted_scheduler
 from jaxgrad.port._checkpoint.forms import (
-    ADAPTER_FILE,
     Form,
     Place,
     has_tensors,
+    is_adapter_file,
     is_optimizer,
     is_scheduler,
     is_weights,
@@ -38,7 +38,8 @@ from jaxgrad.port._checkpoint.parts import (
     place_of_count,
 )
 from jaxgrad.port._checkpoint.shards import ShardedWeights
-from jaxgrad.port._checkpoint.weights import fitted_weights, plain_names
+from jaxgrad.port._checkpoint.trainers import saved_loop
+from jaxgrad.port._checkpoint.weights import fitted_weights, load_weights, plain_names
 
 if TYPE_CHECKING:
     import torch
@@ -85,12 +86,14 @@ class Origin:
     def sets_for(self, model: torch.nn.Module, place: Place | None) -> dict[str | None, Place | None]:
         """Where the weights of each of the model's adapters are, or under None those of the whole model."""
         file = self.weights[0] if self.weights else self.form.path.name
-        if not str(file).startswith(ADAPTER_FILE):
+        if not is_adapter_file(file):
             return {None: place}
-        places = {AT_THE_TOP: place}
+        # `state_dict` is the adapter at the top, or else the first that has a folder of its own.
+        first = str(file).rpartition("/")[0]
+        places = {first: place}
         for name in self.form.files:
             folder, _, inside = name.partition("/")
-            if inside:
+            if inside and folder != first:
                 places[folder] = (name,)
         top = self.form.path if self.form.is_folder else self.form.path.parent
         adapters = assigned(model, list(places), top.resolve().name, self.adapter)
@@ -170,20 +173,23 @@ class Checkpoint:
         problems: list[str] = []
         loads: list[tuple[Any, Any]] = []
         adapters = self._sets_for(model, is_for_training=optimizer is not None or average is not None)
+        weights = None
         if None in adapters:
-            loads.append(
-                (model, fitted_weights(model, adapters.pop(None), origin and origin.versions, problems))
-            )
+            weights = fitted_weights(model, adapters.pop(None), origin and origin.versions, problems)
         for name, one in by_saved_name("scheduler", scheduler, self.schedulers).items():
             loads.append((one, fitted_scheduler(one, self.schedulers[name], problems)))
-        for name, one in by_saved_name("optimizer", optimizer, self.optimizers).items():
+        optimizers = by_saved_name("optimizer", optimizer, self.optimizers)
+        for name, one in optimizers.items():
             loads.append((one, fitted_optimizer(one, self.optimizers[name], model, problems)))
         if optimizer is not None and origin is not None and origin.is_average:
             problems.append(
                 "the optimizer's state belongs to the live weights, not to their average: leave out key="
             )
         scalers = {} if origin is None else origin.scalers()
-        loads += [(one, scalers[name]) for name, one in by_saved_name("scaler", scaler, scalers).items()]
+        for name, one in by_saved_name("scaler", scaler, scalers).items():
+            if not one.is_enabled():
+                problems.append(f"the saved loss scale would be lost, since {DISABLED_SCALER}")
+            loads.append((one, scalers[name]))
         if average is not None:
             loads.append((average, self._fitted_average(average, problems)))
         # peft checks an adapter only by loading it.
@@ -192,8 +198,13 @@ class Checkpoint:
                 problems += _loaded_adapter(model, str(own_name), saved, is_trained=optimizer is not None)
             if problems:
                 raise CheckpointError("the checkpoint does not fit:\n  " + "\n  ".join(problems))
+        if weights is not None:
+            load_weights(model, weights)
         for target, state in loads:
             target.load_state_dict(state)
+        if origin is not None:
+            for name, one in optimizers.items():
+                saved_loop(origin.form, self.optimizers[name]).leave_on(one)
 
     def _fitted_average(self, average: torch.nn.Module, problems: list[str]) -> dict[str, Any]:
         if (origin := self.origin) is None:
@@ -247,9 +258,9 @@ def _loaded_adapter(
 
 def _sets_of_weights(form: Form) -> dict[str, Place]:
     """With those that have more than tensors in them, if they have a usual key or look like another set."""
-    sets = {
-        key: place for key, place in form.places(is_weights).items() if "/" not in key or not form.is_folder
-    }
+    sets = form.places(is_weights)
+    if form.is_folder:  # Of the adapters in folders of their own, the first counts if there is no other.
+        sets = {key: place for key, place in sets.items() if "/" not in key} or dict([*sets.items()][:1])
     names = {name for place in sets.values() for name in form.at(place)}
     for key, place in form.places(has_tensors).items():
         is_inside_a_set = any(place[: len(other)] == other for other in sets.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pathlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from jaxgrad.port._checkpoint.files import (
     CheckpointError,
     File,
+    TensorReader,
     is_safetensors,
     load_file,
     opened_safetensors,
-    read_tensor,
 )
 from jaxgrad.port._checkpoint.stand_ins import StandIns
 
@@ -47,10 +48,18 @@ class Shards:
         self.dtypes: dict[str, Any] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.forms: dict[str, File] = {}
-        self._stamps = {shard: self._checked_stamp(shard) for shard in self.files.values()}
+        self._stamps = {shard: self._checked_stamp(shard) for shard in self.names_in}
         self._latest: tuple[str, Any] = ("", None)
         for shard in self._stamps:
             self._survey(shard)
+
+    @functools.cached_property
+    def names_in(self) -> dict[str, list[str]]:
+        """For each shard, the names of its tensors."""
+        found: dict[str, list[str]] = {}
+        for name, shard in self.files.items():
+            found.setdefault(shard, []).append(name)
+        return found
 
     def _checked_stamp(self, shard: str) -> tuple[int, ...]:
         # By the name, since the Hugging Face cache links each file to another folder.
@@ -81,8 +90,7 @@ class Shards:
             shapes = {name: tuple(getattr(x, "shape", ())) for name, x in content.items()}
             dtypes = {name: getattr(x, "dtype", None) for name, x in content.items()}
             self.forms[shard] = loaded._replace(content=None)
-        listed = {name for name, file in self.files.items() if file == shard}
-        if disputed := listed ^ shapes.keys():
+        if disputed := set(self.names_in[shard]) ^ shapes.keys():
             raise CheckpointError(
                 f"{self.path} and its shard {shard} disagree on whether that has {min(disputed)}: they "
                 "come from different saves, so get the whole folder again"
@@ -101,11 +109,11 @@ class Shards:
     def read(self, name: str) -> torch.Tensor:
         shard = self.files[name]
         self.check_unchanged(shard)
-        if self.forms[shard].format == "safetensors":
-            return read_tensor(self.path.parent / shard, name)
         if self._latest[0] != shard:
             self._latest = ("", None)  # The last one is freed first.
-            self._latest = (shard, load_file(self.path.parent / shard).content)
+            path = self.path.parent / shard
+            is_lazy = self.forms[shard].format == "safetensors"
+            self._latest = (shard, TensorReader(path) if is_lazy else load_file(path).content)
         return self._latest[1][name]
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxgrad._bridge.conversions import as_in_the_model
 from jaxgrad._bridge.tensors import require
-from jaxgrad._bridge.torch_internals import set_module_versions
+from jaxgrad._bridge.torch_internals import loads_in_its_own_way, module_versions, set_module_versions
 
 if TYPE_CHECKING:
     import torch
@@ -73,3 +73,38 @@ def fitted_weights(
         except RuntimeError:
             problems += found
     return state
+
+
+def _by_child(named: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = collections.defaultdict(collections.OrderedDict)
+    for name, value in named.items():
+        child, _, rest = name.partition(".")
+        found[child][rest] = value
+    return found
+
+
+def _load(module: torch.nn.Module, state: Any) -> None:
+    torch = require()
+    if loads_in_its_own_way(module):
+        torch.nn.Module.load_state_dict(module, state)
+        return
+    parts, versions = _by_child(state), _by_child(module_versions(state) or {})
+    for name, part in parts.items():
+        if "" in part:
+            with torch.no_grad():
+                getattr(module, name).copy_(part[""])
+        else:
+            set_module_versions(part, versions[name] or None)
+            _load(module.get_submodule(name), part)
+
+
+def load_weights(model: torch.nn.Module, state: Any) -> None:
+    """Do what `model.load_state_dict(state)` does, with the result of `fitted_weights`.
+
+    torch searches all names again for each child of a module, which takes long for a list of many experts.
+    """
+    is_plain = type(model).load_state_dict is require().nn.Module.load_state_dict
+    if is_plain and state.keys() == model.state_dict(keep_vars=True).keys():
+        _load(model, state)
+    else:
+        model.load_state_dict(state)

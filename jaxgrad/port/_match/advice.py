@@ -1,24 +1,17 @@
 """A `MatchError` in few lines, with arguments to paste."""
 
-import difflib
-import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
-from jaxgrad._bridge.adapters.base import Shape
+from jaxgrad._bridge.names import join, loose
+from jaxgrad.port._match.alignment import Alignment
+from jaxgrad.port._match.renames import Renames
+from jaxgrad.port._match.shortening import Rules, by_prefixes, starred
 
-_NUMBER = re.compile(r"(?<=\.)\d+(?=[.:' ]|$)|(?<=_)\d+(?=\.)|^\d+(?=\.)")
-# The last parts of names that the adapters translate.
-_ROLES = {
-    "kernel": "weight",
-    "scale": "weight",
-    "embedding": "weight",
-    "mean": "running_mean",
-    "var": "running_var",
-}
+_NUMBER = re.compile(r"(?<=\.)\d+(?=[.:' ]|$)|(?<=_)\d+(?=\.)|^\d+(?=\.|$)")
 
 
-def _starred(text: str) -> str:
+def numbers_starred(text: str) -> str:
     return _NUMBER.sub("*", text)
 
 
@@ -33,65 +26,50 @@ def grouped(problems: list[str]) -> list[str]:
     """One line for those that differ only in the numbers of their layers."""
     lines = []
     for first, *others in _by(
-        lambda problem: _starred(problem.partition("; of its size")[0]), problems
+        lambda problem: numbers_starred(problem.partition("; of its size")[0]), problems
     ).values():
         lines.append(f"{first} (and {len(others)} more like it)" if others else first)
     return lines
 
 
-def _layers(shapes: Mapping[str, Shape]) -> dict[str, frozenset[tuple[str, int]]]:
-    """Each layer's tensors, with their sizes. A tensor with a name of its own is a layer too."""
-    found: dict[str, set[tuple[str, int]]] = {}
-    for name, shape in shapes.items():
-        layer, _, last = name.rpartition(".")
-        role = _ROLES.get(last, last)
-        if not layer or role not in (*_ROLES.values(), "bias"):
-            layer, role = name, ""
-        found.setdefault(layer, set()).add((role, math.prod(shape)))
-    return {layer: frozenset(tensors) for layer, tensors in found.items()}
+def _say_the_same(rules: Rules, given: Renames, pairs: Rules, matched: Collection[str]) -> bool:
+    """Whether these rules, added to the user's, give every pair and change no name that has matched."""
+    together = Renames(dict(given.as_given) | rules)
+    if any(together(name).targets != given(name).targets for name in matched):
+        return False
+    # A stack's star stands for any number.
+    return all(loose(together(key.replace("*", "0")).targets[0]) == loose(x) for key, x in pairs.items())
 
 
-def _rules(shapes: Mapping[str, Shape], with_stars: bool) -> dict[str, frozenset[tuple[str, int]]]:
-    """Layers that repeat are one, with a star, and with the size of them all. So is a stack in JAX."""
-    layers = _layers(shapes)
-    found = {}
-    for pattern, names in _by(_starred, layers).items():
-        if with_stars and len(names) > 1 and len({layers[name] for name in names}) == 1:
-            found[pattern] = frozenset((role, size * len(names)) for role, size in layers[names[0]])
-        else:
-            found |= {name: layers[name] for name in names}
-    return found
-
-
-def _likeness(pair: tuple[str, str]) -> float:
-    """The last parts count most."""
-    a, b = pair
-    whole = difflib.SequenceMatcher(None, a, b).ratio()
-    return whole + difflib.SequenceMatcher(None, a.rpartition(".")[2], b.rpartition(".")[2]).ratio()
-
-
-def renames(in_torch: Mapping[str, Shape], in_jax: Mapping[str, Shape]) -> dict[str, list[str]]:
-    """For the tensors that are left over, the JAX layers that have their sizes, the likeliest first."""
-    found: dict[str, list[str]] = {}
-    for with_stars in (True, False):
-        theirs = _rules(in_torch, with_stars)
-        ours = _rules(in_jax, with_stars)
-        pairs = [
-            (a, b) for a in theirs for b in ours if theirs[a] == ours[b] and a.count("*") >= b.count("*")
-        ]
-        for source, target in sorted(pairs, key=_likeness, reverse=True):
-            taken = {targets[0] for targets in found.values()}
-            if found.keys().isdisjoint({source, _starred(source)}) and taken.isdisjoint(
-                {target, _starred(target)}
-            ):
-                found[source] = [target, *(b for a, b in pairs if a == source and b != target)]
-    return dict(sorted(found.items()))
+def renames_to_paste(alignment: Alignment, given: Renames, matched: Collection[str]) -> list[str]:
+    """Return the lines of the shortest `rename=`. `matched` are the tensors that need no rule."""
+    pairs = alignment.pairs
+    covered = set()
+    for name in matched:
+        parts = numbers_starred(name).split(".")
+        # A rule that is shorter than the one of the user's for this name would not change it.
+        length = len(pattern.split(".")) if (pattern := given(name).pattern) else 0
+        covered |= {join(*parts[:i]) for i in range(length, len(parts) + 1)}
+    others = [*alignment.open, *covered]
+    with_stars = starred(pairs, others)
+    shortest = by_prefixes(with_stars, lambda prefix: numbers_starred(prefix) not in covered)
+    rules = next((x for x in (shortest, with_stars) if _say_the_same(x, given, pairs, matched)), pairs)
+    lines = [f"    {key!r}: {target!r}," for key, target in rules.items()]
+    for pattern, names in _by(numbers_starred, alignment.open).items():
+        # The layers of one list are left open together if their candidates are in one list too.
+        choices = {tuple(map(numbers_starred, alignment.open[name])) for name in names}
+        is_repeated = len(names) > 1 and len(choices) == 1 and len({*min(choices)}) == len(min(choices))
+        for key, options in (
+            [(pattern, min(choices))] if is_repeated else [(x, alignment.open[x]) for x in names]
+        ):
+            lines.append(f"    {key!r}: ...,  # Fill in one of {', '.join(map(repr, options))}.")
+    return ["rename={", *lines, "},"] if lines else []
 
 
 def to_paste(argument: str, choices: Mapping[str, list[str]]) -> list[str]:
     """Each key has its first choice. A comment lists the others, since only `check_model` can tell."""
     lines = []
-    for pattern, names in _by(_starred, choices).items():
+    for pattern, names in _by(numbers_starred, choices).items():
         is_repeated = len(names) > 1 and all(choices[name] == choices[names[0]] for name in names)
         for key, name in [(pattern, names[0])] if is_repeated else zip(names, names, strict=True):
             if choices[name]:

@@ -49,7 +49,7 @@ class Finder:
         self.renames = renames
         self.problems = problems
         self.values = flax.values()
-        self._adapters = adapters_of(model)
+        self.adapters = adapters_of(model)
         self._spellings: dict[str, dict[str, Path]] = {}
         for path, leaf in flax.leaves.items():
             for name in leaf.names:
@@ -73,7 +73,7 @@ class Finder:
             parent = join(base, leaf).rpartition(".")[0]
             return self._objects.get(parent, self._objects.get(loose(parent)))
 
-        return JaxSite(shape, holder)
+        return JaxSite(shape, holder, self.flax.is_haiku)
 
     def _options(
         self, layer: torch.nn.Module, tensor: str, target: str, is_whole: bool
@@ -141,5 +141,5 @@ class Finder:
         return None
 
     def claim(self, name: str, shape: Shape) -> Claim | None:
-        found = (self._claim_as(name, shape, spelling) for spelling in spellings(name, self._adapters))
+        found = (self._claim_as(name, shape, spelling) for spelling in spellings(name, self.adapters))
         return next(filter(None, found), None)

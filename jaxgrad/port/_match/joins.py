@@ -59,6 +59,7 @@ class Joiner:
         self.heads = heads
         self.open_layouts: dict[str, list[str]] = {}
         """For each weight whose layout nothing says, those that fit its shape."""
+        self._numbers: dict[Path, list[dict[int, int]]] = {}
         self.laid_out = Patterns("layouts", given)
         self.interleaved = Patterns("interleave", heads)
         self.shapes = {path: np.shape(value) for path, value in flax.values().items()}
@@ -165,15 +166,23 @@ class Joiner:
             f"{', '.join(map(repr, layouts.NAMED))}"
         )
 
+    def _stack_numbers(self, path: Path) -> list[dict[int, int]]:
+        """For each axis of the leaf's stack, the index that each of torch's numbers has there."""
+        if path not in self._numbers:
+            places = self.sharing[path]
+            if len({len(place) for place in places}) > 1:
+                raise Misfit(f"{self.flax.name(path)} gets both stacked tensors and others")
+            axes = (sorted(set(axis)) for axis in zip(*places, strict=True))
+            self._numbers[path] = [{number: i for i, number in enumerate(axis)} for axis in axes]
+        return self._numbers[path]
+
     def _at(self, claim: Claim, path: Path, layout: Layout, joined: Shape) -> tuple[int, ...]:
         """The place in the stack, once the leaf is known to have the right shape."""
-        places = list(self.sharing[path])
+        places = self.sharing[path]
         shape = _in_layout(layout, joined)
         if len(places) == 1 and shape == self.shapes[path]:
             return ()
-        if len({len(place) for place in places}) > 1:
-            raise Misfit(f"{self.flax.name(path)} gets both stacked tensors and others")
-        numbers = [sorted(set(axis)) for axis in zip(*places, strict=True)]
+        numbers = self._stack_numbers(path)
         stack = tuple(map(len, numbers))
         if shape is None or stack + shape != self.shapes[path] or math.prod(stack) != len(places):
             stacked = f", and is one of {len(places)} to stack" if stack else ""
@@ -181,4 +190,4 @@ class Joiner:
                 f"{claim.name} of shape {claim.shape} becomes {shape or ()} in the layout "
                 f"{layout.name!r}{stacked}, but {self.flax.name(path)} has shape {self.shapes[path]}"
             )
-        return tuple(axis.index(number) for axis, number in zip(numbers, claim.renamed.stack, strict=True))
+        return tuple(axis[number] for axis, number in zip(numbers, claim.renamed.stack, strict=True))

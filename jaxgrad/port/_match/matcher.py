@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections.abc
-import difflib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,11 +15,14 @@ from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import JaxModel, Path, Role, jax_model
 from jaxgrad._bridge.names import Patterns, join, loose
 from jaxgrad._bridge.tensors import named_tensors, require
-from jaxgrad.port._match.advice import grouped, renames, to_paste
+from jaxgrad.port._match.advice import grouped, numbers_starred, renames_to_paste, to_paste
+from jaxgrad.port._match.alignment import Alignment
 from jaxgrad.port._match.claims import Claim, Finder
+from jaxgrad.port._match.describing import declaration_order, jax_tensor, torch_tensors
 from jaxgrad.port._match.joins import GivenLayout, Joiner, Misfit
 from jaxgrad.port._match.renames import Names, Renames
-from jaxgrad.port._match.spellings import is_replaced, spellings
+from jaxgrad.port._match.spellings import Spelling, is_replaced, spellings
+from jaxgrad.port._match.trees import Tensor, torch_tree, tree_of
 
 if TYPE_CHECKING:
     import torch
@@ -31,8 +33,8 @@ class MatchError(ValueError):
 
     Attributes:
         problems: Every reason.
-        advice: The lines of a `rename=` and a `layouts=` that fit the shapes, to add to those that were
-            given.
+        advice: The lines of a `rename=` and a `layouts=`, to add to those that were given. A `...` stands
+            where the structure does not decide.
     """
 
     def __init__(self, problems: list[str], advice: Sequence[str] = ()) -> None:
@@ -44,7 +46,7 @@ class MatchError(ValueError):
         lines = ["the models do not match:", *(f"  - {problem}" for problem in grouped(self.problems))]
         if self.advice:
             lines += [
-                "These fit the shapes. Add them to match(...), and confirm them with check_model:",
+                "These follow from the structure. Add them to match(...), and confirm them with check_model:",
                 *self.advice,
             ]
         return "\n".join(lines)
@@ -142,7 +144,7 @@ class _Matcher:
         elif first.layout and other.layout and first.layout.name != other.layout.name:
             self.problems.append(f"{both} share {leaf}, but need it in two layouts")
 
-    def report_unmatched(self) -> list[str]:
+    def report_unmatched(self, claims: list[Claim]) -> list[str]:
         """Return a `rename=` for them."""
         shapes = {}
         for path, leaf in self.flax.leaves.items():
@@ -152,30 +154,52 @@ class _Matcher:
                 self.ignored.append(leaf.names[0])
             else:
                 shapes[path] = np.shape(self.finder.values[path])
+        by_size: dict[int, list[str]] = {}
+        for path, shape in shapes.items():
+            by_size.setdefault(math.prod(shape), []).append(self.flax.name(path))
         for name in self.lonely:
             tensor = self.tensors[name]
-            alike = [
-                self.flax.name(path) for path, shape in shapes.items() if math.prod(shape) == tensor.numel()
-            ]
-            close = difflib.get_close_matches(name, alike, n=3, cutoff=0)
-            hint = f"; of its size are {', '.join(close)}" if close else ""
+            alike = by_size.get(tensor.numel(), [])
+            hint = f"; of its size are {', '.join(alike[:3])}" if alike else ""
             self.problems.append(
                 f"torch's {name} of shape {tuple(tensor.shape)} has no counterpart in Flax{hint}: "
                 "use rename=, or ignore= if nothing reads it"
             )
+        # A leaf that needs no counterpart is offered only if some tensor of torch's could be it.
+        lonely_shapes = {tuple(self.tensors[name].shape) for name in self.lonely}
+        offered = []
         for path, shape in shapes.items():
-            if self.flax.leaves[path].role is not Role.OTHER and path[-1] != "num_batches_tracked":
+            is_needed = self.flax.leaves[path].role is not Role.OTHER and path[-1] != "num_batches_tracked"
+            if is_needed:
                 self.problems.append(
                     f"Flax's {self.flax.name(path)} of shape {shape} has no counterpart in torch"
                 )
-        in_torch = {self._plainest(name): tuple(self.tensors[name].shape) for name in self.lonely}
-        return to_paste("rename", renames(in_torch, {self.flax.name(path): x for path, x in shapes.items()}))
+            if is_needed or (shape and shape in lonely_shapes):
+                offered.append(path)
+        return self._advice(offered, claims) if self.lonely and offered else []
 
-    def _plainest(self, name: str) -> str:
-        """The name to write a rule for. One under a rule of the user's has to be longer than that."""
+    def _advice(self, paths: list[Path], claims: list[Claim]) -> list[str]:
+        # torch's `Sequential` counts its activations, so layers may have matched under wrong numbers.
+        in_lists = {numbers_starred(name) for name in self.lonely}
+        doubted = [x for x in claims if x.renamed.pattern is None and numbers_starred(x.name) in in_lists]
+        names = {*self.lonely, *(claim.name for claim in doubted)}
+        theirs: list[Tensor] = []
+        for name, tensor in self.tensors.items():
+            if name in names:
+                theirs += torch_tensors(self.model, name, self._plainest(name), tuple(tensor.shape))
+        ours = []
+        for path in dict.fromkeys([*paths, *(path for claim in doubted for path in claim.paths)]):
+            ours.append(jax_tensor(self.flax, self.flax.name(path), np.shape(self.finder.values[path])))
+        declared = declaration_order(self.flax)
+        alignment = Alignment(torch_tree(theirs), tree_of(ours, declared), declared)
+        matched = [self._plainest(claim.name).name for claim in claims if claim.name not in names]
+        return renames_to_paste(alignment, self.renames, matched)
+
+    def _plainest(self, name: str) -> Spelling:
+        """Return the name to write a rule for. One under a rule of the user's has to be longer than that."""
         if self.renames(name).pattern is not None:
-            return name
-        return min((spelling.name for spelling in spellings(name, [])), key=len)
+            return Spelling(name)
+        return min(spellings(name, self.finder.adapters), key=lambda spelling: len(spelling.name))
 
     def layers(self) -> dict[str, str]:
         """The pairs of layers: those that own paired tensors, and JAX layers that just have the name."""
@@ -234,9 +258,10 @@ def match(
             links.append(Link(tuple(names), joiner.pieces(claim), claim.axis))
         except Misfit as misfit:
             matcher.problems.append(str(misfit))
-    advice = matcher.report_unmatched()
+    advice = matcher.report_unmatched([claim for claim, _ in claims])
     layers = matcher.layers()
     problems = matcher.problems + matcher.renames.patterns.unused() + matcher.ignore.unused()
+    problems += [f"rename still has a blank for {key!r}" for key in matcher.renames.blanks]
     if not problems:  # An earlier problem may be why these were never reached.
         problems = joiner.laid_out.unused() + joiner.interleaved.unused()
     if problems:

@@ -1,7 +1,7 @@
 """The user's `rename=`: from a torch name to the JAX names that it is split, fused or stacked into."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxgrad._bridge.names import Patterns, join
 
@@ -38,8 +38,13 @@ def _as_names(side: object) -> tuple[str, ...]:
 
 class Renames:
     def __init__(self, rename: Mapping[Names, Names]) -> None:
+        self.as_given: Mapping[Any, Any] = rename
+        self.blanks = [key for key, value in rename.items() if value is ...]
+        """The keys that were pasted from a `MatchError` without filling in their values."""
         self._rules: dict[str, tuple[tuple[str, ...], FusedPart]] = {}
         for key, value in rename.items():
+            if value is ...:
+                continue
             sources = _as_names(key)
             targets = _as_names(value)
             if not sources or not targets:

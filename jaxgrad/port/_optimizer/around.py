@@ -10,7 +10,7 @@ import optax
 
 from jaxgrad import optim
 from jaxgrad._bridge.devices import on_host
-from jaxgrad._bridge.loops import Loop
+from jaxgrad._bridge.loops import DISABLED_SCALER, Loop
 from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import PyTree
 from jaxgrad._bridge.tensors import require
@@ -56,14 +56,14 @@ class Around:
         self._trained = frozenset(id(tensor) for _, tensor in groups.all_members())
         if self.scaler is not None:
             self._check_scaler(options.get("shared_scaler", False))
-        self.advance_schedule = options.get("advance_schedule", True)
+        self.advance_schedule = options.get("advance_schedule") is not False
         self.axis_name = options.get("axis_name")
-        loop.counts_skipped_steps = self.scaler is not None and self.advance_schedule
+        loop.counts_skipped_steps = self.scaler is None or self.advance_schedule
         self.average = None
         if options.get("average") is not None:
             if mapping is None:
                 raise TypeError("average= needs a mapping, so it is for resume")
-            self.average = Average(mapping, loop, options)
+            self.average = Average(mapping, groups, loop, options)
 
     def _check_scaler(self, is_shared: bool) -> None:
         if not isinstance(self.scaler, require().amp.GradScaler):
@@ -106,6 +106,8 @@ def writer(
             raise ValueError(f"the state has its own {name}, which would be lost: pass torch's as {name}=")
         if given is not None and state is None:
             raise ValueError(f"the state has no {name}: it gets one from resume's {name}=")
+    if layers.scaler is not None and not scaler.is_enabled() and float(on_host(layers.scaler.scale)) != 1:
+        raise ValueError(f"the state's loss scale would be lost, since {DISABLED_SCALER}")
     write_average = None
     if average is not None and mapping is not None:
         write_average = average_writer(mapping, average, layers.average, layers.buffers)

@@ -14,12 +14,14 @@ from jaxgrad import optim
 from jaxgrad._bridge.averages import TorchAverage, read_average
 from jaxgrad._bridge.devices import on_host, placed, sharding_of
 from jaxgrad._bridge.links import Link, by_leaf, host_leaf, read_on_host
-from jaxgrad._bridge.loops import Loop
+from jaxgrad._bridge.loops import Loop, SavedLoop, largest_step
 from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import PyTree, Role, Values, by_keys, replaced
 from jaxgrad._bridge.snapshots import TensorState, all_or_nothing
 from jaxgrad._bridge.tensors import dtype_of, named_tensors, require, to_numpy, to_tensor
+from jaxgrad.port._optimizer.groups import Groups
 from jaxgrad.port._optimizer.options import ResumeOptions
+from jaxgrad.port._optimizer.stepping import steps_so_far
 from jaxgrad.port._optimizer.transformation import Transformation
 
 
@@ -65,7 +67,7 @@ def _has_the_models_buffers(mapping: Mapping, theirs: TorchAverage) -> bool:
 class Average:
     """The loop's average on its way to JAX. Making it does all that can fail."""
 
-    def __init__(self, mapping: Mapping, loop: Loop, options: ResumeOptions) -> None:
+    def __init__(self, mapping: Mapping, groups: Groups, loop: Loop, options: ResumeOptions) -> None:
         self.mapping = mapping
         self.count = loop.count
         self.theirs = _checked(mapping, options["average"], loop.count)
@@ -75,9 +77,29 @@ class Average:
                 f"the average has taken in {self.theirs.taken} of {loop.count} steps: pass average_every= to "
                 "say after how many steps it is updated from now on (1 for each)"
             )
-        self.every = every or 1
+        self.every = loop.average_every = every or 1
+        # `optim.ema` takes the weights when its count is a multiple of `every`.
+        self.count += (self._steps_since_update(groups, options) - self.count) % self.every
+        self.taken = loop.count // self.every if self.theirs.taken is None else self.theirs.taken
         self.buffer_links = _buffer_links(mapping) if self._averages_buffers(options) else []
         self.averaging = self._transformation(options.get("average_decay"))
+
+    def _steps_since_update(self, groups: Groups, options: ResumeOptions) -> int:
+        told = options.get("steps_since_average")
+        if told is not None or self.every == 1:
+            return told or 0
+        saved = SavedLoop.of(groups.optimizer)
+        is_as_saved = saved.optimizer_steps == largest_step(groups.optimizer.state.values())
+        if is_as_saved and saved.steps_since_average is not None and saved.steps_since_average < self.every:
+            return saved.steps_since_average
+        is_counted = self.count or steps_so_far(groups, options) is not None
+        if not is_counted or self.theirs.taken not in (None, self.count // self.every):
+            raise ValueError(
+                f"the counts do not show that the average is updated after the steps {self.every}, "
+                f"{2 * self.every} and so on: pass steps_since_average=, the number of steps since its last "
+                "update"
+            )
+        return self.count % self.every
 
     def _averages_buffers(self, options: ResumeOptions) -> bool:
         for known in (options.get("average_buffers"), self.theirs.averages_buffers):
@@ -144,10 +166,9 @@ class Average:
     def after(self, tx: Transformation, state: optax.OptState, params: PyTree) -> tuple[Transformation, Any]:
         """Chain the average after `tx`, and return that with its state."""
         chained = optax.chain(tx, self.averaging)
-        taken = self.count // self.every if self.theirs.taken is None else self.theirs.taken
         average = jax.eval_shape(self.averaging.init, params)._replace(
             count=jnp.array(self.count, jnp.int32),
-            n_averaged=jnp.array(taken, jnp.int32),
+            n_averaged=jnp.array(self.taken, jnp.int32),
             params=self._leaves(self.mapping.parameter_links(), params),
         )
         if not self.buffer_links:

@@ -89,6 +89,8 @@ class Counterpart:
         ours = {name: value for name, value in ours.items() if value is not None}
         if unknown := ours.keys() - self._names:
             raise TypeError(f"the factory that is registered for {self._kind} takes no {min(unknown)}=")
+        if group.get("relative_step"):  # `AdafactorSchedule` writes the rate there only to report it.
+            ours["lr"] = None
         if group.get("fused") and self.takes("fused"):  # It decides where half precision is rounded.
             ours["fused"] = True
         return {name: plain(group[name]) for name in (group.keys() & self._names) - NO_EFFECT} | ours

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -29,9 +28,10 @@ from jaxgrad._bridge.models import PyTree, Values, by_keys
 from jaxgrad._bridge.snapshots import OptimizerSnapshot, TensorState, all_or_nothing
 from jaxgrad._bridge.tensors import require, to_tensor
 from jaxgrad._bridge.torch_internals import set_last_rates
+from jaxgrad._bridge.transformers_internals import only_reports_rates, reported_rates
 from jaxgrad._checks import check_count
 from jaxgrad.port._optimizer import states
-from jaxgrad.port._optimizer.around import layers_of, writer
+from jaxgrad.port._optimizer.around import Layers, layers_of, writer
 from jaxgrad.port._optimizer.groups import Groups
 from jaxgrad.port._optimizer.loading import PLATEAU_FIELDS
 from jaxgrad.port._optimizer.resume import fingerprint, flat_links, groups_of
@@ -114,7 +114,10 @@ def _entries(
 def _write_plateau(scheduler: Scheduler, parts: list[Any]) -> None:
     for name in PLATEAU_FIELDS:
         setattr(scheduler, name, getattr(parts[0], name).item())
-    rates = [part.lr.item() for part in parts]
+    _write_rates(scheduler, [part.lr.item() for part in parts])
+
+
+def _write_rates(scheduler: Scheduler, rates: list[float]) -> None:
     set_last_rates(scheduler, rates)
     for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
         if isinstance(group["lr"], require().Tensor):
@@ -154,11 +157,9 @@ def _prepare(
     if is_plateau(scheduler) != isinstance(parts[0], schedules.PlateauState):
         raise ValueError("scheduler must be a ReduceLROnPlateau exactly if the state has one")
     if scheduler is None and any("initial_lr" in group for group in groups.optimizer.param_groups):
-        warnings.warn(
-            "the optimizer has a scheduler, but none was passed: it stays where it is", stacklevel=3
-        )
+        raise ValueError("the optimizer has a scheduler, which would be left behind: pass it as scheduler=")
     start = None
-    if scheduler is not None and not is_plateau(scheduler):
+    if scheduler is not None and not is_plateau(scheduler) and not only_reports_rates(scheduler):
         rates = [float(states.core(part).lr) for part in parts]
         is_known = known is not None and recall(groups.optimizer) is known
         start = catch_up_from(scheduler, loop, count, rates, is_known)
@@ -172,6 +173,9 @@ def _prepare(
                     groups.optimizer.state[tensor] = entry
             if is_plateau(scheduler):
                 _write_plateau(scheduler, parts)
+            elif only_reports_rates(scheduler):
+                scheduler.last_epoch = count
+                _write_rates(scheduler, reported_rates(groups.optimizer))
             elif start is not None:
                 loop.move(scheduler, start, count)
             write_weights()  # Last, since it takes back only its own writes.
@@ -182,6 +186,18 @@ def _prepare(
             remember(known, groups.optimizer)
 
     return write
+
+
+def _note_progress(known: Loop | None, layers: Layers, updates: int | None) -> None:
+    """Note how far the loop has got, for `write_checkpoint`. An `nnx.Optimizer` counts its `updates`."""
+    if known is None:
+        return
+    known.taken_in_jax = states.most_steps(layers.optimizer) - known.first_steps
+    if updates is None and known.counts_skipped_steps:
+        updates = known.count
+    known.steps_in_jax = None if updates is None else updates - known.first_count
+    if layers.average is not None:
+        known.steps_since_average = int(on_host(layers.average.count)) % known.average_every
 
 
 def _are_stale(params: PyTree, state: optax.OptState, known: Loop | None) -> bool:
@@ -251,6 +267,7 @@ def hand_back(
     write_around = writer(trained, layers, scaler, average)
     write_around(lambda: write(trained.copy_weights_to_torch))
     mapping.flax = trained.flax
+    _note_progress(known, layers, int(on_host(optimizer.step[...])) if is_nnx else None)
 
 
 def to_torch(
@@ -264,6 +281,7 @@ def to_torch(
     step_scheduler: Callable[[Any, int], object] | None = None,
     scheduler_steps: int | None = None,
     scaler: Any = None,
+    allow_unchanged: bool = False,
 ) -> None:
     """The reverse of `from_torch`: write `params`, `state` and the scheduler's step into torch.
 
@@ -277,6 +295,7 @@ def to_torch(
         step_scheduler: Likewise.
         scheduler_steps: Likewise.
         scaler: Gets the state of the loss scaler, if `from_torch` was given one.
+        allow_unchanged: Accept parameters that have not changed by a bit, though the state has taken steps.
     """
     torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
     layers = layers_of(state)
@@ -286,9 +305,10 @@ def to_torch(
         if link.name not in params or np.shape(params[link.name]) != tensors[link.name].shape:
             raise ValueError(f"params has no {link.name!r} of shape {tuple(tensors[link.name].shape)}")
     known = recall(torch_optimizer)
-    if _are_stale(params, state, known):
-        warnings.warn(
-            "the state has taken steps, but params has not changed: were the updates applied?", stacklevel=2
+    if not allow_unchanged and _are_stale(params, state, known):
+        raise ValueError(
+            "the state has taken steps, but params has not changed: pass the parameters with the updates "
+            "applied, or allow_unchanged=True if the steps have left them as they were"
         )
     loop = _told(known, steps_per_epoch, scheduler_steps, step_scheduler)
     write = _prepare(Groups(torch_optimizer, links, tensors, params), state, params, scheduler, known, loop)
@@ -299,3 +319,4 @@ def to_torch(
                 tensors[link.name].copy_(to_tensor(on_host(params[link.name])))
 
     writer(None, layers, scaler, None)(lambda: write(write_weights))
+    _note_progress(known, layers, None)

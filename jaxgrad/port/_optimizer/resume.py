@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import zlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Unpack
@@ -19,13 +18,15 @@ from jaxgrad._bridge.loops import Scheduler, is_plateau, remember, torch_pair
 from jaxgrad._bridge.mapping import Mapping, check_mapping
 from jaxgrad._bridge.models import NnxModel, PyTree
 from jaxgrad._bridge.tensors import dtype_of, named_tensors, require, to_numpy
+from jaxgrad._bridge.transformers_internals import only_reports_rates
 from jaxgrad.port._optimizer import caveats
 from jaxgrad.port._optimizer.around import Around
 from jaxgrad.port._optimizer.average import BufferAveragingOptimizer
 from jaxgrad.port._optimizer.groups import Groups
 from jaxgrad.port._optimizer.loading import check_state_is_known, loaded_state
-from jaxgrad.port._optimizer.options import ResumeOptions, loop_of, sometimes_unused, with_wrappers_steps
-from jaxgrad.port._optimizer.states import steps_taken
+from jaxgrad.port._optimizer.options import ResumeOptions, sometimes_unused
+from jaxgrad.port._optimizer.states import most_steps, steps_taken
+from jaxgrad.port._optimizer.stepping import completed, loop_of
 from jaxgrad.port._optimizer.transformation import Ported, for_group
 from jaxgrad.port._schedule.reading import schedules_for
 
@@ -33,11 +34,17 @@ if TYPE_CHECKING:
     import torch
 
 
-def _prepared(groups: Groups, params: PyTree, scheduler: Scheduler, options: ResumeOptions) -> Ported:
+def _prepared(
+    groups: Groups,
+    params: PyTree,
+    scheduler: Scheduler,
+    options: ResumeOptions,
+    model: torch.nn.Module | None = None,
+) -> Ported:
     """Do all that can fail, before anything is written."""
     loop = loop_of(groups, scheduler, options)
     rates: list[Any] = [None] * len(groups.members)
-    if scheduler is not None and not is_plateau(scheduler):
+    if scheduler is not None and not is_plateau(scheduler) and not only_reports_rates(scheduler):
         rates = schedules_for(scheduler, loop, options.get("total_steps"))
     unused = sometimes_unused(groups, options.get("zero_is_missing"))
     if not groups.parts_step_alike(unused):
@@ -54,14 +61,10 @@ def _prepared(groups: Groups, params: PyTree, scheduler: Scheduler, options: Res
     rules = [for_group(groups, g, scheduler, rate, **ours) for g, rate in enumerate(rates)]
     ported = Ported(groups, rules, loop, unused, options.get("compact", False), axis_name)
     check_state_is_known(ported, params)
-    messages = (
-        *caveats.group_options(groups, loop),
-        *caveats.hooks(groups),
-        *caveats.summed_biases(groups),
-        *caveats.stepping(groups, scheduler, loop, options),
-    )
-    for message in dict.fromkeys(messages):
-        warnings.warn(message, stacklevel=3)
+    caveats.check_group_options(groups, loop)
+    caveats.check_summed_biases(groups)
+    if not options.get("ignore_hooks"):
+        caveats.check_hooks(groups, model)
     return ported
 
 
@@ -82,6 +85,7 @@ def _carried(
 ) -> tuple[Any, optax.OptState]:
     state = loaded_state(ported, params, scheduler)
     ported.loop.steps_taken = steps_taken(state)
+    ported.loop.first_steps = most_steps(state)
     tx, state = around.wrapped(ported.transformation(), state, params)
     ported.loop.fingerprint = fingerprint(params)
     remember(ported.loop, tx.update, ported.groups.optimizer)
@@ -139,9 +143,12 @@ def resume(
         >>> optimizer = port.resume(mapping, torch.optim.AdamW(layer.parameters()), max_norm=1.0)
     """
     check_mapping(mapping)
-    options = with_wrappers_steps(scheduler, options)
-    torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
-    ported = _prepared(groups_of(mapping, torch_optimizer), mapping.flax.params(), scheduler, options)
+    given = torch_optimizer, scheduler
+    torch_optimizer, scheduler = torch_pair(*given)
+    options = completed(*given, options)
+    ported = _prepared(
+        groups_of(mapping, torch_optimizer), mapping.flax.params(), scheduler, options, mapping.torch_model
+    )
     around = Around(mapping, ported.groups, ported.loop, options)
     model = mapping.copy_weights()
     params = jax.tree.map(
@@ -182,8 +189,9 @@ def from_torch(
         >>> params["weight"].shape
         (3, 2)
     """
-    options = with_wrappers_steps(scheduler, options)
-    torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
+    given = torch_optimizer, scheduler
+    torch_optimizer, scheduler = torch_pair(*given)
+    options = completed(*given, options)
     links, tensors = flat_links(named_parameters)
     for name, tensor in tensors.items():
         if jax.dtypes.canonicalize_dtype(dtype_of(tensor)) != dtype_of(tensor):

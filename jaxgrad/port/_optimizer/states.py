@@ -76,6 +76,11 @@ def steps_taken(state: optax.OptState) -> int:
     return sum(int(on_host(core(part).step).sum()) for part in parts(state))
 
 
+def most_steps(state: optax.OptState) -> int:
+    """Return the largest number of steps that one parameter has taken."""
+    return max(int(on_host(core(part).step).max()) for part in parts(state))
+
+
 def with_parts(state: optax.OptState, new: list[GroupState]) -> optax.OptState:
     if isinstance(state, CompactState):
         return CompactState(tuple(new))

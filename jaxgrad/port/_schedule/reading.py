@@ -13,7 +13,6 @@ from jaxgrad._bridge.loops import (
     Loop,
     Scheduler,
     detached_copy,
-    fractional_epochs,
     milestones,
     position,
     quiet_schedulers,
@@ -129,8 +128,6 @@ def schedules_for(scheduler: Scheduler, loop: Loop, total_steps: int | None) -> 
             )
         rows = _simulated(scheduler, loop, loop.count, total_steps)
         return [_table(rows[:, index], loop.count) for index in indices]
-    if fractional_epochs(scheduler) == "yes":
-        raise ValueError(f"this {type(scheduler).__name__} is given fractions of an epoch. {_SAY_HOW}")
 
     ahead = min(max([_LEAST_AHEAD, *(2 * step - start for step in milestones(scheduler))]), _MOST_AHEAD)
     stop = start + ahead if total_steps is None else total_steps

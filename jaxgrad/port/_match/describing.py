@@ -1,0 +1,132 @@
+"""Describing torch's tensors and JAX's leaves in the common terms of `trees`."""
+
+from __future__ import annotations
+
+import collections.abc
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from flax import nnx
+
+from jaxgrad._bridge.adapters import owner
+from jaxgrad._bridge.adapters.base import Shape, is_equinox
+from jaxgrad._bridge.flax_internals import attributes_of
+from jaxgrad._bridge.models import JaxModel, LinenModel
+from jaxgrad._bridge.names import join
+from jaxgrad._bridge.tensors import require
+from jaxgrad.port._match.spellings import Spelling
+from jaxgrad.port._match.trees import PART_OF_ATTENTION, ROLES, Tensor
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _unknown(shape: Shape) -> None:
+    return None
+
+
+def _alone(shape: Shape) -> Any:
+    return "tensor", shape
+
+
+def _table(shape: Shape) -> Any:
+    return "embedding", shape
+
+
+def _outputs_first(shape: Shape) -> Any:
+    """The form of a weight in torch's layout. That of a norm has one axis."""
+    return ("dense", shape[1], shape[0], *shape[2:]) if len(shape) > 1 else ("norm",)
+
+
+def _outputs_last(shape: Shape) -> Any:
+    """The form of a kernel in Flax's layout. Three axes may be a convolution's, or those of heads."""
+    return None if len(shape) in (1, 3) else ("dense", *shape[-2:], *shape[:-2])
+
+
+def _parts_of_attention(layer: str, tensor: str, shape: Shape) -> Iterator[Tensor]:
+    role = "weight" if tensor.endswith("weight") else "bias"
+    parts = tensor[0]
+    if tensor.startswith("in_proj"):
+        parts, shape = "qkv", (shape[0] // 3, *shape[1:])
+    for part in parts:
+        yield Tensor(join(layer, PART_OF_ATTENTION + part), role, shape, _unknown)
+
+
+def torch_tensors(model: torch.nn.Module, name: str, spelling: Spelling, shape: Shape) -> Iterator[Tensor]:
+    """`spelling` is the name that a rule would be written for."""
+    nn = require().nn
+    layer_name, tensor = owner(model, name)
+    layer = model.get_submodule(layer_name)
+    base = spelling.name.removesuffix(tensor).rstrip(".")
+    if isinstance(layer, nn.MultiheadAttention) and "proj" in tensor:
+        yield from _parts_of_attention(base, tensor, shape)
+    elif tensor not in ROLES.values() or spelling.is_transposed_leaf:
+        yield Tensor(spelling.name, "", shape[::-1] if spelling.is_transposed_leaf else shape, _alone)
+    elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        yield Tensor(base, tensor, shape, _table)
+    else:
+        is_usual = isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d) or len(shape) == 1
+        yield Tensor(base, tensor, shape, _outputs_first if is_usual else _unknown)
+
+
+def jax_tensor(flax: JaxModel, name: str, shape: Shape) -> Tensor:
+    layer, _, last = name.rpartition(".")
+    holder = flax.objects.get(layer)
+    is_haikus_name = last in ("w", "b", "offset", "embeddings")
+    # A module with layers of its own may call a lone tensor `scale` or `embedding` too.
+    has_layers = isinstance(holder, nnx.Module) and any(
+        isinstance(x, nnx.Module) for x in vars(holder).values()
+    )
+    if (
+        last not in ROLES
+        or (is_haikus_name and not flax.is_haiku)
+        or (has_layers and last in ("scale", "embedding"))
+    ):
+        return Tensor(name, "", shape, _alone)
+    form: Callable[[Shape], Any] = _unknown
+    if last.startswith("embedding") or (is_equinox(holder) and "Embedding" in type(holder).__name__):
+        form = _table
+    elif last == "scale" or (last == "weight" and is_equinox(holder)):
+        form = _outputs_first
+    elif last in ("kernel", "w"):
+        form = _outputs_last
+    return Tensor(layer, ROLES[last], shape, form)
+
+
+def declaration_order(flax: JaxModel) -> Callable[[str], Sequence[str] | None]:
+    """Return a function from a container's name to its keys as they were declared, or None if that is lost.
+
+    JAX's transformations sort the keys of dicts and of NNX modules, all the way down. So the order counts
+    only where some keys, in the container or under it, are not sorted.
+    """
+    objects = flax.objects
+    if isinstance(flax, LinenModel):
+        objects = dict(_dicts(flax.params()))
+
+    def keys_of(node: Any) -> list[Any] | None:
+        if isinstance(node, nnx.Pytree):
+            return list(attributes_of(node))
+        return list(node) if isinstance(node, collections.abc.Mapping) else None
+
+    @functools.cache
+    def is_untouched(name: str) -> bool:
+        keys = keys_of(objects.get(name)) or []
+        words = [key for key in keys if isinstance(key, str) and not key.isdecimal()]
+        return words != sorted(words) or any(is_untouched(join(name, str(key))) for key in keys)
+
+    def declared(name: str) -> Sequence[str] | None:
+        node = objects.get(name)
+        if fields := getattr(node, "__dataclass_fields__", None) or getattr(node, "_fields", None):
+            return list(fields)
+        keys = [str(key) for key in keys_of(node) or ()]
+        return keys if is_untouched(name) and not all(map(str.isdecimal, keys)) else None
+
+    return declared
+
+
+def _dicts(node: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(node, collections.abc.Mapping):
+        yield name, node
+        for key, child in node.items():
+            yield from _dicts(child, join(name, str(key)))

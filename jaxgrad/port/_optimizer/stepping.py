@@ -1,0 +1,154 @@
+"""Working out how a torch loop steps its scheduler. What the counts do not show is asked for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jaxgrad._bridge.loops import (
+    Loop,
+    SavedLoop,
+    Scheduler,
+    is_accelerates,
+    is_given_its_epochs,
+    is_plateau,
+    position,
+    steps_of_wrapper,
+    unwrapped,
+)
+from jaxgrad._bridge.torch_internals import skips_overflows_itself
+from jaxgrad.port._optimizer.groups import Groups
+from jaxgrad.port._optimizer.options import ResumeOptions, check_options
+
+_SAY_HOW_OFTEN = (
+    "pass steps_per_epoch=, the number of updates for each scheduler.step() (1 if it is stepped with every "
+    "update), or scheduler_steps= if it takes several steps for each update"
+)
+
+
+def _advances_schedule(optimizer: Any, is_under_accelerate: bool, told: bool | None) -> bool:
+    """accelerate sees that a step was skipped only if the scaler has not called the optimizer."""
+    if not is_under_accelerate:
+        return True if told is None else told
+    advances = skips_overflows_itself(optimizer)
+    if told is not None and told != advances:
+        kind = "fused" if advances else "not fused"
+        raise ValueError(
+            f"advance_schedule is {told}, but under accelerate and transformers' Trainer it is {advances} "
+            f"for an optimizer that is {kind}: leave it out"
+        )
+    return advances
+
+
+def completed(optimizer: Any, scheduler: Scheduler, options: ResumeOptions) -> ResumeOptions:
+    """Return the options with what the wrappers and the checkpoint show. Call it before unwrapping."""
+    check_options(options)
+    options = options.copy()
+    saved = SavedLoop.of(unwrapped(optimizer))
+    is_told = any(options.get(name) for name in ("scheduler_steps", "step_scheduler"))
+    if not is_told and steps_of_wrapper(scheduler) > 1:
+        options["scheduler_steps"] = steps_of_wrapper(scheduler)
+    elif not is_told and saved.is_trainers and not options.get("steps_per_epoch"):
+        options["steps_per_epoch"] = 1
+    if options.get("scaler") is not None:
+        is_under_accelerate = scheduler is not None and (saved.is_accelerates or is_accelerates(scheduler))
+        told = options.get("advance_schedule")
+        options["advance_schedule"] = _advances_schedule(unwrapped(optimizer), is_under_accelerate, told)
+    return options
+
+
+def steps_so_far(groups: Groups, options: ResumeOptions) -> int | None:
+    """Return the optimizer's number of steps, or None if it keeps no count and may have taken some."""
+    if options.get("steps_taken") is not None:
+        return options["steps_taken"]
+    if groups.counts_steps:
+        return max(groups.steps(0).values(), default=0)
+    is_fresh = all(rule.slots for rule in groups.rules) and not any(groups.steps(1).values())
+    return 0 if is_fresh else None
+
+
+def _check_is_stepped_with_every_update(groups: Groups, stepped: int, taken: int | None) -> None:
+    if taken is None:
+        # Without momentum there is no state, and then a scheduler at 0 is the sign of a new run.
+        if stepped or any(rule.slots for rule in groups.rules):
+            raise ValueError(
+                f"{type(groups.optimizer).__name__} counts no steps, so nothing shows how often its "
+                f"scheduler is stepped: {_SAY_HOW_OFTEN}"
+            )
+    # A scheduler may be somewhat ahead, since a loss scaler skips the optimizer's steps and not its own.
+    elif taken > stepped or 0 < 2 * taken <= stepped:
+        raise ValueError(
+            f"the optimizer has taken {taken} steps and its scheduler {stepped}: {_SAY_HOW_OFTEN}"
+        )
+
+
+def _steps_into_epoch(loop: Loop, stepped: int, taken: int | None, options: ResumeOptions) -> int:
+    length = loop.steps_per_epoch or 1
+    told = options.get("steps_into_epoch")
+    if told is not None or length == 1:
+        return told or 0
+    advice = "pass steps_into_epoch=, the number of the loop's steps since the last scheduler.step()"
+    if taken is None:
+        raise ValueError(
+            f"the optimizer counts no steps, so nothing shows where in its epoch the run is: {advice}"
+        )
+    scaler: Any = options.get("scaler")
+    if scaler is not None and scaler.state_dict().get("_growth_tracker", taken) < taken:
+        raise ValueError(
+            f"the loss scaler may have skipped steps, which the optimizer has not counted: {advice}"
+        )
+    into_epoch = taken - loop.count_at(stepped) if taken else 0
+    if not 0 <= into_epoch < length:
+        raise ValueError(
+            f"the optimizer has taken {taken} steps, which do not end in epoch {stepped} of its scheduler, "
+            f"at {length} steps each. If a loss scaler has skipped some, {advice}"
+        )
+    return into_epoch
+
+
+def _count_by_scheduler(groups: Groups, scheduler: Scheduler, loop: Loop, options: ResumeOptions) -> int:
+    if is_given_its_epochs(scheduler):
+        raise ValueError(
+            f"this {type(scheduler).__name__} is given its epochs, which may be fractions of an epoch. Say "
+            "how the loop steps it, with total_steps= and step_scheduler=lambda scheduler, step: ..., where "
+            "step is the number of optimizer steps so far"
+        )
+    stepped, rest = divmod(position(scheduler), loop.scheduler_steps)
+    if rest:
+        raise ValueError(
+            f"the scheduler is at step {position(scheduler)}, which it does not reach in strides of "
+            f"{loop.scheduler_steps}: pass scheduler_steps=, the number of processes that the run had"
+        )
+    taken = steps_so_far(groups, options)
+    is_behind = taken is not None and taken > stepped
+    if loop.steps_per_epoch is None and (is_behind or options.get("scheduler_steps") is None):
+        _check_is_stepped_with_every_update(groups, stepped, taken)
+    return loop.count_at(position(scheduler)) + _steps_into_epoch(loop, position(scheduler), taken, options)
+
+
+def loop_of(groups: Groups, scheduler: Scheduler, options: ResumeOptions) -> Loop:
+    """Return the loop, with the number of updates so far as the schedules have to see it."""
+    loop = Loop(
+        steps_per_epoch=options.get("steps_per_epoch"),
+        scheduler_steps=options.get("scheduler_steps") or 1,
+        step_scheduler=options.get("step_scheduler"),
+        max_norm=options.get("max_norm"),
+        norm_type=options.get("norm_type", 2.0),
+        clip_value=options.get("clip_value"),
+    )
+    count = steps_so_far(groups, options)
+    if scheduler is None and any("initial_lr" in group for group in groups.optimizer.param_groups):
+        raise ValueError(
+            "the optimizer has a scheduler, which would be left behind: pass it as scheduler=. If the rate "
+            "is to stay as it is from now on, delete 'initial_lr' from the optimizer's param_groups"
+        )
+    if loop.step_scheduler is not None:
+        if not callable(loop.step_scheduler) or scheduler is None or is_plateau(scheduler):
+            raise TypeError("step_scheduler must be a function, and needs a scheduler that takes no metric")
+        if count is None:
+            raise ValueError(
+                f"{type(groups.optimizer).__name__} counts no steps: pass steps_taken= beside step_scheduler="
+            )
+    elif isinstance(position(scheduler), int) and not is_plateau(scheduler):
+        count = _count_by_scheduler(groups, scheduler, loop, options)
+    loop.count = loop.first_count = count or 0
+    return loop
