@@ -181,7 +181,8 @@ def test_a_scheduler_that_steps_once_per_epoch(taken):
     )
     check("RMSprop")
     check("SGD", steps_into_epoch=taken % 4)
-    with pytest.raises(UserWarning, match="SGD counts no steps"):  # Warnings are errors here.
+    check("SGD", steps_taken=taken)
+    with pytest.raises(ValueError, match="counts no steps.*steps_into_epoch="):
         check("SGD")
     with pytest.raises(ValueError, match="steps_into_epoch must be below"):
         check("SGD", steps_into_epoch=4)
