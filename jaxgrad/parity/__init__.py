@@ -6,7 +6,7 @@ from jaxgrad.parity._init.check import check_init
 from jaxgrad.parity._io.archive import RecordingError
 from jaxgrad.parity._io.recording import Recording, load
 from jaxgrad.parity._io.verdict import diff
-from jaxgrad.parity._judge.finding import Finding
+from jaxgrad.parity._judge.finding import Finding, Location
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._loop.check import check_run
 from jaxgrad.parity._loop.run import Run
@@ -20,6 +20,7 @@ _moved.keep_old_paths(__name__)
 
 __all__ = [
     "Finding",
+    "Location",
     "Recording",
     "RecordingError",
     "Report",

@@ -6,15 +6,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jaxgrad.parity._function.check import replay_function
+from jaxgrad.parity._function.check import memory_for, replay_function
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
 from jaxgrad.parity._io.verdict import replayed
 from jaxgrad.parity._judge.findings import checked_tolerance
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._model.check import replay_model
 from jaxgrad.parity._optimizer.jax_side import replay_optimizer
+from jaxgrad.parity._pipeline import running
+from jaxgrad.parity._process import exclusive
 
 
+@exclusive
 def replay(
     recording: Recording | PathLike,
     subject: Any,
@@ -39,6 +42,9 @@ def replay(
         raise TypeError("this recording is of a watched run: give it to parity.check_run")
     if reference.kind == "model":
         return replay_model(reference, subject, flax_fn, tolerance, save)
-    if reference.kind == "function":
-        return replay_function(reference, subject, tolerance, save)
-    return replayed(reference, functools.partial(replay_optimizer, reference, subject), tolerance, save)
+    if flax_fn is not None:
+        raise TypeError(f"flax_fn is for a model, but this is the recording of a {reference.kind}")
+    with running("replay", memory_for([entry.value for entry in reference.entries[:1]])):
+        if reference.kind == "function":
+            return replay_function(reference, subject, tolerance, save)
+        return replayed(reference, functools.partial(replay_optimizer, reference, subject), tolerance, save)

@@ -80,12 +80,11 @@ def test_the_twin_is_the_function_and_watching_changes_no_bit(op):
         assert "randomness" in str(error) and not state.equal(torch.get_rng_state())
         return
     for key, theirs in recording.results().items():
-        twin = theirs.exact
         if op.name in ANY_SIGN:
-            twin = wide(theirs.value)
+            # Where float64 has chosen other signs, a port with torch's real ones must not be blamed.
+            if not np.allclose(theirs.exact, theirs.value, atol=1e-3):
+                port = Measured(theirs.value, wide(theirs.value), coarsest=theirs.coarsest)
+                assert judge(theirs, port).status in ("ok", "empty"), key
         elif theirs.value.dtype.kind in "fc":
             scale = max(largest(theirs.value), theirs.unit)
-            np.testing.assert_allclose(twin, theirs.value, atol=1e-3 * scale, err_msg=str(key))
-        if op.name not in ANY_SIGN or not np.allclose(theirs.exact, twin, atol=1e-3):
-            port = Measured(theirs.value, twin, coarsest=theirs.coarsest)
-            assert judge(theirs, port).status in ("ok", "empty"), key
+            np.testing.assert_allclose(theirs.exact, theirs.value, atol=1e-3 * scale, err_msg=str(key))

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import jaxgrad
 from jaxgrad import optim, parity, port
-from jaxgrad.parity import _progress
+from jaxgrad.parity import _pipeline
 from parity_tests.helpers import normal
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -298,12 +298,12 @@ def test_check_training_with_summed_biases():
 
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_progress_shows_only_in_a_terminal(is_terminal, monkeypatch):
-    monkeypatch.setattr(_progress, "DELAY", 0.01)
+    monkeypatch.setattr(_pipeline, "PROGRESS_DELAY", 0.01)
     monkeypatch.setattr(
         "sys.stderr", stream := type("Stream", (io.StringIO,), {"isatty": lambda _: is_terminal})()
     )
-    with _progress.progress("check") as show:
+    with _pipeline.running("check", 0) as show:
         show("a stage")
         for _ in range(500 if is_terminal else 5):
             time.sleep(0.01 * ("a stage" not in stream.getvalue()))
-    assert ("check: a stage" in stream.getvalue()) == is_terminal
+    assert ("GiB: a stage" in stream.getvalue()) == is_terminal

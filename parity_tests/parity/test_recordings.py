@@ -35,10 +35,15 @@ def test_version_1_opens_and_replays_without_torch():
     assert not parity.replay(OPTIMIZER, optax.adamw(1e-3)).ok
 
 
-@pytest.mark.parametrize("path", [FUNCTION, OPTIMIZER, FUNCTION_2, OPTIMIZER_2])
-def test_saving_again_gives_the_same_bytes(path, tmp_path):
-    parity.load(path).save(tmp_path / "copy")
-    assert (tmp_path / "copy").read_bytes() == path.read_bytes()
+@pytest.mark.parametrize("path", sorted(STORED.glob("recording-*.zip")), ids=lambda path: path.stem)
+def test_saving_again_keeps_the_content_in_the_newest_version(path, tmp_path):
+    old = parity.load(path)
+    old.save(tmp_path / "copy")
+    new = parity.load(tmp_path / "copy")
+    assert (old.version, new.version) == (int(path.stem[len("recording-v")]), 4)
+    for field in ("kind", "source", "given", "entries", "evidence", "unchecked"):
+        np.testing.assert_equal(getattr(new, field), getattr(old, field))
+    assert new.traces.keys() == old.traces.keys()
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
@@ -73,7 +78,7 @@ def test_the_exit_status_of_diff(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 4', "upgrade"),
+        ('"version": 1', '"version": 5', "upgrade"),
         ('"jaxgrad recording"', '"other"', "not a jaxgrad recording"),
         ('"shape": [5, 4]', '"shape": [500000, 400000]', "over the limit"),
         ('"shape": [5, 4]', '"shape": [5, 3]', "damaged"),

@@ -182,7 +182,7 @@ def test_a_scheduler_that_steps_once_per_epoch(taken):
     check("RMSprop")
     check("SGD", steps_into_epoch=taken % 4)
     check("SGD", steps_taken=taken)
-    with pytest.raises(ValueError, match="counts no steps.*steps_into_epoch="):
+    with pytest.raises(ValueError, match=r"counts no steps.*steps_into_epoch="):
         check("SGD")
     with pytest.raises(ValueError, match="steps_into_epoch must be below"):
         check("SGD", steps_into_epoch=4)

@@ -24,6 +24,7 @@ FORBIDDEN = {
 
 def test_imports_run_one_way():
     for folder, names in FORBIDDEN.items():
+        assert (ROOT / folder).is_dir()
         for path in (ROOT / folder).rglob("*.py"):
             assert not re.search(rf"^\s*(from|import) ({names})", path.read_text(), re.MULTILINE), path
 

@@ -1,8 +1,11 @@
 """What one side computed, value by value. torch's trace is a stored format: see docs/formats.md."""
 
 import dataclasses
+import functools
 import json
 import math
+import pathlib
+import sys
 from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -159,6 +162,27 @@ class Trace:
                 location = Location(file, line, function, operation, code, layer=layer)
             trace.calls.append(TorchCall(location, args, kwargs, position))
         return trace
+
+
+@functools.cache
+def _as_imported(file: str) -> str:
+    """Return the path from the nearest folder on `sys.path`, or else only the file's name."""
+    path = pathlib.Path(file)
+    if not pathlib.PureWindowsPath(file).root:  # This reads the paths of both systems.
+        return file
+    inside = [path.relative_to(folder) for folder in sys.path if folder and path.is_relative_to(folder)]
+    nearest = min(inside, key=lambda relative: len(relative.parts), default=None)
+    return pathlib.PureWindowsPath(file).name if nearest is None else nearest.as_posix()
+
+
+def without_folders(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored trace that does not tell where its files were on this machine."""
+    if not stored:
+        return stored
+    calls = []
+    for location, *rest in stored["calls"]:
+        calls.append((location and (_as_imported(location[0]), *location[1:]), *rest))
+    return stored | {"calls": calls}
 
 
 def _as_tuple(key: Any) -> Any:

@@ -272,6 +272,9 @@ class Program:
         """The results of a twin that takes every branch as the real run does, and those of that run."""
         return self._run_wide(self.pairs(arguments, precise, follow=True))
 
+    def _measured(self, value: np.ndarray, **evidence: Any) -> Measured:
+        return Measured(value, coarsest=self.coarsest, is_traced=self.jaxpr is not None, **evidence)
+
     def measured(
         self, real: Mapping[K, np.ndarray], exact: Mapping[K, np.ndarray], shaken: Mapping[K, np.ndarray]
     ) -> dict[K, Measured]:
@@ -280,11 +283,12 @@ class Program:
         for key, value in real.items():
             twin = exact.get(key)
             if twin is None or twin.shape != value.shape:
-                found[key] = Measured(value, rough="the port's float64 run gives results of another shape")
+                reason = "the port's float64 run gives results of another shape"
+                found[key] = self._measured(value, rough=reason)
                 continue
             doubt = distance(twin, shaken[key]) if key in shaken and is_float(value) else None
             twin = wide(twin) if is_float(twin) else twin
-            found[key] = Measured(value, twin, doubt=doubt, rough=self.rough, coarsest=self.coarsest)
+            found[key] = self._measured(value, exact=twin, doubt=doubt, rough=self.rough)
         return with_scalars(found, self.scalars, self.coarsest, to_all=True)
 
     def without_twin(self, real: Mapping[K, np.ndarray], error: Exception) -> dict[K, Measured]:
@@ -292,7 +296,7 @@ class Program:
         raise_if_exhausted(error)
         first_line, _, _ = str(error).partition("\n")
         reason = f"JAX's float64 run raised {type(error).__name__}: {first_line}"
-        return {key: Measured(x, rough=reason, coarsest=self.coarsest) for key, x in real.items()}
+        return {key: self._measured(x, rough=reason) for key, x in real.items()}
 
     def measure(
         self,
@@ -315,7 +319,7 @@ class Program:
 
         real = named(self.real(*arguments), False)
         if real_only:
-            return {key: Measured(x, rough="it was not asked for") for key, x in real.items()}
+            return {key: self._measured(x, rough="it was not asked for") for key, x in real.items()}
         shaken: Mapping[K, np.ndarray] = {}
         try:
             exact = named(self.exact(arguments, precise), True)

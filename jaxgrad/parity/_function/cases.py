@@ -67,10 +67,14 @@ def new_case(
     rng: np.random.Generator,
 ) -> Case:
     case = Case(
-        label=label, inputs=inputs, cotangents=cotangents, curvatures={}, directions={}, factors=factors
+        label=label,
+        inputs=inputs,
+        cotangents=cotangents,
+        curvatures={},
+        directions={},
+        factors=factors,
+        frozen=list(frozen),
     )
-    if frozen:
-        case["frozen"] = list(frozen)
     if order == 2 and cotangents:
         for name in cotangents:
             y = outputs[name]

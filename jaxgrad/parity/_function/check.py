@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import jax
+
 from jaxgrad._bridge.disk import Disk
 from jaxgrad._bridge.tensors import require
 from jaxgrad._checks import check_choice
@@ -18,16 +20,20 @@ from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._io.verdict import replayed
 from jaxgrad.parity._judge.findings import checked_tolerance
 from jaxgrad.parity._judge.report import Report
-from jaxgrad.parity._memory import explaining_memory
+from jaxgrad.parity._memory import Sizes
+from jaxgrad.parity._pipeline import running
 from jaxgrad.parity._process import exclusive
-from jaxgrad.parity._progress import progress
 from jaxgrad.parity._trees import as_numpy
 
 if TYPE_CHECKING:
     import torch
 
 
-@exclusive
+def memory_for(inputs: PyTree) -> int:
+    """Return the least that a check needs: both sides' gradients, with their float64 runs and the noise."""
+    return 12 * Sizes.of(x for x in jax.tree.leaves(inputs) if hasattr(x, "shape")).total
+
+
 def _recorded(
     torch_fn: Callable[..., PyTree],
     inputs: tuple[PyTree, ...],
@@ -48,7 +54,7 @@ def _recorded(
         raise ValueError("cotangents are for gradients, so order must be 1 or 2")
     fn = on_device(torch_fn, inputs, device)
     recording = record_function(fn, as_numpy(inputs), order, probes, seed, cotangents)
-    return recording, exclusive(functools.partial(trace_pass, fn))
+    return recording, functools.partial(trace_pass, fn)
 
 
 def replay_function(
@@ -66,6 +72,7 @@ def replay_function(
     return port.with_lines(replayed(recording, port.results, tolerance, save), trace_of or recorded)
 
 
+@exclusive
 def record(
     torch_fn: Callable[..., PyTree],
     *inputs: PyTree,
@@ -91,18 +98,19 @@ def record(
         >>> parity.replay(recording, jnp.tanh).verdict
         'pass'
     """
-    recording, trace_of = _recorded(torch_fn, inputs, order, probes, seed, cotangents, device)
-    disk = Disk()
-    for case in recording.given["cases"]:
-        for backward_pass in case["factors"]:
-            with contextlib.suppress(
-                Exception
-            ):  # Without its twin a verdict stands, and says it has no line.
-                recording.traces[case["label"], backward_pass] = trace_of(case, backward_pass).stored(disk)
+    with running("record", memory_for(inputs)):
+        recording, trace_of = _recorded(torch_fn, inputs, order, probes, seed, cotangents, device)
+        disk = Disk()
+        for case in recording.given["cases"]:
+            for backward_pass in case["factors"]:
+                # Without a trace the verdict stands, and says that it has no line.
+                with contextlib.suppress(Exception):
+                    trace = trace_of(case, backward_pass)
+                    recording.traces[case["label"], backward_pass] = trace.stored(disk)
     return recording
 
 
-@explaining_memory()
+@exclusive
 def check(
     torch_fn: Callable[..., PyTree],
     jax_fn: Callable[..., PyTree],
@@ -141,7 +149,7 @@ def check(
         'grad(inputs[0]): gradient at kinks, probe 1'
     """
     checked_tolerance(tolerance)
-    with progress("check") as show:
+    with running("check", memory_for(inputs)) as show:
         show("torch")
         recording, trace_of = _recorded(torch_fn, inputs, order, probes, seed, cotangents, device)
         show("JAX")

@@ -19,7 +19,6 @@ from jaxgrad.parity._function.cases import scaled
 from jaxgrad.parity._io.fields import (
     Case,
     derivative_keys,
-    factors_of,
     gradient_key,
     second_derivative_key,
     value_key,
@@ -107,7 +106,7 @@ class _Derivatives:
 
 
 def _arguments(case: Case, backward_pass: str) -> tuple[Arrays, ...]:
-    factor = factors_of(case)[backward_pass]
+    factor = case["factors"][backward_pass]
     cotangents = {name: scaled(c, factor) for name, c in case["cotangents"].items()}
     return float_leaves(case["inputs"], "inputs"), cotangents, case["curvatures"], case["directions"]
 
@@ -115,7 +114,7 @@ def _arguments(case: Case, backward_pass: str) -> tuple[Arrays, ...]:
 def _named(port: _Derivatives, case: Case, backward_pass: str, outputs: list[Arrays]) -> dict[Key, Any]:
     values, first, second = outputs
     found = {gradient_key(case, backward_pass, name): g for name, g in first.items()}
-    if factors_of(case)[backward_pass] == 1:
+    if case["factors"][backward_pass] == 1:
         values = values | port.numbers
         found |= {value_key(case, name): values[name] for name in port.names}
         found |= {second_derivative_key(case, name): g for name, g in second.items()}
@@ -136,13 +135,13 @@ class FunctionReplay:
         for case in self.recording.given["cases"]:
             if self.recording.given["order"] < 2:
                 case = case | {"curvatures": {}, "directions": {}}
-            for backward_pass in factors_of(case):
+            for backward_pass in case["factors"]:
                 yield case, backward_pass
 
     def _program(self, case: Case, backward_pass: str) -> tuple[_Derivatives, Program]:
         shapes = tuple(c.shape for c in case["cotangents"].values())  # An output's may depend on the values.
         if shapes not in self._programs:
-            port = _Derivatives(self.fn, case["inputs"], case.get("frozen", ()))
+            port = _Derivatives(self.fn, case["inputs"], case["frozen"])
             self._programs[shapes] = port, Program(port, *_arguments(case, backward_pass), widen=widen_input)
         return self._programs[shapes]
 

@@ -20,10 +20,20 @@ from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import epsilon, is_float
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.rules import judge
-from jaxgrad.parity._judge.samples import critical_score, is_constant, is_patterned, is_too_small, score
-from jaxgrad.parity._judge.tolerances import Sampling
+from jaxgrad.parity._judge.samples import (
+    critical_score,
+    is_constant,
+    is_patterned,
+    is_too_small,
+    orthogonal_gain,
+    score,
+)
+from jaxgrad.parity._judge.tolerances import RESOLUTION, Sampling
+from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.check import torch_weights
 from jaxgrad.parity._model.pairing import pairing_of
+from jaxgrad.parity._pipeline import running
+from jaxgrad.parity._process import exclusive
 
 _WHAT = "initial values"
 
@@ -57,6 +67,14 @@ def _constant_part(x: np.ndarray) -> np.ndarray:
     return np.broadcast_to(found, x.shape)
 
 
+def _is_as_orthogonal(theirs: np.ndarray, ours: np.ndarray) -> bool:
+    """Return whether neither is orthogonal, or both are with one gain. Single elements cannot show that."""
+    their_gain, our_gain = orthogonal_gain(theirs), orthogonal_gain(ours)
+    if their_gain is None or our_gain is None:
+        return their_gain is our_gain
+    return math.isclose(their_gain, our_gain, rel_tol=RESOLUTION)
+
+
 @dataclasses.dataclass
 class _Comparison:
     """`critical` is the score above which two samples differ."""
@@ -86,7 +104,7 @@ class _Comparison:
             self.copied.append(as_constants.status == "ok")
         if as_constants.status == "ok" or is_exact:
             return as_constants
-        if is_fixed.all():
+        if is_fixed.all() or not _is_as_orthogonal(theirs, ours):
             return self._fault(link, theirs, ours)
         found = score(theirs[~is_fixed], ours[~is_fixed])
         if found > self.critical:
@@ -109,6 +127,7 @@ class _Comparison:
         return Finding(link.name, _WHAT, "ok", found, self.critical)
 
 
+@exclusive
 def check_init(mapping: Mapping) -> Report:
     """Compare how two fresh models have drawn their weights. A port that trains from scratch needs this.
 
@@ -135,10 +154,13 @@ def check_init(mapping: Mapping) -> Report:
     sums = {name: x.astype(weights[name].dtype) for name, x in pairing.as_sums(weights, values).items()}
     comparison = _Comparison(mapping, critical_score(Sampling.FALSE_ALARMS, len(pairing.links)))
     report = Report("initial values in JAX against torch")
-    for link in pairing.links:
-        ours = np.asarray(link.read({path: on_host(values[path]) for path in link.paths}))
-        theirs = sums.get(link.name, weights[link.name])
-        report.findings.append(comparison.finding(link, theirs, ours, link.name in pairing.parameters))
+    # Both sides' copies of one tensor are in float64 at a time, with the temporaries of the test.
+    with running("check_init", 10 * Sizes.of(weights.values()).largest) as show:
+        for link in pairing.links:
+            show(link.name)
+            ours = np.asarray(link.read({path: on_host(values[path]) for path in link.paths}))
+            theirs = sums.get(link.name, weights[link.name])
+            report.findings.append(comparison.finding(link, theirs, ours, link.name in pairing.parameters))
     if comparison.copied and all(comparison.copied):
         detail = (
             "Both models have the very same numbers, so these were copied. Check two models that were "

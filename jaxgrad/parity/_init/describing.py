@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad.parity._judge.samples import critical_score, is_constant, score
+from jaxgrad.parity._judge.samples import critical_score, is_constant, orthogonal_gain, score
 from jaxgrad.parity._judge.tolerances import Sampling
 from jaxgrad.parity._trees import own_generator
 
@@ -25,9 +25,16 @@ class Fans(NamedTuple):
     are_flaxs: bool
 
 
+def _is_sparse(x: np.ndarray) -> bool:
+    """Return whether it is mostly zeros, like an identity, which is orthogonal but was not drawn so."""
+    return bool(np.count_nonzero(x) <= x.size / 2)
+
+
 def distribution(x: np.ndarray) -> str:
     if is_constant(x).all():
         return f"all {float(x.flat[0]):.4g}"
+    if (gain := orthogonal_gain(x)) is not None and not _is_sparse(x):
+        return f"orthogonal, with a gain of {gain:.4g}"
     x = x.astype(float)
     return (
         f"from {x.min():.3g} to {x.max():.3g}, with mean {x.mean():.2g} and standard deviation {x.std():.3g}"
@@ -69,6 +76,10 @@ def initializer_for(x: np.ndarray, fans: Fans | None) -> str | None:
     """One whose draws pass the test against torch's."""
     if is_constant(x).all():
         return f"jax.nn.initializers.constant({x.flat[0]!s})"
+    if (gain := orthogonal_gain(x)) is not None and not _is_sparse(x):
+        # Flax flattens other layouts along other axes than torch does.
+        is_flattened_alike = x.ndim == 2 or (fans is not None and fans.are_flaxs)
+        return f"jax.nn.initializers.orthogonal({gain:.4g})" if is_flattened_alike else None
     sample = x.ravel()[:: (x.size // Sampling.LARGEST_SAMPLE) | 1].astype(float)
     if not np.isfinite(sample).all():
         return None

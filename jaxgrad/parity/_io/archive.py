@@ -16,7 +16,7 @@ import numpy as np
 from jaxgrad._atomic import replacing
 from jaxgrad._bridge.disk import Disk, DiskError, OnDisk, as_bytes
 
-VERSIONS = (1, 2, 3)
+VERSIONS = (1, 2, 3, 4)
 MAX_BYTES = 2 << 30
 # Upper bounds on the memory that Python takes: per byte of the zip's directory, per byte of JSON, and per
 # JSON value.
@@ -62,9 +62,9 @@ def _encode(node: Any, arrays: dict[object, tuple[int, Any]]) -> Any:
     )
 
 
-def write(path: str | os.PathLike[str], content: Any, version: int) -> None:
+def write(path: str | os.PathLike[str], content: Any) -> None:
     arrays: dict[object, tuple[int, Any]] = {}
-    header = json.dumps({"format": _FORMAT, "version": version, "content": _encode(content, arrays)})
+    header = json.dumps({"format": _FORMAT, "version": VERSIONS[-1], "content": _encode(content, arrays)})
     with replacing(path) as temporary, zipfile.ZipFile(temporary, "x") as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER), header)
         for i, array in arrays.values():

@@ -17,62 +17,40 @@ Arrays = dict[str, np.ndarray]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 """The `args` and `kwargs` of one call of a model."""
 
-# Each field of the evidence, with the value that it has where it is left out, and its type.
-_EVIDENCE: dict[str, tuple[Any, type]] = {
-    "exact": (None, np.ndarray),
-    "noise": (None, np.ndarray),
-    "doubt": (None, np.ndarray),
-    "error": (None, np.ndarray),
-    "rough": ("", str),
-    "coarsest": ("float64", str),
-    "dtype": (None, str),
-    "unit": (1.0, float),
-    "grain": (0.0, float),
-    "formula_only": (False, bool),
-    "allowed": (0.0, float),
-    "kept": ((), tuple),
-    "rounded": ((), tuple),
+# Each stored field of the evidence, with the attribute of `Measured` that holds it, and its type.
+_EVIDENCE: dict[str, tuple[str, type]] = {
+    "exact": ("exact", np.ndarray),
+    "noise": ("noise", np.ndarray),
+    "doubt": ("doubt", np.ndarray),
+    "error": ("error", np.ndarray),
+    "rough": ("rough", str),
+    "coarsest": ("coarsest", str),
+    "dtype": ("dtype", str),
+    "unit": ("unit", float),
+    "grain": ("grain", float),
+    "formula_only": ("formula_only", bool),
+    "allowed": ("allowed", float),
+    "kept": ("kept", tuple),
+    "rounded": ("rounded", tuple),
+    "frozen": ("is_frozen", bool),
 }
+# A field that has its default is left out of a file, so those defaults are a part of the format.
+_DEFAULTS = vars(Measured(np.zeros(())))
 
 
-def evidence_of(found: Measured) -> dict[str, Any]:
-    """All but the value itself."""
-    fields = {
-        "exact": found.exact,
-        "noise": found.noise,
-        "doubt": found.doubt,
-        "error": found.error,
-        "rough": found.rough,
-        "coarsest": found.coarsest,
-        "dtype": found.dtype,
-        "unit": found.unit,
-        "grain": found.grain,
-        "formula_only": found.formula_only,
-        "allowed": found.allowed,
-        "kept": found.kept,
-        "rounded": found.rounded,
-    }
-    return {name: x for name, x in fields.items() if isinstance(x, np.ndarray) or x != _EVIDENCE[name][0]}
+def evidence_of(result: Measured) -> dict[str, Any]:
+    """Return all that is stored of a result beside its value."""
+    evidence = {}
+    for name, (attribute, _) in _EVIDENCE.items():
+        field = getattr(result, attribute)
+        if isinstance(field, np.ndarray) or field != _DEFAULTS[attribute]:
+            evidence[name] = field
+    return evidence
 
 
 def with_evidence(value: np.ndarray, evidence: dict[str, Any]) -> Measured:
-    fields = {name: evidence.get(name, default) for name, (default, _) in _EVIDENCE.items()}
-    return Measured(
-        value,
-        exact=fields["exact"],
-        noise=fields["noise"],
-        doubt=fields["doubt"],
-        error=fields["error"],
-        rough=fields["rough"],
-        coarsest=fields["coarsest"],
-        dtype=fields["dtype"],
-        unit=fields["unit"],
-        grain=fields["grain"],
-        formula_only=fields["formula_only"],
-        allowed=fields["allowed"],
-        kept=fields["kept"],
-        rounded=fields["rounded"],
-    )
+    fields = {attribute: evidence[name] for name, (attribute, _) in _EVIDENCE.items() if name in evidence}
+    return Measured(value, **fields)
 
 
 def is_sound_evidence(value: np.ndarray, evidence: Any) -> bool:
@@ -80,8 +58,8 @@ def is_sound_evidence(value: np.ndarray, evidence: Any) -> bool:
     if not isinstance(evidence, dict) or not evidence.keys() <= _EVIDENCE.keys():
         return False
     for name, field in evidence.items():
-        default, kind = _EVIDENCE[name]
-        if field is None and default is None:
+        attribute, kind = _EVIDENCE[name]
+        if field is None and _DEFAULTS[attribute] is None:
             continue
         if not isinstance(field, kind):
             return False
@@ -103,20 +81,15 @@ class Case(TypedDict):
     cotangents: Arrays
     curvatures: Arrays
     directions: Arrays
-    factors: NotRequired[dict[str, float]]
+    factors: dict[str, float]
     """What the cotangents are multiplied by, for each backward pass."""
-    frozen: NotRequired[list[str]]
+    frozen: list[str]
     """The float inputs that torch cannot differentiate."""
 
 
 def differentiable_inputs(case: Case) -> Arrays:
     floats = float_leaves(case["inputs"], "inputs")
-    return {name: x for name, x in floats.items() if name not in case.get("frozen", ())}
-
-
-def factors_of(case: Case) -> dict[str, float]:
-    """Version 1 does not store them, and always has these two."""
-    return case.get("factors", {"gradient": 1.0, "gradient for the negated cotangent": -1.0})
+    return {name: x for name, x in floats.items() if name not in case["frozen"]}
 
 
 def value_key(case: Case, output: str) -> Key:
@@ -137,7 +110,7 @@ def derivative_keys(cases: list[Case]) -> set[Key]:
     for case in cases:
         for argument in float_leaves(case["inputs"], "inputs"):
             keys.add(second_derivative_key(case, argument))
-            keys.update(gradient_key(case, backward_pass, argument) for backward_pass in factors_of(case))
+            keys.update(gradient_key(case, backward_pass, argument) for backward_pass in case["factors"])
     return keys
 
 

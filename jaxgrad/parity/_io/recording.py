@@ -10,8 +10,10 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
+from jaxgrad.parity._cause.trace import without_folders
 from jaxgrad.parity._io import archive
 from jaxgrad.parity._io.fields import evidence_of, is_sound_evidence, with_evidence
+from jaxgrad.parity._io.migrate import migrate, version_of_pickle
 from jaxgrad.parity._judge.measured import Key, Results
 
 PathLike = str | os.PathLike[str]
@@ -24,7 +26,7 @@ class Entry(NamedTuple):
     step: int | None
     value: np.ndarray
     allowed: float
-    """The absolute tolerance of a version 1 recording. Later ones have `evidence` instead, and 0 here."""
+    """An absolute tolerance that the first format had. The judge reads only `evidence`."""
 
 
 @dataclasses.dataclass(repr=False)
@@ -36,9 +38,9 @@ class Recording:
         source: The framework that ran it, with its version.
         given: The inputs, cotangents or gradients.
         entries: The results, causes before their effects.
-        evidence: For each entry, its float64 twin and its noise. None in a version 1 recording.
+        evidence: For each entry, its float64 twin and its noise.
         unchecked: What was not recorded, which every report on this recording repeats.
-        version: Of the format that it is saved in, which is the one that it was read from.
+        version: Of the format that it was read from. It is always saved in the newest.
         traces: torch's values and lines, for each pass, by which a failure is located.
     """
 
@@ -46,10 +48,14 @@ class Recording:
     source: str
     given: dict[str, Any]
     entries: list[Entry]
-    evidence: list[dict[str, Any]] | None = None
+    evidence: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     unchecked: list[str] = dataclasses.field(default_factory=list)
     version: int = archive.VERSIONS[-1]
     traces: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.entries and not self.evidence:  # Entries alone are what the first format had.
+            migrate(vars(self), 1)
 
     @classmethod
     def of(
@@ -67,59 +73,49 @@ class Recording:
     def results(self) -> Results:
         """The entries with their evidence, as the judge takes them."""
         results = {}
-        for i, entry in enumerate(self.entries):
-            if self.evidence is None:
-                evidence = {
-                    "rough": "a version 1 recording has none (record it again)",
-                    "allowed": entry.allowed,
-                }
-            else:
-                evidence = self.evidence[i]
+        for entry, evidence in zip(self.entries, self.evidence, strict=True):
             results[Key(entry.name, entry.what, entry.step)] = with_evidence(entry.value, evidence)
         return results
 
     def save(self, path: PathLike) -> None:
-        """Write the file atomically. It holds JSON and raw arrays, and no pickle.
+        """Write the file atomically. It holds JSON and raw arrays, and no pickle and no absolute path.
 
         Args:
             path: The file to write.
         """
-        entries = [(entry.name, entry.what, entry.step, entry.value, entry.allowed) for entry in self.entries]
-        content: dict[str, Any] = {
+        content = {
             "kind": self.kind,
             "source": self.source,
             "given": self.given,
-            "entries": entries,
+            "entries": [tuple(entry) for entry in self.entries],
+            "evidence": self.evidence,
+            "unchecked": self.unchecked,
+            "traces": {key: without_folders(trace) for key, trace in self.traces.items()},
         }
-        if self.evidence is None:
-            archive.write(path, content, version=1)
-        else:
-            content |= {"evidence": self.evidence, "unchecked": self.unchecked}
-            if self.traces:
-                content["traces"] = self.traces
-            archive.write(path, content, self.version)
+        archive.write(path, content)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"version": archive.VERSIONS[-1]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from an earlier release lacks the later fields."""
-        vars(self).update({"evidence": None, "unchecked": [], "traces": {}} | state)
+        migrate(state, version_of_pickle(state))
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         return f"Recording({self.kind}, from {self.source}, {len(self.entries)} results)"
 
 
 def _from_content(content: dict[str, Any], version: int) -> Recording:
-    entries = []
-    for name, what, step, value, allowed in content["entries"]:
-        entries.append(Entry(name=name, what=what, step=step, value=value, allowed=allowed))
+    migrate(content, version)
     return Recording(
         kind=content["kind"],
         source=content["source"],
         given=content["given"],
-        entries=entries,
-        evidence=content.get("evidence"),
-        unchecked=content.get("unchecked", []),
+        entries=[Entry(*entry) for entry in content["entries"]],
+        evidence=content["evidence"],
+        unchecked=content["unchecked"],
         version=version,
-        traces=content.get("traces", {}),
+        traces=content["traces"],
     )
 
 
@@ -128,10 +124,9 @@ def _is_sound(recording: Recording) -> bool:
     for entry in recording.entries:
         if not all(map(isinstance, entry, entry_types)):
             return False
-    if recording.evidence is not None:
-        for entry, evidence in zip(recording.entries, recording.evidence, strict=True):
-            if not is_sound_evidence(entry.value, evidence):
-                return False
+    for entry, evidence in zip(recording.entries, recording.evidence, strict=True):
+        if not is_sound_evidence(entry.value, evidence):
+            return False
     texts = [recording.source, *recording.unchecked]
     return (
         recording.kind in get_args(Subject)
@@ -151,7 +146,8 @@ def load(path: PathLike, *, max_bytes: int = archive.MAX_BYTES) -> Recording:
         RecordingError: The file is damaged, too large, from a newer version, or no recording.
     """
     content, version = archive.read(path, max_bytes)
-    with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError):  # A field can hold anything.
+    # A field can hold anything.
+    with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError, AttributeError):
         recording = _from_content(content, version)
         if _is_sound(recording):
             return recording

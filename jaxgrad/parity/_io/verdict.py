@@ -11,9 +11,10 @@ import numpy as np
 from jaxgrad._params import PyTree
 from jaxgrad.parity._io.fields import derivative_keys
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
-from jaxgrad.parity._judge.findings import absent, checked_tolerance, compare, notes_on
+from jaxgrad.parity._judge.findings import absent
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._pipeline import Ledger
 from jaxgrad.parity._trees import named_leaves
 
 
@@ -21,32 +22,36 @@ def report_on(
     reference: Recording, source: str, results: Iterable[tuple[Key, Measured]], tolerance: float | None
 ) -> Report:
     """`results` are the other side's, in any order. Each is let go once it is judged."""
-    checked_tolerance(tolerance)
+    title = f"{reference.kind} in {source} against {reference.source}"
+    if reference.kind == "optimizer":
+        title += f", over {len(reference.given['grads'])} steps"
+    ledger = Ledger(title, tolerance)
+    report = ledger.report
+    report.unchecked += reference.unchecked
+    if reference.kind == "optimizer":
+        ledger.require_a_step()
     expected = reference.results()
+    derivatives = derivative_keys(reference.given.get("cases", []))
     judged = {}
     findings = {}
-    notes = []
-    for key, found in results:
+    for key, result in results:
         if key not in expected:
             findings[key] = absent(key, source)
             continue
-        judged[key] = compare(key, expected[key], found, tolerance)
-        if tolerance is None:
-            notes += notes_on(judged[key], expected[key], found)
+        # One probe, backward pass or step is enough to cover a result, but one mode of a model is not.
+        subject = key if reference.kind == "model" else Key(key.name, "every comparison")
+        is_output = key.name.startswith("output")
+        judged[key] = ledger.compare(key, expected[key], result, subject, is_output=is_output)
     for key in expected:
         findings[key] = judged.get(key) or absent(key, reference.source)
-    unchecked = list(reference.unchecked)
-    derivatives = derivative_keys(reference.given.get("cases", []))
     is_form_wrong = any(found.question == "form" for key, found in findings.items() if key not in derivatives)
     not_taken = (derivatives & findings.keys()) - judged.keys()
     if is_form_wrong and not_taken:
         # Without outputs of torch's form there are no gradients, which is no fault of its own.
         findings = {key: found for key, found in findings.items() if key not in not_taken}
-        unchecked.append("gradients, since the outputs differ in form")
-    title = f"{reference.kind} in {source} against {reference.source}"
-    if reference.kind == "optimizer":
-        title += f", over {len(reference.given['grads'])} steps"
-    return Report(title, list(findings.values()), list(dict.fromkeys(notes)), unchecked)
+        report.unchecked.append("gradients, since the outputs differ in form")
+    report.findings += findings.values()
+    return ledger.close()
 
 
 def replayed(
@@ -58,7 +63,8 @@ def replayed(
     """Judge what `jax_side(real_only)` gives."""
     source = f"jax {jax.__version__}"
     # A twin is of no use beside a tolerance, or against a recording that has none, unless it is to be saved.
-    real_only = save is None and (tolerance is not None or reference.evidence is None)
+    has_twins = any("exact" in evidence for evidence in reference.evidence)
+    real_only = save is None and (tolerance is not None or not has_twins)
     results = jax_side(real_only)
     if save is not None:
         found = dict(results)

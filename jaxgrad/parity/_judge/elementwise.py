@@ -11,9 +11,11 @@ from jaxgrad.parity._judge.numbers import bits, distance, epsilon, typical_round
 from jaxgrad.parity._judge.tolerances import (
     CANCELLED,
     CANCELLED_AT_MOST,
+    COMMON_NOISE,
     FLOOR,
     FLOOR_64,
     HEAVY_TAIL,
+    LUCK,
     MARGIN,
     OUTSIZED,
     RESOLUTION,
@@ -81,7 +83,7 @@ def _blur(reference: Measured, sizes: np.ndarray) -> float:
 
 
 def _pooled(noise: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """One sample of an element's noise can be small by luck, so add that of the elements of its size."""
+    """One perturbed run can underestimate an element's noise, so add that of elements of similar size."""
     noise = np.broadcast_to(np.nan_to_num(noise, posinf=0), scale.shape)
     _, exponent = np.frexp(scale)
     size_class = (exponent + 1100) // 4  # Four powers of two make a class. The shift keeps it positive.
@@ -90,7 +92,13 @@ def _pooled(noise: np.ndarray, scale: np.ndarray) -> np.ndarray:
     # In a language model a few elements are far more sensitive than the rest, and one sample misses some.
     greatest = np.zeros(len(typical))
     np.maximum.at(greatest, size_class, shares)
-    return noise + scale * np.clip(greatest / HEAVY_TAIL, typical, HEAVY_TAIL * typical)[size_class]
+    borrowed = np.clip(greatest / HEAVY_TAIL, typical, HEAVY_TAIL * typical)[size_class]
+    # Under Adam, one element can have a billion times the noise of most, and then sets both of those alone.
+    # No luck makes a sample that much too small, so the quiet elements get only what is common.
+    common = np.zeros(len(typical))
+    for one in np.flatnonzero(greatest):
+        common[one] = np.quantile(shares[size_class == one], COMMON_NOISE, method="higher")
+    return noise + scale * np.minimum(borrowed, np.maximum(common[size_class], LUCK * shares))
 
 
 def _floor_share(reference: Measured) -> float:

@@ -14,7 +14,8 @@ class Location:
     """An operation in the user's code.
 
     Attributes:
-        file: The path of the innermost file that is not a framework's.
+        file: The path of the innermost file that is not a framework's. A saved recording has only the part
+            by which it is imported.
         line: The line in it.
         function: The function that the line is in.
         operation: The framework's function or layer that the line calls.
@@ -55,9 +56,9 @@ class Finding:
     Attributes:
         name: The tensor, the layer, or the gap between two layers.
         what: Which of its values was compared, and under which conditions.
-        status: "ok"; "fault"; "noise" where rounding could hide a fault, which makes the verdict
-            inconclusive; "empty" where there were no finite numbers to compare; "consequence" for a
-            difference that an earlier fault accounts for.
+        status: "ok"; "fault"; "noise" where a fault could hide, in rounding or because nothing has covered
+            it, which makes the verdict inconclusive; "empty" where there were no finite numbers to compare;
+            "consequence" for a difference that an earlier fault accounts for.
         error: The largest difference, over the reference's largest element. NaN if there is no number. For
             a fault of precision, the port's relative distance from its own float64 result.
         tolerance: What was allowed, on the same scale.
@@ -99,5 +100,5 @@ class Finding:
             if location is not None:
                 lines += location.lines(side)
         if self.fix:
-            lines.append(f"torch's equals: {self.fix}")
+            lines.append(f"To match torch, use: {self.fix}")
         return "\n".join(lines)

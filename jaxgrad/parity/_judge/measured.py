@@ -40,6 +40,8 @@ class Measured:
         rounded: Its `Scalars.rounded`, likewise.
         is_trained: The result comes out of a training loop, whose optimizer may scale the rounding of a tiny
             gradient up to a whole step.
+        is_frozen: The result is the gradient of a weight that torch does not train, so the port's may be 0.
+        is_traced: False for a port that JAX cannot trace.
     """
 
     value: np.ndarray
@@ -57,6 +59,8 @@ class Measured:
     kept: tuple[float, ...] = ()
     rounded: tuple[tuple[float, str], ...] = ()
     is_trained: bool = False
+    is_frozen: bool = False
+    is_traced: bool = True
 
     @property
     def kept_in(self) -> np.dtype:

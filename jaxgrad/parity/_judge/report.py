@@ -32,9 +32,7 @@ class Report:
     @property
     def failures(self) -> list[Finding]:
         """The faults, the earliest cause first."""
-        if any(finding.status != "empty" for finding in self.findings):
-            return [finding for finding in self.findings if finding.status == "fault"]
-        return [Finding("nothing", "no numbers could be compared", "fault")]
+        return [finding for finding in self.findings if finding.status == "fault"]
 
     @property
     def consequences(self) -> list[Finding]:
@@ -43,7 +41,10 @@ class Report:
 
     @property
     def unresolved(self) -> list[Finding]:
-        """The comparisons that noise left open. Each says what would settle it."""
+        """What noise left open, and what no comparison has covered. Each says what would settle it."""
+        if all(finding.status == "empty" for finding in self.findings):
+            detail = "Give the check inputs or steps that have results."
+            return [Finding("nothing", "no numbers could be compared", "noise", detail=detail)]
         return [finding for finding in self.findings if finding.status == "noise"]
 
     @property
@@ -55,7 +56,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether something was compared, and all of it agreed."""
+        """Whether all that matters was covered, and all of it agreed."""
         return self.verdict == "pass"
 
     def assert_ok(self) -> None:

@@ -52,6 +52,7 @@ from jaxgrad.parity._judge.tolerances import (
     MARGIN,
     MOST,
     RESOLUTION,
+    ROUGHLY,
     ROUNDINGS,
 )
 
@@ -119,6 +120,11 @@ def is_repeatable(first: np.ndarray, second: np.ndarray, has_drawn: bool) -> boo
     """Whether two runs agree. Without a random draw, the order of a parallel sum may still differ."""
     tolerance = 0 if has_drawn else RESOLUTION
     return judge(Measured(first), Measured(second), tolerance).status != "fault"
+
+
+def is_roughly(theirs: np.ndarray, ours: np.ndarray) -> bool:
+    """Return whether two results are the same but for rounding or a small fault."""
+    return judge(Measured(theirs), Measured(ours), ROUGHLY).status != "fault"
 
 
 def is_same_setting(theirs: float, ours: float) -> bool:

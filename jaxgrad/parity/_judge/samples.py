@@ -9,13 +9,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxgrad.parity._judge.numbers import is_half
+from jaxgrad.parity._judge.numbers import epsilon, is_half
 from jaxgrad.parity._judge.tolerances import Sampling
 
 # The features: the value, its squared distance from the middle, and whether each is beyond these quantiles.
 _VALUE_QUANTILES = (0.001, 0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99, 0.999)
 _DISTANCE_QUANTILES = (0.1, 0.25, 0.5, 0.7, 0.85, 0.95, 0.98, 0.995, 0.999, 0.9999)
 _FEATURES = 2 + len(_VALUE_QUANTILES) + len(_DISTANCE_QUANTILES)
+_VECTORS = 64  # So many rows are enough to show that a matrix is orthogonal.
 
 
 def critical_score(chance: float, tensors: int = 1) -> float:
@@ -59,6 +60,23 @@ def is_constant(x: np.ndarray, axis: int | None = None) -> np.ndarray:
     is_zero = ~x.any(axis, keepdims=True)
     can_repeat = length == 1 or (is_half(x.dtype) and length < Sampling.REPEATS)
     return np.asarray(is_zero if can_repeat else is_alike)
+
+
+def orthogonal_gain(x: np.ndarray) -> float | None:
+    """Return the gain, if the tensor's rows or its columns are orthogonal and all of one length."""
+    if x.ndim < 2:
+        return None
+    matrix = x.reshape(len(x), -1)
+    vectors = (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[:_VECTORS].astype(float)
+    count, length = vectors.shape
+    # With fewer vectors, random ones would too often be orthogonal to within their rounding.
+    if count < (3 if is_half(x.dtype) else 2) or not np.isfinite(vectors).all() or not vectors.any():
+        return None
+    gram = vectors @ vectors.T
+    square = np.trace(gram) / count
+    # This is about 1 for independent draws.
+    departure = math.sqrt(length * np.mean((gram / square - np.eye(count)) ** 2))
+    return math.sqrt(square) if departure < max(Sampling.ORTHOGONAL, 4 * epsilon(x.dtype)) else None
 
 
 def is_patterned(x: np.ndarray, critical: float) -> bool:

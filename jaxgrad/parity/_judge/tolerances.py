@@ -13,8 +13,14 @@ HEAVY_TAIL = 4
 
 Noise that goes further counts up to this much more.
 """
+COMMON_NOISE = 0.99
+"""Any element may have the noise that this share of the elements of its size stay below."""
+LUCK = 2.0**16
+"""Beyond that, one sample is taken to underestimate an element's noise by at most this factor."""
 RESOLUTION = 0.01
 """Noise that could hide a fault of this share settles nothing."""
+ROUGHLY = 0.05
+"""Outputs that agree to this share of their largest element were computed in the same layout."""
 CANCELLED = 2.0**-36
 """What float64 leaves of terms that cancel, as a share of their size."""
 CANCELLED_AT_MOST = 2.0**-14
@@ -95,6 +101,8 @@ class Sampling:
     """So many elements, times the square of the critical score, show a spread that is twice as large."""
     REPEATS = 16
     """So many equal elements are no coincidence, even in half precision."""
+    ORTHOGONAL = 1e-3
+    """A matrix is orthogonal if its Gram matrix is this near the identity, relative to a random matrix's."""
     SMOOTH = 0.5
     """Neighbours that are this much alike were computed, and not drawn."""
 

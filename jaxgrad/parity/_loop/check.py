@@ -19,7 +19,7 @@ from jaxgrad.parity._io.fields import AVERAGE, SCALER, WatchedStep
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
 from jaxgrad.parity._judge.display import listed
 from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.findings import as_consequence, compare, compared_arrays, notes_on, with_hint
+from jaxgrad.parity._judge.findings import as_consequence, compared_arrays, with_hint
 from jaxgrad.parity._judge.measured import Key, Measured, Results
 from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.report import Report
@@ -31,11 +31,12 @@ from jaxgrad.parity._loop.jax_side import Port, TraceOfPort
 from jaxgrad.parity._loop.lines import with_line
 from jaxgrad.parity._loop.optimizer_state import has_average, overflow_flags
 from jaxgrad.parity._loop.run import Run
-from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
+from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.pairing import Pairing, pairing_of
 from jaxgrad.parity._model.settings import with_advice
 from jaxgrad.parity._model.stored import pairing_from
-from jaxgrad.parity._progress import progress
+from jaxgrad.parity._pipeline import Ledger, running
+from jaxgrad.parity._process import exclusive
 
 
 @dataclasses.dataclass
@@ -44,11 +45,15 @@ class _RunReport:
 
     run: Run
     pairing: Pairing
-    report: Report
+    ledger: Ledger
     unread: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     """For each key of torch's state, the parameters for which the port's could not be read."""
     hidden: float = 0.0
     """The largest fault that a step without twins could hide, as a share of that step."""
+
+    @property
+    def report(self) -> Report:
+        return self.ledger.report
 
     def _with_cause(
         self,
@@ -99,7 +104,7 @@ class _RunReport:
             np.any(step["grads"].get(finding.name, 0))
             and float(step["groups"][finding.name].get("lr") or 0) > 0
         )
-        if not is_moved:
+        if not is_moved or self.ledger.tolerance is not None:
             return finding
         share = hidden_share(theirs, ours)
         if share <= RESOLUTION:
@@ -118,8 +123,10 @@ class _RunReport:
             if key not in ours:
                 self.unread.setdefault(key.what, []).append(key.name)
                 continue
-            finding = compare(key, reference, ours[key])
-            self.report.notes += notes_on(finding, reference, ours[key])
+            # A skipped step shows nothing of the formulas, and a state matters only through its updates.
+            is_evidence = not step["skipped"] and key.what in ("update", "statistic")
+            subject = key._replace(step=None) if is_evidence else None
+            finding = self.ledger.compare(key, reference, ours[key], subject)
             if step["is_random"] and finding.status in ("fault", "noise"):
                 detail = (
                     "The torch model drew random numbers, which JAX's are not. Watch a run with dropout "
@@ -141,9 +148,24 @@ class _RunReport:
                     self._with_cause(key, findings, theirs, ours, trace if key == first else None)
                 )
 
-    def finished(self, has_average: bool) -> Report:
+    def _require_all_optimizers(self, unstepped: list[str]) -> None:
+        self.ledger.require_a_step()
+        if all(step["skipped"] for step in self.run.steps):
+            return
+        for name in unstepped:
+            self.ledger.require(
+                Key(name, "its steps"),
+                "It has not stepped in any watched step. Watch more steps, or leave it out.",
+            )
+        if names := self.run.given["unwatched"]:
+            self.ledger.require(
+                Key(f"torch's optimizer of {listed(names)}", "its steps"),
+                "It first steps after the watched steps. Watch more steps, or end the block before then.",
+            )
+
+    def finished(self, has_average: bool, unstepped: list[str]) -> Report:
         report = self.report
-        report.notes = list(dict.fromkeys(report.notes))
+        self._require_all_optimizers(unstepped)
         if self.hidden:
             report.notes.append(
                 f"without float64, a fault of {self.hidden:.2%} of a step could hide where the steps agree"
@@ -167,7 +189,7 @@ class _RunReport:
             report.unchecked.append(
                 f"{listed(unmapped)}, which the loop changes and the mapping does not pair"
             )
-        return report
+        return self.ledger.close()
 
     def _unmapped_changes(self) -> list[str]:
         known = {name for link in self.pairing.links for name in link.names} | set(self.pairing.ignored)
@@ -179,7 +201,7 @@ class _RunReport:
 
 def _batches(run: Run, batches: Iterable[Any] | None, with_skipped: bool) -> dict[int, Any]:
     taken = [number for number, step in enumerate(run.steps, 1) if with_skipped or not step["skipped"]]
-    if not taken:
+    if not run.steps:
         raise ValueError(
             "run has no steps: the loop inside `watch` has to call the model and then optimizer.step()"
         )
@@ -197,12 +219,15 @@ def _batches(run: Run, batches: Iterable[Any] | None, with_skipped: bool) -> dic
     return {number: given[number - 1] for number in taken}
 
 
+@exclusive
 def check_run(
     run: Run | Recording | PathLike,
     mapping: Any,
     optimizer: Any,
     train_step: Callable[..., Any],
     batches: Iterable[Any] | None = None,
+    *,
+    tolerance: float | None = None,
 ) -> Report:
     """Drive your own JAX step through the steps that `watch` saw, each from torch's weights, and compare.
 
@@ -219,6 +244,7 @@ def check_run(
         train_step: `train_step(model, optimizer, batch)`, jitted or not. With NNX it works in place.
             Otherwise it returns `(model, optimizer)`, and may return more after those.
         batches: One for each watched step. The default is `run.inputs`.
+        tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
     """
     recording = opened(run)
     if recording.kind != "run":
@@ -239,21 +265,20 @@ def check_run(
         raise ValueError(f"the watched model has no {missing[0]}: watch the module that the mapping is of")
     pairing.check_fits(flax, watched.steps[0]["before"])
     title = f"run in JAX against {watched.source}, over {len(by_step)} steps"
-    found = _RunReport(watched, pairing, Report(title, unchecked=list(watched.unchecked)))
+    found = _RunReport(watched, pairing, Ledger(title, tolerance))
+    found.report.unchecked += watched.unchecked
     sizes = Sizes.of(flax.values().values())
     trained = Sizes.of(watched.steps[0]["grads"].values())
     # The real step has its results beside its arguments. The twin has a few of the largest tensor at once.
     memory = max(
         sizes.total + 7 * trained.total, sizes.working_room + 4 * sizes.largest + 8 * trained.largest
     )
-    title = reserve("check_run", memory, disk=2 * sizes.total + 20 * trained.total)
     with (
-        progress(title) as show,
+        running("check_run", memory, disk=2 * sizes.total + 20 * trained.total) as show,
         real_precision(flax.values()),
         mesh_of(list(flax.values().values())),
-        explaining_memory(),
     ):
         port = Port(watched, pairing, flax, optimizer, train_step, by_step)
         for step in port.measure(Expected(watched, pairing, flax.values()).results, show):
             found.add_step(*step)
-    return found.finished(has_average(optimizer))
+    return found.finished(has_average(optimizer), port.unstepped)

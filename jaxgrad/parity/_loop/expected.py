@@ -26,7 +26,7 @@ def twin_weights(run: Run, number: int) -> Arrays:
     step = run.steps[number - 1]
     if "twin" in step:
         return step["after"] | step["twin"]["after"]
-    # A released recording may have changed its buffers between two steps.
+    # The loop may have changed its buffers between two steps.
     return run.steps[number]["before"] if number < len(run.steps) else step["after"]
 
 

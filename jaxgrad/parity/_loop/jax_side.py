@@ -22,7 +22,7 @@ from jaxgrad.parity._float64.program import Program, in_float64_mode, without_ju
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.numbers import folded, is_float, wide
 from jaxgrad.parity._loop.expected import change_key, result_of, twin_weights
-from jaxgrad.parity._loop.optimizer_state import StateReader, overflow_flags
+from jaxgrad.parity._loop.optimizer_state import StateReader, overflow_flags, step_counts
 from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._model.pairing import Pairing, Weights
 
@@ -152,6 +152,8 @@ class Port:
         self.disk = Disk()
         self._like_own: dict[Path, list[int]] = {}
         self.reader = StateReader(pairing, flax)
+        self.unstepped: list[str] = []
+        """The optimizers that `measure` has found never to step."""
         self.first_frame, self.first_arrays = _without_weights(flax, self.paths, optimizer)
 
     def _real_leaf(self, path: Path, weights: Weights, own: Any) -> Any:
@@ -230,6 +232,11 @@ class Port:
             frame = step.carried_after
             _, carried = outputs
             del before, outputs  # Before the next step has its own.
+        first, last = (
+            step_counts(objects.filled(arrays)[1])
+            for objects, arrays in ((self.first_frame, self.first_arrays), (frame, carried))
+        )
+        self.unstepped = [name for name, counts in first.items() if counts == last.get(name)]
         return steps
 
     def _precise_start(self) -> list[Any]:

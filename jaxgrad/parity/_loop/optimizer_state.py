@@ -34,6 +34,18 @@ def overflow_flags(optimizers: PyTree) -> list[Any]:
     return jax.tree.leaves([node.found_inf for node in _nodes(optimizers, optim.GradScalerState)])
 
 
+def step_counts(optimizers: PyTree) -> dict[str, list[int]]:
+    """Return the counters of each optimizer that keeps any, by its place in `check_run`'s argument."""
+    kinds = nnx.Optimizer | optim.OptimizerState | optax.ScaleByAdamState
+    counts = {}
+    for path, node in jax.tree.leaves_with_path(optimizers, lambda x: isinstance(x, kinds)):
+        if isinstance(node, kinds):
+            leaves = jax.tree.leaves(nnx.state(node) if isinstance(node, nnx.Optimizer) else node)
+            counters = [x for x in leaves if not x.ndim and jnp.issubdtype(x.dtype, jnp.integer)]
+            counts[f"optimizer{jax.tree_util.keystr(path)}"] = [int(on_host(x)) for x in counters]
+    return counts
+
+
 def _nodes(tree: PyTree, kind: Any) -> list[Any]:
     return [node for node in jax.tree.leaves(tree, lambda x: isinstance(x, kind)) if isinstance(node, kind)]
 

@@ -35,7 +35,7 @@ class Run(Recording):
     @property
     def twin(self) -> RunTwin | str:
         """What holds for its float64 twin, or why it has none."""
-        return self.given.get("twin", "the run was recorded without one (watch it again)")
+        return self.given["twin"]
 
     def __repr__(self) -> str:
         return f"Run({len(self.steps)} steps, from {self.source})"

@@ -68,6 +68,8 @@ class _Observer:
         self._changed_late: set[str] = set()
         """The tensors that the loop has changed between an optimizer's step and the next forward pass."""
         self._known_optimizers: set[frozenset[str]] = set()
+        self.stepped: dict[int, frozenset[str]] = {}
+        """The parameters of each optimizer that has stepped in the block, by its `id`."""
         self._depth = 0
         self._tracer: StepTracer | None = None
         self._random_state: tuple[RandomState, int] | None = None
@@ -246,8 +248,7 @@ class _Observer:
         return {name: p for name, p in self.model.named_parameters(remove_duplicate=False) if id(p) in held}
 
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        own = self._own(optimizer)
-        if self.is_done or self._twin is None or not own:
+        if self.is_done or self._twin is None or not (own := self._own(optimizer)):
             return
         self._end_trace()
         with self._aside():
@@ -288,7 +289,11 @@ class _Observer:
             step["scale"] = self.scaler.get_scale()
 
     def after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if self.is_done or (self.current is None and not self.phases):
+        if self.current is None and not self.phases:
+            return
+        if id(optimizer) not in self.stepped:
+            self.stepped[id(optimizer)] = frozenset(self._own(optimizer))
+        if self.is_done:
             return
         own = self._own(optimizer)
         if len(set(map(id, own.values()))) < sum(len(group["params"]) for group in optimizer.param_groups):
@@ -354,6 +359,9 @@ def _twin_of(shadows: LoopShadows | None) -> RunTwin | str:
 def _fill(run: Run, observer: _Observer) -> None:
     done = iterations(observer.phases)[: observer.limit]
     run.given["twin"] = _twin_of(observer.shadows)
+    watched = {names for iteration in done for names in iteration.optimizers}
+    unwatched = set(observer.stepped.values()) - watched
+    run.given["unwatched"] = sorted(set().union(*unwatched))
     shared: set[str] = set()
     for iteration in done:
         shared |= stepped_twice(iteration)

@@ -1,7 +1,4 @@
-"""Whether JAX keeps the channels last: in a model's inputs, and in its outputs.
-
-Only types and shapes decide that, and never the numbers, which could make a wrong port look right.
-"""
+"""Whether JAX keeps the channels last: in a model's inputs, and in its outputs."""
 
 import dataclasses
 from typing import Any
@@ -51,6 +48,11 @@ class Channels:
         if self.are_last:
             notes.insert(0, "the JAX model was given its inputs with the channels last")
         return notes
+
+
+def has_channels(pairing: Pairing) -> bool:
+    """Return whether any layer, such as a convolution or a batch norm, may keep its channels last in JAX."""
+    return any(Axes.CHANNELS_LAST in (layer.axes or ()) for layer in pairing.layers.values())
 
 
 def _has_flax_convolutions(pairing: Pairing, flax: JaxModel) -> bool:

@@ -23,7 +23,7 @@ from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._judge.findings import checked_tolerance
 from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.report import Report
-from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
+from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.comparison import ModelCheck
 from jaxgrad.parity._model.pairing import Pairing, Weights, pairing_of
 from jaxgrad.parity._model.passes import Pass, Reference
@@ -35,8 +35,8 @@ from jaxgrad.parity._model.stored import (
     stored_pairing,
     stored_reference,
 )
+from jaxgrad.parity._pipeline import Show, running
 from jaxgrad.parity._process import exclusive
-from jaxgrad.parity._progress import progress
 from jaxgrad.parity._trees import as_numpy, own_generator
 
 
@@ -71,11 +71,13 @@ def _ready(mapping: Mapping, state_dict: Any) -> Iterator[_TorchModel]:
         yield _TorchModel(model, weights, lambda: ModelState(model, Disk(), streaming.tensors))
 
 
-def _reserve(name: str, weights: Iterable[Any], has_jax_side: bool = True) -> str:
+def _running(
+    name: str, weights: Iterable[Any], has_jax_side: bool = True
+) -> contextlib.AbstractContextManager[Show]:
     """JAX's gradients are in memory together, and so are three of the largest tensor with their twins."""
     sizes = Sizes.of(weights)
     memory = max(sizes.total * has_jax_side + 4 * sizes.largest, 10 * sizes.largest) + sizes.working_room
-    return reserve(name, memory, disk=4 * sizes.total)
+    return running(name, memory, disk=4 * sizes.total)
 
 
 def _references(
@@ -85,7 +87,7 @@ def _references(
     given: Pass,
     modes: Sequence[str],
     seed: int,
-    show: Callable[[str], None],
+    show: Show,
     unchecked: list[str],
 ) -> Iterator[Reference]:
     from jaxgrad.parity._model.torch_side import TorchPass
@@ -122,7 +124,6 @@ def _given(inputs: tuple[PyTree, ...], kwargs: Any, mask: Any) -> Pass:
 
 
 @exclusive
-@explaining_memory()
 def check_model(
     mapping: Mapping,
     *inputs: PyTree,
@@ -151,8 +152,8 @@ def check_model(
             compared.
         flax_fn: Likewise. Linen needs it, as `flax_fn(variables, *inputs, train)`, which returns
             `(output, changed variables)` as `apply(..., mutable=[...])` does.
-        channels_last: Whether the JAX model takes its images with the channels last. By default it does if it
-            has Flax's convolutions and accepts that shape. The report says what was assumed.
+        channels_last: Whether the JAX model takes its images with the channels last. By default that is the
+            layout which it accepts or, if both fit, the one that agrees. The report says what was assumed.
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
         seed: For the cotangents.
         state_dict: Weights for the torch model, as in `record_model`.
@@ -170,8 +171,10 @@ def check_model(
     given = _given(inputs, kwargs, mask)
     checked_tolerance(tolerance)
     runner_for(mapping.flax, flax_fn)
-    title = _reserve("check_model", mapping.torch_model.parameters())
-    with progress(title) as show, _ready(mapping, state_dict) as ready:
+    with (
+        _running("check_model", mapping.torch_model.parameters()) as show,
+        _ready(mapping, state_dict) as ready,
+    ):
         flax = jax_model(mapping.flax_model)
         check = ModelCheck(pairing, ready.weights, flax, flax_fn, channels_last, tolerance, show)
         return check.run(
@@ -180,7 +183,6 @@ def check_model(
 
 
 @exclusive
-@explaining_memory()
 def record_model(
     mapping: Mapping,
     *inputs: PyTree,
@@ -216,17 +218,18 @@ def record_model(
     traces = {}
     results = Results()
     unchecked: list[str] = []
-    title = _reserve("record_model", mapping.torch_model.parameters(), has_jax_side=False)
-    with progress(title) as show, _ready(mapping, state_dict) as ready:
+    with (
+        _running("record_model", mapping.torch_model.parameters(), has_jax_side=False) as show,
+        _ready(mapping, state_dict) as ready,
+    ):
         disk = Disk()
         weights = {name: x if isinstance(x, OnDisk) else disk.keep(x) for name, x in ready.weights.items()}
         for reference in _references(
             ready, pairing, torch_fn, _given(inputs, kwargs, mask), modes, seed, show, unchecked
         ):
             passes[reference.mode] = stored_reference(reference)
-            with contextlib.suppress(
-                Exception
-            ):  # Without its twin a verdict stands, and says it has no line.
+            # Without a trace the verdict stands, and says that it has no line.
+            with contextlib.suppress(Exception):
                 traces[reference.mode] = trace.stored(disk) if (trace := reference.trace(False)) else {}
             results |= {stored_key(part, reference.mode): x for part, x in reference.parts.items()}
     content = {
@@ -239,7 +242,6 @@ def record_model(
     return dataclasses.replace(recording, traces=traces)
 
 
-@explaining_memory()
 def replay_model(
     recording: Recording,
     model: Any,
@@ -252,7 +254,7 @@ def replay_model(
     pairing = pairing_from(given["pairing"])
     pairing.check_fits(flax, given["weights"])
     runner_for(flax, flax_fn)
-    with progress(_reserve("replay", given["weights"].values())) as show:
+    with _running("replay", given["weights"].values()) as show:
         check = ModelCheck(pairing, given["weights"], flax, flax_fn, given["channels_last"], tolerance, show)
         check.keeps_results = save is not None
         check.report.unchecked += recording.unchecked

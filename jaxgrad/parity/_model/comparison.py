@@ -13,11 +13,12 @@ from jaxgrad._bridge.models import JaxModel
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._float64.program import Program, real_precision
 from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.findings import absent, as_consequence, compare, notes_on, with_hint
+from jaxgrad.parity._judge.findings import absent, as_consequence, with_hint
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._judge.rules import is_roughly
 from jaxgrad.parity._memory import raise_if_exhausted
-from jaxgrad.parity._model.channels import assumptions
+from jaxgrad.parity._model.channels import Channels, assumptions, has_channels
 from jaxgrad.parity._model.jax_side import JaxPass
 from jaxgrad.parity._model.pairing import Pairing, Weights
 from jaxgrad.parity._model.passes import Part, Parts, Reference
@@ -26,6 +27,7 @@ from jaxgrad.parity._model.randomness import weigh_randomness
 from jaxgrad.parity._model.runners import runner_for
 from jaxgrad.parity._model.settings import with_advice, wrong_settings, wrong_weights
 from jaxgrad.parity._model.stored import stored_key
+from jaxgrad.parity._pipeline import Ledger, Show
 
 
 def _key(pairing: Pairing, mode: str, part: Part) -> Key:
@@ -49,8 +51,7 @@ def compare_parts(
     ours: Parts,
     key_of: Callable[[Part], Key],
     pairing: Pairing,
-    report: Report,
-    tolerance: float | None,
+    ledger: Ledger,
 ) -> list[Finding]:
     findings = [
         _absent(part, key_of(part), "JAX") for part in ours if part.role == "output" and part not in theirs
@@ -61,11 +62,11 @@ def compare_parts(
             if part.role == "output" or not any(f.status == "fault" for f in findings):
                 findings.append(_absent(part, key_of(part), "torch"))
             continue
-        finding = compare(key_of(part), reference, ours[part], tolerance)
+        key = key_of(part)
+        subject = key._replace(step=None)
+        finding = ledger.compare(key, reference, ours[part], subject, is_output=part.role == "output")
         if part.role == "statistic":
             finding = with_advice(finding, pairing, part.name)
-        if tolerance is None:
-            report.notes += notes_on(finding, reference, ours[part])
         findings.append(finding)
     return findings
 
@@ -78,30 +79,53 @@ class ModelCheck:
     flax_fn: Callable[..., Any] | None
     channels_last: bool | None
     tolerance: float | None
-    show: Callable[[str], None]
+    show: Show
     keeps_results: bool = False
 
     def __post_init__(self) -> None:
-        self.report = Report("model in Flax against torch")
+        self.ledger = Ledger("model in Flax against torch", self.tolerance)
+        self.report = self.ledger.report
         own = self.flax.values()
         self.leaves = {
             path: self.pairing.leaf_like(path, self.weights, own[path], self.flax.name(path))
             for path in self.pairing.by_leaf
         }
         self.results: Results = {}
+        self._layout: Channels | None = None
+
+    def _agrees(self, whole: JaxPass, program: Program, reference: Reference) -> bool:
+        """Return whether the outputs are roughly torch's. In a wrong layout they are nowhere near."""
+        ours = whole.results(program.real(*whole.arguments(self.leaves)))
+        for part, theirs in reference.parts.items():
+            if part.role == "output" and (part not in ours or not is_roughly(theirs.value, ours[part])):
+                return False
+        return True
 
     def _traced(self, reference: Reference) -> tuple[JaxPass, Program] | Finding:
-        """The first layout of the inputs that the model accepts, or else the wrong shape that breaks it."""
+        """Trace the model in the layout that it takes, or else return the wrong shape that breaks it."""
         runner = runner_for(self.flax, self.flax_fn, reference.mode == "train")
         outputs = {part.name: x.value.shape for part, x in reference.parts.items() if part.role == "output"}
         failed = []
-        for channels in assumptions(self.pairing, self.flax, reference.given.inputs, self.channels_last):
+        accepted = []
+        layouts = assumptions(self.pairing, self.flax, reference.given.inputs, self.channels_last)
+        if self._layout is not None:
+            layouts = [self._layout]
+        # Without a layer that has channels, agreeing only on moved axes is a fault and not a convention.
+        has_choice = len(layouts) > 1 and has_channels(self.pairing)
+        for channels in layouts:
             whole = JaxPass(runner, self.pairing, reference.given, outputs, channels)
             try:
-                return whole, whole.program(self.leaves)
+                program = whole.program(self.leaves)
+                if not has_choice or self._agrees(whole, program, reference):
+                    # The next mode keeps this layout, since a port has only one.
+                    self._layout = channels if has_choice else None
+                    return whole, program
+                accepted.append((whole, program))
             except Exception as error:  # The user's model can raise anything.
                 raise_if_exhausted(error)
                 failed.append((whole, error))
+        if accepted:
+            return accepted[0]
         # The layout with which the model gets furthest is most likely the one that was meant.
         best: tuple[int, Finding | Exception] = -1, failed[0][1]
         for whole, raised in failed:
@@ -152,7 +176,7 @@ class ModelCheck:
         if self.keeps_results:
             self.results |= {stored_key(part, reference.mode): x for part, x in ours.items()}
         key_of = functools.partial(_key, self.pairing, reference.mode)
-        findings = compare_parts(reference.parts, ours, key_of, self.pairing, report, self.tolerance)
+        findings = compare_parts(reference.parts, ours, key_of, self.pairing, self.ledger)
         report.notes += whole.channels.notes_on_model()
         report.unchecked += [f"{name}, which is no tensor" for name in reference.given.left_out]
         draws = whole.draws(program, self.leaves)
@@ -199,9 +223,7 @@ class ModelCheck:
         report.findings = _each_place_once(report.findings)
         report.unchecked += [f"{mode} mode" for mode in ("eval", "train") if mode not in modes]
         report.unchecked += [f"{name}, which the mapping ignores" for name in self.pairing.ignored]
-        report.notes = list(dict.fromkeys(report.notes))
-        report.unchecked = list(dict.fromkeys(report.unchecked))
-        return report
+        return self.ledger.close()
 
 
 def _with_lines_of(other: Finding | None, finding: Finding) -> Finding:

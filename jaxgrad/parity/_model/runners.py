@@ -78,6 +78,8 @@ def call_model(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 def runner_for(flax: JaxModel, fn: Callable[..., Any] | None, train: bool | None = None) -> Runner:
     if fn is None and not callable(flax.model):
+        if isinstance(flax.model, nnx.Module) or dataclasses.is_dataclass(flax.model):
+            raise ValueError(f"{type(flax.model).__name__} has no __call__: pass flax_fn")
         raise ValueError("Linen variables, like any plain pytree, do not know their module: pass flax_fn")
     kind: Any = {NnxModel: _Nnx, LinenModel: _Linen}.get(type(flax), _PyTree)
     return kind(flax, fn or call_model, train)

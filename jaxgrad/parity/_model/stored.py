@@ -1,18 +1,17 @@
 """A model's recording and a pairing, field by field. They are a stored format: see docs/formats.md."""
 
+import os
 import types
 from typing import Any
 
 from jaxgrad._bridge import adapters, layouts
 from jaxgrad._bridge.adapters.base import Adapter, Axes
 from jaxgrad._bridge.links import Link, Piece, Rows
-from jaxgrad.parity._cause.sketches import in_order, sketch
-from jaxgrad.parity._cause.trace import COTANGENTS, INPUTS, TorchCall, Trace, Value, rounding_error
+from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._float64.draws import Draw
-from jaxgrad.parity._io.fields import with_evidence
-from jaxgrad.parity._judge.measured import Key, Measured, Results
+from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._model.pairing import Layer, Pairing
-from jaxgrad.parity._model.passes import Part, Parts, Pass, Reference
+from jaxgrad.parity._model.passes import Part, Pass, Reference
 
 
 def stored_key(part: Part, mode: str) -> Key:
@@ -46,6 +45,8 @@ _AXES = {"SAME": Axes.SAME, "CHANNELS_LAST": Axes.CHANNELS_LAST, "BATCH_FIRST": 
 def _is_plain(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_plain, value))
+    if type(value) is str and os.path.isabs(value):
+        return False  # transformers' models know the folder that they were loaded from.
     return type(value) in (bool, int, float, str, type(None))
 
 
@@ -106,37 +107,6 @@ def stored_reference(reference: Reference) -> Stored:
     }
 
 
-def _trace_of_activations(stored: Stored, parts: Parts) -> Trace:
-    """A version 2 recording has what entered and left each layer. That is a trace with no lines."""
-    layers = stored["given"]["calls"]
-    trace = Trace(calls=[TorchCall(None, position=i) for i in range(2 * len(layers) + 1)], layers=layers)
-    chain = [trace.add(Value((), INPUTS, "leaf", -1, (), ""))]
-
-    def add(found: Measured, position: int, is_gradient: bool) -> int:
-        exact = found.value if found.exact is None else found.exact
-        value = Value(
-            (chain[-1],), COTANGENTS * is_gradient, "other", position, exact.shape, found.kept_in.name
-        )
-        value.sketch = sketch(exact, in_order(exact))
-        value.error = rounding_error(found.value, exact)
-        return trace.add(value)
-
-    for is_gradient in (False, True):
-        # An input is made in the gap before its layer, and an output's gradient in the one after.
-        made_in = []
-        for (call, argument, is_of_gradient), fields in stored["activations"].items():
-            if is_of_gradient == is_gradient:
-                made_in.append(
-                    (2 * call + (argument == -1) + is_gradient, with_evidence(fields["value"], fields))
-                )
-        for position, found in sorted(made_in, key=lambda pair: pair[0], reverse=is_gradient):
-            chain.append(add(found, position, is_gradient))
-        for part, found in parts.items():
-            if part.is_gradient == is_gradient:
-                trace.results[part] = add(found, 0 if is_gradient else 2 * len(layers), is_gradient)
-    return trace
-
-
 def reference_from(stored: Stored, mode: str, results: Results, stored_trace: Stored | None) -> Reference:
     fields = stored["given"]
     given = Pass(
@@ -155,8 +125,6 @@ def reference_from(stored: Stored, mode: str, results: Results, stored_trace: St
         parts[part] = results[stored_key(part, mode)]
 
     def trace(is_forward_only: bool) -> Trace | None:
-        if "activations" in stored:
-            return _trace_of_activations(stored, parts)
         return Trace.from_stored(stored_trace) if stored_trace else None
 
     return Reference(mode, given, parts, trace)

@@ -193,6 +193,8 @@ class TorchPass:
 
     def measure(self, state: ModelState) -> dict[Any, Measured]:
         """Each run starts from `state`, and the model ends in it."""
+        # The pass takes the gradients of frozen weights too, since a port may well train them.
+        frozen = [name for name, x in named_tensors(self.model).items() if not x.requires_grad]
         results = measure(functools.partial(self._run_from, state), wide, room=self._room)
         dtypes = {Part("gradient", name): dtype_of(x) for name, x in named_tensors(self.model).items()}
         for name, x in float_leaves(self.given.inputs, "").items():
@@ -200,4 +202,6 @@ class TorchPass:
         for part, dtype in dtypes.items():
             if part in results:  # A folded gradient no longer shows its dtype.
                 results[part] = dataclasses.replace(results[part], dtype=dtype.name)
+        for part in {Part("gradient", name) for name in frozen} & results.keys():
+            results[part] = dataclasses.replace(results[part], is_frozen=True)
         return results

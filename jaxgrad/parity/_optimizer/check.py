@@ -17,9 +17,10 @@ from jaxgrad.parity._io.verdict import replayed
 from jaxgrad.parity._judge.findings import checked_tolerance
 from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._optimizer.jax_side import replay_optimizer, takes
+from jaxgrad.parity._pipeline import running
 from jaxgrad.parity._process import exclusive
-from jaxgrad.parity._progress import progress
 from jaxgrad.parity._trees import as_numpy
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def record_optimizer(
     missing: bool = False,
     before_step: Callable[[list[Any]], object] | None = None,
     seed: int = 0,
-    dtype: DTypeLike = "float64",
+    dtype: DTypeLike | None = None,
     like: optax.GradientTransformation | None = None,
     device: torch.device | str = "cpu",
 ) -> Recording:
@@ -61,7 +62,7 @@ def record_optimizer(
             JAX gets zeros and `active=`.
         before_step: Called with the parameters before each torch step, for clipping.
         seed: For the random numbers.
-        dtype: Of the default parameters.
+        dtype: Of the default parameters. The default is float64.
         like: The transformation that will be replayed, if it may have labels for the three matrices only.
         device: Of torch's parameters.
     """
@@ -76,6 +77,11 @@ def record_optimizer(
         check_count("steps", steps)
     if params is not None and not _are_float_arrays(params):
         raise TypeError("params must be a dict of float arrays")
+    if grads is not None and (missing or steps not in (None, len(grads))):
+        raise ValueError("steps= and missing= are for random gradients: leave them out beside grads=")
+    if params is not None and dtype is not None and any(as_numpy(p).dtype != dtype for p in params.values()):
+        raise ValueError("dtype= is for the default parameters: leave it out, and cast params= instead")
+    dtype = "float64" if dtype is None else dtype
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a float dtype, got {dtype!r}")
     return record_steps(
@@ -92,6 +98,7 @@ def record_optimizer(
     )
 
 
+@exclusive
 def check_optimizer(
     make_optimizer: Callable[[list[Any]], Any],
     tx: optax.GradientTransformation,
@@ -114,10 +121,12 @@ def check_optimizer(
         'step 1, weight: update'
     """
     check_transformation("tx", tx)
-    with progress("check_optimizer") as show:
+    checked_tolerance(tolerance)
+    params = options.get("params")
+    # Each step keeps its gradients, and each side's change with its float64 run and its noise.
+    memory = 8 * Sizes.of(params.values()).total if params and _are_float_arrays(params) else 0
+    with running("check_optimizer", memory) as show:
         show("torch")
         recording = record_optimizer(make_optimizer, like=tx, **options)
         show("JAX")
-        return replayed(
-            recording, functools.partial(replay_optimizer, recording, tx), checked_tolerance(tolerance)
-        )
+        return replayed(recording, functools.partial(replay_optimizer, recording, tx), tolerance)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import functools
-import platform
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,29 +15,24 @@ from jaxgrad._bridge.models import Values
 from jaxgrad._checks import check_count
 from jaxgrad.parity._float64.program import real_precision
 from jaxgrad.parity._judge.elementwise import has_cancelled
-from jaxgrad.parity._judge.findings import checked_tolerance, compare, with_hint
+from jaxgrad.parity._judge.findings import with_hint
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import folded, folded_change, largest
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.tolerances import RESOLUTION
+from jaxgrad.parity._memory import Sizes, give_back
 from jaxgrad.parity._model.check import torch_weights
 from jaxgrad.parity._model.comparison import compare_parts
 from jaxgrad.parity._model.pairing import Pairing, Weights, pairing_of
 from jaxgrad.parity._model.passes import Part, Pass
 from jaxgrad.parity._model.randomness import weigh_randomness
 from jaxgrad.parity._model.settings import wrong_weights
+from jaxgrad.parity._pipeline import Ledger, running
 from jaxgrad.parity._process import exclusive
-from jaxgrad.parity._progress import progress
 from jaxgrad.parity._training.jax_side import JaxTraining, transformation_and_state
 from jaxgrad.parity._trees import as_numpy
 
 _DRIFTS_SHOWN = 3
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what each thread frees, so torch's and XLA's peaks would add up."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _key(step: int, part: Part) -> Key:
@@ -83,6 +76,8 @@ def _loop(optimizer: Any, scheduler: Any, steps_per_epoch: int | None) -> Loop:
     loop = dataclasses.replace(recall(transformation_and_state(optimizer)[0].update) or Loop())
     if steps_per_epoch is not None:
         check_count("steps_per_epoch", steps_per_epoch)
+        if scheduler is None:
+            raise ValueError("steps_per_epoch says how often the scheduler is stepped: pass scheduler= too")
         loop.steps_per_epoch = steps_per_epoch
     if scheduler is not None and position(scheduler) is None and loop.step_scheduler is None:
         raise ValueError(
@@ -127,7 +122,9 @@ def check_training(
         steps_per_epoch: The steps per `scheduler.step()`, for an optimizer that does not come from `resume`.
     """
     pairing = pairing_of(mapping)
-    real_only = checked_tolerance(tolerance) is not None
+    ledger = Ledger("training in Flax against torch", tolerance)
+    ledger.require_a_step()
+    real_only = tolerance is not None
     from jaxgrad.parity._training.torch_side import TorchTraining
 
     torch_optimizer, scheduler = torch_pair(torch_optimizer, scheduler)
@@ -138,14 +135,14 @@ def check_training(
         mapping.torch_model, pairing, torch_optimizer, scheduler, loop, torch_loss, before_step
     )
     leaves = pairing.leaves(torch_weights(mapping), like)
-    report = Report(
-        "training in Flax against torch",
-        list(wrong_weights(pairing, torch_weights(mapping), leaves, mapping.flax)),
-    )
+    report = ledger.report
+    report.findings += wrong_weights(pairing, torch_weights(mapping), leaves, mapping.flax)
     start = {link.name: folded(link.read(leaves)) for link in pairing.parameter_links()}
     taken = []
     cancelled = set()
-    with progress("check_training") as show, theirs.running(), real_precision(like):
+    # Each side has its gradients and two moments, and torch's step has those in float64 too.
+    memory = 12 * Sizes.of(p for p in mapping.torch_model.parameters() if p.requires_grad).total
+    with running("check_training", memory) as show, theirs.running(), real_precision(like):
         for step, batch in enumerate(map(as_numpy, batches), 1):
             show(f"step {step}, the gradients")
             given = Pass(inputs=((batch,), {}))
@@ -157,9 +154,7 @@ def check_training(
                 if part.role == "gradient" and has_cancelled(x, np.abs(np.asarray(x.exact)))
             }
             parts, grads = ours.backward(given, leaves, reference, real_only)
-            findings = compare_parts(
-                reference, parts, functools.partial(_key, step), pairing, report, tolerance
-            )
+            findings = compare_parts(reference, parts, functools.partial(_key, step), pairing, ledger)
             whole, program = ours.pass_for(given, leaves)
             findings = (
                 weigh_randomness(findings, whole, whole.draws(program, leaves), "", report.notes) or findings
@@ -173,13 +168,15 @@ def check_training(
             has_gradient = set(theirs.gradients())
             grads = ours.only_needed(grads, has_gradient)
             del leaves  # torch's step in float64 is the peak of the memory.
-            _return_freed_memory()
+            give_back()
             expected = _as_sums(pairing, theirs.measure_step(), like)
-            _return_freed_memory()
+            give_back()
             leaves = pairing.leaves(torch_weights(mapping), like)
             grads = ours.with_torchs(grads, theirs.gradients())
             for name, change in ours.measure_step(leaves, grads, batch, expected, real_only).items():
-                finding = compare(Key(name, "update", step), expected[name], change, tolerance)
+                finding = ledger.compare(
+                    Key(name, "update", step), expected[name], change, Key(name, "update")
+                )
                 hint = "" if name in has_gradient else "It has no gradient in torch, which skips it."
                 report.findings.append(with_hint(finding, hint))
             del grads
@@ -194,5 +191,4 @@ def check_training(
             report.notes[:0] = _drift(pairing, start, leaves, free, cancelled)
     if is_plateau(scheduler):
         report.unchecked.append("ReduceLROnPlateau, which neither side was given a metric for")
-    report.notes = list(dict.fromkeys(report.notes))
-    return report
+    return ledger.close()

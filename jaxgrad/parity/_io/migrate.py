@@ -1,0 +1,89 @@
+"""Bringing the recordings of earlier releases up to the present format. No other code knows of versions.
+
+All of this works on a recording's stored fields, and writes their names out as those releases had them.
+"""
+
+from typing import Any
+
+from jaxgrad._bridge.disk import Disk
+from jaxgrad.parity._cause.sketches import in_order, sketch
+from jaxgrad.parity._cause.trace import COTANGENTS, INPUTS, TorchCall, Trace, Value, rounding_error
+from jaxgrad.parity._io.fields import with_evidence
+from jaxgrad.parity._judge.measured import Measured
+
+Fields = dict[str, Any]
+_GRADIENTS = ("gradient", "input gradient")
+
+
+def _from_version_1(fields: Fields) -> None:
+    """Version 1 has an absolute tolerance for each entry in place of evidence, and two backward passes."""
+    reason = "a version 1 recording has none (record it again)"
+    fields["evidence"] = [{"rough": reason, "allowed": allowed} for *_, allowed in fields["entries"]]
+    for case in fields["given"].get("cases", ()):
+        case.setdefault("factors", {"gradient": 1.0, "gradient for the negated cotangent": -1.0})
+
+
+def _trace_of_activations(stored_pass: Fields, parts: dict[tuple[str, str], Measured]) -> Trace:
+    """Return what entered and left each layer, as a trace that names the layers but has no lines."""
+    layers = stored_pass["given"]["calls"]
+    trace = Trace(calls=[TorchCall(None, position=i) for i in range(2 * len(layers) + 1)], layers=layers)
+    chain = [trace.add(Value((), INPUTS, "leaf", -1, (), ""))]
+
+    def add(result: Measured, position: int, is_gradient: bool) -> int:
+        exact = result.value if result.exact is None else result.exact
+        sources = COTANGENTS * is_gradient
+        value = Value((chain[-1],), sources, "other", position, exact.shape, result.kept_in.name)
+        value.sketch = sketch(exact, in_order(exact))
+        value.error = rounding_error(result.value, exact)
+        return trace.add(value)
+
+    for is_gradient in (False, True):
+        # An input is made in the gap before its layer, and an output's gradient in the one after.
+        made_in = []
+        for (call, argument, is_of_gradient), activation in stored_pass["activations"].items():
+            if is_of_gradient == is_gradient:
+                position = 2 * call + (argument == -1) + is_gradient
+                made_in.append((position, with_evidence(activation["value"], activation)))
+        for position, result in sorted(made_in, key=lambda pair: pair[0], reverse=is_gradient):
+            chain.append(add(result, position, is_gradient))
+        for (role, name), result in parts.items():
+            if (role in _GRADIENTS) == is_gradient:
+                trace.results[role, name] = add(result, 0 if is_gradient else 2 * len(layers), is_gradient)
+    return trace
+
+
+def _from_version_2(fields: Fields) -> None:
+    """Version 2 has activations in place of traces, and no float64 run of a loop."""
+    given = fields["given"]
+    fields["traces"] = {}
+    if fields["kind"] == "run":
+        given["twin"] = "the run was recorded without one (watch it again)"
+    results = {}
+    for (name, what, _, value, _), evidence in zip(fields["entries"], fields["evidence"], strict=True):
+        results[name, what] = with_evidence(value, evidence)
+    for mode, stored_pass in given.get("passes", {}).items():
+        parts = {(role, name): results[name, f"{role} in {mode} mode"] for role, name in stored_pass["parts"]}
+        fields["traces"][mode] = _trace_of_activations(stored_pass, parts).stored(Disk())
+
+
+def _from_version_3(fields: Fields) -> None:
+    """Version 3 leaves out what is empty, and has not looked for optimizers that step late."""
+    fields.setdefault("traces", {})
+    for case in fields["given"].get("cases", ()):
+        case.setdefault("frozen", [])
+    if fields["kind"] == "run":
+        fields["given"]["unwatched"] = []
+
+
+def version_of_pickle(fields: Fields) -> int:
+    """Return the version of a pickled recording. If it has none, the fields show it."""
+    if fields.get("evidence") is None:
+        return 1
+    return fields.get("version", 2)
+
+
+def migrate(fields: Fields, version: int) -> None:
+    """Change the fields in place, from those of `version` to the present ones."""
+    fields.setdefault("unchecked", [])
+    for step in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
+        step(fields)

@@ -1,0 +1,139 @@
+"""What all checks share. A check only says what to run, and hands each pair of results to a `Ledger`.
+
+The stages are: record torch, measure the port, compare, locate the faults, and report. This file owns the
+comparing, the report, the memory estimate and the progress. `_process.exclusive` has the lock.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress, TextColumn, TimeElapsedColumn
+
+from jaxgrad.parity._judge.finding import Finding
+from jaxgrad.parity._judge.findings import checked_tolerance, compare, notes_on
+from jaxgrad.parity._judge.measured import Key, Measured
+from jaxgrad.parity._judge.numbers import is_float, wide
+from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._memory import explaining_memory, reserve
+
+Show = Callable[[str], None]
+"""Tells the user which stage a check has reached."""
+
+PROGRESS_DELAY = 3.0
+_WEIGHTS = Key("the weights", "update")
+_NOT_MOVED = (
+    "No step has moved any of them, so nothing shows whether the optimizers agree. Take more steps, until "
+    "the rate is above 0 and a loss scaler no longer skips them."
+)
+_OTHERWISE = "Use other inputs, or leave it out on both sides."
+
+
+@contextlib.contextmanager
+def _progress(title: str) -> Iterator[Show]:
+    # A notebook gets a terminal's plain line, since rich's own display there needs ipywidgets.
+    console = Console(stderr=True, force_jupyter=False, force_terminal=Console().is_jupyter or None)
+    progress = Progress(
+        TextColumn("{task.description}", markup=False),
+        TimeElapsedColumn(),
+        console=console,
+        refresh_per_second=1,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not console.is_terminal,
+    )
+    task = progress.add_task(title)
+    timer = threading.Timer(PROGRESS_DELAY, progress.start)  # A quick check shows nothing.
+    timer.daemon = True
+    timer.start()
+    try:
+        yield lambda stage: progress.update(task, description=f"{title}: {stage}")
+    finally:
+        timer.cancel()
+        timer.join()
+        progress.live.stop()
+
+
+@contextlib.contextmanager
+def running(name: str, memory: float, disk: float = 0) -> Iterator[Show]:
+    """Refuse a check that needs more bytes than are free, show its progress, and explain a lack of memory."""
+    with explaining_memory(), _progress(reserve(name, memory, disk)) as show:
+        yield show
+
+
+def _could_show_a_fault(values: np.ndarray) -> bool:
+    """Return whether the values hold any number that a wrong formula would have changed."""
+    if not is_float(values):
+        return bool(values.size)
+    values = wide(values)
+    finite = np.isfinite(values)
+    # Beside NaN, a zero is what a mask or an unused row has left, whatever the formula is.
+    return bool(values[finite].any() if np.isnan(values).any() else finite.any())
+
+
+class Ledger:
+    """Compares results, and keeps account of what has been covered, so that a pass has to be earned.
+
+    A *subject* is something that a pass vouches for, such as an output or a parameter's update. It is covered
+    by any one comparison in which a fault could have shown. One that never is makes the verdict inconclusive.
+
+    Attributes:
+        tolerance: The user's bound, which replaces the judge's rule.
+        report: The check adds its findings to this, in the order in which a fault spreads.
+    """
+
+    def __init__(self, title: str, tolerance: float | None = None) -> None:
+        self.tolerance = checked_tolerance(tolerance)
+        self.report = Report(title)
+        self._required: dict[Key, str] = {}
+        self._covered: set[Key] = set()
+
+    def require(self, subject: Key, advice: str) -> None:
+        """Say that `subject` has to be covered. The advice tells the user what would settle it."""
+        self._required.setdefault(subject, advice)
+
+    def require_a_step(self) -> None:
+        """Say that some weight has to move, since all optimizers agree on a step of zero."""
+        self.require(_WEIGHTS, _NOT_MOVED)
+
+    def compare(
+        self, key: Key, reference: Measured, port: Measured, subject: Key | None, *, is_output: bool = False
+    ) -> Finding:
+        """Judge one result. It counts towards `subject`, or towards nothing if that is None.
+
+        An empty output may hide a fault that other inputs would show. An empty weight or gradient cannot.
+        """
+        if reference.is_frozen and port.value.shape == reference.value.shape and not port.value.any():
+            self.report.unchecked.append(f"{key.name}: {key.what}, since both sides have frozen the weight")
+            return Finding(key.name, key.what, "empty", step=key.step)
+        finding = compare(key, reference, port, self.tolerance)
+        if not port.is_traced:
+            self.report.notes.append("the port cannot be traced, so it will not run under jax.jit")
+        if self.tolerance is None:
+            self.report.notes += notes_on(finding, reference, port)
+        if subject is None or not (reference.value.size or is_output):
+            return finding
+        state = "is NaN or infinite" if reference.value.size else "is empty"
+        self.require(subject, f"It {state} on both sides, so no fault could have shown in it. {_OTHERWISE}")
+        values = reference.value if reference.exact is None or self.tolerance is not None else reference.exact
+        if finding.status != "empty" and _could_show_a_fault(values):
+            self._covered.add(subject)
+            if key.what == "update" and values.any():
+                self._covered.add(_WEIGHTS)
+        return finding
+
+    def close(self) -> Report:
+        """Return the report. Unless it has a fault, each subject that is not covered leaves it unresolved."""
+        report = self.report
+        if not report.failures:
+            # What has no cause of its own, such as weights that never moved, comes after what may explain it.
+            for subject in sorted(self._required, key=lambda subject: subject == _WEIGHTS):
+                if subject not in self._covered:
+                    detail = self._required[subject]
+                    report.findings.append(Finding(subject.name, subject.what, "noise", detail=detail))
+        report.notes = list(dict.fromkeys(report.notes))
+        report.unchecked = list(dict.fromkeys(report.unchecked))
+        return report
