@@ -1,6 +1,6 @@
-"""The module paths that released pickles hold, and where their classes are today.
+"""The module paths that pickles hold. A pickle names each class by its `__module__`.
 
-A pickle names each class by the module that defined it, private or not.
+Public classes have their package as that, so they can move freely. Earlier releases had the private module.
 """
 
 import importlib
@@ -26,6 +26,14 @@ _MOVED = {
         "_states": ["_optimizer.states"],
     },
 }
+
+
+def publish_classes(package: str) -> None:
+    """Give each class that `package` exports the package itself as its module."""
+    module = sys.modules[package]
+    for name in module.__all__:
+        if isinstance(member := getattr(module, name), type) and "._" in member.__module__:
+            member.__module__ = package
 
 
 def keep_old_paths(package: str) -> None:

@@ -1,4 +1,4 @@
-"""The PyTorch twin of jaxgrad's ops, layers and lookaheads. It shares no code with jaxgrad."""
+"""The PyTorch version of jaxgrad's ops, layers and lookaheads. It shares no code with jaxgrad."""
 
 try:
     import torch as _torch  # noqa: F401

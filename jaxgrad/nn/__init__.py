@@ -1,5 +1,6 @@
 """Flax NNX layers. `jaxgrad.nn.linen` has the same for Linen."""
 
+from jaxgrad import _moved
 from jaxgrad.nn import functional, init, linen, unit_scaled
 from jaxgrad.nn._compression import GDN, LowerBound, NonNegative
 from jaxgrad.nn._gradient import GradientReversal, ScaledGradient, Strength
@@ -30,3 +31,5 @@ __all__ = [
     "unit_scaled",
     "unroll",
 ]
+
+_moved.publish_classes(__name__)

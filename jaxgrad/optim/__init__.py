@@ -6,6 +6,7 @@ of the state, and `foreach=True`, which packs small leaves for speed. In `update
 a false entry of `active=` skips a parameter, as torch skips one whose `grad` is None.
 """
 
+from jaxgrad import _moved
 from jaxgrad.optim._adadelta import adadelta
 from jaxgrad.optim._adafactor import adafactor
 from jaxgrad.optim._adagrad import adagrad
@@ -68,3 +69,5 @@ __all__ = [
     "transformers_adafactor",
     "with_named_state",
 ]
+
+_moved.publish_classes(__name__)

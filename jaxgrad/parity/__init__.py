@@ -16,8 +16,6 @@ from jaxgrad.parity._optimizer.check import check_optimizer, record_optimizer
 from jaxgrad.parity._replay import replay
 from jaxgrad.parity._training.check import check_training
 
-_moved.keep_old_paths(__name__)
-
 __all__ = [
     "Finding",
     "Location",
@@ -39,3 +37,6 @@ __all__ = [
     "replay",
     "watch",
 ]
+
+_moved.publish_classes(__name__)
+_moved.keep_old_paths(__name__)

@@ -61,7 +61,7 @@ class Sizes(NamedTuple):
         return max(self.total // 4, 32 << 20)
 
 
-def give_back() -> None:
+def trim_heap() -> None:
     """glibc keeps what is freed for the thread that had it, so each stage would add to the last."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -129,8 +129,11 @@ class Ledger:
         """Return the report. Unless it has a fault, each subject that is not covered leaves it unresolved."""
         report = self.report
         if not report.failures:
-            # What has no cause of its own, such as weights that never moved, comes after what may explain it.
-            for subject in sorted(self._required, key=lambda subject: subject == _WEIGHTS):
+            # They keep the order of the findings. Weights that never moved come after what may explain that.
+            places = {finding.name: i for i, finding in reversed(list(enumerate(report.findings)))}
+            for subject in sorted(
+                self._required, key=lambda key: (key == _WEIGHTS, places.get(key.name, -1))
+            ):
                 if subject not in self._covered:
                     detail = self._required[subject]
                     report.findings.append(Finding(subject.name, subject.what, "noise", detail=detail))

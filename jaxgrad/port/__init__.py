@@ -13,8 +13,6 @@ from jaxgrad.port._optimizer.hand_back import hand_back, to_torch
 from jaxgrad.port._optimizer.options import ResumeOptions
 from jaxgrad.port._optimizer.resume import from_torch, resume
 
-_moved.keep_old_paths(__name__)
-
 __all__ = [
     "Checkpoint",
     "CheckpointError",
@@ -32,3 +30,6 @@ __all__ = [
     "to_torch",
     "write_checkpoint",
 ]
+
+_moved.publish_classes(__name__)
+_moved.keep_old_paths(__name__)

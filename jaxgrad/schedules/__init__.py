@@ -1,5 +1,6 @@
 """The schedulers of `torch.optim.lr_scheduler` as optax schedules: the base rate, then torch's arguments."""
 
+from jaxgrad import _moved
 from jaxgrad.schedules._combine import chained_scheduler, per_epoch, sequential_lr
 from jaxgrad.schedules._core import Schedule
 from jaxgrad.schedules._cosine import cosine_annealing_lr, cosine_annealing_warm_restarts
@@ -38,3 +39,5 @@ __all__ = [
     "step_lr",
     "swa_lr",
 ]
+
+_moved.publish_classes(__name__)

@@ -277,5 +277,5 @@ def test_a_steps_tensors_keep_their_digits_however_they_are_written(layout, thir
         return {"weight": lens.read(weight)}
 
     found, grad = reference.measure(step)["weight"], W[:6].astype(float)
-    assert not found.rough
+    assert not found.fallback_reason
     np.testing.assert_allclose(found.exact, X.astype(float) + 1e-10 + grad**2 - grad / 3, rtol=0, atol=1e-14)

@@ -186,7 +186,7 @@ TRAPS = {
     "None as zero": (torch.optim.Adam, optax.adam(1e-3), {"missing": True}, (2, "rare")),
     "one step count": (torch.optim.Adam, global_count(), {"missing": True}, (3, "rare")),
     "schedule off by one": (one_cycle, optim.adamw(lambda t: CYCLE(t + 1), BETAS), {}, (1, "weight")),
-    "beta1 not cycled": (one_cycle, optim.adamw(CYCLE, (0.95, 0.999)), {}, (2, "weight")),
+    "beta1 not cycled": (one_cycle, optim.adamw(lambda step: CYCLE(step), (0.95, 0.999)), {}, (2, "weight")),
     "optax's one cycle": (
         one_cycle,
         optim.adamw(optax.cosine_onecycle_schedule(30, 0.1), BETAS),

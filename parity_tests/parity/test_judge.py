@@ -31,7 +31,7 @@ def precision(theirs, ours, dtype="float32", **fields):
 
 
 def without_float64(change, dtype="float32"):
-    return side(X, dtype), Measured((X * (1 + change)).astype(dtype), rough="there is none")
+    return side(X, dtype), Measured((X * (1 + change)).astype(dtype), fallback_reason="there is none")
 
 
 def choices(theirs, ours):
@@ -46,11 +46,11 @@ ROWS = {
     "within float64's floor": (formula(3e-9 * X, dtype="float64"), "ok", "formula"),
     "over float64's floor": (formula(5e-8 * X, dtype="float64"), "fault", "formula"),
     "half precision has the same floor": (formula(1e-5 * X, dtype="bfloat16"), "fault", "formula"),
-    "within the noise": (formula(1e-4, doubt=np.full(200, 1e-5)), "ok", "formula"),
-    "over the noise": (formula(1e-3, doubt=np.full(200, 1e-5)), "fault", "formula"),
-    "noise that could hide 1%": (formula(1e-3, doubt=np.full(200, 1e-2)), "noise", "formula"),
-    "agreement in spite of noise": (formula(0, doubt=np.full(200, 1e-2)), "ok", "formula"),
-    "a fault in spite of noise": (formula(1, doubt=np.full(200, 1e-2)), "fault", "formula"),
+    "within the noise": (formula(1e-4, constant_error=np.full(200, 1e-5)), "ok", "formula"),
+    "over the noise": (formula(1e-3, constant_error=np.full(200, 1e-5)), "fault", "formula"),
+    "noise that could hide 1%": (formula(1e-3, constant_error=np.full(200, 1e-2)), "noise", "formula"),
+    "agreement in spite of noise": (formula(0, constant_error=np.full(200, 1e-2)), "ok", "formula"),
+    "a fault in spite of noise": (formula(1, constant_error=np.full(200, 1e-2)), "fault", "formula"),
     "zero but for rounding": (formula(1e-12, 0 * X), "ok", "formula"),
     "not quite zero": (formula(1e-10, 0 * X), "fault", "formula"),
     "a tail that has cancelled": (formula(1e-16, SATURATED), "ok", "formula"),
@@ -96,22 +96,26 @@ def flipped(count):
     return side(X, is_trained=True), Measured((X * signs).astype("float32"), X, coarsest="float32")
 
 
-def watched(gap, grain=0.0):
+def watched(gap, weight_rounding=0.0):
     """A step without twins."""
-    theirs = Measured(X, rough="there is none", dtype="float32", grain=grain, is_trained=True)
-    return theirs, Measured(X * (1 + gap), rough="there is none")
+    theirs = Measured(
+        X, fallback_reason="there is none", dtype="float32", weight_rounding=weight_rounding, is_trained=True
+    )
+    return theirs, Measured(X * (1 + gap), fallback_reason="there is none")
 
 
 def beside_a_sensitive_element(gap):
     ones = np.ones(200)
-    return side(ones, doubt=np.where(np.arange(200) == 0, 1e-4, 0)), side(ones + gap)
+    return side(ones, constant_error=np.where(np.arange(200) == 0, 1e-4, 0)), side(ones + gap)
 
 
 def noisy(count):
     """A large trained tensor, in which so many elements need noise that could hide a fault."""
     exact = np.linspace(1, 2, 4096)
-    doubt = np.where(np.arange(4096) < count, 0.01, 0)
-    return Measured(exact, exact, doubt=doubt, is_trained=True), Measured(exact + doubt, exact + doubt)
+    constant_error = np.where(np.arange(4096) < count, 0.01, 0)
+    return Measured(exact, exact, constant_error=constant_error, is_trained=True), Measured(
+        exact + constant_error, exact + constant_error
+    )
 
 
 ROWS |= {
@@ -133,8 +137,8 @@ ROWS |= {
     "a few flips in a step": (flipped(8), "ok", "formula"),
     "more than a few": (flipped(9), "fault", "precision"),
     "watched, within rounding": (watched(3e-6), "ok", "value"),
-    "watched, a rounding of the weight": (watched(1e-3, grain=1e-3), "ok", "value"),
-    "watched, ten roundings": (watched(1e-2, grain=1e-3), "noise", "value"),
+    "watched, a rounding of the weight": (watched(1e-3, weight_rounding=1e-3), "ok", "value"),
+    "watched, ten roundings": (watched(1e-2, weight_rounding=1e-3), "noise", "value"),
     "watched, all a little off": (watched(1e-3), "noise", "value"),
     "watched, a few far off": (watched(np.arange(200) < 10), "noise", "value"),
     "watched, all far off": (watched(0.1), "fault", "value"),

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 from jaxgrad import optim, parity
 from jaxgrad.__main__ import main
@@ -172,3 +173,11 @@ def test_max_bytes_bounds_the_memory_of_the_header_and_the_directory(item, count
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 16 << 20
+
+
+def test_version_4_knows_which_weights_torch_has_frozen():
+    def call(net, x):
+        return x @ net.kernel + jax.lax.stop_gradient(net.bias[...])
+
+    net = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    parity.replay(STORED / "recording-v4-model.zip", net, flax_fn=call).assert_ok()

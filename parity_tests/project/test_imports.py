@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import importlib
 import importlib.util
 import pathlib
 import re
@@ -70,3 +71,11 @@ def test_another_librarys_private_names_stand_in_one_file():
     for library, names in private.items():
         users = [path.name for path in (ROOT / "jaxgrad").rglob("*.py") if re.search(names, path.read_text())]
         assert users == [f"{library}_internals.py"]
+
+
+def test_public_classes_have_their_package_as_their_module():
+    inside = ("", ".nn", ".optim", ".parity", ".port", ".schedules")
+    for name in ("torch_ref", "torch_ref.nn", *(f"jaxgrad{part}" for part in inside)):
+        package = importlib.import_module(name)
+        for member in (getattr(package, key) for key in package.__all__):
+            assert not isinstance(member, type) or "._" not in member.__module__, member

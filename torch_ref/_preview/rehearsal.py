@@ -1,4 +1,4 @@
-"""The preview of any optimizer: its own `step()`, hooks and all, run on twins and then taken back."""
+"""The preview of any optimizer: its own `step()`, hooks and all, run on copies and then taken back."""
 
 import contextlib
 import inspect
@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torch_ref._internals import step_hooks
-from torch_ref._preview.tracking import TrackedTwins
-from torch_ref._preview.twins import Twins, map_tensors, tensors_in
+from torch_ref._preview.copies import Copies, map_tensors, tensors_in
+from torch_ref._preview.tracking import TrackedCopies
 from torch_ref._preview.undo import undone
 from torch_ref.ops._core import wide
 
@@ -22,11 +22,11 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def _guarded(optimizer: Optimizer, twins: Twins) -> Iterator[None]:
-    """Keep the optimizer's own memory out of reach of compiled code, which sees no twins."""
+def _guarded(optimizer: Optimizer, copies: Copies) -> Iterator[None]:
+    """Keep the optimizer's own memory out of reach of compiled code, which sees no copies."""
     params = _parameters(optimizer)
     owned = tensors_in((params, [p.grad for p in params], list(optimizer.state.values())))
-    originals = [(x, x.data, twins.decoy(x)) for x in owned if x.layout == torch.strided]
+    originals = [(x, x.data, copies.decoy(x)) for x in owned if x.layout == torch.strided]
     try:
         for x, _, decoy in originals:
             x.data = decoy
@@ -36,32 +36,32 @@ def _guarded(optimizer: Optimizer, twins: Twins) -> Iterator[None]:
             x.data = data
 
 
-def _stepped(optimizer: Optimizer, twins: Twins) -> list[Tensor]:
+def _stepped(optimizer: Optimizer, copies: Copies) -> list[Tensor]:
     """The parameters after the step."""
     params = _parameters(optimizer)
     with (
         undone(optimizer, inspect.unwrap(type(optimizer).step), *step_hooks(optimizer)),
-        _guarded(optimizer, twins),
+        _guarded(optimizer, copies),
     ):
-        _adapt_options(optimizer, twins)
-        with torch.compiler.set_stance("force_eager"), twins:
+        _adapt_options(optimizer, copies)
+        with torch.compiler.set_stance("force_eager"), copies:
             optimizer.step()
-    return [twins.twin(p) for p in params]
+    return [copies.copy_of(p) for p in params]
 
 
-def _adapt_options(optimizer: Optimizer, twins: Twins) -> None:
+def _adapt_options(optimizer: Optimizer, copies: Copies) -> None:
     for group in optimizer.param_groups:
         for key, value in group.items():
-            if key in _KERNEL_CHOICES and isinstance(twins, TrackedTwins):
+            if key in _KERNEL_CHOICES and isinstance(copies, TrackedCopies):
                 group[key] = False  # Only the plain kernel is made of operations that autograd knows.
             elif key != "params" and any(x.requires_grad for x in tensors_in(value)):
                 # torch refuses a number that needs a gradient as `alpha=`, before any mode is asked.
-                group[key] = map_tensors(lambda x: twins.handle(twins.twin(x)), value)
+                group[key] = map_tensors(lambda x: copies.handle(copies.copy_of(x)), value)
 
 
 def _with_derivatives(optimizer: Optimizer, params: list[Tensor], exact: list[Tensor]) -> list[Tensor]:
     changes = []
-    for p, value, tracked in zip(params, exact, _stepped(optimizer, TrackedTwins()), strict=True):
+    for p, value, tracked in zip(params, exact, _stepped(optimizer, TrackedCopies()), strict=True):
         change = value - p.detach()
         finite = value.isfinite()
         moved = wide(change)[finite].norm()
@@ -82,7 +82,7 @@ def rehearse(optimizer: Optimizer, detach: bool) -> list[Tensor]:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise NotImplementedError(f"{kind} needs a closure, so its step does not follow from the gradients")
-    after = _stepped(optimizer, Twins())
+    after = _stepped(optimizer, Copies())
     for i, (p, value) in enumerate(zip(params, after, strict=True)):
         if p.grad is None and not torch.allclose(p, value, rtol=0, atol=0, equal_nan=True):
             raise ValueError(

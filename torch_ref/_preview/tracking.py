@@ -1,4 +1,4 @@
-"""Twins that autograd follows through a step, in spite of its `no_grad`, `.data` and in-place operations.
+"""Copies that autograd follows through a step, in spite of its `no_grad`, `.data` and in-place operations.
 
 The optimizer holds handles, which need no gradient. Anything that would take a value out of the graph is
 either kept inside it or refused, so a derivative is never incomplete.
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ref._preview.copies import Copies, name_of, tensors_in
 from torch_ref._preview.foreach import guarded_sqrt
-from torch_ref._preview.twins import Twins, name_of, tensors_in
 from torch_ref.ops._core import is_inexact
 
 _LEAKS = {"__float__", "__complex__", "tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__"}
@@ -96,24 +96,24 @@ def _tracked(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _poisoned(x: Tensor) -> Tensor:
-    """Compiled code reads and writes this, and not the twin. That spoils the result, and so is noticed."""
+    """Compiled code reads and writes this, and not the copy. That spoils the result, and so is noticed."""
     if is_inexact(x) and x.layout == torch.strided:
         return torch.full_like(x, torch.nan)
     return x.detach().clone()
 
 
-class TrackedTwins(Twins):
+class TrackedCopies(Copies):
     def copy(self, x: Tensor) -> Tensor:
         with torch.enable_grad():
             return x.clone()
 
     def decoy(self, x: Tensor) -> Tensor:
-        self.twin(x)
+        self.copy_of(x)
         return _poisoned(x)
 
     def handle(self, result: Tensor) -> Tensor:
         handle = _poisoned(result)
-        self._twins[handle] = result
+        self._copies[handle] = result
         return handle
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

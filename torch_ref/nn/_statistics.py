@@ -1,4 +1,4 @@
-"""Layers that keep statistics of their input. The twin of `jaxgrad.nn.BatchNorm` is torch's own."""
+"""Layers that keep statistics of their input. The counterpart of `jaxgrad.nn.BatchNorm` is torch's own."""
 
 from __future__ import annotations
 

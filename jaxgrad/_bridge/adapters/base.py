@@ -153,12 +153,14 @@ class Adapter:
     def restore_derived(self, layer: torch.nn.Module, missing: list[str]) -> None:
         """Bring the tensors without a counterpart up to date, after the others came back from JAX."""
 
-    def settings(self, layer: torch.nn.Module, twin: Any) -> Iterator[LayerSetting]:
+    def settings(self, layer: torch.nn.Module, counterpart: Any) -> Iterator[LayerSetting]:
         yield LayerSetting(
-            "eps", first_attribute(layer, "eps", "variance_epsilon"), first_attribute(twin, "epsilon", "eps")
+            "eps",
+            first_attribute(layer, "eps", "variance_epsilon"),
+            first_attribute(counterpart, "epsilon", "eps"),
         )
 
-    def suspects(self, layer: torch.nn.Module, twin: Any) -> Iterator[str]:
+    def suspects(self, layer: torch.nn.Module, counterpart: Any) -> Iterator[str]:
         """For a layer whose output is wrong: settings that may be why, and that can also be right."""
         return iter(())
 

@@ -63,11 +63,11 @@ class _Wrapper(Adapter):
     def _in_flax(self, name: str, shape: tuple[int, ...], site: JaxSite) -> list[Convention]:
         raise NotImplementedError
 
-    def settings(self, layer: Any, twin: Any) -> Iterator[LayerSetting]:
-        return self.inner.settings(layer, getattr(twin, "layer_instance", twin))
+    def settings(self, layer: Any, counterpart: Any) -> Iterator[LayerSetting]:
+        return self.inner.settings(layer, getattr(counterpart, "layer_instance", counterpart))
 
-    def suspects(self, layer: Any, twin: Any) -> Iterator[str]:
-        return self.inner.suspects(layer, getattr(twin, "layer_instance", twin))
+    def suspects(self, layer: Any, counterpart: Any) -> Iterator[str]:
+        return self.inner.suspects(layer, getattr(counterpart, "layer_instance", counterpart))
 
     def axes(self, layer: Any) -> tuple[Axes, ...] | None:
         return self.inner.axes(layer)
@@ -112,9 +112,9 @@ class _SpectralNorm(_Wrapper):
         matrix = tensors["weight_orig"].movedim(self.inner.output_axis(layer, "weight"), 0).flatten(1)
         tensors["weight_v"].copy_(require().nn.functional.normalize(matrix.T @ tensors["weight_u"], dim=0))
 
-    def suspects(self, layer: Any, twin: Any) -> Iterator[str]:
-        yield from super().suspects(layer, twin)
-        if hasattr(twin, "layer_instance"):
+    def suspects(self, layer: Any, counterpart: Any) -> Iterator[str]:
+        yield from super().suspects(layer, counterpart)
+        if hasattr(counterpart, "layer_instance"):
             yield (
                 "Flax's SpectralNorm iterates on every call, also in eval mode, and torch only in train mode."
             )

@@ -28,11 +28,11 @@ from jaxgrad._bridge.layouts import SAME, TRANSPOSE, Layout
 TorchLayer = Any
 
 
-def _input_axes(twin: Any) -> InputAxes | None:
+def _input_axes(counterpart: Any) -> InputAxes | None:
     """An `Einsum` says which they are. None if it does not compute what a linear layer does."""
-    if not hasattr(twin, "einsum_str"):
+    if not hasattr(counterpart, "einsum_str"):
         return InputAxes()
-    given, kernel, result = re.split(",|->", twin.einsum_str.replace(" ", ""))
+    given, kernel, result = re.split(",|->", counterpart.einsum_str.replace(" ", ""))
     inputs = [kernel.index(axis) for axis in given if axis in kernel and axis not in result]
     outputs = [kernel.index(axis) for axis in result if axis in kernel and axis not in given]
     return InputAxes((*inputs, *outputs), len(inputs)) if len(inputs + outputs) == len(kernel) else None
@@ -111,10 +111,10 @@ class Conv(Adapter):
 
     def _transposed(self, layer: TorchLayer, site: JaxSite) -> Layout | None:
         """Linen variables do not say whether `transpose_kernel` is set. A shape that is not square does."""
-        twin = site.holder("kernel")
+        counterpart = site.holder("kernel")
         shape = site.shape("kernel")
-        if isinstance(twin, nnx.Module):
-            is_plain = getattr(twin, "transpose_kernel", False)
+        if isinstance(counterpart, nnx.Module):
+            is_plain = getattr(counterpart, "transpose_kernel", False)
         elif layer.groups == 1 and layer.in_channels == layer.out_channels:
             return None
         else:
@@ -124,12 +124,14 @@ class Conv(Adapter):
     def output_axis(self, layer: TorchLayer, name: str) -> int:
         return int(layer.transposed and name == "weight")
 
-    def suspects(self, layer: TorchLayer, twin: Any) -> Iterator[str]:
-        twin = getattr(twin, "geometry", twin)  # Where `jaxgrad.nn.ConvTranspose` keeps its settings.
+    def suspects(self, layer: TorchLayer, counterpart: Any) -> Iterator[str]:
+        counterpart = getattr(
+            counterpart, "geometry", counterpart
+        )  # Where `jaxgrad.nn.ConvTranspose` keeps its settings.
         in_jax = {
-            "padding": first_attribute(twin, "padding") or 0,
-            "stride": first_attribute(twin, "strides", "stride") or 1,
-            "dilation": first_attribute(twin, "kernel_dilation", "dilation") or 1,
+            "padding": first_attribute(counterpart, "padding") or 0,
+            "stride": first_attribute(counterpart, "strides", "stride") or 1,
+            "dilation": first_attribute(counterpart, "kernel_dilation", "dilation") or 1,
         }
         for setting, ours in in_jax.items():
             theirs = getattr(layer, setting)
@@ -154,18 +156,18 @@ class Embedding(Adapter):
 class ChannelNorm(Adapter):
     """Batch, instance and group norm."""
 
-    def settings(self, layer: TorchLayer, twin: Any) -> Iterator[LayerSetting]:
-        yield from super().settings(layer, twin)
+    def settings(self, layer: TorchLayer, counterpart: Any) -> Iterator[LayerSetting]:
+        yield from super().settings(layer, counterpart)
         if not getattr(layer, "track_running_stats", False):
             return
-        if isinstance(twin, nnx.BatchNorm | linen.BatchNorm) or (
-            is_equinox(twin) and hasattr(twin, "momentum")
+        if isinstance(counterpart, nnx.BatchNorm | linen.BatchNorm) or (
+            is_equinox(counterpart) and hasattr(counterpart, "momentum")
         ):
-            library = "Equinox" if is_equinox(twin) else "Flax"
+            library = "Equinox" if is_equinox(counterpart) else "Flax"
             hint = f"That is 1 minus {library}'s momentum, which is the weight of the old value."
-            yield LayerSetting("momentum", layer.momentum, 1 - twin.momentum, hint)
+            yield LayerSetting("momentum", layer.momentum, 1 - counterpart.momentum, hint)
         else:
-            yield LayerSetting("momentum", layer.momentum, first_attribute(twin, "momentum"))
+            yield LayerSetting("momentum", layer.momentum, first_attribute(counterpart, "momentum"))
 
     def axes(self, layer: TorchLayer) -> tuple[Axes, ...]:
         return Axes.CHANNELS_LAST, Axes.SAME
@@ -179,8 +181,8 @@ class ChannelNorm(Adapter):
 class Dropout(Adapter):
     is_isolated = False
 
-    def settings(self, layer: TorchLayer, twin: Any) -> Iterator[LayerSetting]:
-        yield LayerSetting("dropout rate", layer.p, first_attribute(twin, "rate", "p"), is_random=True)
+    def settings(self, layer: TorchLayer, counterpart: Any) -> Iterator[LayerSetting]:
+        yield LayerSetting("dropout rate", layer.p, first_attribute(counterpart, "rate", "p"), is_random=True)
 
 
 class Attention(Adapter):
@@ -210,11 +212,11 @@ class Attention(Adapter):
     def is_matrix(self, layer: TorchLayer, name: str) -> bool:
         return name.endswith("weight")
 
-    def settings(self, layer: TorchLayer, twin: Any) -> Iterator[LayerSetting]:
+    def settings(self, layer: TorchLayer, counterpart: Any) -> Iterator[LayerSetting]:
         yield LayerSetting(
-            "dropout rate", layer.dropout, first_attribute(twin, "dropout_rate"), is_random=True
+            "dropout rate", layer.dropout, first_attribute(counterpart, "dropout_rate"), is_random=True
         )
-        yield LayerSetting("number of heads", layer.num_heads, first_attribute(twin, "num_heads"))
+        yield LayerSetting("number of heads", layer.num_heads, first_attribute(counterpart, "num_heads"))
 
     def axes(self, layer: TorchLayer) -> tuple[Axes, ...]:
         return (Axes.SAME,) if layer.batch_first else (Axes.BATCH_FIRST, Axes.SAME)

@@ -96,8 +96,8 @@ class JaxTrace(Trace):
             self.numbers[i] = self.add(Value((), sources[i], "leaf", -1, aval.shape, str(aval.dtype)))
         for i, (atom, _) in program.unrolled.constants.items():
             value = Value((), 0, "leaf", -1, atom.aval.shape, str(atom.aval.dtype))
-            if id(atom) in program.constants and program.constants[id(atom)].shaken is not None:
-                value.doubt = epsilon(atom.aval.dtype)
+            if id(atom) in program.constants and program.constants[id(atom)].perturbed is not None:
+                value.constant_error = epsilon(atom.aval.dtype)
             self.numbers[i] = self.add(value)
         for site, instruction in enumerate(self.instructions):
             self._add_outputs(site, instruction)

@@ -1,8 +1,8 @@
 """Where two traces part.
 
-A value is *matched* if the other side has one with the same numbers. It is *healed* if it, or anything that
+A value is *matched* if the other side has one with the same numbers. It *reconverges* if it, or anything that
 is computed from it, is matched: that excuses another way to write the same thing. The sides part at a *root*,
-a value that is not healed though all its parents are.
+a value that does not reconverge though all its parents do.
 """
 
 import dataclasses
@@ -128,7 +128,7 @@ class _Side:
         return found
 
     def levels(self, distances: Iterable[tuple[int, float]]) -> list[float]:
-        """For each value, the least distance at which it is healed."""
+        """For each value, the least distance at which it reconverges."""
         found = [math.inf] * len(self.values)
         for number, distance in distances:
             if self.is_telling(number) and self.values[number].order == self.order:
@@ -138,18 +138,18 @@ class _Side:
                 found[parent] = min(found[parent], found[number])
         return found
 
-    def roots(self, is_healed: Callable[[int], bool]) -> list[int]:
+    def roots(self, reconverges: Callable[[int], bool]) -> list[int]:
         found = []
         parted: set[int] = set()
         for number in self.relevant:
             if not parted.isdisjoint(self.values[number].parents):
                 parted.add(number)
-            elif self.is_candidate(number) and not is_healed(number):
+            elif self.is_candidate(number) and not reconverges(number):
                 parted.add(number)
                 found.append(number)
         return found
 
-    def healed_by(self, matched: Iterable[int]) -> Callable[[int], bool]:
+    def reconverges_at(self, matched: Iterable[int]) -> Callable[[int], bool]:
         levels = self.levels((number, 0.0) for number in matched)
         return lambda number: levels[number] == 0
 
@@ -183,7 +183,7 @@ class _Side:
         return None
 
     def integers_between(self, first: int, last: int) -> list[int]:
-        """No match could show that such a value is right, nor that it has healed `first`."""
+        """No match could show that such a value is right, nor that `first` reconverges in it."""
         between = {first}
         for number in sorted(self.above([last], lambda n: n > first)):
             if not between.isdisjoint(self.values[number].parents):
@@ -239,12 +239,12 @@ class _Side:
         factors = sum(x.is_activation and x.order == self.order for x in operands)
         if self.values[root].action == "product" and factors > 1 and root not in self.multiples:
             return []  # No factor would mend it, so the other operand is wrong.
-        is_healed = self.healed_by(self.partners)
+        reconverges = self.reconverges_at(self.partners)
 
         def goes_on(number: int) -> bool:
-            # A norm heals a multiple, and yet a residual connection takes it past that.
+            # A norm hides a wrong scale, but a residual connection carries it on.
             is_multiple = number in self.multiples and number not in self.partners
-            return (is_multiple or not is_healed(number)) and self.values[number].order == self.order
+            return (is_multiple or not reconverges(number)) and self.values[number].order == self.order
 
         chain = sorted(self.above([root], goes_on))
         return [n for n in chain if self.is_candidate(n) and (n in self.multiples or n != root)]
@@ -302,11 +302,11 @@ class Search:
             )
         jumps = [(low, high) for low, high in itertools.pairwise(sorted(seen)) if high >= Locating.JUMP * low]
         for low, high in jumps:
-            doubt = 0.0
+            constant_error = 0.0
             for side, own in zip(sides, levels, strict=True):
                 roots = side.roots(lambda n: own[n] <= low)  # noqa: B023
-                doubt = max([doubt, *(side.values[n].doubt for n in roots)])
-            if high > max(FLOOR, MARGIN * doubt):
+                constant_error = max([constant_error, *(side.values[n].constant_error for n in roots)])
+            if high > max(FLOOR, MARGIN * constant_error):
                 return math.sqrt(low * high)
         if not jumps:
             return Locating.EQUAL if len(seen) == 1 else None
@@ -318,9 +318,9 @@ class Search:
 
     def _roots(self, side: _Side, but_for_a_factor: bool) -> list[int]:
         """A sum of gradients comes last, since the sides may add those in any order."""
-        found = side.roots(side.healed_by([*side.partners, *side.multiples]))
+        found = side.roots(side.reconverges_at([*side.partners, *side.multiples]))
         if not (found or but_for_a_factor):
-            found = side.roots(side.healed_by(side.partners))
+            found = side.roots(side.reconverges_at(side.partners))
         return sorted(found, key=lambda n: bool(side.order) and side.values[n].action == "sum")
 
     def _best_pair(self, their_roots: list[int], our_roots: list[int]) -> tuple[int | None, int | None]:
@@ -481,7 +481,9 @@ class Search:
 
     def precision(self) -> Parting | None:
         """The operation that adds most to the error of the first value that is less precise than torch's."""
-        self._pair_up(max(FLOOR, *(MARGIN * x.doubt for x in (*self.ours.values, *self.theirs.values))))
+        self._pair_up(
+            max(FLOOR, *(MARGIN * x.constant_error for x in (*self.ours.values, *self.theirs.values)))
+        )
         ours = self.ours
 
         def is_precise(number: int) -> bool:
@@ -495,13 +497,13 @@ class Search:
             return ours.values[number].error / max([*before, epsilon(np.float32)])
 
         matched = [n for n in ours.relevant if n in ours.partners and ours.is_candidate(n)]
-        is_healed = ours.healed_by(filter(is_precise, matched))
-        first = next((n for n in matched if not is_healed(n)), None)
+        reconverges = ours.reconverges_at(filter(is_precise, matched))
+        first = next((n for n in matched if not reconverges(n)), None)
         if first is None:
             return None
-        culprit = max(sorted(ours.above([first], lambda n: not is_healed(n))), key=growth)
+        culprit = max(sorted(ours.above([first], lambda n: not reconverges(n))), key=growth)
         # A cast has the numbers of its operand, so torch's line is that of the next true operation.
-        later = [n for n in matched if n >= first and ours.values[n].action != "move" and not is_healed(n)]
+        later = [n for n in matched if n >= first and ours.values[n].action != "move" and not reconverges(n)]
         return Parting(self._counterpart(ours, next(iter(later), first)), culprit)
 
     def has_same_results(self) -> bool:

@@ -144,8 +144,8 @@ class Tracer:
         if is_inexact(tensor.dtype):
             real = to_numpy(tensor)
             value.error = rounding_error(real, exact)
-            if action == "leaf" and not sources and constant(real).shaken is not None:
-                value.doubt = epsilon(real.dtype)
+            if action == "leaf" and not sources and constant(real).perturbed is not None:
+                value.constant_error = epsilon(real.dtype)
         return self._add(value, exact)
 
     def _remember(self, tensor: torch.Tensor, number: int, is_written: bool) -> None:

@@ -50,7 +50,7 @@ class Value:
     Attributes:
         site: The number of the call that made it, or -1.
         sketch: None for a weight, and for what is too large.
-        doubt: The share by which the constants that went into it may have been rounded.
+        constant_error: The share by which the constants that went into it may have been rounded.
         error: The real value's distance from its twin, as a share of its size.
     """
 
@@ -61,7 +61,7 @@ class Value:
     shape: tuple[int, ...]
     dtype: str
     sketch: Sketch | None = None
-    doubt: float = 0.0
+    constant_error: float = 0.0
     error: float = 0.0
 
     @property
@@ -70,14 +70,14 @@ class Value:
 
     @property
     def order(self) -> int:
-        """Of the derivative that it is a part of."""
+        """The order of the derivative that this value is a part of."""
         if self.sources & DIRECTIONS:
             return 2
         return 1 if self.sources & COTANGENTS else 0
 
     @property
     def is_activation(self) -> bool:
-        """Or the gradient of one. All else is made of weights, positions and constants."""
+        """Whether this is an activation or its gradient. All else is made of weights and constants."""
         return self.sources & INPUTS == INPUTS or self.order > 0
 
 
@@ -109,12 +109,12 @@ class Trace:
             self.weight_sizes.add(size)
 
     def add(self, value: Value) -> int:
-        """It inherits its sources and its doubt."""
+        """Add a value, which inherits its parents' sources and constant error, and return its number."""
         parents = [self.values[number] for number in value.parents]
         for parent in parents:
             value.sources |= parent.sources
             if not parent.is_activation:
-                value.doubt = max(value.doubt, parent.doubt)
+                value.constant_error = max(value.constant_error, parent.constant_error)
         self.values.append(value)
         return len(self.values) - 1
 
@@ -128,7 +128,7 @@ class Trace:
                 row[:] = x.sketch.numbers
                 sketch = x.sketch.arrangement, x.sketch.is_telling, x.sketch.is_plain
             values.append(
-                (x.parents, x.sources, x.action, x.site, x.shape, x.dtype, sketch, x.doubt, x.error)
+                (x.parents, x.sources, x.action, x.site, x.shape, x.dtype, sketch, x.constant_error, x.error)
             )
         calls = []
         for at, args, kwargs, position in self.calls:
@@ -149,10 +149,12 @@ class Trace:
         trace = cls(layers=stored["layers"], results=stored["results"])
         values = json.loads(np.asarray(stored["values"]).tobytes())
         for row, fields in zip(np.asarray(stored["numbers"]), values, strict=True):
-            parents, sources, action, site, shape, dtype, sketch, doubt, error = fields
+            parents, sources, action, site, shape, dtype, sketch, constant_error, error = fields
             sketch = sketch and Sketch(row, *sketch)
             trace.values.append(
-                Value(tuple(parents), sources, action, site, tuple(shape), dtype, sketch, doubt, error)
+                Value(
+                    tuple(parents), sources, action, site, tuple(shape), dtype, sketch, constant_error, error
+                )
             )
             if sources == WEIGHTS and action == "leaf":
                 trace.note_weight(trace.values[-1])

@@ -39,14 +39,14 @@ def float_constants(jaxpr: AnyJaxpr) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def _guessed(rounded: np.ndarray) -> Constant:
-    """A guess rounds to the same number and keeps its doubt, so it can only spare an inconclusive verdict."""
+    """A guess rounds to the same number and keeps its error, so it can only spare an inconclusive verdict."""
     found = constant(rounded)
     if rounded.ndim or bits(rounded.dtype) not in (16, 32) or np.iscomplexobj(rounded):
         return found
     known = _WELL_KNOWN[_WELL_KNOWN.astype(rounded.dtype) == abs(rounded)]
     if known.size:
         guess = np.asarray(np.copysign(known[0], found.value))
-    elif found.shaken is not None and is_half(rounded.dtype):
+    elif found.perturbed is not None and is_half(rounded.dtype):
         guess = as_written(rounded, Measuring.HALF_DIGITS)
     else:
         return found

@@ -78,11 +78,11 @@ class Constant(NamedTuple):
 
     value: np.ndarray
     """In float64."""
-    shaken: np.ndarray | None = None
+    perturbed: np.ndarray | None = None
     """Another value that it may have had before it was rounded, unless that is known."""
 
-    def chosen(self, shake: bool) -> np.ndarray:
-        return self.shaken if shake and self.shaken is not None else self.value
+    def chosen(self, perturb_constants: bool) -> np.ndarray:
+        return self.perturbed if perturb_constants and self.perturbed is not None else self.value
 
 
 def constant(x: np.ndarray) -> Constant:

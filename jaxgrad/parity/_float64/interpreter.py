@@ -107,7 +107,7 @@ class Interpreter:
         wide: Compute in float64.
         follow: Compute in the real dtypes. Float64 then takes every branch that those take.
         pin: Give random draws the fixed values that torch's get.
-        rough: Why some operation has no float64, or empty.
+        fallback_reason: Why some operation has no float64, or empty.
     """
 
     constants: Mapping[int, Any]
@@ -115,7 +115,7 @@ class Interpreter:
     wide: bool = True
     follow: bool = False
     pin: bool = False
-    rough: str = ""
+    fallback_reason: str = ""
 
     def __call__(self, jaxpr: AnyJaxpr, arguments: Sequence[Pair]) -> list[Pair]:
         body, consts = body_and_constants(jaxpr)
@@ -201,7 +201,7 @@ class Interpreter:
         except (TypeError, ValueError, NotImplementedError, AssertionError):  # It has no rule for float64.
             return self._in_own_dtype(eqn, operands)
         if any(is_float(y) and y.dtype != wider(y.dtype) for y in results):
-            self.rough = self.rough or f"JAX's {name} ran only in its own dtype"
+            self.fallback_reason = self.fallback_reason or f"JAX's {name} ran only in its own dtype"
         return list(map(widened, results))
 
     def _in_own_dtype(self, eqn: Equation, operands: list[Any]) -> list[Any]:
@@ -210,7 +210,9 @@ class Interpreter:
             for x, var in zip(operands, eqn.invars, strict=True)
         ]
         if any(x.dtype != y.dtype for x, y in zip(operands, narrowed, strict=True)):
-            self.rough = self.rough or f"JAX's {eqn.primitive.name} ran only in its own dtype"
+            self.fallback_reason = (
+                self.fallback_reason or f"JAX's {eqn.primitive.name} ran only in its own dtype"
+            )
         return list(map(widened, _bind(eqn, narrowed, eqn.params)))
 
     def _scan(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:

@@ -11,7 +11,7 @@ from jaxgrad._bridge.disk import Disk, OnDisk
 from jaxgrad._bridge.tensors import shared_tensor, to_numpy
 from jaxgrad._bridge.torch_internals import is_zero_tensor, negated_view
 from jaxgrad.parity._float64.operators import wide_dtype
-from jaxgrad.parity._memory import give_back
+from jaxgrad.parity._memory import trim_heap
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -136,7 +136,7 @@ class Pager:
             self._put_away += shadow.nbytes
             if self._put_away > self.room:
                 self._put_away = 0
-                give_back()
+                trim_heap()
 
 
 def fills_alike(tensor: torch.Tensor, twin: torch.Tensor) -> bool:

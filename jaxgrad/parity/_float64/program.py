@@ -28,7 +28,7 @@ from jaxgrad.parity._judge.numbers import bits, distance, is_float, is_half, wid
 from jaxgrad.parity._judge.rules import judge
 from jaxgrad.parity._judge.scalars import Scalars, with_scalars
 from jaxgrad.parity._judge.tolerances import Measuring
-from jaxgrad.parity._memory import Sizes, give_back, raise_if_exhausted
+from jaxgrad.parity._memory import Sizes, raise_if_exhausted, trim_heap
 
 K = TypeVar("K", bound=Hashable)
 
@@ -106,7 +106,7 @@ class Program:
         self.fn = fn
         self.widen = widen
         self.exact_part = exact_part
-        self.rough = ""
+        self.fallback_reason = ""
         self._shapes = jax.tree.map(_shape_of, example)
         self._sizes = Sizes.of(jax.tree.leaves(self._shapes))
         self._may_use_disk = may_use_disk
@@ -117,7 +117,7 @@ class Program:
             with contextlib.suppress(*UNTRACEABLE):
                 self.jaxpr, outputs = traced(fn, *example)
         if self.jaxpr is None:
-            self.rough = "the port cannot be traced, so its casts stay in"
+            self.fallback_reason = "the port cannot be traced, so its casts stay in"
             floats = [x.dtype for x in jax.tree.leaves(example) if is_float(x)]
             self.coarsest = min([np.dtype(float), *floats], key=bits).name
             return
@@ -146,28 +146,30 @@ class Program:
         if self.jaxpr is None:
             return _on_host(self.fn(*jax.tree.map(jnp.asarray, arguments)))
         if self._may_use_disk:
-            give_back()
+            trim_heap()
         return self._outputs.unflatten(_on_host(self._real(*jax.tree.leaves(arguments))))
 
     @functools.cached_property
     def constants(self) -> dict[int, Constant]:
         in_float64 = None
-        if any(bits(x.dtype) < 32 or constant(x).shaken is not None for _, x in float_constants(self.jaxpr)):
+        if any(
+            bits(x.dtype) < 32 or constant(x).perturbed is not None for _, x in float_constants(self.jaxpr)
+        ):
             shapes = jax.tree.map(
                 lambda x: x.update(dtype=wider(x.dtype)) if is_float(x) else x, self._shapes
             )
-            # Code that insists on its dtype can raise anything. Its constants then keep their doubt.
+            # Code that insists on its dtype can raise anything. Its constants then keep their error.
             with in_float64_mode(), contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 in_float64, _ = traced(self.fn, *shapes)
         return unrounded_constants(self.jaxpr, in_float64)
 
     @functools.cached_property
     def _passed_in(self) -> dict[int, Constant]:
-        """Only a constant that is large, or may be shaken, is an argument. XLA simplifies with the rest."""
+        """Only a constant that is large, or may be perturbed, is an argument. XLA folds the rest."""
         return {
             key: found
             for key, found in self.constants.items()
-            if found.shaken is not None or found.value.ndim
+            if found.perturbed is not None or found.value.ndim
         }
 
     def _interpret(self, passed_in: list[Any], arguments: list[Pair]) -> tuple[PyTree, PyTree]:
@@ -176,7 +178,7 @@ class Program:
         follow = any(x.real is not None for x in arguments)
         interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, pin=self.is_random)
         results = interpreter(self.jaxpr, [x._replace(wide=widened(x.wide)) for x in arguments])
-        self.rough = interpreter.rough
+        self.fallback_reason = interpreter.fallback_reason
         return self._sides(results)
 
     @functools.cached_property
@@ -188,9 +190,11 @@ class Program:
         return hashlib.sha256(text.encode()).hexdigest()
 
     @functools.cached_property
-    def has_doubts(self) -> bool:
-        """Whether there is anything for `shake` to do."""
-        return self.jaxpr is not None and any(found.shaken is not None for found in self.constants.values())
+    def has_rounded_constants(self) -> bool:
+        """Whether there is anything for `perturb_constants` to do."""
+        return self.jaxpr is not None and any(
+            found.perturbed is not None for found in self.constants.values()
+        )
 
     @functools.cached_property
     def scalars(self) -> Scalars:
@@ -225,27 +229,31 @@ class Program:
     def unrolled(self) -> Unrolled:
         return Unrolled(self.jaxpr)
 
-    def stepwise(self, *, follow: bool = False, shake: bool = False) -> Stepwise:
-        if (follow, shake) not in self._stepwise:
-            constants = {key: found.chosen(shake) for key, found in self.constants.items()}
+    def stepwise(self, *, follow: bool = False, perturb_constants: bool = False) -> Stepwise:
+        if (follow, perturb_constants) not in self._stepwise:
+            constants = {key: found.chosen(perturb_constants) for key, found in self.constants.items()}
             interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, pin=self.is_random)
-            self._stepwise[follow, shake] = stepwise = Stepwise(
+            self._stepwise[follow, perturb_constants] = stepwise = Stepwise(
                 self.unrolled, interpreter, self._sizes.working_room
             )
-            if other := self._stepwise.get((follow, not shake)):  # The constants are arguments of the pieces.
+            if other := self._stepwise.get(
+                (follow, not perturb_constants)
+            ):  # The constants are arguments of the pieces.
                 stepwise.compiled = other.compiled
-        return self._stepwise[follow, shake]
+        return self._stepwise[follow, perturb_constants]
 
-    def _run_wide(self, pairs: list[Pair], shake: bool = False) -> tuple[PyTree, PyTree]:
+    def _run_wide(self, pairs: list[Pair], perturb_constants: bool = False) -> tuple[PyTree, PyTree]:
         with in_float64_mode():
             if not self._is_large:
-                constants = [found.chosen(shake) for found in self._passed_in.values()]
+                constants = [found.chosen(perturb_constants) for found in self._passed_in.values()]
                 return _on_host(self._wide(constants, jax.tree.map(loaded, pairs)))
-            stepwise = self.stepwise(follow=any(x.real is not None for x in pairs), shake=shake)
-            give_back()
+            stepwise = self.stepwise(
+                follow=any(x.real is not None for x in pairs), perturb_constants=perturb_constants
+            )
+            trim_heap()
             results = stepwise.results(pairs)
-            give_back()
-            self.rough = self.rough or stepwise.interpreter.rough
+            trim_heap()
+            self.fallback_reason = self.fallback_reason or stepwise.interpreter.fallback_reason
             return self._sides(results)
 
     @property
@@ -261,9 +269,11 @@ class Program:
         exact, real = (self._outputs.unflatten(x[side] for x in results) for side in range(2))
         return self.exact_part(exact), self.exact_part(real)
 
-    def exact(self, arguments: tuple[PyTree, ...], precise: PyTree = None, shake: bool = False) -> PyTree:
+    def exact(
+        self, arguments: tuple[PyTree, ...], precise: PyTree = None, perturb_constants: bool = False
+    ) -> PyTree:
         if self.jaxpr is not None:
-            return self._run_wide(self.pairs(arguments, precise), shake)[0]
+            return self._run_wide(self.pairs(arguments, precise), perturb_constants)[0]
         with in_float64_mode():
             widen = self.widen or wide
             return self.real(*jax.tree.map(lambda x: widen(x) if is_float(x) else x, precise or arguments))
@@ -276,19 +286,21 @@ class Program:
         return Measured(value, coarsest=self.coarsest, is_traced=self.jaxpr is not None, **evidence)
 
     def measured(
-        self, real: Mapping[K, np.ndarray], exact: Mapping[K, np.ndarray], shaken: Mapping[K, np.ndarray]
+        self, real: Mapping[K, np.ndarray], exact: Mapping[K, np.ndarray], perturbed: Mapping[K, np.ndarray]
     ) -> dict[K, Measured]:
-        """The results of `real`, `exact` and `exact(shake=True)`, as the judge takes them."""
+        """The results of `real`, `exact` and `exact(perturb_constants=True)`, as the judge takes them."""
         found = {}
         for key, value in real.items():
             twin = exact.get(key)
             if twin is None or twin.shape != value.shape:
                 reason = "the port's float64 run gives results of another shape"
-                found[key] = self._measured(value, rough=reason)
+                found[key] = self._measured(value, fallback_reason=reason)
                 continue
-            doubt = distance(twin, shaken[key]) if key in shaken and is_float(value) else None
+            constant_error = distance(twin, perturbed[key]) if key in perturbed and is_float(value) else None
             twin = wide(twin) if is_float(twin) else twin
-            found[key] = self._measured(value, exact=twin, doubt=doubt, rough=self.rough)
+            found[key] = self._measured(
+                value, exact=twin, constant_error=constant_error, fallback_reason=self.fallback_reason
+            )
         return with_scalars(found, self.scalars, self.coarsest, to_all=True)
 
     def without_twin(self, real: Mapping[K, np.ndarray], error: Exception) -> dict[K, Measured]:
@@ -296,7 +308,7 @@ class Program:
         raise_if_exhausted(error)
         first_line, _, _ = str(error).partition("\n")
         reason = f"JAX's float64 run raised {type(error).__name__}: {first_line}"
-        return {key: self._measured(x, rough=reason) for key, x in real.items()}
+        return {key: self._measured(x, fallback_reason=reason) for key, x in real.items()}
 
     def measure(
         self,
@@ -319,15 +331,15 @@ class Program:
 
         real = named(self.real(*arguments), False)
         if real_only:
-            return {key: self._measured(x, rough="it was not asked for") for key, x in real.items()}
-        shaken: Mapping[K, np.ndarray] = {}
+            return {key: self._measured(x, fallback_reason="it was not asked for") for key, x in real.items()}
+        perturbed: Mapping[K, np.ndarray] = {}
         try:
             exact = named(self.exact(arguments, precise), True)
-            if self.has_doubts:
-                shaken = gathered(self.exact(arguments, precise, shake=True))
+            if self.has_rounded_constants:
+                perturbed = gathered(self.exact(arguments, precise, perturb_constants=True))
         except Exception as error:
             return self.without_twin(real, error)
-        found = self.measured(real, exact, shaken)
+        found = self.measured(real, exact, perturbed)
         if self.jaxpr is None:
             return found
         return without_jumps(

@@ -20,7 +20,7 @@ from jaxgrad.parity._judge.numbers import distance, is_float, wide
 from jaxgrad.parity._judge.rules import is_repeatable
 from jaxgrad.parity._judge.scalars import with_scalars
 from jaxgrad.parity._judge.tolerances import FEW, Measuring
-from jaxgrad.parity._memory import explaining_memory, give_back, raise_if_exhausted
+from jaxgrad.parity._memory import explaining_memory, raise_if_exhausted, trim_heap
 from jaxgrad.parity._process import undone_by
 
 K = TypeVar("K", bound=Hashable)
@@ -85,7 +85,7 @@ class Float64Lens(Lens):
 
 def in_float64(run: Callable[[Lens], Mapping[K, np.ndarray]], lens: Float64Lens) -> dict[K, np.ndarray]:
     if lens.shadows.pager.room < math.inf:
-        give_back()
+        trim_heap()
     with portable_kernels(), undone_by(lens.shadows.forget), lens.shadows.active(), same_random_state():
         return dict(run(lens))
 
@@ -105,13 +105,13 @@ class _Evidence(Generic[K]):
 
     exact: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
     noise: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
-    doubt: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
+    constant_error: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
     error: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
-    rough: str = ""
+    fallback_reason: str = ""
 
 
 def _evidence(run: Callable[[Shadows], dict[K, np.ndarray]], first: Shadows, nudge: float) -> _Evidence[K]:
-    found = _Evidence(run(first), rough=first.rough)
+    found = _Evidence(run(first), fallback_reason=first.fallback_reason)
     # Only the first run shows which casts are meant to round.
     deliberate = first.use.deliberate()
     if deliberate:
@@ -121,8 +121,8 @@ def _evidence(run: Callable[[Shadows], dict[K, np.ndarray]], first: Shadows, nud
         return _change(before, run(Shadows([twin], deliberate, first.pager.room)))
 
     found.noise = change(found.exact, Twin(nudge=nudge))
-    if first.has_doubts:
-        found.doubt = change(found.exact, Twin(shake=True))
+    if first.has_rounded_constants:
+        found.constant_error = change(found.exact, Twin(perturb_constants=True))
     small = {key: x for key, x in found.exact.items() if is_float(x) and 0 < x.size <= FEW}
     if small:
         for salt in range(1, Measuring.ROUNDING_TRIALS + 1):
@@ -153,33 +153,37 @@ def measure(
         )
     except Exception as error:  # The user's code ran a moment ago, so it is the float64 run that failed.
         raise_if_exhausted(error)
-        found = _Evidence(rough=f"torch's float64 run raised {type(error).__name__}: {error}")
+        found = _Evidence(fallback_reason=f"torch's float64 run raised {type(error).__name__}: {error}")
     coarsest = first.use.coarsest()
     results = {}
     for key, value in real.items():
         exact = found.exact.get(key)
         if exact is None or exact.shape != value.shape:
-            reason = found.rough or "torch's float64 run gives results of another shape"
+            reason = found.fallback_reason or "torch's float64 run gives results of another shape"
             results[key] = without_twin(value, reason, coarsest)
             continue
         results[key] = Measured(
             value,
             wide(exact) if is_float(exact) else exact,
             noise=found.noise.get(key),
-            doubt=found.doubt.get(key),
+            constant_error=found.constant_error.get(key),
             error=found.error.get(key),
-            rough=found.rough,
+            fallback_reason=found.fallback_reason,
             coarsest=coarsest,
         )
     return with_scalars(results, first.scalars, coarsest)
 
 
 def without_twin(value: np.ndarray, reason: str, coarsest: str) -> Measured:
-    """The real result stands in for its twin, in doubt by a few roundings."""
+    """The real result stands in for its twin, and may be off by a few roundings."""
     if not is_float(value):
-        return Measured(value, value, rough=reason, coarsest=coarsest)
+        return Measured(value, value, fallback_reason=reason, coarsest=coarsest)
     return Measured(
-        value, wide(value), doubt=distance(value, jittered(value)), rough=reason, coarsest=coarsest
+        value,
+        wide(value),
+        constant_error=distance(value, jittered(value)),
+        fallback_reason=reason,
+        coarsest=coarsest,
     )
 
 

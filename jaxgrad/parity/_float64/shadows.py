@@ -43,13 +43,13 @@ class Twin:
 
     Attributes:
         nudge: The share by which its inputs are moved.
-        shake: Numbers that are known only to a rounding take other values that they may have had.
+        perturb_constants: Numbers that are known only to a rounding take other values that they may have had.
         rounding: If not 0, every result is moved as far as its real dtype would round it. This seeds the
             moves.
     """
 
     nudge: float = 0.0
-    shake: bool = False
+    perturb_constants: bool = False
     rounding: int = 0
 
 
@@ -84,8 +84,8 @@ class Shadows(OperatorMode):
         room: How many bytes of the twins stay in memory between operations. The rest waits on disk.
 
     Attributes:
-        rough: Why some value had to be taken from the real run, or empty.
-        has_doubts: Whether there is anything for a twin with `shake` to do.
+        fallback_reason: Why some value had to be taken from the real run, or empty.
+        has_rounded_constants: Whether there is anything for a twin with `perturb_constants` to do.
         on_operation: Is called after each, with its `args` and `kwargs`.
     """
 
@@ -99,8 +99,8 @@ class Shadows(OperatorMode):
         self.twins = twins
         self.deliberate = deliberate
         self.pager = Pager(room)
-        self.rough = ""
-        self.has_doubts = False
+        self.fallback_reason = ""
+        self.has_rounded_constants = False
         self.use = DtypeUse()
         self.scalars = Scalars()
         self.is_paused = False
@@ -222,10 +222,10 @@ class Shadows(OperatorMode):
         """The twins of floats that come from outside the run."""
         rounded = to_numpy(memory)
         found = constant(rounded)
-        self.has_doubts |= found.shaken is not None
+        self.has_rounded_constants |= found.perturbed is not None
         if rounded.size == 1 and is_half(rounded.dtype):
             self.scalars.add_rounded(rounded)
-        return [to_tensor(found.chosen(twin.shake)).to(memory.device) for twin in self.twins]
+        return [to_tensor(found.chosen(twin.perturb_constants)).to(memory.device) for twin in self.twins]
 
     def twin_of(self, tensor: torch.Tensor, twin: int) -> torch.Tensor:
         if not is_dense(tensor):
@@ -264,9 +264,9 @@ class Shadows(OperatorMode):
         twins = [widened_copy(real) for _ in self.twins]
         if not reason or not is_inexact(real.dtype) or not is_dense(real) or not real.numel():
             return twins
-        self.has_doubts = True
+        self.has_rounded_constants = True
         for twin, values in zip(self.twins, twins, strict=True):
-            if twin.shake:
+            if twin.perturb_constants:
                 values.copy_(to_tensor(jittered(to_numpy(real))))
         return twins
 
@@ -283,7 +283,7 @@ class Shadows(OperatorMode):
             return
         memory = flat(tensor)
         reason = _OUTSIDE if is_inexact(memory.dtype) else ""
-        self.rough = self.rough or reason
+        self.fallback_reason = self.fallback_reason or reason
         for part in stale:
             for twin, values in zip(shadow.flats, self._renewed(memory[part], reason), strict=True):
                 twin[part] = values
@@ -294,7 +294,7 @@ class Shadows(OperatorMode):
         has_floats = any(is_inexact(x.dtype) for x in operation.inputs + operation.outputs)
         if has_floats and not is_exact:
             reason = f"torch's {operation.operator.name} ran only in its own dtype"
-        self.rough = self.rough or reason
+        self.fallback_reason = self.fallback_reason or reason
         for tensor in operation.changed:
             self.keep(tensor, self._renewed(tensor, reason))
 

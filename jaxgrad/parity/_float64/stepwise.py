@@ -17,7 +17,7 @@ from jaxgrad._bridge.disk import Disk, OnDisk, loaded
 from jaxgrad.parity._float64.interpreter import QUICK_TO_COMPILE, Interpreter, Pair, widened
 from jaxgrad.parity._float64.jaxprs import inner_programs, reads_only_high_bits
 from jaxgrad.parity._float64.unrolled import Instruction, Unrolled
-from jaxgrad.parity._memory import give_back
+from jaxgrad.parity._memory import trim_heap
 
 _LARGE = 1 << 18  # An operation on so many elements is a piece by itself.
 
@@ -148,7 +148,7 @@ class Stepwise:
             allocated += sum(sizes.get(number, 0) for number in wanted)
             if allocated > 2 * self.room:
                 allocated = 0
-                give_back()
+                trim_heap()
             for number in (*wanted, *(n for instruction in piece for n in instruction.inputs)):
                 if last_use.get(number, i) <= i:
                     values.pop(number, None)

@@ -21,13 +21,13 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 _EVIDENCE: dict[str, tuple[str, type]] = {
     "exact": ("exact", np.ndarray),
     "noise": ("noise", np.ndarray),
-    "doubt": ("doubt", np.ndarray),
+    "doubt": ("constant_error", np.ndarray),
     "error": ("error", np.ndarray),
-    "rough": ("rough", str),
+    "rough": ("fallback_reason", str),
     "coarsest": ("coarsest", str),
     "dtype": ("dtype", str),
     "unit": ("unit", float),
-    "grain": ("grain", float),
+    "grain": ("weight_rounding", float),
     "formula_only": ("formula_only", bool),
     "allowed": ("allowed", float),
     "kept": ("kept", tuple),
@@ -125,13 +125,13 @@ class TwinStep(TypedDict):
     after: Arrays
     """The weights and buffers, but for those that equal the real ones."""
     doubt: Arrays
-    """How far a second twin, with all that is uncertain moved, has ended from those."""
+    """How far a perturbed run, with all that is uncertain moved, has ended from those."""
     state: dict[str, Arrays]
     state_doubt: dict[str, Arrays]
 
 
 class RunTwin(TypedDict):
-    """What holds for the twin of a whole run. The fields are those of `Measured`."""
+    """What holds for the twin of a whole run. The fields are those of the evidence."""
 
     rough: str
     coarsest: str

@@ -64,7 +64,7 @@ def ordinary(reference: Measured, sizes: np.ndarray) -> np.ndarray:
 
 def has_cancelled(reference: Measured, sizes: np.ndarray) -> bool:
     """Whether the tensor is zero but for rounding, as the gradient of a bias before batch norm is."""
-    noise = total(reference.noise, reference.doubt).max()
+    noise = total(reference.noise, reference.constant_error).max()
     return bool(sizes.max() <= CANCELLED * reference.unit and noise >= RESOLUTION * sizes.max())
 
 
@@ -78,7 +78,7 @@ def _blur(reference: Measured, sizes: np.ndarray) -> float:
     blur = CANCELLED * reference.unit
     if not has_cancelled(reference, sizes):
         blur = min(blur, CANCELLED_AT_MOST * sizes.max())
-    weight_size = reference.grain / typical_rounding(reference.dtype or float)
+    weight_size = reference.weight_rounding / typical_rounding(reference.dtype or float)
     return blur + MARGIN * weight_size * epsilon(float)
 
 

@@ -104,7 +104,7 @@ def _remedy(found: Judgement, reference: Measured, port: Measured) -> str:
         )
     text = f"Noise could hide a fault of 1% in {found.count} of {reference.value.size} elements."
     if found.question == "value":
-        cause = reference.rough or port.rough
+        cause = reference.fallback_reason or port.fallback_reason
         if not cause:
             return (
                 f"The real results differ in {found.count} of {reference.value.size} elements, and one is "
@@ -119,7 +119,7 @@ def _remedy(found: Judgement, reference: Measured, port: Measured) -> str:
             "half precision, or from numbers that it reads with `.item()`, as torch's Adafactor does. "
             "Watch a run in float32."
         )
-    if reference.doubt is not None or port.doubt is not None:
+    if reference.constant_error is not None or port.constant_error is not None:
         return f"{text} It comes from rounded constants: pass those as inputs, or keep them in a wider dtype."
     return (
         f"{text} The function amplifies even float64's rounding here: use smaller or "
@@ -179,7 +179,7 @@ def notes_on(finding: Finding, reference: Measured, port: Measured) -> list[str]
     notes = one_sided_roundings(reference, port)
     if finding.question != "value" or finding.status == "empty":
         return notes
-    if cause := reference.rough or port.rough:
+    if cause := reference.fallback_reason or port.fallback_reason:
         notes.append(f"compared in the real dtype where float64 did not settle it, since {cause}")
     elif is_float(reference.value):
         notes.append("compared in the real dtype where a float64 result was far from its own side's real one")

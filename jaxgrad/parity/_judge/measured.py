@@ -25,15 +25,15 @@ class Measured:
         value: As the user's code computes it.
         exact: From the same program with all arithmetic in float64.
         noise: How far `exact` moves when the inputs move by `NUDGE`. Only the reference measures it.
-        doubt: How far `exact` moves when the program's rounded constants move by their rounding.
+        constant_error: How far `exact` moves when the program's rounded constants move by their rounding.
         error: `value`'s distance from a float64 run that takes the same branches. Without it, the distance
             from `exact` serves, which also counts a ReLU input that rounds across 0. For the reference it is
             how far rounding could have moved a result with few elements, whose own error may be tiny by luck.
-        rough: Why `exact` is missing or was not computed wholly in float64. Empty if it was.
+        fallback_reason: Why `exact` is missing or was not computed wholly in float64. Empty if it was.
         coarsest: The least precise dtype that the program computes in.
         dtype: The dtype that the result is kept in, if `value` is a difference that was taken in float64.
         unit: The size of what the result was computed from, against which it may have cancelled.
-        grain: The rounding of a larger number that the result is a difference of.
+        weight_rounding: The rounding of a larger number that the result is a difference of.
         formula_only: The inputs are made up and too extreme for the dtype, so precision is not asked.
         allowed: The absolute tolerance that a version 1 recording has in place of all the above.
         kept: The program's `Scalars.kept`, if it computes in half precision.
@@ -47,13 +47,13 @@ class Measured:
     value: np.ndarray
     exact: np.ndarray | None = None
     noise: np.ndarray | None = None
-    doubt: np.ndarray | None = None
+    constant_error: np.ndarray | None = None
     error: np.ndarray | None = None
-    rough: str = ""
+    fallback_reason: str = ""
     coarsest: str = "float64"
     dtype: str | None = None
     unit: float = 1.0
-    grain: float = 0.0
+    weight_rounding: float = 0.0
     formula_only: bool = False
     allowed: float = 0.0
     kept: tuple[float, ...] = ()
@@ -78,9 +78,14 @@ class Measured:
 
 def as_update(change: Measured, dtype: np.dtype, weight_size: float) -> Measured:
     """`change` is a difference of two weights of this dtype and size."""
-    grain = max(weight_size, largest(change.value)) * typical_rounding(dtype)
+    weight_rounding = max(weight_size, largest(change.value)) * typical_rounding(dtype)
     best = change.value if change.exact is None else change.exact
-    return dataclasses.replace(change, dtype=dtype.name, grain=grain, unit=largest(best) or grain or 1.0)
+    return dataclasses.replace(
+        change,
+        dtype=dtype.name,
+        weight_rounding=weight_rounding,
+        unit=largest(best) or weight_rounding or 1.0,
+    )
 
 
 Results = dict[Key, Measured]

@@ -83,7 +83,7 @@ def imprecision(reference: Measured, port: Measured) -> Judgement | None:
         distance(reference.value, reference.exact),
         total(reference.error),
         input_rounding(reference),
-        reference.grain,
+        reference.weight_rounding,
     ):
         theirs = max(theirs, rms(np.nan_to_num(relative(error), posinf=0)))
     allowed = allowed_imprecision(reference, port) * theirs
@@ -97,10 +97,10 @@ def imprecision(reference: Measured, port: Measured) -> Judgement | None:
     return Judgement("fault", "precision", rms(ours), allowed, int(ours.argmax()))
 
 
-def own_error(side: Measured, grain: float) -> np.ndarray:
+def own_error(side: Measured, weight_rounding: float) -> np.ndarray:
     """The real result's distance from its twin, beyond the rounding of a weight that it is the change of."""
     assert side.exact is not None
-    return np.maximum(distance(side.value, side.exact) - ROUNDINGS * grain, 0)
+    return np.maximum(distance(side.value, side.exact) - ROUNDINGS * weight_rounding, 0)
 
 
 def is_twin_to_blame(reference: Measured, port: Measured) -> bool:
@@ -118,7 +118,7 @@ def is_twin_to_blame(reference: Measured, port: Measured) -> bool:
     def share(gap: np.ndarray) -> float:
         return rms(np.minimum(gap[off] / scale[off], 1))
 
-    strayed = max(share(own_error(side, reference.grain)) for side in (reference, port))
+    strayed = max(share(own_error(side, reference.weight_rounding)) for side in (reference, port))
     is_far = strayed > FAR * epsilon(reference.coarsest)
     # Honest cancellation takes both sides far from their twins, but leaves a small fault between those.
     explains_the_gap = share(twins_gap) >= strayed / MARGIN
@@ -137,7 +137,7 @@ def may_round_on_purpose(reference: Measured, port: Measured) -> bool:
     finite = np.isfinite(wide(reference.value))
 
     def errors(side: Measured) -> np.ndarray:
-        return np.where(finite, np.minimum(own_error(side, reference.grain) / scale, 1), 0)
+        return np.where(finite, np.minimum(own_error(side, reference.weight_rounding) / scale, 1), 0)
 
     def is_only_torch_far(statistic: Callable[[np.ndarray], Any], least: float) -> bool:
         theirs = statistic(errors(reference))

@@ -99,7 +99,7 @@ def _kind(side: Measured) -> str:
 def _discrete(reference: Measured, port: Measured) -> Judgement:
     """Integers and booleans. They differ by rounding only where what they were decided on is near a tie."""
     off = reference.value != port.value
-    if reference.exact is None or port.exact is None or reference.rough or port.rough:
+    if reference.exact is None or port.exact is None or reference.fallback_reason or port.fallback_reason:
         return _mismatch("fault", "value", off)
     if np.any(reference.exact != port.exact):
         return _mismatch("fault", "formula", reference.exact != port.exact)
@@ -148,7 +148,7 @@ def _floats(reference: Measured, port: Measured, bound: float | None) -> Judgeme
         return worst("value", reference.value, gap, np.full_like(gap, bound))
     if reference.exact is None or port.exact is None:
         return _without_twins(reference, port)
-    noise = total(reference.doubt, port.doubt, reference.noise)
+    noise = total(reference.constant_error, port.constant_error, reference.noise)
     formula = elementwise("formula", reference, reference.exact, port.exact, noise)
     size = reference.value.size
     few = max(min(FLIPS, MOST * size), FLIPPED_SHARE * size)
@@ -164,7 +164,7 @@ def _floats(reference: Measured, port: Measured, bound: float | None) -> Judgeme
         return imprecision(reference, port) or formula
     if is_twin_to_blame(reference, port):
         return _despite_twins(reference, port)
-    if reference.rough or port.rough:
+    if reference.fallback_reason or port.fallback_reason:
         return _without_twins(reference, port)
     return formula
 
@@ -181,19 +181,19 @@ def _despite_twins(reference: Measured, port: Measured) -> Judgement:
 
 def _rounding_noise(reference: Measured, port: Measured) -> np.ndarray:
     """Without float64, the noise is torch's own rounding, and what that of its inputs would add."""
-    noise = total(reference.doubt, port.doubt) + input_rounding(reference)
+    noise = total(reference.constant_error, port.constant_error) + input_rounding(reference)
     if reference.is_trained:
         # The port's twin shows which elements the optimizer is sensitive to, even if torch has none.
         for side in (reference, port):
             if side.exact is not None:
-                noise = noise + own_error(side, reference.grain)
+                noise = noise + own_error(side, reference.weight_rounding)
         return (
             noise + IMPRECISION * typical_rounding(reference.kept_in) * magnitudes(reference.value) / MARGIN
         )
     if reference.exact is not None:
         last_rounding = epsilon(reference.kept_in) / 2 * abs(reference.exact)
         noise = noise + distance(reference.value, reference.exact) + last_rounding
-    return noise + reference.grain
+    return noise + reference.weight_rounding
 
 
 def _without_twins(reference: Measured, port: Measured) -> Judgement:
@@ -202,7 +202,7 @@ def _without_twins(reference: Measured, port: Measured) -> Judgement:
 
 def _fixed_allowance(reference: Measured, port: Measured) -> float:
     fixed = reference.allowed + port.allowed + flushed(reference)
-    return fixed + ROUNDINGS * reference.grain if reference.is_trained else fixed
+    return fixed + ROUNDINGS * reference.weight_rounding if reference.is_trained else fixed
 
 
 def _by_values(reference: Measured, port: Measured, noise: np.ndarray) -> Judgement:
@@ -233,7 +233,7 @@ def hidden_share(reference: Measured, port: Measured) -> float:
     return float(np.median(allowed[sizes > 0] / sizes[sizes > 0]))
 
 
-def gradient_doubt(gradient: float, largest_gradient: float, dtype: DTypeLike) -> float:
+def gradient_error(gradient: float, largest_gradient: float, dtype: DTypeLike) -> float:
     """Without a twin, the share of a gradient that may be rounding.
 
     It may be what is left of larger terms.

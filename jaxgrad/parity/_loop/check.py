@@ -111,8 +111,8 @@ class _RunReport:
             self.hidden = max(self.hidden, share)
             return finding
         detail = (
-            f"There is no float64 to compare, since {theirs.rough or ours.rough}. Rounding could hide a "
-            f"fault of {min(share, 1):.0%} of this step."
+            f"There is no float64 to compare, since {theirs.fallback_reason or ours.fallback_reason}. "
+            f"Rounding could hide a fault of {min(share, 1):.0%} of this step."
         )
         return dataclasses.replace(finding, status="noise", detail=detail)
 

@@ -12,7 +12,7 @@ from jaxgrad.parity._io.fields import AVERAGE, SCALER, Arrays, WatchedStep
 from jaxgrad.parity._judge.elementwise import magnitudes
 from jaxgrad.parity._judge.measured import Key, Measured, Results, as_update
 from jaxgrad.parity._judge.numbers import folded, folded_change, is_float, largest, wide
-from jaxgrad.parity._judge.rules import gradient_doubt
+from jaxgrad.parity._judge.rules import gradient_error
 from jaxgrad.parity._judge.scalars import Scalars, with_scalars
 from jaxgrad.parity._judge.tolerances import AMPLIFIED
 from jaxgrad.parity._loop.run import Run
@@ -39,11 +39,11 @@ def result_of(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     return folded_change(before, after) if is_float(after) else np.asarray(after)
 
 
-def _gradient_doubts(step: WatchedStep) -> dict[str, float]:
+def _gradient_errors(step: WatchedStep) -> dict[str, float]:
     sizes = {name: float(magnitudes(grad).mean()) for name, grad in step["grads"].items() if grad.size}
     top = max(sizes.values(), default=0)
     return {
-        name: gradient_doubt(size, top, step["autocast"] or step["grads"][name].dtype)
+        name: gradient_error(size, top, step["autocast"] or step["grads"][name].dtype)
         for name, size in sizes.items()
     }
 
@@ -74,7 +74,9 @@ class Expected:
             found = Measured(result_of(before[name], after[name]))
             if twin is not None:
                 exact = result_of(exact_before[name], exact_after[name])
-                found = dataclasses.replace(found, exact=exact, doubt=loaded(twin["doubt"].get(name)))
+                found = dataclasses.replace(
+                    found, exact=exact, constant_error=loaded(twin["doubt"].get(name))
+                )
             if is_float(after[name]):
                 found = as_update(found, step["after"][name].dtype, largest(folded(after[name])))
             yield change_key(self.pairing, name, number), found
@@ -88,7 +90,7 @@ class Expected:
                 if "twin" in step:
                     exact = wide(step["twin"]["state"][link.name][key])
                     found = dataclasses.replace(
-                        found, exact=exact, doubt=loaded(step["twin"]["state_doubt"][link.name][key])
+                        found, exact=exact, constant_error=loaded(step["twin"]["state_doubt"][link.name][key])
                     )
                 yield Key(link.name, key, number), found
 
@@ -113,15 +115,19 @@ class Expected:
             return self._without_twin(self.run.steps[number - 1], results, self.run.twin)
         twin = self.run.twin
         for key, found in results.items():
-            results[key] = dataclasses.replace(found, rough=twin["rough"], coarsest=twin["coarsest"])
+            results[key] = dataclasses.replace(
+                found, fallback_reason=twin["rough"], coarsest=twin["coarsest"]
+            )
         return with_scalars(results, Scalars(set(twin["kept"]), set(twin["rounded"])), twin["coarsest"])
 
     def _without_twin(self, step: WatchedStep, results: Results, reason: str) -> Results:
-        doubts = _gradient_doubts(step)
+        errors = _gradient_errors(step)
         for key, found in results.items():
             if is_float(found.value) and found.value.size:
                 sizes = magnitudes(found.value)
-                doubt = np.asarray(doubts.get(key.name, 0) * (sizes + sizes.mean()))
+                constant_error = np.asarray(errors.get(key.name, 0) * (sizes + sizes.mean()))
                 coarsest = step["autocast"] or found.kept_in.name
-                results[key] = dataclasses.replace(found, doubt=doubt, rough=reason, coarsest=coarsest)
+                results[key] = dataclasses.replace(
+                    found, constant_error=constant_error, fallback_reason=reason, coarsest=coarsest
+                )
         return results

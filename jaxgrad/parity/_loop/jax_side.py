@@ -251,16 +251,18 @@ class Port:
         flags = overflow_flags(positions)
         return [jnp.ones_like(x) if i in flags else x for i, x in enumerate(carried)]
 
-    def _twin(self, steps: list[_Traced], shake: bool) -> Iterator[Found]:
+    def _twin(self, steps: list[_Traced], perturb_constants: bool) -> Iterator[Found]:
         """It starts each step from the weights of torch's twin, and carries all else on by itself."""
         carried = self._precise_start()
         for step in steps:
             carried = self._overflowing_with_torch(step, carried)
-            if not shake:
+            if not perturb_constants:
                 step.twins_carried = carried
             with in_float64_mode():
                 before = self._twin_leaves(step.number)
-                outputs = step.program.exact((before, carried, step.batch), shake=shake)
+                outputs = step.program.exact(
+                    (before, carried, step.batch), perturb_constants=perturb_constants
+                )
                 found = self._results(step, before, outputs)
             _, carried = outputs
             yield found
@@ -296,9 +298,9 @@ class Port:
     ) -> Iterator[tuple[int, Results, Results, TraceOfPort]]:
         """For each step its number, torch's results, the port's, and what traces the port."""
         steps = self._real_steps(show)
-        twin = self._twin(steps, shake=False)
-        shaken_twin = self._twin(steps, shake=True)
-        has_doubts = any(step.program.has_doubts for step in steps)
+        twin = self._twin(steps, perturb_constants=False)
+        perturbed_run = self._twin(steps, perturb_constants=True)
+        has_rounded_constants = any(step.program.has_rounded_constants for step in steps)
         followed = functools.cache(lambda: self._followed(steps))
         error = None
         for i, step in enumerate(steps):
@@ -308,7 +310,9 @@ class Port:
                 try:
                     exact = _loaded(next(twin))
                     ours = step.program.measured(
-                        _loaded(step.real), exact, _loaded(next(shaken_twin)) if has_doubts else {}
+                        _loaded(step.real),
+                        exact,
+                        _loaded(next(perturbed_run)) if has_rounded_constants else {},
                     )
                 except Exception as raised:
                     error = raised

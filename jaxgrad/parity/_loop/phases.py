@@ -39,12 +39,12 @@ def _joined(first: WatchedStep, second: WatchedStep) -> WatchedStep:
     if "scale" in second:
         step["scale"] = second["scale"]
     if "twin" in first and "twin" in second:
-        doubt = dict(first["twin"]["doubt"])
+        constant_error = dict(first["twin"]["doubt"])
         for name, x in second["twin"]["doubt"].items():
-            doubt[name] = np.asarray(np.add(doubt.get(name, 0), x))
+            constant_error[name] = np.asarray(np.add(constant_error.get(name, 0), x))
         step["twin"] = TwinStep(
             after=second["twin"]["after"],
-            doubt=doubt,
+            doubt=constant_error,
             state=first["twin"]["state"] | second["twin"]["state"],
             state_doubt=first["twin"]["state_doubt"] | second["twin"]["state_doubt"],
         )

@@ -23,7 +23,7 @@ from jaxgrad.parity._judge.numbers import distance, folded, is_float
 from jaxgrad.parity._loop.phases import Phase, iterations, stepped_twice
 from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._loop.tracing import StepTracer
-from jaxgrad.parity._loop.twin import PLAIN, SHAKEN, LoopShadows
+from jaxgrad.parity._loop.twin import PERTURBED, PLAIN, LoopShadows
 from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
 
 
@@ -115,9 +115,9 @@ class _Observer:
         for tensor, tied in _with_names(taken):
             exact = None if self._twin.is_untouched(tensor) else self._twin.read(tensor, PLAIN)
             if exact is not None and is_float(exact) and not np.array_equal(exact, to_numpy(tensor)):
-                doubt = distance(folded(exact), folded(self._twin.read(tensor, SHAKEN)))
+                constant_error = distance(folded(exact), folded(self._twin.read(tensor, PERTURBED)))
                 twin["after"] |= dict.fromkeys(tied, self.disk.keep(exact))
-                twin["doubt"] |= dict.fromkeys(tied, self.disk.keep(doubt))
+                twin["doubt"] |= dict.fromkeys(tied, self.disk.keep(constant_error))
             else:
                 for name in tied:
                     twin["after"].pop(name, None)
@@ -263,7 +263,7 @@ class _Observer:
     def _take_state(self, step: WatchedStep, names: list[str], state: dict[str, Any]) -> None:
         real: Arrays = {}
         exact: Arrays = {}
-        doubt: Arrays = {}
+        constant_error: Arrays = {}
         for key, value in state.items():
             if isinstance(value, int | float):
                 value = torch.tensor(float(value), dtype=torch.float64)
@@ -275,12 +275,14 @@ class _Observer:
             if self._twin is not None:
                 plain = folded(self._twin.read(value, PLAIN))
                 exact[key] = self.disk.keep(plain)
-                doubt[key] = self.disk.keep(distance(plain, folded(self._twin.read(value, SHAKEN))))
+                constant_error[key] = self.disk.keep(
+                    distance(plain, folded(self._twin.read(value, PERTURBED)))
+                )
         for name in names:
             step["state"].setdefault(name, {}).update(real)
             if exact:
                 step["twin"]["state"].setdefault(name, {}).update(exact)
-                step["twin"]["state_doubt"].setdefault(name, {}).update(doubt)
+                step["twin"]["state_doubt"].setdefault(name, {}).update(constant_error)
 
     def _take_what_is_around(self, step: WatchedStep) -> None:
         for tensor, names in _with_names(self.averages):
@@ -349,7 +351,7 @@ def _twin_of(shadows: LoopShadows | None) -> RunTwin | str:
     if round_trips := shadows.use.deliberate() - shadows.deliberate:
         return f"the loop rounds to {min(round_trips, key=str)} and back, which a twin cannot know in advance"
     return RunTwin(
-        rough=shadows.rough,
+        rough=shadows.fallback_reason,
         coarsest=shadows.use.coarsest(),
         kept=sorted(shadows.scalars.kept),
         rounded=sorted(shadows.scalars.rounded),

@@ -25,7 +25,7 @@ from jaxgrad.parity._judge.tolerances import Measuring
 from jaxgrad.parity._memory import is_exhaustion
 
 PLAIN = 0
-SHAKEN = 1
+PERTURBED = 1
 # A cast to one of these always rounds on purpose. Whether one to half precision does shows only afterwards.
 _BELOW_HALF = frozenset(
     np.dtype(getattr(ml_dtypes, name)) for name in dir(ml_dtypes) if name.startswith("float8")
@@ -44,7 +44,7 @@ class LoopShadows(Shadows):
     """
 
     def __init__(self, room: float) -> None:
-        super().__init__([Twin(), Twin(nudge=Measuring.NUDGE, shake=True)], _BELOW_HALF, room)
+        super().__init__([Twin(), Twin(nudge=Measuring.NUDGE, perturb_constants=True)], _BELOW_HALF, room)
         self.exhausted: Exception | None = None
         self.depth = 0
         self.is_stepping = False
@@ -59,7 +59,7 @@ class LoopShadows(Shadows):
 
     def begin(self, weights: Iterable[torch.Tensor]) -> None:
         """Start the twin from these. What the loop has done so far was only preparation."""
-        self.rough = ""
+        self.fallback_reason = ""
         self.use = DtypeUse()
         self.scalars = Scalars()
         self.adopt_all(weights)
@@ -77,13 +77,13 @@ class LoopShadows(Shadows):
         self.forget()
 
     def nudge_anew(self, weights: Iterable[torch.Tensor]) -> None:
-        """Put the shaken twin beside the plain one, so that it measures the noise of one step."""
+        """Put the perturbed run beside the plain one, so that it measures the noise of one step."""
         for tensor in weights:
             if is_inexact(tensor.dtype) and not self.is_untouched(tensor):
-                self.write(tensor, SHAKEN, shared_tensor(moved(self.read(tensor), Measuring.NUDGE)))
+                self.write(tensor, PERTURBED, shared_tensor(moved(self.read(tensor), Measuring.NUDGE)))
 
     def level_doubt(self, grad: torch.Tensor) -> None:
-        """Give each element of a gradient at least the typical doubt of all.
+        """Give each element of a gradient at least the typical error of all.
 
         Its own is one sample. An optimizer scales up the smallest elements, where that may be tiny by luck.
         """
@@ -91,13 +91,15 @@ class LoopShadows(Shadows):
             return
         self.pager.make_room()
         plain = self.twin_of(grad, PLAIN)
-        doubt = (self.twin_of(grad, SHAKEN) - plain).abs_().nan_to_num_(0, 0)
-        typical = doubt.norm() / math.sqrt(grad.numel() or 1)
+        constant_error = (self.twin_of(grad, PERTURBED) - plain).abs_().nan_to_num_(0, 0)
+        typical = constant_error.norm() / math.sqrt(grad.numel() or 1)
         if grad.ndim == 2 and plain.any():
             # A whole row can be faint, as that of an unlikely token is, and then its noise is faint too.
             rows = plain.norm(dim=1, keepdim=True) * math.sqrt(len(plain)) / plain.norm()
             typical = typical * (rows / Measuring.FAINT_ROW).nan_to_num_(1).clamp_(max=1)
-        self.write(grad, SHAKEN, doubt.clamp_(min=typical).masked_fill_(plain == 0, 0).add_(plain))
+        self.write(
+            grad, PERTURBED, constant_error.clamp_(min=typical).masked_fill_(plain == 0, 0).add_(plain)
+        )
 
     def end_leak(self) -> None:
         """Numbers that the loop has read do not reach into an optimizer's step, nor out of it."""
@@ -121,8 +123,8 @@ class LoopShadows(Shadows):
             return super().constants(memory)
         # The port is given the same data, bit for bit. It may also have it as a constant with more digits.
         values = to_numpy(memory)
-        doubt = Measuring.CONSTANT_ROUNDING * epsilon(np.promote_types(values.dtype, np.float32))
-        return [widened_copy(memory), to_tensor(moved(values, doubt)).to(memory.device)]
+        constant_error = Measuring.CONSTANT_ROUNDING * epsilon(np.promote_types(values.dtype, np.float32))
+        return [widened_copy(memory), to_tensor(moved(values, constant_error)).to(memory.device)]
 
     def _sort(self, operation: Operation) -> None:
         """The port may be given data as the loop has prepared it, or prepare it itself.

@@ -59,7 +59,7 @@ def _has_flax_convolutions(pairing: Pairing, flax: JaxModel) -> bool:
     for layer in pairing.layers.values():
         is_usually_last = bool(layer.axes and layer.axes[0] is Axes.CHANNELS_LAST)
         has_window = hasattr(layer.module, "kernel_size")
-        if is_usually_last and has_window and not is_equinox(flax.objects.get(layer.twin)):
+        if is_usually_last and has_window and not is_equinox(flax.objects.get(layer.counterpart)):
             return True
     return False
 

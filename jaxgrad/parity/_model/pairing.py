@@ -24,13 +24,13 @@ class Layer:
     """A torch layer that has a counterpart.
 
     Attributes:
-        twin: That one's name.
+        counterpart: The name of the JAX layer.
         module: The torch layer, or its plain attributes.
         axes: How the counterpart may arrange its activations. None if the type does not say.
         is_isolated: Whether the two take and give the same, so that a fault can be named after them.
     """
 
-    twin: str
+    counterpart: str
     adapter: Adapter
     module: Any
     axes: tuple[Axes, ...] | None
@@ -105,12 +105,12 @@ def _shape_in_torch(link: Link, values: Values) -> tuple[int, ...] | None:
         return None
 
 
-def _lies_inside(twin: str, links: list[Link], flax: JaxModel) -> bool:
+def _lies_inside(counterpart: str, links: list[Link], flax: JaxModel) -> bool:
     """Whether the JAX layer has these tensors, and shares no leaf with another layer's."""
     for link in links:
         for piece in link.pieces:
             if piece.into is not None or not any(
-                is_under(name, twin) for name in flax.leaves[piece.path].names
+                is_under(name, counterpart) for name in flax.leaves[piece.path].names
             ):
                 return False
     return True
@@ -127,16 +127,18 @@ def _layers(paired: mapping.Mapping) -> Iterator[tuple[str, Layer]]:
     for name in owned:
         outer.update(name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1))
     leaf_names = [name for leaf in paired.flax.leaves.values() for name in leaf.names]
-    for name, twin in paired.layers.items():
+    for name, counterpart in paired.layers.items():
         module = paired.torch_model.get_submodule(name)
         adapter = adapters.adapter_of(module)
         links = owned.get(name, [])
         if links:
-            is_alone = name not in outer and _lies_inside(twin, links, paired.flax)
+            is_alone = name not in outer and _lies_inside(counterpart, links, paired.flax)
         else:
-            is_alone = not list(module.children()) and not any(is_under(leaf, twin) for leaf in leaf_names)
-        is_isolated = bool(name and twin and is_alone and adapter.is_isolated)
-        yield name, Layer(twin, adapter, module, adapter.axes(module), is_isolated)
+            is_alone = not list(module.children()) and not any(
+                is_under(leaf, counterpart) for leaf in leaf_names
+            )
+        is_isolated = bool(name and counterpart and is_alone and adapter.is_isolated)
+        yield name, Layer(counterpart, adapter, module, adapter.axes(module), is_isolated)
 
 
 def pairing_of(paired: mapping.Mapping) -> Pairing:

@@ -45,26 +45,30 @@ class Places:
             self.program.pairs(self.arguments, follow=follow), wanted, self.whole.given.masked_inside
         )
 
-    def _twin(self, layer: str) -> Any:
-        return self.whole.runner.flax.objects.get(self.whole.pairing.layers[layer].twin)
+    def _counterpart(self, layer: str) -> Any:
+        return self.whole.runner.flax.objects.get(self.whole.pairing.layers[layer].counterpart)
 
     def _is_layer(self, name: str) -> bool:
         """In a `Sequential`, the counterpart of an activation may be a plain function."""
-        twin = self._twin(name)
-        return not callable(twin) or isinstance(twin, nnx.Module) or dataclasses.is_dataclass(twin)
+        counterpart = self._counterpart(name)
+        return (
+            not callable(counterpart)
+            or isinstance(counterpart, nnx.Module)
+            or dataclasses.is_dataclass(counterpart)
+        )
 
     def _is_inside(self, layer: str, number: int | None) -> bool:
         """Whether JAX made this value in that layer's counterpart, and not in code of its own beside it."""
         if number is None or self.ours.values[number].site < 0:
             return True
         value = self.ours.values[number]
-        twin = self._twin(layer)
-        if not callable(twin):  # There are only arrays, so it is by their use that the layer shows.
+        counterpart = self._counterpart(layer)
+        if not callable(counterpart):  # There are only arrays, so it is by their use that the layer shows.
             location = self.ours.location(number)
             reads_weights = any(self.ours.values[parent].sources == WEIGHTS for parent in value.parents)
             return reads_weights or (location is not None and location.operation[0].isupper())
         functions = {frame.function for frame in frames_of(self.ours.instructions[value.site])}
-        return any(f"{cls.__qualname__}.__call__" in functions for cls in type(twin).__mro__)
+        return any(f"{cls.__qualname__}.__call__" in functions for cls in type(counterpart).__mro__)
 
     def _is_flattened_image(self, number: int) -> bool:
         value = self.theirs.values[number]
@@ -83,9 +87,9 @@ class Places:
             name = layers[index]
             if self._is_inside(name, parting.ours):
                 layer = self.whole.pairing.layers[name]
-                if callable(self._twin(name)) and not self.theirs.values[parting.theirs].order:
+                if callable(self._counterpart(name)) and not self.theirs.values[parting.theirs].order:
                     finding = with_hint(
-                        finding, " ".join(layer.adapter.suspects(layer.module, self._twin(name)))
+                        finding, " ".join(layer.adapter.suspects(layer.module, self._counterpart(name)))
                     )
                 return dataclasses.replace(finding, name=name)
             # JAX has an operation more. torch's value is the one before that, or else the one after it.

@@ -56,15 +56,15 @@ def wrong_settings(pairing: Pairing, flax: JaxModel, *, random: bool) -> Iterato
     """The rates of dropout, or all other settings. The layers of a stack have one between them."""
     said = set()
     for name, layer in pairing.layers.items():
-        twin = flax.objects.get(layer.twin)
-        if twin is None:
+        counterpart = flax.objects.get(layer.counterpart)
+        if counterpart is None:
             continue
-        for setting in layer.adapter.settings(layer.module, twin):
+        for setting in layer.adapter.settings(layer.module, counterpart):
             if setting.is_random != random or not (detail := _difference(setting)):
                 continue
             finding = Finding(name or "the model", setting.name, "fault", detail=detail, question="form")
-            yield as_consequence(finding) if (layer.twin, setting.name) in said else finding
-            said.add((layer.twin, setting.name))
+            yield as_consequence(finding) if (layer.counterpart, setting.name) in said else finding
+            said.add((layer.counterpart, setting.name))
 
 
 def with_advice(finding: Finding, pairing: Pairing, statistic: str) -> Finding:

@@ -54,7 +54,7 @@ def _stored_layer(layer: Layer) -> Stored:
     adapter = getattr(layer.adapter, "inner", layer.adapter)  # Without `weight_norm` and the like.
     axes_names = {axes: name for name, axes in _AXES.items()}
     return {
-        "twin": layer.twin,
+        "twin": layer.counterpart,
         "adapter": next((key for key, known in adapters.BUILT_IN.items() if known is adapter), None),
         "module": {name: value for name, value in vars(layer.module).items() if _is_plain(value)},
         "axes": layer.axes and tuple(axes_names[axes] for axes in layer.axes),
@@ -64,7 +64,7 @@ def _stored_layer(layer: Layer) -> Stored:
 
 def _layer(stored: Stored) -> Layer:
     return Layer(
-        twin=stored["twin"],
+        counterpart=stored["twin"],
         adapter=adapters.BUILT_IN.get(stored["adapter"], Adapter()),
         module=types.SimpleNamespace(**stored["module"]),
         axes=stored["axes"] and tuple(_AXES[name] for name in stored["axes"]),

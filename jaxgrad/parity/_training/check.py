@@ -20,7 +20,7 @@ from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import folded, folded_change, largest
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.tolerances import RESOLUTION
-from jaxgrad.parity._memory import Sizes, give_back
+from jaxgrad.parity._memory import Sizes, trim_heap
 from jaxgrad.parity._model.check import torch_weights
 from jaxgrad.parity._model.comparison import compare_parts
 from jaxgrad.parity._model.pairing import Pairing, Weights, pairing_of
@@ -168,9 +168,9 @@ def check_training(
             has_gradient = set(theirs.gradients())
             grads = ours.only_needed(grads, has_gradient)
             del leaves  # torch's step in float64 is the peak of the memory.
-            give_back()
+            trim_heap()
             expected = _as_sums(pairing, theirs.measure_step(), like)
-            give_back()
+            trim_heap()
             leaves = pairing.leaves(torch_weights(mapping), like)
             grads = ours.with_torchs(grads, theirs.gradients())
             for name, change in ours.measure_step(leaves, grads, batch, expected, real_only).items():

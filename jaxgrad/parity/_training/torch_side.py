@@ -108,8 +108,10 @@ class TorchTraining:
                 state.restore()
 
         changes = measure(run, wide, nudge=nudge)
-        # That nudge is as large as the state's real uncertainty, so what it moves is doubt, and not noise.
-        changes = {name: dataclasses.replace(x, noise=None, doubt=x.noise) for name, x in changes.items()}
+        # That nudge is as large as the state's real uncertainty, so it counts as a constant's error.
+        changes = {
+            name: dataclasses.replace(x, noise=None, constant_error=x.noise) for name, x in changes.items()
+        }
         self._precise = precise
         return {
             name: as_update(x, dtype_of(params[name]), largest(before[name])) for name, x in changes.items()

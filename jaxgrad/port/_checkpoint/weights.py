@@ -59,7 +59,7 @@ def fitted_weights(
         if value is None:
             found.append(f"{name} is not in the checkpoint")
             continue
-        if (twin := state.setdefault(name, value)) is not value and not twin.equal(value):
+        if (earlier := state.setdefault(name, value)) is not value and not earlier.equal(value):
             problems.append(f"{name} is tied in the model, but not in the checkpoint")
         if torch.nn.parameter.is_lazy(tensor):
             found.append(f"{name} has no shape yet")

@@ -76,7 +76,7 @@ class _Matcher:
         self.ignored: list[str] = []
         self.lonely: list[str] = []
         self.taken: set[Path | None] = set()
-        self.twins: dict[str, str] = {}
+        self.counterparts: dict[str, str] = {}
         """The JAX layer of each torch layer that has tensors."""
 
     def claims(self) -> Iterator[tuple[Claim, list[str]]]:
@@ -119,7 +119,7 @@ class _Matcher:
         # A shared leaf is in several layers. The one that the claim names is preferred.
         holders = [join(*name.split(".")[:-depth]) for name in self.flax.leaves[path].names]
         named = [holder for holder in holders if loose(holder) == loose(claim.layer)]
-        self.twins.setdefault(layer, (named or holders)[0])
+        self.counterparts.setdefault(layer, (named or holders)[0])
 
     def _check_dtype(self, claim: Claim) -> None:
         tensor = self.tensors[claim.name]
@@ -209,7 +209,7 @@ class _Matcher:
             for spelling in spellings(name, []):
                 if (key := loose(self.renames(spelling.name).targets[0])) in objects:
                     pairs.setdefault(name, objects[key])
-        return pairs | self.twins
+        return pairs | self.counterparts
 
 
 def match(

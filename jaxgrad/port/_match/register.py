@@ -59,13 +59,15 @@ class _Registered(Adapter):
     def is_matrix(self, layer: torch.nn.Module, name: str) -> bool:
         return self.base.is_matrix(layer, name)
 
-    def settings(self, layer: torch.nn.Module, twin: Any) -> Iterator[LayerSetting]:
-        yield from (found for found in self.base.settings(layer, twin) if found.name not in self.attributes)
+    def settings(self, layer: torch.nn.Module, counterpart: Any) -> Iterator[LayerSetting]:
+        yield from (
+            found for found in self.base.settings(layer, counterpart) if found.name not in self.attributes
+        )
         for theirs, ours in self.attributes.items():
-            yield LayerSetting(theirs, getattr(layer, theirs), getattr(twin, ours))
+            yield LayerSetting(theirs, getattr(layer, theirs), getattr(counterpart, ours))
 
-    def suspects(self, layer: torch.nn.Module, twin: Any) -> Iterator[str]:
-        return self.base.suspects(layer, twin)
+    def suspects(self, layer: torch.nn.Module, counterpart: Any) -> Iterator[str]:
+        return self.base.suspects(layer, counterpart)
 
     def axes(self, layer: torch.nn.Module) -> tuple[Axes, ...] | None:
         if self.channels_last is None:

@@ -1,4 +1,4 @@
-"""A mode in which torch works on twins of the tensors that it is given, and leaves the originals alone.
+"""A mode in which torch works on copies of the tensors that it is given, and leaves the originals alone.
 
 An optimizer's hooks often close over the real parameters, which is why a copy of the optimizer would not do.
 """
@@ -38,23 +38,23 @@ def name_of(func: Any) -> str:
     return name
 
 
-class Twins(TorchFunctionMode):
-    """A tensor gets its twin when it is first used. What is computed from twins is its own twin."""
+class Copies(TorchFunctionMode):
+    """A tensor gets its copy when it is first used. What is computed from copies is its own copy."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._twins = WeakTensorKeyDictionary()
+        self._copies = WeakTensorKeyDictionary()
         self._grads = WeakTensorKeyDictionary()
         self._storages: dict[tuple[torch.device, int], tuple[torch.UntypedStorage, Any]] = {}
 
-    def twin(self, x: Tensor) -> Tensor:
-        if x not in self._twins:
-            self._twins[x] = self.copy(x)
-        twin = self._twins[x]
-        return x if twin is None else twin
+    def copy_of(self, x: Tensor) -> Tensor:
+        if x not in self._copies:
+            self._copies[x] = self.copy(x)
+        copy = self._copies[x]
+        return x if copy is None else copy
 
     def copy(self, x: Tensor) -> Tensor:
-        """Tensors that share memory, as views of one flat buffer do, get twins that share theirs."""
+        """Tensors that share memory, as views of one flat buffer do, get copies that share theirs."""
         is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
         if not is_plain or not x.numel() or x.is_conj() or x.is_neg():
             return x.detach().clone()
@@ -66,15 +66,15 @@ class Twins(TorchFunctionMode):
 
     def decoy(self, x: Tensor) -> Tensor:
         """What `x` is to hold meanwhile, for a compiled extension that writes past this mode."""
-        return self.twin(x)
+        return self.copy_of(x)
 
     def handle(self, result: Tensor) -> Tensor:
-        """What the optimizer gets for a tensor that was computed from twins."""
-        self._twins[result] = None
+        """What the optimizer gets for a tensor that was computed from copies."""
+        self._copies[result] = None
         return result
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run `func`, whose arguments are twins."""
+        """Run `func`, whose arguments are copies."""
         return func(*args, **kwargs)
 
     def differentiate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -99,9 +99,9 @@ class Twins(TorchFunctionMode):
             self._grads[args[0]] = args[1]
             return None
         if name == "data=":
-            self._twins[args[0]] = self.twin(args[1])
+            self._copies[args[0]] = self.copy_of(args[1])
             return None
-        given = {id(self.twin(x)): x for x in tensors_in((args, kwargs))}
-        result = self.call(func, *map_tensors(self.twin, (args, kwargs)))
+        given = {id(self.copy_of(x)): x for x in tensors_in((args, kwargs))}
+        result = self.call(func, *map_tensors(self.copy_of, (args, kwargs)))
         # An in-place operation returns its argument, which may be a key of the optimizer's state.
         return map_tensors(lambda x: given[id(x)] if id(x) in given else self.handle(x), result)
