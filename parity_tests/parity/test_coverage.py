@@ -43,6 +43,10 @@ def test_an_output_that_is_nan_or_empty_is_not_covered_by_another():
     assert "NaN" in details["output[1]"] and "empty" in details["output[2]"]
 
 
+def test_a_function_without_outputs_is_not_covered():
+    assert list(uncovered(parity.check(lambda x: None, lambda x: None, X, order=0))) == ["nothing"]
+
+
 def test_a_mask_of_zeros_and_infinities_and_an_empty_input_are_no_gap():
     parity.check(
         lambda x, e: torch.where(x > 0, e.sum(), -torch.inf),

@@ -95,16 +95,14 @@ WRONG = {
         "",
     ),
     "second-order": (lambda x: torch_ref.scaled_gradient(x, 0.5), halved_once, "grad2(inputs[0])", "times 2"),
-    "only-nan": (lambda x: x.detach() * np.nan, lambda x: stop(x) * np.nan, "nothing", ""),
-    "no-output": (lambda x: None, lambda x: None, "nothing", ""),
 }
 
 
 @pytest.mark.parametrize("name", WRONG)
 def test_faults_are_named(name):
     torch_fn, jax_fn, where, detail = WRONG[name]
-    report = parity.check(torch_fn, jax_fn, X, order=2 if name == "second-order" else int(where != "nothing"))
-    assert not report.ok
+    report = parity.check(torch_fn, jax_fn, X, order=2 if name == "second-order" else 1)
+    assert report.verdict == "fail"
     assert report.failures[0].name == where and detail in report.failures[0].detail
 
 

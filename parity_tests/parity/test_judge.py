@@ -104,9 +104,9 @@ def watched(gap, weight_rounding=0.0):
     return theirs, Measured(X * (1 + gap), fallback_reason="there is none")
 
 
-def beside_a_sensitive_element(gap):
+def beside_a_sensitive_element(gap, own=1e-8, count=1):
     ones = np.ones(200)
-    return side(ones, constant_error=np.where(np.arange(200) == 0, 1e-4, 0)), side(ones + gap)
+    return side(ones, constant_error=np.where(np.arange(200) < count, 1e-4, own)), side(ones + gap)
 
 
 def noisy(count):
@@ -121,6 +121,8 @@ def noisy(count):
 ROWS |= {
     "within a heavy tail": (beside_a_sensitive_element(1.5e-4), "ok", "formula"),
     "beyond a heavy tail": (beside_a_sensitive_element(3e-4), "fault", "formula"),
+    "far quieter than that tail": (beside_a_sensitive_element(1.5e-4, own=2e-11), "fault", "formula"),
+    "as quiet, where that noise is common": (beside_a_sensitive_element(1.5e-4, 2e-11, 3), "ok", "formula"),
     "a few tiny gradients in a large tensor": (noisy(32), "ok", "formula"),
     "more than a few tiny gradients": (noisy(33), "noise", "formula"),
     "torch's twin is another function": (strayed(1.1, 1), "ok", "value"),

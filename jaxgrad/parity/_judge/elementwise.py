@@ -11,12 +11,12 @@ from jaxgrad.parity._judge.numbers import bits, distance, epsilon, typical_round
 from jaxgrad.parity._judge.tolerances import (
     CANCELLED,
     CANCELLED_AT_MOST,
-    COMMON_NOISE,
     FLOOR,
     FLOOR_64,
     HEAVY_TAIL,
     LUCK,
     MARGIN,
+    NOISIEST,
     OUTSIZED,
     RESOLUTION,
 )
@@ -97,7 +97,7 @@ def _pooled(noise: np.ndarray, scale: np.ndarray) -> np.ndarray:
     # No luck makes a sample that much too small, so the quiet elements get only what is common.
     common = np.zeros(len(typical))
     for one in np.flatnonzero(greatest):
-        common[one] = np.quantile(shares[size_class == one], COMMON_NOISE, method="higher")
+        common[one] = np.quantile(shares[size_class == one], 1 - NOISIEST, method="higher")
     return noise + scale * np.minimum(borrowed, np.maximum(common[size_class], LUCK * shares))
 
 

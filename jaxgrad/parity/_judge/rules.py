@@ -52,8 +52,8 @@ from jaxgrad.parity._judge.tolerances import (
     MARGIN,
     MOST,
     RESOLUTION,
-    ROUGHLY,
     ROUNDINGS,
+    Measuring,
 )
 
 _BLOCK = 1 << 18  # Large tensors are judged in parts, which bounds the temporaries.
@@ -124,7 +124,7 @@ def is_repeatable(first: np.ndarray, second: np.ndarray, has_drawn: bool) -> boo
 
 def is_roughly(theirs: np.ndarray, ours: np.ndarray) -> bool:
     """Return whether two results are the same but for rounding or a small fault."""
-    return judge(Measured(theirs), Measured(ours), ROUGHLY).status != "fault"
+    return judge(Measured(theirs), Measured(ours), Measuring.SAME_LAYOUT).status != "fault"
 
 
 def is_same_setting(theirs: float, ours: float) -> bool:

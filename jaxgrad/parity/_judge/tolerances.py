@@ -13,14 +13,12 @@ HEAVY_TAIL = 4
 
 Noise that goes further counts up to this much more.
 """
-COMMON_NOISE = 0.99
-"""Any element may have the noise that this share of the elements of its size stay below."""
+NOISIEST = 0.01
+"""Any element may have the noise that only this share of the elements of its size exceed."""
 LUCK = 2.0**16
 """Beyond that, one sample is taken to underestimate an element's noise by at most this factor."""
 RESOLUTION = 0.01
 """Noise that could hide a fault of this share settles nothing."""
-ROUGHLY = 0.05
-"""Outputs that agree to this share of their largest element were computed in the same layout."""
 CANCELLED = 2.0**-36
 """What float64 leaves of terms that cancel, as a share of their size."""
 CANCELLED_AT_MOST = 2.0**-14
@@ -84,6 +82,8 @@ class Measuring:
     """A weight with so many elements is widened only while an operation uses it."""
     STEPWISE_SIZE = 1 << 23
     """A JAX program with so many elements in its arguments is run piece by piece."""
+    SAME_LAYOUT = 0.05
+    """Outputs that agree to this share of their largest element were computed in the same layout."""
     HALF_BITS = 16
     """A dtype of so many bits is half precision. A cast to fewer is always part of the formula."""
 
