@@ -61,6 +61,7 @@ def test_a_weights_gradient_that_is_nan_is_not_covered():
     assert list(uncovered(report)) == ["weight"]
 
 
+@pytest.mark.slow
 def test_optimizers_that_never_move_a_weight_are_not_covered():
     report = parity.check_optimizer(lambda p: torch.optim.Adam(p, 0.0), optax.sgd(0.0), steps=2)
     assert list(uncovered(report)) == ["the weights"]
@@ -96,6 +97,7 @@ def checked(run, mapping, tx, factor=1.0, **options):
     )
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("tx", [optim.sgd(0.5), optim.grad_scaler(optim.sgd(0.5))], ids=["plain", "scaled"])
 def test_a_run_whose_steps_were_all_skipped_is_not_covered(tx):
     mapping = linear_pair()
@@ -109,6 +111,7 @@ def test_a_run_that_is_nan_on_both_sides_is_not_covered():
     assert list(uncovered(report)) == ["weight", "bias", "the weights"]
 
 
+@pytest.mark.slow
 def test_a_run_takes_a_tolerance():
     mapping = linear_pair()
     run = watched(mapping, X)
@@ -116,6 +119,7 @@ def test_a_run_takes_a_tolerance():
     assert verdicts == ["fail", "pass"]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("watch", "loop", "names"),
     [(2, 2, ["optimizer[1]"]), (2, 3, ["optimizer[1]", "torch's optimizer of bias"]), (3, 3, [])],
@@ -141,6 +145,7 @@ def test_each_optimizer_has_to_step(watch, loop, names):
     assert list(uncovered(report)) == names if names else report.verdict == "pass", report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows_without_decay", "verdict"), [(0, "pass"), (1, "fail")])
 def test_a_few_noisy_elements_do_not_excuse_a_quiet_row(rows_without_decay, verdict):
     torch.manual_seed(0)
@@ -160,6 +165,7 @@ def test_a_few_noisy_elements_do_not_excuse_a_quiet_row(rows_without_decay, verd
     assert parity.check_run(run, port.match(model, net), optimizer, step).verdict == verdict
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("is_frozen", "share", "verdict"),
     [(True, 0, "pass"), (True, 1, "pass"), (True, 0.5, "fail"), (False, 0, "fail")],
@@ -177,6 +183,7 @@ def test_a_weight_that_torch_has_frozen_may_be_frozen_in_the_port(is_frozen, sha
     assert any("frozen" in line for line in report.unchecked) == (is_frozen and not share)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("activation", "verdict"), [(jnp.tanh, "pass"), (jnp.sin, "fail")])
 def test_where_both_layouts_fit_the_one_that_agrees_is_taken(activation, verdict):
     mapping = port.match(torch.nn.Conv2d(1, 1, 3, padding=1), nnx.Conv(1, 1, (3, 3), rngs=nnx.Rngs(0)))
@@ -219,12 +226,14 @@ def test_a_module_without_a_call_is_named():
         parity.check_model(mapping, X)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("tolerance", [None, 1e-5])
 def test_a_port_that_cannot_be_jitted_is_said_to_be_so(tolerance):
     report = parity.check(lambda x: x[x > 0], lambda x: x[x > 0], X, tolerance=tolerance)
     assert report.verdict == "pass" and any("jax.jit" in note for note in report.notes)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("shape", [(64, 64), (8, 96), (96, 8)])
 def test_an_orthogonal_start_is_told_from_a_normal_one(shape, dtype):

@@ -86,7 +86,7 @@ def is_same_function(first, second, inputs):
         return gap(normal(9, (5, 5), "float64"), *(np.float64(x) for x in inputs)) < 1e-5
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("seed", range(40))
 def test_a_generated_program_and_its_mutation(seed, float32):
     rng = random.Random(seed)

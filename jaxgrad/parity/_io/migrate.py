@@ -53,26 +53,29 @@ def _trace_of_activations(stored_pass: Fields, parts: dict[tuple[str, str], Meas
 
 
 def _from_version_2(fields: Fields) -> None:
-    """Version 2 has activations in place of traces, and no float64 run of a loop."""
-    given = fields["given"]
-    fields["traces"] = {}
+    """Version 2 has no float64 run of a loop."""
     if fields["kind"] == "run":
-        given["twin"] = "the run was recorded without one (watch it again)"
-    results = {}
-    for (name, what, _, value, _), evidence in zip(fields["entries"], fields["evidence"], strict=True):
-        results[name, what] = with_evidence(value, evidence)
-    for mode, stored_pass in given.get("passes", {}).items():
-        parts = {(role, name): results[name, f"{role} in {mode} mode"] for role, name in stored_pass["parts"]}
-        fields["traces"][mode] = _trace_of_activations(stored_pass, parts).stored(Disk())
+        fields["given"].setdefault("twin", "the run was recorded without one (watch it again)")
 
 
 def _from_version_3(fields: Fields) -> None:
-    """Version 3 leaves out what is empty, and has not looked for optimizers that step late."""
-    fields.setdefault("traces", {})
-    for case in fields["given"].get("cases", ()):
+    """Version 3 leaves out what is empty, and has not looked for optimizers that step late.
+
+    A model has each layer's activations in place of traces in version 2, and in some files of version 3.
+    """
+    given = fields["given"]
+    traces = fields.setdefault("traces", {})
+    for case in given.get("cases", ()):
         case.setdefault("frozen", [])
     if fields["kind"] == "run":
-        fields["given"]["unwatched"] = []
+        given["unwatched"] = []
+    results = {}
+    for (name, what, _, value, _), evidence in zip(fields["entries"], fields["evidence"], strict=True):
+        results[name, what] = with_evidence(value, evidence)
+    for mode, stored in given.get("passes", {}).items():
+        if "activations" in stored:
+            parts = {(role, name): results[name, f"{role} in {mode} mode"] for role, name in stored["parts"]}
+            traces[mode] = _trace_of_activations(stored, parts).stored(Disk())
 
 
 def version_of_pickle(fields: Fields) -> int:
