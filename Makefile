@@ -9,6 +9,7 @@ OLDEST := .venv-oldest-torch/.ready
 NEWEST := .venv-newest/.ready
 AHEAD := .venv-newest/ahead
 GPU_COMPILER := .venv-libraries/gpu-compiler
+FLAX_MODELS := .venv/flax-models
 RELEASES := a3eec35 b3d31c9 3da08d1
 PYTEST := pytest -q -n 2 $(if $(ALL),,--quick)
 # uv reads none of pip's settings, so a folder of wheels that pip knows is passed on.
@@ -55,7 +56,11 @@ $(GPU_COMPILER): $(LIBRARIES) requirements/gpu-compiler.txt
 	$(UV) pip install --quiet --python .venv-libraries --no-deps --target $@ -r requirements/gpu-compiler.txt
 	touch $@
 
-environments: $(DEV) $(LIBRARIES) $(OLDEST) $(AHEAD) $(GPU_COMPILER)
+$(FLAX_MODELS): $(DEV) requirements/flax-models.txt
+	$(UV) pip install --quiet --python .venv --no-deps --target $@ -r requirements/flax-models.txt
+	touch $@
+
+environments: $(FLAX_MODELS) $(DEV) $(LIBRARIES) $(OLDEST) $(AHEAD) $(GPU_COMPILER)
 
 demo: $(DEV)
 	$(BIN)/python examples/digits_demo.py
@@ -78,9 +83,11 @@ api: $(DEV)
 device-check:
 	$(PYTHON) -m device_check $(DEVICE_FLAGS)
 
-power: $(DEV) $(LIBRARIES)
+power: $(DEV) $(LIBRARIES) $(FLAX_MODELS)
 	$(BIN)/python -m benchmarks.power $(if $(ALL),,--seeds 1)
 	$(BIN)/python -m benchmarks.power_of_loops $(if $(ALL),,--sample)
+	$(if $(ALL),$(BIN)/python -m benchmarks.random_loops)
+	PYTHONPATH=$(FLAX_MODELS) $(BIN)/python -m benchmarks.flax_models $(if $(ALL),,--sample)
 	.venv-libraries/bin/python -m benchmarks.lines $(if $(ALL),,--sample)
 
 compare: $(DEV)

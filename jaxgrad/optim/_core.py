@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+import jax
 import optax
 from jax.typing import DTypeLike
 
@@ -87,6 +88,9 @@ def from_rule(
         settings["shard_axis"] = checked("shard_axis", shard_axis, _ANY_NUMBER)
     options = Options(maximize, bool(fused), checked_dtype(state_dtype), axis_name)
     needs_params = rule.reads_params or not is_zero(settings["weight_decay"])
+    # A profiler shows this name, and `parity.check_run` reads the settings from it.
+    known = [f"{name}={value if isinstance(value, float) else ''}" for name, value in settings.items()]
+    scope = f"jaxgrad.{rule.name}[{','.join(known)}]"
 
     @standard_promotion
     def init(params: optax.Params) -> OptimizerState:
@@ -120,7 +124,8 @@ def from_rule(
             _refuse_a_metric(rule, ignored)
         if not rule.elementwise:
             require_axis_name(rule.name, grads, axis_name)
-        return Update(rule, shares, state, flat, grads, flat.flags(active), options)(layout)
+        with jax.named_scope(scope):
+            return Update(rule, shares, state, flat, grads, flat.flags(active), options)(layout)
 
     optimizer = Optimizer(init, update)
     optimizer.rule = rule

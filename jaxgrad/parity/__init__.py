@@ -10,11 +10,11 @@ from jaxgrad.parity._judge.finding import Finding, Location
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._loop.check import check_run
 from jaxgrad.parity._loop.run import Run
+from jaxgrad.parity._loop.training import check_training
 from jaxgrad.parity._loop.watch import watch
 from jaxgrad.parity._model.check import check_model, record_model
 from jaxgrad.parity._optimizer.check import check_optimizer, record_optimizer
 from jaxgrad.parity._replay import replay
-from jaxgrad.parity._training.check import check_training
 
 __all__ = [
     "Finding",

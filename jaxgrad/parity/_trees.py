@@ -1,18 +1,23 @@
 """Nests of arrays: naming their leaves, and handing the same values to both frameworks."""
 
 import dataclasses
-from collections.abc import Mapping
+import inspect
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxgrad._bridge.devices import is_key
 from jaxgrad._bridge.tensors import to_numpy
 from jaxgrad._params import PyTree
 from jaxgrad.parity._judge.numbers import is_float
 
 # Users draw their inputs from default_rng(seed). With this beside the seed, ours are other numbers.
 _OWN_STREAM = 0x6A617867
+_KEY = "jax.random.key "
+"""NumPy has no random keys, so one that is an input is kept as a text that starts with this."""
 
 
 def is_tensor(x: object) -> bool:
@@ -23,11 +28,44 @@ def as_numpy(tree: PyTree) -> PyTree:
     """Arrays and tensors become NumPy arrays of their own. Python values stay as they are."""
 
     def convert(x: Any) -> Any:
+        if isinstance(x, jax.Array) and is_key(x):
+            return _KEY + json.dumps([str(jax.random.key_impl(x)), jax.random.key_data(x).tolist()])
         if is_tensor(x):
             return np.array(to_numpy(x))
         return np.array(x) if hasattr(x, "shape") else x
 
     return jax.tree.map(convert, tree)
+
+
+def _is_key_text(x: object) -> bool:
+    return isinstance(x, str) and x.startswith(_KEY)
+
+
+def with_keys(tree: PyTree) -> PyTree:
+    """Return the inputs with the random keys that `as_numpy` has turned into text."""
+
+    def restored(x: Any) -> Any:
+        if not _is_key_text(x):
+            return x
+        implementation, data = json.loads(x.removeprefix(_KEY))
+        return jax.random.wrap_key_data(jax.numpy.array(data, np.uint32), impl=implementation)
+
+    return jax.tree.map(restored, tree)
+
+
+def call_without_keys(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call torch's side, which is given a JAX key only where its signature insists on an argument."""
+    if not any(map(_is_key_text, (*args, *kwargs.values()))):
+        return fn(*args, **kwargs)
+    own_args = [x for x in args if not _is_key_text(x)]
+    own_kwargs = {name: x for name, x in kwargs.items() if not _is_key_text(x)}
+    try:
+        inspect.signature(getattr(fn, "forward", fn)).bind(*own_args, **own_kwargs)
+    except TypeError:
+        return fn(*args, **kwargs)
+    except ValueError:  # A function that is written in C has no signature.
+        pass
+    return fn(*own_args, **own_kwargs)
 
 
 def named_leaves(tree: PyTree, name: str) -> dict[str, Any]:

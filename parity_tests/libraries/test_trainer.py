@@ -14,6 +14,7 @@ import transformers
 from flax import nnx
 from safetensors.torch import load_file, save_file
 
+from examples import flax_bert, resume_trainer
 from jaxgrad import optim, parity, port
 from parity_tests.helpers import assert_equal
 
@@ -134,6 +135,45 @@ def test_a_trainer_in_bfloat16_with_accumulation(tmp_path):
     assert {finding.question for finding in right.findings} == {"formula"}
     first = parity.check_run(run, mapping, optimizer, step_for(True)).failures[0]
     assert (first.step, first.question) == (1, "formula")
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("is_wrong", [True, False])
+def test_a_trainer_on_bert_with_its_dropout_on(is_wrong, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=50, max_position_embeddings=12, **sizes)
+    ids = np.random.default_rng(0).integers(1, 50, (12, 9))
+    rows = [
+        {"input_ids": row, "attention_mask": np.arange(9) < 9 - i % 3, "labels": i % 2}
+        for i, row in enumerate(ids)
+    ]
+    torch.manual_seed(0)
+    arguments = transformers.TrainingArguments(
+        str(tmp_path),
+        use_cpu=True,
+        per_device_train_batch_size=4,
+        max_steps=3,
+        max_grad_norm=0.01,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    trainer = transformers.Trainer(
+        transformers.BertForSequenceClassification(config), arguments, train_dataset=rows
+    )
+    mapping = port.match(trainer.model, net := flax_bert.Bert(config, nnx.Rngs(0)), flax_bert.RENAME)
+    trainer.create_optimizer_and_scheduler(3)
+    optimizer = port.resume(mapping, trainer.optimizer, trainer.lr_scheduler, max_norm=0.01)
+    with parity.watch(trainer.model, steps=2) as run:
+        trainer.train()
+    if is_wrong:
+        net.blocks.drop_weights.broadcast_dims = (1,)  # One mask for all heads.
+    batches = [{name: kwargs[name] for name in rows[0]} for ((_, kwargs),) in run.inputs]
+    report = parity.check_run(run, mapping, optimizer, resume_trainer.train_step, batches)
+    assert report.verdict == ("fail" if is_wrong else "pass"), report
+    if is_wrong:
+        (failure,) = report.failures
+        assert "JAX shares" in failure.detail and "drop_weights" in failure.jax_at.code
 
 
 def with_adapters(seed, *names):

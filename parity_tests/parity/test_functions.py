@@ -134,10 +134,8 @@ def test_probes_find_ties():
     assert "kinks" in report.failures[0].what
 
 
-def test_a_tolerance_overrides_and_randomness_is_refused():
+def test_a_tolerance_overrides():
     assert parity.check(F.gelu, jax.nn.gelu, X, tolerance=1e-2).ok
-    with pytest.raises(ValueError, match="dropout"):
-        parity.check(F.dropout, jnp.asarray, X)
 
 
 @pytest.mark.slow

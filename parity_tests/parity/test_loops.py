@@ -199,7 +199,11 @@ def test_a_number_that_the_loop_reads_and_feeds_back_is_no_fault():
         return loss / loss.item()
 
     def step(net, optimizer, x):
-        optimizer.update(net, nnx.grad(lambda net: jnp.log(jnp.mean(net(x).astype("f4") ** 2)))(net))
+        def balanced(net):
+            loss = jnp.mean(net(x).astype("f4") ** 2)
+            return loss / jax.lax.stop_gradient(loss)
+
+        optimizer.update(net, nnx.grad(balanced)(net))
 
     run = watched(
         mapping.torch_model, torch.optim.SGD(mapping.torch_model.parameters(), 0.1), 2, loss=balanced

@@ -102,7 +102,7 @@ class LinenBlock(linen.Module):
     def __call__(self, tokens, train=False):
         x = linen.Embed(9, 8, name="embed")(tokens)
         y = linen.MultiHeadDotProductAttention(
-            2, dropout_rate=0.1, deterministic=not train, name="attention"
+            2, dropout_rate=0.1, broadcast_dropout=False, deterministic=not train, name="attention"
         )(x)
         x = (x + (jaxgrad.scaled_gradient(y, 0.5) if self.fault else y)).mean(1)
         return jaxgrad.nn.linen.BatchNorm(not train, name="norm")(x) * self.param(
@@ -134,7 +134,7 @@ def test_linen_with_attention(fault, float32):
     )
     assert [f.name for f in by_layer.failures[:1]] == ["between attention and norm"] * fault, by_layer
     assert [f.what for f in by_step.failures[:1]] == ["gradient"] * fault, by_step
-    assert any("broadcast_dropout" in note for note in by_layer.notes)
+    assert by_layer.ok == by_step.ok == (not fault)
 
 
 def test_a_flax_model_that_breaks_after_a_fault(float32):

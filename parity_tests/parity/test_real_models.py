@@ -117,11 +117,6 @@ def test_what_inherits_a_fault_is_listed_as_a_consequence():
     assert "b" in {f.name for f in report.consequences} and "Consequences" in str(report)
 
 
-def test_randomness_that_cannot_be_pinned_is_inconclusive():
-    report = parity.check_model(two(lambda m, x: m.a(x) + torch.randint(1, 9, ()), lambda m, x: m.a(x)), X)
-    assert report.verdict == "inconclusive"
-
-
 def test_keywords_and_masked_positions():
     def ours(m, x, keep, scale):
         return jnp.where(keep[..., None], scale * m.a(x), jnp.nan)

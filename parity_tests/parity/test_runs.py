@@ -10,6 +10,7 @@ from flax import linen, nnx
 from torch import nn
 
 import jaxgrad
+from benchmarks import random_loops
 from jaxgrad import optim, parity, port, schedules
 from parity_tests.helpers import assert_equal, normal
 
@@ -80,7 +81,7 @@ def test_watching_changes_no_number_and_leaves_no_hook():
     assert_equal([[x for (x,), _ in calls] for calls in run.inputs], [list(batch) for batch in DATA[:4]])
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in seen.torch_model.modules())
     assert not seen.torch_model[0].weight._post_accumulate_grad_hooks
-    assert check(run, seen).verdict == "inconclusive"  # Dropout draws other numbers in JAX.
+    assert check(run, seen).failures[0].label == "step 1, 4: dropout"  # The port has none.
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +112,7 @@ def test_a_right_step_passes_and_the_users_model_stays_as_it_was(make, seen):
         (
             {"reduce": lambda losses: sum(losses) * 1.01, "make": optax.adamw},
             1,
-            "gradients are torch's times 1.01",
+            "gradient is torch's times 1.01",
         ),
         ({"max_norm": 0.1}, 1, "clipping in the port"),
         ({"rate": 1.001e-2}, 1, "times 1.001: another learning rate."),
@@ -176,9 +177,45 @@ def test_linen_with_its_own_batches(dtype, rate, verdict):
         == verdict
     )
     with pytest.raises(ValueError, match="batches has 1 entries"):
-        parity.check_run(run, mapping, (), step, data[:1])
+        parity.check_run(run, mapping, tx.init(mapping.flax_model), step, data[:1])
     with pytest.raises(TypeError, match="train_step must return"):
         parity.check_run(run, mapping, (), lambda *_: None, data)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("row", random_loops.ROWS, ids=lambda row: f"{row.loop.__name__}-{row.fault}")
+def test_loops_with_their_randomness_on(row):
+    report = row.loop(1)(row.fault)
+    assert random_loops.is_judged_rightly(row, report), report
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (0.5, "fail")])
+@pytest.mark.parametrize("is_own_clipping", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_clipping_hides_no_factor(factor, verdict, is_own_clipping):
+    model = nn.Linear(6, 3)
+    mapping = port.match(model, nnx.Linear(6, 3, rngs=nnx.Rngs(0)))
+    with parity.watch(model, 1) as run:
+        for x in torch.tensor(DATA[0]):
+            model(x).square().mean().backward()
+        if is_own_clipping:
+            norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
+            for p in model.parameters():
+                p.grad *= 0.01 / norm
+        else:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        torch.optim.Adam(model.parameters()).step()
+
+    def step(net, optimizer, calls):
+        optimizer.update(net, nnx.grad(lambda n: factor * sum((n(x) ** 2).mean() for (x,), _ in calls))(net))
+
+    clip = optax.clip_by_global_norm(0.01) if is_own_clipping else optim.clip_grad_norm(0.01)
+    optimizer = nnx.Optimizer(mapping.flax_model, optax.chain(clip, optim.adam()), wrt=nnx.Param)
+    report = parity.check_run(run, mapping, optimizer, step)
+    assert report.verdict == verdict, report
+
+
+def test_optaxs_eps_is_worked_out_from_its_step(seen):
+    assert "eps=0.001" in str(check(*seen, make=optax.adamw, eps=1e-3))
 
 
 def test_a_run_without_steps_is_refused():

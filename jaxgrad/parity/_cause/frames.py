@@ -8,7 +8,7 @@ import os
 import pathlib
 import sysconfig
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxgrad._bridge.torch_internals import ENGINE
 from jaxgrad.parity._judge.finding import Location
@@ -29,7 +29,14 @@ _FRAMEWORKS = (
 _CHECKS = str(pathlib.Path(__file__).parents[1]) + os.sep
 _TRACERS = tuple(
     os.path.join(_CHECKS, *name)
-    for name in (["_cause"], ["_float64"], ["_loop", "twin.py"], ["_loop", "tracing.py"])
+    for name in (
+        ["_cause"],
+        ["_float64"],
+        ["_draws"],
+        ["_loop", "twin.py"],
+        ["_loop", "torch_side.py"],
+        ["_loop", "tracing.py"],
+    )
 )
 
 
@@ -46,6 +53,13 @@ def current_frames() -> Iterator[Frame]:
     while frame is not None and frame.f_code.co_name != ENGINE:
         yield Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname)
         frame = frame.f_back
+
+
+def frames_of(*eqns: Any) -> Iterator[Frame]:
+    """Yield the frames of a JAX equation and of its callers. Each ends at the `jit` or `scan` around it."""
+    for eqn in filter(None, eqns):
+        for frame in getattr(eqn.source_info.traceback, "frames", ()):
+            yield Frame(frame.file_name, frame.line_num, frame.function_name)
 
 
 @functools.cache

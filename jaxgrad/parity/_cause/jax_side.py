@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxgrad._bridge.devices import on_host
 from jaxgrad.parity._cause import sketches
-from jaxgrad.parity._cause.frames import Frame, Stack, current_frames, folder_of
+from jaxgrad.parity._cause.frames import Frame, Stack, current_frames, folder_of, frames_of
 from jaxgrad.parity._cause.trace import COTANGENTS, ROUTED, WEIGHTS, Action, Trace, Value, rounding_error
 from jaxgrad.parity._float64.interpreter import Pair
 from jaxgrad.parity._float64.jaxprs import MOVES
@@ -27,13 +27,6 @@ _LIBRARIES = ("flax", "equinox", "optax", "jaxgrad")
 _CONTAINERS = ("Sequential",)
 
 
-def frames_of(instruction: Instruction) -> Iterator[Frame]:
-    """The innermost first. An equation's own end at the `jit` or the `scan` that it is in."""
-    for eqn in filter(None, (instruction.eqn, *instruction.context.callers)):
-        for frame in getattr(eqn.source_info.traceback, "frames", ()):
-            yield Frame(frame.file_name, frame.line_num, frame.function_name)
-
-
 def _public_name(frame: Frame) -> str:
     """Of the function or the layer, if users can call it."""
     name = frame.function.removesuffix(".__call__")
@@ -46,7 +39,9 @@ def _public_name(frame: Frame) -> str:
 
 
 def _stack_of(instruction: Instruction) -> Stack:
-    return Stack.of(itertools.chain(frames_of(instruction), current_frames()))
+    return Stack.of(
+        itertools.chain(frames_of(instruction.eqn, *instruction.context.callers), current_frames())
+    )
 
 
 def _operation(instruction: Instruction) -> str:

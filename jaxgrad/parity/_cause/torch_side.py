@@ -234,6 +234,8 @@ class Tracer:
         if not is_gradient:
             self._forward.append((torch_internals.count_of_nodes(), site))
         inputs = operation.inputs if operator.reads_values({}) else []
+        if operation.drawn is not None:  # It overwrites what was there.
+            inputs = [x for x in inputs if not any(x is y for y in operation.written)]
         parents = tuple(dict.fromkeys(map(self.number_of, inputs)))
         sources = COTANGENTS if is_gradient else 0
         if operator.name in _SELECTIONS and all(self.trace.values[n].is_activation for n in parents):

@@ -167,7 +167,7 @@ class Trace:
 
 
 @functools.cache
-def _as_imported(file: str) -> str:
+def as_imported(file: str) -> str:
     """Return the path from the nearest folder on `sys.path`, or else only the file's name."""
     path = pathlib.Path(file)
     if not pathlib.PureWindowsPath(file).root:  # This reads the paths of both systems.
@@ -183,7 +183,7 @@ def without_folders(stored: dict[str, Any]) -> dict[str, Any]:
         return stored
     calls = []
     for location, *rest in stored["calls"]:
-        calls.append((location and (_as_imported(location[0]), *location[1:]), *rest))
+        calls.append((location and (as_imported(location[0]), *location[1:]), *rest))
     return stored | {"calls": calls}
 
 

@@ -1,6 +1,7 @@
 """Evaluating a traced JAX program with all its arithmetic in float64."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from jax import Array, lax
 from jax.extend.core import Literal
 
 from jaxgrad._numerics import narrow
-from jaxgrad.parity._float64.draws import PINNED, kind_of_draw
+from jaxgrad.parity._draws import jax_side as draws
+from jaxgrad.parity._float64.host import Host
 from jaxgrad.parity._float64.jaxprs import (
     AnyJaxpr,
     Equation,
@@ -87,6 +89,14 @@ def _bind(eqn: Equation, operands: Sequence[Any], params: dict[str, Any]) -> lis
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def _evaluate(eqns: Sequence[Equation], given: draws.Values) -> draws.Values:
+    values = dict(given)
+    for eqn in eqns:
+        operands = [draws.read(values, atom) for atom in eqn.invars]
+        values.update(zip(eqn.outvars, _bind(eqn, operands, eqn.params), strict=True))
+    return values
+
+
 def _wide_params(params: dict[str, Any]) -> dict[str, Any]:
     changed = dict(params)
     for key, value in params.items():
@@ -106,7 +116,7 @@ class Interpreter:
         deliberate: The dtypes that a cast really rounds to.
         wide: Compute in float64.
         follow: Compute in the real dtypes. Float64 then takes every branch that those take.
-        pin: Give random draws the fixed values that torch's get.
+        host: Gives the random draws their values, and is shown the variables that it asks for.
         fallback_reason: Why some operation has no float64, or empty.
     """
 
@@ -114,7 +124,7 @@ class Interpreter:
     deliberate: frozenset[np.dtype]
     wide: bool = True
     follow: bool = False
-    pin: bool = False
+    host: Host | None = None
     fallback_reason: str = ""
 
     def __call__(self, jaxpr: AnyJaxpr, arguments: Sequence[Pair]) -> list[Pair]:
@@ -122,13 +132,24 @@ class Interpreter:
         values = {var: self.constant(var, x) for var, x in zip(body.constvars, consts, strict=True)}
         values.update(zip(body.invars, arguments, strict=True))
 
-        def read(atom: Any) -> Pair:
-            return self.constant(atom, atom.val) if isinstance(atom, Literal) else values[atom]
-
+        read = functools.partial(self._read, values)
         for eqn in body.eqns:
-            results = self.equation(eqn, list(map(read, eqn.invars)), body)
+            inputs = list(map(read, eqn.invars))
+            if not self.wide and self.host is not None and (site := self.host.site_of(eqn)):
+                # The real run is the one in which the draws are paired, for which the host needs to know
+                # more.
+                real = {var: pair.real for var, pair in values.items()}
+                seen = draws.surroundings(site, [x.real for x in inputs], real, _evaluate)
+                results = self._draw(self.host, site, inputs, seen)
+            else:
+                results = self.equation(eqn, inputs, body)
             values.update(zip(eqn.outvars, results, strict=True))
+        if self.host is not None and (shown := [var for var in values if var in self.host.shown]):
+            self.host.show({var: values[var].lead for var in shown})
         return list(map(read, body.outvars))
+
+    def _read(self, values: Mapping[Any, Pair], atom: Any) -> Pair:
+        return self.constant(atom, atom.val) if isinstance(atom, Literal) else values[atom]
 
     def constant(self, atom: Any, value: Any) -> Pair:
         if not isinstance(value, Array):  # A Python number would take x64's default dtype.
@@ -144,11 +165,10 @@ class Interpreter:
             inputs = [Pair(_truncated(inputs[0].wide, eqn.invars[0].aval.dtype), inputs[0].real)]
         name = eqn.primitive.name
         params = eqn.params
-        if self.pin and (kind := kind_of_draw(eqn)):
-            shape = eqn.outvars[0].aval.shape
-            dtype = eqn.outvars[0].aval.dtype
-            fixed = jnp.full(shape, PINNED[kind], dtype)
-            return [self._pair(self.wide and widened(fixed), fixed)]
+        if self.host is not None and (site := self.host.site_of(eqn)):
+            return self._draw(self.host, site, inputs)
+        if not self.wide and eqn.outvars and not (self.host and self.host.is_needed_in(eqn)):
+            return [Pair(None, x) for x in _bind(eqn, [x.real for x in inputs], params)]
         if name in CALLS:
             return self(inner_programs(eqn)[0], inputs)
         if name == "scan":
@@ -179,6 +199,25 @@ class Interpreter:
                 in_float64 = widened(in_real_dtype)
             pairs.append(Pair(in_float64, in_real_dtype))
         return pairs
+
+    def _draw(
+        self, host: Host, site: draws.Site, inputs: list[Pair], seen: dict[str, Any] | None = None
+    ) -> list[Pair]:
+        standard = draws.asked(host.answer, site, [x.lead for x in inputs], seen)
+        if site.distribution == "permutation":
+            return [jax.tree.map(lambda *operands: draws.permuted(site, operands, standard), *inputs)]
+        real = standard.astype(site.eqn.outvars[0].aval.dtype)
+        drawn = self._pair(standard if is_float(real) else real, real)
+        if site.distribution != "uniform":
+            return [drawn]
+        variable, scaling = draws.standard_uniform(site)
+        body, consts = body_and_constants(inner_programs(site.eqn)[0])
+        values = {var: self.constant(var, x) for var, x in zip(body.constvars, consts, strict=True)}
+        values |= dict(zip(body.invars, inputs, strict=True)) | {variable: drawn}
+        for eqn in scaling:
+            operands = [self._read(values, atom) for atom in eqn.invars]
+            values.update(zip(eqn.outvars, self.equation(eqn, operands, body), strict=True))
+        return [values[body.outvars[0]]]
 
     def _operation(self, eqn: Equation, operands: list[Any]) -> list[Any]:
         name = eqn.primitive.name

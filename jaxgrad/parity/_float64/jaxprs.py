@@ -100,12 +100,12 @@ def scan_order(eqn: Equation) -> range:
     return indices[::-1] if eqn.params["reverse"] else indices
 
 
-def _equations(jaxpr: AnyJaxpr) -> Iterator[Equation]:
+def equations(jaxpr: AnyJaxpr) -> Iterator[Equation]:
     for eqn in jaxpr.eqns:
         if not (inner := inner_programs(eqn)):
             yield eqn
         for program in inner:
-            yield from _equations(program)
+            yield from equations(program)
 
 
 def dtype_use(jaxpr: AnyJaxpr) -> DtypeUse:
@@ -114,7 +114,7 @@ def dtype_use(jaxpr: AnyJaxpr) -> DtypeUse:
 
     body, _ = body_and_constants(jaxpr)
     use = DtypeUse(given=floats([*body.invars, *body.outvars]))
-    for eqn in _equations(body):
+    for eqn in equations(body):
         if eqn.primitive.name == "reduce_precision":
             use.cast.update(filter(None, [rounds_to(eqn)]))
         elif eqn.primitive.name not in MOVES:

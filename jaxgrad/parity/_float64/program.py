@@ -16,8 +16,10 @@ from jax.extend.core import jaxpr_as_fun
 from jaxgrad._bridge.devices import is_sharded, on_host, stays_on_devices
 from jaxgrad._bridge.disk import OnDisk, loaded
 from jaxgrad._params import PyTree
+from jaxgrad.parity._draws.jax_side import Site
+from jaxgrad.parity._draws.replay import Replay, agreement
 from jaxgrad.parity._float64.constants import float_constants, unrounded_constants
-from jaxgrad.parity._float64.draws import draws_in
+from jaxgrad.parity._float64.host import Host, Shown
 from jaxgrad.parity._float64.inputs import Constant, constant
 from jaxgrad.parity._float64.interpreter import QUICK_TO_COMPILE, Interpreter, Pair, widened, wider
 from jaxgrad.parity._float64.jaxprs import dtype_use, traced
@@ -76,10 +78,6 @@ def _on_host(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x if stays_on_devices(x) else np.asarray(x), tree)
 
 
-def _everything(outputs: PyTree) -> PyTree:
-    return outputs
-
-
 class Program:
     """A JAX function of arrays, traced once for arguments like `example`. Use it inside `real_precision`.
 
@@ -87,8 +85,7 @@ class Program:
         fn: The function.
         *example: Its arguments.
         widen: Turns a float argument into float64. By default XLA does, which needs no copy.
-        pin: Give random draws fixed values.
-        exact_part: The outputs that are wanted in float64, with None for the rest.
+        shown: Picks the variables inside it whose values `host.take_numbers` returns.
         is_traceable: False if `fn` is known not to be, which saves calling it to find out.
         may_use_disk: The caller takes float64 results that are `OnDisk`, as a large program's then are.
     """
@@ -98,14 +95,12 @@ class Program:
         fn: Callable[..., PyTree],
         *example: PyTree,
         widen: Callable[[np.ndarray], np.ndarray] | None = None,
-        pin: bool = False,
-        exact_part: Callable[[PyTree], PyTree] = _everything,
+        shown: Shown | None = None,
         is_traceable: bool = True,
         may_use_disk: bool = False,
     ) -> None:
         self.fn = fn
         self.widen = widen
-        self.exact_part = exact_part
         self.fallback_reason = ""
         self._shapes = jax.tree.map(_shape_of, example)
         self._sizes = Sizes.of(jax.tree.leaves(self._shapes))
@@ -124,13 +119,24 @@ class Program:
         self._outputs = jax.tree.structure(outputs)
         self.use = dtype_use(self.jaxpr)
         self.coarsest = self.use.coarsest()
-        self.is_random = pin and bool(draws_in(self.jaxpr))
-        self._real = jax.jit(self._pinned if self.is_random else jaxpr_as_fun(self.jaxpr))
+        self.host = Host(self.jaxpr, shown)
+        self._plain = jax.jit(jaxpr_as_fun(self.jaxpr))
+        self._real = jax.jit(self._with_host) if self.host.is_needed else self._plain
         self._wide = jax.jit(self._interpret, compiler_options=QUICK_TO_COMPILE)
 
-    def _pinned(self, *leaves: Any) -> list[Any]:
-        interpreter = Interpreter({}, frozenset(), wide=False, follow=True, pin=True)
+    def _with_host(self, *leaves: Any) -> list[Any]:
+        interpreter = Interpreter({}, frozenset(), wide=False, follow=True, host=self.host)
         return [x.real for x in interpreter(self.jaxpr, [Pair(None, x) for x in leaves])]
+
+    @property
+    def sites(self) -> list[Site] | None:
+        """Where it draws. That is unknown if it cannot be traced."""
+        return None if self.jaxpr is None else self.host.sites
+
+    def play(self, replay: Replay) -> None:
+        """Give all later runs these draws."""
+        if self.jaxpr is not None:
+            self.host.replay = replay
 
     def takes(self, arguments: tuple[PyTree, ...]) -> bool:
         def types(tree: PyTree) -> Any:
@@ -147,7 +153,9 @@ class Program:
             return _on_host(self.fn(*jax.tree.map(jnp.asarray, arguments)))
         if self._may_use_disk:
             trim_heap()
-        return self._outputs.unflatten(_on_host(self._real(*jax.tree.leaves(arguments))))
+        outputs = _on_host(self._real(*jax.tree.leaves(arguments)))
+        jax.effects_barrier()
+        return self._outputs.unflatten(outputs)
 
     @functools.cached_property
     def constants(self) -> dict[int, Constant]:
@@ -176,7 +184,7 @@ class Program:
         constants = {key: found.value for key, found in self.constants.items()}
         constants.update(zip(self._passed_in, passed_in, strict=True))
         follow = any(x.real is not None for x in arguments)
-        interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, pin=self.is_random)
+        interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, host=self.host)
         results = interpreter(self.jaxpr, [x._replace(wide=widened(x.wide)) for x in arguments])
         self.fallback_reason = interpreter.fallback_reason
         return self._sides(results)
@@ -186,7 +194,7 @@ class Program:
         """Equal for two programs that compute the same. None if there is no trace."""
         if self.jaxpr is None:
             return None
-        text = self._real.lower(*jax.tree.leaves(self._shapes)).as_text()
+        text = self._plain.lower(*jax.tree.leaves(self._shapes)).as_text()
         return hashlib.sha256(text.encode()).hexdigest()
 
     @functools.cached_property
@@ -227,12 +235,12 @@ class Program:
 
     @functools.cached_property
     def unrolled(self) -> Unrolled:
-        return Unrolled(self.jaxpr)
+        return Unrolled(self.jaxpr, self.host)
 
     def stepwise(self, *, follow: bool = False, perturb_constants: bool = False) -> Stepwise:
         if (follow, perturb_constants) not in self._stepwise:
             constants = {key: found.chosen(perturb_constants) for key, found in self.constants.items()}
-            interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, pin=self.is_random)
+            interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, host=self.host)
             self._stepwise[follow, perturb_constants] = stepwise = Stepwise(
                 self.unrolled, interpreter, self._sizes.working_room
             )
@@ -267,7 +275,7 @@ class Program:
 
     def _sides(self, results: list[Pair]) -> tuple[PyTree, PyTree]:
         exact, real = (self._outputs.unflatten(x[side] for x in results) for side in range(2))
-        return self.exact_part(exact), self.exact_part(real)
+        return exact, real
 
     def exact(
         self, arguments: tuple[PyTree, ...], precise: PyTree = None, perturb_constants: bool = False
@@ -317,34 +325,29 @@ class Program:
         results: Callable[[PyTree], Mapping[K, np.ndarray]],
         *,
         real_only: bool = False,
-        precise: PyTree = None,
-        keep: Callable[[PyTree, bool], None] = lambda outputs, is_exact: None,
+        replay: Replay | None = None,
     ) -> dict[K, Measured]:
-        """`results` names the function's outputs, as `reference` names torch's. `keep` sees them raw."""
+        """`results` names the function's outputs, as `reference` names torch's."""
 
         def gathered(outputs: PyTree) -> Mapping[K, np.ndarray]:
             return {key: on_host(x) for key, x in results(outputs).items()}
 
-        def named(outputs: PyTree, is_exact: bool) -> Mapping[K, np.ndarray]:
-            keep(outputs, is_exact)
-            return gathered(outputs)
-
-        real = named(self.real(*arguments), False)
+        replay = replay or Replay()
+        self.play(replay)
+        real = replay.settle(lambda: gathered(self.real(*arguments)), functools.partial(agreement, reference))
         if real_only:
             return {key: self._measured(x, fallback_reason="it was not asked for") for key, x in real.items()}
         perturbed: Mapping[K, np.ndarray] = {}
         try:
-            exact = named(self.exact(arguments, precise), True)
+            exact = gathered(self.exact(arguments))
             if self.has_rounded_constants:
-                perturbed = gathered(self.exact(arguments, precise, perturb_constants=True))
+                perturbed = gathered(self.exact(arguments, perturb_constants=True))
         except Exception as error:
             return self.without_twin(real, error)
         found = self.measured(real, exact, perturbed)
         if self.jaxpr is None:
             return found
-        return without_jumps(
-            reference, found, lambda: tuple(map(gathered, self.followed(arguments, precise)))
-        )
+        return without_jumps(reference, found, lambda: tuple(map(gathered, self.followed(arguments))))
 
 
 def without_jumps(

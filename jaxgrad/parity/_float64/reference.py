@@ -13,7 +13,7 @@ import torch
 
 from jaxgrad._bridge.tensors import to_numpy, to_tensor
 from jaxgrad.parity._float64.inputs import jittered, widen_input
-from jaxgrad.parity._float64.settings import RandomState, portable_kernels, same_random_state
+from jaxgrad.parity._float64.settings import portable_kernels, same_random_state
 from jaxgrad.parity._float64.shadows import Shadows, Twin
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import distance, is_float, wide
@@ -188,20 +188,18 @@ def without_twin(value: np.ndarray, reason: str, coarsest: str) -> Measured:
 
 
 @explaining_memory()
-def is_random(run: Callable[[], Mapping[K, np.ndarray]]) -> bool:
-    """Whether `run` draws from torch's generators to any effect, or gives other numbers in some other way.
+def is_unrepeatable(
+    run: Callable[[], Mapping[K, np.ndarray]], latest: Mapping[K, np.ndarray] | None = None
+) -> bool:
+    """Return whether `run` gives other numbers each time. `latest` are those of a run that has been made.
 
     The third try allows for a very first run that differs from all later ones.
     """
-    latest = run()
+    latest = run() if latest is None else latest
     for _ in range(2):
         before = latest
-        random_state = RandomState()
         latest = run()
-        has_drawn = random_state.has_moved()
-        if before.keys() == latest.keys() and all(
-            is_repeatable(x, latest[key], has_drawn) for key, x in before.items()
-        ):
+        if before.keys() == latest.keys() and all(is_repeatable(x, latest[key]) for key, x in before.items()):
             return False
     return True
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -62,7 +63,7 @@ def differentiable_rnns() -> Iterator[None]:
         yield
 
 
-def _generators() -> list[torch.Generator]:
+def generators() -> list[torch.Generator]:
     # Asking for a GPU's generator would start CUDA in a process that does not use it.
     on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     return [torch.default_generator, *on_gpus]
@@ -72,11 +73,14 @@ class RandomState:
     """That of the CPU's generator, of every GPU's, and of one that an operation was given."""
 
     def __init__(self, given: torch.Generator | None = None) -> None:
-        generators = _generators() if given is None else [given]
-        self._states = [(generator, generator.get_state()) for generator in generators]
+        chosen = generators() if given is None else [given]
+        self._states = [(generator, generator.get_state()) for generator in chosen]
 
     def has_moved(self) -> bool:
         return not all(generator.get_state().equal(state) for generator, state in self._states)
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(b"".join(state.numpy().tobytes() for _, state in self._states)).digest()
 
     def restore(self) -> None:
         for generator, state in self._states:

@@ -16,6 +16,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jaxgrad._bridge.tensors import dtype_of, to_numpy, to_tensor
+from jaxgrad._bridge.torch_internals import named_arguments
+from jaxgrad.parity._draws.torch_side import Standard, standard_form
 from jaxgrad.parity._float64.dtypes import DtypeUse
 from jaxgrad.parity._float64.inputs import as_if_rounded, constant, jittered, moved
 from jaxgrad.parity._float64.memory import Pager, Shadow, fills_alike, flat, is_dense, is_whole
@@ -55,12 +57,13 @@ class Twin:
 
 @dataclasses.dataclass
 class Operation:
-    """One operation, with what the real run made of it."""
+    """One operation, with what the real run made of it. If it has drawn, `drawn()` says what."""
 
     operator: Operator
     inputs: list[torch.Tensor]
     written: list[torch.Tensor]
     outputs: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    drawn: Callable[[], Standard | None] | None = None
 
     @property
     def changed(self) -> list[torch.Tensor]:
@@ -321,7 +324,9 @@ class Shadows(OperatorMode):
         operation.outputs = tensors_in(result)
         has_drawn = random_state is not None and random_state.has_moved()
         self._note_dtypes(operation, args)
-        result = self.repeat(operation, result, None if has_drawn else widened, has_drawn)
+        if has_drawn:
+            operation.drawn = functools.partial(standard_form, operator, args, kwargs, result)
+        result = self.repeat(operation, result, widened)
         if self.on_operation is not None:
             self.on_operation(operation, args, kwargs)
         self._unload(inputs)
@@ -358,21 +363,19 @@ class Shadows(OperatorMode):
             raise_if_exhausted(error)
             return None  # Such as for bits that are read as another dtype, or a quantized tensor.
 
-    def repeat(self, operation: Operation, result: Any, widened: list[Any] | None, has_drawn: bool) -> Any:
+    def repeat(self, operation: Operation, result: Any, widened: list[Any] | None) -> Any:
         """Take the operation in each twin, and return what the code is to get."""
         operator = operation.operator
         if operator.is_allocation and all(map(is_dense, operation.outputs)):
             self._follow_real(operation, is_exact=True)
             self._shadows[result.untyped_storage()].is_blank = True
             return result
+        if operation.drawn is not None:
+            self._repeat_draw(operation, operation.drawn(), widened)
+            return result
         twins = None if widened is None or operator.is_bookkeeping else self._in_float64(operation, widened)
         if twins is None:
-            # A draw is an input like any other, unless it was computed from floats, as `dropout`'s result is.
-            reads_floats = any(
-                is_inexact(x.dtype) and not _is_among(x, operation.written) for x in operation.inputs
-            )
-            is_plain_draw = has_drawn and not (reads_floats and operator.reads_values({}))
-            self._follow_real(operation, is_exact=is_plain_draw or operator.is_bookkeeping)
+            self._follow_real(operation, is_exact=operator.is_bookkeeping)
             return result
         for output, *found in zip(operation.outputs, *map(tensors_in, twins), strict=True):
             if (
@@ -384,6 +387,15 @@ class Shadows(OperatorMode):
         for tensor in operation.changed:
             self._finish(operator, tensor, is_written=_is_among(tensor, operation.written))
         return result if operation.outputs else self.number(result, twins[0])
+
+    def _repeat_draw(self, operation: Operation, drawn: Standard | None, widened: list[Any] | None) -> None:
+        """A draw is an input like any other. What the operation has computed from it is computed again."""
+        if drawn is None or drawn.again is None or widened is None:
+            self._follow_real(operation, is_exact=drawn is not None and drawn.again is None)
+            return
+        twins = [drawn.again(named_arguments(operation.operator.func, *arguments)) for arguments in widened]
+        for output, *results in zip(operation.outputs, *twins, strict=True):
+            self.keep(output, results)
 
     def number(self, real: Any, exact: Any) -> Any:
         """What `.item()` gives.

@@ -168,6 +168,11 @@ class Stepwise:
         """The program's, on disk. One that is an argument or a constant is as it was given."""
         wanted = self.unrolled.results
         found = dict(enumerate(arguments)) | self.constants()
-        for number, pair in self.run(self.unrolled.needed_for(wanted), arguments, set(wanted)):
+        shown = self.unrolled.shown
+        for number, pair in self.run(
+            self.unrolled.needed_for([*wanted, *shown]), arguments, {*wanted, *shown}
+        ):
             found[number] = self._put_away(pair)
+            if number in shown and self.interpreter.host is not None:
+                self.interpreter.host.note(shown[number], pair.lead)
         return [found[number] for number in wanted]

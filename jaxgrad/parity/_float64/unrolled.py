@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
 
-from jaxgrad.parity._float64.draws import kind_of_draw
+from jaxgrad.parity._float64.host import Host
 from jaxgrad.parity._float64.interpreter import CALLS, is_ref
 from jaxgrad.parity._float64.jaxprs import (
     AnyJaxpr,
@@ -53,10 +53,13 @@ class Unrolled:
     Attributes:
         constants: For each constant's number, its literal or variable, and its value.
         stacks: For each stacked result of a scan, the numbers of its layers.
+        shown: The variables that the host is to see, by their numbers.
         results: The numbers of the program's results.
     """
 
-    def __init__(self, jaxpr: AnyJaxpr) -> None:
+    def __init__(self, jaxpr: AnyJaxpr, host: Host) -> None:
+        self._host = host
+        self.shown: dict[int, Any] = {}
         self.instructions: list[Instruction] = []
         self.constants: dict[int, tuple[Any, Any]] = {}
         self.stacks: dict[int, tuple[int, ...]] = {}
@@ -84,7 +87,7 @@ class Unrolled:
             inside = context._replace(callers=(eqn, *context.callers))
             if eqn.primitive.name == "copy":
                 outputs = inputs
-            elif eqn.primitive.name in CALLS and not kind_of_draw(eqn):
+            elif eqn.primitive.name in CALLS and not self._host.site_of(eqn):
                 outputs = self._inline(inner_programs(eqn)[0], inputs, inside)
             elif eqn.primitive.name == "scan" and eqn.params["length"]:
                 outputs = self._unroll(eqn, inputs, inside)
@@ -92,6 +95,7 @@ class Unrolled:
                 outputs = self._fresh(eqn.outvars)
                 self.instructions.append(Instruction(inputs, outputs, context, eqn, body))
             numbers.update(zip(eqn.outvars, outputs, strict=True))
+            self.shown |= {numbers[var]: var for var in eqn.outvars if var in self._host.shown}
         return tuple(map(read, body.outvars))
 
     def _layer(self, array: int, index: int, context: Context) -> int:

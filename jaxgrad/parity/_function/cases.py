@@ -74,6 +74,7 @@ def new_case(
         directions={},
         factors=factors,
         frozen=list(frozen),
+        draws=[],
     )
     if order == 2 and cotangents:
         for name in cotangents:

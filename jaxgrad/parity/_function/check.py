@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -45,7 +44,7 @@ def _recorded(
 ) -> tuple[Recording, Callable[[Case, str], Trace]]:
     """The recording, and what makes the traces that it still lacks."""
     require()
-    from jaxgrad.parity._function.torch_side import on_device, record_function, trace_pass
+    from jaxgrad.parity._function.torch_side import on_device, record_function
 
     check_choice("order", order, (0, 1, 2))
     if not callable(torch_fn):
@@ -53,8 +52,7 @@ def _recorded(
     if cotangents is not None and not order:
         raise ValueError("cotangents are for gradients, so order must be 1 or 2")
     fn = on_device(torch_fn, inputs, device)
-    recording = record_function(fn, as_numpy(inputs), order, probes, seed, cotangents)
-    return recording, functools.partial(trace_pass, fn)
+    return record_function(fn, as_numpy(inputs), order, probes, seed, cotangents)
 
 
 def replay_function(
@@ -69,7 +67,8 @@ def replay_function(
         return None if stored is None else Trace.from_stored(stored)
 
     port = FunctionReplay(recording, fn)
-    return port.with_lines(replayed(recording, port.results, tolerance, save), trace_of or recorded)
+    report = replayed(recording, port.results, tolerance, save)
+    return port.with_lines(port.with_draws(report), trace_of or recorded)
 
 
 @exclusive
@@ -89,7 +88,7 @@ def record(
         *inputs: NumPy arrays or pytrees of them.
         order: 0 for values only, 1 for gradients, 2 for second derivatives too.
         probes: Also try other sizes of the inputs, and the usual kinks, as `check` does.
-        seed: For the cotangents.
+        seed: For the cotangents and torch's random draws.
         cotangents: A nest like the float outputs, in torch's convention. The default is random ones.
         device: Where `torch_fn` gets its inputs, with the same default as in `check`.
 
@@ -124,18 +123,20 @@ def check(
 ) -> Report:
     """Compare two functions in structure, shapes, dtypes, values and derivatives.
 
-    A failure names the line on each side at which they part.
+    A failure names the line on each side at which they part. The port gets torch's random draws in place of
+    its own.
 
     Args:
         torch_fn: The reference.
         jax_fn: The port.
-        *inputs: NumPy arrays or pytrees of them. Integer arrays and Python values get no gradient.
+        *inputs: NumPy arrays or pytrees of them. Integer arrays and Python values get no gradient. A JAX
+            key goes to `torch_fn` only if that needs an argument in its place.
         order: 0 for values only, 1 for gradients, 2 for second derivatives too.
         probes: Also try the inputs much smaller and much larger, and inputs of the same shapes that are made
             of 0, ±1, other usual kinks, and ties.
         tolerance: Replaces the judge's rule with one bound on the results in their real dtype, relative to
             each tensor's largest element.
-        seed: For the cotangents.
+        seed: For the cotangents and torch's random draws.
         cotangents: A nest like the float outputs, in torch's convention. The default is random ones of both
             signs and three magnitudes.
         device: Where `torch_fn` gets its inputs. The default is the device of an input that is a tensor, or

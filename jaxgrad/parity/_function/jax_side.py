@@ -13,6 +13,9 @@ from jaxgrad._params import PyTree
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.trace import COTANGENTS, DIRECTIONS, INPUTS, Trace
+from jaxgrad.parity._draws.draw import draws_from
+from jaxgrad.parity._draws.findings import judge_draws
+from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._float64.inputs import widen_input
 from jaxgrad.parity._float64.program import Program, real_precision
 from jaxgrad.parity._function.cases import scaled
@@ -28,7 +31,7 @@ from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.report import Report
-from jaxgrad.parity._trees import float_leaves, named_leaves, with_leaves
+from jaxgrad.parity._trees import float_leaves, named_leaves, with_keys, with_leaves
 
 Arrays = dict[str, Any]
 Traces = Callable[[Case, str], Trace | None]
@@ -57,7 +60,7 @@ class _Derivatives:
         self.frozen = frozen
         # Integers stay concrete, since code may index or branch with them.
         self.inputs = jax.tree.map(
-            lambda x: jnp.array(x) if isinstance(x, np.ndarray) and not is_float(x) else x, inputs
+            lambda x: jnp.array(x) if isinstance(x, np.ndarray) and not is_float(x) else x, with_keys(inputs)
         )
         self.numbers: Arrays = {}
         """The outputs that are Python numbers, which tracing would turn into arrays."""
@@ -130,6 +133,9 @@ class FunctionReplay:
         self.recording = recording
         self.fn = fn
         self._programs: dict[Any, tuple[_Derivatives, Program]] = {}
+        self._replays = {
+            case["label"]: Replay(draws_from(case["draws"])) for case in recording.given["cases"]
+        }
 
     def passes(self) -> Iterator[tuple[Case, str]]:
         for case in self.recording.given["cases"]:
@@ -143,20 +149,39 @@ class FunctionReplay:
         if shapes not in self._programs:
             port = _Derivatives(self.fn, case["inputs"], case["frozen"])
             self._programs[shapes] = port, Program(port, *_arguments(case, backward_pass), widen=widen_input)
-        return self._programs[shapes]
+        port, program = self._programs[shapes]
+        program.play(self._replays[case["label"]])
+        return port, program
 
     def results(self, real_only: bool) -> Iterator[tuple[Key, Measured]]:
         """One backward pass at a time, so that the caller can judge it and let it go."""
         reference = self.recording.results()
         for case, backward_pass in self.passes():
-            with real_precision(case):
+            with real_precision(case | {"draws": []}):
                 port, program = self._program(case, backward_pass)
                 named = functools.partial(_named, port, case, backward_pass)
                 found = program.measure(
-                    _arguments(case, backward_pass), reference, named, real_only=real_only
+                    _arguments(case, backward_pass),
+                    reference,
+                    named,
+                    real_only=real_only,
+                    replay=self._replays[case["label"]],
                 )
             while found:
                 yield found.popitem()
+
+    def with_draws(self, report: Report) -> Report:
+        """Add what is wrong with the random draws, of which the other faults are then consequences."""
+        for case in self.recording.given["cases"]:
+            _, program = self._program(case, "gradient")
+            replay = self._replays[case["label"]]
+            wrong, others = judge_draws(replay, program.sites, report.findings, report, name="the function")
+            report.findings = wrong + others
+            if wrong:
+                break
+        report.notes = list(dict.fromkeys(report.notes))
+        report.unchecked = list(dict.fromkeys(report.unchecked))
+        return report
 
     def _located(self, faults: dict[Key, Finding], case: Case, backward_pass: str, trace_of: Traces) -> None:
         """Those of `faults` that are results of this pass are replaced."""
@@ -189,11 +214,12 @@ class FunctionReplay:
 
     def with_lines(self, report: Report, trace_of: Traces) -> Report:
         faults = {Key(f.name, f.what): f for f in report.findings if f.status == "fault"}
+        faults = {key: f for key, f in faults.items() if not (f.torch_at or f.jax_at)}
         if not faults:
             return report
         for case, backward_pass in self.passes():
             try:
-                with real_precision(case):
+                with real_precision(case | {"draws": []}):
                     self._located(faults, case, backward_pass, trace_of)
             except Exception as error:  # The verdict stands without it.
                 faults = {key: f if f.jax_at else explain.unknown(f, error) for key, f in faults.items()}

@@ -1,5 +1,6 @@
 """Recording a torch function and its derivatives. This module imports torch."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
@@ -13,8 +14,17 @@ from jaxgrad._bridge.tensors import named_tensors
 from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
+from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW, draws_from
+from jaxgrad.parity._draws.torch_side import Forced, drawing, forced_passes
 from jaxgrad.parity._float64.inputs import widen_input
-from jaxgrad.parity._float64.reference import Lens, gradients, is_random, measure, not_differentiable, refusal
+from jaxgrad.parity._float64.reference import (
+    Lens,
+    gradients,
+    is_unrepeatable,
+    measure,
+    not_differentiable,
+    refusal,
+)
 from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, same_random_state
 from jaxgrad.parity._function import cases
 from jaxgrad.parity._io.fields import (
@@ -30,7 +40,14 @@ from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.numbers import is_float, largest, wide
 from jaxgrad.parity._judge.rules import is_asked_only_its_formula
 from jaxgrad.parity._memory import explaining_memory
-from jaxgrad.parity._trees import float_leaves, named_leaves, own_generator, random_like, with_leaves
+from jaxgrad.parity._trees import (
+    call_without_keys,
+    float_leaves,
+    named_leaves,
+    own_generator,
+    random_like,
+    with_leaves,
+)
 
 Function = Callable[..., PyTree]
 
@@ -45,7 +62,11 @@ def on_device(fn: Function, inputs: PyTree, device: torch.device | str | None) -
         device = next((x.device for x in tensors if x.device.type != "cpu"), "cpu")
     if torch.device(device).type == "cpu":
         return fn
-    return lambda *xs: fn(*jax.tree.map(lambda x: x.to(device) if torch.is_tensor(x) else x, xs))
+
+    def moved(*xs: Any) -> PyTree:
+        return call_without_keys(fn, *jax.tree.map(lambda x: x.to(device) if torch.is_tensor(x) else x, xs))
+
+    return moved
 
 
 def _forward(
@@ -58,7 +79,7 @@ def _forward(
     # The function gets copies, which it may change in place.
     arguments = with_leaves(inputs, "inputs", {name: x.clone() for name, x in xs.items()})
     arguments = jax.tree.map(lambda x: lens.tensor(x) if isinstance(x, np.ndarray) else x, arguments)
-    return {name: xs[name] for name in wrt}, named_leaves(fn(*arguments), "output")
+    return {name: xs[name] for name in wrt}, named_leaves(call_without_keys(fn, *arguments), "output")
 
 
 def _read(outputs: dict[str, Any], lens: Lens) -> dict[str, np.ndarray]:
@@ -113,24 +134,34 @@ def _one_pass(fn: Function, case: Case, backward_pass: str, lens: Lens) -> dict[
     return results
 
 
-def _measure_case(fn: Function, case: Case, is_rescaled: bool = False) -> Results:
+def _drawn_pass(
+    fn: Function, case: Case, backward_pass: str, seed: int, forced: Forced | None, lens: Lens
+) -> dict[Key, np.ndarray]:
+    """`_one_pass`, with the same random draws each time. The plain real one lists them in the case."""
+    with drawing(seed, lens.aside, forced) as recorder:
+        results = _one_pass(fn, case, backward_pass, lens)
+    if not lens.is_exact and case["factors"][backward_pass] == 1:
+        case["draws"] = [draw.stored() for draw in recorder.take()]
+    return results
+
+
+Pass = Callable[[str, Lens], dict[Key, np.ndarray]]
+"""Takes one backward pass of a case."""
+
+
+def _measure_case(run: Pass, case: Case, is_rescaled: bool = False) -> Results:
     results: Results = {}
     derivatives = derivative_keys([case])
     cotangent_size = max(map(largest, case["cotangents"].values()), default=0) or 1
     for backward_pass, factor in case["factors"].items():
         is_made_up = bool(case["label"]) or abs(factor) != 1
-        for key, found in measure(functools.partial(_one_pass, fn, case, backward_pass)).items():
+        for key, found in measure(functools.partial(run, backward_pass)).items():
             unit = float(abs(factor) * cotangent_size) if key in derivatives else 1.0
             formula_only = is_asked_only_its_formula(
                 found.coarsest, is_rescaled=is_rescaled, is_made_up=is_made_up
             )
             results[key] = dataclasses.replace(found, unit=unit, formula_only=formula_only)
     return results
-
-
-def trace_pass(fn: Function, case: Case, backward_pass: str) -> Trace:
-    with grad_mode(True), differentiable_rnns():
-        return torch_trace(functools.partial(_one_pass, fn, case, backward_pass), widen_input)
 
 
 def _has_nan(results: Results) -> bool:
@@ -143,7 +174,9 @@ class _Recorder:
     fn: Function
     order: int
     cotangents: PyTree | None
+    seed: int
     rng: np.random.Generator
+    passes: dict[str, Pass] = dataclasses.field(default_factory=dict)
     frozen: list[str] = dataclasses.field(default_factory=list)
     recorded: list[Case] = dataclasses.field(default_factory=list)
     results: Results = dataclasses.field(default_factory=dict)
@@ -159,8 +192,16 @@ class _Recorder:
             self.unchecked.append(f"second derivatives, which torch does not take: {reason}")
             self.order = 1
 
-    def _case(self, label: str, inputs: PyTree) -> Case:
-        outputs = _values(self.fn, inputs, self.frozen)
+    def values(self, inputs: PyTree, forced: Forced | None = None) -> dict[str, np.ndarray]:
+        with drawing(self.seed, contextlib.nullcontext, forced):
+            return _values(self.fn, inputs, self.frozen)
+
+    def trace(self, case: Case, backward_pass: str) -> Trace:
+        with grad_mode(True), differentiable_rnns():
+            return torch_trace(functools.partial(self.passes[case["label"]], backward_pass), widen_input)
+
+    def _case(self, label: str, inputs: PyTree, forced: Forced | None = None) -> Case:
+        outputs = self.values(inputs, forced)
         floats = {}
         if self.order and _free(inputs, self.frozen):
             floats = {name: y for name, y in outputs.items() if is_float(y)}
@@ -174,12 +215,20 @@ class _Recorder:
             factors = cases.BOTH_SIGNS
         else:
             factors = cases.all_factors(floats)
-        return cases.new_case(label, inputs, drawn, factors, outputs, self.order, self.frozen, self.rng)
+        case = cases.new_case(label, inputs, drawn, factors, outputs, self.order, self.frozen, self.rng)
+        self.passes[label] = lambda name, lens: _drawn_pass(self.fn, case, name, self.seed, forced, lens)
+        return case
 
     def record_inputs(self, inputs: PyTree) -> None:
         case = self._case("", inputs)
         self.recorded.append(case)
-        self.results |= _measure_case(self.fn, case)
+        self.results |= _measure_case(self.passes[""], case)
+        if is_unrepeatable(lambda: self.values(inputs)):
+            case["draws"].append(UNREPEATABLE_DRAW.stored())
+        for name, forced in forced_passes(draws_from(case["draws"])).items():
+            other = self._case(f" with {name} draws", inputs, forced)
+            self.recorded.append(other)
+            self.results |= _measure_case(self.passes[other["label"]], other)
         if self.order and not case["cotangents"] and not self.frozen:
             self.unchecked.append("gradients, since no float output has a float array as input")
 
@@ -189,7 +238,7 @@ class _Recorder:
         for label, probe in (dict(cases.kink_probes(inputs)) | scales).items():
             try:
                 case = self._case(label, probe)
-                found = _measure_case(self.fn, case, is_rescaled=label in scales)
+                found = _measure_case(self.passes[label], case, is_rescaled=label in scales)
             except (RuntimeError, ValueError, IndexError, AssertionError) as error:
                 self.unchecked.append(
                     f"the function{label}, where torch raises: {str(error).splitlines()[:1]}"
@@ -205,16 +254,15 @@ class _Recorder:
 @explaining_memory()
 def record_function(
     fn: Function, inputs: PyTree, order: int, probes: bool, seed: int, cotangents: PyTree | None
-) -> Recording:
-    recorder = _Recorder(fn, order, cotangents, own_generator(seed))
+) -> tuple[Recording, Callable[[Case, str], Trace]]:
+    """Return the recording, and a function that makes the traces which it still lacks."""
+    recorder = _Recorder(fn, order, cotangents, seed, own_generator(seed))
     with same_random_state(), grad_mode(True), differentiable_rnns():
-        recorder.leave_out_what_torch_refuses(inputs)
-        if is_random(lambda: _values(fn, inputs, recorder.frozen)):
-            raise ValueError(
-                "torch_fn gives different results for the same inputs: turn off dropout and other randomness"
-            )
+        with drawing(seed, contextlib.nullcontext):
+            recorder.leave_out_what_torch_refuses(inputs)
         recorder.record_inputs(inputs)
         if probes and float_leaves(inputs, "inputs"):
             recorder.record_probes(inputs)
     given = {"order": recorder.order, "cases": recorder.recorded}
-    return Recording.of("function", f"torch {torch.__version__}", given, recorder.results, recorder.unchecked)
+    source = f"torch {torch.__version__}"
+    return Recording.of("function", source, given, recorder.results, recorder.unchecked), recorder.trace

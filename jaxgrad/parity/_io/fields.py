@@ -9,6 +9,7 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 
 from jaxgrad._params import PyTree
+from jaxgrad.parity._draws.draw import StoredDraw
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import is_float_dtype
 from jaxgrad.parity._trees import float_leaves
@@ -85,6 +86,7 @@ class Case(TypedDict):
     """What the cotangents are multiplied by, for each backward pass."""
     frozen: list[str]
     """The float inputs that torch cannot differentiate."""
+    draws: list[StoredDraw]
 
 
 def differentiable_inputs(case: Case) -> Arrays:
@@ -139,8 +141,12 @@ class RunTwin(TypedDict):
     rounded: list[tuple[float, str]]
 
 
+Seen = tuple[np.ndarray, np.ndarray | None, np.ndarray | None]
+"""A tensor of a loop: its real value, that of the float64 run, and the perturbed run's distance from that."""
+
+
 class WatchedStep(TypedDict):
-    """One iteration of a training loop. All dicts go by torch's names of the tensors."""
+    """A stretch of a training loop that ends with a step. All dicts go by torch's names of the tensors."""
 
     calls: list[Call]
     before: Arrays
@@ -152,7 +158,15 @@ class WatchedStep(TypedDict):
     state: dict[str, Arrays]
     groups: dict[str, dict[str, Any]]
     skipped: bool
-    is_random: bool
+    optimizers: list[list[str]]
+    """Each one that stepped, in order, as the names of its parameters."""
+    draws: list[StoredDraw]
+    losses: list[Seen]
+    """The numbers that `backward` was called on."""
+    clipped_from: list[Seen]
+    """The total norms that `clip_grad_norm_` has computed."""
+    gradients: NotRequired[dict[str, Seen]]
+    """Before any clipping, and `folded`. Only `check_training` keeps them."""
     autocast: str | None
     twin: NotRequired[TwinStep]
     scale: NotRequired[float]

@@ -5,10 +5,14 @@ All of this works on a recording's stored fields, and writes their names out as 
 
 from typing import Any
 
+import numpy as np
+
 from jaxgrad._bridge.disk import Disk
 from jaxgrad.parity._cause.sketches import in_order, sketch
 from jaxgrad.parity._cause.trace import COTANGENTS, INPUTS, TorchCall, Trace, Value, rounding_error
+from jaxgrad.parity._draws.draw import UNKNOWN, Draw
 from jaxgrad.parity._io.fields import with_evidence
+from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.measured import Measured
 
 Fields = dict[str, Any]
@@ -58,8 +62,18 @@ def _from_version_2(fields: Fields) -> None:
         fields["given"].setdefault("twin", "the run was recorded without one (watch it again)")
 
 
+def _pinned(kind: str, shape: tuple[int, ...], keep: float | None, layer: str) -> Draw:
+    """Up to version 3, torch's side ran with one fixed value in place of each random number."""
+    if kind == "other":
+        return Draw(UNKNOWN, source="an operation that was recorded without its draws (record it again)")
+    values = np.full(shape, {"bernoulli": True, "uniform": 1 - 2**-8, "normal": 0.5}[kind])
+    parameters = {} if keep is None else {"probability": np.array(keep)}
+    location = Location("the recording", 0, "the model", "dropout" if keep else kind, layer=layer)
+    return Draw(kind, values, parameters, location=location)
+
+
 def _from_version_3(fields: Fields) -> None:
-    """Version 3 leaves out what is empty, and has not looked for optimizers that step late.
+    """Version 3 leaves out what is empty, and has no random draws, losses or late optimizers.
 
     A model has each layer's activations in place of traces in version 2, and in some files of version 3.
     """
@@ -67,12 +81,20 @@ def _from_version_3(fields: Fields) -> None:
     traces = fields.setdefault("traces", {})
     for case in given.get("cases", ()):
         case.setdefault("frozen", [])
+        case["draws"] = []
     if fields["kind"] == "run":
         given["unwatched"] = []
+        for step in given["steps"]:
+            unknown = Draw(UNKNOWN, source="a loop that was recorded without its draws (watch it again)")
+            step["draws"] = [unknown.stored()] if step.pop("is_random") else []
+            step |= {"optimizers": [list(given["steps"][0]["before"])], "losses": [], "clipped_from": []}
     results = {}
     for (name, what, _, value, _), evidence in zip(fields["entries"], fields["evidence"], strict=True):
         results[name, what] = with_evidence(value, evidence)
     for mode, stored in given.get("passes", {}).items():
+        if draws := stored["given"]["draws"]:
+            fields["unchecked"].append("where exactly dropout acts, since the recording drops nothing")
+            stored["given"]["draws"] = [_pinned(*draw).stored() for draw in draws if draw[2] != 1]
         if "activations" in stored:
             parts = {(role, name): results[name, f"{role} in {mode} mode"] for role, name in stored["parts"]}
             traces[mode] = _trace_of_activations(stored, parts).stored(Disk())

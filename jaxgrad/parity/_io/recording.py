@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from jaxgrad.parity._cause.trace import without_folders
+from jaxgrad.parity._cause.trace import as_imported, without_folders
 from jaxgrad.parity._io import archive
 from jaxgrad.parity._io.fields import evidence_of, is_sound_evidence, with_evidence
 from jaxgrad.parity._io.migrate import migrate, version_of_pickle
@@ -86,7 +86,7 @@ class Recording:
         content = {
             "kind": self.kind,
             "source": self.source,
-            "given": self.given,
+            "given": _without_folders(self.given),
             "entries": [tuple(entry) for entry in self.entries],
             "evidence": self.evidence,
             "unchecked": self.unchecked,
@@ -103,6 +103,18 @@ class Recording:
 
     def __repr__(self) -> str:
         return f"Recording({self.kind}, from {self.source}, {len(self.entries)} results)"
+
+
+def _without_folders(given: Any) -> Any:
+    """Return what was given, with the lines of its draws cut as those of a trace are."""
+    if type(given) is list:
+        return list(map(_without_folders, given))
+    if type(given) is not dict:
+        return given
+    if "distribution" in given and given.get("at"):
+        file, *rest = given["at"]
+        return given | {"at": (as_imported(file), *rest)}
+    return {key: _without_folders(x) for key, x in given.items()}
 
 
 def _from_content(content: dict[str, Any], version: int) -> Recording:

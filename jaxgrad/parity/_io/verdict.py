@@ -79,8 +79,10 @@ def _is_same_leaf(a: Any, b: Any) -> bool:
 
 
 def _same_given(a: PyTree, b: PyTree) -> bool:
-    first = named_leaves(a, "")
-    second = named_leaves(b, "")
+    # Only one of the two may have been saved, which shortens the paths in its draws.
+    first, second = (
+        {name: x for name, x in named_leaves(given, "").items() if "['at']" not in name} for given in (a, b)
+    )
     return first.keys() == second.keys() and all(_is_same_leaf(x, second[name]) for name, x in first.items())
 
 

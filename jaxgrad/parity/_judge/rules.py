@@ -116,10 +116,10 @@ def _mismatch(status: Status, question: Question, off: np.ndarray) -> Judgement:
     return Judgement(status, question, 1.0, 0.0, int(off.argmax()), int(off.sum()))
 
 
-def is_repeatable(first: np.ndarray, second: np.ndarray, has_drawn: bool) -> bool:
-    """Whether two runs agree. Without a random draw, the order of a parallel sum may still differ."""
-    tolerance = 0 if has_drawn else RESOLUTION
-    return judge(Measured(first), Measured(second), tolerance).status != "fault"
+def is_repeatable(first: np.ndarray, second: np.ndarray) -> bool:
+    """Return whether two runs agree, though the order of a parallel sum may differ."""
+    rounding = IMPRECISION * epsilon(first.dtype) if is_float(first) else 0
+    return judge(Measured(first), Measured(second), min(rounding, RESOLUTION)).status != "fault"
 
 
 def is_roughly(theirs: np.ndarray, ours: np.ndarray) -> bool:

@@ -147,3 +147,34 @@ class Explaining:
     """The same for the logarithm of a factor, and a whole power of two."""
     LEAST_LOSS_SCALE = 2.0**7
     """A power of two above this is taken for a loss scaler's."""
+
+
+class Replaying:
+    """What steers the pairing of random draws. The results are judged as any others are."""
+
+    SAME_OPERAND = 1e-6
+    """Two draws meet the same tensor if the correlation of its samples is this close to 1."""
+    LIKE_OPERAND = 1e-2
+    """The same in half precision."""
+    SAME_WRITTEN = 1e-6
+    """The share by which a rate or a range may differ, since one side has it in float32."""
+    SAME_COMPUTED = 4e-3
+    """The same for probabilities that a model computes. It is half of `RESOLUTION` or less."""
+    EDGE = 2.0**-6
+    """Uniform numbers that stand for a mask lie this close to its threshold."""
+    NEAR = 1e-3
+    """A result that is this close to torch's is taken to have had the right draws."""
+    MOST_LAYOUTS = 720
+    MOST_OPTIONS = 6
+    """So many partners are tried for one draw."""
+    MOST_ATTEMPTS = 48
+    """So many pairings are tried in all."""
+
+
+class Watching:
+    """What decides how a loop is cut into steps."""
+
+    LONGEST_ROUND = 32
+    """`watch` waits for so many optimizer steps for the last optimizer to take its first."""
+    CLEARLY_NEARER = 0.1
+    """A step is taken to end elsewhere than its round only if it is this much nearer to torch there."""

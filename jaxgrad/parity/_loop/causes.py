@@ -7,7 +7,8 @@ import numpy as np
 from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._judge.findings import factor_between
 from jaxgrad.parity._judge.numbers import folded, wide
-from jaxgrad.parity._judge.tolerances import FLOOR, Explaining
+from jaxgrad.parity._judge.tolerances import FLOOR, RESOLUTION, Explaining
+from jaxgrad.parity._loop.scalars import Number, their_number
 
 FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
 
@@ -44,6 +45,44 @@ def _is_unchanged(before: float, after: float) -> bool:
     )
 
 
+def has_clipped(step: WatchedStep) -> bool:
+    """Return whether the gradients have shrunk between the backward pass and the optimizer's step."""
+    raw, norm = _norms(step)
+    return math.isfinite(raw) and raw > norm > 0 and not _is_unchanged(raw, norm)
+
+
+def norms_of_own_clipping(step: WatchedStep, coarsest: str) -> list[Number]:
+    """Return the total norm, if the loop's own code has scaled all gradients down to a limit."""
+    raw, norm = _norms(step)
+    for name in step["norms"].keys() & step["grads"].keys():
+        own = float(np.linalg.norm(wide(step["grads"][name])))
+        if not math.isclose(own * raw, step["norms"][name] * norm, rel_tol=RESOLUTION, abs_tol=FLOOR * raw):
+            return []
+    # A limit is a short decimal. A division by the number of micro-batches or tokens ends anywhere.
+    is_at_a_limit = math.isclose(norm, float(f"{norm:.2g}"), rel_tol=16 * FLOOR)
+    return [their_number((np.array(raw), None, None), False, coarsest)] if is_at_a_limit else []
+
+
+def _other_eps(step: WatchedStep, name: str, gap: np.ndarray) -> float | None:
+    """Return the `eps` with which torch's own moments give the port's step, if there is one."""
+    state = step["twin"]["state"].get(name, {}) if "twin" in step else step["state"].get(name, {})
+    group = step["groups"][name]
+    if not {"step", "exp_avg", "exp_avg_sq"} <= state.keys() or not {"betas", "eps"} <= group.keys():
+        return None
+    if state["exp_avg"].shape != step["before"][name].shape or gap.size < 2:
+        return None
+    count = float(np.asarray(state["step"]))
+    beta1, beta2 = map(float, group["betas"])
+    with np.errstate(all="ignore"):
+        numerator = -float(group["lr"]) * wide(np.asarray(state["exp_avg"])) / (1 - beta1**count)
+        root = np.sqrt(wide(np.asarray(state["exp_avg_sq"])) / (1 - beta2**count))
+        theirs = numerator / (root + group["eps"])
+        estimates = (numerator / (theirs + gap) - root)[np.abs(gap) >= np.abs(gap).max() / 2]
+        eps = float(np.median(estimates)) if estimates.size else math.nan
+        left = np.linalg.norm(np.nan_to_num(numerator / (root + eps) - theirs) - gap)
+    return eps if eps >= 0 and left < Explaining.UNEXPLAINED * np.linalg.norm(gap) else None
+
+
 def gradient_factor(
     step: WatchedStep, name: str, key: str, expected: np.ndarray, gap: np.ndarray
 ) -> float | None:
@@ -68,7 +107,7 @@ def of_gradients(step: WatchedStep, factor: float) -> str:
         return "torch did not clip here. Look for a factor on the loss, or for clipping in the port."
     if _is_unchanged(raw, factor * norm):
         return "That is their size before torch's clipping, which the port lacks."
-    return f"Their norm is {norm:.4g} after torch's clipping, and {factor * norm:.4g} in the port."
+    return f"torch has clipped their norm from {raw:.4g} to {norm:.4g}. Compare the loss, and the limit."
 
 
 def of_update(
@@ -87,6 +126,8 @@ def of_update(
             f"The step is torch's times {1 + by_step:.4g}: another learning rate. "
             f"It is {their_rate:.6g} in torch, and {our_rate:.6g} in JAX."
         )
+    if (eps := _other_eps(step, name, gap)) is not None:
+        return f"That is Adam's step with eps={eps:.2g}, where torch has {step['groups'][name]['eps']:g}."
     if by_weight is not None and (by_step is None or math.isclose(ratio, 1, rel_tol=FLOOR)):
         more = "less" if by_weight > 0 else "more"
         return f"The difference is {by_weight:.3g} times the weight: the port has {more} weight decay."

@@ -15,19 +15,18 @@ from jaxgrad.parity._judge.numbers import folded, folded_change, is_float, large
 from jaxgrad.parity._judge.rules import gradient_error
 from jaxgrad.parity._judge.scalars import Scalars, with_scalars
 from jaxgrad.parity._judge.tolerances import AMPLIFIED
-from jaxgrad.parity._loop.run import Run
+from jaxgrad.parity._loop.phases import Cut
 from jaxgrad.parity._model.pairing import Pairing
 
 
-def twin_weights(run: Run, number: int) -> Arrays:
+def twin_weights(run: Cut, number: int) -> Arrays:
     """Those that the twin had after step `number`, or at the start for 0. Without a twin, the real ones."""
     if not number:
         return run.steps[0]["before"]
     step = run.steps[number - 1]
     if "twin" in step:
         return step["after"] | step["twin"]["after"]
-    # The loop may have changed its buffers between two steps.
-    return run.steps[number]["before"] if number < len(run.steps) else step["after"]
+    return step["after"]
 
 
 def change_key(pairing: Pairing, name: str, number: int) -> Key:
@@ -52,7 +51,7 @@ def _gradient_errors(step: WatchedStep) -> dict[str, float]:
 class Expected:
     """`like` has the shapes of the JAX model's leaves."""
 
-    run: Run
+    run: Cut
     pairing: Pairing
     like: Values
 
@@ -94,9 +93,25 @@ class Expected:
                     )
                 yield Key(link.name, key, number), found
 
+    def _passes(self, number: int) -> Iterator[tuple[Key, Measured]]:
+        step = self.run.steps[number - 1]
+        seen = {Key("loss", "value", number): loss for loss in step["losses"]}
+        dtypes = {}
+        for link in reversed(self.pairing.parameter_links()):
+            if link.name in step["gradients"]:
+                seen[Key(link.name, "gradient", number)] = step["gradients"][link.name]
+                dtypes[link.name] = step["before"][link.name].dtype.name
+        for key, (real, exact, error) in seen.items():
+            if key.name == "loss":
+                real, exact, error = (x if x is None else x.reshape(()) for x in (real, exact, error))  # type: ignore[assignment]
+            yield key, Measured(real, exact, constant_error=error, dtype=dtypes.get(key.name))
+
     def results(self, number: int) -> Results:
         """In the order in which a fault spreads: the optimizer's state, the changes, and the average."""
-        states = sorted(self._states(number), key=lambda pair: pair[0].what)
+        if "gradients" in self.run.steps[number - 1]:  # They say directly what the state would hint at.
+            states = list(self._passes(number))
+        else:
+            states = sorted(self._states(number), key=lambda pair: pair[0].what)
         results = dict(sorted([*states, *self._changes(number)], key=lambda pair: pair[0].what == AVERAGE))
         # Whether a tensor has cancelled to nothing shows beside the largest of its kind.
         units: dict[str, float] = collections.defaultdict(float)
@@ -106,7 +121,9 @@ class Expected:
             )
         units["update"] *= AMPLIFIED
         for key, found in results.items():
-            results[key] = dataclasses.replace(found, unit=units[key.what] or found.unit, is_trained=True)
+            results[key] = dataclasses.replace(
+                found, unit=units[key.what] or found.unit, is_trained=key.what not in ("value", "gradient")
+            )
         if (scale := self.run.steps[number - 1].get("scale")) is not None:
             results[Key(SCALER, "scale", number)] = Measured(
                 np.array(scale), np.array(scale), dtype="float32"

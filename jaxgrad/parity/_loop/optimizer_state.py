@@ -46,6 +46,11 @@ def step_counts(optimizers: PyTree) -> dict[str, list[int]]:
     return counts
 
 
+def update_counts(optimizers: PyTree, flax: JaxModel) -> np.ndarray:
+    """Return how many updates each rule has taken. One that a wrapper holds back does not count."""
+    return np.array([int(on_host(state.count)) for state, _ in _states(optimizers, flax)], int)
+
+
 def _nodes(tree: PyTree, kind: Any) -> list[Any]:
     return [node for node in jax.tree.leaves(tree, lambda x: isinstance(x, kind)) if isinstance(node, kind)]
 

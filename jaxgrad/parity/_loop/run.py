@@ -5,6 +5,7 @@ from __future__ import annotations
 from jaxgrad._bridge.mapping import Mapping
 from jaxgrad.parity._io.fields import Call, RunTwin, WatchedStep
 from jaxgrad.parity._io.recording import PathLike, Recording
+from jaxgrad.parity._loop.phases import joined, rounds
 from jaxgrad.parity._model.pairing import pairing_of
 from jaxgrad.parity._model.stored import stored_pairing
 
@@ -14,7 +15,9 @@ class Run(Recording):
 
     @property
     def steps(self) -> list[WatchedStep]:
-        return self.given["steps"]
+        """What was seen in each round of the loop's optimizers."""
+        phases = self.given["steps"]
+        return [joined(phases[one.start : one.stop]) for one in rounds(phases)]
 
     @property
     def inputs(self) -> list[list[Call]]:

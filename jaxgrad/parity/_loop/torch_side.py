@@ -1,7 +1,9 @@
 """Observing any torch training loop through hooks, which change none of its numbers. It imports torch."""
 
 import contextlib
+import dataclasses
 import functools
+import gc
 import math
 import threading
 import zlib
@@ -15,15 +17,19 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from jaxgrad._bridge.averages import read_average
 from jaxgrad._bridge.disk import Disk, as_bytes
 from jaxgrad._bridge.tensors import named_tensors, numpy_dtype, to_numpy
-from jaxgrad.parity._float64.operators import tensors_in
+from jaxgrad._bridge.torch_internals import running_node
+from jaxgrad.parity._cause.frames import current_frames
+from jaxgrad.parity._draws.draw import UNKNOWN, Draw
+from jaxgrad.parity._draws.torch_side import DrawRecorder, OtherGenerators
+from jaxgrad.parity._float64.operators import Operator, tensors_in
 from jaxgrad.parity._float64.settings import RandomState
-from jaxgrad.parity._io.fields import AVERAGE, Arrays, RunTwin, TwinStep, WatchedStep
+from jaxgrad.parity._io.fields import AVERAGE, Arrays, RunTwin, Seen, TwinStep, WatchedStep
 from jaxgrad.parity._judge.display import listed
 from jaxgrad.parity._judge.numbers import distance, folded, is_float
-from jaxgrad.parity._loop.phases import Phase, iterations, stepped_twice
+from jaxgrad.parity._loop.phases import optimizers_of, rounds, stepped_twice
 from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._loop.tracing import StepTracer
-from jaxgrad.parity._loop.twin import PERTURBED, PLAIN, LoopShadows
+from jaxgrad.parity._loop.twin import PERTURBED, PLAIN, LoopShadows, has_values
 from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
 
 
@@ -48,15 +54,46 @@ def _with_names(tensors: Mapping[str, Any]) -> Iterable[tuple[Any, list[str]]]:
     return found.values()
 
 
-class _Observer:
+class _LoopRecorder(DrawRecorder):
+    """Beside the draws, it reports the losses and the norms that clipping computes. No hook sees those."""
+
+    def __init__(self, observer: "Observer") -> None:
+        super().__init__(observer.aside)
+        self.observer = observer
+        self.is_data = True
+        self._previous = ""
+
+    def handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        if self.observer.is_done or not all(map(has_values, tensors_in((args, kwargs)))):
+            return operator.func(*args, **kwargs)
+        result = super().handle(operator, args, kwargs)
+        previous = self._previous
+        if operator.name == "ones_like" and args[0].requires_grad and args[0].numel() == 1:
+            # That is how `loss.backward()` begins. `autograd.grad` fills in no gradient of a weight.
+            if running_node() is None and _is_called_by("autograd", "backward"):
+                self.observer.on_loss(args[0], is_further=previous == "ones_like")
+        elif operator.name == "linalg_vector_norm" and previous == "stack" and _is_called_by("clip_grad.py"):
+            self.observer.on_total_norm(result)
+        self._previous = operator.name
+        return result
+
+
+def _is_called_by(file: str, function: str | None = None) -> bool:
+    return any(file in frame.file and function in (None, frame.function) for frame in current_frames())
+
+
+class Observer:
     """Each `on_` method is a hook."""
 
     def __init__(self, model: torch.nn.Module, limit: int, shadows: LoopShadows | None) -> None:
         self.model = model
         self.limit = limit
         self.shadows = shadows
-        self.phases: list[Phase] = []
-        self.current: Phase | None = None
+        self.phases: list[WatchedStep] = []
+        self.current: WatchedStep | None = None
+        self.traces: dict[int, dict[str, Any]] = {}
+        """Of the passes of each phase, by its number from 1."""
+        self.recorder = _LoopRecorder(self)
         self.unchecked: dict[str, None] = {}
         self.is_done = False
         self.scaler: Any = None
@@ -71,20 +108,25 @@ class _Observer:
         self.stepped: dict[int, frozenset[str]] = {}
         """The parameters of each optimizer that has stepped in the block, by its `id`."""
         self._depth = 0
+        self._names = {id(module): name for name, module in model.named_modules()}
         self._tracer: StepTracer | None = None
-        self._random_state: tuple[RandomState, int] | None = None
+        self._at_call: tuple[RandomState, int, OtherGenerators] | None = None
+        self._at_last_step = OtherGenerators()
+        self._loss: list[Seen] = []
+        """That of the backward pass which has begun, until it reaches a weight of the model."""
 
     @property
     def _twin(self) -> LoopShadows | None:
         return None if self.shadows is None or self.shadows.lost else self.shadows
 
-    def _aside(self) -> contextlib.AbstractContextManager[None]:
+    def aside(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.shadows is None else self.shadows.paused()
 
     def _descend(self, levels: int) -> None:
         self._depth = max(self._depth + levels, 0)
         if self.shadows is not None:
             self.shadows.depth = self._depth
+        self.recorder.is_data = not self._depth
 
     def _kept(self, tensor: torch.Tensor) -> Any:
         return self.disk.keep(to_numpy(tensor))
@@ -114,7 +156,13 @@ class _Observer:
         twin = step["twin"]
         for tensor, tied in _with_names(taken):
             exact = None if self._twin.is_untouched(tensor) else self._twin.read(tensor, PLAIN)
-            if exact is not None and is_float(exact) and not np.array_equal(exact, to_numpy(tensor)):
+            # In a loop that runs in float64 the two are equal, and the perturbed run still shows the noise.
+            is_stepped = tied[0] in changed and tensor.dtype == torch.float64
+            if (
+                exact is not None
+                and is_float(exact)
+                and (is_stepped or not np.array_equal(exact, to_numpy(tensor)))
+            ):
                 constant_error = distance(folded(exact), folded(self._twin.read(tensor, PERTURBED)))
                 twin["after"] |= dict.fromkeys(tied, self.disk.keep(exact))
                 twin["doubt"] |= dict.fromkeys(tied, self.disk.keep(constant_error))
@@ -123,23 +171,38 @@ class _Observer:
                     twin["after"].pop(name, None)
         return changed
 
+    def _awaited(self) -> set[str]:
+        """Return the parameters that no optimizer has stepped so far, though one exists that holds them."""
+        stepped = frozenset().union(*optimizers_of(*self.phases))
+        others = {name for name, p in self.model.named_parameters() if p.requires_grad} - stepped
+        if not others:
+            return others
+        # torch keeps no list of its optimizers, and a delayed one shows in no hook until it steps.
+        alive = [x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer)]
+        held = (self._own(optimizer) for optimizer in alive if "param_groups" in vars(optimizer))
+        return {name for names in held if stepped.isdisjoint(names) for name in names} & others
+
     def _is_finished(self) -> bool:
-        """Whether there are enough iterations, and no other optimizer can still belong to the last."""
-        done = iterations(self.phases)
+        """Return whether there are enough rounds, and no further phase can belong to the last."""
+        if len(self.phases) < self.limit:
+            return False
+        awaited = self._awaited()
+        done = [self.phases[one.start : one.stop] for one in rounds(self.phases, awaited)]
         if len(done) != self.limit:
             return len(done) > self.limit
-        stepped = set().union(*done[-1].optimizers)
-        trained = {name for name, p in self.model.named_parameters() if p.requires_grad}
-        is_like_the_last = len(done) > 1 and set(done[-1].optimizers) == self._known_optimizers
-        return done[-1].step["skipped"] or trained <= stepped or is_like_the_last
+        if done[-1][0]["skipped"]:
+            return True
+        orders = [[phase["optimizers"] for phase in phases] for phases in done[-2:]]
+        is_like_the_last = len(done) > 1 and orders[0] == orders[1]
+        return not awaited and (len(optimizers_of(*self.phases)) == 1 or is_like_the_last)
 
     def _begin_phase(self) -> None:
         weights = list(self.model.state_dict(keep_vars=True).values())
         weights = [x for x in weights if torch.is_tensor(x)]
         if self.phases:
             # What the loop did after its step, such as clamping weights or averaging them, belongs to that.
-            self._changed_late |= self._take_weights(self.phases[-1].step)
-            self._take_what_is_around(self.phases[-1].step)
+            self._changed_late |= self._take_weights(self.phases[-1])
+            self._take_what_is_around(self.phases[-1])
             if self._is_finished():
                 self.is_done = True
                 return
@@ -149,32 +212,39 @@ class _Observer:
             self._twin.begin([*weights, *self.averages.values()])
         step = WatchedStep(
             calls=[],
-            before=self.phases[-1].step["after"] if self.phases else self._weights({}),
+            before=self.phases[-1]["after"] if self.phases else self._weights({}),
             after={},
             grads={},
             state={},
             groups={},
             norms={},
             skipped=False,
-            is_random=False,
+            optimizers=[],
+            draws=[],
+            losses=[],
+            clipped_from=[],
             autocast=None,
         )
         if self._twin is not None:
             step["twin"] = TwinStep(after={}, doubt={}, state={}, state_doubt={})
             self._twin.on_operation = self._tracer = StepTracer(self._twin, self.model)
-        self.current = Phase(step)
+        self.current = step
 
     def _end_trace(self) -> None:
         if self._twin is not None and self._tracer is not None and self.current is not None:
             if self._tracer.is_whole:
-                self.current.trace = self._tracer.trace.stored(self.disk)
+                self.traces[len(self.phases) + 1] = self._tracer.trace.stored(self.disk)
             self._twin.on_operation = self._tracer = None
 
     def _end_phase(self, skipped: bool) -> None:
         assert self.current is not None
         self._end_trace()
-        self.current.step["skipped"] = skipped
-        self._take_weights(self.current.step)
+        self.current["skipped"] = skipped
+        self._take_weights(self.current)
+        for draw in self._at_last_step.moved():
+            self.recorder.draws.append(dataclasses.replace(draw, is_data=True))
+        self._at_last_step = OtherGenerators()
+        self.current["draws"] += [draw.stored(self.disk.keep) for draw in self.recorder.take()]
         self.phases.append(self.current)
         self.current = None
         self._had_backward = False
@@ -187,7 +257,7 @@ class _Observer:
     def _has_overflowed(self) -> bool:
         """Whether the last backward pass of the loop was for a step that a loss scaler skipped."""
         assert self.current is not None
-        return not all(map(math.isfinite, self.current.step["norms"].values()))
+        return not all(map(math.isfinite, self.current["norms"].values()))
 
     def _on_outermost_call(self, module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool) -> None:
         if has_grad and self._are_gradients_thrown_away():
@@ -201,12 +271,9 @@ class _Observer:
             return
         if self._tracer is not None:
             self._tracer.take_inputs(tensors_in((args, kwargs)))
-        self._random_state = RandomState(), self._draws()
+        self._at_call = RandomState(), len(self.recorder.draws), OtherGenerators()
         if has_grad and module is self.model:
-            self.current.step["calls"].append(_plain((args, kwargs)))
-
-    def _draws(self) -> int:
-        return 0 if self.shadows is None else self.shadows.draws
+            self.current["calls"].append(_plain((args, kwargs)))
 
     def on_call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or self.is_done:
@@ -215,33 +282,74 @@ class _Observer:
         device = next((p.device.type for p in module.parameters()), "cpu")
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         if not self._depth:
-            with self._aside():
+            with self.aside():
                 self._on_outermost_call(module, args, kwargs, has_grad)
         if self.is_done and self.shadows is not None:
             self.shadows.stop()
         if self.current is not None and has_grad and autocast is not None:
-            self.current.step["autocast"] = numpy_dtype(autocast).name
+            self.current["autocast"] = numpy_dtype(autocast).name
         self._descend(1)
+        self.recorder.layers.append(self._names.get(id(module), ""))
 
     def on_return(self, module: torch.nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or self.is_done:
             return
         self._descend(-1)
-        if self._depth or self._random_state is None:
+        del self.recorder.layers[max(len(self.recorder.layers) - 1, 1) :]
+        if self._depth or self._at_call is None:
             return
-        state, draws = self._random_state
-        self._random_state = None
-        with self._aside():
-            if self.current is not None and (state.has_moved() or self._draws() > draws):
-                self.current.step["is_random"] = True
+        state, count, others = self._at_call
+        self._at_call = None
+        with self.aside():
+            if state.has_moved() and len(self.recorder.draws) == count and running_node() is None:
+                self.recorder.draws.append(Draw(UNKNOWN, source="a compiled kernel"))
+        self.recorder.draws += others.moved()
+
+    @contextlib.contextmanager
+    def calling(self, *args: Any) -> Iterator[None]:
+        """Take the block for one call of the model, which it need not make."""
+        self.on_call(self.model, args, {})
+        try:
+            yield
+        finally:
+            self.on_return(self.model, args, None)
+
+    def _seen(self, tensor: torch.Tensor) -> Seen:
+        with self.aside():
+            real = np.array(folded(to_numpy(tensor)))
+            if self._twin is None:
+                return real, None, None
+            exact = np.array(folded(self._twin.read(tensor, PLAIN)))
+            return real, exact, np.asarray(distance(exact, folded(self._twin.read(tensor, PERTURBED))))
+
+    def on_loss(self, loss: torch.Tensor, is_further: bool) -> None:
+        """`is_further` says that the same backward pass starts from the previous one too."""
+        if self.current is not None:
+            self._loss = [*(self._loss if is_further else ()), self._seen(loss)]
+
+    def on_total_norm(self, norm: torch.Tensor) -> None:
+        if self.current is not None:
+            self.current["clipped_from"].append(self._seen(norm))
+
+    def keep_gradients(self) -> None:
+        """Keep those of all trained weights as they are now."""
+        assert self.current is not None
+        self.current["gradients"] = {}
+        for name, weight in self.model.named_parameters(remove_duplicate=False):
+            if weight.requires_grad:
+                with self.aside():
+                    grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                self.current["gradients"][name] = self._seen(grad)
 
     def on_gradient(self, name: str, param: torch.Tensor) -> None:
         if self.current is None or param.grad is None:
             return
         self._had_backward = True
-        with self._aside():
+        self.current["losses"] += self._loss
+        self._loss = []
+        with self.aside():
             dtype = torch.float32 if param.element_size() < 4 else None
-            self.current.step["norms"][name] = float(param.grad.detach().to_dense().norm(dtype=dtype))
+            self.current["norms"][name] = float(param.grad.detach().to_dense().norm(dtype=dtype))
 
     def _own(self, optimizer: torch.optim.Optimizer) -> dict[str, torch.nn.Parameter]:
         held = {id(param) for group in optimizer.param_groups for param in group["params"]}
@@ -251,7 +359,7 @@ class _Observer:
         if self.is_done or self._twin is None or not (own := self._own(optimizer)):
             return
         self._end_trace()
-        with self._aside():
+        with self.aside():
             if frozenset(own) not in self._known_optimizers:
                 self._twin.adopt_all(tensors_in([optimizer.state.get(p) for p in own.values()]))
             for param, _ in _with_names(own):
@@ -309,14 +417,14 @@ class _Observer:
             self._twin.is_stepping = False
         if self.current is None:  # A second optimizer, with no forward pass in between.
             self.current = self.phases.pop()
-        self.current.optimizers.append(frozenset(own))
+        self.current["optimizers"].append(list(own))
         self._known_optimizers.add(frozenset(own))
-        step = self.current.step
+        step = self.current
         groups = {id(param): group for group in optimizer.param_groups for param in group["params"]}
-        with self._aside():
+        with self.aside():
             for param, names in _with_names(own):
                 group = groups[id(param)]
-                options = _plain({key: group[key] for key in ("lr", "betas", "weight_decay") if key in group})
+                options = _plain({key: x for key, x in group.items() if key not in ("params", "param_names")})
                 step["groups"] |= dict.fromkeys(names, options)
                 self._take_state(step, names, optimizer.state.get(param, {}))
                 if param.grad is not None:
@@ -329,15 +437,15 @@ class _Observer:
 
         Code after it may have changed the model too, as by loading the best weights.
         """
-        with self._aside():
+        with self.aside():
             if not self.is_done and self.current is not None and self._has_overflowed():
                 self._end_phase(skipped=True)
         if self.is_done or self.current is not None or not self.phases:
             return
         expected = self._changed_late if len(self.phases) > 1 else None
-        with self._aside():
-            changed = self._take_weights(self.phases[-1].step, expected)
-            self._take_what_is_around(self.phases[-1].step)
+        with self.aside():
+            changed = self._take_weights(self.phases[-1], expected)
+            self._take_what_is_around(self.phases[-1])
         if expected is not None and (others := sorted(changed - expected)):
             self.unchecked[f"what happened to {listed(others)} after the last step"] = None
 
@@ -358,22 +466,21 @@ def _twin_of(shadows: LoopShadows | None) -> RunTwin | str:
     )
 
 
-def _fill(run: Run, observer: _Observer) -> None:
-    done = iterations(observer.phases)[: observer.limit]
+def _fill(run: Run, observer: Observer) -> None:
+    kept = rounds(observer.phases)[: observer.limit]
+    phases = observer.phases[: kept[-1].stop] if kept else []
     run.given["twin"] = _twin_of(observer.shadows)
-    watched = {names for iteration in done for names in iteration.optimizers}
-    unwatched = set(observer.stepped.values()) - watched
+    unwatched = set(observer.stepped.values()) - set(optimizers_of(*phases))
     run.given["unwatched"] = sorted(set().union(*unwatched))
-    shared: set[str] = set()
-    for iteration in done:
-        shared |= stepped_twice(iteration)
+    shared = stepped_twice(phases)
+    for number, phase in enumerate(phases, 1):
         if isinstance(run.given["twin"], str):
-            iteration.step.pop("twin", None)
+            phase.pop("twin", None)
         for name in shared:
-            iteration.step["state"].pop(name, None)
-        run.steps.append(iteration.step)
-        if iteration.trace is not None and "twin" in iteration.step:
-            run.traces[len(run.steps)] = iteration.trace
+            phase["state"].pop(name, None)
+        if number in observer.traces and "twin" in phase:
+            run.traces[number] = observer.traces[number]
+    run.given["steps"] = phases
     run.unchecked += observer.unchecked
     if shared:
         run.unchecked.append(f"the optimizers' state of {listed(sorted(shared))}, which several of them step")
@@ -382,7 +489,7 @@ def _fill(run: Run, observer: _Observer) -> None:
 @contextlib.contextmanager
 def observing(
     model: torch.nn.Module, run: Run, steps: int, float64: bool, average: Any, scaler: Any
-) -> Iterator[None]:
+) -> Iterator[Observer]:
     """Fill `run` with what the block does."""
     sizes = Sizes.of(model.parameters())
     trained = Sizes.of(p for p in model.parameters() if p.requires_grad)
@@ -390,7 +497,7 @@ def observing(
     memory = sizes.working_room + 5 * sizes.largest + 20 * trained.largest if float64 else sizes.largest
     reserve("watch", memory, disk=sizes.total + trained.total * (16 + 6 * steps if float64 else 4 * steps))
     shadows = LoopShadows(sizes.working_room) if float64 else None
-    observer = _Observer(model, steps, shadows)
+    observer = Observer(model, steps, shadows)
     observer.scaler = scaler
     if average is not None:
         copies = read_average(average, model).tensors
@@ -424,7 +531,8 @@ def observing(
         if shadows is not None:
             stack.callback(shadows.forget)
             stack.enter_context(shadows)
-        yield
+        stack.enter_context(observer.recorder)
+        yield observer
         observer.finish()
     if shadows is not None and shadows.exhausted is not None:
         with explaining_memory():  # Only now, since the loop itself had enough to go on.

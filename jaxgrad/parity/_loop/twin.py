@@ -38,7 +38,6 @@ class LoopShadows(Shadows):
     Attributes:
         depth: How many calls of the model's modules are under way.
         is_stepping: Whether an optimizer's step is.
-        draws: How many operations have drawn random numbers.
         lost: Why the twin had to be given up, or empty.
         exhausted: The error, if that was for a lack of memory or of disk space.
     """
@@ -48,7 +47,6 @@ class LoopShadows(Shadows):
         self.exhausted: Exception | None = None
         self.depth = 0
         self.is_stepping = False
-        self.draws = 0
         self.lost = ""
         self._of_the_model = WeakIdKeyDictionary()
         """The memory that depends on the model. All other memory is data."""
@@ -159,18 +157,17 @@ class LoopShadows(Shadows):
     # Whatever happens to the twin, the real run goes on
 
     def handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
-        if self.lost or not all(map(_has_values, tensors_in((args, kwargs)))):
+        if self.lost or not all(map(has_values, tensors_in((args, kwargs)))):
             return operator.func(*args, **kwargs)
         return super().handle(operator, args, kwargs)
 
-    def repeat(self, operation: Operation, result: Any, widened: list[Any] | None, has_drawn: bool) -> Any:
-        self.draws += has_drawn
-        if self.lost or not all(map(_has_values, operation.outputs)):
+    def repeat(self, operation: Operation, result: Any, widened: list[Any] | None) -> Any:
+        if self.lost or not all(map(has_values, operation.outputs)):
             return result
         if operation.operator.func.namespace not in ("aten", "higher_order"):
             widened = None  # It may do more than compute, as a collective does.
         try:
-            super().repeat(operation, result, widened, has_drawn)
+            super().repeat(operation, result, widened)
             self._sort(operation)
         except Exception as error:
             self.give_up(error, operation.operator.name)
@@ -196,7 +193,7 @@ class LoopShadows(Shadows):
         self.forget()
 
 
-def _has_values(tensor: torch.Tensor) -> bool:
+def has_values(tensor: torch.Tensor) -> bool:
     """A tensor on the meta device has none, and a subclass keeps its own, perhaps in other tensors."""
     is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     return is_plain and not tensor.is_meta

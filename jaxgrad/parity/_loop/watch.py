@@ -20,9 +20,9 @@ def watch(
 ) -> Iterator[Run]:
     """Observe the first steps of any torch loop inside the block, for `check_run`. It changes no number.
 
-    A step is one iteration of the loop, which may step several optimizers. The loop may make those inside the
-    block, and may go on for longer. What changes in a step waits in a temporary file. The run is filled in
-    when the block ends.
+    A step is one round in which each of the loop's optimizers steps at least once. The loop may make those
+    inside the block, may draw random numbers, and may go on for longer. What changes in a step waits in a
+    temporary file. The run is filled in when the block ends.
 
     Args:
         torch_model: The module that is trained, or a mapping from `port.match`, which `save` then stores too.

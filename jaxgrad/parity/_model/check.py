@@ -90,6 +90,7 @@ def _references(
     show: Show,
     unchecked: list[str],
 ) -> Iterator[Reference]:
+    from jaxgrad.parity._draws.torch_side import Forced, forced_passes
     from jaxgrad.parity._model.torch_side import TorchPass
 
     if isinstance(modes, str) or not modes:
@@ -100,19 +101,26 @@ def _references(
     def trace(one: TorchPass, is_forward_only: bool) -> Trace:
         return one.trace(ready.snapshot(), is_forward_only)
 
-    for mode in dict.fromkeys(modes):
-        show(f"{mode} mode in torch")
+    def measured(name: str, forced: Forced | None) -> Reference:
+        show(f"{name} mode in torch")
         own = dataclasses.replace(given, cotangents={})
-        one = TorchPass(ready.model, pairing, torch_fn, own, mode == "train", own_generator(seed))
+        is_training = name.endswith("train")
+        one = TorchPass(ready.model, pairing, torch_fn, own, is_training, own_generator(seed), seed, forced)
         state = ready.snapshot()
-        unchecked += one.leave_out_what_torch_refuses(state)
+        unchecked.extend(one.leave_out_what_torch_refuses(state))
         parts = one.measure(state)
-        del state  # It has a copy of the weights on disk.
-        outputs = [found.value for part, found in parts.items() if part.role == "output"]
+        outputs = [result.value for part, result in parts.items() if part.role == "output"]
         if given.mask is not None and all(own.mask_for(y) is None for y in outputs):
             raise ValueError(f"mask has the shape {given.mask.shape}, which no output's shape starts with")
-        yield Reference(mode, own, parts, functools.cache(functools.partial(trace, one)))
-        del parts, outputs
+        return Reference(name, own, parts, functools.cache(functools.partial(trace, one)))
+
+    for mode in dict.fromkeys(modes):
+        reference = measured(mode, None)
+        others = forced_passes(reference.given.draws)
+        yield reference
+        del reference  # It is as large as the gradients.
+        for side, forced in others.items():
+            yield measured(f"{side}-draw {mode}", forced)
 
 
 def _given(inputs: tuple[PyTree, ...], kwargs: Any, mask: Any) -> Pass:
@@ -139,8 +147,8 @@ def check_model(
 ) -> Report:
     """Compare two models' weights, settings, outputs, statistics, gradients and randomness.
 
-    A failure names the layer, or the gap between two, and the line on each side at which they part. Both
-    models end as they began.
+    A failure names the layer, or the gap between two, and the line on each side at which they part. The
+    port gets torch's random draws in place of its own. Both models end as they began.
 
     Args:
         mapping: From `port.match`, with the weights copied.
@@ -155,7 +163,7 @@ def check_model(
         channels_last: Whether the JAX model takes its images with the channels last. By default that is the
             layout which it accepts or, if both fit, the one that agrees. The report says what was assumed.
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
-        seed: For the cotangents.
+        seed: For the cotangents and torch's random draws.
         state_dict: Weights for the torch model, as in `record_model`.
 
     Raises:
@@ -208,7 +216,7 @@ def record_model(
         torch_fn: `torch_fn(model, *inputs, **kwargs)`, if calling the model does not give what is to be
             compared.
         channels_last: Whether the JAX model takes its images with the channels last, as in `check_model`.
-        seed: For the cotangents.
+        seed: For the cotangents and torch's random draws.
         state_dict: Weights to run the torch model on, such as a checkpoint's. Each is in memory only while it
             is used, so the model may be on the meta device. There the default is what `copy_weights` was
             given.

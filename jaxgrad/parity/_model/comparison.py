@@ -11,6 +11,8 @@ import jax
 from jaxgrad._bridge.devices import mesh_of
 from jaxgrad._bridge.models import JaxModel
 from jaxgrad.parity._cause import explain
+from jaxgrad.parity._draws.findings import judge_draws
+from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._float64.program import Program, real_precision
 from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.findings import absent, as_consequence, with_hint
@@ -23,7 +25,6 @@ from jaxgrad.parity._model.jax_side import JaxPass
 from jaxgrad.parity._model.pairing import Pairing, Weights
 from jaxgrad.parity._model.passes import Part, Parts, Reference
 from jaxgrad.parity._model.places import Places, until_the_error
-from jaxgrad.parity._model.randomness import weigh_randomness
 from jaxgrad.parity._model.runners import runner_for
 from jaxgrad.parity._model.settings import with_advice, wrong_settings, wrong_weights
 from jaxgrad.parity._model.stored import stored_key
@@ -95,6 +96,7 @@ class ModelCheck:
 
     def _agrees(self, whole: JaxPass, program: Program, reference: Reference) -> bool:
         """Return whether the outputs are roughly torch's. In a wrong layout they are nowhere near."""
+        program.play(Replay(reference.given.draws))
         ours = whole.results(program.real(*whole.arguments(self.leaves)))
         for part, theirs in reference.parts.items():
             if part.role == "output" and (part not in ours or not is_roughly(theirs.value, ours[part])):
@@ -103,7 +105,7 @@ class ModelCheck:
 
     def _traced(self, reference: Reference) -> tuple[JaxPass, Program] | Finding:
         """Trace the model in the layout that it takes, or else return the wrong shape that breaks it."""
-        runner = runner_for(self.flax, self.flax_fn, reference.mode == "train")
+        runner = runner_for(self.flax, self.flax_fn, reference.mode.endswith("train"))
         outputs = {part.name: x.value.shape for part, x in reference.parts.items() if part.role == "output"}
         failed = []
         accepted = []
@@ -170,8 +172,13 @@ class ModelCheck:
             report.unchecked.append(f"the rest of {reference.mode} mode, since the JAX model raised an error")
             return [traced]
         whole, program = traced
+        replay = Replay(reference.given.draws)
         ours = program.measure(
-            whole.arguments(self.leaves), reference.parts, whole.results, real_only=self.tolerance is not None
+            whole.arguments(self.leaves),
+            reference.parts,
+            whole.results,
+            real_only=self.tolerance is not None,
+            replay=replay,
         )
         if self.keeps_results:
             self.results |= {stored_key(part, reference.mode): x for part, x in ours.items()}
@@ -179,17 +186,12 @@ class ModelCheck:
         findings = compare_parts(reference.parts, ours, key_of, self.pairing, self.ledger)
         report.notes += whole.channels.notes_on_model()
         report.unchecked += [f"{name}, which is no tensor" for name in reference.given.left_out]
-        draws = whole.draws(program, self.leaves)
-        by_randomness = weigh_randomness(findings, whole, draws, f" in {reference.mode} mode", report.notes)
-        if by_randomness and by_randomness[0].status != "fault":
-            return by_randomness
-        findings = self._blamed(findings, whole, program, reference)
-        if not by_randomness:
-            return findings
-        # A dropout that is wrong scales wrongly, so that is where the sides part.
-        first = next((finding for finding in findings if finding.status == "fault"), None)
-        wrong = [_with_lines_of(first, finding) for finding in by_randomness if finding.status == "fault"]
-        return wrong + list(map(as_consequence, findings))
+        where = f" in {reference.mode} mode"
+        wrong, findings = judge_draws(replay, program.sites, findings, report, where=where)
+        if any(finding.status == "fault" for finding in wrong):
+            # Where the layers have the same name, their settings say it more exactly.
+            wrong = [*wrong_settings(self.pairing, self.flax, random=True), *wrong]
+        return wrong + self._blamed(findings, whole, program, reference)
 
     def _weights(self, may_be_fresh: bool) -> list[Finding]:
         """In a replay the model may be abstract or freshly made, since it runs on torch's weights."""

@@ -11,14 +11,13 @@ import numpy as np
 from jaxgrad._bridge.devices import on_host
 from jaxgrad._bridge.links import Link, by_leaf, read_on_host
 from jaxgrad._bridge.models import Path, Values
-from jaxgrad.parity._float64.draws import Draw, draws_in
 from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._judge.numbers import folded, is_float
 from jaxgrad.parity._model.channels import Channels
 from jaxgrad.parity._model.pairing import Pairing
 from jaxgrad.parity._model.passes import Part, PartKind, Pass, input_name
 from jaxgrad.parity._model.runners import Runner
-from jaxgrad.parity._trees import float_leaves, named_leaves, with_leaves
+from jaxgrad.parity._trees import float_leaves, named_leaves, with_keys, with_leaves
 
 Arrays = dict[str, Any]
 # The leaves go by their number, since paths with both strings and integers cannot be sorted.
@@ -77,7 +76,7 @@ class JaxPass:
 
     def forward(self, leaves: Numbered, arrays: Arrays) -> tuple[Arrays, Numbered]:
         arrays = {name: self.channels.input_for_jax(x) for name, x in arrays.items()}
-        args, kwargs = with_leaves(self.given.inputs, "", arrays)
+        args, kwargs = with_keys(with_leaves(self.given.inputs, "", arrays))
         result, after = self.runner(self.by_path(leaves), args, kwargs)
         outputs = {name: self._as_in_torch(name, y) for name, y in self._named(result).items()}
         statistics = {i: after[path] for i, path in enumerate(self.paths) if i not in self._trained}
@@ -134,13 +133,4 @@ class JaxPass:
         return found
 
     def program(self, leaves: Values) -> Program:
-        return Program(self, *self.arguments(leaves), pin=True, may_use_disk=True)
-
-    def draws(self, program: Program, leaves: Values) -> list[Draw] | None:
-        """The forward pass's, which a checkpointed backward pass repeats. None if it cannot be traced."""
-        if program.jaxpr is None:
-            return None
-        if not program.is_random:
-            return []
-        weights, arrays, _ = self.arguments(leaves)
-        return draws_in(jax.make_jaxpr(self.forward)(weights, arrays))
+        return Program(self, *self.arguments(leaves), may_use_disk=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._float64.draws import Draw
+from jaxgrad.parity._draws.draw import Draw
 from jaxgrad.parity._judge.measured import Measured
 
 PartKind = Literal["output", "statistic", "input gradient", "gradient"]
@@ -81,6 +81,7 @@ class Reference:
     """torch's side of one mode. The trace may be made only when it is asked for."""
 
     mode: str
+    """Such as "train", or "low-draw train" for a pass in which some random draws were forced."""
     given: Pass
     parts: Parts
     trace: Callable[[bool], Trace | None]

@@ -11,7 +11,8 @@ from flax import nnx
 
 from jaxgrad._bridge.models import Values
 from jaxgrad.parity._cause import explain
-from jaxgrad.parity._cause.jax_side import JaxTrace, frames_of
+from jaxgrad.parity._cause.frames import frames_of
+from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.search import Parting, Search
 from jaxgrad.parity._cause.trace import COTANGENTS, INDICES, INPUTS, WEIGHTS, Trace
 from jaxgrad.parity._float64.program import Program
@@ -67,7 +68,8 @@ class Places:
             location = self.ours.location(number)
             reads_weights = any(self.ours.values[parent].sources == WEIGHTS for parent in value.parents)
             return reads_weights or (location is not None and location.operation[0].isupper())
-        functions = {frame.function for frame in frames_of(self.ours.instructions[value.site])}
+        instruction = self.ours.instructions[value.site]
+        functions = {frame.function for frame in frames_of(instruction.eqn, *instruction.context.callers)}
         return any(f"{cls.__qualname__}.__call__" in functions for cls in type(counterpart).__mro__)
 
     def _is_flattened_image(self, number: int) -> bool:
@@ -175,4 +177,4 @@ def until_the_error(whole: JaxPass, leaves: Values) -> Program:
         with jax.disable_jit(), contextlib.suppress(Exception):
             whole.forward(weights, arrays)
 
-    return Program(forward, *whole.arguments(leaves), pin=True)
+    return Program(forward, *whole.arguments(leaves))

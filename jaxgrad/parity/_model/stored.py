@@ -8,7 +8,7 @@ from jaxgrad._bridge import adapters, layouts
 from jaxgrad._bridge.adapters.base import Adapter, Axes
 from jaxgrad._bridge.links import Link, Piece, Rows
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._float64.draws import Draw
+from jaxgrad.parity._draws.draw import draws_from
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._model.pairing import Layer, Pairing
 from jaxgrad.parity._model.passes import Part, Pass, Reference
@@ -100,7 +100,7 @@ def stored_reference(reference: Reference) -> Stored:
             "inputs": given.inputs,
             "mask": given.mask,
             "cotangents": given.cotangents,
-            "draws": [(draw.kind, draw.shape, draw.keep, draw.layer) for draw in given.draws],
+            "draws": [draw.stored() for draw in given.draws],
             "left_out": given.left_out,
         },
         "parts": [(part.role, part.name) for part in reference.parts],
@@ -113,10 +113,7 @@ def reference_from(stored: Stored, mode: str, results: Results, stored_trace: St
         inputs=fields["inputs"],
         mask=fields["mask"],
         cotangents=fields["cotangents"],
-        draws=[
-            Draw(kind=kind, shape=shape, keep=keep, layer=layer)
-            for kind, shape, keep, layer in fields["draws"]
-        ],
+        draws=draws_from(fields["draws"]),
         left_out=fields["left_out"],
     )
     parts = {}

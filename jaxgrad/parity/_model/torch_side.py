@@ -14,16 +14,18 @@ from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import dtype_of, named_tensors
 from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._float64.pins import Pins
-from jaxgrad.parity._float64.reference import Lens, measure, not_differentiable
+from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
+from jaxgrad.parity._draws.torch_side import DrawRecorder, Forced, drawing
+from jaxgrad.parity._float64.reference import Lens, is_unrepeatable, measure, not_differentiable
 from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, portable_kernels
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import UNFOLDED, folded, is_float, wide
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.pairing import Pairing
 from jaxgrad.parity._model.passes import Part, Pass, input_name
+from jaxgrad.parity._model.runners import call_model
 from jaxgrad.parity._process import undone_by
-from jaxgrad.parity._trees import float_leaves, named_leaves, random_like, with_leaves
+from jaxgrad.parity._trees import call_without_keys, float_leaves, named_leaves, random_like, with_leaves
 
 Found = dict[Part, np.ndarray]
 
@@ -35,19 +37,23 @@ def _is_float(x: Any) -> bool:
     return torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())
 
 
+def _outputs(results: Found) -> Found:
+    return {part: x for part, x in results.items() if part.role == "output"}
+
+
 def _folded_gradient(x: torch.Tensor, lens: Lens) -> np.ndarray:
     return folded(lens.read(torch.zeros_like(x) if x.grad is None else x.grad, copy=False))
 
 
 @contextlib.contextmanager
-def _hooks(model: torch.nn.Module, pins: Pins) -> Iterator[None]:
+def _hooks(model: torch.nn.Module, recorder: DrawRecorder) -> Iterator[None]:
     def enter(name: str, *_: Any) -> None:
         if not torch.compiler.is_compiling():  # A branch of `torch.cond` is traced, and may change nothing.
-            pins.layers.append(name)
+            recorder.layers.append(name)
 
     def leave(*_: Any) -> None:
         if not torch.compiler.is_compiling():
-            pins.layers.pop()
+            recorder.layers.pop()
 
     handles: list[torch.utils.hooks.RemovableHandle] = []
 
@@ -77,15 +83,17 @@ class TorchPass:
     given: Pass
     train: bool | None = None
     rng: np.random.Generator | None = None
+    seed: int = 0
+    forced: Forced | None = None
     frozen: Collection[str] = ()
     """The inputs, by name, that get no gradient. `_WEIGHTS` stands for all the weights."""
+    _first_outputs: Found | None = None
 
     def run(self, lens: Lens) -> Found:
         """The model keeps its new statistics, and in a training loop its gradients."""
         model = self.model
         given = self.given
         found = Found()
-        pins = Pins()
         tensors = named_tensors(model)
         device = next((x.device for x in tensors.values()), torch.device("cpu"))
         if self.train is not None:
@@ -104,14 +112,21 @@ class TorchPass:
             lambda x: lens.tensor(x, device) if isinstance(x, np.ndarray) else x,
             with_leaves(given.inputs, "", copies),
         )
-        # A GPU's fused kernels draw their dropout inside, where it cannot be pinned.
+        # A GPU's fused kernels draw their dropout inside, where it cannot be seen.
         kernels = portable_kernels() if device.type != "cpu" and model.training else contextlib.nullcontext()
-        with _hooks(model, pins), pins.active(), kernels, differentiable_rnns(), self._folding(lens) as sums:
-            outputs = named_leaves(self.fn(model, *args, **kwargs), "output")
-            if not lens.is_exact:
-                given.draws = list(pins.draws)
-                given.left_out = [name for name, y in outputs.items() if not torch.is_tensor(y)]
+        call = model if self.fn is call_model else functools.partial(self.fn, model)
+        with (
+            drawing(self.seed, lens.aside, self.forced) as recorder,
+            _hooks(model, recorder),
+            kernels,
+            differentiable_rnns(),
+            self._folding(lens) as sums,
+        ):
+            outputs = named_leaves(call_without_keys(call, *args, **kwargs), "output")
             self._backward({name: y for name, y in outputs.items() if torch.is_tensor(y)}, lens, found)
+        if not lens.is_exact:
+            given.draws = recorder.take()
+            given.left_out = [name for name, y in outputs.items() if not torch.is_tensor(y)]
         tensors = named_tensors(model)
         for link in self.pairing.links:
             if link.name not in self.pairing.parameters:
@@ -168,7 +183,7 @@ class TorchPass:
 
         def run(frozen: Collection[str]) -> None:
             self.frozen = frozen
-            self._run_from(state, Lens())
+            self._first_outputs = _outputs(self._run_from(state, Lens()))
 
         inputs = [input_name(name) for name in float_leaves(self.given.inputs, "")]
         refused = not_differentiable([_WEIGHTS, *inputs], run)
@@ -196,6 +211,14 @@ class TorchPass:
         # The pass takes the gradients of frozen weights too, since a port may well train them.
         frozen = [name for name, x in named_tensors(self.model).items() if not x.requires_grad]
         results = measure(functools.partial(self._run_from, state), wide, room=self._room)
+        if self._first_outputs is not None:
+            # The run that has just been measured is the first to be held against the earlier one.
+            measured = [_outputs({part: x.value for part, x in results.items()})]
+            if is_unrepeatable(
+                lambda: measured.pop() if measured else _outputs(self._run_from(state, Lens())),
+                self._first_outputs,
+            ):
+                self.given.draws.append(UNREPEATABLE_DRAW)
         dtypes = {Part("gradient", name): dtype_of(x) for name, x in named_tensors(self.model).items()}
         for name, x in float_leaves(self.given.inputs, "").items():
             dtypes[Part("input gradient", input_name(name))] = x.dtype

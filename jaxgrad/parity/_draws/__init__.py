@@ -1,0 +1,1 @@
+"""Handing torch's random draws to JAX. Start at `replay.py`."""

@@ -1,0 +1,280 @@
+"""What the pairing of the draws says about a port."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxgrad.parity._draws.draw import UNREPEATABLE, Draw, outcomes
+from jaxgrad.parity._draws.jax_side import Site
+from jaxgrad.parity._draws.partners import Request, shape_for
+from jaxgrad.parity._draws.replay import Replay
+from jaxgrad.parity._judge.finding import Finding
+from jaxgrad.parity._judge.findings import as_consequence, with_hint
+from jaxgrad.parity._judge.report import Report
+
+UsedKeys = dict[bytes, tuple[Request, Draw | None]]
+"""The keys of a loop's earlier steps, each with what torch drew in its place."""
+_NEW_KEY = "Split the key, or fold a counter into it."
+
+
+def _fault(detail: str, draw: Draw | None, site: Site | None, fix: str = "") -> Finding:
+    torch_at = None if draw is None else draw.location
+    jax_at = None if site is None else site.location
+    is_dropout = torch_at is not None and "dropout" in torch_at.operation
+    return Finding(
+        torch_at.layer if torch_at else "",
+        "dropout" if is_dropout else "a random draw",
+        "fault",
+        detail=detail,
+        question="form",
+        torch_at=torch_at,
+        jax_at=jax_at,
+        fix=fix,
+    )
+
+
+def _described(draw: Draw | Request) -> str:
+    text = f"{draw.distribution} numbers of the shape {draw.shape}"
+    probability = draw.parameters.get("probability")
+    if probability is not None and not probability.ndim:
+        text += f" with the probability {probability:.6g}"
+    return text
+
+
+def _wrong_parameters(replay: Replay) -> Iterator[Finding]:
+    for request, partner in replay.partners.items():
+        if partner.difference is None:
+            continue
+        name, theirs, ours = partner.difference
+        subject = {"probabilities": "A category's probability", "low": "Its range's start"}.get(
+            name, "Its range's end" if name == "high" else f"Its {name}"
+        )
+        location = partner.draw.location
+        if name == "probability" and location is not None and "dropout" in location.operation:
+            subject, theirs, ours = "Its rate", 1 - theirs, 1 - ours
+        detail = f"{subject} is {theirs:.5g} in torch, but {ours:.5g} in JAX."
+        yield _fault(detail, partner.draw, request.site)
+
+
+def _keys_of(request: Request) -> list[bytes]:
+    """Under `vmap` a draw has several."""
+    return [row.tobytes() for row in request.key.reshape(-1, request.key.shape[-1])]
+
+
+def _reused_keys(replay: Replay, earlier: UsedKeys | None) -> Iterator[Finding]:
+    unpaired, _ = replay.unpaired()
+    first_use: dict[bytes, Request] = {}
+    for request in replay.requests:
+        draw = replay.partners[request].draw if request in replay.partners else None
+        # Drawing the same again is right where torch draws once and uses that twice.
+        alike = (
+            x for x in unpaired if math.prod(shape_for(x, request.distribution) or [0]) == _size(request)
+        )
+        if request.again and (other := next(alike, None)) is not None:
+            site = next((x for x in request.again if x.callers != request.site.callers), request.again[0])
+            yield _fault(_used_twice(request), other, site)
+        keys = _keys_of(request)
+        if len(set(keys)) < len(keys):
+            yield _fault(f"The members of a `vmap` draw with the same key. {_NEW_KEY}", draw, request.site)
+        if draw is None:
+            continue
+        for key in keys:
+            if first_use.setdefault(key, request) is not request:
+                yield _fault(_used_twice(first_use[key]), draw, request.site)
+            before = None if earlier is None else earlier.get(key)
+            # A torch loop that seeds each step anew draws the same again too.
+            if before and not (before[1] is not None and np.array_equal(before[1].values, draw.values)):
+                detail = f"JAX draws with the key of an earlier step, and so repeats its numbers. {_NEW_KEY}"
+                yield _fault(detail, draw, request.site)
+
+
+def _used_twice(first: Request) -> str:
+    where = f" at {first.site.location}" if first.site.location else ""
+    return f"JAX has already drawn with this key{where}, while torch draws independent numbers. {_NEW_KEY}"
+
+
+def _size(request: Request) -> int:
+    return math.prod(request.shape)
+
+
+def _shows_one_outcome(distribution: str, draw: Draw | Request, values: np.ndarray) -> bool:
+    """Return whether results that agree may do so by luck, as they do when LayerDrop drops nothing."""
+    discrete = outcomes(distribution, draw.parameters, values)
+    return discrete is not None and (len(np.unique(discrete)) == 1 or discrete.size <= 2)
+
+
+def _earliest_in_doubt(replay: Replay, draw: Draw) -> Draw:
+    """Return the draw that JAX lacks. After it, each of JAX's draws has taken the one before its own."""
+    partners = {partner.draw: partner for partner in replay.partners.values()}
+    for other in replay.theirs[: replay.theirs.index(draw)]:
+        is_alike = (other.distribution, other.shape) == (draw.distribution, draw.shape)
+        if is_alike and other.operand is not None and other in partners and not partners[other].closeness:
+            return other
+    return draw
+
+
+def _earliest_extra(replay: Replay, request: Request) -> Request:
+    for other, partner in replay.partners.items():
+        is_alike = (other.distribution, other.shape) == (request.distribution, request.shape)
+        if is_alike and partner.draw.operand is not None and other.site.operand and not partner.closeness:
+            return min(other, request, key=replay.requests.index)
+    return request
+
+
+def _mismatch(draw: Draw, request: Request) -> Finding:
+    shape = shape_for(draw, request.distribution)
+    if shape is None:
+        return _fault(f"torch draws {_described(draw)}, and JAX {_described(request)}.", draw, request.site)
+    detail = f"It has the shape {shape} in torch, but {request.shape} in JAX."
+    if max(math.prod(shape), _size(request)) % min(math.prod(shape), _size(request)) == 0:
+        side = "JAX" if _size(request) < math.prod(shape) else "torch"
+        detail += f" So {side} shares its numbers over an axis."
+    is_flaxs_default = request.site.is_attention and set(request.shape[:-2]) == {1}
+    return _fault(detail, draw, request.site, "broadcast_dropout=False" if is_flaxs_default else "")
+
+
+def _without_partner(replay: Replay, do_results_differ: bool, is_data_given: bool) -> Iterator[Finding]:
+    """Where the results agree, a draw that took several values has shown that it changes nothing."""
+    theirs, ours = replay.unpaired()
+    if replay.are_extras_idle:
+        ours = []
+    if not do_results_differ:
+        theirs = [x for x in theirs if _shows_one_outcome(x.distribution, x, x.values)]
+        theirs = [x for x in theirs if not x.is_data or (x.is_branch and not is_data_given)]
+        ours = [x for x in ours if _shows_one_outcome(x.distribution, x, x.own_values())]
+    for request in ours:
+        likely = sorted(
+            theirs,
+            key=lambda x: (
+                x.is_data,
+                x.values.size != _size(request),
+                not shape_for(x, request.distribution),
+            ),
+        )
+        if likely and (likely[0].values.size == _size(request) or shape_for(likely[0], request.distribution)):
+            theirs.remove(likely[0])
+            yield _mismatch(likely[0], request)
+        else:
+            request = _earliest_extra(replay, request)
+            yield _fault(f"Only JAX draws here: {_described(request)}.", None, request.site)
+    for draw in theirs:
+        if not (draw.is_data and do_results_differ):
+            draw = _earliest_in_doubt(replay, draw)
+            yield _fault(f"Only torch draws here: {_described(draw)}.", draw, None)
+
+
+def _hints(replay: Replay, is_data_given: bool) -> Iterator[str]:
+    """Yield what may be right, and yet may be why the results differ."""
+    for request, partner in replay.partners.items():
+        theirs = partner.draw.scaling
+        where = partner.draw.location or "a draw"
+        if theirs and request.scaling and not np.allclose(theirs, request.scaling):
+            ranges = [f"{low:.5g} to {low + scale:.5g}" for low, scale in (theirs, request.scaling)]
+            yield f"The range of {where} is {ranges[0]} in torch, and {ranges[1]} in JAX."
+        if partner.is_mirrored:
+            yield f"At {where}, JAX's probability is 1 minus torch's, so its mask was taken as the opposite."
+    for draw in replay.unpaired()[0]:
+        if draw.is_data and not is_data_given:
+            yield (
+                f"JAX does not make torch's draw at {draw.location}, so its batch has to hold those numbers."
+            )
+
+
+def _obstacle(replay: Replay, sites: Sequence[Site] | None) -> Finding | None:
+    """Return the randomness that keeps the two sides from being given the same numbers."""
+    advice = "Draw it with torch's own functions, or pass it in as an input."
+    for draw in replay.unknown:
+        if not draw.is_data:
+            detail = (
+                f"torch's side takes random numbers from {draw.source}, which cannot be replayed. {advice}"
+            )
+            return _fault(detail, draw, None)
+    unpaired, _ = replay.unpaired()
+    if sites is None and unpaired:
+        detail = "The port cannot be traced, so it cannot be given torch's draws. Make it work under jax.jit."
+        return _fault(detail, unpaired[0], None)
+    for site in sites or ():
+        if not site.distribution and (unpaired or replay.unknown):
+            detail = (
+                "This draw of JAX's cannot be given torch's numbers. Use another function of jax.random, "
+                "outside any shard_map, or pass the numbers in as an input."
+            )
+            return _fault(detail, None, site)
+    if replay.unknown and replay.unpaired()[1]:
+        detail = f"The loop takes random numbers from {replay.unknown[0].source}, which cannot be replayed."
+        return _fault(f"{detail} {advice}", replay.unknown[0], None)
+    return None
+
+
+def _each_line_once(faults: list[Finding]) -> list[Finding]:
+    def line(finding: Finding) -> tuple[object, ...]:
+        return tuple(at and (at.file, at.line) for at in (finding.torch_at, finding.jax_at))
+
+    counts = collections.Counter(map(line, faults))
+    once = []
+    for fault in faults:
+        if (count := counts.pop(line(fault), 0)) > 0:
+            once.append(with_hint(fault, f"This happens {count} times." if count > 1 else ""))
+    return once
+
+
+def judge_draws(
+    replay: Replay,
+    sites: Sequence[Site] | None,
+    findings: list[Finding],
+    report: Report,
+    *,
+    name: str = "the model",
+    where: str = "",
+    step: int | None = None,
+    earlier: UsedKeys | None = None,
+    is_data_given: bool = False,
+) -> tuple[list[Finding], list[Finding]]:
+    """Return what is wrong with the draws, and the findings on the results in the light of that.
+
+    Args:
+        replay: Of the pass or the step.
+        sites: The port's, or None if it cannot be traced.
+        findings: On its results.
+        report: It is told what could not be checked.
+        name: Of a fault that is in no layer.
+        where: Names the pass.
+        step: Names the step.
+        earlier: The keys of a loop's earlier steps. Those of this step are added.
+        is_data_given: The port gets the model's own inputs, with all that the loop has drawn into them.
+    """
+    do_results_differ = any(finding.status == "fault" for finding in findings)
+    is_in_doubt = any(finding.status == "noise" for finding in findings) or any(
+        draw.distribution == UNREPEATABLE for draw in replay.unknown
+    )
+    faults: list[Finding] = []
+    if (obstacle := _obstacle(replay, sites)) is None:
+        faults += _reused_keys(replay, earlier)
+        faults += _wrong_parameters(replay)
+        # A key that is used twice leaves a draw of torch's over, which is no second fault.
+        faults = faults or list(_without_partner(replay, do_results_differ, is_data_given))
+    elif do_results_differ or is_in_doubt:
+        faults = [dataclasses.replace(obstacle, what="randomness", status="noise")]
+    else:
+        report.unchecked.append(f"randomness{where} that changed no result this time. {obstacle.detail}")
+    if earlier is not None:
+        for request, partner in replay.partners.items():
+            earlier.update(dict.fromkeys(_keys_of(request), (request, partner.draw)))
+    if faults:
+        faults = [
+            dataclasses.replace(fault, name=fault.name or name, what=fault.what + where, step=step)
+            for fault in _each_line_once(faults)
+        ]
+        return faults, list(map(as_consequence, findings))
+    for request, partner in replay.partners.items():
+        draw = partner.draw
+        if draw.is_branch and "probability" in request.parameters.keys() - draw.parameters.keys():
+            report.unchecked.append(f"the threshold of the draw at {draw.location}, which only Python sees")
+    if replay.partners:
+        report.notes.append("the port was given torch's random draws")
+    hint = " ".join(list(dict.fromkeys(_hints(replay, is_data_given)))[:2])
+    first = next((finding for finding in findings if finding.status == "fault"), None)
+    return [], [with_hint(finding, hint) if finding is first else finding for finding in findings]
