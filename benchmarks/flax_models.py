@@ -9,6 +9,7 @@ import concurrent.futures
 import multiprocessing
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -92,9 +93,14 @@ def inputs_for(config: Any) -> dict[str, np.ndarray]:
     return inputs
 
 
-def checked(
-    row: Architecture, modes: tuple[str, ...], flax_class: Any = None, **options: Any
-) -> parity.Report:
+class Built(NamedTuple):
+    row: Architecture
+    mapping: port.Mapping
+    flax_fn: Callable[..., Any]
+    inputs: dict[str, np.ndarray]
+
+
+def built(row: Architecture, flax_class: Any = None) -> Built:
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     config = getattr(transformers, f"{row.name}Config")(**row.config, use_cache=False)
@@ -113,14 +119,17 @@ def checked(
         mode = {"deterministic": not train} if row.name == "OPT" else {"train": train}
         return net(**inputs, params=variables["params"], dropout_rng=key, **mode).last_hidden_state, {}
 
+    return Built(row, mapping, flax_fn, inputs_for(config))
+
+
+def checked(models: Built, mode: str) -> parity.Report:
     return parity.check_model(
-        mapping,
-        kwargs=inputs_for(config),
-        modes=modes,
+        models.mapping,
+        kwargs=models.inputs,
+        modes=(mode,),
         torch_fn=lambda model, **inputs: model(**inputs).last_hidden_state,
-        flax_fn=flax_fn,
+        flax_fn=models.flax_fn,
         channels_last=False,
-        **options,
     )
 
 
@@ -130,7 +139,7 @@ def verdicts(name: str) -> tuple[list[str], int]:
     cells = []
     errors = 0
     for mode, fault in (("eval", row.in_eval), ("train", row.in_train or row.in_eval)):
-        report = checked(row, (mode,))
+        report = checked(built(row), mode)
         cells.append(report.verdict)
         if report.verdict != ("fail" if fault else "pass") or fault not in " ".join(str(report).split()):
             errors += 1

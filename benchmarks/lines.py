@@ -1,6 +1,6 @@
 """How often `parity.check_model` names the line at which a fault was planted.
 
-It exits with 1 if, for a fault that the search was developed on, it names a wrong line without a doubt.
+These are our own ports, on which the search was developed. It exits with 1 if a wrong line is named alone.
 """
 
 import argparse
@@ -36,7 +36,6 @@ class Fault(NamedTuple):
     wrong: str
 
 
-# The search was developed on these.
 FAULTS = [
     Fault("Llama", "variance + 1e-6", "variance + 1e-5"),
     Fault("Llama", "10000.0 **", "500000.0 **"),
@@ -136,9 +135,6 @@ FAULTS = [
     Fault(
         "U-Net", "lowest.std((1, 2), keepdims=True, ddof=1)", "lowest.std((1, 2, 3), keepdims=True, ddof=1)"
     ),
-]
-# These were written afterwards, and it was not changed for them.
-LATER_FAULTS = [
     Fault("Llama", "jnp.mean(x**2, -1, keepdims=True)", "jnp.sum(x**2, -1, keepdims=True)"),
     Fault("Llama", "jnp.repeat(rotated(k), 2, axis=2)", "jnp.repeat(k, 2, axis=2)"),
     Fault("Llama", "jnp.tri(length, dtype=bool)", "jnp.tri(length, dtype=bool).T"),
@@ -255,10 +251,10 @@ def outcome(fault: Fault) -> str:
     if first.jax_at is not None and first.jax_at.line == planted and first.torch_at is not None:
         return "named"
     print(f"{fault}, at line {planted}\n{first}\n", flush=True)
-    if f"port.py:{planted}," in first.detail:
+    suspects = [at.line for at in first.suspects if at.side == "JAX"]
+    if planted in suspects:
         return "among the suspects"
-    is_doubted = first.jax_at is None or "may also be" in first.detail or "is the nearest" in first.detail
-    return "unknown or doubted" if is_doubted else "wrong"
+    return "wrong line alone" if len(suspects) == 1 else "not listed"
 
 
 def main() -> int:
@@ -266,8 +262,8 @@ def main() -> int:
     parser.add_argument("--sample", action="store_true", help="run every twelfth fault")
     parser.add_argument("--only", default="", help="run the faults that have this in them")
     args = parser.parse_args()
-    sets = {"known faults": FAULTS, "later faults": LATER_FAULTS}
-    columns = ("named", "among the suspects", "unknown or doubted", "wrong")
+    sets = {"in our own ports": FAULTS}
+    columns = ("named", "among the suspects", "not listed", "wrong line alone")
     rows = []
     with tempfile.TemporaryDirectory() as cache:
         context = multiprocessing.get_context("spawn")

@@ -171,3 +171,8 @@ def running_node() -> int | None:
     """The number of the node whose backward pass is under way."""
     node = require()._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def notes_of_running_node() -> dict[str, Any]:
+    """Return the `metadata` of that node."""
+    return require()._C._current_autograd_node().metadata

@@ -84,7 +84,7 @@ BODIES = {
     "another rate": (lambda m, x: F.dropout(m.a(x), 0.2), lambda m, x: m.drop(m.a(x), 0.21), ["the model"], "0.2 in torch"),
     "another place": (lambda m, x: m.b(F.dropout(m.a(x), 0.2)), lambda m, x: m.b(m.a(m.drop(x, 0.2))), ["between the input and a"], ""),
     "stochastic depth": (depth, lambda m, x: x + m.drop(m.a(x), 0.2, (3, 1, 1)), [], ""),
-    "depth as dropout": (depth, lambda m, x: x + m.drop(m.a(x), 0.2), ["the model"], "mask has the shape"),
+    "depth as dropout": (depth, lambda m, x: x + m.drop(m.a(x), 0.2), ["the model"], "shares its numbers over an axis"),
     "reentrant checkpoint": (lambda m, x: m.b(checkpoint(m.a, x, use_reentrant=True)), plain, [], ""),
     "fault under checkpoints": (
         lambda m, x: checkpoint(lambda x: m.b(m.a(x).tanh()), x, use_reentrant=False),
@@ -114,7 +114,7 @@ def test_bodies(name):
 
 def test_what_inherits_a_fault_is_listed_as_a_consequence():
     report = parity.check_model(two(*BODIES["through a skip"][:2]), X)
-    assert "b" in {f.name for f in report.consequences} and "Consequences" in str(report)
+    assert "b" in {f.name for f in report.consequences} and "consequence" in str(report)
 
 
 def test_keywords_and_masked_positions():

@@ -1,17 +1,18 @@
 """Putting the place where the sides part into a finding."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from jaxgrad.parity._cause import fixes
 from jaxgrad.parity._cause.jax_side import JaxTrace
+from jaxgrad.parity._cause.repairs import Repairs
 from jaxgrad.parity._cause.search import Parting, Search
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._judge.finding import Finding
+from jaxgrad.parity._judge.finding import Finding, Location
 from jaxgrad.parity._judge.findings import with_hint
+from jaxgrad.parity._judge.tolerances import Locating
 from jaxgrad.parity._memory import is_exhaustion
 
-_SUSPECTS = 3
 NOT_RECORDED = "the recording has no trace of torch's lines (record it again)"
 UNTRACEABLE = "the port cannot be traced"
 
@@ -29,17 +30,100 @@ def needs_real_values(finding: Finding) -> bool:
     return finding.question in ("precision", "value")
 
 
-def parting_of(
+def _place(at: Location) -> tuple[str, int, str]:
+    """A model that has no lines of the user's, such as a `Sequential`, has only its operations."""
+    return at.file, at.line, "" if at.code else at.operation
+
+
+def partings(
     finding: Finding, theirs: Trace, ours: JaxTrace, their_result: int, our_results: Collection[int]
-) -> Parting | None:
-    """`ours` has been evaluated up to `our_results`."""
+) -> list[Parting | None]:
+    """Return where the sides part, and where they do so again once torch's values are put in place.
+
+    `ours` has been evaluated up to `our_results`. The first is None if there is no such place.
+    """
     result = theirs.values[their_result]
     order = max(result.order, *(ours.values[number].order for number in our_results))
     search = Search(theirs, ours, [their_result], our_results, order)
     if finding.question == "precision" or (finding.question == "value" and search.has_same_results()):
-        return search.precision()
+        return [search.precision()]
     is_same_shape = all(ours.values[number].shape == result.shape for number in our_results)
-    return search.formula(is_same_dtype=finding.question == "form" and is_same_shape)
+    parting = search.formula(is_same_dtype=finding.question == "form" and is_same_shape)
+    if parting is None or finding.question != "formula":
+        return [parting]
+    repairs = Repairs(theirs, ours)
+    places: list[Parting | None] = []
+    seen: set[tuple[str, int, str]] = set()
+    earlier: set[int] = set()
+    sketches = [value.sketch for value in ours.values]
+    for _ in range(Locating.MOST_FAULTS):
+        if not repairs.replaced.keys().isdisjoint(parting.suspects[1]):
+            break  # The repair has only seemed to work.
+        parting, repair = repairs.tested(search, parting)
+        # One wrong table, or one wrong helper, shows in several places.
+        best = None if parting.ours is None else ours.location(parting.ours)
+        is_new = best is not None and _place(best) not in seen and earlier.isdisjoint(parting.suspects[1][:1])
+        shared = [n for n in earlier.intersection(parting.suspects[1]) if ours.values[n].is_activation]
+        if not places or (is_new and not shared):
+            places.append(parting)
+        tables = (ours.location(n) for n in parting.suspects[1] if not ours.values[n].sources)
+        seen.update(_place(at) for at in (best, *tables) if at)
+        earlier.update(n for n in parting.suspects[1] if repair is None or n <= repair.ours)
+        if repair is None or parting.roots[1] is None:
+            break
+        repairs.go_on(search, parting.roots[1], repair)
+        search = Search(theirs, ours, [their_result], our_results, order)
+        if search.has_same_results() or (parting := search.formula(has_wrong_results=False)) is None:
+            break
+    for value, sketch in zip(ours.values, sketches, strict=True):  # Other results are searched as they are.
+        value.sketch = sketch
+    return places
+
+
+def _their_location(theirs: Trace, number: int | None) -> Location | None:
+    if number is None or theirs.values[number].site < 0:
+        return None
+    call = theirs.calls[theirs.values[number].site]
+    return call.location and dataclasses.replace(call.location, arguments=fixes.arguments_of(call))
+
+
+def _each_line_once(locations: Iterable[Location | None]) -> list[Location]:
+    lines: dict[tuple[str, int], Location] = {}
+    for at in filter(None, locations):
+        lines.setdefault((at.file, at.line), at)
+    return list(lines.values())
+
+
+def _our_suspects(ours: JaxTrace, parting: Parting) -> list[Location]:
+    """A wrong argument comes from a caller, or from a value that agrees with another one of torch's."""
+    numbers = [n for n in (parting.ours, *parting.suspects[1]) if n is not None]
+    inside = _each_line_once(map(ours.location, numbers))
+    if parting.is_tested and len(inside) == 1:
+        return inside
+    root = parting.roots[1]
+    callers = [ours.callers(n)[1:] for n in (parting.ours, root) if n is not None]
+    around = [*(own[0] for own in callers if own), *map(ours.location, parting.border)]
+    further = [at for own in callers for at in own[1:]]
+    return _each_line_once([*inside[:5], *around[:3], *inside[5:], *around[3:], *further])[
+        : Locating.SUSPECTS
+    ]
+
+
+def _one_sided(theirs: Trace, ours: JaxTrace, parting: Parting) -> str:
+    """Say what only one side has there, if anything."""
+    if parting.factor is not None:
+        return (
+            f"From this line on, JAX's values are torch's times {parting.factor:.6g}: one side has a "
+            f"factor more."
+        )
+    if parting.is_reordered:
+        return "At this line JAX has torch's numbers in another order."
+    trace, number = (theirs, parting.theirs) if parting.only_in == "torch" else (ours, parting.ours)
+    if not parting.only_in or number is None:
+        return ""
+    if trace.values[number].action == "stop":
+        return f"Only {parting.only_in} cuts the gradient off here."
+    return f"Only {parting.only_in} has this operation, and the other side's line is the nearest."
 
 
 def located(finding: Finding, theirs: Trace, ours: JaxTrace, parting: Parting | None) -> Finding:
@@ -48,36 +132,34 @@ def located(finding: Finding, theirs: Trace, ours: JaxTrace, parting: Parting | 
             finding, "the difference grows from rounding errors, with no single step that makes it"
         )
     jax_at = None if parting.ours is None else ours.location(parting.ours)
-    torch_at = None
-    fix = ""
-    if parting.theirs is not None and theirs.values[parting.theirs].site >= 0:
-        call = theirs.calls[theirs.values[parting.theirs].site]
-        torch_at = call.location and dataclasses.replace(call.location, arguments=fixes.arguments_of(call))
-        fix = fixes.fix_for(call)
+    torch_at = _their_location(theirs, parting.theirs)
     if jax_at is None and torch_at is None:
         return unknown(finding, "neither side has an operation that makes it")
-    if parting.is_reordered:
-        finding = with_hint(finding, "At this line JAX has torch's numbers in another order.")
-    if parting.is_only_torchs or parting.is_only_jaxs:
-        side = "torch" if parting.is_only_torchs else "JAX"
-        finding = with_hint(
-            finding, f"Only {side} has this operation, and the other side's line is the nearest."
-        )
-        fix = "" if parting.is_only_jaxs else fix
+    fix = ""
+    if parting.theirs is not None and torch_at is not None and parting.only_in != "JAX":
+        fix = fixes.fix_for(theirs.calls[theirs.values[parting.theirs].site])
+    finding = with_hint(finding, _one_sided(theirs, ours, parting))
+    if (root := parting.roots[1]) is not None and not ours.values[root].order and parting.factor is None:
+        before = [n for n in parting.suspects[1] if n <= root and ours.values[n].is_activation]
+        operands = (ours.values[parent] for number in before for parent in ours.values[number].parents)
+        if any(x.dtype == "bool" and not x.is_activation for x in operands):
+            finding = with_hint(finding, "A mask is applied on the way here: compare what True means in it.")
     if parting.ours is not None and parting.theirs is not None:
         their_value = theirs.values[parting.theirs]
         our_value = ours.values[parting.ours]
         if our_value.order or their_value.order:
-            finding = with_hint(finding, "The values agree, and the sides part in the backward pass.")
+            finding = with_hint(finding, "The sides part in the backward pass.")
         if finding.question != "formula" and their_value.dtype != our_value.dtype:
             finding = with_hint(finding, f"torch has {their_value.dtype} there, and JAX {our_value.dtype}.")
             fix = fixes.cast(their_value.dtype)
         elif finding.question == "precision":
             fix = ""
-    others = {(at.file, at.line): at for at in map(ours.location, parting.suspects) if at and at.code}
-    if jax_at is not None:
-        others.pop((jax_at.file, jax_at.line), None)
-    if others:
-        listed = "; ".join(map(str, list(others.values())[:_SUSPECTS]))
-        finding = with_hint(finding, f"The fault may also be at {listed}.")
-    return dataclasses.replace(finding, torch_at=torch_at, jax_at=jax_at, fix=fix)
+    in_torch = _each_line_once([torch_at, *(_their_location(theirs, n) for n in parting.suspects[0])])
+    suspects = (*_our_suspects(ours, parting), *in_torch[: Locating.SUSPECTS])
+    return dataclasses.replace(finding, torch_at=torch_at, jax_at=jax_at, fix=fix, suspects=suspects)
+
+
+def behind(finding: Finding) -> Finding:
+    """Return the finding for a further fault on the way to the same result. It has no figures of its own."""
+    detail = "With torch's values in place of the faults before it, the sides part here too."
+    return Finding(finding.name, finding.what, "fault", detail=detail, question="formula")

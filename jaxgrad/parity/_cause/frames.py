@@ -106,3 +106,29 @@ class Stack(NamedTuple):
         file, line, function = self.user
         code = "" if self.is_outside else linecache.getline(file, line).strip()
         return Location(file, line, function.rpartition(".")[2], operation, code)
+
+
+def callers_in(frames: Iterable[Frame]) -> list[Location]:
+    """Return the user's lines around their innermost one, up to where the check calls their code."""
+    own = []
+    for frame in frames:
+        if frame.file.startswith(_CHECKS) and not frame.file.startswith(_TRACERS):
+            break
+        if is_users(frame.file):
+            own.append(frame)
+    return [
+        Location(file, line, function.rpartition(".")[2], "call", linecache.getline(file, line).strip())
+        for file, line, function in own[1:]
+    ]
+
+
+def code_of(*eqns: Any) -> tuple[tuple[Any, int], ...]:
+    """Return the instructions of Python that made a JAX equation, out to the user's innermost one."""
+    code = []
+    for eqn in eqns:
+        if eqn.source_info.traceback is not None:
+            for function, offset in zip(*eqn.source_info.traceback.raw_frames(), strict=True):
+                code.append((function, offset))
+                if is_users(function.co_filename):
+                    return tuple(code)
+    return tuple(code)

@@ -1,16 +1,17 @@
 """Where two traces part.
 
 A value is *matched* if the other side has one with the same numbers. It *reconverges* if it, or anything that
-is computed from it, is matched: that excuses another way to write the same thing. The sides part at a *root*,
-a value that does not reconverge though all its parents do.
+is computed from it, is matched: that excuses another way to write the same thing. A *root* is a value that
+does not reconverge though all its parents do. The fault lies in the root's *region*: all that it is computed
+from, back to the values that the other side has in the same order and at the same scale.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -25,19 +26,27 @@ Match = tuple[int, int, float]
 
 
 class Parting(NamedTuple):
-    """The value on each side at which they part.
+    """The likeliest value on each side. If only one side has an operation there, the other's is the nearest.
 
-    If only one has an operation there, the other's is the nearest.
+    Attributes:
+        roots: torch's and JAX's, of those sides that have one.
+        suspects: torch's and JAX's other values that could be at fault, the likeliest first.
+        border: JAX's last values that agree.
+        only_in: The side that has something which the other lacks.
+        factor: JAX's values are torch's times this, from there on.
+        is_reordered: JAX's value has torch's numbers, in another order.
+        is_tested: The fault has been shown to lie in the one operation, or line, of JAX's value.
     """
 
     theirs: int | None
     ours: int | None
-    suspects: tuple[int, ...] = ()
-    """JAX's other values that could be at fault."""
-    is_only_torchs: bool = False
-    is_only_jaxs: bool = False
+    roots: tuple[int | None, int | None] = (None, None)
+    suspects: tuple[Sequence[int], Sequence[int]] = ((), ())
+    border: Sequence[int] = ()
+    only_in: Literal["", "torch", "JAX"] = ""
+    factor: float | None = None
     is_reordered: bool = False
-    """JAX's value has torch's numbers, in another order."""
+    is_tested: bool = False
 
 
 def _rows(trace: Trace, is_scaled: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -77,7 +86,7 @@ def _by_side(matches: Iterable[Match]) -> tuple[dict[int, list[int]], dict[int, 
 
 
 @dataclasses.dataclass
-class _Side:
+class Side:
     """One trace, as far as the results that differ, the `targets`, come from it."""
 
     values: list[Value]
@@ -102,6 +111,14 @@ class _Side:
                     found.add(parent)
                     waiting.append(parent)
         return found
+
+    def below(self, start: int) -> list[int]:
+        """Return `start`, and the relevant values that are computed from it, in order."""
+        reached = {start}
+        for number in self.relevant:
+            if not reached.isdisjoint(self.values[number].parents):
+                reached.add(number)
+        return sorted(reached)
 
     def is_telling(self, number: int) -> bool:
         sketch = self.values[number].sketch
@@ -167,29 +184,6 @@ class _Side:
     def size(self, number: int) -> int:
         return self.values[number].size
 
-    # A root is where a fault first shows. Each of these gives the place where it was made, if that is
-    # earlier.
-
-    def wrong_table(self, root: int) -> int | None:
-        """What is made of weights and constants alone, as the rotary table is."""
-        if self.order:
-            return None
-        table = self.above([root], lambda n: not self.values[n].is_activation and n not in self.partners)
-        for number in sorted(table - {root}):
-            value = self.values[number]
-            is_own = value.sketch and value.sketch.is_telling and not value.sketch.is_plain
-            if is_own and value.site >= 0 and value.size > 1:
-                return number
-        return None
-
-    def integers_between(self, first: int, last: int) -> list[int]:
-        """No match could show that such a value is right, nor that `first` reconverges in it."""
-        between = {first}
-        for number in sorted(self.above([last], lambda n: n > first)):
-            if not between.isdisjoint(self.values[number].parents):
-                between.add(number)
-        return [n for n in sorted(between) if "int" in self.values[n].dtype]
-
     def is_rearranged(self, number: int, within: float) -> bool | None:
         """Whether no transposition of a partner gives it. None if no partner has axes of its lengths."""
 
@@ -200,28 +194,35 @@ class _Side:
         alike = [
             self.other[n].sketch for n in self.partners.get(number, ()) if axes(self.other[n]) == axes(value)
         ]
-        if not alike or value.sketch is None or not self.is_telling(number):
+        orders = [sketch.arrangement for sketch in alike if sketch is not None and sketch.arrangement]
+        if not orders or value.sketch is None or not value.sketch.arrangement or not self.is_telling(number):
             return None
-        own = value.sketch.arrangement
-        return not any(np.allclose(x.arrangement, own, 0, within) for x in alike if x is not None)
+        return not any(np.allclose(order, value.sketch.arrangement, within, within) for order in orders)
 
-    def moves_before(self, root: int, within: float) -> list[int]:
-        """Back to the last values that the other side has in the same arrangement."""
+    def _agrees(self, number: int, within: float) -> bool:
+        """Return whether the other side is known to have this value, in the same order."""
+        value = self.values[number]
+        is_rearranged = self.is_rearranged(number, within)
+        if is_rearranged is None:  # Its axes have been merged or split, so its order is unknown.
+            return number in self.partners and self.is_telling(number) and value.action != "move"
+        return not is_rearranged
+
+    def region(self, ends: Iterable[int], within: float) -> list[int]:
+        """Return all that these are computed from since the sides last agreed, masks and tables included."""
 
         def goes_on(number: int) -> bool:
-            is_rearranged = self.is_rearranged(number, within)
-            if is_rearranged is None:
-                return self.values[number].action == "move" and self.values[number].sources != WEIGHTS
-            return is_rearranged
+            value = self.values[number]
+            # In a backward pass the forward values are known to be right.
+            return not (value.action == "leaf" or value.order < self.order or self._agrees(number, within))
 
-        return sorted(self.above([root], goes_on))
+        return sorted(self.above(ends, goes_on))
 
-    def _wrong_order(self, root: int, within: float) -> int | None:
-        return next((n for n in self.moves_before(root, within) if self.is_rearranged(n, within)), None)
-
-    def _is_scaling(self, number: int) -> bool:
-        """Whether it is one of its operands times a number."""
+    def factor(self, number: int) -> float | None:
+        """Return the number that this value is its operand times, if there is one."""
         own = self.values[number].sketch
+        operands = [self.values[parent] for parent in self.values[number].parents]
+        if any(x.is_activation and x.size == 1 for x in operands):  # The data have computed the number.
+            return None
         for parent in self.values[number].parents:
             operand = self.values[parent].sketch
             if own and operand and self.is_telling(parent) and self.values[parent].size > 1:
@@ -230,32 +231,64 @@ class _Side:
                     abs(factor - 1) > FLOOR
                     and sketches.distances(factor * operand.numbers, own.numbers) < FLOOR
                 ):
-                    return True
-        return False
+                    return float(factor)
+        return None
 
-    def multiples_before(self, root: int) -> list[int]:
-        """A wrong factor shows only after the products that follow it, since it may be anywhere in those."""
+    def ranked(self, root: int, end: int, within: float) -> list[int]:
+        """Return the region of `end`, with the values first at which something is lost that the root lacks.
+
+        A root is only where a fault first shows. A value may have lost its order or its scale before that,
+        and a table may be wrong long before it is used.
+        """
+        before = set(self.region([root], within))
         operands = [self.values[parent] for parent in self.values[root].parents]
         factors = sum(x.is_activation and x.order == self.order for x in operands)
-        if self.values[root].action == "product" and factors > 1 and root not in self.multiples:
-            return []  # No factor would mend it, so the other operand is wrong.
+        # A factor can be anywhere in a product, so a product that is no multiple of torch's has another
+        # fault.
+        may_be_scaled = self.values[root].action != "product" or factors < 2 or root in self.multiples
+
         reconverges = self.reconverges_at(self.partners)
 
-        def goes_on(number: int) -> bool:
-            # A norm hides a wrong scale, but a residual connection carries it on.
-            is_multiple = number in self.multiples and number not in self.partners
-            return (is_multiple or not reconverges(number)) and self.values[number].order == self.order
+        def rank(number: int) -> tuple[int, int]:
+            value = self.values[number]
+            is_unmatched = number not in self.partners and self.is_telling(number) and value.size > 1
+            if number not in before and not self.is_rearranged(number, within):
+                return (4, number) if value.is_activation else (7, -number)
+            if not value.is_activation and value.sketch is None:  # A weight, which is mostly just transposed.
+                return 8, -number
+            if not value.is_activation:
+                is_table = is_unmatched and value.sketch is not None and not value.sketch.is_plain
+                is_wrong = (is_table and not reconverges(number)) or self.is_rearranged(number, within)
+                return (0, number) if is_wrong else (6, -number)
+            if is_unmatched and may_be_scaled and self.factor(number) is not None:
+                return 1, number
+            if self.is_rearranged(number, within):
+                return 2, number
+            return (3, number) if number == root else (5, -number)
 
-        chain = sorted(self.above([root], goes_on))
-        return [n for n in chain if self.is_candidate(n) and (n in self.multiples or n != root)]
+        region = before.union(self.region([end], within))
+        return sorted((number for number in region if self.values[number].site >= 0), key=rank)
 
-    def scalings_before(self, root: int) -> list[int]:
-        return list(filter(self._is_scaling, self.multiples_before(root)))
+    def border(self, region: Collection[int]) -> list[int]:
+        """Return the computed values that the region starts from."""
+        parents = {parent for number in region for parent in self.values[number].parents} - set(region)
+        return sorted(
+            (n for n in parents if self.values[n].site >= 0 and self.values[n].is_activation), reverse=True
+        )
 
-    def culprit(self, root: int, within: float) -> int:
-        earlier = [self.wrong_table(root), *self.scalings_before(root), self._wrong_order(root, within)]
-        earlier += self.multiples_before(root)
-        return next((n for n in earlier if n is not None and self.values[n].site >= 0), root)
+    def just_before(self, number: int) -> set[int]:
+        """Return the other side's partners of this value, and of those that it has just come from."""
+        recent = self.above([number], lambda n: n > number - Locating.WINDOW // 2)
+        return {partner for n in recent for partner in self.partners.get(n, ())}
+
+    def lone_stops(self) -> list[int]:
+        """Return the values whose gradient only this side cuts off."""
+        return [
+            number
+            for number, value in enumerate(self.values)
+            if value.action == "stop" and value.sources & WEIGHTS and not value.order and value.sketch
+            if all(self.other[partner].action != "stop" for partner in self.partners.get(number, ()))
+        ]
 
     # In a backward pass
 
@@ -276,10 +309,16 @@ class Search:
         our_results: Collection[int],
         order: int,
     ) -> None:
-        self.theirs = _Side(theirs.values, ours.values, their_results, order)
-        self.ours = _Side(ours.values, theirs.values, our_results, order)
+        self.theirs = Side(theirs.values, ours.values, their_results, order)
+        self.ours = Side(ours.values, theirs.values, our_results, order)
         self._traces = theirs, ours
+        self.within = Locating.EQUAL
         self.matches = list(ours.contained)
+        numbers, rows = _rows(theirs, is_scaled=False)
+        for group, whole in ours.wholes.items():
+            distances = np.inf if whole is None else sketches.distances(rows, whole.numbers)
+            for i in np.flatnonzero(distances <= Locating.UNRELATED):
+                self.matches += [(int(numbers[i]), n, float(np.asarray(distances)[i])) for n in group]
         for match in _matches(theirs, ours, Locating.UNRELATED):
             # A fused call of torch's also gives values that come from its weights alone, and prove nothing.
             if theirs.values[match[0]].is_activation == ours.values[match[1]].is_activation:
@@ -316,7 +355,7 @@ class Search:
     def _pair_up(self, within: float) -> None:
         self.theirs.partners, self.ours.partners = _by_side(m for m in self.matches if m[2] <= within)
 
-    def _roots(self, side: _Side, but_for_a_factor: bool) -> list[int]:
+    def _roots(self, side: Side, but_for_a_factor: bool) -> list[int]:
         """A sum of gradients comes last, since the sides may add those in any order."""
         found = side.roots(side.reconverges_at([*side.partners, *side.multiples]))
         if not (found or but_for_a_factor):
@@ -346,22 +385,7 @@ class Search:
                     best = score, theirs, ours
         return best[1], best[2]
 
-    def _stopped(self, theirs: int | None) -> int | None:
-        """JAX's `stop_gradient` on a value of torch's call, if torch has none there."""
-        if theirs is None or not self.theirs.order:
-            return None
-        forward = self.theirs.forward_values(theirs)
-        for number in sorted(
-            {*forward, *(parent for n in forward for parent in self.theirs.values[n].parents)}
-        ):
-            for partner in self.theirs.partners.get(number, ()):
-                in_torch = [self.theirs.values[n].action for n in self.ours.partners[partner]]
-                is_stop = self.ours.values[partner].action == "stop"
-                if is_stop and "stop" not in in_torch and self.ours.is_telling(partner):
-                    return partner
-        return None
-
-    def _counterpart(self, side: _Side, number: int | None) -> int | None:
+    def _counterpart(self, side: Side, number: int | None) -> int | None:
         """The other side's value for the result of this one's call, or else for what went into it."""
         if number is None:
             return None
@@ -372,55 +396,79 @@ class Search:
                 return max((n for n in partners if side.other[n].action != "move"), default=partners[0])
         return None
 
-    def _doubts(self, their_root: int, our_root: int, within: float) -> list[int]:
-        """Other values of JAX's that may be at fault, since nothing shows that they are right."""
-        ours = self.ours.values[our_root]
-        theirs = self.theirs.values[their_root]
-        size = ours.size
-        found = []
-        if ours.action != "other" or any(self.ours.size(p) > size for p in ours.parents):
-            # It combines elements, so it matters how they were arranged.
-            found += self.ours.moves_before(our_root, within)[::-1]
-        if ours.action == theirs.action and ours.action in ("product", "sum") and not self.ours.order:
-            tables = self.ours.above([our_root], lambda n: not self.ours.values[n].is_activation)
-            found += [n for n in sorted(tables) if self.ours.size(n) > 1]
-        elif size != theirs.size:  # They are no counterparts, so one side may lack a step.
-            found += self.ours.fed_by(our_root)
-        if theirs.action == "product" and len(theirs.parents) > len(ours.parents):  # torch's adds a bias too.
-            found += [
-                n for n, x in enumerate(self.ours.values) if our_root in x.parents and x.action == "sum"
-            ]
-        return [
-            n for n in found if self.ours.values[n].sources != WEIGHTS or self.ours.values[n].action != "move"
-        ]
-
-    def _mere_copy(self, their_root: int, our_root: int) -> int | None:
-        """JAX may repeat or pad a value where torch computes one, and then it still has its numbers."""
-        size = self.theirs.size(their_root)
-        if size == self.ours.size(our_root):
+    def _factor(self, number: int) -> float | None:
+        """Return the factor by which JAX's value ends up differing from torch's, after all their products."""
+        latest = number
+        for later in self.ours.relevant:
+            is_multiple = later in self.ours.multiples and later not in self.ours.partners
+            if is_multiple and latest in self.ours.values[later].parents:
+                latest = later
+        own = self.ours.values[latest].sketch
+        if latest not in self.ours.multiples or latest in self.ours.partners or own is None:
             return None
-        operands = self.theirs.fed_by(their_root)
-        for number in sorted(self.ours.fed_by(our_root)):
-            partners = self.ours.partners.get(number, ())
-            is_new_size = self.ours.size(number) == size and size not in map(self.theirs.size, partners)
-            if is_new_size and not operands.isdisjoint(partners):
-                return number
-        return None
+        other = self.theirs.values[self.ours.multiples[latest][-1]].sketch
+        return None if other is None else float(own.numbers[sketches.RMS] / other.numbers[sketches.RMS])
 
-    def _at_a_factor(self, their_root: int, our_root: int) -> Parting:
-        """The first scaling on either side that the other does not make up for."""
-        ours, *later = self.ours.scalings_before(our_root)
-        alike = self.ours.multiples[ours]
-        counterpart = max((n for n in alike if self.theirs.values[n].action != "move"), default=alike[0])
-        for theirs in self.theirs.scalings_before(their_root)[:1]:
-            is_same_call = self.theirs.values[theirs].site == self.theirs.values[counterpart].site
-            if theirs < counterpart and not is_same_call:
-                return Parting(
-                    theirs, self._counterpart(self.theirs, theirs), (ours, *later), is_only_torchs=True
+    def _at_a_stop(self, parting: Parting) -> Parting:
+        """A gradient that one side cuts off shows on the other, as one that has no match."""
+        for side, other, root in (
+            (self.ours, self.theirs, parting.theirs),
+            (self.theirs, self.ours, parting.ours),
+        ):
+            if root is None or not (stops := side.lone_stops()):
+                continue
+            own = other.forward_values(root)
+            near = {*own, *(parent for number in own for parent in other.values[number].parents)}
+            stop = next((n for n in reversed(stops) if not near.isdisjoint(side.just_before(n))), None)
+            if side is self.ours and (stop is not None or parting.roots[1] is None):
+                suspects = parting.suspects[0], [*stops, *parting.suspects[1]]
+                return parting._replace(
+                    ours=stops[-1] if stop is None else stop, only_in="JAX", suspects=suspects
                 )
-        if self.theirs.values[counterpart].site < 0:
-            return Parting(their_root, ours, tuple(later))
-        return Parting(counterpart, ours, tuple(later), is_only_jaxs=counterpart in self.theirs.partners)
+            if side is self.theirs and stop is not None:
+                return parting._replace(theirs=stop, only_in="torch")
+            if side is self.ours:
+                parting = parting._replace(suspects=(parting.suspects[0], [*stops, *parting.suspects[1]]))
+        return parting
+
+    def parting(
+        self, their_root: int | None, our_root: int | None, others: Sequence[int] = (), end: int | None = None
+    ) -> Parting:
+        """`others` are JAX's further roots. The fault is known to lie before JAX's value `end`."""
+        within = max(self.within, FLOOR)
+        is_shown = end is not None
+        if end is None and their_root is not None and our_root is not None:
+            # A root may only be another way to write things. By the first value of torch's size, it has
+            # shown.
+            later = self.ours.below(our_root)[: Locating.CANDIDATES]
+            end = next((n for n in later if self.ours.size(n) == self.theirs.size(their_root)), None)
+        theirs = (
+            [] if their_root is None else self.theirs.ranked(their_root, their_root, within) or [their_root]
+        )
+        ours = [] if our_root is None else self.ours.ranked(our_root, end or our_root, within) or [our_root]
+        their_best = theirs[0] if theirs else self._counterpart(self.ours, ours[0])
+        our_best = ours[0] if ours else self._counterpart(self.theirs, theirs[0])
+        if our_root is not None and not is_shown:
+            following = [n for n in self.ours.below(our_root) if self.ours.is_candidate(n)][
+                : Locating.CANDIDATES
+            ]
+            ours = [*ours[:1], *others[:2], *ours[1:], *following]
+        elif our_root is None and our_best is not None:
+            ours = [n for n in self.ours.relevant if our_best in self.ours.values[n].parents]
+        parting = Parting(
+            their_best,
+            our_best,
+            roots=(their_root, our_root),
+            suspects=(theirs, ours),
+            border=self.ours.border(ours),
+            only_in="" if None not in (their_root, our_root) else "torch" if our_root is None else "JAX",
+        )
+        if our_root is not None and our_best is not None:
+            factor = self._factor(our_best) if self.ours.factor(our_best) else None
+            parting = parting._replace(
+                factor=factor, is_reordered=bool(self.ours.is_rearranged(our_best, within))
+            )
+        return self._at_a_stop(parting) if self.ours.order else parting
 
     def formula(
         self, *, is_same_dtype: bool = False, but_for_a_factor: bool = False, has_wrong_results: bool = True
@@ -450,34 +498,10 @@ class Search:
             their_roots = list(self.theirs.targets)[:1]
             our_roots = list(self.ours.targets)[:1]
         their_root, our_root = self._best_pair(their_roots, our_roots)
-        within = max(within, FLOOR)
-        theirs = None if their_root is None else self.theirs.culprit(their_root, within)
-        if (stop := self._stopped(theirs)) is not None:
-            return Parting(theirs, stop)
-        if our_root is None:
-            return Parting(theirs, self._counterpart(self.theirs, theirs), is_only_torchs=True)
-        ours = self.ours.culprit(our_root, within)
-        if theirs is None:
-            return Parting(self._counterpart(self.ours, ours), ours, is_only_jaxs=True)
-        if ours == self.ours.wrong_table(our_root):  # torch's own table may meet another of its roots.
-            theirs = next(filter(None, map(self.theirs.wrong_table, their_roots)), theirs)
-        suspects = [] if self.ours.order else [n for n in our_roots if n != our_root]
-        if (
-            their_root is not None
-            and ours in self.ours.scalings_before(our_root)
-            and ours in self.ours.multiples
-        ):
-            return self._at_a_factor(their_root, our_root)
-        if self.ours.is_rearranged(ours, within):
-            return Parting(theirs, ours, (our_root, *suspects), is_reordered=True)
-        if ours == our_root and their_root is not None:
-            if (copy := self._mere_copy(their_root, our_root)) is not None:
-                return Parting(theirs, copy, (our_root,))
-            for root in (our_root, *suspects):
-                suspects += self._doubts(their_root, root, within)
-        else:
-            suspects += self.ours.integers_between(ours, our_root)
-        return Parting(theirs, ours, tuple(suspects))
+        self.within = within
+        return self.parting(
+            their_root, our_root, [n for n in our_roots if n != our_root and not self.ours.order]
+        )
 
     def precision(self) -> Parting | None:
         """The operation that adds most to the error of the first value that is less precise than torch's."""
@@ -498,13 +522,18 @@ class Search:
 
         matched = [n for n in ours.relevant if n in ours.partners and ours.is_candidate(n)]
         reconverges = ours.reconverges_at(filter(is_precise, matched))
+        # Later values may hide the rounding of a dtype that torch has nowhere, and yet carry it on.
+        coarsest = max(map(_rounding, self.theirs.values))
+        narrow = [n for n in ours.relevant if ours.is_telling(n) and _rounding(ours.values[n]) > coarsest]
+        if narrow:
+            return Parting(self._counterpart(ours, narrow[0]), narrow[0], suspects=((), narrow))
         first = next((n for n in matched if not reconverges(n)), None)
         if first is None:
             return None
-        culprit = max(sorted(ours.above([first], lambda n: not reconverges(n))), key=growth)
+        region = sorted(sorted(ours.above([first], lambda n: not reconverges(n))), key=growth, reverse=True)
         # A cast has the numbers of its operand, so torch's line is that of the next true operation.
         later = [n for n in matched if n >= first and ours.values[n].action != "move" and not reconverges(n)]
-        return Parting(self._counterpart(ours, next(iter(later), first)), culprit)
+        return Parting(self._counterpart(ours, next(iter(later), first)), region[0], suspects=((), region))
 
     def has_same_results(self) -> bool:
         """In float64."""

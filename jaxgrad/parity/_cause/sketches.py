@@ -46,14 +46,19 @@ def in_order(x: np.ndarray) -> np.ndarray:
 def _arrangement(x: np.ndarray, rms: float) -> tuple[float, ...]:
     if x.size > Locating.LARGEST_ARRANGED:
         return ()
-    x = np.where(np.abs(x) < Locating.MASKED, x, 0) / (rms or 1)
-    sizes = np.abs(x)
+    if not max(x.max(), -x.min()) < Locating.MASKED:
+        x = np.where(np.abs(x) < Locating.MASKED, x, 0)
+    x = x / (rms or 1)
+    sizes = x * x
     found = []
     for axis, length in enumerate(x.shape):
         if length > 1:
             before = (slice(None),) * axis
             # Not symmetric in the two neighbours, so that a reversal shows.
-            found.append(float((x[*before, :-1] * sizes[*before, 1:]).mean()))
+            first = x[*before, :-1]
+            axes = list(range(x.ndim))
+            total = np.einsum(first, axes, sizes[*before, 1:], axes, [])
+            found.append(float(total) / first.size)
     return tuple(sorted(found))
 
 
@@ -80,10 +85,17 @@ def sketch(x: np.ndarray, ordered: np.ndarray) -> Sketch | None:
     )
 
 
+def rearranged(original: Sketch, x: np.ndarray) -> Sketch:
+    """Return the sketch of `x`, which has the same elements as the tensor of `original`."""
+    with np.errstate(all="ignore"):
+        return original._replace(arrangement=_arrangement(_real(x), original.numbers[RMS]))
+
+
 def distances(rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """From each row, which is another sketch's numbers, as a share of their size."""
     scale = np.abs(numbers) + numbers[MEAN_MAGNITUDE]
-    return np.max(np.abs(rows - numbers) / np.maximum(scale, np.finfo(float).tiny), axis=-1)
+    with np.errstate(over="ignore"):
+        return np.max(np.abs(rows - numbers) / np.maximum(scale, np.finfo(float).tiny), axis=-1)
 
 
 def distances_into(rows: np.ndarray, ordered: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import dataclasses
 import math
+import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jaxgrad._bridge import torch_internals
+from jaxgrad._bridge.disk import Disk
 from jaxgrad._bridge.tensors import to_numpy
 from jaxgrad.parity._cause import sketches
 from jaxgrad.parity._cause.frames import Stack, current_frames
@@ -38,8 +40,10 @@ from jaxgrad.parity._judge.numbers import epsilon, is_float
 from jaxgrad.parity._judge.tolerances import Locating
 from jaxgrad.parity._process import undone_by
 
+_SITE = "jaxgrad site"
 _PRODUCTS = ("mul", "div", "mm", "bmm", "addmm", "baddbmm", "convolution")
 _REARRANGEMENTS = ("roll", "flip", "repeat", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle")
+_RESHAPES = ("view", "_unsafe_view", "t", "transpose", "permute", "expand", "clone", "detach", "alias")
 _SELECTIONS = ("index", "index_select", "gather", "masked_select")
 # A port may spell these out over several lines, so the values inside them are traced too.
 _FUSED = ("norm", "softmax", "nll_loss")
@@ -67,6 +71,10 @@ def _action(operator: Operator) -> Action:
     return "sum" if name == "add" else "other"
 
 
+class _Enough(Exception):
+    """The rest of a run is not needed."""
+
+
 class _Results(OperatorMode):
     def __init__(self) -> None:
         super().__init__()
@@ -84,7 +92,7 @@ class Tracer:
     Attributes:
         call: The name and the arguments of the user's call that is under way, if something reports those.
         largest: A tensor with more elements gets no sketch.
-        is_forward_only: Nor does any gradient.
+        wanted: If set, nothing is sketched. These values are kept in `kept`, and then the run is ended.
         masked: Gives a value without the positions that are not compared.
     """
 
@@ -93,8 +101,10 @@ class Tracer:
         self.trace = Trace()
         self.call: tuple[str, Any, Any] | None = None
         self.largest = np.inf
-        self.is_forward_only = False
-        self.masked: Callable[[np.ndarray], np.ndarray] = lambda x: x
+        self.wanted: Collection[int] | None = None
+        self.kept: dict[int, Any] = {}
+        self._disk = Disk()
+        self.masked: Callable[[np.ndarray], np.ndarray] | None = None
         self._modules = [""]
         self._position = 0
         self._latest_gradient = 0
@@ -104,43 +114,69 @@ class Tracer:
         self._by_memory = WeakIdKeyDictionary()
         self._forward: list[tuple[int, int]] = []
         """For each operation, how many of autograd's nodes there were after it, and its call."""
+        self._thread = threading.get_ident()
+        self._without_node: tuple[list[torch.Tensor], int] = [], 0
+        """The latest results on another thread, with their call.
+
+        On a GPU autograd has a thread of its own, which numbers its nodes by itself. So those are labelled,
+        which is possible only once their operation has returned.
+        """
 
     # Values
 
     def _exact(self, tensor: torch.Tensor) -> np.ndarray:
         return to_numpy(self.shadows.peek(tensor))
 
-    def _add(self, value: Value, exact: np.ndarray) -> int:
+    def _add(self, value: Value, exact: np.ndarray, original: Value | None = None) -> int:
+        """`original` has the same elements, which saves sorting them."""
         number = self.trace.add(value)
-        if value.is_activation:
+        if self.wanted is not None:
+            if number in self.wanted:
+                self.kept[number] = self._disk.keep(exact)
+            if len(self.kept) == len(self.wanted):
+                raise _Enough
+            return number
+        if value.is_activation and self.masked is not None:
             exact = self.masked(exact)
+        if original is not None and original.sketch and self.masked is None:
+            value.sketch = sketches.rearranged(original.sketch, exact)
+            return number
         value.sketch = sketches.sketch(exact, sketches.in_order(exact))
         if value.sketch and value.error > Locating.CANCELLED:
             value.sketch = value.sketch._replace(is_telling=False)
         return number
 
     def _new(
-        self, tensor: torch.Tensor, parents: tuple[int, ...], sources: int, action: Action, site: int
+        self,
+        tensor: torch.Tensor,
+        parents: tuple[int, ...],
+        sources: int,
+        action: Action,
+        site: int,
+        is_view: bool = False,
     ) -> int:
         dtype = str(tensor.dtype).removeprefix("torch.")
         value = Value(parents, sources, action, site, tuple(_described(tensor)), dtype)
         for parent in parents:
             sources |= self.trace.values[parent].sources
-        is_weight = sources == WEIGHTS and action in ("leaf", "move")
+        is_weight = self.trace.is_weight(parents, sources, action)
         if is_weight and action == "leaf":
             self.trace.note_weight(value)
-        is_too_large = sources & COTANGENTS and (
-            self.is_forward_only or tensor.numel() in self.trace.weight_sizes
-        )
+        is_too_large = sources & COTANGENTS and tensor.numel() in self.trace.weight_sizes
+        is_unwanted = self.wanted is not None and len(self.trace.values) not in self.wanted
         if (
             is_weight
             or is_too_large
+            or is_unwanted
             or not is_dense(tensor)
             or tensor.is_quantized
             or tensor.numel() > self.largest
         ):
             return self.trace.add(value)
         exact = self._exact(tensor)
+        if is_view and len(parents) == 1 and (original := self.trace.values[parents[0]]).size == value.size:
+            value.error = original.error
+            return self._add(value, exact, original)
         if is_inexact(tensor.dtype):
             real = to_numpy(tensor)
             value.error = rounding_error(real, exact)
@@ -180,7 +216,11 @@ class Tracer:
         name, args, kwargs = self.call if node is None and self.call else (operator.name, args, kwargs)
         position = self._position
         layer = self._modules[-1]
-        if node is not None and self._forward:
+        if node is not None and (noted := torch_internals.notes_of_running_node().get(_SITE)) is not None:
+            self._latest_gradient = noted
+            if stack.user is None:
+                return noted
+        elif node is not None and self._forward:
             # A gradient belongs to the call that it is of, unless the user has written its formula.
             index = bisect.bisect(self._forward, node, key=lambda entry: entry[0])
             is_at_a_weight = index == len(
@@ -227,12 +267,19 @@ class Tracer:
 
     def __call__(self, operation: Operation, args: Any, kwargs: Any) -> None:
         operator = operation.operator
+        outputs, site = self._without_node
+        self._without_node = [], 0
+        nodes: list[Any] = [y.grad_fn for y in outputs if y.grad_fn is not None]
+        for node in nodes:
+            node.metadata[_SITE] = site
         if not operation.changed:
             return
         is_gradient = torch_internals.running_node() is not None and not torch.is_grad_enabled()
         site = self._site(operator, args, kwargs)
-        if not is_gradient:
+        if not is_gradient and threading.get_ident() == self._thread:
             self._forward.append((torch_internals.count_of_nodes(), site))
+        elif not is_gradient:
+            self._without_node = operation.outputs, site
         inputs = operation.inputs if operator.reads_values({}) else []
         if operation.drawn is not None:  # It overwrites what was there.
             inputs = [x for x in inputs if not any(x is y for y in operation.written)]
@@ -251,7 +298,7 @@ class Tracer:
             if operator.is_allocation:  # Whatever its memory holds is no value.
                 number = self.trace.add(Value((), 0, "leaf", site, (), "bool"))
             else:
-                number = self._new(tensor, parents, sources, action, site)
+                number = self._new(tensor, parents, sources, action, site, operator.name in _RESHAPES)
             self._remember(tensor, number, is_written=not operator.is_view)
 
     # Layers
@@ -336,24 +383,28 @@ def torch_trace(
     paired: Collection[str] = (),
     masked: Callable[[np.ndarray], np.ndarray] | None = None,
     room: float = math.inf,
-    is_forward_only: bool = False,
 ) -> Trace:
     """`run`, `widen` and `room` are as for `measure`.
 
     `paired` are the model's layers that have a counterpart.
     """
 
-    def once(shadows: Shadows) -> Trace:
+    def once(shadows: Shadows, wanted: Collection[int] | None = None) -> Tracer:
         lens = TracingLens(shadows, widen)
         tracer = lens.tracer
-        tracer.masked = masked or tracer.masked
-        tracer.is_forward_only = is_forward_only
-        with _following(tracer, torch.nn.Module() if model is None else model, paired), _Calls(tracer):
-            found: Mapping[Hashable, np.ndarray] = in_float64(run, lens)
-        tracer.trace.results = {key: int(x) for key, x in found.items() if x.dtype == int and not x.ndim}
-        return tracer.trace
+        tracer.masked = masked
+        tracer.wanted = wanted
+        modules = _following(tracer, torch.nn.Module() if model is None else model, paired)
+        with contextlib.suppress(_Enough), modules, _Calls(tracer):
+            numbers: Mapping[Hashable, np.ndarray] = in_float64(run, lens)
+            tracer.trace.results = {
+                key: int(x) for key, x in numbers.items() if x.dtype == int and not x.ndim
+            }
+        return tracer
 
     first = Shadows(room=room)
-    trace = once(first)
-    deliberate = first.use.deliberate()
-    return once(Shadows(deliberate=deliberate, room=room)) if deliberate else trace
+    trace = once(first).trace
+    if deliberate := first.use.deliberate():
+        trace = once(Shadows(deliberate=deliberate, room=room)).trace
+    trace.fetch = lambda numbers: once(Shadows(deliberate=deliberate, room=room), set(numbers)).kept
+    return trace

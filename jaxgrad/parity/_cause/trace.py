@@ -6,7 +6,7 @@ import json
 import math
 import pathlib
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -82,6 +82,12 @@ class Value:
 
 
 def rounding_error(real: np.ndarray, exact: np.ndarray) -> float:
+    if real.dtype == np.float32 and real.size and exact.dtype == float:
+        with np.errstate(invalid="ignore"):
+            difference = np.asarray(real - exact)
+        gap = max(difference.max(), -difference.min())
+        if math.isfinite(gap):  # This is the usual case, and takes a quarter of the time.
+            return float(gap) / (float(max(exact.max(), -exact.min())) or 1)
     gaps = np.where(np.isfinite(exact), distance(real, exact), 0)
     return float(np.max(gaps, initial=0)) / (largest(exact) or 1)
 
@@ -95,6 +101,7 @@ class Trace:
         layers: The layers that have a counterpart, in the order in which torch called them.
         results: The number of each value that the check compares, by its key there.
         weight_sizes: Of the large weights. Their gradients get no sketch, since that would take long.
+        fetch: For a live torch model, runs it again and returns the float64 arrays of some values.
     """
 
     values: list[Value] = dataclasses.field(default_factory=list)
@@ -103,10 +110,18 @@ class Trace:
     results: dict[Hashable, int] = dataclasses.field(default_factory=dict)
 
     weight_sizes: set[int] = dataclasses.field(default_factory=set)
+    fetch: Callable[[Collection[int]], dict[int, Any]] | None = None
 
     def note_weight(self, value: Value) -> None:
         if (size := math.prod(value.shape)) >= Locating.LARGE_WEIGHT:
             self.weight_sizes.add(size)
+
+    def is_weight(self, parents: Iterable[int], sources: int, action: Action) -> bool:
+        """Return whether such a value is a weight, perhaps rearranged. Rows that were looked up are none."""
+        if sources != WEIGHTS or action not in ("leaf", "move"):
+            return False
+        operands = (self.values[parent] for parent in parents)
+        return all(self.is_weight(x.parents, x.sources, x.action) for x in operands if x.sources)
 
     def add(self, value: Value) -> int:
         """Add a value, which inherits its parents' sources and constant error, and return its number."""

@@ -33,6 +33,7 @@ def _fault(detail: str, draw: Draw | None, site: Site | None, fix: str = "") -> 
         torch_at=torch_at,
         jax_at=jax_at,
         fix=fix,
+        suspects=tuple(at for at in (jax_at, torch_at) if at),
     )
 
 

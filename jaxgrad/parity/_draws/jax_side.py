@@ -149,7 +149,15 @@ def _site(eqn: Equation, callers: tuple[Equation, ...], body: AnyJaxpr) -> Site:
     is_repeat = any("rematted_computation" in str(x.source_info.name_stack) for x in (eqn, *callers))
     users = tuple(frame for frame in frames if is_users(frame.file))
     is_attention = any(frame.function == "dot_product_attention_weights" for frame in stack.called)
-    site = Site(eqn, distribution, stack.location(operation), users, is_repeat, is_attention)
+    location = stack.location(operation)
+    site = Site(
+        eqn,
+        distribution,
+        location and dataclasses.replace(location, side="JAX"),
+        users,
+        is_repeat,
+        is_attention,
+    )
     if distribution:
         _follow(site, body)
     return site
@@ -167,7 +175,8 @@ def sites_in(jaxpr: AnyJaxpr, callers: tuple[Equation, ...] = ()) -> Iterator[Si
 
 
 def read(values: Values, atom: Any) -> Any:
-    return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+    dtype = atom.aval.dtype
+    return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
 
 def body_of(site: Site) -> AnyJaxpr:

@@ -142,7 +142,7 @@ class Interpreter:
                 seen = draws.surroundings(site, [x.real for x in inputs], real, _evaluate)
                 results = self._draw(self.host, site, inputs, seen)
             else:
-                results = self.equation(eqn, inputs, body)
+                results = self.equation(eqn, inputs, reads_only_high_bits(eqn, body))
             values.update(zip(eqn.outvars, results, strict=True))
         if self.host is not None and (shown := [var for var in values if var in self.host.shown]):
             self.host.show({var: values[var].lead for var in shown})
@@ -159,9 +159,9 @@ class Interpreter:
     def _pair(self, wide: Any, real: Any) -> Pair:
         return Pair(wide if self.wide else None, real if self.follow else None)
 
-    def equation(self, eqn: Equation, inputs: list[Pair], body: AnyJaxpr) -> list[Pair]:
-        """`body` is the program that it is in."""
-        if self.wide and reads_only_high_bits(eqn, body):
+    def equation(self, eqn: Equation, inputs: list[Pair], truncates: bool = False) -> list[Pair]:
+        """`truncates` says that it `reads_only_high_bits`."""
+        if self.wide and truncates:
             inputs = [Pair(_truncated(inputs[0].wide, eqn.invars[0].aval.dtype), inputs[0].real)]
         name = eqn.primitive.name
         params = eqn.params
@@ -216,7 +216,7 @@ class Interpreter:
         values |= dict(zip(body.invars, inputs, strict=True)) | {variable: drawn}
         for eqn in scaling:
             operands = [self._read(values, atom) for atom in eqn.invars]
-            values.update(zip(eqn.outvars, self.equation(eqn, operands, body), strict=True))
+            values.update(zip(eqn.outvars, self.equation(eqn, operands), strict=True))
         return [values[body.outvars[0]]]
 
     def _operation(self, eqn: Equation, operands: list[Any]) -> list[Any]:

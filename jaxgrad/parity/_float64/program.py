@@ -18,6 +18,7 @@ from jaxgrad._bridge.disk import OnDisk, loaded
 from jaxgrad._params import PyTree
 from jaxgrad.parity._draws.jax_side import Site
 from jaxgrad.parity._draws.replay import Replay, agreement
+from jaxgrad.parity._float64.compiling import by_content
 from jaxgrad.parity._float64.constants import float_constants, unrounded_constants
 from jaxgrad.parity._float64.host import Host, Shown
 from jaxgrad.parity._float64.inputs import Constant, constant
@@ -121,8 +122,8 @@ class Program:
         self.coarsest = self.use.coarsest()
         self.host = Host(self.jaxpr, shown)
         self._plain = jax.jit(jaxpr_as_fun(self.jaxpr))
-        self._real = jax.jit(self._with_host) if self.host.is_needed else self._plain
-        self._wide = jax.jit(self._interpret, compiler_options=QUICK_TO_COMPILE)
+        self._real = by_content(self._with_host if self.host.is_needed else jaxpr_as_fun(self.jaxpr))
+        self._wide = by_content(self._interpret, QUICK_TO_COMPILE)
 
     def _with_host(self, *leaves: Any) -> list[Any]:
         interpreter = Interpreter({}, frozenset(), wide=False, follow=True, host=self.host)
@@ -241,13 +242,9 @@ class Program:
         if (follow, perturb_constants) not in self._stepwise:
             constants = {key: found.chosen(perturb_constants) for key, found in self.constants.items()}
             interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, host=self.host)
-            self._stepwise[follow, perturb_constants] = stepwise = Stepwise(
+            self._stepwise[follow, perturb_constants] = Stepwise(
                 self.unrolled, interpreter, self._sizes.working_room
             )
-            if other := self._stepwise.get(
-                (follow, not perturb_constants)
-            ):  # The constants are arguments of the pieces.
-                stepwise.compiled = other.compiled
         return self._stepwise[follow, perturb_constants]
 
     def _run_wide(self, pairs: list[Pair], perturb_constants: bool = False) -> tuple[PyTree, PyTree]:
@@ -325,9 +322,16 @@ class Program:
         results: Callable[[PyTree], Mapping[K, np.ndarray]],
         *,
         real_only: bool = False,
+        is_kept: bool = False,
         replay: Replay | None = None,
+        refine: Callable[[], object] = lambda: None,
     ) -> dict[K, Measured]:
-        """`results` names the function's outputs, as `reference` names torch's."""
+        """`results` names the function's outputs, as `reference` names torch's.
+
+        Noise only ever widens what is allowed. So it is measured only if something differs without it, and
+        then `refine` is called to add torch's to `reference`. Results that are kept, to be
+        judged against something else, always get theirs.
+        """
 
         def gathered(outputs: PyTree) -> Mapping[K, np.ndarray]:
             return {key: on_host(x) for key, x in results(outputs).items()}
@@ -340,10 +344,18 @@ class Program:
         perturbed: Mapping[K, np.ndarray] = {}
         try:
             exact = gathered(self.exact(arguments))
+            found = self.measured(real, exact, perturbed)
+            shared = [key for key in found if key in reference]
+            if not is_kept and all(
+                judge(reference[key], found[key]).status in ("ok", "empty") for key in shared
+            ):
+                return found
             if self.has_rounded_constants:
                 perturbed = gathered(self.exact(arguments, perturb_constants=True))
         except Exception as error:
+            refine()
             return self.without_twin(real, error)
+        refine()
         found = self.measured(real, exact, perturbed)
         if self.jaxpr is None:
             return found

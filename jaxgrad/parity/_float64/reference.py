@@ -99,79 +99,86 @@ def _change(before: Mapping[K, np.ndarray], after: dict[K, np.ndarray]) -> dict[
     return found
 
 
-@dataclasses.dataclass
-class _Evidence(Generic[K]):
-    """What the twins give. Each field is that of `Measured`, for every result."""
+class Measurement(Generic[K]):
+    """torch's results with their evidence, of which the noise can wait until it is needed.
 
-    exact: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
-    noise: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
-    constant_error: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
-    error: dict[K, np.ndarray] = dataclasses.field(default_factory=dict)
-    fallback_reason: str = ""
-
-
-def _evidence(run: Callable[[Shadows], dict[K, np.ndarray]], first: Shadows, nudge: float) -> _Evidence[K]:
-    found = _Evidence(run(first), fallback_reason=first.fallback_reason)
-    # Only the first run shows which casts are meant to round.
-    deliberate = first.use.deliberate()
-    if deliberate:
-        found.exact = run(Shadows(deliberate=deliberate, room=first.pager.room))
-
-    def change(before: Mapping[K, np.ndarray], twin: Twin) -> dict[K, np.ndarray]:
-        return _change(before, run(Shadows([twin], deliberate, first.pager.room)))
-
-    found.noise = change(found.exact, Twin(nudge=nudge))
-    if first.has_rounded_constants:
-        found.constant_error = change(found.exact, Twin(perturb_constants=True))
-    small = {key: x for key, x in found.exact.items() if is_float(x) and 0 < x.size <= FEW}
-    if small:
-        for salt in range(1, Measuring.ROUNDING_TRIALS + 1):
-            for key, error in change(small, Twin(rounding=salt)).items():
-                found.error[key] = np.asarray(np.maximum(error, found.error.get(key, error)))
-    return found
-
-
-@explaining_memory()
-def measure(
-    run: Callable[[Lens], Mapping[K, np.ndarray]],
-    widen: Widen = widen_input,
-    nudge: float | None = None,
-    room: float = math.inf,
-) -> dict[K, Measured]:
-    """`run` has to take its inputs from the lens, and to read its results through it.
-
-    The port's inputs have to be widened in the same way. `nudge` replaces the judge's. `room` is as for
-    `Shadows`.
+    Args:
+        run: It has to take its inputs from the lens, and to read its results through it.
+        widen: The port's inputs have to be widened in the same way.
+        room: As for `Shadows`.
+        real: The real results, if they are known already.
     """
 
-    with same_random_state():
-        real = dict(run(Lens()))
-    first = Shadows(room=room)
-    try:
-        found = _evidence(
-            lambda shadows: in_float64(run, Float64Lens(shadows, widen)), first, nudge or Measuring.NUDGE
-        )
-    except Exception as error:  # The user's code ran a moment ago, so it is the float64 run that failed.
-        raise_if_exhausted(error)
-        found = _Evidence(fallback_reason=f"torch's float64 run raised {type(error).__name__}: {error}")
-    coarsest = first.use.coarsest()
-    results = {}
-    for key, value in real.items():
-        exact = found.exact.get(key)
-        if exact is None or exact.shape != value.shape:
-            reason = found.fallback_reason or "torch's float64 run gives results of another shape"
-            results[key] = without_twin(value, reason, coarsest)
-            continue
-        results[key] = Measured(
-            value,
-            wide(exact) if is_float(exact) else exact,
-            noise=found.noise.get(key),
-            constant_error=found.constant_error.get(key),
-            error=found.error.get(key),
-            fallback_reason=found.fallback_reason,
-            coarsest=coarsest,
-        )
-    return with_scalars(results, first.scalars, coarsest)
+    @explaining_memory()
+    def __init__(
+        self,
+        run: Callable[[Lens], Mapping[K, np.ndarray]],
+        widen: Widen = widen_input,
+        room: float = math.inf,
+        real: Mapping[K, np.ndarray] | None = None,
+    ) -> None:
+        self._run = lambda shadows: in_float64(run, Float64Lens(shadows, widen))
+        if real is None:
+            with same_random_state():
+                real = run(Lens())
+        self._first = first = Shadows(room=room)
+        try:
+            self._exact = self._run(first)
+            # Only the first run shows which casts are meant to round.
+            if deliberate := first.use.deliberate():
+                self._exact = self._run(Shadows(deliberate=deliberate, room=room))
+            reason = first.fallback_reason
+        except Exception as error:  # The user's code ran a moment ago, so it is the float64 run that failed.
+            raise_if_exhausted(error)
+            self._exact = {}
+            reason = f"torch's float64 run raised {type(error).__name__}: {error}"
+        coarsest = first.use.coarsest()
+        results = {}
+        for key, value in real.items():
+            exact = self._exact.get(key)
+            if exact is None or exact.shape != value.shape:
+                self._exact.pop(key, None)
+                other = reason or "torch's float64 run gives results of another shape"
+                results[key] = without_twin(value, other, coarsest)
+            else:
+                exact = wide(exact) if is_float(exact) else exact
+                results[key] = Measured(value, exact, fallback_reason=reason, coarsest=coarsest)
+        self.results = with_scalars(results, first.scalars, coarsest)
+
+    def _moved_by(self, twin: Twin, keys: Collection[K]) -> dict[K, np.ndarray]:
+        shadows = Shadows([twin], self._first.use.deliberate(), self._first.pager.room)
+        return _change({key: self._exact[key] for key in keys}, self._run(shadows))
+
+    @explaining_memory()
+    def add_noise(self, nudge: float = Measuring.NUDGE) -> dict[K, Measured]:
+        """Add it to `results`, in place, unless that has been done."""
+        if not self._exact:
+            return self.results
+        noise = self._moved_by(Twin(nudge=nudge), self._exact)
+        constant_error = {}
+        if self._first.has_rounded_constants:
+            constant_error = self._moved_by(Twin(perturb_constants=True), self._exact)
+        errors: dict[K, np.ndarray] = {}
+        if small := [key for key, x in self._exact.items() if is_float(x) and 0 < x.size <= FEW]:
+            for salt in range(1, Measuring.ROUNDING_TRIALS + 1):
+                for key, error in self._moved_by(Twin(rounding=salt), small).items():
+                    errors[key] = np.asarray(np.maximum(error, errors.get(key, error)))
+        for key in self._exact.keys() & self.results.keys():
+            self.results[key] = dataclasses.replace(
+                self.results[key],
+                noise=noise.get(key),
+                constant_error=constant_error.get(key),
+                error=errors.get(key),
+            )
+        self._exact = {}
+        return self.results
+
+
+def measure(
+    run: Callable[[Lens], Mapping[K, np.ndarray]], widen: Widen = widen_input, nudge: float | None = None
+) -> dict[K, Measured]:
+    """Return the results with all their evidence. `nudge` replaces the judge's."""
+    return Measurement(run, widen).add_noise(nudge or Measuring.NUDGE)
 
 
 def without_twin(value: np.ndarray, reason: str, coarsest: str) -> Measured:

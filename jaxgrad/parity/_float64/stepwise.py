@@ -1,10 +1,12 @@
 """Running an unrolled program in float64 piece by piece, so that its values can be seen and let go.
 
 Compiling each operation alone would be slow. So a stretch of small operations is compiled as one piece, and
-equal pieces, such as those of a model's layers, are compiled once.
+equal pieces, such as those of a model's layers or of an earlier check, are compiled once.
 """
 
 import dataclasses
+import functools
+import re
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,12 +16,16 @@ import numpy as np
 
 from jaxgrad._bridge.devices import aligned_zeros, stays_on_devices
 from jaxgrad._bridge.disk import Disk, OnDisk, loaded
+from jaxgrad.parity._float64.compiling import remembered
 from jaxgrad.parity._float64.interpreter import QUICK_TO_COMPILE, Interpreter, Pair, widened
 from jaxgrad.parity._float64.jaxprs import inner_programs, reads_only_high_bits
 from jaxgrad.parity._float64.unrolled import Instruction, Unrolled
 from jaxgrad.parity._memory import trim_heap
 
 _LARGE = 1 << 18  # An operation on so many elements is a piece by itself.
+# XLA calls a library for these, so optimizing its own code gains nothing.
+_IN_LIBRARIES = ("dot_general", "conv_general_dilated")
+_OPAQUE = re.compile(r" at 0x|\.\.\.|<function|[Cc]allback")
 
 
 def _is_large(instruction: Instruction) -> bool:
@@ -72,6 +78,38 @@ def _without_equation(instruction: Instruction, inputs: list[Pair]) -> Pair:
     return jax.tree.map(_stacked, *inputs)
 
 
+class _Piece:
+    """Some operations, compiled. It holds nothing else of their program, since it may outlive that."""
+
+    def __init__(
+        self, piece: list[Instruction], local: Mapping[int, int], wanted: list[int], interpreter: Interpreter
+    ) -> None:
+        self.interpreter = interpreter
+        steps = [
+            (x.eqn, [local[n] for n in x.inputs], [local[n] for n in x.outputs], _truncates(x)) for x in piece
+        ]
+        results = [local[number] for number in wanted]
+
+        def compute(inputs: list[Pair]) -> list[Pair]:
+            values = {i: x._replace(wide=widened(x.wide)) for i, x in enumerate(inputs)}
+            for eqn, operands, outputs, truncates in steps:
+                computed = interpreter.equation(eqn, [values[i] for i in operands], truncates)
+                values.update(zip(outputs, computed, strict=True))
+            return [values[i] for i in results]
+
+        is_heavy = piece[0].eqn is not None and piece[0].eqn.primitive.name not in _IN_LIBRARIES
+        options = None if _is_large(piece[0]) and is_heavy else QUICK_TO_COMPILE
+        self.run = jax.jit(compute, compiler_options=options)
+
+
+def _truncates(instruction: Instruction) -> bool:
+    return reads_only_high_bits(instruction.eqn, instruction.body)
+
+
+Edit = Callable[[int, Pair], Pair]
+"""Sees a value as it is computed, and returns the one to go on with."""
+
+
 @dataclasses.dataclass
 class Stepwise:
     """`interpreter` has the constants, and says which sides are computed.
@@ -83,8 +121,10 @@ class Stepwise:
     interpreter: Interpreter
     room: float
     disk: Disk = dataclasses.field(default_factory=Disk)
-    compiled: dict[Hashable, Callable[[list[Pair]], list[Pair]]] = dataclasses.field(default_factory=dict)
+    _own: dict[Hashable, "_Piece"] = dataclasses.field(default_factory=dict)
+    """The pieces that depend on more than their key says, and so are not shared with other programs."""
 
+    @functools.cached_property
     def constants(self) -> dict[int, Pair]:
         return {
             number: self.interpreter.constant(*found) for number, found in self.unrolled.constants.items()
@@ -95,42 +135,49 @@ class Stepwise:
     ) -> list[Pair]:
         made = [number for instruction in piece for number in instruction.outputs]
         read = dict.fromkeys(number for instruction in piece for number in instruction.inputs)
-        given = [number for number in read if number in values]
-
-        def compute(inputs: list[Pair]) -> list[Pair]:
-            own = {n: x._replace(wide=widened(x.wide)) for n, x in zip(given, inputs, strict=True)}
-            for instruction in piece:
-                operands = [own[number] for number in instruction.inputs]
-                results = self.interpreter.equation(instruction.eqn, operands, instruction.body)
-                own.update(zip(instruction.outputs, results, strict=True))
-            return [own[number] for number in wanted]
+        given = [number for number in read if number in values and number not in made]
 
         # With the values numbered afresh, equal pieces have equal keys.
         local = {number: i for i, number in enumerate(given + made)}
-        key: list[Hashable] = [tuple(map(local.get, wanted))]
+        interpreter = self.interpreter
+        key: list[Hashable] = [tuple(map(local.get, wanted)), interpreter.deliberate, interpreter.follow]
+        is_own = False
         for instruction in piece:
             eqn: Any = instruction.eqn
+            params: Hashable = str(eqn.params)
+            # The text of an inner program, a function or a long array does not say all that is in it.
+            if (inner_programs(eqn) and "scatter" not in eqn.primitive.name) or _OPAQUE.search(str(params)):
+                params = id(eqn)
+                is_own = True
             types = tuple(atom.aval for atom in eqn.invars)
-            params = (
-                (id(eqn), id(self))
-                if inner_programs(eqn) and "scatter" not in eqn.primitive.name
-                else str(eqn.params)
-            )
-            is_truncated = reads_only_high_bits(eqn, instruction.body)
-            key.append(
-                (eqn.primitive, params, is_truncated, types, tuple(map(local.get, instruction.inputs)))
-            )
-        options = None if _is_large(piece[0]) else QUICK_TO_COMPILE
-        compiled = self.compiled.setdefault(tuple(key), jax.jit(compute, compiler_options=options))
+            operands = tuple(map(local.get, instruction.inputs))
+            key.append((eqn.primitive, params, str(eqn.ctx), _truncates(instruction), types, operands))
+        if not is_own:
+            interpreter = Interpreter({}, interpreter.deliberate, follow=interpreter.follow)
+        make = functools.partial(_Piece, piece, local, wanted, interpreter)
+        if is_own:
+            compiled = self._own[tuple(key)] = self._own.get(tuple(key)) or make()
+        else:
+            compiled = remembered(tuple(key), make)
         # Without waiting, JAX would run ahead and hold the operands of many pieces at once.
-        return jax.block_until_ready(compiled(jax.tree.map(loaded, [values[number] for number in given])))
+        results = jax.block_until_ready(compiled.run(jax.tree.map(loaded, [values[n] for n in given])))
+        reason = compiled.interpreter.fallback_reason
+        self.interpreter.fallback_reason = self.interpreter.fallback_reason or reason
+        return results
 
     def run(
-        self, instructions: Sequence[Instruction], arguments: Sequence[Pair], shown: Collection[int]
+        self,
+        instructions: Sequence[Instruction],
+        known: Mapping[int, Pair],
+        shown: Collection[int],
+        edit: Edit | None = None,
     ) -> Iterator[tuple[int, Pair]]:
-        """Yield the values that are to be `shown`, as they are computed. Use it in `in_float64_mode`."""
-        values = dict(enumerate(arguments)) | self.constants()
-        pieces = list(_pieces(instructions))
+        """Yield the values that are to be `shown`, as they are computed. Use it in `in_float64_mode`.
+
+        With `edit`, each operation is a piece by itself, so that any value can be replaced.
+        """
+        values = self.constants | dict(known)
+        pieces = list(_pieces(instructions)) if edit is None else [[x] for x in instructions]
         last_use = {
             n: i for i, piece in enumerate(pieces) for instruction in piece for n in instruction.inputs
         }
@@ -142,7 +189,10 @@ class Stepwise:
             if piece[0].eqn is None:
                 values[made[0]] = _without_equation(piece[0], [values[n] for n in piece[0].inputs])
             else:
-                values.update(zip(wanted, self._run_piece(piece, values, wanted), strict=True))
+                results = zip(wanted, self._run_piece(piece, values, wanted), strict=True)
+                values |= {number: known.get(number, pair) for number, pair in results}
+            if edit is not None:
+                values |= {number: edit(number, values[number]) for number in wanted if number in shown}
             yield from ((number, values[number]) for number in wanted if number in shown)
             sizes |= {number: size for number in wanted if (size := _size_in_memory(values[number]))}
             allocated += sum(sizes.get(number, 0) for number in wanted)
@@ -167,11 +217,10 @@ class Stepwise:
     def results(self, arguments: Sequence[Pair]) -> list[Pair]:
         """The program's, on disk. One that is an argument or a constant is as it was given."""
         wanted = self.unrolled.results
-        found = dict(enumerate(arguments)) | self.constants()
+        found = dict(enumerate(arguments)) | self.constants
         shown = self.unrolled.shown
-        for number, pair in self.run(
-            self.unrolled.needed_for([*wanted, *shown]), arguments, {*wanted, *shown}
-        ):
+        given = dict(enumerate(arguments))
+        for number, pair in self.run(self.unrolled.needed_for([*wanted, *shown]), given, {*wanted, *shown}):
             found[number] = self._put_away(pair)
             if number in shown and self.interpreter.host is not None:
                 self.interpreter.host.note(shown[number], pair.lead)

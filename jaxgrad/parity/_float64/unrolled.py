@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
@@ -121,13 +121,13 @@ class Unrolled:
             self.instructions.append(Instruction(self.stacks[number], (number,), context))
         return carry + stacked
 
-    def needed_for(self, wanted: Iterable[int]) -> list[Instruction]:
-        """The instructions that these values come from, in order."""
-        needed = set(wanted)
+    def needed_for(self, wanted: Iterable[int], known: Container[int] = ()) -> list[Instruction]:
+        """Return the instructions that lead from the known values to the wanted ones, in order."""
+        needed = {number for number in wanted if number not in known}
         found = []
         for instruction in reversed(self.instructions):
             if not needed.isdisjoint(instruction.outputs):
-                needed.update(instruction.inputs)
+                needed.update(number for number in instruction.inputs if number not in known)
                 found.append(instruction)
         return found[::-1]
 

@@ -66,7 +66,7 @@ def replay_function(
         stored = recording.traces.get((case["label"], backward_pass))
         return None if stored is None else Trace.from_stored(stored)
 
-    port = FunctionReplay(recording, fn)
+    port = FunctionReplay(recording, fn, is_kept=save is not None)
     report = replayed(recording, port.results, tolerance, save)
     return port.with_lines(port.with_draws(report), trace_of or recorded)
 

@@ -28,6 +28,7 @@ from jaxgrad.parity._io.fields import (
 )
 from jaxgrad.parity._io.recording import Recording
 from jaxgrad.parity._judge.finding import Finding
+from jaxgrad.parity._judge.findings import as_consequence
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.report import Report
@@ -127,10 +128,11 @@ def _named(port: _Derivatives, case: Case, backward_pass: str, outputs: list[Arr
 class FunctionReplay:
     """A JAX function, on the inputs of a recording."""
 
-    def __init__(self, recording: Recording, fn: Callable[..., PyTree]) -> None:
+    def __init__(self, recording: Recording, fn: Callable[..., PyTree], is_kept: bool) -> None:
         if not callable(fn):
             raise TypeError(f"this is the recording of a function, so it needs a JAX function, not {fn!r}")
         self.recording = recording
+        self.is_kept = is_kept
         self.fn = fn
         self._programs: dict[Any, tuple[_Derivatives, Program]] = {}
         self._replays = {
@@ -165,6 +167,7 @@ class FunctionReplay:
                     reference,
                     named,
                     real_only=real_only,
+                    is_kept=self.is_kept,
                     replay=self._replays[case["label"]],
                 )
             while found:
@@ -183,46 +186,62 @@ class FunctionReplay:
         report.unchecked = list(dict.fromkeys(report.unchecked))
         return report
 
-    def _located(self, faults: dict[Key, Finding], case: Case, backward_pass: str, trace_of: Traces) -> None:
-        """Those of `faults` that are results of this pass are replaced."""
+    def _located(
+        self, faults: dict[Key, Finding], case: Case, backward_pass: str, trace_of: Traces
+    ) -> dict[Key, list[Finding]]:
+        """Return what replaces those of `faults` that are results of this pass."""
         port, program = self._program(case, backward_pass)
         names = [dict.fromkeys(port.names), *[dict.fromkeys(float_leaves(case["inputs"], "inputs"))] * 2]
         own = [key for key in _named(port, case, backward_pass, names) if key in faults]
         if not own:
-            return
+            return {}
         theirs = None if program.jaxpr is None else trace_of(case, backward_pass)
         if theirs is None:
             reason = explain.UNTRACEABLE if program.jaxpr is None else explain.NOT_RECORDED
-            faults.update({key: explain.unknown(faults[key], reason) for key in own})
-            return
+            return {key: [explain.unknown(faults[key], reason)] for key in own}
         arguments = _arguments(case, backward_pass)
         kinds = zip(arguments, (INPUTS, COTANGENTS, COTANGENTS, DIRECTIONS), strict=True)
         ours = JaxTrace(program, [sources for arrays, sources in kinds for _ in arrays], theirs)
         numbers = _named(port, case, backward_pass, ours.result_numbers())
         own = [key for key in own if key in theirs.results and isinstance(numbers.get(key), int)]
-        # A wrong value makes wrong gradients, so those come from the same line.
-        wrong_values = [key for key in own if key not in derivative_keys([case])]
-        searched = wrong_values or own
-        follow = any(explain.needs_real_values(faults[key]) for key in searched)
-        ours.evaluate(program.pairs(arguments, follow=follow), [numbers[key] for key in searched])
-        partings = {
-            key: explain.parting_of(faults[key], theirs, ours, theirs.results[key], [numbers[key]])
-            for key in searched
-        }
+        follow = any(explain.needs_real_values(faults[key]) for key in own)
+        # A gradient that the port cuts off is a plain zero, so the other results have to show how far it got.
+        is_backward = not derivative_keys([case]).isdisjoint(own)
+        wanted = [n for key, n in numbers.items() if isinstance(n, int) and (is_backward or key in own)]
+        ours.evaluate(program.pairs(arguments, follow=follow), wanted)
+        located = {}
         for key in own:
-            faults[key] = explain.located(faults[key], theirs, ours, partings.get(key, partings[searched[0]]))
+            first, *later = explain.partings(faults[key], theirs, ours, theirs.results[key], [numbers[key]])
+            located[key] = [explain.located(faults[key], theirs, ours, first)]
+            located[key] += [explain.located(explain.behind(faults[key]), theirs, ours, x) for x in later]
+        return located
 
     def with_lines(self, report: Report, trace_of: Traces) -> Report:
-        faults = {Key(f.name, f.what): f for f in report.findings if f.status == "fault"}
-        faults = {key: f for key, f in faults.items() if not (f.torch_at or f.jax_at)}
-        if not faults:
-            return report
+        """Give each fault its lines. What comes from the same lines as an earlier one is its consequence."""
+        faults = {Key(f.name, f.what): f for f in report.failures if not f.lines}
+        located: dict[Key, list[Finding]] = {}
+        for case in self.recording.given["cases"]:
+            derivatives = derivative_keys([case])
+            outputs = {key for key in faults if key.what == value_key(case, "").what}
+            # Wrong values make wrong gradients, and one wrong gradient is wrong for other cotangents too.
+            for key in faults.keys() & derivatives if outputs else ():
+                located[key] = [as_consequence(faults.pop(key))]
         for case, backward_pass in self.passes():
+            blamed = {key.name for key, (first, *_) in located.items() if first.status == "fault"}
+            for key in [key for key in faults if key.name in blamed]:
+                located[key] = [as_consequence(faults.pop(key))]
             try:
                 with real_precision(case | {"draws": []}):
-                    self._located(faults, case, backward_pass, trace_of)
+                    located |= self._located(faults, case, backward_pass, trace_of)
             except Exception as error:  # The verdict stands without it.
-                faults = {key: f if f.jax_at else explain.unknown(f, error) for key, f in faults.items()}
+                located = {key: [explain.unknown(fault, error)] for key, fault in faults.items()} | located
                 break
-        report.findings = [faults.get(Key(f.name, f.what), f) for f in report.findings]
+            faults = {key: fault for key, fault in faults.items() if key not in located}
+        findings = [x for f in report.findings for x in located.get(Key(f.name, f.what), [f])]
+        seen = set()
+        report.findings = []
+        for finding in findings:
+            report.findings.append(as_consequence(finding) if finding.lines in seen else finding)
+            if finding.status == "fault" and finding.lines:
+                seen.add(finding.lines)
         return report

@@ -197,8 +197,11 @@ class _Recorder:
             return _values(self.fn, inputs, self.frozen)
 
     def trace(self, case: Case, backward_pass: str) -> Trace:
-        with grad_mode(True), differentiable_rnns():
-            return torch_trace(functools.partial(self.passes[case["label"]], backward_pass), widen_input)
+        def run(lens: Lens) -> dict[Key, np.ndarray]:
+            with grad_mode(True), differentiable_rnns():
+                return self.passes[case["label"]](backward_pass, lens)
+
+        return torch_trace(run, widen_input)
 
     def _case(self, label: str, inputs: PyTree, forced: Forced | None = None) -> Case:
         outputs = self.values(inputs, forced)

@@ -72,6 +72,14 @@ def _pinned(kind: str, shape: tuple[int, ...], keep: float | None, layer: str) -
     return Draw(kind, values, parameters, location=location)
 
 
+def _without_arrangements(stored: Fields) -> Fields:
+    """Version 3 measures the order of a tensor's elements in another way, which misses a reversal."""
+    trace = Trace.from_stored(stored)
+    for value in trace.values:
+        value.sketch = value.sketch and value.sketch._replace(arrangement=())
+    return trace.stored(Disk())
+
+
 def _from_version_3(fields: Fields) -> None:
     """Version 3 leaves out what is empty, and has no random draws, losses or late optimizers.
 
@@ -79,6 +87,8 @@ def _from_version_3(fields: Fields) -> None:
     """
     given = fields["given"]
     traces = fields.setdefault("traces", {})
+    for key, stored in traces.items():
+        traces[key] = _without_arrangements(stored) if stored else stored
     for case in given.get("cases", ()):
         case.setdefault("frozen", [])
         case["draws"] = []

@@ -31,19 +31,22 @@ def listed(names: Iterable[str], separator: str = ", ") -> str:
     return text
 
 
-def places(findings: list[Finding], named_already: list[Finding]) -> list[str]:
-    known = {finding.name for finding in named_already}
-    names = [finding.name for finding in findings if finding.name not in known]
-    return [listed(names, "; ")] if names else []
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def text(headline: str, sections: Sections) -> str:
+    """The findings come under the empty title. A failure's notes share a paragraph, to keep it short."""
     wrapper = textwrap.TextWrapper(
-        100, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False
+        120, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False
     )
     lines = [headline]
     for title, items in sections.items():
-        lines.append(f"{title}:")
+        if title and "" in sections:
+            lines.append(textwrap.fill(f"{title}: {'; '.join(items)}", 120, subsequent_indent="    "))
+            continue
+        if title:
+            lines.append(f"{title}:")
         for item in items:
             prose, *code = item.split("\n")
             lines += [wrapper.fill(prose), *(f"      {line}" for line in code)]
@@ -57,7 +60,7 @@ def _row(tag: str, *cells: str) -> str:
 def html(verdict: str, headline: str, sections: Sections, findings: list[Finding]) -> str:
     parts = [f'<div><p style="color:{_COLOURS[verdict]}"><b>{escape(headline)}</b></p>']
     for title, items in sections.items():
-        parts.append(f"<p>{title}</p><ul>")
+        parts.append(f"<p>{title}</p><ul>" if title else "<ul>")
         for item in items:
             prose, _, code = escape(item).partition("\n")
             parts.append(f"<li>{prose}<pre>{code}</pre></li>" if code else f"<li>{prose}</li>")
@@ -84,20 +87,30 @@ def plot(title: str, findings: list[Finding], ax: Any) -> Any:
         raise ModuleNotFoundError("plot needs matplotlib: install jaxgrad with its [plot] extra") from error
     if ax is None:
         _, ax = plt.subplots(figsize=(7, 3.5), layout="constrained")
-    findings = [f for f in findings if f.status in ("ok", "fault") and math.isfinite(f.error)]
+    findings = [
+        f for f in findings if f.status == "fault" or (f.status != "empty" and math.isfinite(f.error))
+    ]
     by_step = any(finding.step is not None for finding in findings)
     groups: dict[Any, list[Finding]] = {}
     for finding in findings:
         place = (finding.step or 0) if by_step else finding.name
         groups.setdefault(place, []).append(finding)
-    worst = [max(group, key=_share_of_tolerance) for group in groups.values()]
+    worst = [
+        max(group, key=lambda f: (f.status == "fault", _share_of_tolerance(f))) for group in groups.values()
+    ]
     xs = list(groups) if by_step else list(range(len(groups)))
+    # A wrong setting has no figure, and `max` keeps a NaN that comes first.
     errors = [max(finding.error, _PLOTTED_ZERO) for finding in worst]
     allowed = [max(finding.tolerance, _PLOTTED_ZERO) for finding in worst]
-    ax.semilogy(xs, errors, "o-", markersize=3, label="error")
-    ax.semilogy(xs, allowed, "k--", linewidth=1, label="allowed")
-    if faults := [i for i, finding in enumerate(worst) if finding.status == "fault"]:
-        ax.plot([xs[i] for i in faults], [errors[i] for i in faults], "rx", label="fault")
+    ax.semilogy(xs, errors, "o", markersize=4, label="error")
+    ax.semilogy(xs, allowed, "k_", markersize=10, label="allowed")
+    faults = [(x, finding) for x, finding in zip(xs, worst, strict=True) if finding.status == "fault"]
+    for i, (x, fault) in enumerate(faults):
+        ax.axvline(x, color=_COLOURS["fail"], linewidth=1, label=None if i else "fault")
+        label = (fault.name if by_step else fault.what).replace("$", r"\$")
+        ax.annotate(
+            label, (x, 0.5), xycoords=ax.get_xaxis_transform(), rotation=90, ha="right", va="center", size=8
+        )
     if by_step:
         ax.set_xlabel("step")
     else:

@@ -22,6 +22,7 @@ class Location:
         code: The line's text. Empty if the user has only handed the framework's function to the check.
         arguments: Those of a torch call.
         layer: The torch module that was running.
+        side: "torch" or "JAX".
         iteration: In JAX, the index in each scan around the line, the outermost first.
     """
 
@@ -33,6 +34,7 @@ class Location:
     arguments: str = ""
     layer: str = ""
     iteration: tuple[int, ...] = ()
+    side: str = "torch"
 
     def __str__(self) -> str:
         return f"{pathlib.PureWindowsPath(self.file).name}:{self.line}, in {self.function}: {self.operation}"
@@ -47,6 +49,13 @@ class Location:
         if self.iteration:
             heading += f", at index {', '.join(map(str, self.iteration))} of the scan"
         return [heading, f"    {self.code}"] if self.code else [heading]
+
+
+def _by_file(locations: list[Location]) -> str:
+    lines: dict[str, list[str]] = {}
+    for at in locations:
+        lines.setdefault(pathlib.PureWindowsPath(at.file).name, []).append(str(at.line))
+    return "; ".join(f"{file}:{', '.join(numbers)}" for file, numbers in lines.items())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +78,8 @@ class Finding:
         torch_at: Where the sides part in torch, with `file`, `line`, `function` and `operation`, or None.
         jax_at: Likewise in JAX.
         fix: JAX code that equals torch's call there, if that is a known trap.
+        suspects: The lines among which the fault lies, likeliest first, and at most 8 of each side. They
+            begin with `jax_at`, and torch's follow JAX's.
     """
 
     name: str
@@ -82,6 +93,12 @@ class Finding:
     torch_at: Location | None = None
     jax_at: Location | None = None
     fix: str = ""
+    suspects: tuple[Location, ...] = ()
+
+    @property
+    def lines(self) -> tuple[tuple[str, int, str], ...]:
+        """The file, the line and the operation on each side that has a place."""
+        return tuple((at.file, at.line, at.operation) for at in (self.torch_at, self.jax_at) if at)
 
     @property
     def label(self) -> str:
@@ -99,6 +116,9 @@ class Finding:
         for side, location in (("torch", self.torch_at), ("JAX", self.jax_at)):
             if location is not None:
                 lines += location.lines(side)
+        others = [at for at in self.suspects if at.side == "JAX" and at != self.jax_at]
+        if others:
+            lines.append(f"or at: {_by_file(others)}")
         if self.fix:
             lines.append(f"To match torch, use: {self.fix}")
         return "\n".join(lines)

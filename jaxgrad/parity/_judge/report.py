@@ -77,6 +77,8 @@ class Report:
     def plot(self, ax: Any = None) -> Any:
         """Draw the errors over the steps, or else over the layers, and return the matplotlib axes.
 
+        Each fault that the text names is marked and labelled.
+
         Args:
             ax: The axes to draw on. The default is a new figure.
         """
@@ -88,16 +90,17 @@ class Report:
     def _headline(self) -> str:
         total = len(self.findings)
         if self.verdict == "fail":
-            return f"FAILED: {self.title}, in {len(self.failures)} of {total} comparisons"
+            counts = display.counted(len(self.failures), "fault")
+            if self.consequences:
+                counts += f", with {display.counted(len(self.consequences), 'consequence')}"
+            return f"FAILED: {self.title}: {counts}"
         if self.verdict == "inconclusive":
             return f"INCONCLUSIVE: {self.title}, in {len(self.unresolved)} of {total} comparisons"
         return f"OK: {self.title}, in {total} comparisons"
 
     def _sections(self) -> display.Sections:
         sections = {
-            "Faults, the earliest cause first": display.shortened(self.failures),
-            "Consequences": display.places(self.consequences, self.failures),
-            "Not resolved": display.shortened(self.unresolved),
+            "": display.shortened(self.failures or self.unresolved),
             "Notes": self.notes,
             "Not checked": self.unchecked,
         }

@@ -127,6 +127,12 @@ def is_roughly(theirs: np.ndarray, ours: np.ndarray) -> bool:
     return judge(Measured(theirs), Measured(ours), Measuring.SAME_LAYOUT).status != "fault"
 
 
+def is_close(theirs: np.ndarray, ours: np.ndarray) -> bool:
+    """Return whether two real results differ by no more than a deep model's rounding."""
+    tolerance = Measuring.CLOSE * epsilon(theirs.dtype) if is_float(theirs) else 0
+    return judge(Measured(theirs), Measured(ours), min(tolerance, RESOLUTION)).status != "fault"
+
+
 def is_same_setting(theirs: float, ours: float) -> bool:
     return math.isclose(theirs, ours, rel_tol=FLOOR)
 

@@ -60,6 +60,8 @@ class Measuring:
 
     NUDGE = 2.0**-40
     """The share by which the reference's inputs are moved, to see how it amplifies float64's rounding."""
+    CLOSE = 64
+    """Outputs that differ by so few epsilons are judged only together with the gradients."""
     JITTER = 2
     """By how many epsilons a result that has no float64 is in doubt."""
     ROUNDING_TRIALS = 2
@@ -128,6 +130,20 @@ class Locating:
     """Constants with so few significant bits are taken for positions."""
     LARGEST_ARRANGED = 1 << 22
     """A larger tensor is known only by its numbers, and not by their order."""
+    LARGEST_IN_PIECES = 1 << 20
+    """A larger tensor is not recognised if the port computes it in pieces."""
+    SUSPECTS = 8
+    """So many lines of each side are listed."""
+    WINDOW = 96
+    """A repair is tested on so many of the values that follow the fault."""
+    CANDIDATES = 12
+    """So many values of each side are considered for a repair."""
+    TRIALS = 8
+    """So many repairs of one fault are tried."""
+    CORRELATED = 0.3
+    """Two values that are less alike than this are not tried in each other's place."""
+    MOST_FAULTS = 6
+    """The search goes on past so many faults."""
     LARGE_WEIGHT = 1 << 16
     """The gradient of a weight with so many elements is passed over."""
     LARGEST_WATCHED = 1 << 19

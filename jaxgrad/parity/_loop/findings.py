@@ -206,13 +206,23 @@ class RunReport:
 
         keys = sorted(findings, key=stage)
         first = next((key for key in keys if findings[key].status == "fault"), None)
+        blamed: list[Finding] = []
+        causes_said = set()
         for key in keys:
-            if first is not None and stage(key) > stage(first):
-                report.findings.append(as_consequence(findings[key]))
-            else:
-                report.findings.append(
-                    self._with_cause(key, findings, theirs, ours, trace if key == first else None)
-                )
+            finding = findings[key]
+            is_explained = bool(blamed and (blamed[0].lines or stage(key) > stage(first or key)))
+            if is_explained or any(x.name == finding.name for x in blamed):
+                report.findings.append(as_consequence(finding))
+                continue
+            explained = self._with_cause(key, findings, theirs, ours, trace if key == first else None)
+            # One wrong rate or factor shows in every tensor.
+            cause = explained.detail.removeprefix(finding.detail)
+            if explained.status == "fault" and cause in causes_said:
+                explained = as_consequence(explained)
+            elif explained.status == "fault":
+                blamed.append(explained)
+                causes_said |= {cause} - {""}
+            report.findings.append(explained)
         for finding in hidden:
             if report.failures:
                 finding = as_consequence(finding)

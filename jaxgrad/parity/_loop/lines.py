@@ -103,7 +103,7 @@ def with_line(
     parting = Search(theirs, ours, their_gradients, our_gradients, 1).formula(
         has_wrong_results=False, but_for_a_factor=is_scaled
     )
-    if parting is None or parting.theirs is None or parting.is_only_torchs:
+    if parting is None or parting.theirs is None or parting.only_in == "torch":
         return None
     # It is no fault that the sides add up their micro-batches in different places, or fuse their weights.
     their_value = theirs.values[parting.theirs]

@@ -18,7 +18,6 @@ from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import named_tensors, require, to_numpy
 from jaxgrad._checks import check_choice
 from jaxgrad._params import PyTree
-from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._judge.findings import checked_tolerance
 from jaxgrad.parity._judge.measured import Results
@@ -37,7 +36,7 @@ from jaxgrad.parity._model.stored import (
 )
 from jaxgrad.parity._pipeline import Show, running
 from jaxgrad.parity._process import exclusive
-from jaxgrad.parity._trees import as_numpy, own_generator
+from jaxgrad.parity._trees import as_numpy
 
 
 def torch_weights(mapping: Mapping) -> Weights:
@@ -86,10 +85,10 @@ def _references(
     torch_fn: Callable[..., Any],
     given: Pass,
     modes: Sequence[str],
+    order: int,
     seed: int,
-    show: Show,
     unchecked: list[str],
-) -> Iterator[Reference]:
+) -> list[Reference]:
     from jaxgrad.parity._draws.torch_side import Forced, forced_passes
     from jaxgrad.parity._model.torch_side import TorchPass
 
@@ -98,29 +97,23 @@ def _references(
     for mode in modes:
         check_choice("each of modes", mode, ("eval", "train"))
 
-    def trace(one: TorchPass, is_forward_only: bool) -> Trace:
-        return one.trace(ready.snapshot(), is_forward_only)
+    check_choice("order", order, (0, 1))
+    snapshot = functools.cache(ready.snapshot)  # It has a copy of the weights on disk.
 
-    def measured(name: str, forced: Forced | None) -> Reference:
-        show(f"{name} mode in torch")
+    def reference(mode: str, forced: Forced | None = None) -> Reference:
         own = dataclasses.replace(given, cotangents={})
-        is_training = name.endswith("train")
-        one = TorchPass(ready.model, pairing, torch_fn, own, is_training, own_generator(seed), seed, forced)
-        state = ready.snapshot()
-        unchecked.extend(one.leave_out_what_torch_refuses(state))
-        parts = one.measure(state)
-        outputs = [result.value for part, result in parts.items() if part.role == "output"]
+        one = TorchPass(ready.model, snapshot, pairing, torch_fn, own, mode, order, seed, unchecked, forced)
+        outputs = [y for part, y in one.real(0).items() if part.role == "output"]
         if given.mask is not None and all(own.mask_for(y) is None for y in outputs):
             raise ValueError(f"mask has the shape {given.mask.shape}, which no output's shape starts with")
-        return Reference(name, own, parts, functools.cache(functools.partial(trace, one)))
+        return one
 
+    references = []
     for mode in dict.fromkeys(modes):
-        reference = measured(mode, None)
-        others = forced_passes(reference.given.draws)
-        yield reference
-        del reference  # It is as large as the gradients.
-        for side, forced in others.items():
-            yield measured(f"{side}-draw {mode}", forced)
+        references.append(plain := reference(mode))
+        for side, forced in forced_passes(plain.given.draws).items():
+            references.append(reference(f"{side}-draw {mode}", forced))
+    return references
 
 
 def _given(inputs: tuple[PyTree, ...], kwargs: Any, mask: Any) -> Pass:
@@ -144,11 +137,13 @@ def check_model(
     tolerance: float | None = None,
     seed: int = 0,
     state_dict: Any = None,
+    order: int = 1,
 ) -> Report:
     """Compare two models' weights, settings, outputs, statistics, gradients and randomness.
 
-    A failure names the layer, or the gap between two, and the line on each side at which they part. The
-    port gets torch's random draws in place of its own. Both models end as they began.
+    The gradients are taken only once the outputs agree. A failure names the layer, or the gap between two,
+    and the line on each side at which they part. The port gets torch's random draws in place of its own. Both
+    models end as they began.
 
     Args:
         mapping: From `port.match`, with the weights copied.
@@ -165,6 +160,7 @@ def check_model(
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
         seed: For the cotangents and torch's random draws.
         state_dict: Weights for the torch model, as in `record_model`.
+        order: 0 for the forward pass only, and 1 for the gradients too.
 
     Raises:
         MemoryError: It would need more memory than is free, or has run out of it.
@@ -186,7 +182,7 @@ def check_model(
         flax = jax_model(mapping.flax_model)
         check = ModelCheck(pairing, ready.weights, flax, flax_fn, channels_last, tolerance, show)
         return check.run(
-            _references(ready, pairing, torch_fn, given, modes, seed, show, check.report.unchecked)
+            _references(ready, pairing, torch_fn, given, modes, order, seed, check.report.unchecked)
         )
 
 
@@ -201,6 +197,7 @@ def record_model(
     channels_last: bool | None = None,
     seed: int = 0,
     state_dict: Any = None,
+    order: int = 1,
 ) -> Recording:
     """Run the torch side of `check_model`, for `replay` to compare with later.
 
@@ -220,6 +217,7 @@ def record_model(
         state_dict: Weights to run the torch model on, such as a checkpoint's. Each is in memory only while it
             is used, so the model may be on the meta device. There the default is what `copy_weights` was
             given.
+        order: 0 for the forward pass only, and 1 for the gradients too.
     """
     pairing = pairing_of(mapping)
     passes = {}
@@ -232,14 +230,16 @@ def record_model(
     ):
         disk = Disk()
         weights = {name: x if isinstance(x, OnDisk) else disk.keep(x) for name, x in ready.weights.items()}
-        for reference in _references(
-            ready, pairing, torch_fn, _given(inputs, kwargs, mask), modes, seed, show, unchecked
-        ):
-            passes[reference.mode] = stored_reference(reference)
+        given = _given(inputs, kwargs, mask)
+        for reference in _references(ready, pairing, torch_fn, given, modes, order, seed, unchecked):
+            show(f"{reference.mode} mode")
+            parts, add_noise = reference.measured(order)
+            add_noise()
+            passes[reference.mode] = stored_reference(reference.given, parts)
             # Without a trace the verdict stands, and says that it has no line.
             with contextlib.suppress(Exception):
-                traces[reference.mode] = trace.stored(disk) if (trace := reference.trace(False)) else {}
-            results |= {stored_key(part, reference.mode): x for part, x in reference.parts.items()}
+                traces[reference.mode] = trace.stored(disk) if (trace := reference.trace(order)) else {}
+            results |= {stored_key(part, reference.mode): x for part, x in parts.items()}
     content = {
         "pairing": stored_pairing(pairing),
         "weights": weights,
@@ -267,10 +267,10 @@ def replay_model(
         check.keeps_results = save is not None
         check.report.unchecked += recording.unchecked
         results = recording.results()
-        references = (
+        references: list[Reference] = [
             reference_from(stored, mode, results, recording.traces.get(mode))
             for mode, stored in given["passes"].items()
-        )
+        ]
         report = check.run(references, may_be_fresh=True)
     if save is not None:
         Recording.of("model", f"jax {jax.__version__}", given, check.results, recording.unchecked).save(save)

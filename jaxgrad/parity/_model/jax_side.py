@@ -41,18 +41,19 @@ class JaxPass:
     outputs: dict[str, tuple[int, ...]]
     """torch's, with their shapes."""
     channels: Channels = dataclasses.field(default_factory=Channels)
+    order: int = 1
 
     def __post_init__(self) -> None:
         self.paths = list(by_leaf(self.pairing.links))
         trained = by_leaf(self.pairing.parameter_links())
         self._trained = {i for i, path in enumerate(self.paths) if path in trained}
 
-    def arguments(self, leaves: Values, given: Pass | None = None) -> tuple[Numbered, Arrays, Arrays]:
-        given = given or self.given
+    def arguments(self, leaves: Values) -> tuple[Numbered, Arrays, Arrays]:
+        given = self.given
         return (
             {i: leaves[path] for i, path in enumerate(self.paths)},
             arrays_of(given.inputs),
-            given.cotangents,
+            given.cotangents if self.order else {},
         )
 
     def by_path(self, numbered: Numbered) -> dict[Path, Any]:
@@ -83,15 +84,16 @@ class JaxPass:
         return outputs, statistics
 
     def __call__(self, leaves: Numbered, arrays: Arrays, cotangents: Arrays) -> Outputs:
+        if not self.order:
+            return *self.forward(leaves, arrays), {}, {}
+
         def differentiable(weights: Numbered, floats: Arrays) -> tuple[Arrays, tuple[Arrays, Numbered]]:
             outputs, statistics = self.forward(leaves | weights, arrays | floats)
             ys = {name: y for name, y in outputs.items() if name in cotangents and is_float(y)}
             return ys, (outputs, statistics)
 
         weights = {i: x for i, x in leaves.items() if i in self._trained and is_float(x)}
-        floats = {}
-        if self.runner.train is not None:  # In a training loop, the inputs get no gradient.
-            floats = {name: x for name, x in arrays.items() if is_float(x)}
+        floats = {name: x for name, x in arrays.items() if is_float(x)}
         traced: Any = jax.vjp(differentiable, weights, floats, has_aux=True)
         ys, pullback, (outputs, statistics) = traced
         if not ys or jax.tree.map(jnp.shape, ys) != jax.tree.map(jnp.shape, cotangents):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -76,13 +76,45 @@ def input_name(path_name: str) -> str:
 Parts = dict[Part, Measured]
 
 
-@dataclasses.dataclass
-class Reference:
-    """torch's side of one mode. The trace may be made only when it is asked for."""
+class Reference(Protocol):
+    """torch's side of one mode. A live model runs only as far as it is asked to.
+
+    Attributes:
+        mode: Such as "train", or "low-draw train" for a pass in which some random draws were forced.
+        order: 0 if it has no gradients to give.
+    """
 
     mode: str
-    """Such as "train", or "low-draw train" for a pass in which some random draws were forced."""
+    given: Pass
+    order: int
+
+    def real(self, order: int) -> dict[Part, np.ndarray]:
+        """Return the plain results. For order 0 those are the outputs and the statistics."""
+
+    def measured(self, order: int) -> tuple[Parts, Callable[[], object]]:
+        """Return the results with their float64 run, and a function that adds their noise to them."""
+
+    def trace(self, order: int) -> Trace | None:
+        """Return None if none has been recorded."""
+
+
+@dataclasses.dataclass
+class Recorded:
+    """A `Reference` from a recording."""
+
+    mode: str
     given: Pass
     parts: Parts
-    trace: Callable[[bool], Trace | None]
-    """Its argument says that the forward pass is enough."""
+    stored_trace: dict[str, Any] | None
+
+    def __post_init__(self) -> None:
+        self.order = int(any(part.is_gradient for part in self.parts))
+
+    def real(self, order: int) -> dict[Part, np.ndarray]:
+        return {part: x.value for part, x in self.measured(order)[0].items()}
+
+    def measured(self, order: int) -> tuple[Parts, Callable[[], object]]:
+        return {part: x for part, x in self.parts.items() if order or not part.is_gradient}, lambda: None
+
+    def trace(self, order: int) -> Trace | None:
+        return Trace.from_stored(self.stored_trace) if self.stored_trace else None

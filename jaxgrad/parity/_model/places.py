@@ -42,9 +42,8 @@ class Places:
         self.ours = JaxTrace(self.program, sources + [COTANGENTS] * len(cotangents), self.theirs)
 
     def _evaluate(self, wanted: list[int], follow: bool = False) -> None:
-        self.ours.evaluate(
-            self.program.pairs(self.arguments, follow=follow), wanted, self.whole.given.masked_inside
-        )
+        masked = None if self.whole.given.mask is None else self.whole.given.masked_inside
+        self.ours.evaluate(self.program.pairs(self.arguments, follow=follow), wanted, masked)
 
     def _counterpart(self, layer: str) -> Any:
         return self.whole.runner.flax.objects.get(self.whole.pairing.layers[layer].counterpart)
@@ -95,7 +94,7 @@ class Places:
                     )
                 return dataclasses.replace(finding, name=name)
             # JAX has an operation more. torch's value is the one before that, or else the one after it.
-            index += (self.theirs.values[parting.theirs].order > 0) != parting.is_only_jaxs
+            index += (self.theirs.values[parting.theirs].order > 0) != (parting.only_in == "JAX")
             finding = dataclasses.replace(finding, fix="")
         if parting.is_reordered and self._is_flattened_image(parting.theirs):
             finding = with_hint(finding, _FLATTENED)
@@ -124,7 +123,9 @@ class Places:
         has_wrong_output = any(part.role == "output" for part in faults)
         searched = [part for part in known if not (part.is_gradient and has_wrong_output)]
         follow = any(explain.needs_real_values(faults[part]) for part in searched)
-        self._evaluate([number for part in searched for number in numbers[part]], follow)
+        # A gradient that the port cuts off is a plain zero, so the others have to show how far it got.
+        others = list(numbers) if any(part.is_gradient for part in searched) else []
+        self._evaluate([number for part in (*searched, *others) for number in numbers[part]], follow)
         explained: set[int] = set()
         for part, finding in faults.items():
             if part.is_gradient and has_wrong_output:
@@ -134,14 +135,18 @@ class Places:
             elif (result := self.theirs.results[part]) in explained:
                 yield as_consequence(finding)
             else:
-                parting = explain.parting_of(finding, self.theirs, self.ours, result, numbers[part])
+                parting, *later = explain.partings(finding, self.theirs, self.ours, result, numbers[part])
                 explained |= self._below(parting and parting.theirs)
                 named = self._named(finding, parting)
                 if part.role in ("gradient", "statistic") and named.name != finding.name:
                     named = dataclasses.replace(
                         named, what=finding.what.replace(part.name.split(".")[-1], part.name)
                     )
+                elif part.role == "output" and named.name != finding.name:
+                    finding = dataclasses.replace(finding, what=f"the model's {finding.what}")
+                    named = dataclasses.replace(named, what=finding.what)
                 yield named
+                yield from (self._named(explain.behind(finding), other) for other in later)
 
     def before_the_error(self, mode: str) -> tuple[int, Finding | None]:
         """For a model that raises: how many of its values are torch's, and where it has parted from those."""

@@ -10,6 +10,7 @@ from jaxgrad._bridge.models import JaxModel, Values
 from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.findings import as_consequence, compare, with_hint
 from jaxgrad.parity._judge.measured import Key, Measured
+from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.rules import is_same_setting
 from jaxgrad.parity._model.pairing import Pairing, Weights
 
@@ -33,7 +34,22 @@ def wrong_weights(pairing: Pairing, weights: Weights, leaves: Values, flax: JaxM
                 Key(*pairing.owners[link.name]), Measured(np.asarray(expected)), Measured(np.asarray(actual))
             )
             if finding.status == "fault":
-                yield with_hint(finding, "The models do not start from the same weights.")
+                yield with_hint(
+                    finding, _rounding(expected, actual) or "The models do not start from the same weights."
+                )
+
+
+def _rounding(theirs: np.ndarray, ours: np.ndarray) -> str:
+    """Say so if one side's weights are the other's in half precision."""
+    for dtype in ("bfloat16", "float16"):
+        for side, rounded, other in (("torch's", theirs, ours), ("JAX's", ours, theirs)):
+            if (
+                is_float(other)
+                and not np.iscomplexobj(other)
+                and np.array_equal(other.astype(dtype), rounded)
+            ):
+                return f"{side} weights are the other side's, rounded to {dtype}."
+    return ""
 
 
 def _difference(setting: LayerSetting) -> str:

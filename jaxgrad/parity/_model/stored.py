@@ -2,16 +2,16 @@
 
 import os
 import types
+from collections.abc import Iterable
 from typing import Any
 
 from jaxgrad._bridge import adapters, layouts
 from jaxgrad._bridge.adapters.base import Adapter, Axes
 from jaxgrad._bridge.links import Link, Piece, Rows
-from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._draws.draw import draws_from
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._model.pairing import Layer, Pairing
-from jaxgrad.parity._model.passes import Part, Pass, Reference
+from jaxgrad.parity._model.passes import Part, Pass, Recorded
 
 
 def stored_key(part: Part, mode: str) -> Key:
@@ -92,9 +92,8 @@ def pairing_from(stored: Stored) -> Pairing:
     )
 
 
-def stored_reference(reference: Reference) -> Stored:
+def stored_reference(given: Pass, parts: Iterable[Part]) -> Stored:
     """All but the parts' results, which are the recording's entries."""
-    given = reference.given
     return {
         "given": {
             "inputs": given.inputs,
@@ -103,11 +102,11 @@ def stored_reference(reference: Reference) -> Stored:
             "draws": [draw.stored() for draw in given.draws],
             "left_out": given.left_out,
         },
-        "parts": [(part.role, part.name) for part in reference.parts],
+        "parts": [(part.role, part.name) for part in parts],
     }
 
 
-def reference_from(stored: Stored, mode: str, results: Results, stored_trace: Stored | None) -> Reference:
+def reference_from(stored: Stored, mode: str, results: Results, stored_trace: Stored | None) -> Recorded:
     fields = stored["given"]
     given = Pass(
         inputs=fields["inputs"],
@@ -120,8 +119,4 @@ def reference_from(stored: Stored, mode: str, results: Results, stored_trace: St
     for role, name in stored["parts"]:
         part = Part(role, name)
         parts[part] = results[stored_key(part, mode)]
-
-    def trace(is_forward_only: bool) -> Trace | None:
-        return Trace.from_stored(stored_trace) if stored_trace else None
-
-    return Reference(mode, given, parts, trace)
+    return Recorded(mode, given, parts, stored_trace)

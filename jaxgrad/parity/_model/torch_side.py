@@ -16,16 +16,22 @@ from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
 from jaxgrad.parity._draws.torch_side import DrawRecorder, Forced, drawing
-from jaxgrad.parity._float64.reference import Lens, is_unrepeatable, measure, not_differentiable
+from jaxgrad.parity._float64.reference import Lens, Measurement, is_unrepeatable, not_differentiable
 from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, portable_kernels
-from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import UNFOLDED, folded, is_float, wide
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.pairing import Pairing
-from jaxgrad.parity._model.passes import Part, Pass, input_name
+from jaxgrad.parity._model.passes import Part, Parts, Pass, input_name
 from jaxgrad.parity._model.runners import call_model
 from jaxgrad.parity._process import undone_by
-from jaxgrad.parity._trees import call_without_keys, float_leaves, named_leaves, random_like, with_leaves
+from jaxgrad.parity._trees import (
+    call_without_keys,
+    float_leaves,
+    named_leaves,
+    own_generator,
+    random_like,
+    with_leaves,
+)
 
 Found = dict[Part, np.ndarray]
 
@@ -72,41 +78,51 @@ def _hooks(model: torch.nn.Module, recorder: DrawRecorder) -> Iterator[None]:
 
 @dataclasses.dataclass
 class TorchPass:
-    """`fn(model, *args, **kwargs)`. A `train` of None keeps the model's mode, and which tensors are frozen.
+    """The `Reference` of a live model, which is called as `fn(model, *args, **kwargs)`.
 
-    It fills in what `given` lacks: the cotangents, which `rng` draws or else are 1, and the draws.
+    It fills in what `given` lacks: the cotangents and the draws. Each run starts from the state that
+    `snapshot` takes, and the model ends in it.
+
+    Attributes:
+        unchecked: It adds what torch cannot differentiate.
+        frozen: The inputs, by name, that get no gradient. `_WEIGHTS` stands for all the weights.
     """
 
     model: torch.nn.Module
+    snapshot: Callable[[], ModelState]
     pairing: Pairing
     fn: Callable[..., Any]
     given: Pass
-    train: bool | None = None
-    rng: np.random.Generator | None = None
-    seed: int = 0
+    mode: str
+    order: int
+    seed: int
+    unchecked: list[str]
     forced: Forced | None = None
     frozen: Collection[str] = ()
-    """The inputs, by name, that get no gradient. `_WEIGHTS` stands for all the weights."""
-    _first_outputs: Found | None = None
 
-    def run(self, lens: Lens) -> Found:
-        """The model keeps its new statistics, and in a training loop its gradients."""
+    def __post_init__(self) -> None:
+        self._rng = own_generator(self.seed)
+        self._real: dict[int, Found] = {}
+        self._is_unrepeatable: bool | None = None
+        self._traces: dict[int, Trace] = {}
+
+    def _run(self, order: int, lens: Lens) -> Found:
         model = self.model
         given = self.given
         found = Found()
         tensors = named_tensors(model)
         device = next((x.device for x in tensors.values()), torch.device("cpu"))
-        if self.train is not None:
-            model.train(self.train)
+        model.train(self.mode.endswith("train"))
         for tensor in model.parameters():
             tensor.grad = None
-            if self.train is not None and _is_float(tensor):
+            if _is_float(tensor):
+                # Also for order 0, since torch's layers take other paths if nothing needs a gradient.
                 tensor.requires_grad_(_WEIGHTS not in self.frozen)
         for link in self.pairing.links:
             lens.weight(tensors[link.name])
         xs = {name: lens.tensor(x, device) for name, x in float_leaves(given.inputs, "").items()}
         for name, x in xs.items():
-            x.requires_grad_(self.train is not None and input_name(name) not in self.frozen)
+            x.requires_grad_(input_name(name) not in self.frozen)
         copies = {name: x.clone() for name, x in xs.items()}  # The model may change them in place.
         args, kwargs = jax.tree.map(
             lambda x: lens.tensor(x, device) if isinstance(x, np.ndarray) else x,
@@ -123,9 +139,9 @@ class TorchPass:
             self._folding(lens) as sums,
         ):
             outputs = named_leaves(call_without_keys(call, *args, **kwargs), "output")
-            self._backward({name: y for name, y in outputs.items() if torch.is_tensor(y)}, lens, found)
+            self._backward({name: y for name, y in outputs.items() if torch.is_tensor(y)}, order, lens, found)
         if not lens.is_exact:
-            given.draws = recorder.take()
+            given.draws = recorder.take() + [UNREPEATABLE_DRAW] * bool(self._is_unrepeatable)
             given.left_out = [name for name, y in outputs.items() if not torch.is_tensor(y)]
         tensors = named_tensors(model)
         for link in self.pairing.links:
@@ -134,7 +150,7 @@ class TorchPass:
         wrt = {Part("input gradient", input_name(name)): x for name, x in xs.items()}
         wrt |= {Part("gradient", name): tensors[name] for name in reversed(self.pairing.parameters)}
         for part, x in wrt.items():
-            if x.requires_grad and given.cotangents:
+            if order and x.requires_grad and given.cotangents:
                 found[part] = sums[id(x)] if id(x) in sums else _folded_gradient(x, lens)
         return found
 
@@ -151,80 +167,80 @@ class TorchPass:
 
         with contextlib.ExitStack() as stack:
             for weight in self.model.parameters():
-                # A training loop goes on to step with the gradients.
-                if self.train is not None and weight.requires_grad and weight.numel() > UNFOLDED:
+                if weight.requires_grad and weight.numel() > UNFOLDED:
                     stack.enter_context(undone_by(weight.register_post_accumulate_grad_hook(fold).remove))
             yield sums
 
-    def _backward(self, outputs: dict[str, torch.Tensor], lens: Lens, found: Found) -> None:
+    def _backward(self, outputs: dict[str, torch.Tensor], order: int, lens: Lens, found: Found) -> None:
         given = self.given
         for name, y in outputs.items():
             value = found[Part("output", name)] = given.masked(lens.read(y))
             if is_float(value) and name not in given.cotangents:
-                drawn = random_like(value, self.rng) if self.rng else np.ones_like(value)
-                given.cotangents[name] = given.masked(drawn)
+                given.cotangents[name] = given.masked(random_like(value, self._rng))
         ys = {name: y for name, y in outputs.items() if y.requires_grad}
-        if ys:
+        if ys and order:
             # Not `autograd.grad`, which reentrant checkpointing refuses, and which skips hooks on the
             # weights.
             cotangents = [lens.tensor(given.cotangents[name], y.device, order=1) for name, y in ys.items()]
             torch.autograd.backward(list(ys.values()), cotangents)
 
-    def _run_from(self, state: ModelState, lens: Lens) -> Found:
+    @functools.cached_property
+    def _state(self) -> ModelState:
+        return self.snapshot()
+
+    def _from_the_start(self, order: int, lens: Lens) -> Found:
+        with lens.aside():
+            state = self._state
+
         def restore() -> None:
             with lens.aside():
                 state.restore()
 
         with undone_by(restore), grad_mode(True):
-            return self.run(lens)
+            return self._run(order, lens)
 
-    def leave_out_what_torch_refuses(self, state: ModelState) -> list[str]:
-        """Freeze whatever torch cannot differentiate, and return that for the report."""
+    def real(self, order: int) -> Found:
+        if order in self._real:
+            return self._real[order]
 
         def run(frozen: Collection[str]) -> None:
             self.frozen = frozen
-            self._first_outputs = _outputs(self._run_from(state, Lens()))
+            self._real[order] = self._from_the_start(order, Lens())
 
         inputs = [input_name(name) for name in float_leaves(self.given.inputs, "")]
-        refused = not_differentiable([_WEIGHTS, *inputs], run)
-        self.frozen = refused.keys()
-        return list(refused.values())
+        if refused := not_differentiable([_WEIGHTS, *inputs], run):
+            run(refused.keys())
+            self.unchecked += refused.values() if self.order else ()
+        if self._is_unrepeatable is None:
+            self._is_unrepeatable = is_unrepeatable(
+                lambda: _outputs(self._from_the_start(0, Lens())), _outputs(self._real[order])
+            )
+            self.given.draws += [UNREPEATABLE_DRAW] * self._is_unrepeatable
+        return self._real[order]
 
     @property
     def _room(self) -> int:
         return Sizes.of(self.model.parameters()).working_room
 
-    def trace(self, state: ModelState, is_forward_only: bool) -> Trace:
-        paired = {name for name, layer in self.pairing.layers.items() if layer.is_isolated}
-        return torch_trace(
-            functools.partial(self._run_from, state),
-            wide,
-            self.model,
-            paired,
-            self.given.masked_inside,
-            self._room,
-            is_forward_only,
-        )
+    def trace(self, order: int) -> Trace:
+        if order not in self._traces:
+            paired = {name for name, layer in self.pairing.layers.items() if layer.is_isolated}
+            run = functools.partial(self._from_the_start, order)
+            masked = None if self.given.mask is None else self.given.masked_inside
+            self._traces[order] = torch_trace(run, wide, self.model, paired, masked, self._room)
+        return self._traces[order]
 
-    def measure(self, state: ModelState) -> dict[Any, Measured]:
-        """Each run starts from `state`, and the model ends in it."""
-        # The pass takes the gradients of frozen weights too, since a port may well train them.
-        frozen = [name for name, x in named_tensors(self.model).items() if not x.requires_grad]
-        results = measure(functools.partial(self._run_from, state), wide, room=self._room)
-        if self._first_outputs is not None:
-            # The run that has just been measured is the first to be held against the earlier one.
-            measured = [_outputs({part: x.value for part, x in results.items()})]
-            if is_unrepeatable(
-                lambda: measured.pop() if measured else _outputs(self._run_from(state, Lens())),
-                self._first_outputs,
-            ):
-                self.given.draws.append(UNREPEATABLE_DRAW)
-        dtypes = {Part("gradient", name): dtype_of(x) for name, x in named_tensors(self.model).items()}
+    def measured(self, order: int) -> tuple[Parts, Callable[[], object]]:
+        real = self.real(order)
+        measurement = Measurement(functools.partial(self._from_the_start, order), wide, self._room, real)
+        results = measurement.results
+        tensors = named_tensors(self.model)
+        dtypes = {Part("gradient", name): dtype_of(x) for name, x in tensors.items()}
         for name, x in float_leaves(self.given.inputs, "").items():
             dtypes[Part("input gradient", input_name(name))] = x.dtype
-        for part, dtype in dtypes.items():
-            if part in results:  # A folded gradient no longer shows its dtype.
-                results[part] = dataclasses.replace(results[part], dtype=dtype.name)
-        for part in {Part("gradient", name) for name in frozen} & results.keys():
-            results[part] = dataclasses.replace(results[part], is_frozen=True)
-        return results
+        for part in dtypes.keys() & results.keys():
+            # The pass takes the gradients of frozen weights too, since a port may well train them.
+            is_frozen = part.role == "gradient" and not tensors[part.name].requires_grad
+            # A folded gradient no longer shows its dtype.
+            results[part] = dataclasses.replace(results[part], dtype=dtypes[part].name, is_frozen=is_frozen)
+        return results, measurement.add_noise
