@@ -88,14 +88,18 @@ power: $(DEV) $(LIBRARIES) $(FLAX_MODELS)
 	$(BIN)/python -m benchmarks.power_of_loops $(if $(ALL),,--sample)
 	$(if $(ALL),$(BIN)/python -m benchmarks.random_loops)
 	PYTHONPATH=$(FLAX_MODELS) $(BIN)/python -m benchmarks.flax_models $(if $(ALL),,--sample)
+	$(if $(ALL),PYTHONPATH=$(FLAX_MODELS) $(BIN)/python -m benchmarks.mutations)
 	.venv-libraries/bin/python -m benchmarks.lines $(if $(ALL),,--sample)
 
 compare: $(DEV)
 	$(BIN)/python -m benchmarks.compare_optax
 
-bench: $(DEV) $(LIBRARIES)
+bench: $(DEV) $(LIBRARIES) $(FLAX_MODELS)
 	$(BIN)/python -m benchmarks
 	.venv-libraries/bin/python -m benchmarks.checks
+	.venv-libraries/bin/python -m benchmarks.verdicts resnet
+	.venv-libraries/bin/python -m benchmarks.verdicts wrong-resnet
+	PYTHONPATH=$(FLAX_MODELS) $(BIN)/python -m benchmarks.verdicts whisper
 	.venv-libraries/bin/python -m benchmarks.language_models
 
 gpu-compile: $(GPU_COMPILER)

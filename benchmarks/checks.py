@@ -1,40 +1,16 @@
-"""What the parity checks cost in time and memory. It downloads two pretrained models."""
+"""What the parity checks cost in memory. It downloads a pretrained model."""
 
 import time
-from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import timm
 import torch
 import transformers
 from flax import nnx
 
 from benchmarks.timing import in_new_process, peak_growth, print_table
 from examples import flax_bert, resume_trainer
-from examples.flax_resnet import ResNet18
 from jaxgrad import parity, port
-
-
-def seconds(fn: Callable[[], object]) -> float:
-    jax.clear_caches()
-    start = time.perf_counter()
-    jax.block_until_ready(fn())
-    return time.perf_counter() - start
-
-
-def resnet_ratios(rounds: int = 3) -> list[float]:
-    """`check_model`, to the first call of a jitted gradient."""
-    mapping = port.match(timm.create_model("resnet18.a1_in1k", pretrained=True), ResNet18(nnx.Rngs(0)))
-    net, x = mapping.copy_weights(), np.random.default_rng(0).standard_normal((4, 3, 64, 64), np.float32)
-
-    def gradient() -> object:
-        return nnx.jit(nnx.grad(lambda net, x: net(x).sum()))(nnx.clone(net), np.moveaxis(x, 1, -1))
-
-    return [
-        seconds(lambda: parity.check_model(mapping, x).assert_ok()) / seconds(gradient) for _ in range(rounds)
-    ]
 
 
 def function_memory() -> float:
@@ -62,14 +38,7 @@ def training_costs(layers: int) -> tuple[float, float, float]:
 
 
 def main() -> None:
-    ratios = in_new_process(resnet_ratios)
-    rows = [
-        [
-            "check_model on ResNet-18, to a jitted gradient's first call",
-            f"{np.median(ratios):.1f} ({min(ratios):.1f}-{max(ratios):.1f})",
-        ],
-        ["check on 1e7 elements: memory, to the input's", f"{in_new_process(function_memory):.1f}"],
-    ]
+    rows = [["check on 1e7 elements: memory, to the input's", f"{in_new_process(function_memory):.1f}"]]
     print_table("The checks", ["Cost", "Ratio"], rows)
     rows = []
     for layers in (6, 12):

@@ -105,8 +105,8 @@ def mutations(name: str, seed: int) -> Iterator[Mutation]:
         yield Mutation(range(statement.lineno, statement.end_lineno + 1), text, changed.decode())
 
 
-def _loaded(name: str, path: pathlib.Path) -> Any:
-    original = _flax_class(name)
+def loaded(original: Any, path: pathlib.Path) -> Any:
+    """Return the class of this name from a changed copy of its file."""
     spec: Any = importlib.util.spec_from_file_location(f"{original.__module__}_changed", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     module.jax = jax  # type: ignore[attr-defined]
@@ -122,7 +122,7 @@ def outcomes(name: str, count: int, seed: int) -> collections.Counter[str]:
             path.write_text(mutation.source)
             built = None
             with contextlib.suppress(Exception):
-                attempt = flax_models.built(flax_models.ARCHITECTURES[name], _loaded(name, path))
+                attempt = flax_models.built(flax_models.ARCHITECTURES[name], loaded(_flax_class(name), path))
                 jax.eval_shape(lambda x=attempt: x.flax_fn(x.mapping.flax_model, False, **x.inputs))
                 built = attempt
             if built is None or (report := flax_models.checked(built, "eval")).verdict == "pass":

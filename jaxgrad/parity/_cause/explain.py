@@ -99,7 +99,7 @@ def _our_suspects(ours: JaxTrace, parting: Parting) -> list[Location]:
     numbers = [n for n in (parting.ours, *parting.suspects[1]) if n is not None]
     inside = _each_line_once(map(ours.location, numbers))
     if parting.is_tested and len(inside) == 1:
-        return inside
+        return _each_line_once([*inside, *ours.callers(numbers[0])[1:2]])
     root = parting.roots[1]
     callers = [ours.callers(n)[1:] for n in (parting.ours, root) if n is not None]
     around = [*(own[0] for own in callers if own), *map(ours.location, parting.border)]

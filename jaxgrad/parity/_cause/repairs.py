@@ -108,12 +108,16 @@ class Repairs:
         given = {n: x for n, x in known.items() if n not in after} | {repair.ours: repair.array}
         own = self.ours.sketch_of(repair.array)
         reach = -1
+        confirmations = 0
         for number, array in self.ours.continued(given, later):
             sketch = self.ours.sketch_of(array)
             # Adding a bias of zeros, or dropping nothing, shows nothing.
             is_new = own and sketch and sketches.distances(own.numbers, sketch.numbers) > search.within
             if is_new and self._is_torchs(sketch, search.within):
                 reach = number
+                confirmations += 1
+                if confirmations == Locating.CONFIRMATIONS:
+                    return window[-1]
             elif number > max(reach, repair.ours) + Locating.WINDOW // 2:
                 break
         return reach

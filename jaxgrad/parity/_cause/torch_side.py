@@ -394,6 +394,8 @@ def torch_trace(
         tracer = lens.tracer
         tracer.masked = masked
         tracer.wanted = wanted
+        if model is not None:
+            tracer.largest = Locating.LARGEST_SKETCHED
         modules = _following(tracer, torch.nn.Module() if model is None else model, paired)
         with contextlib.suppress(_Enough), modules, _Calls(tracer):
             numbers: Mapping[Hashable, np.ndarray] = in_float64(run, lens)

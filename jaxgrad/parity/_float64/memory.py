@@ -126,7 +126,7 @@ class Pager:
         """A view of a shadow must not be written to after this."""
         shadows = list(self._resident)
         excess = sum(shadow.nbytes for shadow in shadows) - self.room
-        for shadow in shadows:
+        for shadow in shadows[:-1]:  # The next operation will most likely read the latest.
             if excess <= 0:
                 return
             shadow.on_disk = shadow.on_disk or [self._disk.keep(to_numpy(x)) for x in shadow.flats]

@@ -28,7 +28,7 @@ from jaxgrad.parity._float64.stepwise import Stepwise
 from jaxgrad.parity._float64.unrolled import Unrolled
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import bits, distance, is_float, is_half, wide
-from jaxgrad.parity._judge.rules import judge
+from jaxgrad.parity._judge.rules import is_settled_without_noise, judge
 from jaxgrad.parity._judge.scalars import Scalars, with_scalars
 from jaxgrad.parity._judge.tolerances import Measuring
 from jaxgrad.parity._memory import Sizes, raise_if_exhausted, trim_heap
@@ -328,7 +328,7 @@ class Program:
     ) -> dict[K, Measured]:
         """`results` names the function's outputs, as `reference` names torch's.
 
-        Noise only ever widens what is allowed. So it is measured only if something differs without it, and
+        Noise is measured only if it could change a judgement, and
         then `refine` is called to add torch's to `reference`. Results that are kept, to be
         judged against something else, always get theirs.
         """
@@ -346,9 +346,7 @@ class Program:
             exact = gathered(self.exact(arguments))
             found = self.measured(real, exact, perturbed)
             shared = [key for key in found if key in reference]
-            if not is_kept and all(
-                judge(reference[key], found[key]).status in ("ok", "empty") for key in shared
-            ):
+            if not is_kept and all(is_settled_without_noise(reference[key], found[key]) for key in shared):
                 return found
             if self.has_rounded_constants:
                 perturbed = gathered(self.exact(arguments, perturb_constants=True))

@@ -23,14 +23,25 @@ from jaxgrad.parity._float64.unrolled import Instruction, Unrolled
 from jaxgrad.parity._memory import trim_heap
 
 _LARGE = 1 << 18  # An operation on so many elements is a piece by itself.
-# XLA calls a library for these, so optimizing its own code gains nothing.
-_IN_LIBRARIES = ("dot_general", "conv_general_dilated")
 _OPAQUE = re.compile(r" at 0x|\.\.\.|<function|[Cc]allback")
 
 
 def _is_large(instruction: Instruction) -> bool:
     eqn: Any = instruction.eqn
     return any(getattr(atom.aval, "size", 0) >= _LARGE for atom in (*eqn.invars, *eqn.outvars))
+
+
+def _gains_from_optimizing(instruction: Instruction) -> bool:
+    """XLA calls a library for products and for most convolutions, and writes its own loops for the rest."""
+    eqn: Any = instruction.eqn
+    if eqn.primitive.name == "conv_general_dilated":
+        numbers = eqn.params["dimension_numbers"]
+        arrays = zip((*eqn.invars, *eqn.outvars), numbers, strict=True)
+        is_tiny = any(1 < var.aval.shape[axis] < 3 for var, axes in arrays for axis in axes[2:])
+        return (
+            is_tiny or max(eqn.params["lhs_dilation"], default=1) > 1 or eqn.params["feature_group_count"] > 1
+        )
+    return eqn.primitive.name != "dot_general" and _is_large(instruction)
 
 
 def _pieces(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
@@ -97,8 +108,7 @@ class _Piece:
                 values.update(zip(outputs, computed, strict=True))
             return [values[i] for i in results]
 
-        is_heavy = piece[0].eqn is not None and piece[0].eqn.primitive.name not in _IN_LIBRARIES
-        options = None if _is_large(piece[0]) and is_heavy else QUICK_TO_COMPILE
+        options = None if any(map(_gains_from_optimizing, piece)) else QUICK_TO_COMPILE
         self.run = jax.jit(compute, compiler_options=options)
 
 

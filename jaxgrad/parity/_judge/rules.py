@@ -21,6 +21,7 @@ from jaxgrad.parity._judge.elementwise import (
     elementwise,
     flushed,
     magnitudes,
+    rms,
     scale_of,
     total,
     worst,
@@ -44,6 +45,7 @@ from jaxgrad.parity._judge.precision import (
     own_error,
 )
 from jaxgrad.parity._judge.tolerances import (
+    CERTAIN,
     FLIPPED_SHARE,
     FLIPS,
     FLOOR,
@@ -125,6 +127,23 @@ def is_repeatable(first: np.ndarray, second: np.ndarray) -> bool:
 def is_roughly(theirs: np.ndarray, ours: np.ndarray) -> bool:
     """Return whether two results are the same but for rounding or a small fault."""
     return judge(Measured(theirs), Measured(ours), Measuring.SAME_LAYOUT).status != "fault"
+
+
+def is_settled_without_noise(reference: Measured, port: Measured) -> bool:
+    """Return whether measuring the noise could not change the judgement.
+
+    Noise only widens what is allowed. And it is no more than what rounding does to the real results.
+    """
+    judgement = judge(reference, port)
+    if judgement.status in ("ok", "empty") or judgement.question == "form":
+        return True
+    if judgement.question != "formula" or reference.exact is None or port.exact is None:
+        return False
+    if judgement.status != "fault" or not is_float(reference.value):
+        return False
+    rounding = rms(distance(reference.value, reference.exact)) + rms(distance(port.value, port.exact))
+    least = max(epsilon(side.coarsest) for side in (reference, port)) * rms(magnitudes(reference.exact))
+    return bool(rms(distance(reference.exact, port.exact)) > CERTAIN * max(rounding, least))
 
 
 def is_close(theirs: np.ndarray, ours: np.ndarray) -> bool:

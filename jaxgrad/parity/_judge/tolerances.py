@@ -45,6 +45,9 @@ ROUNDINGS = 4
 AMPLIFIED = 2.0**16
 """How much an optimizer may scale up what float64 leaves of a gradient that has cancelled."""
 
+CERTAIN = 256
+"""No noise is measured for float64 results that are so many times further apart than from their real ones."""
+
 # Trust in a twin
 
 FAR = 16
@@ -130,6 +133,10 @@ class Locating:
     """Constants with so few significant bits are taken for positions."""
     LARGEST_ARRANGED = 1 << 22
     """A larger tensor is known only by its numbers, and not by their order."""
+    LARGEST_SKETCHED = 1 << 22
+    """In a model a larger tensor is passed over, since sorting it is slow."""
+    CONFIRMATIONS = 8
+    """A repair has worked once so many later values agree."""
     LARGEST_IN_PIECES = 1 << 20
     """A larger tensor is not recognised if the port computes it in pieces."""
     SUSPECTS = 8

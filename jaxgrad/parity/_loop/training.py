@@ -203,7 +203,8 @@ def check_training(
     weights = torch_weights(mapping)
     report.findings += wrong_weights(pairing, weights, pairing.leaves(weights, flax.values()), flax)
     if not (batches := list(map(as_numpy, batches))):
-        raise ValueError("batches is empty: give it one for each step")
+        ledger.require_a_step()
+        return ledger.close()
     run = _watched(mapping.torch_model, torch_optimizer, scheduler, loop, torch_loss, before_step, batches)
     extras = [{} if active is None else {"active": mapping.active(active(batch))} for batch in batches]
     given = list(zip(with_keys(batches), jax.tree.map(np.asarray, extras), strict=True))

@@ -18,6 +18,7 @@ from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import named_tensors, require, to_numpy
 from jaxgrad._checks import check_choice
 from jaxgrad._params import PyTree
+from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
 from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._judge.findings import checked_tolerance
 from jaxgrad.parity._judge.measured import Results
@@ -235,6 +236,8 @@ def record_model(
             show(f"{reference.mode} mode")
             parts, add_noise = reference.measured(order)
             add_noise()
+            if reference.is_unrepeatable():
+                reference.given.draws.append(UNREPEATABLE_DRAW)
             passes[reference.mode] = stored_reference(reference.given, parts)
             # Without a trace the verdict stands, and says that it has no line.
             with contextlib.suppress(Exception):

@@ -15,6 +15,7 @@ from jaxgrad._bridge.devices import mesh_of
 from jaxgrad._bridge.disk import as_bytes
 from jaxgrad._bridge.models import JaxModel
 from jaxgrad.parity._cause import explain
+from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
 from jaxgrad.parity._draws.findings import judge_draws
 from jaxgrad.parity._draws.replay import Replay, agreement
 from jaxgrad.parity._float64.program import Program, real_precision
@@ -215,6 +216,8 @@ class ModelCheck:
             self.results |= {stored_key(part, reference.mode): x for part, x in ours.items()}
         key_of = functools.partial(_key, self.pairing, reference.mode)
         findings = compare_parts(parts, ours, key_of, self.pairing, self.ledger)
+        if any(finding.status in ("fault", "noise") for finding in findings) and reference.is_unrepeatable():
+            replay.unknown.append(UNREPEATABLE_DRAW)
         wrong, findings = self._wrong_draws(program, replay, reference.mode, findings)
         return wrong + self._blamed(findings, parts, whole, program, reference)
 

@@ -97,6 +97,9 @@ class Reference(Protocol):
     def trace(self, order: int) -> Trace | None:
         """Return None if none has been recorded."""
 
+    def is_unrepeatable(self) -> bool:
+        """Return whether another run gives other outputs. A recording has that among its draws."""
+
 
 @dataclasses.dataclass
 class Recorded:
@@ -118,3 +121,6 @@ class Recorded:
 
     def trace(self, order: int) -> Trace | None:
         return Trace.from_stored(self.stored_trace) if self.stored_trace else None
+
+    def is_unrepeatable(self) -> bool:
+        return False

@@ -19,6 +19,7 @@ from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.findings import as_consequence, with_hint
 from jaxgrad.parity._judge.numbers import is_float
+from jaxgrad.parity._judge.tolerances import Locating
 from jaxgrad.parity._model.jax_side import JaxPass
 from jaxgrad.parity._model.passes import Part
 
@@ -43,7 +44,9 @@ class Places:
 
     def _evaluate(self, wanted: list[int], follow: bool = False) -> None:
         masked = None if self.whole.given.mask is None else self.whole.given.masked_inside
-        self.ours.evaluate(self.program.pairs(self.arguments, follow=follow), wanted, masked)
+        self.ours.evaluate(
+            self.program.pairs(self.arguments, follow=follow), wanted, masked, Locating.LARGEST_SKETCHED
+        )
 
     def _counterpart(self, layer: str) -> Any:
         return self.whole.runner.flax.objects.get(self.whole.pairing.layers[layer].counterpart)

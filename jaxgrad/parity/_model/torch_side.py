@@ -14,7 +14,6 @@ from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import dtype_of, named_tensors
 from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
 from jaxgrad.parity._draws.torch_side import DrawRecorder, Forced, drawing
 from jaxgrad.parity._float64.reference import Lens, Measurement, is_unrepeatable, not_differentiable
 from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, portable_kernels
@@ -103,7 +102,6 @@ class TorchPass:
     def __post_init__(self) -> None:
         self._rng = own_generator(self.seed)
         self._real: dict[int, Found] = {}
-        self._is_unrepeatable: bool | None = None
         self._traces: dict[int, Trace] = {}
 
     def _run(self, order: int, lens: Lens) -> Found:
@@ -141,7 +139,7 @@ class TorchPass:
             outputs = named_leaves(call_without_keys(call, *args, **kwargs), "output")
             self._backward({name: y for name, y in outputs.items() if torch.is_tensor(y)}, order, lens, found)
         if not lens.is_exact:
-            given.draws = recorder.take() + [UNREPEATABLE_DRAW] * bool(self._is_unrepeatable)
+            given.draws = recorder.take()
             given.left_out = [name for name, y in outputs.items() if not torch.is_tensor(y)]
         tensors = named_tensors(model)
         for link in self.pairing.links:
@@ -211,12 +209,10 @@ class TorchPass:
         if refused := not_differentiable([_WEIGHTS, *inputs], run):
             run(refused.keys())
             self.unchecked += refused.values() if self.order else ()
-        if self._is_unrepeatable is None:
-            self._is_unrepeatable = is_unrepeatable(
-                lambda: _outputs(self._from_the_start(0, Lens())), _outputs(self._real[order])
-            )
-            self.given.draws += [UNREPEATABLE_DRAW] * self._is_unrepeatable
         return self._real[order]
+
+    def is_unrepeatable(self) -> bool:
+        return is_unrepeatable(lambda: _outputs(self._from_the_start(0, Lens())), _outputs(self.real(0)))
 
     @property
     def _room(self) -> int:
