@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint api power compare bench device-check docs figures notebooks distilgpt2 distributed trainer
 .PHONY: gpu-compile language-models mixed-precision
-.PHONY: environments test-all test-libraries test-operators test-versions test-install
+.PHONY: environments test-all test-libraries test-operators test-releases test-versions test-install
 
 # The environments share uv's cache, so a package that several have is downloaded and unpacked once.
 $(UV):
@@ -69,7 +69,7 @@ test: $(DEV)
 	$(BIN)/$(PYTEST)
 
 test-all:
-	$(MAKE) ALL=1 lint api docs test test-libraries test-operators test-versions test-install \
+	$(MAKE) ALL=1 lint api docs test test-libraries test-operators test-releases test-versions test-install \
 		power notebooks demo distributed trainer mixed-precision language-models gpu-compile
 
 lint: $(DEV)
@@ -137,6 +137,9 @@ test-libraries: $(LIBRARIES)
 
 test-operators: $(DEV)
 	$(BIN)/pytest -q $(if $(ALL),-n 2,--quick) parity_tests/operators
+
+test-releases: $(DEV)
+	$(BIN)/pytest -q -n 2 parity_tests/releases
 
 trainer: $(LIBRARIES)
 	.venv-libraries/bin/python -m examples.resume_trainer

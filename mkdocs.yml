@@ -21,28 +21,19 @@ plugins:
             separate_signature: true
 nav:
   - index.md
-  - walkthrough.md
   - ops.md
-  - gallery.md
-  - from-torch.md
   - optimizers.md
-  - low-precision.md
   - lookahead.md
   - layers.md
-  - functional.md
-  - traps.md
+  - low-precision.md
   - extending.md
+  - translating.md
   - porting.md
-  - parity.md
-  - judge.md
-  - accuracy.md
-  - performance.md
-  - devices.md
-  - alternatives.md
+  - checking.md
+  - verdicts.md
   - limits.md
+  - performance.md
   - formats.md
-  - architecture.md
-  - credits.md
   - API reference:
       - api/ops.md
       - api/optim.md

@@ -38,6 +38,8 @@ from jaxgrad.ops import (
 )
 from jaxgrad.ops._custom import gradient_op
 
+__version__ = "0.2.0"
+
 __all__ = [
     "binarize",
     "calc_delta_theta",

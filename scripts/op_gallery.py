@@ -1,6 +1,8 @@
-"""Write docs/gallery.md and draw its figure, both from the case table of the tests."""
+"""Write the last section of docs/ops.md and draw its figure, both from the case table of the tests."""
 
 import pathlib
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,34 +12,31 @@ import jaxgrad
 from parity_tests.ops.cases import CASES, A
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
-INTRODUCTION = f"""# Op gallery
+PAGE = DOCS / "ops.md"
+HEADING = "## Gallery\n"
 
-`make figures` generates this page from the table of test cases.
 
-## Values and gradients
+def _listed(has_it: Callable[[Any], bool]) -> str:
+    """Name the ops that lack a property. One that lacks it only in a variant has that in brackets."""
+    names = []
+    for op in dict.fromkeys(case.op for case in CASES):
+        own = [case for case in CASES if case.op == op]
+        if lacking := [case.variant for case in own if not has_it(case)]:
+            names.append(f"`{op}`" + f" ({', '.join(lacking)})" * (len(lacking) < len(own)))
+    return ", ".join(names)
 
-Each elementwise op, with its scale, bound or similar argument derived from {A}. The gradient is drawn for
-cotangents of +2 and -2, and where the two are not mirror images, the rule is not linear or has a shift.
 
-![The value and the gradient of each elementwise op](gallery.png)
+def section() -> str:
+    return f"""{HEADING}
+Every op works under `jit`, `vmap`, `scan`, `remat` and `shard_map`, on sharded arrays,
+and in all four float dtypes.
 
-## Transformations
+These have a rule that is not linear, and so no forward mode: {_listed(lambda case: case.linear)}.
 
-Every op works under `jit`, `vmap`, `scan`, `remat` and `shard_map`, on sharded arrays, and with `jax.grad` of
-`jax.grad`, in float64, float32, bfloat16 and float16. Where the table says no, the op raises an error.
+These refuse complex inputs: {_listed(lambda case: case.complex)}.
 
-| op | `jax.hessian` | `forward_mode=True` | complex |
-|---|---|---|---|
+![Each elementwise op's value and gradient, with arguments derived from {A}](gallery.png)
 """
-
-
-def page() -> str:
-    def row(name: str, *flags: bool) -> str:
-        return f"| {name} | " + " | ".join("yes" if flag else "no" for flag in flags) + " |\n"
-
-    return INTRODUCTION + "".join(
-        row(f"`{c.op}`" + f", {c.variant}" * bool(c.variant), c.linear, c.linear, c.complex) for c in CASES
-    )
 
 
 def draw() -> None:
@@ -65,5 +64,5 @@ def draw() -> None:
 
 
 if __name__ == "__main__":
-    (DOCS / "gallery.md").write_text(page())
+    PAGE.write_text(PAGE.read_text().partition(HEADING)[0] + section())
     draw()

@@ -1,4 +1,4 @@
-"""Writes docs/traps.md from the table that gives `finding.fix`. The tests run its examples with this too."""
+"""Write the last section of docs/translating.md from the table behind `finding.fix`."""
 
 import pathlib
 from collections.abc import Callable
@@ -28,11 +28,11 @@ OTHERS |= {
     "grid": _rng.uniform(-1.2, 1.2, (2, 3, 5, 2)).astype(np.float32),
 }
 
-_HEAD = """# Translating torch's calls
-
-These calls differ from what looks like their translation. When a [check](parity.md) fails at one,
-`finding.fix` has the code for your own arguments. Here `x` has the shape (2, 4, 6, 8). An asterisk means that
-JAX takes and gives it with the channels last.
+PAGE = pathlib.Path(__file__).parents[1] / "docs" / "translating.md"
+HEADING = "## Calls that differ from their obvious translation\n"
+_HEAD = f"""{HEADING}
+When a check fails at one of these, `finding.fix` has the code for your own arguments. Here `x` has the shape
+(2, 4, 6, 8). An asterisk means that JAX has the channels last.
 
 | torch | JAX | The obvious translation differs, since |
 |---|---|---|
@@ -82,7 +82,7 @@ def jax_function(example: str, fix: str) -> Callable[[jax.Array], Any]:
     return ported
 
 
-def page() -> str:
+def section() -> str:
     rows = []
     for name, trap in fixes.TRAPS.items():
         for example in trap.examples * (not name.endswith(("1d", "3d"))):
@@ -92,4 +92,4 @@ def page() -> str:
 
 
 if __name__ == "__main__":
-    (pathlib.Path(__file__).parents[1] / "docs" / "traps.md").write_text(page())
+    PAGE.write_text(PAGE.read_text().partition(HEADING)[0] + section())

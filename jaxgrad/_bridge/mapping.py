@@ -16,6 +16,7 @@ from jaxgrad._bridge.links import Link, Piece, by_leaf, host_leaf
 from jaxgrad._bridge.loops import Loop
 from jaxgrad._bridge.models import JaxModel, Path, PyTree, Role, by_keys, dotted, jax_model, replaced
 from jaxgrad._bridge.names import is_under
+from jaxgrad._bridge.pairing import Pairing, describe
 from jaxgrad._bridge.snapshots import TensorState, all_or_nothing
 from jaxgrad._bridge.tensors import named_tensors, require, to_numpy, to_tensor
 
@@ -203,3 +204,9 @@ def _place(piece: Piece) -> str:
 def check_mapping(mapping: object) -> None:
     if not isinstance(mapping, Mapping):
         raise TypeError(f"mapping must come from port.match, got {type(mapping).__name__}")
+
+
+def pairing_of(mapping: Mapping) -> Pairing:
+    """Return the part of the mapping that the checks read. It follows the layers' present settings."""
+    check_mapping(mapping)
+    return describe(mapping.torch_model, mapping.flax, mapping.links, mapping.layers, mapping.ignored)

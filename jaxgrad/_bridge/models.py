@@ -1,8 +1,9 @@
 """The JAX side of a port, as leaves with paths: an NNX module, Linen variables, or any other pytree."""
 
 import abc
+import dataclasses
 import enum
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -98,6 +99,37 @@ class JaxModel(abc.ABC):
     def name(self, path: Path) -> str:
         return self.leaves[path].names[0]
 
+    def function(self, given: Callable[..., Any] | None) -> Callable[..., Any]:
+        """Return the user's function for running the model, or else the plain call."""
+        if given is None and not callable(self.model):
+            if isinstance(self.model, nnx.Module) or dataclasses.is_dataclass(self.model):
+                raise ValueError(f"{type(self.model).__name__} has no __call__: pass flax_fn")
+            raise ValueError("Linen variables, like any plain pytree, do not know their module: pass flax_fn")
+        return given or call_model
+
+    def call(
+        self, fn: Callable[..., Any], values: Values, train: bool | None, args: Any, kwargs: Any
+    ) -> tuple[PyTree, Values]:
+        """Run a copy with these values, and return its result and its values afterwards.
+
+        A `train` of None keeps the model's mode.
+        """
+
+        def in_mode(path: Any, leaf: Any) -> Any:
+            is_flag = isinstance(leaf, bool) and getattr(path[-1], "name", None) == "inference"  # Equinox's.
+            return not train if is_flag and train is not None else leaf
+
+        result = fn(jax.tree.map_with_path(in_mode, self.with_values(values)), *args, **kwargs)
+        has_state = type(result) is tuple and len(result) == 2 and is_equinox_state(result[1])
+        if has_state and isinstance(self, EquinoxModel):
+            output, state = result
+            return output, values | {(1, *path): x for path, x in by_keys(state).items()}
+        return result, values
+
+
+def call_model(model: Any, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
 
 def walk(node: Any, prefix: Path = (), ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Everything in an NNX module, under each of its names. NNX's own iterators give shared objects once."""
@@ -154,6 +186,15 @@ class NnxModel(JaxModel):
         for pair in values:  # One at a time, so that the old array is freed at once.
             nnx.update(self.model, nnx.from_flat_state([pair]))
 
+    def call(
+        self, fn: Callable[..., Any], values: Values, train: bool | None, args: Any, kwargs: Any
+    ) -> tuple[PyTree, Values]:
+        model = self.with_values(values)
+        if train is not None:
+            set_mode = model.train if train else model.eval
+            set_mode()
+        return fn(model, *args, **kwargs), by_keys(nnx.state(model))
+
 
 class LinenModel(JaxModel):
     """A path starts with its collection, and a name does not."""
@@ -173,6 +214,18 @@ class LinenModel(JaxModel):
 
     def params(self) -> PyTree:
         return self.model["params"]
+
+    def call(
+        self, fn: Callable[..., Any], values: Values, train: bool | None, args: Any, kwargs: Any
+    ) -> tuple[PyTree, Values]:
+        variables = self.with_values(values)
+        result = fn(variables, *args, **kwargs, **({} if train is None else {"train": train}))
+        if not (isinstance(result, tuple) and len(result) == 2 and hasattr(result[1], "keys")):
+            raise TypeError(
+                "for Linen, the function must return (result, changed variables), as apply(..., "
+                "mutable=[...]) does"
+            )
+        return result[0], by_keys(variables) | by_keys(result[1])
 
     def param_path(self, path: Path) -> Path:
         return path[1:]

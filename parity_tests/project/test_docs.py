@@ -56,6 +56,10 @@ def test_pages(path, imports):
         exec(compile(code, f"{path.name}, example {i}", "exec"), namespace)
 
 
+def test_the_changelog_has_this_version():
+    assert f"\n## {jaxgrad.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("test", doctests(), ids=lambda test: test.name)
 def test_docstrings(test, imports):
@@ -77,6 +81,6 @@ def test_help_shows_short_types_and_explains_every_argument():
             assert re.search(rf"^ +\**{argument.name}: ", function.__doc__, re.MULTILINE), where
 
 
-def test_the_generated_pages_follow_their_tables():
-    for name, script in {"gallery": op_gallery, "traps": traps}.items():
-        assert (ROOT / "docs" / f"{name}.md").read_text() == script.page(), "run `make figures`"
+def test_the_generated_sections_follow_their_tables():
+    for script in (op_gallery, traps):
+        assert script.PAGE.read_text().endswith(script.section()), "run `make figures`"

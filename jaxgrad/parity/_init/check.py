@@ -11,7 +11,7 @@ import numpy as np
 from jaxgrad._bridge.adapters import owner
 from jaxgrad._bridge.devices import on_host
 from jaxgrad._bridge.links import Link
-from jaxgrad._bridge.mapping import Mapping
+from jaxgrad._bridge.mapping import Mapping, pairing_of
 from jaxgrad._bridge.tensors import named_tensors
 from jaxgrad.parity._init.describing import Fans, distribution, initializer_for
 from jaxgrad.parity._judge.finding import Finding
@@ -31,7 +31,6 @@ from jaxgrad.parity._judge.samples import (
 from jaxgrad.parity._judge.tolerances import RESOLUTION, Sampling
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.check import torch_weights
-from jaxgrad.parity._model.pairing import pairing_of
 from jaxgrad.parity._pipeline import running
 from jaxgrad.parity._process import exclusive
 

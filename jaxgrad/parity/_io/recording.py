@@ -38,7 +38,7 @@ class Recording:
         source: The framework that ran it, with its version.
         given: The inputs, cotangents or gradients.
         entries: The results, causes before their effects.
-        evidence: For each entry, its float64 twin and its noise.
+        evidence: For each entry, its float64 result and its noise.
         unchecked: What was not recorded, which every report on this recording repeats.
         version: Of the format that it was read from. It is always saved in the newest.
         traces: torch's values and lines, for each pass, by which a failure is located.

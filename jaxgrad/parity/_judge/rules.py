@@ -1,7 +1,7 @@
 """The judge: whether two sides agree on one tensor.
 
 It asks two questions. Is it the same formula, with both sides in float64, element by element? And is the port
-as precise, by each side's distance from its own float64 result? docs/judge.md states the rule.
+as precise, by each side's distance from its own float64 result? docs/verdicts.md states the rule.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""Every threshold of every check. docs/judge.md explains them to users."""
+"""Every threshold of every check. docs/verdicts.md explains them to users."""
 
 # The formula
 
@@ -45,7 +45,7 @@ ROUNDINGS = 4
 AMPLIFIED = 2.0**16
 """How much an optimizer may scale up what float64 leaves of a gradient that has cancelled."""
 
-CERTAIN = 256
+CERTAIN = MARGIN * HEAVY_TAIL
 """No noise is measured for float64 results that are so many times further apart than from their real ones."""
 
 # Trust in a twin

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jaxgrad._bridge.devices import mesh_of
-from jaxgrad._bridge.mapping import Mapping
+from jaxgrad._bridge.mapping import Mapping, pairing_of
 from jaxgrad._bridge.models import JaxModel, jax_model
+from jaxgrad._bridge.pairing import Pairing
 from jaxgrad.parity._float64.program import real_precision
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
 from jaxgrad.parity._judge.report import Report
@@ -19,7 +20,6 @@ from jaxgrad.parity._loop.optimizer_state import has_average
 from jaxgrad.parity._loop.phases import Cut, rounds
 from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._memory import Sizes
-from jaxgrad.parity._model.pairing import Pairing, pairing_of
 from jaxgrad.parity._model.stored import pairing_from
 from jaxgrad.parity._pipeline import Ledger, Show, running
 from jaxgrad.parity._process import exclusive

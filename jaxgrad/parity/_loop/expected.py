@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgrad._bridge.disk import loaded
 from jaxgrad._bridge.models import Values
+from jaxgrad._bridge.pairing import Pairing
 from jaxgrad.parity._io.fields import AVERAGE, SCALER, Arrays, WatchedStep
 from jaxgrad.parity._judge.elementwise import magnitudes
 from jaxgrad.parity._judge.measured import Key, Measured, Results, as_update
@@ -16,7 +17,6 @@ from jaxgrad.parity._judge.rules import gradient_error
 from jaxgrad.parity._judge.scalars import Scalars, with_scalars
 from jaxgrad.parity._judge.tolerances import AMPLIFIED
 from jaxgrad.parity._loop.phases import Cut
-from jaxgrad.parity._model.pairing import Pairing
 
 
 def twin_weights(run: Cut, number: int) -> Arrays:

@@ -6,6 +6,7 @@ import dataclasses
 
 import numpy as np
 
+from jaxgrad._bridge.pairing import Pairing
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._draws.draw import draws_from, one_sided
@@ -25,7 +26,6 @@ from jaxgrad.parity._loop.lines import with_line
 from jaxgrad.parity._loop.phases import Cut, optimizers_of
 from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._loop.whole_step import StepNumbers, wrong_settings
-from jaxgrad.parity._model.pairing import Pairing
 from jaxgrad.parity._model.settings import with_advice
 from jaxgrad.parity._pipeline import Ledger
 

@@ -14,6 +14,7 @@ from jaxgrad._bridge.devices import is_key, on_host
 from jaxgrad._bridge.disk import Disk
 from jaxgrad._bridge.links import by_leaf, read_on_host
 from jaxgrad._bridge.models import JaxModel, Path, jax_model
+from jaxgrad._bridge.pairing import Pairing, Weights
 from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.trace import INDICES, INPUTS, WEIGHTS, Trace
@@ -30,7 +31,6 @@ from jaxgrad.parity._loop.expected import Expected, change_key, result_of, twin_
 from jaxgrad.parity._loop.optimizer_state import StateReader, overflow_flags, step_counts, update_counts
 from jaxgrad.parity._loop.phases import Cut
 from jaxgrad.parity._loop.scalars import shown_scalars
-from jaxgrad.parity._model.pairing import Pairing, Weights
 
 Found = dict[Key, np.ndarray]
 TraceOfPort = Callable[[Trace], tuple[JaxTrace, list[Pair]]]

@@ -13,9 +13,9 @@ from jaxgrad import optim
 from jaxgrad._bridge.devices import on_host
 from jaxgrad._bridge.links import Link, Piece, flat_link, read_on_host
 from jaxgrad._bridge.models import JaxModel, Values, by_keys, plain_keys
+from jaxgrad._bridge.pairing import Pairing
 from jaxgrad._params import PyTree
 from jaxgrad.parity._io.fields import AVERAGE, SCALER
-from jaxgrad.parity._model.pairing import Pairing
 
 _FACTORS = {"row_var": "col_var", "exp_avg_sq_row": "exp_avg_sq_col"}
 _OTHER_AXIS = _FACTORS | {column: row for row, column in _FACTORS.items()}

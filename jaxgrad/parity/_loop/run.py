@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from jaxgrad._bridge.mapping import Mapping
+from jaxgrad._bridge.mapping import Mapping, pairing_of
 from jaxgrad.parity._io.fields import Call, RunTwin, WatchedStep
 from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._loop.phases import joined, rounds
-from jaxgrad.parity._model.pairing import pairing_of
 from jaxgrad.parity._model.stored import stored_pairing
 
 
@@ -37,7 +36,7 @@ class Run(Recording):
 
     @property
     def twin(self) -> RunTwin | str:
-        """What holds for its float64 twin, or why it has none."""
+        """What holds for its float64 run, or why it has none."""
         return self.given["twin"]
 
     def __repr__(self) -> str:

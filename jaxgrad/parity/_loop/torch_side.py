@@ -457,7 +457,10 @@ def _twin_of(shadows: LoopShadows | None) -> RunTwin | str:
     if shadows.lost:
         return shadows.lost
     if round_trips := shadows.use.deliberate() - shadows.deliberate:
-        return f"the loop rounds to {min(round_trips, key=str)} and back, which a twin cannot know in advance"
+        return (
+            f"the loop rounds to {min(round_trips, key=str)} and back, which a float64 run cannot "
+            f"know in advance"
+        )
     return RunTwin(
         rough=shadows.fallback_reason,
         coarsest=shadows.use.coarsest(),

@@ -16,8 +16,9 @@ from flax import nnx
 from jaxgrad._bridge.disk import Disk
 from jaxgrad._bridge.links import by_leaf
 from jaxgrad._bridge.loops import Loop, is_plateau, position, recall, torch_pair
-from jaxgrad._bridge.mapping import Mapping
+from jaxgrad._bridge.mapping import Mapping, pairing_of
 from jaxgrad._bridge.models import PyTree, Values, by_keys, jax_model, replaced
+from jaxgrad._bridge.pairing import Pairing, Weights
 from jaxgrad._bridge.snapshots import ModelState, OptimizerSnapshot
 from jaxgrad._bridge.tensors import named_tensors, require, to_tensor
 from jaxgrad._checks import check_count
@@ -30,8 +31,6 @@ from jaxgrad.parity._loop.findings import RunReport
 from jaxgrad.parity._loop.jax_side import Reported
 from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._model.check import torch_weights
-from jaxgrad.parity._model.pairing import Pairing, Weights, pairing_of
-from jaxgrad.parity._model.runners import runner_for
 from jaxgrad.parity._model.settings import wrong_weights
 from jaxgrad.parity._optimizer.jax_side import update_with_extras
 from jaxgrad.parity._pipeline import Ledger
@@ -133,11 +132,12 @@ def _plain_step(pairing: Pairing, optimizer: Any, loss: Callable[..., Any]) -> C
         batch, extra = given
         flax = jax_model(model)
         values = flax.values()
-        runner = runner_for(flax, loss)
         weights = [path for path in trained if is_float(values[path])]
 
         def forward(leaves: list[Any]) -> tuple[Any, list[Any]]:
-            result, after = runner(values | dict(zip(weights, leaves, strict=True)), (batch,), {})
+            result, after = flax.call(
+                loss, values | dict(zip(weights, leaves, strict=True)), None, (batch,), {}
+            )
             return result, [after.get(path, x) for path, x in values.items()]
 
         (result, after), grads = jax.value_and_grad(forward, has_aux=True)([values[x] for x in weights])

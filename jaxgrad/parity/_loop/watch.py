@@ -6,11 +6,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from jaxgrad._bridge.mapping import Mapping
+from jaxgrad._bridge.mapping import Mapping, pairing_of
 from jaxgrad._bridge.tensors import require
 from jaxgrad._checks import check_count
 from jaxgrad.parity._loop.run import Run
-from jaxgrad.parity._model.pairing import pairing_of
 from jaxgrad.parity._model.stored import stored_pairing
 
 
@@ -27,15 +26,15 @@ def watch(
     Args:
         torch_model: The module that is trained, or a mapping from `port.match`, which `save` then stores too.
         steps: How many. One that a loss scaler skips counts.
-        float64: Repeat the watched steps in float64 as they run. Without that twin, watching is quicker and
+        float64: Repeat the watched steps in float64 as they run. Without that, watching is quicker and
             takes less memory, but the check may be inconclusive, and always is in half precision.
         average: The loop's `AveragedModel`, or its copy of the model, to compare with `optim.ema` or
             `optim.swa`.
         scaler: The loop's `GradScaler`, to compare its scale with `optim.grad_scaler`'s.
 
     Raises:
-        MemoryError: It would need more memory than is free. Or the twin ran out of it, which is raised once
-            the loop has ended.
+        MemoryError: It would need more memory than is free. Or the float64 run ran out of it, which is raised
+            once the loop has ended.
 
     Examples:
         >>> layer = torch.nn.Linear(2, 1)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxgrad._bridge.adapters.base import Axes, Shape, is_equinox
 from jaxgrad._bridge.models import JaxModel
+from jaxgrad._bridge.pairing import Pairing
 from jaxgrad.parity._judge.numbers import is_float
-from jaxgrad.parity._model.pairing import Pairing
 from jaxgrad.parity._trees import float_leaves
 
 

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 
 from jaxgrad._bridge.disk import Disk, OnDisk
-from jaxgrad._bridge.mapping import Mapping
-from jaxgrad._bridge.models import jax_model
+from jaxgrad._bridge.mapping import Mapping, pairing_of
+from jaxgrad._bridge.models import call_model, jax_model
+from jaxgrad._bridge.pairing import Pairing, Weights
 from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import named_tensors, require, to_numpy
 from jaxgrad._checks import check_choice
@@ -25,9 +26,7 @@ from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.comparison import ModelCheck
-from jaxgrad.parity._model.pairing import Pairing, Weights, pairing_of
 from jaxgrad.parity._model.passes import Pass, Reference
-from jaxgrad.parity._model.runners import call_model, runner_for
 from jaxgrad.parity._model.stored import (
     pairing_from,
     reference_from,
@@ -175,7 +174,7 @@ def check_model(
     pairing = pairing_of(mapping)
     given = _given(inputs, kwargs, mask)
     checked_tolerance(tolerance)
-    runner_for(mapping.flax, flax_fn)
+    mapping.flax.function(flax_fn)
     with (
         _running("check_model", mapping.torch_model.parameters()) as show,
         _ready(mapping, state_dict) as ready,
@@ -264,7 +263,7 @@ def replay_model(
     flax = jax_model(model)
     pairing = pairing_from(given["pairing"])
     pairing.check_fits(flax, given["weights"])
-    runner_for(flax, flax_fn)
+    flax.function(flax_fn)
     with _running("replay", given["weights"].values()) as show:
         check = ModelCheck(pairing, given["weights"], flax, flax_fn, given["channels_last"], tolerance, show)
         check.keeps_results = save is not None

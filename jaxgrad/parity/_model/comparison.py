@@ -14,6 +14,7 @@ import numpy as np
 from jaxgrad._bridge.devices import mesh_of
 from jaxgrad._bridge.disk import as_bytes
 from jaxgrad._bridge.models import JaxModel
+from jaxgrad._bridge.pairing import Pairing, Weights
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
 from jaxgrad.parity._draws.findings import judge_draws
@@ -27,10 +28,8 @@ from jaxgrad.parity._judge.rules import is_close, is_roughly
 from jaxgrad.parity._memory import raise_if_exhausted
 from jaxgrad.parity._model.channels import Channels, assumptions, has_channels
 from jaxgrad.parity._model.jax_side import JaxPass
-from jaxgrad.parity._model.pairing import Pairing, Weights
 from jaxgrad.parity._model.passes import Part, Parts, Reference
 from jaxgrad.parity._model.places import Places, until_the_error
-from jaxgrad.parity._model.runners import runner_for
 from jaxgrad.parity._model.settings import with_advice, wrong_settings, wrong_weights
 from jaxgrad.parity._model.stored import stored_key
 from jaxgrad.parity._pipeline import Ledger, Show
@@ -125,7 +124,7 @@ class ModelCheck:
 
     def _in_its_layout(self, reference: Reference) -> _Forward | Finding:
         """Run the model in the layout that it takes, or else return the wrong shape that breaks it."""
-        runner = runner_for(self.flax, self.flax_fn, reference.mode.endswith("train"))
+        how = self.flax, self.flax.function(self.flax_fn), reference.mode.endswith("train")
         outputs = {part: y for part, y in reference.real(0).items() if part.role == "output"}
         shapes = {part.name: y.shape for part, y in outputs.items()}
         failed = []
@@ -136,7 +135,7 @@ class ModelCheck:
         # Without a layer that has channels, agreeing only on moved axes is a fault and not a convention.
         has_choice = len(layouts) > 1 and has_channels(self.pairing)
         for channels in layouts:
-            whole = JaxPass(runner, self.pairing, reference.given, shapes, channels, order=0)
+            whole = JaxPass(*how, self.pairing, reference.given, shapes, channels, order=0)
             try:
                 forward = self._forward_run(whole, reference)
             except Exception as error:  # The user's model can raise anything.

@@ -1,7 +1,7 @@
 """One pass of a JAX model, as one function of arrays in torch's layouts."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,13 +10,12 @@ import numpy as np
 
 from jaxgrad._bridge.devices import on_host
 from jaxgrad._bridge.links import Link, by_leaf, read_on_host
-from jaxgrad._bridge.models import Path, Values
+from jaxgrad._bridge.models import JaxModel, Path, Values
+from jaxgrad._bridge.pairing import Pairing
 from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._judge.numbers import folded, is_float
 from jaxgrad.parity._model.channels import Channels
-from jaxgrad.parity._model.pairing import Pairing
 from jaxgrad.parity._model.passes import Part, PartKind, Pass, input_name
-from jaxgrad.parity._model.runners import Runner
 from jaxgrad.parity._trees import float_leaves, named_leaves, with_keys, with_leaves
 
 Arrays = dict[str, Any]
@@ -35,7 +34,9 @@ def arrays_of(inputs: Any) -> Arrays:
 class JaxPass:
     """Calling it gives the outputs, the statistics, and the gradients by the inputs and by the weights."""
 
-    runner: Runner
+    flax: JaxModel
+    fn: Callable[..., Any]
+    train: bool
     pairing: Pairing
     given: Pass
     outputs: dict[str, tuple[int, ...]]
@@ -78,7 +79,7 @@ class JaxPass:
     def forward(self, leaves: Numbered, arrays: Arrays) -> tuple[Arrays, Numbered]:
         arrays = {name: self.channels.input_for_jax(x) for name, x in arrays.items()}
         args, kwargs = with_keys(with_leaves(self.given.inputs, "", arrays))
-        result, after = self.runner(self.by_path(leaves), args, kwargs)
+        result, after = self.flax.call(self.fn, self.by_path(leaves), self.train, args, kwargs)
         outputs = {name: self._as_in_torch(name, y) for name, y in self._named(result).items()}
         statistics = {i: after[path] for i, path in enumerate(self.paths) if i not in self._trained}
         return outputs, statistics

@@ -49,7 +49,7 @@ class Places:
         )
 
     def _counterpart(self, layer: str) -> Any:
-        return self.whole.runner.flax.objects.get(self.whole.pairing.layers[layer].counterpart)
+        return self.whole.flax.objects.get(self.whole.pairing.layers[layer].counterpart)
 
     def _is_layer(self, name: str) -> bool:
         """In a `Sequential`, the counterpart of an activation may be a plain function."""

@@ -7,12 +7,12 @@ import numpy as np
 from jaxgrad._bridge.adapters.base import LayerSetting
 from jaxgrad._bridge.devices import on_host
 from jaxgrad._bridge.models import JaxModel, Values
+from jaxgrad._bridge.pairing import Pairing, Weights
 from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.findings import as_consequence, compare, with_hint
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.rules import is_same_setting
-from jaxgrad.parity._model.pairing import Pairing, Weights
 
 
 def wrong_weights(pairing: Pairing, weights: Weights, leaves: Values, flax: JaxModel) -> Iterator[Finding]:

@@ -8,9 +8,9 @@ from typing import Any
 from jaxgrad._bridge import adapters, layouts
 from jaxgrad._bridge.adapters.base import Adapter, Axes
 from jaxgrad._bridge.links import Link, Piece, Rows
+from jaxgrad._bridge.pairing import Layer, Pairing
 from jaxgrad.parity._draws.draw import draws_from
 from jaxgrad.parity._judge.measured import Key, Results
-from jaxgrad.parity._model.pairing import Layer, Pairing
 from jaxgrad.parity._model.passes import Part, Pass, Recorded
 
 

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 import torch
 
+from jaxgrad._bridge.models import call_model
+from jaxgrad._bridge.pairing import Pairing
 from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import dtype_of, named_tensors
 from jaxgrad.parity._cause.torch_side import torch_trace
@@ -19,9 +21,7 @@ from jaxgrad.parity._float64.reference import Lens, Measurement, is_unrepeatable
 from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, portable_kernels
 from jaxgrad.parity._judge.numbers import UNFOLDED, folded, is_float, wide
 from jaxgrad.parity._memory import Sizes
-from jaxgrad.parity._model.pairing import Pairing
 from jaxgrad.parity._model.passes import Part, Parts, Pass, input_name
-from jaxgrad.parity._model.runners import call_model
 from jaxgrad.parity._process import undone_by
 from jaxgrad.parity._trees import (
     call_without_keys,

@@ -1,4 +1,4 @@
-"""What the checks need of a mapping, in a form that can be stored and used without torch."""
+"""The part of a mapping that can be stored, and used without torch."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad._bridge import adapters, mapping
+from jaxgrad._bridge import adapters
 from jaxgrad._bridge.adapters.base import Adapter, Axes
 from jaxgrad._bridge.devices import on_host, placed, sharding_of
 from jaxgrad._bridge.links import Link, by_leaf, host_leaf
@@ -116,23 +116,25 @@ def _lies_inside(counterpart: str, links: list[Link], flax: JaxModel) -> bool:
     return True
 
 
-def _layers(paired: mapping.Mapping) -> Iterator[tuple[str, Layer]]:
+def _layers(
+    torch_model: Any, flax: JaxModel, all_links: list[Link], counterparts: Mapping[str, str]
+) -> Iterator[tuple[str, Layer]]:
     """Isolated are the innermost layers with tensors, and the layers that have none on either side."""
     owned: dict[str, list[Link]] = {}
-    for link in paired.links:
+    for link in all_links:
         for name in link.names:
-            layer_name, _ = adapters.owner(paired.torch_model, name)
+            layer_name, _ = adapters.owner(torch_model, name)
             owned.setdefault(layer_name, []).append(link)
     outer: set[str] = set()
     for name in owned:
         outer.update(name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1))
-    leaf_names = [name for leaf in paired.flax.leaves.values() for name in leaf.names]
-    for name, counterpart in paired.layers.items():
-        module = paired.torch_model.get_submodule(name)
+    leaf_names = [name for leaf in flax.leaves.values() for name in leaf.names]
+    for name, counterpart in counterparts.items():
+        module = torch_model.get_submodule(name)
         adapter = adapters.adapter_of(module)
         links = owned.get(name, [])
         if links:
-            is_alone = name not in outer and _lies_inside(counterpart, links, paired.flax)
+            is_alone = name not in outer and _lies_inside(counterpart, links, flax)
         else:
             is_alone = not list(module.children()) and not any(
                 is_under(leaf, counterpart) for leaf in leaf_names
@@ -141,12 +143,13 @@ def _layers(paired: mapping.Mapping) -> Iterator[tuple[str, Layer]]:
         yield name, Layer(counterpart, adapter, module, adapter.axes(module), is_isolated)
 
 
-def pairing_of(paired: mapping.Mapping) -> Pairing:
-    mapping.check_mapping(paired)
-    parameters = dict(paired.torch_model.named_parameters(remove_duplicate=False))
+def describe(
+    torch_model: Any, flax: JaxModel, links: list[Link], counterparts: Mapping[str, str], ignored: list[str]
+) -> Pairing:
+    parameters = dict(torch_model.named_parameters(remove_duplicate=False))
     owners = {}
-    for link in paired.links:
-        layer, tensor = adapters.owner(paired.torch_model, link.name)
+    for link in links:
+        layer, tensor = adapters.owner(torch_model, link.name)
         owners[link.name] = layer or tensor, tensor
-    trained = [link.name for link in paired.links if link.name in parameters]
-    return Pairing(paired.links, trained, owners, dict(_layers(paired)), paired.ignored)
+    trained = [link.name for link in links if link.name in parameters]
+    return Pairing(links, trained, owners, dict(_layers(torch_model, flax, links, counterparts)), ignored)
