@@ -101,7 +101,8 @@ def test_factored_state_is_compared(is_resumed):
     run = watched(mapping.torch_model, original, 2)
     right = check(run, mapping, tx)
     assert (right.verdict, right.unchecked) == ("pass", []), right
-    assert {f.what for f in check(run, mapping, tx, step_with(100)).failures} == {"row_var", "col_var"}
+    wrong = check(run, mapping, tx, step_with(100))
+    assert wrong.failures[0].what == "col_var" and "row_var" in {f.what for f in wrong.consequences}
 
 
 def test_what_was_not_compared_is_listed():

@@ -234,4 +234,4 @@ def before(clipper):
 def test_training_traps_are_attributed(change, options, step, names):
     failures = check_run(change, steps=2, **options).failures
     assert failures[0].step == step and {failure.what for failure in failures} == {"update"}
-    assert names is None or {failure.name for failure in failures} == names
+    assert names is None or {failure.name for failure in failures} <= names

@@ -82,7 +82,7 @@ BODIES = {
     "only in torch": (lambda m, x: m.b(F.dropout(m.a(x), 0.2)), plain, ["the model"], "Only torch"),
     "only in JAX": (plain, lambda m, x: m.b(m.drop(m.a(x), 0.2)), ["the model"], "Only JAX"),
     "another rate": (lambda m, x: F.dropout(m.a(x), 0.2), lambda m, x: m.drop(m.a(x), 0.21), ["the model"], "0.2 in torch"),
-    "another place": (lambda m, x: m.b(F.dropout(m.a(x), 0.2)), lambda m, x: m.b(m.a(m.drop(x, 0.2))), ["between the input and a"], ""),
+    "another place": (lambda m, x: m.b(F.dropout(m.a(x), 0.2)), lambda m, x: m.b(m.a(m.drop(x, 0.2))), ["between a and b"], ""),
     "stochastic depth": (depth, lambda m, x: x + m.drop(m.a(x), 0.2, (3, 1, 1)), [], ""),
     "depth as dropout": (depth, lambda m, x: x + m.drop(m.a(x), 0.2), ["the model"], "shares its numbers over an axis"),
     "reentrant checkpoint": (lambda m, x: m.b(checkpoint(m.a, x, use_reentrant=True)), plain, [], ""),
@@ -93,7 +93,7 @@ BODIES = {
         "times 0.9",
     ),
     "through a skip": (lambda m, x: (h := m.a(x).tanh()) + m.b(h), lambda m, x: (h := jnp.sin(m.a(x))) + m.b(h), ["between a and b"], ": tanh"),
-    "two faults": (lambda m, x: m.b(m.a(x).tanh()).tanh(), lambda m, x: jnp.sin(m.b(jnp.sin(m.a(x)))), ["between a and b"], ""),
+    "two faults": (lambda m, x: m.b(m.a(x).tanh()).tanh(), lambda m, x: jnp.sin(m.b(jnp.sin(m.a(x)))), ["between a and b", "between b and the output"], ""),
     "transposed output": (lambda m, x: m.a(x) @ m.b(x).mT, lambda m, x: (m.a(x) @ m.b(x).mT).mT, ["between b and the output"], "transpose"),
     "in bfloat16": (lambda m, x: m.b(m.a(x).tanh()), lambda m, x: m.b(jnp.tanh(m.a(x).astype("bfloat16")).astype("f")), ["between a and b"], "less precise"),
     "a container for an array": (lambda m, x: {"y": m.a(x), "cache": object()}, lambda m, x: m.a(x), [], ""),
@@ -109,12 +109,12 @@ def test_bodies(name):
     theirs, ours, blamed, said = BODIES[name]
     report = parity.check_model(two(theirs, ours), X, modes=("train",))
     assert places(report) == blamed and report.ok == (not blamed), report
-    assert said in str(report)
+    assert said in " ".join(str(report).split())
 
 
 def test_what_inherits_a_fault_is_listed_as_a_consequence():
-    report = parity.check_model(two(*BODIES["through a skip"][:2]), X)
-    assert "b" in {f.name for f in report.consequences} and "consequence" in str(report)
+    report = parity.check_model(two(*BODIES["fault under checkpoints"][:2]), X)
+    assert "a" in {f.name for f in report.consequences} and "consequence" in str(report)
 
 
 def test_keywords_and_masked_positions():
@@ -174,7 +174,7 @@ def test_recurrent_layers(ours):
     report = parity.check_model(
         mapping, X, torch_fn=lambda m, x: m(x)[0], flax_fn=lambda m, x: jax.tree.leaves(m(x))[0]
     )
-    assert report.ok and not report.notes, report
+    assert report.ok and report.notes == ["train mode computes the same as eval mode"], report
 
 
 @pytest.mark.sampled(1)

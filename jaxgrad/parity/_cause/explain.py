@@ -1,7 +1,7 @@
 """Putting the place where the sides part into a finding."""
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 
 from jaxgrad.parity._cause import fixes
 from jaxgrad.parity._cause.jax_side import JaxTrace
@@ -14,6 +14,7 @@ from jaxgrad.parity._judge.tolerances import Locating
 from jaxgrad.parity._memory import is_exhaustion
 
 NOT_RECORDED = "the recording has no trace of torch's lines (record it again)"
+_BEHIND = "With torch's values in place of the faults before it, the sides part here too."
 UNTRACEABLE = "the port cannot be traced"
 
 
@@ -28,11 +29,6 @@ def unknown(finding: Finding, reason: str | Exception) -> Finding:
 
 def needs_real_values(finding: Finding) -> bool:
     return finding.question in ("precision", "value")
-
-
-def _place(at: Location) -> tuple[str, int, str]:
-    """A model that has no lines of the user's, such as a `Sequential`, has only its operations."""
-    return at.file, at.line, "" if at.code else at.operation
 
 
 def partings(
@@ -53,7 +49,7 @@ def partings(
         return [parting]
     repairs = Repairs(theirs, ours)
     places: list[Parting | None] = []
-    seen: set[tuple[str, int, str]] = set()
+    seen: set[Hashable] = set()
     earlier: set[int] = set()
     sketches = [value.sketch for value in ours.values]
     for _ in range(Locating.MOST_FAULTS):
@@ -61,15 +57,15 @@ def partings(
             break  # The repair has only seemed to work.
         parting, repair = repairs.tested(search, parting)
         # One wrong table, or one wrong helper, shows in several places.
-        best = None if parting.ours is None else ours.location(parting.ours)
-        is_new = best is not None and _place(best) not in seen and earlier.isdisjoint(parting.suspects[1][:1])
+        is_new = parting.ours is not None and ours.origin(parting.ours) not in seen
         shared = [n for n in earlier.intersection(parting.suspects[1]) if ours.values[n].is_activation]
         if not places or (is_new and not shared):
             places.append(parting)
-        tables = (ours.location(n) for n in parting.suspects[1] if not ours.values[n].sources)
-        seen.update(_place(at) for at in (best, *tables) if at)
+        tables = [n for n in parting.suspects[1] if not ours.values[n].sources]
+        seen.update(ours.origin(n) for n in (parting.ours, *tables) if n is not None)
         earlier.update(n for n in parting.suspects[1] if repair is None or n <= repair.ours)
-        if repair is None or parting.roots[1] is None:
+        # Once the order of the elements is wrong, likeness no longer shows how to lay torch's value out.
+        if repair is None or parting.roots[1] is None or parting.is_reordered:
             break
         repairs.go_on(search, parting.roots[1], repair)
         search = Search(theirs, ours, [their_result], our_results, order)
@@ -161,5 +157,8 @@ def located(finding: Finding, theirs: Trace, ours: JaxTrace, parting: Parting | 
 
 def behind(finding: Finding) -> Finding:
     """Return the finding for a further fault on the way to the same result. It has no figures of its own."""
-    detail = "With torch's values in place of the faults before it, the sides part here too."
-    return Finding(finding.name, finding.what, "fault", detail=detail, question="formula")
+    return Finding(finding.name, finding.what, "fault", detail=_BEHIND, question="formula")
+
+
+def is_behind(finding: Finding) -> bool:
+    return finding.detail.startswith(_BEHIND)

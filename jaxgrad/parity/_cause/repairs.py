@@ -4,6 +4,7 @@ If the sides agree again after that, the fault lies before that value, and the n
 """
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -61,6 +62,21 @@ def _their_origins(trace: Trace) -> list[Hashable]:
     return origins
 
 
+class _Trial(NamedTuple):
+    """What the repairs of one fault are tried on.
+
+    Attributes:
+        window: The values that follow JAX's root.
+        arrays: Those of JAX's values that may be replaced.
+        known: Those that the window is computed from.
+    """
+
+    search: Search
+    window: list[int]
+    arrays: dict[int, Any]
+    known: dict[int, Any]
+
+
 class _Rule(NamedTuple):
     """A repair that has worked, to be made again wherever its fault comes again, as in each layer.
 
@@ -99,8 +115,10 @@ class Repairs:
             return False
         return bool((sketches.distances(self._rows, sketch.numbers) <= within).any())
 
-    def _reach(self, search: Search, repair: Repair, window: list[int], known: dict[int, Any]) -> int:
+    def _reach(self, trial: _Trial, repair: Repair, length: int) -> int:
         """Return the last value that has come to agree with torch's through this repair, or -1."""
+        search, window, _, known = trial
+        window = window[:length]
         side = search.ours
         after = set(side.below(repair.ours)) - {repair.ours}
         later = [n for n in window if n in after and side.is_candidate(n) and n not in side.partners]
@@ -134,12 +152,34 @@ class Repairs:
             likeness, arranged = _in_layout(np.asarray(theirs[other]), np.asarray(ours[number]))
             yield Repair(other, number, arranged.reshape(ours[number].shape), likeness)
 
+    def _earliest(self, trial: _Trial, theirs: dict[int, Any], candidates: list[int]) -> Repair | None:
+        """Return the earliest repair that carries as far as any."""
+        best: Repair | None = None
+        reach = -1
+        tried = set()
+        for _ in range(Locating.TRIALS):
+            # Once one carries all the way, only earlier ones can be better.
+            is_whole = best is not None and reach >= trial.window[len(trial.window) * 3 // 4]
+            numbers = [n for n in candidates if not (best and is_whole and n >= best.ours)]
+            others = {n: x for n, x in theirs.items() if not (best and is_whole and n > best.theirs)}
+            untried = (x for x in self._trials(others, trial.arrays, numbers) if x[:2] not in tried)
+            if (repair := next(untried, None)) is None:
+                break
+            tried.add(repair[:2])
+            own = self._reach(trial, repair, len(trial.window))
+            if own > reach or (own == reach and is_whole):
+                best = repair
+                reach = own
+            elif is_whole:
+                break
+        return best
+
     def tested(self, search: Search, parting: Parting) -> tuple[Parting, Repair | None]:
         """Return the parting with what the trials have shown, and the repair after which to go on."""
         their_root, our_root = parting.roots
         if self.theirs.fetch is None or their_root is None or our_root is None or search.ours.order:
             return parting, None
-        their_operands = sorted(search.theirs.fed_by(their_root))
+        their_operands = search.theirs.fed_by(their_root)
         our_operands = sorted(search.ours.fed_by(our_root))
         candidates = _candidates(search.ours, our_root)
         window = search.ours.below(our_root)[: Locating.WINDOW]
@@ -148,35 +188,29 @@ class Repairs:
         ours = self.ours.arrays({*inputs, *candidates, *our_operands}, self.replaced)
         theirs = self.theirs.fetch([*their_operands, *_candidates(search.theirs, their_root)])
         theirs = {n: x for n, x in theirs.items() if x.dtype == float}
-        known = self.replaced | {n: ours[n] for n in inputs}
-        ends = set(search.ours.targets)
-        best: tuple[int, Repair | None] = -1, None
-        first = None
-        for repair, _ in zip(self._trials(theirs, ours, candidates), range(Locating.TRIALS), strict=False):
-            reach = self._reach(search, repair, window, known)
-            if reach >= 0 and (first is None or repair.ours < first.ours):
-                first = repair
-            if reach > best[0] and repair.likeness > Locating.CORRELATED:
-                best = reach, repair
-            if reach in ends or (reach >= 0 and reach >= window[len(window) * 3 // 4]):
-                break
-        if first is not None:
-            parting = search.parting(their_root, our_root, end=first.ours)
+        trial = _Trial(search, window, ours, self.replaced | {n: ours[n] for n in inputs})
+        if (repair := self._earliest(trial, theirs, candidates)) is not None:
             in_torch = {partner for n in our_operands for partner in search.ours.partners.get(n, ())}
-            is_alike = len(our_operands) == len(their_operands) and in_torch >= set(their_operands)
-            parting = parting._replace(is_tested=is_alike)
-            if first.theirs in their_operands:
-                return parting._replace(only_in="JAX"), best[1]
+            is_alike = len(our_operands) == len(their_operands) and in_torch >= their_operands
+            parting = search.parting(their_root, our_root, end=repair.ours)._replace(is_tested=is_alike)
+            # Values that are hardly alike do not show how to lay out torch's.
+            repair = repair if repair.likeness > Locating.CORRELATED else None
+
+        def works(others: dict[int, Any], numbers: list[int]) -> Repair | None:
+            trials = itertools.islice(self._trials(others, ours, numbers), 2)
+            return next((x for x in trials if self._reach(trial, x, Locating.CANDIDATES) >= 0), None)
+
+        # If the sides agree again once torch's operand stands for JAX's result, only JAX has the operation.
+        if works({n: x for n, x in theirs.items() if n in their_operands}, candidates):
+            return parting._replace(only_in="JAX"), repair
         # If JAX's operation is right once its operand is torch's next value, only torch has the one between.
         computed = {n: x for n, x in theirs.items() if n not in their_operands}
-        operands = [n for n in our_operands if ours[n].dtype == float]
-        for repair, _ in zip(self._trials(computed, ours, operands), range(2), strict=False):
-            if self._reach(search, repair, window[: Locating.CANDIDATES], known) >= 0:
-                suspects = parting.suspects[0], [repair.ours, *parting.suspects[1]]
-                return parting._replace(
-                    theirs=repair.theirs, only_in="torch", suspects=suspects, is_tested=False
-                ), best[1]
-        return parting, best[1]
+        if missing := works(computed, [n for n in our_operands if ours[n].dtype == float]):
+            suspects = parting.suspects[0], [missing.ours, *parting.suspects[1]]
+            parting = parting._replace(
+                theirs=missing.theirs, only_in="torch", suspects=suspects, is_tested=False
+            )
+        return parting, repair
 
     def go_on(self, search: Search, root: int, repair: Repair) -> None:
         """Make the repair, and the same one wherever the fault comes again. The values are sketched anew."""

@@ -417,7 +417,8 @@ class Search:
         ):
             if root is None or not (stops := side.lone_stops()):
                 continue
-            own = other.forward_values(root)
+            # A gradient is computed from the forward values of its call, which JAX's trace has as operands.
+            own = other.forward_values(root) or other.below(root)[:3]
             near = {*own, *(parent for number in own for parent in other.values[number].parents)}
             stop = next((n for n in reversed(stops) if not near.isdisjoint(side.just_before(n))), None)
             if side is self.ours and (stop is not None or parting.roots[1] is None):
@@ -525,13 +526,16 @@ class Search:
         # Later values may hide the rounding of a dtype that torch has nowhere, and yet carry it on.
         coarsest = max(map(_rounding, self.theirs.values))
         narrow = [n for n in ours.relevant if ours.is_telling(n) and _rounding(ours.values[n]) > coarsest]
-        if narrow:
-            return Parting(self._counterpart(ours, narrow[0]), narrow[0], suspects=((), narrow))
+        if narrow := [n for n in narrow if ours.values[n].site >= 0]:
+            # A cast has the numbers of its operand, so torch's line is that of the next true operation.
+            later = [
+                n for n in ours.below(narrow[0]) if n in ours.partners and ours.values[n].action != "move"
+            ]
+            return Parting(self._counterpart(ours, (*later, narrow[0])[0]), narrow[0], suspects=((), narrow))
         first = next((n for n in matched if not reconverges(n)), None)
         if first is None:
             return None
         region = sorted(sorted(ours.above([first], lambda n: not reconverges(n))), key=growth, reverse=True)
-        # A cast has the numbers of its operand, so torch's line is that of the next true operation.
         later = [n for n in matched if n >= first and ours.values[n].action != "move" and not reconverges(n)]
         return Parting(self._counterpart(ours, next(iter(later), first)), region[0], suspects=((), region))
 

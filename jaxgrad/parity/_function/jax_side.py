@@ -241,7 +241,8 @@ class FunctionReplay:
         seen = set()
         report.findings = []
         for finding in findings:
-            report.findings.append(as_consequence(finding) if finding.lines in seen else finding)
+            is_said = finding.lines in seen and not explain.is_behind(finding)
+            report.findings.append(as_consequence(finding) if is_said else finding)
             if finding.status == "fault" and finding.lines:
                 seen.add(finding.lines)
         return report

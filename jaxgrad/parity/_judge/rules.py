@@ -45,7 +45,6 @@ from jaxgrad.parity._judge.precision import (
     own_error,
 )
 from jaxgrad.parity._judge.tolerances import (
-    CERTAIN,
     FLIPPED_SHARE,
     FLIPS,
     FLOOR,
@@ -139,11 +138,12 @@ def is_settled_without_noise(reference: Measured, port: Measured) -> bool:
         return True
     if judgement.question != "formula" or reference.exact is None or port.exact is None:
         return False
-    if judgement.status != "fault" or not is_float(reference.value):
+    # A program that is float64 itself shows no rounding beside its float64 run.
+    if judgement.status != "fault" or not is_float(reference.value) or bits(reference.coarsest) == 64:
         return False
     rounding = rms(distance(reference.value, reference.exact)) + rms(distance(port.value, port.exact))
     least = max(epsilon(side.coarsest) for side in (reference, port)) * rms(magnitudes(reference.exact))
-    return bool(rms(distance(reference.exact, port.exact)) > CERTAIN * max(rounding, least))
+    return bool(rms(distance(reference.exact, port.exact)) > Measuring.CERTAIN * max(rounding, least))
 
 
 def is_close(theirs: np.ndarray, ours: np.ndarray) -> bool:

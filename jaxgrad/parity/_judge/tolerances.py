@@ -45,9 +45,6 @@ ROUNDINGS = 4
 AMPLIFIED = 2.0**16
 """How much an optimizer may scale up what float64 leaves of a gradient that has cancelled."""
 
-CERTAIN = MARGIN * HEAVY_TAIL
-"""No noise is measured for float64 results that are so many times further apart than from their real ones."""
-
 # Trust in a twin
 
 FAR = 16
@@ -65,6 +62,8 @@ class Measuring:
     """The share by which the reference's inputs are moved, to see how it amplifies float64's rounding."""
     CLOSE = 64
     """Outputs that differ by so few epsilons are judged only together with the gradients."""
+    CERTAIN = MARGIN * HEAVY_TAIL
+    """Float64 results that are so many times further apart than from the real ones need no noise measured."""
     JITTER = 2
     """By how many epsilons a result that has no float64 is in doubt."""
     ROUNDING_TRIALS = 2

@@ -239,6 +239,12 @@ class RunReport:
                 Key(name, "its steps"),
                 "It has not stepped in any watched step. Watch more steps, or leave it out.",
             )
+        for optimizer in self.run.left_out():
+            self.ledger.require(
+                Key(f"torch's optimizer of {listed(sorted(optimizer))}", "its steps"),
+                "It first steps after what your steps have matched. Give more batches, or step it in "
+                "train_step.",
+            )
         if names := self.watched.given["unwatched"]:
             self.ledger.require(
                 Key(f"torch's optimizer of {listed(names)}", "its steps"),

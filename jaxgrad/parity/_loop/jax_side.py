@@ -362,7 +362,7 @@ class Port:
             for objects, arrays in ((self.first_frame, self.first_arrays), (frame, carried))
         )
         self.unstepped = [name for name, counts in first.items() if counts == last.get(name)]
-        return not is_recut or (do_all_fit and not run.left_out())
+        return do_all_fit or not is_recut
 
     def _precise_start(self) -> list[Any]:
         """A single number in the state may be a setting that float32 has rounded, such as a beta of 0.999."""

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -342,8 +341,8 @@ def _each_place_once(findings: list[Finding]) -> list[Finding]:
     for finding in findings:
         first = result[blamed[finding.name]] if finding.name in blamed else None
         # One gap between two layers can hold several faults.
-        is_elsewhere = first is not None and first.lines and finding.lines and first.lines != finding.lines
-        if finding.status == "fault" and (first is None or (is_elsewhere and math.isnan(finding.error))):
+        is_further = first is not None and bool(first.lines) and explain.is_behind(finding)
+        if finding.status == "fault" and (first is None or is_further):
             blamed.setdefault(finding.name, len(result))
         elif first is not None:
             if finding.status == "fault" and finding.name != "the model":
