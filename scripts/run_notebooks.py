@@ -28,8 +28,8 @@ def main() -> None:
             coalesce_streams=True,
         ).execute(cwd=FOLDER)
         for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
-            # An erased line of progress leaves blanks behind.
-            cell.outputs = [output for output in cell.outputs if output.get("text", "?").strip()]
+            # A check's progress has been erased by the time that its cell ends.
+            cell.outputs = [output for output in cell.outputs if "\x1b[2K" not in output.get("text", "")]
         if not args.check:
             nbformat.write(notebook, path)
         print(f"{path.name}: {time.perf_counter() - start:.0f} s", flush=True)

@@ -27,6 +27,7 @@ _FRAMEWORKS = (
     "torch_ref",
 )
 _CHECKS = str(pathlib.Path(__file__).parents[1]) + os.sep
+_STARTERS = _CHECKS, str(pathlib.Path(__file__).parents[2] / "_bridge" / "models.py")
 _TRACERS = tuple(
     os.path.join(_CHECKS, *name)
     for name in (
@@ -94,7 +95,7 @@ class Stack(NamedTuple):
         for frame in frames:
             if is_users(frame.file):
                 return cls(frame, called, is_outside)
-            if frame.file.startswith(_CHECKS):
+            if frame.file.startswith(_STARTERS):
                 is_outside |= not frame.file.startswith(_TRACERS)
             elif not is_outside:
                 called.insert(0, frame)
@@ -112,7 +113,7 @@ def callers_in(frames: Iterable[Frame]) -> list[Location]:
     """Return the user's lines around their innermost one, up to where the check calls their code."""
     own = []
     for frame in frames:
-        if frame.file.startswith(_CHECKS) and not frame.file.startswith(_TRACERS):
+        if frame.file.startswith(_STARTERS) and not frame.file.startswith(_TRACERS):
             break
         if is_users(frame.file):
             own.append(frame)

@@ -115,30 +115,22 @@ class Repairs:
             return False
         return bool((sketches.distances(self._rows, sketch.numbers) <= within).any())
 
-    def _reach(self, trial: _Trial, repair: Repair, length: int) -> int:
-        """Return the last value that has come to agree with torch's through this repair, or -1."""
+    def _works(self, trial: _Trial, repair: Repair) -> bool:
+        """Return whether one of the next values comes to agree with torch's through this repair."""
         search, window, _, known = trial
-        window = window[:length]
         side = search.ours
         after = set(side.below(repair.ours)) - {repair.ours}
         later = [n for n in window if n in after and side.is_candidate(n) and n not in side.partners]
-        later = [n for n in later if side.values[n].action != "move"]
+        later = [n for n in later if side.values[n].action != "move"][: Locating.CANDIDATES]
         given = {n: x for n, x in known.items() if n not in after} | {repair.ours: repair.array}
         own = self.ours.sketch_of(repair.array)
-        reach = -1
-        confirmations = 0
-        for number, array in self.ours.continued(given, later):
+        for _, array in self.ours.continued(given, later):
             sketch = self.ours.sketch_of(array)
             # Adding a bias of zeros, or dropping nothing, shows nothing.
             is_new = own and sketch and sketches.distances(own.numbers, sketch.numbers) > search.within
             if is_new and self._is_torchs(sketch, search.within):
-                reach = number
-                confirmations += 1
-                if confirmations == Locating.CONFIRMATIONS:
-                    return window[-1]
-            elif number > max(reach, repair.ours) + Locating.WINDOW // 2:
-                break
-        return reach
+                return True
+        return False
 
     def _trials(self, theirs: dict[int, Any], ours: dict[int, Any], numbers: list[int]) -> Iterator[Repair]:
         """Yield the repairs of these values. The smallest changes, nearest to the fault, come first."""
@@ -153,26 +145,30 @@ class Repairs:
             yield Repair(other, number, arranged.reshape(ours[number].shape), likeness)
 
     def _earliest(self, trial: _Trial, theirs: dict[int, Any], candidates: list[int]) -> Repair | None:
-        """Return the earliest repair that carries as far as any."""
-        best: Repair | None = None
-        reach = -1
+        """Return the earliest repair that works. Once one does, only earlier ones are tried."""
+        best = None
         tried = set()
         for _ in range(Locating.TRIALS):
-            # Once one carries all the way, only earlier ones can be better.
-            is_whole = best is not None and reach >= trial.window[len(trial.window) * 3 // 4]
-            numbers = [n for n in candidates if not (best and is_whole and n >= best.ours)]
-            others = {n: x for n, x in theirs.items() if not (best and is_whole and n > best.theirs)}
-            untried = (x for x in self._trials(others, trial.arrays, numbers) if x[:2] not in tried)
+            untried = (x for x in self._trials(theirs, trial.arrays, candidates) if x[:2] not in tried)
             if (repair := next(untried, None)) is None:
                 break
             tried.add(repair[:2])
-            own = self._reach(trial, repair, len(trial.window))
-            if own > reach or (own == reach and is_whole):
+            if self._works(trial, repair):
                 best = repair
-                reach = own
-            elif is_whole:
+                candidates = [number for number in candidates if number < repair.ours]
+                theirs = {number: x for number, x in theirs.items() if number <= repair.theirs}
+            elif best is not None:
                 break
         return best
+
+    def _slightest(self, trial: _Trial, theirs: dict[int, Any], candidates: list[int]) -> Repair | None:
+        """Return a repair that hardly changes its value. None can be confirmed if a fault follows at once."""
+        repair = next(self._trials(theirs, trial.arrays, candidates), None)
+        if repair is None or repair.likeness < Locating.NEARLY_EQUAL:
+            return None
+        first, second = self.theirs.values[repair.theirs].sketch, self.ours.values[repair.ours].sketch
+        is_near = first and second and sketches.distances(first.numbers, second.numbers) < Locating.UNRELATED
+        return repair if is_near else None
 
     def tested(self, search: Search, parting: Parting) -> tuple[Parting, Repair | None]:
         """Return the parting with what the trials have shown, and the repair after which to go on."""
@@ -195,10 +191,12 @@ class Repairs:
             parting = search.parting(their_root, our_root, end=repair.ours)._replace(is_tested=is_alike)
             # Values that are hardly alike do not show how to lay out torch's.
             repair = repair if repair.likeness > Locating.CORRELATED else None
+        else:
+            repair = self._slightest(trial, theirs, candidates)
 
         def works(others: dict[int, Any], numbers: list[int]) -> Repair | None:
             trials = itertools.islice(self._trials(others, ours, numbers), 2)
-            return next((x for x in trials if self._reach(trial, x, Locating.CANDIDATES) >= 0), None)
+            return next((x for x in trials if self._works(trial, x)), None)
 
         # If the sides agree again once torch's operand stands for JAX's result, only JAX has the operation.
         if works({n: x for n, x in theirs.items() if n in their_operands}, candidates):

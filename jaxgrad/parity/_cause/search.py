@@ -6,6 +6,7 @@ does not reconverge though all its parents do. The fault lies in the root's *reg
 from, back to the values that the other side has in the same order and at the same scale.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -72,7 +73,9 @@ def _matches(theirs: Trace, ours: Trace, within: float, is_scaled: bool = False)
         stop = np.searchsorted(sizes, size * (1 + 2 * within), "right")
         distances = sketches.distances(rows[start:stop], row)
         for i in np.flatnonzero(distances <= within):
-            yield int(numbers[start + i]), int(number), float(distances[i])
+            # A fused call of torch's also gives values that come from its weights alone, and prove nothing.
+            if theirs.values[numbers[start + i]].is_activation == ours.values[number].is_activation:
+                yield int(numbers[start + i]), int(number), float(distances[i])
 
 
 def _by_side(matches: Iterable[Match]) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
@@ -185,19 +188,22 @@ class Side:
         return self.values[number].size
 
     def is_rearranged(self, number: int, within: float) -> bool | None:
-        """Whether no transposition of a partner gives it. None if no partner has axes of its lengths."""
-
-        def axes(value: Value) -> list[int]:
-            return sorted(length for length in value.shape if length > 1)
-
+        """Return whether no partner has it in the same order, or None if none has its axes."""
         value = self.values[number]
-        alike = [
-            self.other[n].sketch for n in self.partners.get(number, ()) if axes(self.other[n]) == axes(value)
-        ]
-        orders = [sketch.arrangement for sketch in alike if sketch is not None and sketch.arrangement]
-        if not orders or value.sketch is None or not value.sketch.arrangement or not self.is_telling(number):
+        if value.sketch is None or not (self.is_telling(number) or "int" in value.dtype):
             return None
-        return not any(np.allclose(order, value.sketch.arrangement, within, within) for order in orders)
+        answers = []
+        for partner in map(self.other.__getitem__, self.partners.get(number, ())):
+            if partner.sketch is None or ("int" in partner.dtype) != ("int" in value.dtype):
+                continue
+            fewer, more = sorted((value, partner), key=lambda x: x.size)
+            # Only a table is broadcast on one side alone.
+            has_axes = _axes(fewer) <= _axes(more) and (fewer.size == more.size or not value.is_activation)
+            assert fewer.sketch is not None and more.sketch is not None
+            if has_axes and fewer.sketch.arrangement and more.sketch.arrangement:
+                orders = np.array(fewer.sketch.arrangement)[:, None], more.sketch.arrangement
+                answers.append(np.isclose(*orders, within, within).any(1).all())
+        return not any(answers) if answers else None
 
     def _agrees(self, number: int, within: float) -> bool:
         """Return whether the other side is known to have this value, in the same order."""
@@ -260,9 +266,9 @@ class Side:
                 is_table = is_unmatched and value.sketch is not None and not value.sketch.is_plain
                 is_wrong = (is_table and not reconverges(number)) or self.is_rearranged(number, within)
                 return (0, number) if is_wrong else (6, -number)
-            if is_unmatched and may_be_scaled and self.factor(number) is not None:
-                return 1, number
             if self.is_rearranged(number, within):
+                return 1, number
+            if is_unmatched and may_be_scaled and self.factor(number) is not None:
                 return 2, number
             return (3, number) if number == root else (5, -number)
 
@@ -319,10 +325,7 @@ class Search:
             distances = np.inf if whole is None else sketches.distances(rows, whole.numbers)
             for i in np.flatnonzero(distances <= Locating.UNRELATED):
                 self.matches += [(int(numbers[i]), n, float(np.asarray(distances)[i])) for n in group]
-        for match in _matches(theirs, ours, Locating.UNRELATED):
-            # A fused call of torch's also gives values that come from its weights alone, and prove nothing.
-            if theirs.values[match[0]].is_activation == ours.values[match[1]].is_activation:
-                self.matches.append(match)
+        self.matches += _matches(theirs, ours, Locating.UNRELATED)
 
     def _threshold(self) -> float | None:
         """The distance up to which values are the same. None if the sides part nowhere at once.
@@ -547,3 +550,7 @@ class Search:
 
 def _rounding(value: Value) -> float:
     return epsilon(value.dtype) / 2 if "float" in value.dtype or "complex" in value.dtype else 0.0
+
+
+def _axes(value: Value) -> collections.Counter[int]:
+    return collections.Counter(length for length in value.shape if length > 1)

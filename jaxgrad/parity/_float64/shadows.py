@@ -147,7 +147,8 @@ class Shadows(OperatorMode):
         if not is_inexact(tensor.dtype):
             return
         self.use.given.add(dtype_of(tensor))
-        alias = tensor.detach()  # It keeps this memory, even if `tensor.data` is replaced.
+        with self.paused():
+            alias = tensor.detach()  # It keeps this memory, even if `tensor.data` is replaced.
 
         def make() -> None:
             values = to_numpy(alias) if precise is None else precise

@@ -18,7 +18,7 @@ from jaxgrad.parity._judge.elementwise import (
     total,
 )
 from jaxgrad.parity._judge.measured import Measured
-from jaxgrad.parity._judge.numbers import distance, epsilon, is_half, typical_rounding, wide
+from jaxgrad.parity._judge.numbers import bits, distance, epsilon, is_half, typical_rounding, wide
 from jaxgrad.parity._judge.tolerances import (
     FAR,
     FEW,
@@ -62,6 +62,8 @@ def _without_flips(errors: np.ndarray) -> np.ndarray:
 def imprecision(reference: Measured, port: Measured) -> Judgement | None:
     """None if the port is precise enough."""
     assert reference.exact is not None and port.exact is not None
+    if bits(port.coarsest) == 64:  # Its float64 run is no wider, so their distance is no error.
+        return None
     sizes = np.abs(reference.exact)
     # Where torch itself overflows, or nearly does, there is nothing to live up to.
     counted = np.isfinite(wide(reference.value)) & (sizes < float(ml_dtypes.finfo(reference.kept_in).max) / 2)

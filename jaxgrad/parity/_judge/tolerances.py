@@ -134,16 +134,16 @@ class Locating:
     """A larger tensor is known only by its numbers, and not by their order."""
     LARGEST_SKETCHED = 1 << 22
     """In a model a larger tensor is passed over, since sorting it is slow."""
-    CONFIRMATIONS = 8
-    """A repair has worked once so many later values agree."""
+    NEARLY_EQUAL = 0.9999
+    """Two values that are correlated like this are taken for the same one with a small fault."""
     LARGEST_IN_PIECES = 1 << 20
     """A larger tensor is not recognised if the port computes it in pieces."""
     SUSPECTS = 8
     """So many lines of each side are listed."""
-    WINDOW = 96
-    """A repair is tested on so many of the values that follow the fault."""
+    WINDOW = 64
+    """Those are taken from so many of the values that follow the fault."""
     CANDIDATES = 12
-    """So many values of each side are considered for a repair."""
+    """So many values of each side are considered for a repair, and so many after it may confirm it."""
     TRIALS = 8
     """So many repairs of one fault are tried."""
     CORRELATED = 0.3

@@ -132,7 +132,7 @@ class _Call:
 
 def _without_weights(flax: JaxModel, paths: list[Path], optimizer: Any) -> tuple[Frame, list[Any]]:
     """Each step starts from torch's weights, so the port's own need not be carried."""
-    model = flax.with_values(dict.fromkeys(paths, np.zeros((), np.float32)))
+    model = flax.with_values(dict.fromkeys(paths, np.zeros((), bool)))
     return Frame.split((model, optimizer))
 
 
