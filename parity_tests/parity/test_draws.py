@@ -3,9 +3,11 @@
 import random
 import zipfile
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,7 +17,7 @@ from torch import distributions as D
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from jaxgrad import parity, port
+from jaxgrad import optim, parity, port
 from parity_tests.helpers import normal
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -126,6 +128,16 @@ RIGHT = {
         lambda x, key: jr.exponential(key, x.shape) / jnp.exp(x),
     ),
     "laplace": (lambda x: D.Laplace(x, 1.0).rsample(), lambda x, key: x + jr.laplace(key, x.shape)),
+    "Gumbel": (lambda x: D.Gumbel(x, 1.0).rsample(), lambda x, key: x + jr.gumbel(key, x.shape)),
+    "several categories": (
+        lambda x: x * D.Categorical(logits=x[0]).sample((4,))[..., None],
+        lambda x, key: x * jr.categorical(key, x[0], shape=(4, 4))[..., None],
+    ),
+    "a choice among equals": (lambda x: x[torch.randint(4, (4,))], lambda x, key: jr.choice(key, x, (4,))),
+    "a cond": (
+        lambda x: x if torch.rand([]) < 0.3 else torch_dropout(x),
+        two(lambda x, a, b: jax.lax.cond(jr.uniform(a) < 0.3, lambda x: x, lambda x: drop(x, b), x)),
+    ),
     "mixup": (lambda x: x * D.Beta(2.0, 3.0).sample(), lambda x, key: x * jr.beta(key, 2.0, 3.0)),
     "jit, scan and remat": (torch_layers, lambda x, key: jax_layers(x, jr.split(key, 3))),
     "checkpointing": (lambda x: checkpoint(torch_dropout, x, use_reentrant=False), drop),
@@ -306,3 +318,102 @@ def test_the_dropout_that_is_missing_is_named_among_its_like():
     mapping.copy_weights()
     report = parity.check_model(mapping, X, modes=("train",))
     assert [failure.label for failure in report.failures] == ["3: dropout in train mode"], report
+
+
+@pytest.mark.slow
+def test_an_equinox_model_takes_its_key_as_an_input_also_from_a_recording(tmp_path):
+    def ported(rate):
+        return eqx.nn.Sequential([eqx.nn.Linear(6, 6, key=jr.key(0)), eqx.nn.Dropout(rate)])
+
+    def call(net, x, key):
+        y = jax.vmap(lambda x, key: net(x, key=key))(x, jr.split(key, 4))
+        return jnp.where(jr.bernoulli(jr.fold_in(key, 9), 0.01), -y, y)
+
+    model = nn.Sequential(nn.Linear(6, 6), nn.Dropout(0.25))
+    mapping = port.match(model, ported(0.25), {"0": "layers.0"})
+    parity.record_model(
+        mapping, X[0], jr.key(1), torch_fn=lambda m, x: -m(x) if torch.rand([]) < 0.01 else m(x)
+    ).save(tmp_path / "file")
+    right = parity.replay(tmp_path / "file", ported(0.25), flax_fn=call)
+    assert right.verdict == "pass" and any("low-draw train" in x.what for x in right.findings), right
+    assert parity.replay(tmp_path / "file", ported(0.2), flax_fn=call).verdict == "fail"
+
+
+def dropping_pair(dtype="float32"):
+    model = nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.5), nn.Linear(8, 6)).to(getattr(torch, dtype))
+    made = {"param_dtype": dtype, "rngs": nnx.Rngs(0)}
+    layers = nnx.Linear(6, 8, **made), nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.Linear(8, 6, **made)
+    return port.match(model, nnx.Sequential(*layers))
+
+
+@pytest.mark.slow
+def test_a_sharded_model():
+    mapping = dropping_pair()
+    net = mapping.copy_weights()
+    mesh = jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))
+    sharding = jax.NamedSharding(mesh, jax.P(None, "model"))
+    net.layers[0].kernel.set_value(jax.device_put(net.layers[0].kernel[...], sharding))
+    assert parity.check_model(mapping, X).verdict == "pass"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "float64"), [("bfloat16", True), ("float32", False)])
+def test_a_saved_run_with_dropout(dtype, float64, tmp_path):
+    mapping = dropping_pair(dtype)
+    model = mapping.torch_model
+    with parity.watch(mapping, 2, float64=float64) as run:
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        for x in torch.tensor(X[:2]).to(model[0].weight.dtype):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    run.save(tmp_path / "file")
+
+    @nnx.jit
+    def step(net, optimizer, calls):
+        optimizer.update(net, nnx.grad(lambda net: jnp.mean(net(*calls[0][0]) ** 2))(net))
+
+    net = mapping.flax_model
+    report = parity.check_run(tmp_path / "file", net, nnx.Optimizer(net, optim.sgd(0.5), wrt=nnx.Param), step)
+    assert report.verdict == "pass", report
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(("critic_steps", "verdict"), [(5, "pass"), (4, "fail")])
+def test_five_steps_of_a_critic_and_one_of_a_generator_with_a_gradient_penalty(critic_steps, verdict):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"generator": nn.Linear(3, 6), "critic": nn.Linear(6, 1)})
+    rngs = nnx.Rngs(0)
+    net = nnx.Dict(generator=nnx.Linear(3, 6, rngs=rngs), critic=nnx.Linear(6, 1, rngs=rngs))
+    optimizers = [torch.optim.SGD(model[name].parameters(), 0.1) for name in ("critic", "generator")]
+    with parity.watch(model, 2) as run:
+        for i in range(18):
+            fake = model["generator"](torch.randn(4, 3))
+            loss = -model["critic"](fake).tanh().mean()
+            if i % 6 < 5:
+                mixed = torch.lerp(fake, torch.tensor(X[0]), torch.rand(4, 1))
+                (slope,) = torch.autograd.grad(model["critic"](mixed).tanh().sum(), mixed, create_graph=True)
+                loss = slope.square().mean() - loss
+            model.zero_grad()
+            loss.backward()
+            optimizers[i % 6 == 5].step()
+
+    def loss(net, key, is_critic):
+        first, second = jr.split(key)
+        fake = net["generator"](jr.normal(first, (4, 3)))
+        score = jnp.tanh(net["critic"](fake)).mean()
+        if not is_critic:
+            return -score
+        mixed = fake + jr.uniform(second, (4, 1)) * (X[0] - fake)
+        return jnp.mean(jax.grad(lambda x: jnp.tanh(net["critic"](x)).sum())(mixed) ** 2) + score
+
+    def step(net, optimizers, key):
+        for i, own in enumerate(jr.split(key, critic_steps + 1)):
+            optimizer = optimizers[i == critic_steps]
+            gradient = nnx.grad(loss, argnums=nnx.DiffState(0, optimizer.wrt))
+            optimizer.update(net, gradient(net, own, i < critic_steps))
+
+    filters = (nnx.All(nnx.Param, nnx.PathContains(name)) for name in ("critic", "generator"))
+    ours = tuple(nnx.Optimizer(net, optax.sgd(0.1), wrt=wrt) for wrt in filters)
+    report = parity.check_run(run, port.match(model, net), ours, step, jr.split(jr.key(0), 2))
+    assert len(run.steps) == 2 and report.verdict == verdict, report
