@@ -27,14 +27,14 @@ _COMPILER = 300 << 20  # What XLA takes to compile a large model.
 
 
 def _number(path: str, label: str = "") -> float:
-    """The one after `label` in a file of Linux's. Infinite if there is none, as for no limit."""
+    """Return the number after `label` in a file of Linux's, or infinity if there is none."""
     file = pathlib.Path(path)
-    found = re.search(rf"^{label}\s*(\d+)( kB)?", file.read_text(), re.MULTILINE) if file.exists() else None
-    return int(found[1]) * (1024 if found[2] else 1) if found else math.inf
+    match = re.search(rf"^{label}\s*(\d+)( kB)?", file.read_text(), re.MULTILINE) if file.exists() else None
+    return int(match[1]) * (1024 if match[2] else 1) if match else math.inf
 
 
 def free_memory() -> float:
-    """The least of what the machine has, what the container may take, and what the process may."""
+    """Return the least of what the machine has, what the container may take, and what the process may."""
     limits = [
         (_number("/proc/meminfo", "MemAvailable:"), 0.0),
         (_number("/sys/fs/cgroup/memory.max"), _number("/sys/fs/cgroup/memory.stat", "anon")),

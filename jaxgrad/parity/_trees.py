@@ -78,14 +78,14 @@ def named_leaves(tree: PyTree, name: str) -> dict[str, Any]:
         children = list(enumerate(tree))
     else:
         return {name + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-    found: dict[str, Any] = {}
+    leaves: dict[str, Any] = {}
     for key, child in children:
-        found |= named_leaves(child, f"{name}[{key!r}]")
-    return found
+        leaves |= named_leaves(child, f"{name}[{key!r}]")
+    return leaves
 
 
 def float_leaves(tree: PyTree, name: str) -> dict[str, Any]:
-    """The leaves that have a gradient."""
+    """Return the leaves that have a gradient."""
     leaves = jax.tree.leaves_with_path(tree)
     return {name + jax.tree_util.keystr(path): x for path, x in leaves if is_float(x)}
 

@@ -391,7 +391,7 @@ def _shown(argument: Any) -> str:
 
 
 def _named(call: TorchCall) -> tuple[Trap, inspect.BoundArguments] | None:
-    """None also for another overload than the table's."""
+    """Return the trap of a call with its arguments, or None if the table has no such overload."""
     trap = TRAPS.get(call.location.operation) if call.location else None
     if trap is None or call.kwargs is None:
         return None
@@ -402,19 +402,19 @@ def _named(call: TorchCall) -> tuple[Trap, inspect.BoundArguments] | None:
 
 
 def fix_for(call: TorchCall) -> str:
-    if (found := _named(call)) is None:
+    if (bound_trap := _named(call)) is None:
         return ""
-    trap, bound = found
+    trap, bound = bound_trap
     code = trap.write(*bound.args, **bound.kwargs)
     return f"{code}  # with the channels last" if code and trap.channels_last else code
 
 
 def arguments_of(call: TorchCall) -> str:
     """By name where the names are known, and then without those that have their defaults."""
-    if (found := _named(call)) is None:
+    if (bound_trap := _named(call)) is None:
         named = [f"{key}={_shown(x)}" for key, x in (call.kwargs or {}).items()]
         return ", ".join([*map(_shown, call.args), *named])
-    _, bound = found
+    _, bound = bound_trap
     (_, first), *others = bound.arguments.items()
     changed = [f"{key}={_shown(x)}" for key, x in others if x != bound.signature.parameters[key].default]
     return ", ".join([_shown(first), *changed])

@@ -49,7 +49,7 @@ class Frame(NamedTuple):
 
 
 def current_frames() -> Iterator[Frame]:
-    """The innermost first, and up to autograd's engine if that is running."""
+    """Yield the stack, the innermost frame first, and up to autograd's engine if that is running."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != ENGINE:
         yield Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname)

@@ -41,7 +41,7 @@ _CONTAINERS = ("Sequential",)
 
 
 def _public_name(frame: Frame) -> str:
-    """Of the function or the layer, if users can call it."""
+    """Return the name of the function or the layer, if users can call it."""
     name = frame.function.removesuffix(".__call__")
     if name.startswith("_") or name in _CONTAINERS or not name.isidentifier():
         return ""
@@ -136,7 +136,7 @@ class JaxTrace(Trace):
                 self.in_backward_pass.append(self.numbers[i])
 
     def result_numbers(self) -> Any:
-        """As the function's outputs."""
+        """Return the numbers of the results, nested as the function's outputs are."""
         return self.program.unflatten([self.numbers[i] for i in self.program.unrolled.results])
 
     def _is_sketched(self, number: int, largest: float) -> bool:

@@ -51,14 +51,14 @@ class Parting(NamedTuple):
 
 
 def _rows(trace: Trace, is_scaled: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The values that have a sketch, and its numbers. `is_scaled` makes multiples of a value equal."""
-    found = {}
+    """Return the values that have a sketch, and its numbers. `is_scaled` makes multiples of a value equal."""
+    sketched = {}
     for i, x in enumerate(trace.values):
         if x.sketch is not None and not is_scaled:
-            found[i] = x.sketch.numbers
+            sketched[i] = x.sketch.numbers
         elif x.sketch is not None and x.sketch.is_telling and x.size > 1:
-            found[i] = x.sketch.numbers / (x.sketch.numbers[sketches.RMS] or 1)
-    return np.array(list(found), int), np.reshape(list(found.values()), (-1, sketches.LENGTH))
+            sketched[i] = x.sketch.numbers / (x.sketch.numbers[sketches.RMS] or 1)
+    return np.array(list(sketched), int), np.reshape(list(sketched.values()), (-1, sketches.LENGTH))
 
 
 def _matches(theirs: Trace, ours: Trace, within: float, is_scaled: bool = False) -> Iterator[Match]:
@@ -79,7 +79,7 @@ def _matches(theirs: Trace, ours: Trace, within: float, is_scaled: bool = False)
 
 
 def _by_side(matches: Iterable[Match]) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
-    """For each of torch's values JAX's, and the reverse."""
+    """Return JAX's values for each of torch's, and the reverse."""
     by_theirs: dict[int, list[int]] = {}
     by_ours: dict[int, list[int]] = {}
     for theirs, ours, _ in sorted(matches):
@@ -106,14 +106,14 @@ class Side:
 
     def above(self, start: Iterable[int], goes_on: Callable[[int], bool]) -> set[int]:
         """`start`, and its ancestors as far as `goes_on` holds of them."""
-        found = set(start)
-        waiting = list(found)
+        reached = set(start)
+        waiting = list(reached)
         while waiting:
             for parent in self.values[waiting.pop()].parents:
-                if parent not in found and goes_on(parent):
-                    found.add(parent)
+                if parent not in reached and goes_on(parent):
+                    reached.add(parent)
                     waiting.append(parent)
-        return found
+        return reached
 
     def below(self, start: int) -> list[int]:
         """Return `start`, and the relevant values that are computed from it, in order."""
@@ -136,45 +136,45 @@ class Side:
     @functools.cached_property
     def _cancelled(self) -> set[int]:
         """Gradients such as that of a bias before batch norm. What is left is each side's own rounding."""
-        found = set()
+        cancelled = set()
         sizes: dict[int, float] = {}  # For one that has cancelled, that of what it came from.
         for number, value in enumerate(self.values):
             if value.order and value.sketch:
                 sizes[number] = value.sketch.numbers[sketches.RMS]
                 before = max((sizes.get(parent, 0) for parent in value.parents), default=0)
                 if sizes[number] < CANCELLED * before:
-                    found.add(number)
+                    cancelled.add(number)
                     sizes[number] = before
-        return found
+        return cancelled
 
     def levels(self, distances: Iterable[tuple[int, float]]) -> list[float]:
-        """For each value, the least distance at which it reconverges."""
-        found = [math.inf] * len(self.values)
+        """Return for each value the least distance at which it reconverges."""
+        least = [math.inf] * len(self.values)
         for number, distance in distances:
             if self.is_telling(number) and self.values[number].order == self.order:
-                found[number] = min(found[number], distance)
-        for number in reversed(range(len(found))):
+                least[number] = min(least[number], distance)
+        for number in reversed(range(len(least))):
             for parent in self.values[number].parents:
-                found[parent] = min(found[parent], found[number])
-        return found
+                least[parent] = min(least[parent], least[number])
+        return least
 
     def roots(self, reconverges: Callable[[int], bool]) -> list[int]:
-        found = []
+        roots = []
         parted: set[int] = set()
         for number in self.relevant:
             if not parted.isdisjoint(self.values[number].parents):
                 parted.add(number)
             elif self.is_candidate(number) and not reconverges(number):
                 parted.add(number)
-                found.append(number)
-        return found
+                roots.append(number)
+        return roots
 
     def reconverges_at(self, matched: Iterable[int]) -> Callable[[int], bool]:
         levels = self.levels((number, 0.0) for number in matched)
         return lambda number: levels[number] == 0
 
     def fed_by(self, root: int) -> set[int]:
-        """The nearest matched activations that it comes from."""
+        """Return the nearest matched activations that it comes from."""
         between = self.above([root], lambda n: n not in self.partners or not self.is_telling(n))
         return {p for n in between for p in self.values[n].parents if self.values[p].is_activation} - between
 
@@ -299,7 +299,7 @@ class Side:
     # In a backward pass
 
     def forward_values(self, number: int) -> list[int]:
-        """Those of the call that this gradient is of."""
+        """Return the forward values of the call that this gradient belongs to."""
         site = self.values[number].site
         return [n for n, x in enumerate(self.values) if x.site == site and not x.order and x.is_activation]
 
@@ -328,7 +328,7 @@ class Search:
         self.matches += _matches(theirs, ours, Locating.UNRELATED)
 
     def _threshold(self) -> float | None:
-        """The distance up to which values are the same. None if the sides part nowhere at once.
+        """Return the distance up to which values are the same. None if the sides part nowhere at once.
 
         It lies in the first jump of the distance that rounded constants do not account for.
         """
@@ -360,10 +360,10 @@ class Search:
 
     def _roots(self, side: Side, but_for_a_factor: bool) -> list[int]:
         """A sum of gradients comes last, since the sides may add those in any order."""
-        found = side.roots(side.reconverges_at([*side.partners, *side.multiples]))
-        if not (found or but_for_a_factor):
-            found = side.roots(side.reconverges_at(side.partners))
-        return sorted(found, key=lambda n: bool(side.order) and side.values[n].action == "sum")
+        roots = side.roots(side.reconverges_at([*side.partners, *side.multiples]))
+        if not (roots or but_for_a_factor):
+            roots = side.roots(side.reconverges_at(side.partners))
+        return sorted(roots, key=lambda n: bool(side.order) and side.values[n].action == "sum")
 
     def _best_pair(self, their_roots: list[int], our_roots: list[int]) -> tuple[int | None, int | None]:
         """Best are two roots that come from the same value and have the same size, or else from its parts."""
@@ -389,7 +389,7 @@ class Search:
         return best[1], best[2]
 
     def _counterpart(self, side: Side, number: int | None) -> int | None:
-        """The other side's value for the result of this one's call, or else for what went into it."""
+        """Return the other side's value for the result of this one's call, or else for what went into it."""
         if number is None:
             return None
         own = side.forward_values(number)[::-1] if side.order else [number]
@@ -477,7 +477,7 @@ class Search:
     def formula(
         self, *, is_same_dtype: bool = False, but_for_a_factor: bool = False, has_wrong_results: bool = True
     ) -> Parting | None:
-        """Where the sides first compute other numbers.
+        """Return where the sides first compute other numbers.
 
         Args:
             is_same_dtype: Values in different dtypes do not match.
@@ -543,7 +543,7 @@ class Search:
         return Parting(self._counterpart(ours, next(iter(later), first)), region[0], suspects=((), region))
 
     def has_same_results(self) -> bool:
-        """In float64."""
+        """Return whether the two sides' results are the same in float64."""
         results = {(theirs, ours) for theirs in self.theirs.targets for ours in self.ours.targets}
         return any((theirs, ours) in results and distance <= FLOOR for theirs, ours, distance in self.matches)
 

@@ -50,7 +50,7 @@ def _arrangement(x: np.ndarray, rms: float) -> tuple[float, ...]:
         x = np.where(np.abs(x) < Locating.MASKED, x, 0)
     x = x / (rms or 1)
     sizes = x * x
-    found = []
+    statistics = []
     for axis, length in enumerate(x.shape):
         if length > 1:
             before = (slice(None),) * axis
@@ -58,8 +58,8 @@ def _arrangement(x: np.ndarray, rms: float) -> tuple[float, ...]:
             first = x[*before, :-1]
             axes = list(range(x.ndim))
             total = np.einsum(first, axes, sizes[*before, 1:], axes, [])
-            found.append(float(total) / first.size)
-    return tuple(sorted(found))
+            statistics.append(float(total) / first.size)
+    return tuple(sorted(statistics))
 
 
 def sketch(x: np.ndarray, ordered: np.ndarray) -> Sketch | None:
@@ -99,7 +99,7 @@ def distances(rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
 
 
 def distances_into(rows: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """How far each row's samples are from being elements of `ordered`.
+    """Return how far each row's samples are from being elements of `ordered`.
 
     Infinite if chance could put them so.
     """

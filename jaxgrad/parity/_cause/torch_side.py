@@ -50,7 +50,7 @@ _FUSED = ("norm", "softmax", "nll_loss")
 
 
 def _described(argument: Any) -> Any:
-    """As `TorchCall` has it."""
+    """Return an argument in the form that `TorchCall` keeps."""
     if torch.is_tensor(argument):
         return list(argument.shape) if is_dense(argument) else []
     if isinstance(argument, tuple | list):

@@ -20,7 +20,7 @@ _WELL_KNOWN = np.array(
 
 
 def float_constants(jaxpr: AnyJaxpr) -> Iterator[tuple[int, np.ndarray]]:
-    """In order of use, each with the `id` of its literal or variable."""
+    """Yield them in order of use, each with the `id` of its literal or variable."""
     body, consts = body_and_constants(jaxpr)
 
     def literals(atoms: Any) -> Iterator[tuple[int, np.ndarray]]:
@@ -40,16 +40,16 @@ def float_constants(jaxpr: AnyJaxpr) -> Iterator[tuple[int, np.ndarray]]:
 
 def _guessed(rounded: np.ndarray) -> Constant:
     """A guess rounds to the same number and keeps its error, so it can only spare an inconclusive verdict."""
-    found = constant(rounded)
+    as_given = constant(rounded)
     if rounded.ndim or bits(rounded.dtype) not in (16, 32) or np.iscomplexobj(rounded):
-        return found
+        return as_given
     known = _WELL_KNOWN[_WELL_KNOWN.astype(rounded.dtype) == abs(rounded)]
     if known.size:
-        guess = np.asarray(np.copysign(known[0], found.value))
-    elif found.perturbed is not None and is_half(rounded.dtype):
+        guess = np.asarray(np.copysign(known[0], as_given.value))
+    elif as_given.perturbed is not None and is_half(rounded.dtype):
         guess = as_written(rounded, Measuring.HALF_DIGITS)
     else:
-        return found
+        return as_given
     return Constant(guess, guess * (1 + Measuring.CONSTANT_ROUNDING * epsilon(rounded.dtype)))
 
 
@@ -61,7 +61,10 @@ def _identity(x: np.ndarray) -> _Identity:
 
 
 def _rounded_as(x: np.ndarray, dtype: np.dtype) -> _Identity | None:
-    """What tracing in `dtype` makes of a constant of the float64 trace. None if that is no float64 itself."""
+    """Return what tracing in `dtype` makes of a constant of the float64 trace.
+
+    None if that is no float64 itself.
+    """
     if bits(x.dtype) < 64 or np.iscomplexobj(x) != (dtype.kind == "c"):
         return None
     with np.errstate(over="ignore"):
@@ -89,11 +92,11 @@ def unrounded_constants(jaxpr: AnyJaxpr, in_float64: AnyJaxpr | None) -> dict[in
     """
     own = list(float_constants(jaxpr))
     precise = [x for _, x in float_constants(in_float64)] if in_float64 else []
-    found: dict[int, Constant] = {}
+    unrounded_by_id: dict[int, Constant] = {}
     if len(own) == len(precise):  # The two traces are one program, so the constants pair by their places.
         for (key, x), twin in zip(own, precise, strict=True):
             if _rounded_as(twin, x.dtype) == _identity(x):
-                found[key] = Constant(twin)
+                unrounded_by_id[key] = Constant(twin)
     # The rest pair by their values.
     uses = collections.defaultdict(list)
     for key, x in own:
@@ -106,5 +109,5 @@ def unrounded_constants(jaxpr: AnyJaxpr, in_float64: AnyJaxpr | None) -> dict[in
         _, rounded = places[0]
         constants = _for_each_use(rounded, len(places), originals[identity])
         for (key, _), unrounded in zip(places, constants, strict=True):
-            found.setdefault(key, unrounded)
-    return found
+            unrounded_by_id.setdefault(key, unrounded)
+    return unrounded_by_id

@@ -21,12 +21,12 @@ class DtypeUse:
         """A program that casts to a narrow dtype only to cast back is quantising, and so is any float8."""
         used = [dtype for dtype in self.given | self.computed if is_float_dtype(dtype)]
         finest = min(map(epsilon, used), default=0)
-        found = set()
+        deliberate = set()
         for dtype in self.cast:
             is_round_trip = is_half(dtype) and dtype not in used and epsilon(dtype) > finest
             if is_round_trip or bits(dtype) < Measuring.HALF_BITS:
-                found.add(dtype)
-        return frozenset(found)
+                deliberate.add(dtype)
+        return frozenset(deliberate)
 
     def coarsest(self) -> str:
         used = (self.given | self.computed) - self.deliberate()

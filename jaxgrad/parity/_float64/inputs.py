@@ -33,13 +33,13 @@ def widen_input(x: np.ndarray) -> np.ndarray:
 
 
 def is_plain(x: np.ndarray, significant_bits: int) -> np.ndarray:
-    """Where a float64 has so few bits that it is hardly the result of rounding: 0, 6, 2.5, 1/64."""
+    """Return where a float64 has so few bits that it is hardly the result of rounding: 0, 6, 2.5, 1/64."""
     unused = np.uint64((1 << (53 - significant_bits)) - 1)
     return ((x.view(np.uint64) & unused) == 0) | ~np.isfinite(x)
 
 
 def _hashed_change(x: np.ndarray, salt: int) -> np.ndarray:
-    """For each magnitude a number between 0.5 and 1, with either sign."""
+    """Return for each magnitude a number between 0.5 and 1, with either sign."""
     hashed = np.abs(x).view(np.uint64) + np.uint64(salt)
     for _ in range(2):
         hashed ^= hashed >> np.uint64(32)
@@ -86,7 +86,7 @@ class Constant(NamedTuple):
 
 
 def constant(x: np.ndarray) -> Constant:
-    """What can be said of a constant from its own digits."""
+    """Return what can be said of a constant from its own digits."""
     if bits(x.dtype) == 64:
         return Constant(x)
     value = widen_input(x) if x.size <= Measuring.WRITTEN_SIZE else wide(x)

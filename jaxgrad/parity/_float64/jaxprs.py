@@ -35,7 +35,7 @@ _FORMATS = {(8, 23): np.dtype(np.float32), (8, 7): np.dtype(jnp.bfloat16), (5, 1
 
 
 def traced(fn: Callable[..., Any], *example: Any) -> tuple[AnyJaxpr, Any]:
-    """The program, and the shapes of its results."""
+    """Return the program, and the shapes of its results."""
     jaxpr, shapes = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(
         *example
     )  # JAX caches by function.
@@ -50,15 +50,15 @@ def body_and_constants(jaxpr: AnyJaxpr) -> tuple[AnyJaxpr, list[Any]]:
 
 
 def inner_programs(eqn: Equation) -> list[AnyJaxpr]:
-    found = []
+    programs = []
     for param in eqn.params.values():
         candidates = param if isinstance(param, tuple) else (param,)
-        found += [x for x in candidates if hasattr(x, "eqns")]
-    return found
+        programs += [x for x in candidates if hasattr(x, "eqns")]
+    return programs
 
 
 def rounds_to(eqn: Equation) -> np.dtype | None:
-    """The dtype that a `reduce_precision` imitates, if any."""
+    """Return the dtype that a `reduce_precision` imitates, if any."""
     return _FORMATS.get((eqn.params["exponent_bits"], eqn.params["mantissa_bits"]))
 
 
@@ -87,7 +87,10 @@ def reads_only_high_bits(eqn: Equation, body: AnyJaxpr) -> bool:
 
 
 def scan_operands(eqn: Equation) -> tuple[int, int]:
-    """How many operands of a scan are fixed, and how many carried. Its parameters differ by version."""
+    """Return how many operands of a scan are fixed, and how many carried.
+
+    Its parameters differ by version.
+    """
     body, _ = body_and_constants(eqn.params["jaxpr"])
     carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, body.outvars, strict=True))
     unsliced = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.invars, body.invars, strict=True))
@@ -95,7 +98,7 @@ def scan_operands(eqn: Equation) -> tuple[int, int]:
 
 
 def scan_order(eqn: Equation) -> range:
-    """The indices of a scan's iterations, in the order in which it takes them."""
+    """Return the indices of a scan's iterations, in the order in which it takes them."""
     indices = range(eqn.params["length"])
     return indices[::-1] if eqn.params["reverse"] else indices
 

@@ -19,17 +19,17 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def is_whole(tensor: torch.Tensor) -> bool:
-    """Whether it fills its memory, and is not one of several tensors in a flat buffer."""
+    """Return whether it fills its memory, and is not one of several tensors in a flat buffer."""
     return is_dense(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def flat(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """All of the tensor's memory, as real numbers."""
+    """Return all of the tensor's memory, as real numbers."""
     return tensor.new_empty(0, dtype=dtype or tensor.dtype.to_real()).set_(tensor.untyped_storage())
 
 
 def _span(tensor: torch.Tensor) -> slice:
-    """The stretch of `flat` that the tensor lies in."""
+    """Return the stretch of `flat` that the tensor lies in."""
     if not tensor.numel():
         return slice(0)
     reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -78,7 +78,7 @@ class Shadow:
         return self._real_bytes == tensor.untyped_storage().nbytes()
 
     def view(self, tensor: torch.Tensor, twin: int) -> torch.Tensor:
-        """What stands for `tensor` in that twin."""
+        """Return what stands for `tensor` in that twin."""
         if self.dtype != tensor.dtype.to_real():
             raise TypeError("the bits of a tensor are read as another dtype")
         view = self.flats[twin].new_empty(0, dtype=wide_dtype(tensor.dtype))
@@ -95,7 +95,7 @@ class Shadow:
         self.on_disk = []
 
     def unseen_writes(self, tensor: torch.Tensor) -> list[slice]:
-        """Where in `flat` this tensor's memory was written past torch's operators."""
+        """Return where in `flat` this tensor's memory was written past torch's operators."""
         if self.dtype != tensor.dtype.to_real():
             return []
         blocks = _blocks(_span(tensor))
@@ -140,6 +140,6 @@ class Pager:
 
 
 def fills_alike(tensor: torch.Tensor, twin: torch.Tensor) -> bool:
-    """Whether `twin`'s own memory can be the shadow of `tensor`'s, which saves a copy."""
+    """Return whether `twin`'s own memory can be the shadow of `tensor`'s, which saves a copy."""
     is_same_layout = twin.stride() == tensor.stride() and not (twin.is_conj() or tensor.is_conj())
     return is_same_layout and is_whole(tensor) and is_whole(twin) and twin.dtype == wide_dtype(tensor.dtype)

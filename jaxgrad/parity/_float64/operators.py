@@ -128,14 +128,14 @@ class Operator:
         return tensors_in([given.get(name) for name in names])
 
     def reads_values(self, kwargs: Any) -> bool:
-        """Whether its result depends on what its first argument holds, and not only on its shape."""
+        """Return whether its result depends on what its first argument holds, and not only on its shape."""
         takes_only_the_form = self.name.endswith("_like") or self.name.startswith("new_")
         return not (takes_only_the_form or kwargs.get("beta") == 0)
 
     def in_float64(
         self, args: Any, kwargs: Any, real_inputs: list[torch.Tensor], real_outputs: list[torch.Tensor]
     ) -> Any:
-        """The operation on arguments that have been widened."""
+        """Return the operation on arguments that have been widened."""
         args = list(args)
         if self.name in ("_softmax", "_log_softmax"):
             args[2] = False  # half_to_float
@@ -156,13 +156,13 @@ class Operator:
 
 
 def one_by_one(args: Any) -> Iterator[list[Any]]:
-    """The arguments of an operator that `takes_lists`, with one entry in each list."""
+    """Yield the arguments of an operator that `takes_lists`, with one entry in each list."""
     for i in range(len(args[0])):
         yield [x[i : i + 1] if isinstance(x, list | tuple) else x for x in args]
 
 
 def grouped_product(given: dict[str, Any]) -> torch.Tensor:
-    """What transformers' experts multiply with, forward and backward. It has no float64."""
+    """Return what transformers' experts multiply with, forward and backward. It has no float64."""
     a = given["self"]
     b = given["mat2"]
     ends = given["offs"].tolist()
@@ -176,7 +176,7 @@ def grouped_product(given: dict[str, Any]) -> torch.Tensor:
 
 
 def plain_attention(given: dict[str, Any], real_outputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """What a fused attention kernel or its backward pass returns. On a GPU those have no float64."""
+    """Return what a fused attention kernel or its backward pass returns. On a GPU those have no float64."""
     query = given["query"]
     sharing = query.shape[-3] // given["key"].shape[-3]  # So many query heads have one key head.
     key = given["key"].repeat_interleave(sharing, -3)

@@ -146,7 +146,7 @@ class Program:
         return types(arguments) == types(self._shapes)
 
     def unflatten(self, leaves: list[Any]) -> PyTree:
-        """As the function's outputs."""
+        """Return the leaves, nested as the function's outputs are."""
         return self._outputs.unflatten(leaves)
 
     def real(self, *arguments: PyTree) -> PyTree:
@@ -176,13 +176,13 @@ class Program:
     def _passed_in(self) -> dict[int, Constant]:
         """Only a constant that is large, or may be perturbed, is an argument. XLA folds the rest."""
         return {
-            key: found
-            for key, found in self.constants.items()
-            if found.perturbed is not None or found.value.ndim
+            key: known
+            for key, known in self.constants.items()
+            if known.perturbed is not None or known.value.ndim
         }
 
     def _interpret(self, passed_in: list[Any], arguments: list[Pair]) -> tuple[PyTree, PyTree]:
-        constants = {key: found.value for key, found in self.constants.items()}
+        constants = {key: known.value for key, known in self.constants.items()}
         constants.update(zip(self._passed_in, passed_in, strict=True))
         follow = any(x.real is not None for x in arguments)
         interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, host=self.host)
@@ -202,25 +202,25 @@ class Program:
     def has_rounded_constants(self) -> bool:
         """Whether there is anything for `perturb_constants` to do."""
         return self.jaxpr is not None and any(
-            found.perturbed is not None for found in self.constants.values()
+            known.perturbed is not None for known in self.constants.values()
         )
 
     @functools.cached_property
     def scalars(self) -> Scalars:
-        found = Scalars()
+        scalars = Scalars()
         if self.jaxpr is None:
-            return found
+            return scalars
         for _, x in float_constants(self.jaxpr):
             if x.size == 1 and is_half(x.dtype):
-                found.add_rounded(x)
+                scalars.add_rounded(x)
             elif x.size == 1:
-                found.kept.add(abs(x.item()))
-        return found
+                scalars.kept.add(abs(x.item()))
+        return scalars
 
     def pairs(self, arguments: PyTree, precise: PyTree = None, follow: bool = False) -> list[Pair]:
         """`precise` is like `arguments`, with more digits of some of them."""
         leaves = jax.tree.leaves(arguments)
-        found = []
+        pairs = []
         for x, better, aval in zip(
             leaves, jax.tree.leaves(precise) or leaves, self.jaxpr.in_avals, strict=True
         ):
@@ -231,8 +231,8 @@ class Program:
                     better = self.widen(better)
             if follow and not stays_on_devices(x) and not isinstance(x, OnDisk):
                 x = np.asarray(x, aval.dtype)
-            found.append(Pair(better, x if follow else None))
-        return found
+            pairs.append(Pair(better, x if follow else None))
+        return pairs
 
     @functools.cached_property
     def unrolled(self) -> Unrolled:
@@ -240,7 +240,7 @@ class Program:
 
     def stepwise(self, *, follow: bool = False, perturb_constants: bool = False) -> Stepwise:
         if (follow, perturb_constants) not in self._stepwise:
-            constants = {key: found.chosen(perturb_constants) for key, found in self.constants.items()}
+            constants = {key: known.chosen(perturb_constants) for key, known in self.constants.items()}
             interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, host=self.host)
             self._stepwise[follow, perturb_constants] = Stepwise(
                 self.unrolled, interpreter, self._sizes.working_room
@@ -250,7 +250,7 @@ class Program:
     def _run_wide(self, pairs: list[Pair], perturb_constants: bool = False) -> tuple[PyTree, PyTree]:
         with in_float64_mode():
             if not self._is_large:
-                constants = [found.chosen(perturb_constants) for found in self._passed_in.values()]
+                constants = [known.chosen(perturb_constants) for known in self._passed_in.values()]
                 return _on_host(self._wide(constants, jax.tree.map(loaded, pairs)))
             stepwise = self.stepwise(
                 follow=any(x.real is not None for x in pairs), perturb_constants=perturb_constants
@@ -294,19 +294,19 @@ class Program:
         self, real: Mapping[K, np.ndarray], exact: Mapping[K, np.ndarray], perturbed: Mapping[K, np.ndarray]
     ) -> dict[K, Measured]:
         """The results of `real`, `exact` and `exact(perturb_constants=True)`, as the judge takes them."""
-        found = {}
+        results = {}
         for key, value in real.items():
             twin = exact.get(key)
             if twin is None or twin.shape != value.shape:
                 reason = "the port's float64 run gives results of another shape"
-                found[key] = self._measured(value, fallback_reason=reason)
+                results[key] = self._measured(value, fallback_reason=reason)
                 continue
             constant_error = distance(twin, perturbed[key]) if key in perturbed and is_float(value) else None
             twin = wide(twin) if is_float(twin) else twin
-            found[key] = self._measured(
+            results[key] = self._measured(
                 value, exact=twin, constant_error=constant_error, fallback_reason=self.fallback_reason
             )
-        return with_scalars(found, self.scalars, self.coarsest, to_all=True)
+        return with_scalars(results, self.scalars, self.coarsest, to_all=True)
 
     def without_twin(self, real: Mapping[K, np.ndarray], error: Exception) -> dict[K, Measured]:
         """The port ran a moment ago, so it is the float64 run that failed."""
@@ -344,25 +344,25 @@ class Program:
         perturbed: Mapping[K, np.ndarray] = {}
         try:
             exact = gathered(self.exact(arguments))
-            found = self.measured(real, exact, perturbed)
-            shared = [key for key in found if key in reference]
-            if not is_kept and all(is_settled_without_noise(reference[key], found[key]) for key in shared):
-                return found
+            ours = self.measured(real, exact, perturbed)
+            shared = [key for key in ours if key in reference]
+            if not is_kept and all(is_settled_without_noise(reference[key], ours[key]) for key in shared):
+                return ours
             if self.has_rounded_constants:
                 perturbed = gathered(self.exact(arguments, perturb_constants=True))
         except Exception as error:
             refine()
             return self.without_twin(real, error)
         refine()
-        found = self.measured(real, exact, perturbed)
+        ours = self.measured(real, exact, perturbed)
         if self.jaxpr is None:
-            return found
-        return without_jumps(reference, found, lambda: tuple(map(gathered, self.followed(arguments))))
+            return ours
+        return without_jumps(reference, ours, lambda: tuple(map(gathered, self.followed(arguments))))
 
 
 def without_jumps(
     reference: Mapping[K, Measured],
-    found: dict[K, Measured],
+    ours: dict[K, Measured],
     followed: Callable[[], Sequence[Mapping[K, np.ndarray]]],
 ) -> dict[K, Measured]:
     """Where the port seems imprecise, measure its rounding again, apart from the branches that it flipped.
@@ -371,20 +371,20 @@ def without_jumps(
     """
 
     def seems_imprecise(key: K) -> bool:
-        if key not in reference or not is_float(found[key].value):
+        if key not in reference or not is_float(ours[key].value):
             return False
-        judgement = judge(reference[key], found[key])
+        judgement = judge(reference[key], ours[key])
         return judgement.status == "fault" and judgement.question == "precision"
 
-    suspects = list(filter(seems_imprecise, found))
+    suspects = list(filter(seems_imprecise, ours))
     if not suspects:
-        return found
+        return ours
     exact, real = followed()
     for key in suspects:
-        twin = found[key].exact
+        twin = ours[key].exact
         assert twin is not None  # Precision is asked only of a result that has one.
         # An overflow is no rounding, whichever branch led to it.
-        overflowed = np.isinf(distance(found[key].value, twin))
+        overflowed = np.isinf(distance(ours[key].value, twin))
         error = np.where(overflowed, np.inf, distance(real[key], exact[key]))
-        found[key] = dataclasses.replace(found[key], error=error)
-    return found
+        ours[key] = dataclasses.replace(ours[key], error=error)
+    return ours

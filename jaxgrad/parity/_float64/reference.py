@@ -47,7 +47,7 @@ class Lens:
         return np.array(to_numpy(tensor), copy=copy or None)
 
     def aside(self) -> contextlib.AbstractContextManager[None]:
-        """For work that is no part of the run."""
+        """Return a context for work that is no part of the run."""
         return contextlib.nullcontext()
 
 
@@ -91,12 +91,12 @@ def in_float64(run: Callable[[Lens], Mapping[K, np.ndarray]], lens: Float64Lens)
 
 
 def _change(before: Mapping[K, np.ndarray], after: dict[K, np.ndarray]) -> dict[K, np.ndarray]:
-    """In bfloat16, since only its order of magnitude matters."""
-    found = {}
+    """Return how far each result has moved. That is in bfloat16, since only its magnitude matters."""
+    changes = {}
     for key, x in before.items():
         if is_float(x) and key in after and after[key].shape == x.shape:
-            found[key] = distance(x, after.pop(key), ml_dtypes.bfloat16)
-    return found
+            changes[key] = distance(x, after.pop(key), ml_dtypes.bfloat16)
+    return changes
 
 
 class Measurement(Generic[K]):
@@ -213,7 +213,7 @@ def is_unrepeatable(
 
 @explaining_memory()
 def refusal(run: Callable[[], object]) -> str:
-    """What torch says if it cannot take the derivatives that `run` asks for. Empty if it can."""
+    """Return what torch says if it cannot take the derivatives that `run` asks for. Empty if it can."""
     try:
         with same_random_state():
             run()
@@ -246,7 +246,7 @@ def gradients(
 
 
 def not_differentiable(names: list[str], run: Callable[[Collection[str]], object]) -> dict[str, str]:
-    """Those of `names` by which torch takes no gradient, each with a line for the report.
+    """Return those of `names` by which torch takes no gradient, each with a line for the report.
 
     `run(frozen)` takes the gradients by all but some. If it fails without any too, that error is raised.
     """

@@ -117,7 +117,7 @@ class Shadows(OperatorMode):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For work that is no part of the run."""
+        """Enter a block of work that is no part of the run."""
         before = self.is_paused
         self.is_paused = True
         try:
@@ -178,9 +178,9 @@ class Shadows(OperatorMode):
             self.pager.make_room()
             self._load([tensor])
             self._renew_if_stale(tensor, is_read=True)
-            found = to_numpy(self.twin_of(tensor, twin))
+            values = to_numpy(self.twin_of(tensor, twin))
             self._unload([tensor])
-            return found
+            return values
 
     def write(self, tensor: torch.Tensor, twin: int, values: torch.Tensor) -> None:
         self.twin_of(tensor, twin).copy_(values)
@@ -188,11 +188,14 @@ class Shadows(OperatorMode):
             shadow.on_disk = []
 
     def is_untouched(self, tensor: torch.Tensor) -> bool:
-        """Whether it is a lazy input that no operation has written to."""
+        """Return whether it is a lazy input that no operation has written to."""
         return is_dense(tensor) and tensor.untyped_storage() in self._lazy
 
     def peek(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The first twin, or else the real values. It makes no shadow, so it changes no later result."""
+        """Return the first twin, or else the real values.
+
+        It makes no shadow, so it changes no later result.
+        """
         shadow = self._known(tensor) if is_dense(tensor) else None
         if shadow is None or shadow.dtype != tensor.dtype.to_real():
             return widened_copy(tensor)
@@ -223,13 +226,13 @@ class Shadows(OperatorMode):
         return self.pager.use(Shadow(tensor, flats))
 
     def constants(self, memory: torch.Tensor) -> list[torch.Tensor]:
-        """The twins of floats that come from outside the run."""
+        """Return the twins of floats that come from outside the run."""
         rounded = to_numpy(memory)
-        found = constant(rounded)
-        self.has_rounded_constants |= found.perturbed is not None
+        known = constant(rounded)
+        self.has_rounded_constants |= known.perturbed is not None
         if rounded.size == 1 and is_half(rounded.dtype):
             self.scalars.add_rounded(rounded)
-        return [to_tensor(found.chosen(twin.perturb_constants)).to(memory.device) for twin in self.twins]
+        return [to_tensor(known.chosen(twin.perturb_constants)).to(memory.device) for twin in self.twins]
 
     def twin_of(self, tensor: torch.Tensor, twin: int) -> torch.Tensor:
         if not is_dense(tensor):
@@ -378,13 +381,13 @@ class Shadows(OperatorMode):
         if twins is None:
             self._follow_real(operation, is_exact=operator.is_bookkeeping)
             return result
-        for output, *found in zip(operation.outputs, *map(tensors_in, twins), strict=True):
+        for output, *twin_outputs in zip(operation.outputs, *map(tensors_in, twins), strict=True):
             if (
                 not _is_among(output, operation.written)
                 or not is_dense(output)
                 or self._known(output) is None
             ):
-                self.keep(output, found)
+                self.keep(output, twin_outputs)
         for tensor in operation.changed:
             self._finish(operator, tensor, is_written=_is_among(tensor, operation.written))
         return result if operation.outputs else self.number(result, twins[0])
@@ -399,7 +402,7 @@ class Shadows(OperatorMode):
             self.keep(output, results)
 
     def number(self, real: Any, exact: Any) -> Any:
-        """What `.item()` gives.
+        """Return what `.item()` gives.
 
         Python code goes on with the twin's, so that nothing rounded comes back in.
         """

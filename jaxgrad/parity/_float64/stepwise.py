@@ -137,7 +137,7 @@ class Stepwise:
     @functools.cached_property
     def constants(self) -> dict[int, Pair]:
         return {
-            number: self.interpreter.constant(*found) for number, found in self.unrolled.constants.items()
+            number: self.interpreter.constant(*literal) for number, literal in self.unrolled.constants.items()
         }
 
     def _run_piece(
@@ -227,11 +227,11 @@ class Stepwise:
     def results(self, arguments: Sequence[Pair]) -> list[Pair]:
         """The program's, on disk. One that is an argument or a constant is as it was given."""
         wanted = self.unrolled.results
-        found = dict(enumerate(arguments)) | self.constants
+        values = dict(enumerate(arguments)) | self.constants
         shown = self.unrolled.shown
         given = dict(enumerate(arguments))
         for number, pair in self.run(self.unrolled.needed_for([*wanted, *shown]), given, {*wanted, *shown}):
-            found[number] = self._put_away(pair)
+            values[number] = self._put_away(pair)
             if number in shown and self.interpreter.host is not None:
                 self.interpreter.host.note(shown[number], pair.lead)
-        return [found[number] for number in wanted]
+        return [values[number] for number in wanted]

@@ -124,12 +124,12 @@ class Unrolled:
     def needed_for(self, wanted: Iterable[int], known: Container[int] = ()) -> list[Instruction]:
         """Return the instructions that lead from the known values to the wanted ones, in order."""
         needed = {number for number in wanted if number not in known}
-        found = []
+        chosen = []
         for instruction in reversed(self.instructions):
             if not needed.isdisjoint(instruction.outputs):
                 needed.update(number for number in instruction.inputs if number not in known)
-                found.append(instruction)
-        return found[::-1]
+                chosen.append(instruction)
+        return chosen[::-1]
 
     @functools.cached_property
     def has_refs(self) -> bool:

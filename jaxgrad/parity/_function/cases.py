@@ -104,7 +104,10 @@ def kink_probes(inputs: PyTree) -> Iterator[tuple[str, PyTree]]:
 
 
 def scale_probes(inputs: PyTree) -> Iterator[tuple[str, PyTree]]:
-    """The inputs much smaller and much larger. An element that its dtype cannot hold then stays as it is."""
+    """Yield the inputs much smaller and much larger.
+
+    An element that its dtype cannot hold then stays as it is.
+    """
     is_float16 = any(x.dtype == np.float16 for x in float_leaves(inputs, "").values())
     for power in _POWERS_OF_TWO:
         if is_float16:

@@ -42,7 +42,7 @@ def _recorded(
     cotangents: PyTree | None,
     device: torch.device | str | None,
 ) -> tuple[Recording, Callable[[Case, str], Trace]]:
-    """The recording, and what makes the traces that it still lacks."""
+    """Return the recording, and what makes the traces that it still lacks."""
     require()
     from jaxgrad.parity._function.torch_side import on_device, record_function
 

@@ -40,12 +40,12 @@ Traces = Callable[[Case, str], Trace | None]
 
 
 def _inner_product(y: Array, torch_gradient: Array) -> Array:
-    """The real function of `y` whose gradient, in torch's convention, is `torch_gradient`."""
+    """Return the real function of `y` whose gradient, in torch's convention, is `torch_gradient`."""
     return jnp.sum(y * jnp.conj(torch_gradient)).real
 
 
 def fits(outputs: Arrays, cotangents: Arrays) -> bool:
-    """Whether the outputs have the form of torch's, without which there is no gradient to compare."""
+    """Return whether the outputs have the form of torch's, without which there is no gradient to compare."""
     for name, cotangent in cotangents.items():
         y: Any = outputs.get(name)
         if not is_float(y) or y.shape != cotangent.shape or np.iscomplexobj(y) != np.iscomplexobj(cotangent):
@@ -68,16 +68,16 @@ class _Derivatives:
         self.names: list[str] = []
 
     def outputs(self, xs: Arrays) -> Arrays:
-        found = named_leaves(self.fn(*with_leaves(self.inputs, "inputs", xs)), "output")
-        self.names = list(found)
-        self.numbers = {name: np.asarray(y) for name, y in found.items() if not hasattr(y, "dtype")}
-        return {name: jnp.asarray(y) for name, y in found.items() if name not in self.numbers}
+        outputs = named_leaves(self.fn(*with_leaves(self.inputs, "inputs", xs)), "output")
+        self.names = list(outputs)
+        self.numbers = {name: np.asarray(y) for name, y in outputs.items() if not hasattr(y, "dtype")}
+        return {name: jnp.asarray(y) for name, y in outputs.items() if name not in self.numbers}
 
     def _free(self, xs: Arrays) -> Arrays:
         return {name: x for name, x in xs.items() if name not in self.frozen}
 
     def gradient(self, xs: Arrays, names: Arrays, cotangent: Callable[[str, Array], Array]) -> Arrays:
-        """In torch's convention, as is `cotangent(name, output)`."""
+        """Return the gradients in torch's convention, which `cotangent(name, output)` follows too."""
 
         def wanted(free: Arrays) -> Arrays:
             return {name: y for name, y in self.outputs(xs | free).items() if name in names}
@@ -117,12 +117,12 @@ def _arguments(case: Case, backward_pass: str) -> tuple[Arrays, ...]:
 
 def _named(port: _Derivatives, case: Case, backward_pass: str, outputs: list[Arrays]) -> dict[Key, Any]:
     values, first, second = outputs
-    found = {gradient_key(case, backward_pass, name): g for name, g in first.items()}
+    results = {gradient_key(case, backward_pass, name): g for name, g in first.items()}
     if case["factors"][backward_pass] == 1:
         values = values | port.numbers
-        found |= {value_key(case, name): values[name] for name in port.names}
-        found |= {second_derivative_key(case, name): g for name, g in second.items()}
-    return found
+        results |= {value_key(case, name): values[name] for name in port.names}
+        results |= {second_derivative_key(case, name): g for name, g in second.items()}
+    return results
 
 
 class FunctionReplay:
@@ -162,7 +162,7 @@ class FunctionReplay:
             with real_precision(case | {"draws": []}):
                 port, program = self._program(case, backward_pass)
                 named = functools.partial(_named, port, case, backward_pass)
-                found = program.measure(
+                results = program.measure(
                     _arguments(case, backward_pass),
                     reference,
                     named,
@@ -170,8 +170,8 @@ class FunctionReplay:
                     is_kept=self.is_kept,
                     replay=self._replays[case["label"]],
                 )
-            while found:
-                yield found.popitem()
+            while results:
+                yield results.popitem()
 
     def with_draws(self, report: Report) -> Report:
         """Add what is wrong with the random draws, of which the other faults are then consequences."""

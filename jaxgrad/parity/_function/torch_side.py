@@ -72,7 +72,7 @@ def on_device(fn: Function, inputs: PyTree, device: torch.device | str | None) -
 def _forward(
     fn: Function, inputs: PyTree, lens: Lens, wrt: Collection[str] = ()
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """The inputs that `wrt` names, and the outputs."""
+    """Return the inputs that `wrt` names, and the outputs."""
     xs = {
         name: lens.tensor(x).requires_grad_(name in wrt) for name, x in float_leaves(inputs, "inputs").items()
     }
@@ -155,17 +155,17 @@ def _measure_case(run: Pass, case: Case, is_rescaled: bool = False) -> Results:
     cotangent_size = max(map(largest, case["cotangents"].values()), default=0) or 1
     for backward_pass, factor in case["factors"].items():
         is_made_up = bool(case["label"]) or abs(factor) != 1
-        for key, found in measure(functools.partial(run, backward_pass)).items():
+        for key, result in measure(functools.partial(run, backward_pass)).items():
             unit = float(abs(factor) * cotangent_size) if key in derivatives else 1.0
             formula_only = is_asked_only_its_formula(
-                found.coarsest, is_rescaled=is_rescaled, is_made_up=is_made_up
+                result.coarsest, is_rescaled=is_rescaled, is_made_up=is_made_up
             )
-            results[key] = dataclasses.replace(found, unit=unit, formula_only=formula_only)
+            results[key] = dataclasses.replace(result, unit=unit, formula_only=formula_only)
     return results
 
 
 def _has_nan(results: Results) -> bool:
-    twins = [found.exact for found in results.values() if found.exact is not None]
+    twins = [result.exact for result in results.values() if result.exact is not None]
     return any(is_float(twin) and np.isnan(wide(twin)).any() for twin in twins)
 
 
@@ -241,17 +241,17 @@ class _Recorder:
         for label, probe in (dict(cases.kink_probes(inputs)) | scales).items():
             try:
                 case = self._case(label, probe)
-                found = _measure_case(self.passes[label], case, is_rescaled=label in scales)
+                results = _measure_case(self.passes[label], case, is_rescaled=label in scales)
             except (RuntimeError, ValueError, IndexError, AssertionError) as error:
                 self.unchecked.append(
                     f"the function{label}, where torch raises: {str(error).splitlines()[:1]}"
                 )
                 continue
-            if label in scales and _has_nan(found) and not had_nan:
+            if label in scales and _has_nan(results) and not had_nan:
                 self.unchecked.append(f"the function{label}, which is outside its domain")
                 continue
             self.recorded.append(case)
-            self.results |= found
+            self.results |= results
 
 
 @explaining_memory()

@@ -59,11 +59,11 @@ def _in_one_dtype(theirs: np.ndarray, ours: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def _constant_part(x: np.ndarray) -> np.ndarray:
-    """All of it, or some rows, such as an embedding's for padding."""
-    found = is_constant(x)
+    """Return where a tensor is constant, as an embedding's row for padding is."""
+    is_fixed = is_constant(x)
     if x.ndim > 1 and x[0].size > 1:
-        found = found | is_constant(x.reshape(len(x), -1), 1).reshape(-1, *[1] * (x.ndim - 1))
-    return np.broadcast_to(found, x.shape)
+        is_fixed = is_fixed | is_constant(x.reshape(len(x), -1), 1).reshape(-1, *[1] * (x.ndim - 1))
+    return np.broadcast_to(is_fixed, x.shape)
 
 
 def _is_as_orthogonal(theirs: np.ndarray, ours: np.ndarray) -> bool:
@@ -105,8 +105,8 @@ class _Comparison:
             return as_constants
         if is_fixed.all() or not _is_as_orthogonal(theirs, ours):
             return self._fault(link, theirs, ours)
-        found = score(theirs[~is_fixed], ours[~is_fixed])
-        if found > self.critical:
+        distinctness = score(theirs[~is_fixed], ours[~is_fixed])
+        if distinctness > self.critical:
             return self._fault(link, theirs[~is_fixed], ours[~is_fixed])
         if is_fixed.any() and judge(Measured(theirs[is_fixed]), Measured(ours[is_fixed])).status == "fault":
             row = int(np.argwhere(is_fixed & (theirs != ours))[0, 0])
@@ -123,7 +123,7 @@ class _Comparison:
         if is_small:
             self.too_small.append(link.name)
             return Finding(link.name, _WHAT, "empty")
-        return Finding(link.name, _WHAT, "ok", found, self.critical)
+        return Finding(link.name, _WHAT, "ok", distinctness, self.critical)
 
 
 @exclusive

@@ -42,7 +42,7 @@ def distribution(x: np.ndarray) -> str:
 
 
 def _candidates(x: np.ndarray, fans: Fans | None) -> Iterator[tuple[str, np.ndarray]]:
-    """Each initializer with numbers from it, the likeliest first."""
+    """Yield each initializer with numbers from it, the likeliest first."""
     rng = own_generator(0)
     normal = rng.standard_normal(x.size)
     uniform = rng.uniform(-1, 1, x.size)
@@ -73,7 +73,7 @@ def _candidates(x: np.ndarray, fans: Fans | None) -> Iterator[tuple[str, np.ndar
 
 
 def initializer_for(x: np.ndarray, fans: Fans | None) -> str | None:
-    """One whose draws pass the test against torch's."""
+    """Return an initializer whose draws pass the test against torch's."""
     if is_constant(x).all():
         return f"jax.nn.initializers.constant({x.flat[0]!s})"
     if (gain := orthogonal_gain(x)) is not None and not _is_sparse(x):

@@ -175,7 +175,7 @@ class _Reader:
 
 
 def read(path: str | os.PathLike[str], max_bytes: int) -> tuple[Any, int]:
-    """The content, and the version of the format."""
+    """Return the content, and the version of the format."""
     with _Directory(path) as file:
         file.budget = budget = _Budget(path, max_bytes)
         try:

@@ -55,7 +55,7 @@ def with_evidence(value: np.ndarray, evidence: dict[str, Any]) -> Measured:
 
 
 def is_sound_evidence(value: np.ndarray, evidence: Any) -> bool:
-    """Whether what a file has beside `value` can be judged."""
+    """Return whether what a file has beside `value` can be judged."""
     if not isinstance(evidence, dict) or not evidence.keys() <= _EVIDENCE.keys():
         return False
     for name, field in evidence.items():
@@ -107,7 +107,7 @@ def second_derivative_key(case: Case, argument: str) -> Key:
 
 
 def derivative_keys(cases: list[Case]) -> set[Key]:
-    """Those of a function's results that are no outputs."""
+    """Return the keys of a function's results that are no outputs."""
     keys = set()
     for case in cases:
         for argument in float_leaves(case["inputs"], "inputs"):

@@ -66,12 +66,12 @@ class Recording:
         results: Results,
         unchecked: Iterable[str] = (),
     ) -> Recording:
-        entries = [Entry(key.name, key.what, key.step, found.value, 0.0) for key, found in results.items()]
-        evidence = [evidence_of(found) for found in results.values()]
+        entries = [Entry(key.name, key.what, key.step, result.value, 0.0) for key, result in results.items()]
+        evidence = [evidence_of(result) for result in results.values()]
         return cls(kind, source, given, entries, evidence, list(unchecked))
 
     def results(self) -> Results:
-        """The entries with their evidence, as the judge takes them."""
+        """Return the entries with their evidence, as the judge takes them."""
         results = {}
         for entry, evidence in zip(self.entries, self.evidence, strict=True):
             results[Key(entry.name, entry.what, entry.step)] = with_evidence(entry.value, evidence)

@@ -44,11 +44,13 @@ def report_on(
         judged[key] = ledger.compare(key, expected[key], result, subject, is_output=is_output)
     for key in expected:
         findings[key] = judged.get(key) or absent(key, reference.source)
-    is_form_wrong = any(found.question == "form" for key, found in findings.items() if key not in derivatives)
+    is_form_wrong = any(
+        finding.question == "form" for key, finding in findings.items() if key not in derivatives
+    )
     not_taken = (derivatives & findings.keys()) - judged.keys()
     if is_form_wrong and not_taken:
         # Without outputs of torch's form there are no gradients, which is no fault of its own.
-        findings = {key: found for key, found in findings.items() if key not in not_taken}
+        findings = {key: finding for key, finding in findings.items() if key not in not_taken}
         report.unchecked.append("gradients, since the outputs differ in form")
     report.findings += findings.values()
     return ledger.close()
@@ -67,10 +69,10 @@ def replayed(
     real_only = save is None and (tolerance is not None or not has_twins)
     results = jax_side(real_only)
     if save is not None:
-        found = dict(results)
-        in_order = {key: found[key] for key in reference.results() if key in found} | found
+        kept = dict(results)
+        in_order = {key: kept[key] for key in reference.results() if key in kept} | kept
         Recording.of(reference.kind, source, reference.given, in_order, reference.unchecked).save(save)
-        results = found.items()
+        results = kept.items()
     return report_on(reference, source, results, tolerance)
 
 

@@ -23,7 +23,7 @@ def shortened(findings: list[Finding]) -> list[str]:
 
 
 def listed(names: Iterable[str], separator: str = ", ") -> str:
-    """The first few, each once."""
+    """Return the first few, each once."""
     names = list(dict.fromkeys(names))
     text = separator.join(names[:_SHOWN])
     if len(names) > _SHOWN:

@@ -56,14 +56,14 @@ def rms(x: np.ndarray) -> float:
 
 
 def ordinary(reference: Measured, sizes: np.ndarray) -> np.ndarray:
-    """The magnitudes that are neither zero nor outsized. Never empty."""
+    """Return the magnitudes that are neither zero nor outsized. Never empty."""
     limit = OUTSIZED * reference.unit
-    found = sizes[(sizes > 0) & (sizes <= limit)]
-    return found if found.size else np.array([min(limit, sizes.max())])
+    nonzero = sizes[(sizes > 0) & (sizes <= limit)]
+    return nonzero if nonzero.size else np.array([min(limit, sizes.max())])
 
 
 def has_cancelled(reference: Measured, sizes: np.ndarray) -> bool:
-    """Whether the tensor is zero but for rounding, as the gradient of a bias before batch norm is."""
+    """Return whether the tensor is zero but for rounding, as the gradient of a bias before batch norm is."""
     noise = total(reference.noise, reference.constant_error).max()
     return bool(sizes.max() <= CANCELLED * reference.unit and noise >= RESOLUTION * sizes.max())
 
@@ -106,7 +106,7 @@ def _floor_share(reference: Measured) -> float:
 
 
 def scale_of(reference: Measured, expected: np.ndarray) -> np.ndarray:
-    """What each element's difference is a share of: its own size plus the typical size."""
+    """Return what each element's difference is a share of: its own size plus the typical size."""
     sizes = magnitudes(expected)
     typical = float(np.median(ordinary(reference, sizes)))
     return sizes + max(typical, _blur(reference, sizes) / _floor_share(reference))
@@ -131,11 +131,11 @@ def elementwise(
     if np.all(gap <= floor):
         return worst(question, expected, gap, floor)
     allowed = allowance(reference, scale, noise, fixed)
-    found = worst(question, expected, gap, allowed)
+    judgement = worst(question, expected, gap, allowed)
     # An element that needs the noise to pass is unresolved if that noise could hide a real fault.
     unresolved = (gap > floor) & (allowed > RESOLUTION * scale)
-    if found.status == "fault" or not unresolved.any():
-        return found
+    if judgement.status == "fault" or not unresolved.any():
+        return judgement
     at = int(np.where(unresolved, gap, 0).argmax())
     return Judgement("noise", question, float(gap[at]), float(allowed[at]), at, int(unresolved.sum()))
 

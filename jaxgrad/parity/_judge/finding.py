@@ -40,7 +40,7 @@ class Location:
         return f"{pathlib.PureWindowsPath(self.file).name}:{self.line}, in {self.function}: {self.operation}"
 
     def lines(self, side: str) -> list[str]:
-        """For a report."""
+        """Return the lines that a report shows for this place."""
         heading = f"{side}: {self}"
         if self.arguments:
             heading += f"({self.arguments})"

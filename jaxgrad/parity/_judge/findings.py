@@ -28,7 +28,7 @@ class Pattern(enum.Enum):
 
 
 def factor_between(expected: np.ndarray, actual: np.ndarray) -> float:
-    """The least-squares one."""
+    """Return the factor that fits best, by least squares."""
     return float(np.vdot(expected, actual).real / (np.vdot(expected, expected).real or 1))
 
 
@@ -64,16 +64,16 @@ def checked_tolerance(tolerance: float | None) -> float | None:
     return tolerance
 
 
-def _position(found: Judgement, expected: np.ndarray, actual: np.ndarray) -> str:
-    at = tuple(map(int, np.unravel_index(found.index, expected.shape)))
+def _position(judgement: Judgement, expected: np.ndarray, actual: np.ndarray) -> str:
+    at = tuple(map(int, np.unravel_index(judgement.index, expected.shape)))
     if not is_float(expected):
         return f"at {list(at)} it is {actual[at]}, not {expected[at]}"
     return f"at {list(at)} it is {wide(actual[at]):.9g}, not {wide(expected[at]):.9g}"
 
 
-def _difference(found: Judgement, expected: np.ndarray, actual: np.ndarray) -> str:
-    text = f"{found.count} of {expected.size} elements are off; {_position(found, expected, actual)}."
-    if found.question == "formula":
+def _difference(judgement: Judgement, expected: np.ndarray, actual: np.ndarray) -> str:
+    text = f"{judgement.count} of {expected.size} elements are off; {_position(judgement, expected, actual)}."
+    if judgement.question == "formula":
         text = f"The formula differs: in float64, {text}"
     pattern = pattern_of(expected, actual)
     if pattern is Pattern.FACTOR:
@@ -83,10 +83,11 @@ def _difference(found: Judgement, expected: np.ndarray, actual: np.ndarray) -> s
     return text
 
 
-def _imprecision(found: Judgement, reference: Measured, port: Measured) -> str:
+def _imprecision(judgement: Judgement, reference: Measured, port: Measured) -> str:
     assert port.exact is not None
     text = (
-        f"The formula is the same, but the port is less precise: {_position(found, port.exact, port.value)}."
+        f"The formula is the same, but the port is less precise: "
+        f"{_position(judgement, port.exact, port.value)}."
     )
     if epsilon(port.coarsest) > epsilon(reference.coarsest):
         return f"{text} It computes in {port.coarsest}, and torch does not."
@@ -96,18 +97,19 @@ def _imprecision(found: Judgement, reference: Measured, port: Measured) -> str:
     )
 
 
-def _remedy(found: Judgement, reference: Measured, port: Measured) -> str:
-    """What would settle an unresolved comparison."""
-    if found.question == "precision":
+def _remedy(judgement: Judgement, reference: Measured, port: Measured) -> str:
+    """Return what would settle an unresolved comparison."""
+    if judgement.question == "precision":
         return (
             "The formula is the same, but the port's rounding decides a near tie otherwise. Try other inputs."
         )
-    text = f"Noise could hide a fault of 1% in {found.count} of {reference.value.size} elements."
-    if found.question == "value":
+    text = f"Noise could hide a fault of 1% in {judgement.count} of {reference.value.size} elements."
+    if judgement.question == "value":
         cause = reference.fallback_reason or port.fallback_reason
         if not cause:
             return (
-                f"The real results differ in {found.count} of {reference.value.size} elements, and one is "
+                f"The real results differ in {judgement.count} of {reference.value.size} elements, and "
+                f"one is "
                 "far from its own float64 result. Either that side loses many digits, or its rounding is "
                 "part of its formula. Write such rounding with `round` or a cast, or else use "
                 "better-conditioned inputs."
@@ -134,25 +136,25 @@ def compared_arrays(question: Question, reference: Measured, port: Measured) -> 
 
 
 def compare(key: Key, reference: Measured, port: Measured, tolerance: float | None = None) -> Finding:
-    found = judge(reference, port, tolerance)
-    finding = Finding(key.name, key.what, found.status, step=key.step, question=found.question)
-    if found.question == "form":
+    judgement = judge(reference, port, tolerance)
+    finding = Finding(key.name, key.what, judgement.status, step=key.step, question=judgement.question)
+    if judgement.question == "form":
         theirs = reference.value
         ours = port.value
         if theirs.shape != ours.shape:
             return with_hint(finding, f"The shape is {ours.shape}, not {theirs.shape}.")
         return with_hint(finding, f"The dtype is {ours.dtype}, not {theirs.dtype}.")
-    expected, actual = compared_arrays(found.question, reference, port)
+    expected, actual = compared_arrays(judgement.question, reference, port)
     detail = ""
-    if found.status == "noise":
-        detail = _remedy(found, reference, port)
-    elif found.status == "fault" and found.question == "precision":
-        detail = _imprecision(found, reference, port)
-    elif found.status == "fault":
-        detail = _difference(found, expected, actual)
-    unit = 1.0 if found.question == "precision" else largest(expected) or 1.0
+    if judgement.status == "noise":
+        detail = _remedy(judgement, reference, port)
+    elif judgement.status == "fault" and judgement.question == "precision":
+        detail = _imprecision(judgement, reference, port)
+    elif judgement.status == "fault":
+        detail = _difference(judgement, expected, actual)
+    unit = 1.0 if judgement.question == "precision" else largest(expected) or 1.0
     return dataclasses.replace(
-        finding, error=found.error / unit, tolerance=found.allowed / unit, detail=detail
+        finding, error=judgement.error / unit, tolerance=judgement.allowed / unit, detail=detail
     )
 
 
@@ -175,7 +177,7 @@ def as_consequence(finding: Finding) -> Finding:
 
 
 def notes_on(finding: Finding, reference: Measured, port: Measured) -> list[str]:
-    """What a report says beside a finding that the judge's own rule gave."""
+    """Return what a report says beside a finding that the judge's own rule gave."""
     notes = one_sided_roundings(reference, port)
     if finding.question != "value" or finding.status == "empty":
         return notes

@@ -27,7 +27,7 @@ def epsilon(dtype: DTypeLike) -> float:
 
 
 def typical_rounding(dtype: DTypeLike) -> float:
-    """The relative error that rounding to `dtype` makes on average."""
+    """Return the relative error that rounding to `dtype` makes on average."""
     return epsilon(dtype) / 4
 
 
@@ -41,7 +41,7 @@ def wide(x: ArrayLike) -> np.ndarray:
 
 
 def in_parts(fn: Callable[..., np.ndarray], dtype: DTypeLike, *arrays: np.ndarray) -> np.ndarray:
-    """An elementwise `fn` of flat arrays, applied so that its temporaries stay small."""
+    """Return an elementwise `fn` of flat arrays, applied so that its temporaries stay small."""
     flat = [x.reshape(-1) for x in arrays]
     result = np.empty(flat[0].size, dtype)
     with np.errstate(all="ignore"):
@@ -51,16 +51,16 @@ def in_parts(fn: Callable[..., np.ndarray], dtype: DTypeLike, *arrays: np.ndarra
 
 
 def distance(a: ArrayLike, b: ArrayLike, dtype: DTypeLike = float) -> np.ndarray:
-    """Zero where both have the same NaN or infinity, and infinite where only one has."""
+    """Return the gaps. One is zero where both have the same NaN or infinity, and infinite if only one has."""
 
     def gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         a = wide(a)
         b = wide(b)
-        found = np.abs(a - b)
-        if np.isfinite(found).all():
-            return found
+        gaps = np.abs(a - b)
+        if np.isfinite(gaps).all():
+            return gaps
         same = (a == b) | (np.isnan(a) & np.isnan(b))
-        return np.where(same, 0, np.where(np.isnan(found), np.inf, found))
+        return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))
 
     return in_parts(gap, dtype, np.asarray(a), np.asarray(b))
 
@@ -87,7 +87,7 @@ def is_half(dtype: DTypeLike) -> bool:
 
 
 def largest(x: ArrayLike) -> float:
-    """The largest finite magnitude."""
+    """Return the largest finite magnitude."""
     x = np.asarray(x)
     if x.dtype != np.float32:  # A float32 tensor is often large, and needs no wider copy.
         x = wide(x)
@@ -100,7 +100,7 @@ UNFOLDED = 4 * FOLDED
 
 
 def folded(x: np.ndarray) -> np.ndarray:
-    """A large tensor as `FOLDED` weighted sums. Each element is in one, so none escapes comparison."""
+    """Return a large tensor as `FOLDED` weighted sums. Each element is in one, so none escapes comparison."""
     if x.size <= UNFOLDED or not is_float(x):
         return np.array(x)
     flat = np.asarray(x).reshape(-1)

@@ -36,12 +36,12 @@ from jaxgrad.parity._judge.tolerances import (
 
 
 def input_rounding(reference: Measured) -> np.ndarray:
-    """What one rounding of the inputs would change."""
+    """Return what one rounding of the inputs would change."""
     return total(reference.noise) * (typical_rounding(reference.kept_in) / Measuring.NUDGE)
 
 
 def allowed_imprecision(reference: Measured, port: Measured) -> float:
-    """How many times torch's rounding error the port may have."""
+    """Return how many times torch's rounding error the port may have."""
     if epsilon(port.coarsest) > epsilon(reference.coarsest):
         return IMPRECISION_COARSER
     if is_half(reference.coarsest):
@@ -60,7 +60,7 @@ def _without_flips(errors: np.ndarray) -> np.ndarray:
 
 
 def imprecision(reference: Measured, port: Measured) -> Judgement | None:
-    """None if the port is precise enough."""
+    """Return the fault, or None if the port is precise enough."""
     assert reference.exact is not None and port.exact is not None
     if bits(port.coarsest) == 64:  # Its float64 run is no wider, so their distance is no error.
         return None
@@ -106,7 +106,7 @@ def own_error(side: Measured, weight_rounding: float) -> np.ndarray:
 
 
 def is_twin_to_blame(reference: Measured, port: Measured) -> bool:
-    """Whether the twins differ because one of them is another function than its own real code.
+    """Return whether the twins differ because one of them is another function than its own real code.
 
     That is so if it has strayed far from its real result, while the two real results have stayed together.
     """
@@ -128,7 +128,7 @@ def is_twin_to_blame(reference: Measured, port: Measured) -> bool:
 
 
 def may_round_on_purpose(reference: Measured, port: Measured) -> bool:
-    """Whether torch's result is far from the formula that the twins agree on, and the port's is not.
+    """Return whether torch's result is far from the formula that the twins agree on, and the port's is not.
 
     Then either torch loses digits, or its dtype is part of its formula and the port has left that out.
     """

@@ -75,8 +75,8 @@ def judge(reference: Measured, port: Measured, tolerance: float | None = None) -
     for block in _blocks(reference.value.size):
         cut = operator.itemgetter(block)
         with np.errstate(all="ignore"):
-            found = _floats(reference.map(cut), port.map(cut), bound)
-        parts.append(dataclasses.replace(found, index=found.index + block.start))
+            judgement = _floats(reference.map(cut), port.map(cut), bound)
+        parts.append(dataclasses.replace(judgement, index=judgement.index + block.start))
     worst = max(parts, key=_severity)
     count = sum(part.count for part in parts if part.status == worst.status)
     return dataclasses.replace(worst, count=count)
@@ -87,9 +87,9 @@ def _blocks(size: int) -> list[slice]:
     return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
-def _severity(found: Judgement) -> tuple[int, bool, float]:
-    rank = ("empty", "ok", "noise", "fault").index(found.status)
-    return rank, found.question != "precision", found.error
+def _severity(judgement: Judgement) -> tuple[int, bool, float]:
+    rank = ("empty", "ok", "noise", "fault").index(judgement.status)
+    return rank, judgement.question != "precision", judgement.error
 
 
 def _kind(side: Measured) -> str:
@@ -184,8 +184,10 @@ def _floats(reference: Measured, port: Measured, bound: float | None) -> Judgeme
         return formula
     if formula.status == "ok":
         if may_round_on_purpose(reference, port):
-            found = _despite_twins(reference, port)
-            return dataclasses.replace(found, status="noise") if found.status == "fault" else found
+            judgement = _despite_twins(reference, port)
+            return (
+                dataclasses.replace(judgement, status="noise") if judgement.status == "fault" else judgement
+            )
         return imprecision(reference, port) or formula
     if is_twin_to_blame(reference, port):
         return _despite_twins(reference, port)
@@ -232,19 +234,19 @@ def _fixed_allowance(reference: Measured, port: Measured) -> float:
 
 def _by_values(reference: Measured, port: Measured, noise: np.ndarray) -> Judgement:
     fixed = _fixed_allowance(reference, port)
-    found = elementwise("value", reference, reference.value, port.value, noise, fixed)
-    if found.status != "fault" or not reference.is_trained:
-        return found
+    judgement = elementwise("value", reference, reference.value, port.value, noise, fixed)
+    if judgement.status != "fault" or not reference.is_trained:
+        return judgement
     # A flipped ReLU moves many elements a little, and a tiny gradient that torch rounds badly a few a lot.
     scale = scale_of(reference, reference.value)
     gap = distance(reference.value, port.value)
     far_off = gap > allowance(reference, scale, noise, fixed) + RESOLUTION * scale
     is_certain = far_off.mean() > MOST or np.isinf(gap).any()
-    return found if is_certain else dataclasses.replace(found, status="noise")
+    return judgement if is_certain else dataclasses.replace(judgement, status="noise")
 
 
 def hidden_share(reference: Measured, port: Measured) -> float:
-    """How large a fault could be, as a share of the typical element, and still pass without twins."""
+    """Return how large a fault could be, as a share of the typical element, and still pass without twins."""
     reference = reference.map(np.ravel)
     port = port.map(np.ravel)
     sizes = magnitudes(reference.value)

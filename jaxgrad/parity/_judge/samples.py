@@ -35,18 +35,18 @@ def _features(both: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def score(first: np.ndarray, second: np.ndarray) -> float:
-    """The largest difference in any feature, in units of what chance would give."""
+    """Return the largest difference in any feature, in units of what chance would give."""
     stride = (first.size // Sampling.LARGEST_SAMPLE) | 1
     both = np.stack([first.ravel()[::stride], second.ravel()[::stride]]).astype(float)
     if not np.isfinite(both).all():
         return math.inf
     both /= np.abs(both).max() or 1
-    found = 0.0
+    highest = 0.0
     for theirs, ours in _features(both):
         gaps = theirs - ours
         if size := np.linalg.norm(gaps):
-            found = max(found, float(abs(gaps.sum()) / size))
-    return found
+            highest = max(highest, float(abs(gaps.sum()) / size))
+    return highest
 
 
 def is_too_small(size: int, critical: float) -> bool:

@@ -58,7 +58,7 @@ def _is_changed_into(number: float, rounded: float, dtype: str) -> bool:
 
 
 def _rounded_only_by(side: Measured, other: Measured) -> Iterator[tuple[float, float, str]]:
-    """Each number that `other` keeps, with what `side` has made of it, and in which dtype."""
+    """Yield each number that `other` keeps, with what `side` has made of it, and in which dtype."""
     for rounded, dtype in set(side.rounded) - set(other.rounded):
         if any(math.isclose(rounded, number, rel_tol=FLOOR) for number in other.kept):
             continue  # Both have this very number.

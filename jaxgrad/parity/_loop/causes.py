@@ -14,14 +14,14 @@ FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
 
 
 def _norms(step: WatchedStep) -> tuple[float, float]:
-    """Of all gradients: as the backward pass left them, and as the optimizer got them."""
+    """Return the norm of all gradients as the backward pass left them, and as the optimizer got them."""
     names = step["norms"].keys() & step["grads"].keys()
     stepped = [np.linalg.norm(wide(step["grads"][name])) for name in names]
     return float(np.linalg.norm([step["norms"][name] for name in names])), float(np.linalg.norm(stepped))
 
 
 def _fit(gap: np.ndarray, direction: np.ndarray) -> float | None:
-    """The multiple of `direction` that `gap` is, if it is one."""
+    """Return the multiple of `direction` that `gap` is, if it is one."""
     gap = wide(gap).ravel()
     direction = wide(direction).ravel()
     if gap.size < 2 or not (np.isfinite(gap).all() and np.isfinite(direction).all() and direction.any()):
@@ -32,7 +32,7 @@ def _fit(gap: np.ndarray, direction: np.ndarray) -> float | None:
 
 
 def is_loss_scale(factor: float) -> bool:
-    """A large power of two."""
+    """Return whether the factor is a large power of two."""
     if not Explaining.LEAST_LOSS_SCALE < factor < math.inf:
         return False
     return abs(math.log2(factor) - round(math.log2(factor))) < Explaining.SAME_POWER
@@ -101,7 +101,7 @@ def gradient_factor(
 
 
 def of_gradients(step: WatchedStep, factor: float) -> str:
-    """The candidates for a factor on all gradients."""
+    """Return the candidates for a factor on all gradients."""
     raw, norm = _norms(step)
     if not raw or _is_unchanged(raw, norm):
         return "torch did not clip here. Look for a factor on the loss, or for clipping in the port."

@@ -20,7 +20,7 @@ from jaxgrad.parity._loop.phases import Cut
 
 
 def twin_weights(run: Cut, number: int) -> Arrays:
-    """Those that the twin had after step `number`, or at the start for 0. Without a twin, the real ones."""
+    """Return the weights of the float64 run after step `number`, or else the real ones. 0 is the start."""
     if not number:
         return run.steps[0]["before"]
     step = run.steps[number - 1]
@@ -34,7 +34,7 @@ def change_key(pairing: Pairing, name: str, number: int) -> Key:
 
 
 def result_of(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """What is compared of a weight or a buffer: its change, or a counter's value."""
+    """Return what is compared of a weight or a buffer: its change, or a counter's value."""
     return folded_change(before, after) if is_float(after) else np.asarray(after)
 
 
@@ -70,28 +70,30 @@ class Expected:
             exact_after = self._with_sums(twin_weights(self.run, number))
         for link in self.pairing.links:
             name = link.name
-            found = Measured(result_of(before[name], after[name]))
+            result = Measured(result_of(before[name], after[name]))
             if twin is not None:
                 exact = result_of(exact_before[name], exact_after[name])
-                found = dataclasses.replace(
-                    found, exact=exact, constant_error=loaded(twin["doubt"].get(name))
+                result = dataclasses.replace(
+                    result, exact=exact, constant_error=loaded(twin["doubt"].get(name))
                 )
             if is_float(after[name]):
-                found = as_update(found, step["after"][name].dtype, largest(folded(after[name])))
-            yield change_key(self.pairing, name, number), found
+                result = as_update(result, step["after"][name].dtype, largest(folded(after[name])))
+            yield change_key(self.pairing, name, number), result
 
     def _states(self, number: int) -> Iterator[tuple[Key, Measured]]:
         step = self.run.steps[number - 1]
         for link in self.pairing.parameter_links():
             for key, value in step["state"].get(link.name, {}).items():
                 dtype = value.dtype.name if is_float(value) else "float64"
-                found = Measured(wide(folded(value)), dtype=dtype)
+                result = Measured(wide(folded(value)), dtype=dtype)
                 if "twin" in step:
                     exact = wide(step["twin"]["state"][link.name][key])
-                    found = dataclasses.replace(
-                        found, exact=exact, constant_error=loaded(step["twin"]["state_doubt"][link.name][key])
+                    result = dataclasses.replace(
+                        result,
+                        exact=exact,
+                        constant_error=loaded(step["twin"]["state_doubt"][link.name][key]),
                     )
-                yield Key(link.name, key, number), found
+                yield Key(link.name, key, number), result
 
     def _passes(self, number: int) -> Iterator[tuple[Key, Measured]]:
         step = self.run.steps[number - 1]
@@ -107,7 +109,7 @@ class Expected:
             yield key, Measured(real, exact, constant_error=error, dtype=dtypes.get(key.name))
 
     def results(self, number: int) -> Results:
-        """In the order in which a fault spreads: the optimizer's state, the changes, and the average."""
+        """Return them in the order in which a fault spreads: the state, the changes, and the average."""
         if "gradients" in self.run.steps[number - 1]:  # They say directly what the state would hint at.
             states = list(self._passes(number))
         else:
@@ -115,14 +117,14 @@ class Expected:
         results = dict(sorted([*states, *self._changes(number)], key=lambda pair: pair[0].what == AVERAGE))
         # Whether a tensor has cancelled to nothing shows beside the largest of its kind.
         units: dict[str, float] = collections.defaultdict(float)
-        for key, found in results.items():
+        for key, result in results.items():
             units[key.what] = max(
-                units[key.what], largest(found.value if found.exact is None else found.exact)
+                units[key.what], largest(result.value if result.exact is None else result.exact)
             )
         units["update"] *= AMPLIFIED
-        for key, found in results.items():
+        for key, result in results.items():
             results[key] = dataclasses.replace(
-                found, unit=units[key.what] or found.unit, is_trained=key.what not in ("value", "gradient")
+                result, unit=units[key.what] or result.unit, is_trained=key.what not in ("value", "gradient")
             )
         if (scale := self.run.steps[number - 1].get("scale")) is not None:
             results[Key(SCALER, "scale", number)] = Measured(
@@ -131,20 +133,20 @@ class Expected:
         if isinstance(self.run.twin, str):
             return self._without_twin(self.run.steps[number - 1], results, self.run.twin)
         twin = self.run.twin
-        for key, found in results.items():
+        for key, result in results.items():
             results[key] = dataclasses.replace(
-                found, fallback_reason=twin["rough"], coarsest=twin["coarsest"]
+                result, fallback_reason=twin["rough"], coarsest=twin["coarsest"]
             )
         return with_scalars(results, Scalars(set(twin["kept"]), set(twin["rounded"])), twin["coarsest"])
 
     def _without_twin(self, step: WatchedStep, results: Results, reason: str) -> Results:
         errors = _gradient_errors(step)
-        for key, found in results.items():
-            if is_float(found.value) and found.value.size:
-                sizes = magnitudes(found.value)
+        for key, result in results.items():
+            if is_float(result.value) and result.value.size:
+                sizes = magnitudes(result.value)
                 constant_error = np.asarray(errors.get(key.name, 0) * (sizes + sizes.mean()))
-                coarsest = step["autocast"] or found.kept_in.name
+                coarsest = step["autocast"] or result.kept_in.name
                 results[key] = dataclasses.replace(
-                    found, constant_error=constant_error, fallback_reason=reason, coarsest=coarsest
+                    result, constant_error=constant_error, fallback_reason=reason, coarsest=coarsest
                 )
         return results

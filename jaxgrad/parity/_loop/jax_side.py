@@ -37,8 +37,8 @@ TraceOfPort = Callable[[Trace], tuple[JaxTrace, list[Pair]]]
 """Given torch's trace of a step, the port's, and the arguments to evaluate that with."""
 
 
-def _loaded(found: Found) -> Found:
-    return {key: np.asarray(x) for key, x in found.items()}
+def _loaded(results: Found) -> Found:
+    return {key: np.asarray(x) for key, x in results.items()}
 
 
 def _is_nnx(node: Any) -> bool:
@@ -242,25 +242,25 @@ class Port:
     def _results(self, step: Step, before: list[Any], outputs: Outputs) -> Found:
         """They wait on disk, since those of all real steps are there before the first is judged."""
         after, carried, reported = outputs
-        found = {}
+        results = {}
         if step.program.jaxpr is not None:
             for (kind, index), numbers in step.program.host.take_numbers().items():
-                found[Key(kind, str(index), step.number)] = numbers
+                results[Key(kind, str(index), step.number)] = numbers
         if reported:
             loss, *gradients = reported
-            found[Key("loss", "value", step.number)] = np.asarray(loss)
+            results[Key("loss", "value", step.number)] = np.asarray(loss)
             leaves = {path: x for path, x in zip(self.paths, gradients, strict=True) if x is not None}
             links = [link for link in self.pairing.parameter_links() if link.paths[0] in leaves]
             for link, gradient in read_on_host(links, leaves):
-                found[Key(link.name, "gradient", step.number)] = self.disk.keep(folded(gradient))
+                results[Key(link.name, "gradient", step.number)] = self.disk.keep(folded(gradient))
         _, optimizer = step.carried_after.filled(carried)
         for name, key, x in self.reader.read(optimizer):
-            found[Key(name, key, step.number)] = self.disk.keep(wide(folded(x)))
+            results[Key(name, key, step.number)] = self.disk.keep(wide(folded(x)))
         old = read_on_host(self.pairing.links, dict(zip(self.paths, before, strict=True)))
         new = read_on_host(self.pairing.links, dict(zip(self.paths, after, strict=True)))
         for (link, was), (_, now) in zip(old, new, strict=True):
-            found[change_key(self.pairing, link.name, step.number)] = self.disk.keep(result_of(was, now))
-        return found
+            results[change_key(self.pairing, link.name, step.number)] = self.disk.keep(result_of(was, now))
+        return results
 
     def _program(self, call: _Call, *arguments: Any) -> Program:
         """Each step is traced anew, since it may count in Python, or branch on its batch."""
@@ -389,9 +389,9 @@ class Port:
                 outputs = step.program.exact(
                     (before, carried, step.batch), perturb_constants=perturb_constants
                 )
-                found = self._results(step, before, outputs)
+                results = self._results(step, before, outputs)
             carried = outputs[1]
-            yield found
+            yield results
             step.twins_carried = []
 
     def _trace(self, step: Step, theirs: Trace) -> tuple[JaxTrace, list[Pair]]:
@@ -407,7 +407,7 @@ class Port:
     def _followed(self, steps: list[Step]) -> list[tuple[Found, Found]]:
         exact_carried = self._precise_start()
         real_carried = self.first_arrays
-        found = []
+        pairs = []
         for step in steps:
             before = self._real_leaves(step.number)
             exact_carried = self._overflowing_with_torch(step, exact_carried)
@@ -416,10 +416,10 @@ class Port:
                 (before, real_carried, step.batch), (before, exact_carried, step.batch)
             )
             with in_float64_mode():
-                found.append((self._results(step, before, exact), self._results(step, before, real)))
+                pairs.append((self._results(step, before, exact), self._results(step, before, real)))
             exact_carried = exact[1]
             real_carried = real[1]
-        return found
+        return pairs
 
     def free_run(self) -> dict[Path, Any]:
         """Return the weights after the same steps, with only the first started from torch's weights."""

@@ -23,7 +23,7 @@ def _number(trace: Trace, number: int) -> float:
 
 
 def _last_of(trace: Trace, numbers: Iterable[int]) -> list[int]:
-    """Those that none of the others is computed from."""
+    """Return the values that none of the others is computed from."""
     chosen = set(numbers)
     used: set[int] = set()
     for number in reversed(range(len(trace.values))):
@@ -33,7 +33,7 @@ def _last_of(trace: Trace, numbers: Iterable[int]) -> list[int]:
 
 
 def _unscaled(trace: Trace, loss: int) -> int:
-    """The loss before a loss scaler multiplied it."""
+    """Return the loss before a loss scaler multiplied it."""
     value = trace.values[loss]
     for parent in value.parents:
         before = _number(trace, parent)
@@ -43,7 +43,7 @@ def _unscaled(trace: Trace, loss: int) -> int:
 
 
 def _total(trace: Trace, losses: list[int]) -> int:
-    """One value for the sum of the losses, which accumulation never computes."""
+    """Return one value for the sum of the losses, which accumulation never computes."""
     total = np.array(sum(_number(trace, loss) for loss in losses))
     sketch = sketches.sketch(total, sketches.in_order(total))
     return trace.add(
@@ -59,7 +59,7 @@ def _at_the_loss(
     our_losses: list[int],
     factor: float | None,
 ) -> Finding | None:
-    """None if the two sides compute the same loss."""
+    """Return the finding with its line, or None if the two sides compute the same loss."""
     total = _total(theirs, losses)
     parting = Search(theirs, ours, [total], our_losses, 0).formula(has_wrong_results=False)
     expected = _number(theirs, total)
@@ -96,8 +96,8 @@ def with_line(
         return None
     ours.evaluate(arguments, our_losses + our_gradients, largest=Locating.LARGEST_WATCHED)
     losses = [_unscaled(theirs, loss) for loss in theirs.results.values()]
-    if found := _at_the_loss(finding, theirs, ours, losses, our_losses, factor):
-        return found
+    if located := _at_the_loss(finding, theirs, ours, losses, our_losses, factor):
+        return located
     their_gradients = _last_of(theirs, (n for n, x in enumerate(theirs.values) if x.order))
     is_scaled = losses != list(theirs.results.values())
     parting = Search(theirs, ours, their_gradients, our_gradients, 1).formula(

@@ -30,7 +30,7 @@ def _is_nnx_or_around(node: Any) -> bool:
 
 
 def overflow_flags(optimizers: PyTree) -> list[Any]:
-    """The leaves that make their loss scalers skip the next step."""
+    """Return the leaves that make their loss scalers skip the next step."""
     return jax.tree.leaves([node.found_inf for node in _nodes(optimizers, optim.GradScalerState)])
 
 
@@ -56,7 +56,7 @@ def _nodes(tree: PyTree, kind: Any) -> list[Any]:
 
 
 def _states(optimizers: PyTree, flax: JaxModel) -> Iterator[tuple[PyTree, PyTree]]:
-    """The state of each optimizer that `train_step` takes, with the parameters that it is for."""
+    """Yield the state of each optimizer that `train_step` takes, with the parameters that it is for."""
     for node in jax.tree.leaves(
         optimizers, lambda x: isinstance(x, nnx.Optimizer | optim.OptimizerState | optax.ScaleByAdamState)
     ):
@@ -69,7 +69,7 @@ def _states(optimizers: PyTree, flax: JaxModel) -> Iterator[tuple[PyTree, PyTree
 
 
 def _fits(slots: dict[str, Values], params: Values) -> bool:
-    """Whether every slot belongs to one of these parameters, and has its shape or a factor of it."""
+    """Return whether every slot belongs to one of these parameters, and has its shape or a factor of it."""
     for leaves in slots.values():
         for path, slot in leaves.items():
             if path not in params:
@@ -84,7 +84,7 @@ def _fits(slots: dict[str, Values], params: Values) -> bool:
 def _in_torchs_layout(
     links: list[Link], key: str, leaves: Values, params: Values
 ) -> Iterator[tuple[str, str, np.ndarray]]:
-    """Each tensor's name, key and value.
+    """Yield each tensor's name, key and value.
 
     One is left out if torch has no such, as for factors of other axes.
     """
@@ -136,7 +136,7 @@ class StateReader:
         return {}, [], {}
 
     def _around(self, optimizers: PyTree) -> Iterator[tuple[str, str, np.ndarray]]:
-        """The average of the weights, and the loss scaler's numbers."""
+        """Yield the average of the weights, and the loss scaler's numbers."""
         states = [
             nnx.as_pure(x.opt_state) if isinstance(x, nnx.Optimizer) else x
             for x in jax.tree.leaves(optimizers, _is_nnx_or_around)
@@ -150,7 +150,10 @@ class StateReader:
                 yield from _in_torchs_layout(self.links, AVERAGE, by_keys(node.params), params)
 
     def read(self, optimizers: PyTree) -> Iterator[tuple[str, str, np.ndarray]]:
-        """Each parameter's name, with each of torch's keys and its state there. "lr" is its latest rate."""
+        """Yield each parameter's name, with each of torch's keys and its state there.
+
+        "lr" is its latest rate.
+        """
         yield from self._around(optimizers)
         for state, params in _states(optimizers, self.flax):
             named, links, shapes = self._named(state, params)
@@ -162,13 +165,13 @@ class StateReader:
 
 
 def _has_structure_of(slots: PyTree, params: PyTree) -> bool:
-    """Whether the slots' tree has a place, if only an empty one, for every parameter."""
+    """Return whether the slots' tree has a place, if only an empty one, for every parameter."""
     places = jax.tree.leaves_with_path(slots, lambda x: x is None or isinstance(x, optax.MaskedNode))
     paths = {plain_keys(path) for path, _ in places}
     return all(any(path[:n] in paths for n in range(len(path) + 1)) for path in by_keys(params))
 
 
 def has_average(optimizers: PyTree) -> bool:
-    """Whether they keep an average of the weights, as `optim.ema` and `optax.ema` do."""
+    """Return whether they keep an average of the weights, as `optim.ema` and `optax.ema` do."""
     nodes = jax.tree.leaves(optimizers, lambda x: hasattr(x, "n_averaged") or isinstance(x, optax.EmaState))
     return any(hasattr(node, "n_averaged") or isinstance(node, optax.EmaState) for node in nodes)

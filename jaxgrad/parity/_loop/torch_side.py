@@ -47,11 +47,11 @@ def _plain(value: Any) -> Any:
 
 
 def _with_names(tensors: Mapping[str, Any]) -> Iterable[tuple[Any, list[str]]]:
-    """Each tensor once, though it be tied."""
-    found: dict[int, tuple[Any, list[str]]] = {}
+    """Return each tensor once, though it be tied."""
+    by_id: dict[int, tuple[Any, list[str]]] = {}
     for name, tensor in tensors.items():
-        found.setdefault(id(tensor), (tensor, []))[1].append(name)
-    return found.values()
+        by_id.setdefault(id(tensor), (tensor, []))[1].append(name)
+    return by_id.values()
 
 
 class _LoopRecorder(DrawRecorder):
@@ -250,12 +250,12 @@ class Observer:
         self._had_backward = False
 
     def _are_gradients_thrown_away(self) -> bool:
-        """As a loss scaler does after an overflow."""
+        """Return whether the loop has dropped its gradients, as a loss scaler does after an overflow."""
         grads = [p.grad for p in self.model.parameters() if p.grad is not None]
         return self._had_backward and not any(grad.to_dense().any() for grad in grads)
 
     def _has_overflowed(self) -> bool:
-        """Whether the last backward pass of the loop was for a step that a loss scaler skipped."""
+        """Return whether the last backward pass of the loop was for a step that a loss scaler skipped."""
         assert self.current is not None
         return not all(map(math.isfinite, self.current["norms"].values()))
 
@@ -451,7 +451,7 @@ class Observer:
 
 
 def _twin_of(shadows: LoopShadows | None) -> RunTwin | str:
-    """Or why there is none."""
+    """Return what holds for the float64 run, or why there is none."""
     if shadows is None:
         return "the run was watched with float64=False"
     if shadows.lost:

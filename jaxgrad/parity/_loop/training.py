@@ -41,7 +41,7 @@ _DRIFTS_SHOWN = 3
 
 
 def _drift(pairing: Pairing, start: Weights, end: Values, free: Values, cancelled: set[str]) -> list[str]:
-    """Where the free run has left torch's, although every single step is right."""
+    """Return where the free run has left torch's, although every single step is right."""
     shares = {}
     for link in pairing.links:
         if link.name in start and (moved := largest(folded(link.read(end)) - start[link.name])):
@@ -71,7 +71,7 @@ def _transformation_and_state(optimizer: Any) -> tuple[optax.GradientTransformat
 
 
 def _loop(optimizer: Any, scheduler: Any, steps_per_epoch: int | None) -> Loop:
-    """As `resume` was told, with the number of updates so far."""
+    """Return the loop as `resume` was told it, with the number of updates so far."""
     loop = dataclasses.replace(recall(_transformation_and_state(optimizer)[0].update) or Loop())
     if steps_per_epoch is not None:
         check_count("steps_per_epoch", steps_per_epoch)

@@ -61,15 +61,15 @@ class JaxPass:
         return {self.paths[i]: x for i, x in numbered.items()}
 
     def _named(self, result: Any) -> Arrays:
-        """The outputs under torch's names, where the containers differ but leave no doubt."""
-        found = {
+        """Return the outputs under torch's names, where the containers differ but leave no doubt."""
+        outputs = {
             name: y for name, y in named_leaves(result, "output").items() if name not in self.given.left_out
         }
-        if found.keys() != self.outputs.keys() and hasattr(result, "_asdict"):
+        if outputs.keys() != self.outputs.keys() and hasattr(result, "_asdict"):
             return self._named(result._asdict())
-        if list(found) == ["output"] and len(self.outputs) == 1:
-            return dict.fromkeys(self.outputs, found["output"])
-        return found
+        if list(outputs) == ["output"] and len(self.outputs) == 1:
+            return dict.fromkeys(self.outputs, outputs["output"])
+        return outputs
 
     def _as_in_torch(self, name: str, y: Any) -> Any:
         y = self.channels.output_for_torch(name, jnp.asarray(y), self.outputs.get(name))
@@ -122,18 +122,18 @@ class JaxPass:
 
     def results(self, outputs: Outputs) -> dict[Part, np.ndarray]:
         """The gradients are folded one by one."""
-        found = {}
+        results = {}
         linked = {}
         leaves: Values = {}
         for part, arrays, link in self.parts(outputs):
             if link is None:
-                found[part] = folded(on_host(arrays[0])) if part.is_gradient else on_host(arrays[0])
+                results[part] = folded(on_host(arrays[0])) if part.is_gradient else on_host(arrays[0])
             else:
                 linked[link.name] = part
                 leaves.update(zip(link.paths, arrays, strict=True))
         for link, value in read_on_host((link for link in self.pairing.links if link.name in linked), leaves):
-            found[linked[link.name]] = folded(value) if linked[link.name].is_gradient else value
-        return found
+            results[linked[link.name]] = folded(value) if linked[link.name].is_gradient else value
+        return results
 
     def program(self, leaves: Values) -> Program:
         return Program(self, *self.arguments(leaves), may_use_disk=True)

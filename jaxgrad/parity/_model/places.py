@@ -110,18 +110,18 @@ class Places:
     def _below(self, number: int | None) -> set[int]:
         """torch's values that come from the call which made this one."""
         site = None if number is None else self.theirs.values[number].site
-        found: set[int] = set()
+        below: set[int] = set()
         for i, value in enumerate(self.theirs.values):
             is_start = number is None or (
                 value.site == site and value.order == self.theirs.values[number].order
             )
-            if is_start or not found.isdisjoint(value.parents):
-                found.add(i)
-        return found
+            if is_start or not below.isdisjoint(value.parents):
+                below.add(i)
+        return below
 
     def blamed(self, faults: dict[Part, Finding]) -> Iterator[Finding]:
-        """One fault for each place, and the results that come from such a place as its consequences."""
-        numbers = {part: found for part, found, _ in self.whole.parts(self.ours.result_numbers())}
+        """Yield one fault for each place, and the results that come from such a place as its consequences."""
+        numbers = {part: own for part, own, _ in self.whole.parts(self.ours.result_numbers())}
         known = [part for part in faults if part in numbers and part in self.theirs.results]
         has_wrong_output = any(part.role == "output" for part in faults)
         searched = [part for part in known if not (part.is_gradient and has_wrong_output)]
@@ -178,7 +178,7 @@ class Places:
 
 
 def until_the_error(whole: JaxPass, leaves: Values) -> Program:
-    """The operations of a model that raises, as far as it gets."""
+    """Return the operations of a model that raises, as far as it gets."""
 
     def forward(weights: Any, arrays: Any, cotangents: Any) -> None:
         # An inner `jit` or `scan` would take its operations with it. The caller has the error already.

@@ -53,7 +53,7 @@ def _rounding(theirs: np.ndarray, ours: np.ndarray) -> str:
 
 
 def _difference(setting: LayerSetting) -> str:
-    """Empty if the two values agree, or if they cannot be compared."""
+    """Return a sentence on the two values, or nothing if they agree or cannot be compared."""
     theirs = setting.in_torch
     ours = setting.in_jax
     if theirs is None or ours is None:

@@ -93,7 +93,7 @@ def pairing_from(stored: Stored) -> Pairing:
 
 
 def stored_reference(given: Pass, parts: Iterable[Part]) -> Stored:
-    """All but the parts' results, which are the recording's entries."""
+    """Return all of a pass but its results, which are the recording's entries."""
     return {
         "given": {
             "inputs": given.inputs,

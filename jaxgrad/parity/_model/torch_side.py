@@ -107,7 +107,7 @@ class TorchPass:
     def _run(self, order: int, lens: Lens) -> Found:
         model = self.model
         given = self.given
-        found = Found()
+        results = Found()
         tensors = named_tensors(model)
         device = next((x.device for x in tensors.values()), torch.device("cpu"))
         model.train(self.mode.endswith("train"))
@@ -137,20 +137,22 @@ class TorchPass:
             self._folding(lens) as sums,
         ):
             outputs = named_leaves(call_without_keys(call, *args, **kwargs), "output")
-            self._backward({name: y for name, y in outputs.items() if torch.is_tensor(y)}, order, lens, found)
+            self._backward(
+                {name: y for name, y in outputs.items() if torch.is_tensor(y)}, order, lens, results
+            )
         if not lens.is_exact:
             given.draws = recorder.take()
             given.left_out = [name for name, y in outputs.items() if not torch.is_tensor(y)]
         tensors = named_tensors(model)
         for link in self.pairing.links:
             if link.name not in self.pairing.parameters:
-                found[Part("statistic", link.name)] = lens.read(tensors[link.name])
+                results[Part("statistic", link.name)] = lens.read(tensors[link.name])
         wrt = {Part("input gradient", input_name(name)): x for name, x in xs.items()}
         wrt |= {Part("gradient", name): tensors[name] for name in reversed(self.pairing.parameters)}
         for part, x in wrt.items():
             if order and x.requires_grad and given.cotangents:
-                found[part] = sums[id(x)] if id(x) in sums else _folded_gradient(x, lens)
-        return found
+                results[part] = sums[id(x)] if id(x) in sums else _folded_gradient(x, lens)
+        return results
 
     @contextlib.contextmanager
     def _folding(self, lens: Lens) -> Iterator[dict[int, np.ndarray]]:
@@ -169,10 +171,10 @@ class TorchPass:
                     stack.enter_context(undone_by(weight.register_post_accumulate_grad_hook(fold).remove))
             yield sums
 
-    def _backward(self, outputs: dict[str, torch.Tensor], order: int, lens: Lens, found: Found) -> None:
+    def _backward(self, outputs: dict[str, torch.Tensor], order: int, lens: Lens, results: Found) -> None:
         given = self.given
         for name, y in outputs.items():
-            value = found[Part("output", name)] = given.masked(lens.read(y))
+            value = results[Part("output", name)] = given.masked(lens.read(y))
             if is_float(value) and name not in given.cotangents:
                 given.cotangents[name] = given.masked(random_like(value, self._rng))
         ys = {name: y for name, y in outputs.items() if y.requires_grad}

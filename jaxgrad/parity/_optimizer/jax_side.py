@@ -61,7 +61,7 @@ def _trajectory(
 
 
 def takes(tx: optax.GradientTransformation, params: Arrays) -> bool:
-    """Whether `tx` runs on these parameters, which it does not if it has labels for others."""
+    """Return whether `tx` runs on these parameters, which it does not if it has labels for others."""
     try:
         with real_precision(params):
             jax.eval_shape(lambda p: _trajectory(tx, p, jax.tree.map(lambda x: x[None], p), None), params)

@@ -166,8 +166,8 @@ def record_steps(
         given = {"params": params, "grads": sequence}
         results = measure(lambda lens: _run(make, given, before_step, device, lens))
     results = {
-        key: as_update(found, params[key.name].dtype, largest(params[key.name]))
-        for key, found in results.items()
+        key: as_update(change, params[key.name].dtype, largest(params[key.name]))
+        for key, change in results.items()
     }
     unchecked += _horizon(scheduler, len(sequence))
     return Recording.of("optimizer", f"torch {torch.__version__}", given, results, unchecked)
