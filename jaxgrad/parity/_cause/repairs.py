@@ -224,6 +224,7 @@ class Repairs:
             _Rule(self.ours.origin(root), self.ours.origin(repair.ours), depths[repair.ours], arrays)
         )
         self.replaced[repair.ours] = repair.array
+        reconverges = search.ours.reconverges_at(search.ours.partners)
         depths = {}
         # For each value that does not agree, the origins of those that it comes from since they last did.
         paths: dict[int, set[Hashable]] = {}
@@ -232,7 +233,8 @@ class Repairs:
             value = self.ours.values[number]
             if number in self.replaced:
                 return np.asarray(self.replaced[number])
-            if not value.is_activation or self._is_torchs(value.sketch, search.within):
+            # A value that has reconverged is right, even if torch has none like it.
+            if not value.is_activation or reconverges(number) or self._is_torchs(value.sketch, search.within):
                 return None
             depths[number] = self._depth(number, depths)
             origin = self.ours.origin(number)

@@ -130,6 +130,8 @@ class Side:
     def is_candidate(self, number: int) -> bool:
         value = self.values[number]
         is_computed = value.is_activation and value.action != "leaf"
+        if value.action == "move":  # A backward pass rearranges the weights too.
+            is_computed &= any(self.values[parent].is_activation for parent in value.parents)
         is_comparable = self.is_telling(number) and number not in self._cancelled
         return is_computed and value.order == self.order and is_comparable
 
@@ -361,8 +363,10 @@ class Search:
     def _roots(self, side: Side, but_for_a_factor: bool) -> list[int]:
         """A sum of gradients comes last, since the sides may add those in any order."""
         roots = side.roots(side.reconverges_at([*side.partners, *side.multiples]))
-        if not (roots or but_for_a_factor):
-            roots = side.roots(side.reconverges_at(side.partners))
+        # Where gradients part only in a sum, one of its terms has been a multiple of the other side's.
+        are_sums = all(side.order and side.values[n].action == "sum" for n in roots)
+        if are_sums and not but_for_a_factor:
+            roots = side.roots(side.reconverges_at(side.partners)) or roots
         return sorted(roots, key=lambda n: bool(side.order) and side.values[n].action == "sum")
 
     def _best_pair(self, their_roots: list[int], our_roots: list[int]) -> tuple[int | None, int | None]:
