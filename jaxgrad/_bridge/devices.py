@@ -18,7 +18,11 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     if size < 1 << 20:
         return np.zeros(shape, dtype)
     # Pages of its own. On the heap, arrays that come and go would leave holes.
-    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    # Huge pages are filled several times faster. Only Linux has them, and not each of its kernels.
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, dtype).reshape(shape)
 
 
 def is_sharded(x: Any) -> bool:

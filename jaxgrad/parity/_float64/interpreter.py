@@ -107,6 +107,30 @@ def _wide_params(params: dict[str, Any]) -> dict[str, Any]:
     return changed
 
 
+def _convolution(x: Array, kernel: Array, params: dict[str, Any]) -> Array:
+    """Take it in the one form for which XLA's CPU has a library in float64, and is 100 times faster.
+
+    That form has two spatial axes, and an input that is padded and dilated already.
+    """
+    numbers = params["dimension_numbers"]
+    padding = [(0, 0, 0)] * x.ndim
+    for axis, ends, dilation in zip(
+        numbers.lhs_spec[2:], params["padding"], params["lhs_dilation"], strict=True
+    ):
+        padding[axis] = (*ends, dilation - 1)
+    # Without the barrier, XLA would move the padding back into the convolution.
+    x = lax.optimization_barrier(lax.pad(x, jnp.zeros((), x.dtype), padding))
+    added = tuple(range(x.ndim, 4))
+    rank = len(params["padding"]) + len(added)
+    plain = {key: (*params[key], *[1] * len(added)) for key in ("window_strides", "rhs_dilation")}
+    plain |= {"padding": ((0, 0),) * rank, "lhs_dilation": (1,) * rank}
+    plain["dimension_numbers"] = lax.ConvDimensionNumbers(*((*axes, *added) for axes in numbers))
+    y = lax.conv_general_dilated_p.bind(
+        lax.expand_dims(x, added), lax.expand_dims(kernel, added), **params | plain
+    )
+    return lax.squeeze(y, added)
+
+
 @dataclasses.dataclass
 class Interpreter:
     """It computes the sides that its arguments have. For `wide`, call it with x64 enabled.
@@ -235,6 +259,8 @@ class Interpreter:
             return [_SCATTERS[name](*operands, params["dimension_numbers"], **options)]
         if name in _BOUND_TO_DTYPE or inner_programs(eqn):
             return self._in_own_dtype(eqn, operands)
+        if name == "conv_general_dilated" and not params.get("out_sharding"):
+            return [_convolution(operands[0], operands[1], _wide_params(params))]
         try:
             results = _bind(eqn, operands, _wide_params(params))
         except (TypeError, ValueError, NotImplementedError, AssertionError):  # It has no rule for float64.

@@ -175,7 +175,7 @@ class Shadows(OperatorMode):
     def read(self, tensor: torch.Tensor, twin: int = 0) -> np.ndarray:
         self.use.given.add(dtype_of(tensor))
         with self.paused():
-            self.pager.make_room()
+            self.make_room([tensor])
             self._load([tensor])
             self._renew_if_stale(tensor, is_read=True)
             values = to_numpy(self.twin_of(tensor, twin))
@@ -334,11 +334,12 @@ class Shadows(OperatorMode):
         if self.on_operation is not None:
             self.on_operation(operation, args, kwargs)
         self._unload(inputs)
-        self.make_room()
         return result
 
-    def make_room(self) -> None:
-        self.pager.make_room()
+    def make_room(self, needed: list[torch.Tensor]) -> None:
+        """Keep the shadows in memory within their room, but for those of these tensors."""
+        if self.pager.room < math.inf:
+            self.pager.make_room([self._shadows.get(x.untyped_storage()) for x in needed if is_dense(x)])
 
     def widened(self, argument: Any, twin: int) -> Any:
         if isinstance(argument, torch.Tensor):
@@ -352,6 +353,7 @@ class Shadows(OperatorMode):
         def widen(twin: int, argument: Any) -> Any:
             return argument.clone() if _is_among(argument, in_float32) else self.widened(argument, twin)
 
+        self.make_room(operation.inputs)
         try:
             self._load(operation.written, for_good=True)
             self._load(operation.inputs)

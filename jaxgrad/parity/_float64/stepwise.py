@@ -35,12 +35,8 @@ def _gains_from_optimizing(instruction: Instruction) -> bool:
     """XLA calls a library for products and for most convolutions, and writes its own loops for the rest."""
     eqn: Any = instruction.eqn
     if eqn.primitive.name == "conv_general_dilated":
-        numbers = eqn.params["dimension_numbers"]
-        arrays = zip((*eqn.invars, *eqn.outvars), numbers, strict=True)
-        is_tiny = any(1 < var.aval.shape[axis] < 3 for var, axes in arrays for axis in axes[2:])
-        return (
-            is_tiny or max(eqn.params["lhs_dilation"], default=1) > 1 or eqn.params["feature_group_count"] > 1
-        )
+        groups = eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
+        return bool(groups > 1 or len(eqn.params["padding"]) > 2)
     return eqn.primitive.name != "dot_general" and _is_large(instruction)
 
 
@@ -51,8 +47,7 @@ def _pieces(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
             instruction.eqn is None
             or piece[-1].eqn is None
             or instruction.context.iteration != piece[-1].context.iteration
-            or _is_large(instruction)
-            or _is_large(piece[-1])
+            or any(_is_large(x) or _gains_from_optimizing(x) for x in (instruction, piece[-1]))
         ):
             yield piece
             piece = []

@@ -87,7 +87,7 @@ class LoopShadows(Shadows):
         """
         if not is_dense(grad) or grad.is_complex():
             return
-        self.pager.make_room()
+        self.make_room([grad])
         plain = self.twin_of(grad, PLAIN)
         constant_error = (self.twin_of(grad, PERTURBED) - plain).abs_().nan_to_num_(0, 0)
         typical = constant_error.norm() / math.sqrt(grad.numel() or 1)
@@ -179,12 +179,6 @@ class LoopShadows(Shadows):
         except Exception as error:
             self.give_up(error, operation.operator.name)
             return None
-
-    def make_room(self) -> None:
-        try:
-            super().make_room()
-        except Exception as error:
-            self.give_up(error, "writing to disk")
 
     def give_up(self, error: Exception, where: str) -> None:
         self.lost = f"torch's float64 run raised {type(error).__name__} in {where}"
