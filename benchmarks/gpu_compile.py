@@ -156,16 +156,16 @@ def one_step(tx: Any, shapes: list[tuple[int, ...]], count: int = 1) -> Counts:
 
 
 def in_float64(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
-    """The kernels of the twin that a check would make of it."""
+    """Return the kernels of the float64 run that a check would make of it."""
     jaxpr, _ = traced(fn, *arguments)
 
-    def twin(*leaves: jax.Array) -> list[jax.Array]:
+    def in_float64(*leaves: jax.Array) -> list[jax.Array]:
         constants = {key: np.asarray(x, float) for key, x in float_constants(jaxpr)}
         interpreter = Interpreter(constants, dtype_use(jaxpr).deliberate())
         return [x.wide for x in interpreter(jaxpr, [Pair(widened(x)) for x in leaves])]
 
     with jax.enable_x64(True):
-        return counted(twin, tuple(jax.tree.leaves(arguments)), 1).kernels
+        return counted(in_float64, tuple(jax.tree.leaves(arguments)), 1).kernels
 
 
 def optimizer_row(name: str) -> tuple[list[str], bool]:

@@ -39,7 +39,7 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--sample", action="store_true", help="run every other row, in one precision each")
     parser.add_argument("--only", default="", help="run the rows whose name has this in it")
-    parser.add_argument("--no-twin", action="store_true", help="watch with float64=False")
+    parser.add_argument("--no-float64", action="store_true", help="watch with float64=False")
     args = parser.parse_args()
     names = [name for name in ROWS if args.only in name]
     jobs = [(name, precision) for name in names for precision in PRECISIONS]
@@ -49,7 +49,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache:
         context = multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(2, context, start_worker, (cache,)) as pool:
-            futures = [pool.submit(count_row, *job, args.seeds, not args.no_twin) for job in jobs]
+            futures = [pool.submit(count_row, *job, args.seeds, not args.no_float64) for job in jobs]
             for (_, precision), future in zip(jobs, futures, strict=True):
                 table[precision] += future.result()
                 table["all"] += future.result()
@@ -58,7 +58,7 @@ def main() -> int:
     for name, counts in table.items():
         print(f"| {name} |", " | ".join(str(counts[column]) for column in columns), "|")
     total = table["all"]
-    is_whole_table = not (args.sample or args.only or args.no_twin)
+    is_whole_table = not (args.sample or args.only or args.no_float64)
     is_vague = is_whole_table and total["inconclusive"] > 0.05 * (total["right"] + total["wrong"])
     return int(total["missed"] + total["false alarms"] > 0 or is_vague)
 

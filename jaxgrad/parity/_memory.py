@@ -57,7 +57,7 @@ class Sizes(NamedTuple):
 
     @property
     def working_room(self) -> int:
-        """How much of a twin stays in memory. The rest waits on disk."""
+        """How much of a float64 run stays in memory. The rest waits on disk."""
         return max(self.total // 4, 32 << 20)
 
 
@@ -93,7 +93,7 @@ def is_exhaustion(error: BaseException) -> bool:
 
 
 def raise_if_exhausted(error: BaseException) -> None:
-    """For where a check goes on without a twin. A lack of memory must not make its verdict vaguer."""
+    """For where a check goes on without a float64 run. A lack of memory must not make its verdict vaguer."""
     if is_exhaustion(error):
         raise error
 

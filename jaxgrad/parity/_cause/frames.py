@@ -34,9 +34,8 @@ _TRACERS = tuple(
         ["_cause"],
         ["_float64"],
         ["_draws"],
-        ["_loop", "twin.py"],
+        ["_loop", "shadows.py"],
         ["_loop", "torch_side.py"],
-        ["_loop", "tracing.py"],
     )
 )
 

@@ -1,4 +1,4 @@
-"""Tracing JAX's float64 twin."""
+"""Tracing JAX's float64 run."""
 
 import collections
 import dataclasses

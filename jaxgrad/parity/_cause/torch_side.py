@@ -1,4 +1,4 @@
-"""Tracing torch's float64 twin. This module imports torch."""
+"""Tracing torch's float64 run. This module imports torch."""
 
 import bisect
 import contextlib

@@ -51,7 +51,7 @@ class Value:
         site: The number of the call that made it, or -1.
         sketch: None for a weight, and for what is too large.
         constant_error: The share by which the constants that went into it may have been rounded.
-        error: The real value's distance from its twin, as a share of its size.
+        error: The real value's distance from its float64 run, as a share of its size.
     """
 
     parents: tuple[int, ...]

@@ -1,1 +1,1 @@
-"""The two twins: torch code and JAX code, each repeated in float64 without being changed."""
+"""The two float64 runs: torch code and JAX code, each repeated in float64 without being changed."""

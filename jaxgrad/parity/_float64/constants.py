@@ -94,9 +94,9 @@ def unrounded_constants(jaxpr: AnyJaxpr, in_float64: AnyJaxpr | None) -> dict[in
     precise = [x for _, x in float_constants(in_float64)] if in_float64 else []
     unrounded_by_id: dict[int, Constant] = {}
     if len(own) == len(precise):  # The two traces are one program, so the constants pair by their places.
-        for (key, x), twin in zip(own, precise, strict=True):
-            if _rounded_as(twin, x.dtype) == _identity(x):
-                unrounded_by_id[key] = Constant(twin)
+        for (key, x), digits in zip(own, precise, strict=True):
+            if _rounded_as(digits, x.dtype) == _identity(x):
+                unrounded_by_id[key] = Constant(digits)
     # The rest pair by their values.
     uses = collections.defaultdict(list)
     for key, x in own:

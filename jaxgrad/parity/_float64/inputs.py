@@ -1,4 +1,4 @@
-"""The inputs of a twin: widening numbers to what they stood for, and moving them in their last bits."""
+"""The inputs of a float64 run: widening numbers to what they stood for, and moving them in their last bits."""
 
 from typing import NamedTuple
 

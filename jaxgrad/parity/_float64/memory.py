@@ -1,4 +1,4 @@
-"""The float64 copies of torch's memory, which its twins compute on. This module imports torch."""
+"""The float64 copies of torch's memory, which its float64 runs compute on. This module imports torch."""
 
 import math
 import weakref
@@ -54,11 +54,11 @@ def _checksums(tensor: torch.Tensor, blocks: range) -> list[int]:
 
 
 class Shadow:
-    """The twins of one stretch of memory. All tensors that are views of it share them.
+    """The float64 copies of one stretch of memory. All tensors that are views of it share them.
 
     Attributes:
         dtype: The real memory's.
-        flats: One for each twin. Empty while they are on disk.
+        flats: One for each float64 run. Empty while they are on disk.
         on_disk: Their copies there, unless they have changed since.
         is_blank: No operation has written to the memory since it was allocated.
     """
@@ -78,12 +78,12 @@ class Shadow:
         """It does not once the memory has been resized."""
         return self._real_bytes == tensor.untyped_storage().nbytes()
 
-    def view(self, tensor: torch.Tensor, twin: int) -> torch.Tensor:
-        """Return what stands for `tensor` in that twin."""
+    def view(self, tensor: torch.Tensor, run: int) -> torch.Tensor:
+        """Return what stands for `tensor` in that float64 run."""
         if self.dtype != tensor.dtype.to_real():
             raise TypeError("the bits of a tensor are read as another dtype")
-        view = self.flats[twin].new_empty(0, dtype=wide_dtype(tensor.dtype))
-        view.set_(self.flats[twin].untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        view = self.flats[run].new_empty(0, dtype=wide_dtype(tensor.dtype))
+        view.set_(self.flats[run].untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
         if tensor.is_conj():
             view = view.conj()
         return negated_view(view) if tensor.is_neg() else view
@@ -143,7 +143,7 @@ class Pager:
                 trim_heap()
 
 
-def fills_alike(tensor: torch.Tensor, twin: torch.Tensor) -> bool:
-    """Return whether `twin`'s own memory can be the shadow of `tensor`'s, which saves a copy."""
-    is_same_layout = twin.stride() == tensor.stride() and not (twin.is_conj() or tensor.is_conj())
-    return is_same_layout and is_whole(tensor) and is_whole(twin) and twin.dtype == wide_dtype(tensor.dtype)
+def fills_alike(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
+    """Return whether the memory of `copy` can itself be the shadow of `tensor`, which saves making one."""
+    is_same_layout = copy.stride() == tensor.stride() and not (copy.is_conj() or tensor.is_conj())
+    return is_same_layout and is_whole(tensor) and is_whole(copy) and copy.dtype == wide_dtype(tensor.dtype)

@@ -1,4 +1,4 @@
-"""What a twin has to know of torch's operators. This module imports torch."""
+"""What a float64 run has to know of torch's operators. This module imports torch."""
 
 import contextlib
 import dataclasses
@@ -99,7 +99,7 @@ class Operator:
 
     @property
     def is_bookkeeping(self) -> bool:
-        """Its real result is exact, and has to be the twin's too."""
+        """Its real result is exact, and has to be the float64 run's too."""
         return self.name.startswith("_amp_update_scale")
 
     def takes_lists(self, args: Any) -> bool:

@@ -284,7 +284,7 @@ class Program:
             return self.real(*jax.tree.map(lambda x: widen(x) if is_float(x) else x, precise or arguments))
 
     def followed(self, arguments: PyTree, precise: PyTree = None) -> tuple[PyTree, PyTree]:
-        """The results of a twin that takes every branch as the real run does, and those of that run."""
+        """The results of a float64 run that takes every branch as the real run does, and those of that run."""
         return self._run_wide(self.pairs(arguments, precise, follow=True))
 
     def _measured(self, value: np.ndarray, **evidence: Any) -> Measured:
@@ -296,19 +296,21 @@ class Program:
         """The results of `real`, `exact` and `exact(perturb_constants=True)`, as the judge takes them."""
         results = {}
         for key, value in real.items():
-            twin = exact.get(key)
-            if twin is None or twin.shape != value.shape:
+            in_float64 = exact.get(key)
+            if in_float64 is None or in_float64.shape != value.shape:
                 reason = "the port's float64 run gives results of another shape"
                 results[key] = self._measured(value, fallback_reason=reason)
                 continue
-            constant_error = distance(twin, perturbed[key]) if key in perturbed and is_float(value) else None
-            twin = wide(twin) if is_float(twin) else twin
+            constant_error = (
+                distance(in_float64, perturbed[key]) if key in perturbed and is_float(value) else None
+            )
+            in_float64 = wide(in_float64) if is_float(in_float64) else in_float64
             results[key] = self._measured(
-                value, exact=twin, constant_error=constant_error, fallback_reason=self.fallback_reason
+                value, exact=in_float64, constant_error=constant_error, fallback_reason=self.fallback_reason
             )
         return with_scalars(results, self.scalars, self.coarsest, to_all=True)
 
-    def without_twin(self, real: Mapping[K, np.ndarray], error: Exception) -> dict[K, Measured]:
+    def without_float64(self, real: Mapping[K, np.ndarray], error: Exception) -> dict[K, Measured]:
         """The port ran a moment ago, so it is the float64 run that failed."""
         raise_if_exhausted(error)
         first_line, _, _ = str(error).partition("\n")
@@ -352,7 +354,7 @@ class Program:
                 perturbed = gathered(self.exact(arguments, perturb_constants=True))
         except Exception as error:
             refine()
-            return self.without_twin(real, error)
+            return self.without_float64(real, error)
         refine()
         ours = self.measured(real, exact, perturbed)
         if self.jaxpr is None:
@@ -381,10 +383,10 @@ def without_jumps(
         return ours
     exact, real = followed()
     for key in suspects:
-        twin = ours[key].exact
-        assert twin is not None  # Precision is asked only of a result that has one.
+        in_float64 = ours[key].exact
+        assert in_float64 is not None  # Precision is asked only of a result that has one.
         # An overflow is no rounding, whichever branch led to it.
-        overflowed = np.isinf(distance(ours[key].value, twin))
+        overflowed = np.isinf(distance(ours[key].value, in_float64))
         error = np.where(overflowed, np.inf, distance(real[key], exact[key]))
         ours[key] = dataclasses.replace(ours[key], error=error)
     return ours

@@ -14,7 +14,7 @@ import torch
 from jaxgrad._bridge.tensors import to_numpy, to_tensor
 from jaxgrad.parity._float64.inputs import jittered, widen_input
 from jaxgrad.parity._float64.settings import portable_kernels, same_random_state
-from jaxgrad.parity._float64.shadows import Shadows, Twin
+from jaxgrad.parity._float64.shadows import Perturbation, Shadows
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import distance, is_float, wide
 from jaxgrad.parity._judge.rules import is_repeatable
@@ -139,14 +139,14 @@ class Measurement(Generic[K]):
             if exact is None or exact.shape != value.shape:
                 self._exact.pop(key, None)
                 other = reason or "torch's float64 run gives results of another shape"
-                results[key] = without_twin(value, other, coarsest)
+                results[key] = without_float64(value, other, coarsest)
             else:
                 exact = wide(exact) if is_float(exact) else exact
                 results[key] = Measured(value, exact, fallback_reason=reason, coarsest=coarsest)
         self.results = with_scalars(results, first.scalars, coarsest)
 
-    def _moved_by(self, twin: Twin, keys: Collection[K]) -> dict[K, np.ndarray]:
-        shadows = Shadows([twin], self._first.use.deliberate(), self._first.pager.room)
+    def _moved_by(self, perturbation: Perturbation, keys: Collection[K]) -> dict[K, np.ndarray]:
+        shadows = Shadows([perturbation], self._first.use.deliberate(), self._first.pager.room)
         return _change({key: self._exact[key] for key in keys}, self._run(shadows))
 
     @explaining_memory()
@@ -154,14 +154,14 @@ class Measurement(Generic[K]):
         """Add it to `results`, in place, unless that has been done."""
         if not self._exact:
             return self.results
-        noise = self._moved_by(Twin(nudge=nudge), self._exact)
+        noise = self._moved_by(Perturbation(nudge=nudge), self._exact)
         constant_error = {}
         if self._first.has_rounded_constants:
-            constant_error = self._moved_by(Twin(perturb_constants=True), self._exact)
+            constant_error = self._moved_by(Perturbation(perturb_constants=True), self._exact)
         errors: dict[K, np.ndarray] = {}
         if small := [key for key, x in self._exact.items() if is_float(x) and 0 < x.size <= FEW]:
             for salt in range(1, Measuring.ROUNDING_TRIALS + 1):
-                for key, error in self._moved_by(Twin(rounding=salt), small).items():
+                for key, error in self._moved_by(Perturbation(rounding=salt), small).items():
                     errors[key] = np.asarray(np.maximum(error, errors.get(key, error)))
         for key in self._exact.keys() & self.results.keys():
             self.results[key] = dataclasses.replace(
@@ -181,8 +181,8 @@ def measure(
     return Measurement(run, widen).add_noise(nudge or Measuring.NUDGE)
 
 
-def without_twin(value: np.ndarray, reason: str, coarsest: str) -> Measured:
-    """The real result stands in for its twin, and may be off by a few roundings."""
+def without_float64(value: np.ndarray, reason: str, coarsest: str) -> Measured:
+    """The real result stands in for its float64 run, and may be off by a few roundings."""
     if not is_float(value):
         return Measured(value, value, fallback_reason=reason, coarsest=coarsest)
     return Measured(

@@ -40,8 +40,8 @@ _OUTSIDE = "some memory was written outside torch's operators, as by NumPy or a 
 
 
 @dataclasses.dataclass(frozen=True)
-class Twin:
-    """How one twin departs from the plain float64 run, in order to measure some noise.
+class Perturbation:
+    """How one float64 run departs from the plain one, in order to measure some noise.
 
     Attributes:
         nudge: The share by which its inputs are moved.
@@ -79,27 +79,27 @@ def widened_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Shadows(OperatorMode):
-    """While it is active, torch computes float64 twins of every tensor.
+    """While it is active, torch computes float64 copies of every tensor.
 
     Args:
-        twins: Those to compute, side by side.
+        runs: The float64 runs to compute, side by side. Each has its own copies.
         deliberate: The dtypes that a cast really rounds to, since that rounding is part of the formula.
-        room: How many bytes of the twins stay in memory between operations. The rest waits on disk.
+        room: How many bytes of the copies stay in memory between operations. The rest waits on disk.
 
     Attributes:
         fallback_reason: Why some value had to be taken from the real run, or empty.
-        has_rounded_constants: Whether there is anything for a twin with `perturb_constants` to do.
+        has_rounded_constants: Whether there is anything for a float64 run with `perturb_constants` to do.
         on_operation: Is called after each, with its `args` and `kwargs`.
     """
 
     def __init__(
         self,
-        twins: Sequence[Twin] = (Twin(),),
+        runs: Sequence[Perturbation] = (Perturbation(),),
         deliberate: frozenset[np.dtype] = frozenset(),
         room: float = math.inf,
     ) -> None:
         super().__init__()
-        self.twins = twins
+        self.runs = runs
         self.deliberate = deliberate
         self.pager = Pager(room)
         self.fallback_reason = ""
@@ -111,7 +111,7 @@ class Shadows(OperatorMode):
         self._shadows = WeakIdKeyDictionary()
         """By the real memory."""
         self._sparse = WeakIdKeyDictionary()
-        """The twins of tensors that have no plain memory, by the tensor."""
+        """The float64 copies of tensors that have no plain memory, by the tensor."""
         self._lazy = WeakIdKeyDictionary()
         """How to make the shadow of each lazy input that no operation has written to, by its memory."""
 
@@ -152,15 +152,15 @@ class Shadows(OperatorMode):
 
         def make() -> None:
             values = to_numpy(alias) if precise is None else precise
-            twins = []
-            for twin in self.twins:
-                if is_nudged and twin.nudge:
-                    twins.append(torch.from_numpy(moved(values, twin.nudge)).to(alias.device))
+            copies = []
+            for run in self.runs:
+                if is_nudged and run.nudge:
+                    copies.append(torch.from_numpy(moved(values, run.nudge)).to(alias.device))
                 else:
-                    twins.append(
+                    copies.append(
                         widened_copy(alias if precise is None else to_tensor(precise)).to(alias.device)
                     )
-            self.keep(alias, twins)
+            self.keep(alias, copies)
 
         with self.paused():
             self.pager.make_room()
@@ -172,18 +172,18 @@ class Shadows(OperatorMode):
             else:
                 make()
 
-    def read(self, tensor: torch.Tensor, twin: int = 0) -> np.ndarray:
+    def read(self, tensor: torch.Tensor, run: int = 0) -> np.ndarray:
         self.use.given.add(dtype_of(tensor))
         with self.paused():
             self.make_room([tensor])
             self._load([tensor])
             self._renew_if_stale(tensor, is_read=True)
-            values = to_numpy(self.twin_of(tensor, twin))
+            values = to_numpy(self.copy_of(tensor, run))
             self._unload([tensor])
             return values
 
-    def write(self, tensor: torch.Tensor, twin: int, values: torch.Tensor) -> None:
-        self.twin_of(tensor, twin).copy_(values)
+    def write(self, tensor: torch.Tensor, run: int, values: torch.Tensor) -> None:
+        self.copy_of(tensor, run).copy_(values)
         if is_dense(tensor) and (shadow := self._known(tensor)):
             shadow.on_disk = []
 
@@ -192,7 +192,7 @@ class Shadows(OperatorMode):
         return is_dense(tensor) and tensor.untyped_storage() in self._lazy
 
     def peek(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return the first twin, or else the real values.
+        """Return the first run's copy, or else the real values.
 
         It makes no shadow, so it changes no later result.
         """
@@ -226,56 +226,56 @@ class Shadows(OperatorMode):
         return self.pager.use(Shadow(tensor, flats))
 
     def constants(self, memory: torch.Tensor) -> list[torch.Tensor]:
-        """Return the twins of floats that come from outside the run."""
+        """Return the float64 copies of floats that come from outside the run."""
         rounded = to_numpy(memory)
         known = constant(rounded)
         self.has_rounded_constants |= known.perturbed is not None
         if rounded.size == 1 and is_half(rounded.dtype):
             self.scalars.add_rounded(rounded)
-        return [to_tensor(known.chosen(twin.perturb_constants)).to(memory.device) for twin in self.twins]
+        return [to_tensor(known.chosen(run.perturb_constants)).to(memory.device) for run in self.runs]
 
-    def twin_of(self, tensor: torch.Tensor, twin: int) -> torch.Tensor:
+    def copy_of(self, tensor: torch.Tensor, run: int) -> torch.Tensor:
         if not is_dense(tensor):
             if tensor not in self._sparse:
-                self._sparse[tensor] = [widened_copy(tensor) for _ in self.twins]
-            return self._sparse[tensor][twin]
+                self._sparse[tensor] = [widened_copy(tensor) for _ in self.runs]
+            return self._sparse[tensor][run]
         shadow = self._known(tensor)
         if shadow is None:
             memory = flat(tensor)
             flats = (
-                self.constants(memory) if is_inexact(memory.dtype) else [memory.clone() for _ in self.twins]
+                self.constants(memory) if is_inexact(memory.dtype) else [memory.clone() for _ in self.runs]
             )
             shadow = self._shadows[tensor.untyped_storage()] = self._new_shadow(tensor, flats)
-        return shadow.view(tensor, twin)
+        return shadow.view(tensor, run)
 
-    def keep(self, tensor: torch.Tensor, twins: list[torch.Tensor]) -> None:
-        """Make these the twins of `tensor`."""
+    def keep(self, tensor: torch.Tensor, copies: list[torch.Tensor]) -> None:
+        """Make these the float64 copies of `tensor`."""
         if not is_dense(tensor):
-            self._sparse[tensor] = twins
+            self._sparse[tensor] = copies
             return
         shadow = self._known(tensor)
         if shadow is None or shadow.dtype != tensor.dtype.to_real():
-            if all(fills_alike(tensor, twin) for twin in twins):
-                self._shadows[tensor.untyped_storage()] = self._new_shadow(tensor, list(map(flat, twins)))
+            if all(fills_alike(tensor, copy) for copy in copies):
+                self._shadows[tensor.untyped_storage()] = self._new_shadow(tensor, list(map(flat, copies)))
                 return
-            shadow = self._new_shadow(tensor, [widened_copy(flat(tensor)) for _ in twins])
+            shadow = self._new_shadow(tensor, [widened_copy(flat(tensor)) for _ in copies])
             self._shadows[tensor.untyped_storage()] = shadow
-        for i, twin in enumerate(twins):
-            shadow.view(tensor, i).copy_(twin)
+        for run, copy in enumerate(copies):
+            shadow.view(tensor, run).copy_(copy)
         shadow.note_write(tensor)
 
-    # Where there is no float64, the twins go on from the real values
+    # Where an operation has no float64, the runs go on from the real values
 
     def _renewed(self, real: torch.Tensor, reason: str) -> list[torch.Tensor]:
         """Without a `reason` the real values are exact, as a random draw's are."""
-        twins = [widened_copy(real) for _ in self.twins]
+        copies = [widened_copy(real) for _ in self.runs]
         if not reason or not is_inexact(real.dtype) or not is_dense(real) or not real.numel():
-            return twins
+            return copies
         self.has_rounded_constants = True
-        for twin, values in zip(self.twins, twins, strict=True):
-            if twin.perturb_constants:
+        for run, values in zip(self.runs, copies, strict=True):
+            if run.perturb_constants:
                 values.copy_(to_tensor(jittered(to_numpy(real))))
-        return twins
+        return copies
 
     def _renew_if_stale(self, tensor: torch.Tensor, is_read: bool) -> None:
         shadow = self._known(tensor) if is_dense(tensor) else None
@@ -292,8 +292,8 @@ class Shadows(OperatorMode):
         reason = _OUTSIDE if is_inexact(memory.dtype) else ""
         self.fallback_reason = self.fallback_reason or reason
         for part in stale:
-            for twin, values in zip(shadow.flats, self._renewed(memory[part], reason), strict=True):
-                twin[part] = values
+            for copy, values in zip(shadow.flats, self._renewed(memory[part], reason), strict=True):
+                copy[part] = values
             shadow.note_write(memory[part])
 
     def _follow_real(self, operation: Operation, is_exact: bool) -> None:
@@ -317,7 +317,7 @@ class Shadows(OperatorMode):
                 self.on_operation(Operation(operator, inputs, [], tensors_in(result)), args, kwargs)
             return result
         if operator.takes_lists(args) and 4 * sum(x.nbytes for x in inputs if is_dense(x)) > self.pager.room:
-            # A fused step would need the twins of all weights and moments at once.
+            # A fused step would need the float64 copies of all weights and moments at once.
             results = [self.handle(operator, one, kwargs) for one in one_by_one(args)]
             return None if results[0] is None else [y for result in results for y in result]
         operation = Operation(operator, inputs, operator.written(args, kwargs))
@@ -341,17 +341,17 @@ class Shadows(OperatorMode):
         if self.pager.room < math.inf:
             self.pager.make_room([self._shadows.get(x.untyped_storage()) for x in needed if is_dense(x)])
 
-    def widened(self, argument: Any, twin: int) -> Any:
+    def widened(self, argument: Any, run: int) -> Any:
         if isinstance(argument, torch.Tensor):
-            return self.twin_of(argument, twin)
+            return self.copy_of(argument, run)
         return wide_dtype(argument) if isinstance(argument, torch.dtype) else argument
 
     def _widened_arguments(self, operation: Operation, args: Any, kwargs: Any) -> list[Any] | None:
-        """`(args, kwargs)` for each twin, or None if they cannot be had."""
+        """`(args, kwargs)` for each float64 run, or None if they cannot be had."""
         in_float32 = operation.operator.only_in_float32(args, kwargs)
 
-        def widen(twin: int, argument: Any) -> Any:
-            return argument.clone() if _is_among(argument, in_float32) else self.widened(argument, twin)
+        def widen(run: int, argument: Any) -> Any:
+            return argument.clone() if _is_among(argument, in_float32) else self.widened(argument, run)
 
         self.make_room(operation.inputs)
         try:
@@ -362,15 +362,13 @@ class Shadows(OperatorMode):
                     i > 0 or operation.operator.reads_values(kwargs)
                 )
                 self._renew_if_stale(x, is_read)
-            return [
-                map_arguments(functools.partial(widen, i), (args, kwargs)) for i in range(len(self.twins))
-            ]
+            return [map_arguments(functools.partial(widen, i), (args, kwargs)) for i in range(len(self.runs))]
         except (TypeError, RuntimeError) as error:
             raise_if_exhausted(error)
             return None  # Such as for bits that are read as another dtype, or a quantized tensor.
 
     def repeat(self, operation: Operation, result: Any, widened: list[Any] | None) -> Any:
-        """Take the operation in each twin, and return what the code is to get."""
+        """Take the operation in each float64 run, and return what the code is to get."""
         operator = operation.operator
         if operator.is_allocation and all(map(is_dense, operation.outputs)):
             self._follow_real(operation, is_exact=True)
@@ -379,40 +377,40 @@ class Shadows(OperatorMode):
         if operation.drawn is not None:
             self._repeat_draw(operation, operation.drawn(), widened)
             return result
-        twins = None if widened is None or operator.is_bookkeeping else self._in_float64(operation, widened)
-        if twins is None:
+        copies = None if widened is None or operator.is_bookkeeping else self._in_float64(operation, widened)
+        if copies is None:
             self._follow_real(operation, is_exact=operator.is_bookkeeping)
             return result
-        for output, *twin_outputs in zip(operation.outputs, *map(tensors_in, twins), strict=True):
+        for output, *wide_outputs in zip(operation.outputs, *map(tensors_in, copies), strict=True):
             if (
                 not _is_among(output, operation.written)
                 or not is_dense(output)
                 or self._known(output) is None
             ):
-                self.keep(output, twin_outputs)
+                self.keep(output, wide_outputs)
         for tensor in operation.changed:
             self._finish(operator, tensor, is_written=_is_among(tensor, operation.written))
-        return result if operation.outputs else self.number(result, twins[0])
+        return result if operation.outputs else self.number(result, copies[0])
 
     def _repeat_draw(self, operation: Operation, drawn: Standard | None, widened: list[Any] | None) -> None:
         """A draw is an input like any other. What the operation has computed from it is computed again."""
         if drawn is None or drawn.again is None or widened is None:
             self._follow_real(operation, is_exact=drawn is not None and drawn.again is None)
             return
-        twins = [drawn.again(named_arguments(operation.operator.func, *arguments)) for arguments in widened]
-        for output, *results in zip(operation.outputs, *twins, strict=True):
+        copies = [drawn.again(named_arguments(operation.operator.func, *arguments)) for arguments in widened]
+        for output, *results in zip(operation.outputs, *copies, strict=True):
             self.keep(output, results)
 
     def number(self, real: Any, exact: Any) -> Any:
         """Return what `.item()` gives.
 
-        Python code goes on with the twin's, so that nothing rounded comes back in.
+        Python code goes on with the float64 run's, so that nothing rounded comes back in.
         """
         return exact
 
     def _in_float64(self, operation: Operation, widened: list[Any]) -> list[Any] | None:
         try:
-            twins = [
+            copies = [
                 operation.operator.in_float64(args, kwargs, operation.inputs, operation.outputs)
                 for args, kwargs in widened
             ]
@@ -420,23 +418,23 @@ class Shadows(OperatorMode):
             raise_if_exhausted(error)
             return None
         form = [(y.shape, wide_dtype(y.dtype)) for y in operation.outputs]
-        if any([(y.shape, y.dtype) for y in tensors_in(twin)] != form for twin in twins):
+        if any([(y.shape, y.dtype) for y in tensors_in(copy)] != form for copy in copies):
             return None
-        return twins
+        return copies
 
     def _finish(self, operator: Operator, tensor: torch.Tensor, is_written: bool) -> None:
-        """Round the twins of a result where they are meant to be rounded."""
+        """Round the float64 copies of a result where they are meant to be rounded."""
         if is_written and is_dense(tensor) and (shadow := self._known(tensor)):
             shadow.note_write(tensor)
         if not is_inexact(tensor.dtype):
             return
-        for i, twin in enumerate(self.twins):
+        for i, run in enumerate(self.runs):
             if operator.is_cast and dtype_of(tensor) in self.deliberate:
-                values = self.twin_of(tensor, i)
+                values = self.copy_of(tensor, i)
                 values.copy_(values.to(tensor.dtype))
-            elif twin.rounding and is_dense(tensor):
-                values = self.twin_of(tensor, i)
-                values.copy_(to_tensor(as_if_rounded(to_numpy(values), dtype_of(tensor), twin.rounding)))
+            elif run.rounding and is_dense(tensor):
+                values = self.copy_of(tensor, i)
+                values.copy_(to_tensor(as_if_rounded(to_numpy(values), dtype_of(tensor), run.rounding)))
 
     def _note_dtypes(self, operation: Operation, args: Any) -> None:
         floats = [dtype_of(x) for x in operation.inputs if is_inexact(x.dtype)]

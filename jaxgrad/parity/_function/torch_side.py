@@ -165,8 +165,8 @@ def _measure_case(run: Pass, case: Case, is_rescaled: bool = False) -> Results:
 
 
 def _has_nan(results: Results) -> bool:
-    twins = [result.exact for result in results.values() if result.exact is not None]
-    return any(is_float(twin) and np.isnan(wide(twin)).any() for twin in twins)
+    in_float64 = [result.exact for result in results.values() if result.exact is not None]
+    return any(is_float(exact) and np.isnan(wide(exact)).any() for exact in in_float64)
 
 
 @dataclasses.dataclass

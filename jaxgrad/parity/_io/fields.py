@@ -121,8 +121,8 @@ AVERAGE = "average"
 SCALER = "the loss scaler"
 
 
-class TwinStep(TypedDict):
-    """What the float64 twin did in a watched step. Large tensors of state and of doubt are `folded`."""
+class Float64Step(TypedDict):
+    """What the float64 run did in a watched step. Large tensors of state and of noise are `folded`."""
 
     after: Arrays
     """The weights and buffers, but for those that equal the real ones."""
@@ -132,8 +132,8 @@ class TwinStep(TypedDict):
     state_doubt: dict[str, Arrays]
 
 
-class RunTwin(TypedDict):
-    """What holds for the twin of a whole run. The fields are those of the evidence."""
+class Float64Facts(TypedDict):
+    """What holds for the float64 run of a whole loop. The fields are those of the evidence."""
 
     rough: str
     coarsest: str
@@ -168,6 +168,6 @@ class WatchedStep(TypedDict):
     gradients: NotRequired[dict[str, Seen]]
     """Before any clipping, and `folded`. Only `check_training` keeps them."""
     autocast: str | None
-    twin: NotRequired[TwinStep]
+    twin: NotRequired[Float64Step]
     scale: NotRequired[float]
     """The loss scaler's after the step, if it was watched."""

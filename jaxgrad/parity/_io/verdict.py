@@ -64,9 +64,10 @@ def replayed(
 ) -> Report:
     """Judge what `jax_side(real_only)` gives."""
     source = f"jax {jax.__version__}"
-    # A twin is of no use beside a tolerance, or against a recording that has none, unless it is to be saved.
-    has_twins = any("exact" in evidence for evidence in reference.evidence)
-    real_only = save is None and (tolerance is not None or not has_twins)
+    # A float64 run is of no use beside a tolerance, or against a recording that has none, unless it is to be
+    # saved.
+    has_float64 = any("exact" in evidence for evidence in reference.evidence)
+    real_only = save is None and (tolerance is not None or not has_float64)
     results = jax_side(real_only)
     if save is not None:
         kept = dict(results)

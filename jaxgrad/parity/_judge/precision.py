@@ -1,4 +1,4 @@
-"""The second question, and whether a twin can be trusted. Both ask how far a side is from its own twin."""
+"""The second question, and whether a float64 run can be trusted. Both ask how far a side is from its own float64 run."""
 
 import math
 from collections.abc import Callable
@@ -100,20 +100,20 @@ def imprecision(reference: Measured, port: Measured) -> Judgement | None:
 
 
 def own_error(side: Measured, weight_rounding: float) -> np.ndarray:
-    """The real result's distance from its twin, beyond the rounding of a weight that it is the change of."""
+    """The real result's distance from its float64 run, beyond the rounding of a weight that it is the change of."""
     assert side.exact is not None
     return np.maximum(distance(side.value, side.exact) - ROUNDINGS * weight_rounding, 0)
 
 
-def is_twin_to_blame(reference: Measured, port: Measured) -> bool:
-    """Return whether the twins differ because one of them is another function than its own real code.
+def is_float64_to_blame(reference: Measured, port: Measured) -> bool:
+    """Return whether the float64 runs differ because one of them is another function than its own real code.
 
     That is so if it has strayed far from its real result, while the two real results have stayed together.
     """
     assert reference.exact is not None and port.exact is not None
     scale = scale_of(reference, reference.value)
-    twins_gap = distance(reference.exact, port.exact)
-    off = twins_gap > FLOOR * scale
+    exact_gap = distance(reference.exact, port.exact)
+    off = exact_gap > FLOOR * scale
     if not off.any():
         return False
 
@@ -122,13 +122,14 @@ def is_twin_to_blame(reference: Measured, port: Measured) -> bool:
 
     strayed = max(share(own_error(side, reference.weight_rounding)) for side in (reference, port))
     is_far = strayed > FAR * epsilon(reference.coarsest)
-    # Honest cancellation takes both sides far from their twins, but leaves a small fault between those.
-    explains_the_gap = share(twins_gap) >= strayed / MARGIN
+    # Honest cancellation takes both sides far from their float64 runs, but leaves a small fault between
+    # those.
+    explains_the_gap = share(exact_gap) >= strayed / MARGIN
     return is_far and explains_the_gap and share(distance(reference.value, port.value)) <= strayed / FAR
 
 
 def may_round_on_purpose(reference: Measured, port: Measured) -> bool:
-    """Return whether torch's result is far from the formula that the twins agree on, and the port's is not.
+    """Return whether torch's result is far from the formula that the float64 runs agree on, and the port's is not.
 
     Then either torch loses digits, or its dtype is part of its formula and the port has left that out.
     """

@@ -40,7 +40,7 @@ from jaxgrad.parity._judge.precision import (
     allowed_imprecision,
     imprecision,
     input_rounding,
-    is_twin_to_blame,
+    is_float64_to_blame,
     may_round_on_purpose,
     own_error,
 )
@@ -172,7 +172,7 @@ def _floats(reference: Measured, port: Measured, bound: float | None) -> Judgeme
         gap = distance(reference.value, port.value)
         return worst("value", reference.value, gap, np.full_like(gap, bound))
     if reference.exact is None or port.exact is None:
-        return _without_twins(reference, port)
+        return _without_float64(reference, port)
     noise = total(reference.constant_error, port.constant_error, reference.noise)
     formula = elementwise("formula", reference, reference.exact, port.exact, noise)
     size = reference.value.size
@@ -184,25 +184,25 @@ def _floats(reference: Measured, port: Measured, bound: float | None) -> Judgeme
         return formula
     if formula.status == "ok":
         if may_round_on_purpose(reference, port):
-            judgement = _despite_twins(reference, port)
+            judgement = _despite_float64(reference, port)
             return (
                 dataclasses.replace(judgement, status="noise") if judgement.status == "fault" else judgement
             )
         return imprecision(reference, port) or formula
-    if is_twin_to_blame(reference, port):
-        return _despite_twins(reference, port)
+    if is_float64_to_blame(reference, port):
+        return _despite_float64(reference, port)
     if reference.fallback_reason or port.fallback_reason:
-        return _without_twins(reference, port)
+        return _without_float64(reference, port)
     return formula
 
 
 def _least_noise(reference: Measured, port: Measured) -> np.ndarray:
-    """For real results that have to decide, although a twin's distance is no measure of their rounding."""
+    """For real results that have to decide, although a float64 run's distance is no measure of their rounding."""
     share = allowed_imprecision(reference, port) * typical_rounding(reference.coarsest) / MARGIN
     return share * scale_of(reference, reference.value)
 
 
-def _despite_twins(reference: Measured, port: Measured) -> Judgement:
+def _despite_float64(reference: Measured, port: Measured) -> Judgement:
     return _by_values(reference, port, _least_noise(reference, port))
 
 
@@ -210,7 +210,7 @@ def _rounding_noise(reference: Measured, port: Measured) -> np.ndarray:
     """Without float64, the noise is torch's own rounding, and what that of its inputs would add."""
     noise = total(reference.constant_error, port.constant_error) + input_rounding(reference)
     if reference.is_trained:
-        # The port's twin shows which elements the optimizer is sensitive to, even if torch has none.
+        # The port's float64 run shows which elements the optimizer is sensitive to, even if torch has none.
         for side in (reference, port):
             if side.exact is not None:
                 noise = noise + own_error(side, reference.weight_rounding)
@@ -223,7 +223,7 @@ def _rounding_noise(reference: Measured, port: Measured) -> np.ndarray:
     return noise + reference.weight_rounding
 
 
-def _without_twins(reference: Measured, port: Measured) -> Judgement:
+def _without_float64(reference: Measured, port: Measured) -> Judgement:
     return _by_values(reference, port, _rounding_noise(reference, port))
 
 
@@ -246,7 +246,7 @@ def _by_values(reference: Measured, port: Measured, noise: np.ndarray) -> Judgem
 
 
 def hidden_share(reference: Measured, port: Measured) -> float:
-    """Return how large a fault could be, as a share of the typical element, and still pass without twins."""
+    """Return how large a fault could be, as a share of the typical element, and still pass without float64 runs."""
     reference = reference.map(np.ravel)
     port = port.map(np.ravel)
     sizes = magnitudes(reference.value)
@@ -254,14 +254,14 @@ def hidden_share(reference: Measured, port: Measured) -> float:
         return math.inf
     with np.errstate(all="ignore"):
         scale = scale_of(reference, reference.value)
-        has_twins = reference.exact is not None and port.exact is not None
-        measure = _least_noise if has_twins and is_twin_to_blame(reference, port) else _rounding_noise
+        has_float64 = reference.exact is not None and port.exact is not None
+        measure = _least_noise if has_float64 and is_float64_to_blame(reference, port) else _rounding_noise
         allowed = allowance(reference, scale, measure(reference, port), _fixed_allowance(reference, port))
     return float(np.median(allowed[sizes > 0] / sizes[sizes > 0]))
 
 
 def gradient_error(gradient: float, largest_gradient: float, dtype: DTypeLike) -> float:
-    """Without a twin, the share of a gradient that may be rounding.
+    """Without a float64 run, the share of a gradient that may be rounding.
 
     It may be what is left of larger terms.
     """

@@ -1,6 +1,6 @@
 """Constants that only one side rounds to half precision.
 
-The twins have all their digits, so the formula is the same, and one rounding is too little to fail the
+The float64 runs have all their digits, so the formula is the same, and one rounding is too little to fail the
 question of precision. Yet it shifts every result the same way, so it is reported.
 """
 

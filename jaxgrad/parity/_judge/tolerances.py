@@ -45,14 +45,14 @@ ROUNDINGS = 4
 AMPLIFIED = 2.0**16
 """How much an optimizer may scale up what float64 leaves of a gradient that has cancelled."""
 
-# Trust in a twin
+# Trust in a float64 run
 
 FAR = 16
-"""A twin that is so many epsilons from its own real result may be another function."""
+"""A float64 run that is so many epsilons from its own real result may be another function."""
 STRAY = 2.0**-13
 """A share of the typical element that rounding alone does not take from torch's result."""
 MOST = 0.25
-"""Without twins, a step is wrong for certain only if this share of its elements is."""
+"""Without float64 runs, a step is wrong for certain only if this share of its elements is."""
 
 
 class Measuring:
@@ -125,7 +125,7 @@ class Locating:
     HIT = 3e-3
     """A number is found in a tensor if it is this near an element, as a share of the elements' spacing."""
     CANCELLED = 0.5
-    """A value that is this far from its twin is nothing but rounding."""
+    """A value that is this far from its float64 run is nothing but rounding."""
     MASKED = 1e8
     """Elements beyond this are taken for a mask's."""
     POSITION_BITS = 12

@@ -19,7 +19,7 @@ from jaxgrad.parity._judge.tolerances import AMPLIFIED
 from jaxgrad.parity._loop.phases import Cut
 
 
-def twin_weights(run: Cut, number: int) -> Arrays:
+def exact_weights(run: Cut, number: int) -> Arrays:
     """Return the weights of the float64 run after step `number`, or else the real ones. 0 is the start."""
     if not number:
         return run.steps[0]["before"]
@@ -64,17 +64,17 @@ class Expected:
         step = self.run.steps[number - 1]
         before = self._with_sums(step["before"])
         after = self._with_sums(step["after"])
-        twin = step.get("twin")
-        if twin is not None:
-            exact_before = self._with_sums(twin_weights(self.run, number - 1))
-            exact_after = self._with_sums(twin_weights(self.run, number))
+        float64 = step.get("twin")
+        if float64 is not None:
+            exact_before = self._with_sums(exact_weights(self.run, number - 1))
+            exact_after = self._with_sums(exact_weights(self.run, number))
         for link in self.pairing.links:
             name = link.name
             result = Measured(result_of(before[name], after[name]))
-            if twin is not None:
+            if float64 is not None:
                 exact = result_of(exact_before[name], exact_after[name])
                 result = dataclasses.replace(
-                    result, exact=exact, constant_error=loaded(twin["doubt"].get(name))
+                    result, exact=exact, constant_error=loaded(float64["doubt"].get(name))
                 )
             if is_float(after[name]):
                 result = as_update(result, step["after"][name].dtype, largest(folded(after[name])))
@@ -130,16 +130,18 @@ class Expected:
             results[Key(SCALER, "scale", number)] = Measured(
                 np.array(scale), np.array(scale), dtype="float32"
             )
-        if isinstance(self.run.twin, str):
-            return self._without_twin(self.run.steps[number - 1], results, self.run.twin)
-        twin = self.run.twin
+        if isinstance(self.run.float64, str):
+            return self._without_float64(self.run.steps[number - 1], results, self.run.float64)
+        float64 = self.run.float64
         for key, result in results.items():
             results[key] = dataclasses.replace(
-                result, fallback_reason=twin["rough"], coarsest=twin["coarsest"]
+                result, fallback_reason=float64["rough"], coarsest=float64["coarsest"]
             )
-        return with_scalars(results, Scalars(set(twin["kept"]), set(twin["rounded"])), twin["coarsest"])
+        return with_scalars(
+            results, Scalars(set(float64["kept"]), set(float64["rounded"])), float64["coarsest"]
+        )
 
-    def _without_twin(self, step: WatchedStep, results: Results, reason: str) -> Results:
+    def _without_float64(self, step: WatchedStep, results: Results, reason: str) -> Results:
         errors = _gradient_errors(step)
         for key, result in results.items():
             if is_float(result.value) and result.value.size:

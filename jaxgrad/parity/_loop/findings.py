@@ -44,7 +44,7 @@ class RunReport:
     unread: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     """For each key of torch's state, the parameters for which the port's could not be read."""
     hidden: float = 0.0
-    """The largest fault that a step without twins could hide, as a share of that step."""
+    """The largest fault that a step without float64 runs could hide, as a share of that step."""
 
     @property
     def report(self) -> Report:
@@ -96,7 +96,7 @@ class RunReport:
     def _with_resolution(
         self, step: WatchedStep, finding: Finding, theirs: Measured, ours: Measured
     ) -> Finding:
-        """Without twins, two steps also agree if both are lost in the rounding of their weights."""
+        """Without float64 runs, two steps also agree if both are lost in the rounding of their weights."""
         is_moved = (
             np.any(step["grads"].get(finding.name, 0))
             and float(step["groups"][finding.name].get("lr") or 0) > 0
@@ -149,8 +149,8 @@ class RunReport:
         watched = self.run.steps[step.number - 1]
         if watched["skipped"] or "gradients" in watched:
             return []
-        twin = self.run.twin
-        is_exact = not isinstance(twin, str) and not twin["rough"] and self.ledger.tolerance is None
+        float64 = self.run.float64
+        is_exact = not isinstance(float64, str) and not float64["rough"] and self.ledger.tolerance is None
         is_exact &= all(x.exact is not None and not x.fallback_reason for x in ours.values())
         dtypes = [step.program.coarsest, *(x.coarsest for x in theirs.values())]
         # Without momentum or with it, SGD's own step shows a factor.

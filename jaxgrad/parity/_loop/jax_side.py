@@ -27,7 +27,7 @@ from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.numbers import folded, is_float, wide
 from jaxgrad.parity._loop import causes
-from jaxgrad.parity._loop.expected import Expected, change_key, result_of, twin_weights
+from jaxgrad.parity._loop.expected import Expected, change_key, exact_weights, result_of
 from jaxgrad.parity._loop.optimizer_state import StateReader, overflow_flags, step_counts, update_counts
 from jaxgrad.parity._loop.phases import Cut
 from jaxgrad.parity._loop.scalars import shown_scalars
@@ -146,8 +146,8 @@ class Step:
     carried_after: Frame
     replay: Replay = dataclasses.field(default_factory=Replay)
     real: Found = dataclasses.field(default_factory=dict)
-    twins_carried: list[Any] = dataclasses.field(default_factory=list)
-    """What the twin began this step with, until it begins the next."""
+    exact_carried: list[Any] = dataclasses.field(default_factory=list)
+    """What the float64 run began this step with, until it begins the next."""
 
 
 def _replay_of(phases: Sequence[WatchedStep], batch: list[Any]) -> Replay:
@@ -218,9 +218,9 @@ class Port:
             self._real_leaf(path, self.run.steps[number - 1]["before"], values[path]) for path in self.paths
         ]
 
-    def _twin_leaves(self, number: int) -> list[Any]:
+    def _exact_leaves(self, number: int) -> list[Any]:
         """Those of step `number`. Only one with more digits than its dtype has is in float64, and on disk."""
-        weights = twin_weights(self.run, number - 1)
+        weights = exact_weights(self.run, number - 1)
         values = self.flax.values()
         summed = self.pairing.summed()
         leaves = []
@@ -369,39 +369,39 @@ class Port:
         return [widen_input(np.asarray(x)) if is_float(x) and not x.ndim else x for x in self.first_arrays]
 
     def _overflowing_with_torch(self, step: Step, carried: list[Any]) -> list[Any]:
-        """Nothing overflows in float64, so the twin is told to skip the steps that torch has."""
+        """Nothing overflows in float64, so the float64 run is told to skip the steps that torch has."""
         if not self.run.steps[step.number - 1]["skipped"]:
             return carried
         _, positions = step.carried_after.filled(list(np.arange(len(carried))))
         flags = overflow_flags(positions)
         return [jnp.ones_like(x) if i in flags else x for i, x in enumerate(carried)]
 
-    def _twin(self, steps: list[Step], perturb_constants: bool) -> Iterator[Found]:
-        """It starts each step from the weights of torch's twin, and carries all else on by itself."""
+    def _float64_run(self, steps: list[Step], perturb_constants: bool) -> Iterator[Found]:
+        """It starts each step from the weights of torch's float64 run, and carries all else on by itself."""
         carried = self._precise_start()
         for step in steps:
             carried = self._overflowing_with_torch(step, carried)
             step.program.play(step.replay)
             if not perturb_constants:
-                step.twins_carried = carried
+                step.exact_carried = carried
             with in_float64_mode():
-                before = self._twin_leaves(step.number)
+                before = self._exact_leaves(step.number)
                 outputs = step.program.exact(
                     (before, carried, step.batch), perturb_constants=perturb_constants
                 )
                 results = self._results(step, before, outputs)
             carried = outputs[1]
             yield results
-            step.twins_carried = []
+            step.exact_carried = []
 
     def _trace(self, step: Step, theirs: Trace) -> tuple[JaxTrace, list[Pair]]:
         with in_float64_mode():
-            before = self._twin_leaves(step.number)
+            before = self._exact_leaves(step.number)
         step.program.play(step.replay)
-        sources = [WEIGHTS] * len(before) + [0] * len(step.twins_carried)
+        sources = [WEIGHTS] * len(before) + [0] * len(step.exact_carried)
         sources += [INPUTS if is_float(x) else INDICES for x in step.batch]
         return JaxTrace(step.program, sources, theirs), step.program.pairs(
-            (before, step.twins_carried, step.batch)
+            (before, step.exact_carried, step.batch)
         )
 
     def _followed(self, steps: list[Step]) -> list[tuple[Found, Found]]:
@@ -435,8 +435,8 @@ class Port:
         if not self._take_real_steps(show, self.may_recut):
             self._take_real_steps(show, may_recut=False)
         steps = self.steps
-        twin = self._twin(steps, perturb_constants=False)
-        perturbed_run = self._twin(steps, perturb_constants=True)
+        plain_run = self._float64_run(steps, perturb_constants=False)
+        perturbed_run = self._float64_run(steps, perturb_constants=True)
         has_rounded_constants = any(step.program.has_rounded_constants for step in steps)
         followed = functools.cache(lambda: self._followed(steps))
         error = None
@@ -445,7 +445,7 @@ class Port:
             theirs = self.expected.results(step.number)
             if error is None:
                 try:
-                    exact = _loaded(next(twin))
+                    exact = _loaded(next(plain_run))
                     ours = step.program.measured(
                         _loaded(step.real),
                         exact,
@@ -454,7 +454,7 @@ class Port:
                 except Exception as raised:
                     error = raised
             if error is not None:
-                ours = step.program.without_twin(_loaded(step.real), error)
+                ours = step.program.without_float64(_loaded(step.real), error)
             elif step.program.jaxpr is not None:
                 ours = without_jumps(
                     theirs, ours, functools.partial(lambda i: list(map(_loaded, followed()[i])), i)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from jaxgrad.parity._io.fields import RunTwin, TwinStep, WatchedStep
+from jaxgrad.parity._io.fields import Float64Facts, Float64Step, WatchedStep
 from jaxgrad.parity._judge.tolerances import Watching
 
 Optimizer = frozenset[str]
@@ -45,7 +45,7 @@ def _joined(first: WatchedStep, second: WatchedStep) -> WatchedStep:
         constant_error = dict(first["twin"]["doubt"])
         for name, x in second["twin"]["doubt"].items():
             constant_error[name] = np.asarray(np.add(constant_error.get(name, 0), x))
-        step["twin"] = TwinStep(
+        step["twin"] = Float64Step(
             after=second["twin"]["after"],
             doubt=constant_error,
             state=first["twin"]["state"] | second["twin"]["state"],
@@ -92,7 +92,7 @@ class Cut:
     """
 
     phases: list[WatchedStep]
-    twin: RunTwin | str
+    float64: Float64Facts | str
     ranges: list[range] = dataclasses.field(default_factory=list)
     steps: list[WatchedStep] = dataclasses.field(default_factory=list)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jaxgrad._bridge.mapping import Mapping, pairing_of
-from jaxgrad.parity._io.fields import Call, RunTwin, WatchedStep
+from jaxgrad.parity._io.fields import Call, Float64Facts, WatchedStep
 from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._loop.phases import joined, rounds
 from jaxgrad.parity._model.stored import stored_pairing
@@ -35,7 +35,7 @@ class Run(Recording):
         super().save(path)
 
     @property
-    def twin(self) -> RunTwin | str:
+    def twin(self) -> Float64Facts | str:
         """What holds for its float64 run, or why it has none."""
         return self.given["twin"]
 

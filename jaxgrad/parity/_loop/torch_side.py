@@ -23,13 +23,13 @@ from jaxgrad.parity._draws.draw import UNKNOWN, Draw
 from jaxgrad.parity._draws.torch_side import DrawRecorder, OtherGenerators
 from jaxgrad.parity._float64.operators import Operator, tensors_in
 from jaxgrad.parity._float64.settings import RandomState
-from jaxgrad.parity._io.fields import AVERAGE, Arrays, RunTwin, Seen, TwinStep, WatchedStep
+from jaxgrad.parity._io.fields import AVERAGE, Arrays, Float64Facts, Float64Step, Seen, WatchedStep
 from jaxgrad.parity._judge.display import listed
 from jaxgrad.parity._judge.numbers import distance, folded, is_float
+from jaxgrad.parity._loop.in_float64 import PERTURBED, PLAIN, LoopShadows, has_values
 from jaxgrad.parity._loop.phases import optimizers_of, rounds, stepped_twice
 from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._loop.tracing import StepTracer
-from jaxgrad.parity._loop.twin import PERTURBED, PLAIN, LoopShadows, has_values
 from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
 
 
@@ -116,7 +116,7 @@ class Observer:
         """That of the backward pass which has begun, until it reaches a weight of the model."""
 
     @property
-    def _twin(self) -> LoopShadows | None:
+    def _float64(self) -> LoopShadows | None:
         return None if self.shadows is None or self.shadows.lost else self.shadows
 
     def aside(self) -> contextlib.AbstractContextManager[None]:
@@ -151,11 +151,11 @@ class Observer:
         changed = {name for name in now if now[name] is not latest.get(name)}
         taken = {name: x for name, x in named_tensors(self.model).items() if names is None or name in names}
         step["after"] = latest | {name: now[name] for name in taken}
-        if self._twin is None:
+        if self._float64 is None:
             return changed
-        twin = step["twin"]
+        in_float64 = step["twin"]
         for tensor, tied in _with_names(taken):
-            exact = None if self._twin.is_untouched(tensor) else self._twin.read(tensor, PLAIN)
+            exact = None if self._float64.is_untouched(tensor) else self._float64.read(tensor, PLAIN)
             # In a loop that runs in float64 the two are equal, and the perturbed run still shows the noise.
             is_stepped = tied[0] in changed and tensor.dtype == torch.float64
             if (
@@ -163,12 +163,12 @@ class Observer:
                 and is_float(exact)
                 and (is_stepped or not np.array_equal(exact, to_numpy(tensor)))
             ):
-                constant_error = distance(folded(exact), folded(self._twin.read(tensor, PERTURBED)))
-                twin["after"] |= dict.fromkeys(tied, self.disk.keep(exact))
-                twin["doubt"] |= dict.fromkeys(tied, self.disk.keep(constant_error))
+                constant_error = distance(folded(exact), folded(self._float64.read(tensor, PERTURBED)))
+                in_float64["after"] |= dict.fromkeys(tied, self.disk.keep(exact))
+                in_float64["doubt"] |= dict.fromkeys(tied, self.disk.keep(constant_error))
             else:
                 for name in tied:
-                    twin["after"].pop(name, None)
+                    in_float64["after"].pop(name, None)
         return changed
 
     def _awaited(self) -> set[str]:
@@ -206,10 +206,10 @@ class Observer:
             if self._is_finished():
                 self.is_done = True
                 return
-        if self._twin is not None and self.phases:
-            self._twin.nudge_anew(weights)
-        elif self._twin is not None:
-            self._twin.begin([*weights, *self.averages.values()])
+        if self._float64 is not None and self.phases:
+            self._float64.nudge_anew(weights)
+        elif self._float64 is not None:
+            self._float64.begin([*weights, *self.averages.values()])
         step = WatchedStep(
             calls=[],
             before=self.phases[-1]["after"] if self.phases else self._weights({}),
@@ -225,16 +225,16 @@ class Observer:
             clipped_from=[],
             autocast=None,
         )
-        if self._twin is not None:
-            step["twin"] = TwinStep(after={}, doubt={}, state={}, state_doubt={})
-            self._twin.on_operation = self._tracer = StepTracer(self._twin, self.model)
+        if self._float64 is not None:
+            step["twin"] = Float64Step(after={}, doubt={}, state={}, state_doubt={})
+            self._float64.on_operation = self._tracer = StepTracer(self._float64, self.model)
         self.current = step
 
     def _end_trace(self) -> None:
-        if self._twin is not None and self._tracer is not None and self.current is not None:
+        if self._float64 is not None and self._tracer is not None and self.current is not None:
             if self._tracer.is_whole:
                 self.traces[len(self.phases) + 1] = self._tracer.trace.stored(self.disk)
-            self._twin.on_operation = self._tracer = None
+            self._float64.on_operation = self._tracer = None
 
     def _end_phase(self, skipped: bool) -> None:
         assert self.current is not None
@@ -265,8 +265,8 @@ class Observer:
         # Evaluation is no part of a step. A call without gradients in train mode is: it may move statistics.
         if self.current is None and (has_grad or module.training):
             self._begin_phase()
-        if self._twin is not None:
-            self._twin.take_as_data(tensors_in((args, kwargs)))
+        if self._float64 is not None:
+            self._float64.take_as_data(tensors_in((args, kwargs)))
         if self.current is None:
             return
         if self._tracer is not None:
@@ -317,10 +317,10 @@ class Observer:
     def _seen(self, tensor: torch.Tensor) -> Seen:
         with self.aside():
             real = np.array(folded(to_numpy(tensor)))
-            if self._twin is None:
+            if self._float64 is None:
                 return real, None, None
-            exact = np.array(folded(self._twin.read(tensor, PLAIN)))
-            return real, exact, np.asarray(distance(exact, folded(self._twin.read(tensor, PERTURBED))))
+            exact = np.array(folded(self._float64.read(tensor, PLAIN)))
+            return real, exact, np.asarray(distance(exact, folded(self._float64.read(tensor, PERTURBED))))
 
     def on_loss(self, loss: torch.Tensor, is_further: bool) -> None:
         """`is_further` says that the same backward pass starts from the previous one too."""
@@ -356,17 +356,17 @@ class Observer:
         return {name: p for name, p in self.model.named_parameters(remove_duplicate=False) if id(p) in held}
 
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if self.is_done or self._twin is None or not (own := self._own(optimizer)):
+        if self.is_done or self._float64 is None or not (own := self._own(optimizer)):
             return
         self._end_trace()
         with self.aside():
             if frozenset(own) not in self._known_optimizers:
-                self._twin.adopt_all(tensors_in([optimizer.state.get(p) for p in own.values()]))
+                self._float64.adopt_all(tensors_in([optimizer.state.get(p) for p in own.values()]))
             for param, _ in _with_names(own):
                 if param.grad is not None:
-                    self._twin.level_doubt(param.grad)
-        self._twin.end_leak()
-        self._twin.is_stepping = True
+                    self._float64.level_noise(param.grad)
+        self._float64.end_leak()
+        self._float64.is_stepping = True
 
     def _take_state(self, step: WatchedStep, names: list[str], state: dict[str, Any]) -> None:
         real: Arrays = {}
@@ -380,11 +380,11 @@ class Observer:
                     self.unchecked[f"the optimizer's {key}, which is no tensor"] = None
                 continue
             real[key] = self._kept(value)
-            if self._twin is not None:
-                plain = folded(self._twin.read(value, PLAIN))
+            if self._float64 is not None:
+                plain = folded(self._float64.read(value, PLAIN))
                 exact[key] = self.disk.keep(plain)
                 constant_error[key] = self.disk.keep(
-                    distance(plain, folded(self._twin.read(value, PERTURBED)))
+                    distance(plain, folded(self._float64.read(value, PERTURBED)))
                 )
         for name in names:
             step["state"].setdefault(name, {}).update(real)
@@ -412,9 +412,9 @@ class Observer:
             ] = None
         if not own:
             return
-        if self._twin is not None:
-            self._twin.end_leak()
-            self._twin.is_stepping = False
+        if self._float64 is not None:
+            self._float64.end_leak()
+            self._float64.is_stepping = False
         if self.current is None:  # A second optimizer, with no forward pass in between.
             self.current = self.phases.pop()
         self.current["optimizers"].append(list(own))
@@ -450,7 +450,7 @@ class Observer:
             self.unchecked[f"what happened to {listed(others)} after the last step"] = None
 
 
-def _twin_of(shadows: LoopShadows | None) -> RunTwin | str:
+def _float64_facts(shadows: LoopShadows | None) -> Float64Facts | str:
     """Return what holds for the float64 run, or why there is none."""
     if shadows is None:
         return "the run was watched with float64=False"
@@ -461,7 +461,7 @@ def _twin_of(shadows: LoopShadows | None) -> RunTwin | str:
             f"the loop rounds to {min(round_trips, key=str)} and back, which a float64 run cannot "
             f"know in advance"
         )
-    return RunTwin(
+    return Float64Facts(
         rough=shadows.fallback_reason,
         coarsest=shadows.use.coarsest(),
         kept=sorted(shadows.scalars.kept),
@@ -472,7 +472,7 @@ def _twin_of(shadows: LoopShadows | None) -> RunTwin | str:
 def _fill(run: Run, observer: Observer) -> None:
     kept = rounds(observer.phases)[: observer.limit]
     phases = observer.phases[: kept[-1].stop] if kept else []
-    run.given["twin"] = _twin_of(observer.shadows)
+    run.given["twin"] = _float64_facts(observer.shadows)
     unwatched = set(observer.stepped.values()) - set(optimizers_of(*phases))
     run.given["unwatched"] = sorted(set().union(*unwatched))
     shared = stepped_twice(phases)
@@ -496,7 +496,8 @@ def observing(
     """Fill `run` with what the block does."""
     sizes = Sizes.of(model.parameters())
     trained = Sizes.of(p for p in model.parameters() if p.requires_grad)
-    # A step has the weights, the gradients and two moments. The twins of one tensor's are in memory together.
+    # A step has the weights, the gradients and two moments. For one tensor, all their float64 copies are in
+    # memory together.
     memory = sizes.working_room + 5 * sizes.largest + 20 * trained.largest if float64 else sizes.largest
     reserve("watch", memory, disk=sizes.total + trained.total * (16 + 6 * steps if float64 else 4 * steps))
     shadows = LoopShadows(sizes.working_room) if float64 else None

@@ -73,7 +73,7 @@ def _ready(mapping: Mapping, state_dict: Any) -> Iterator[_TorchModel]:
 def _running(
     name: str, weights: Iterable[Any], has_jax_side: bool = True
 ) -> contextlib.AbstractContextManager[Show]:
-    """JAX's gradients are in memory together, and so are three of the largest tensor with their twins."""
+    """JAX's gradients are in memory together, and so are three of the largest tensor with their float64 copies."""
     sizes = Sizes.of(weights)
     memory = max(sizes.total * has_jax_side + 4 * sizes.largest, 10 * sizes.largest) + sizes.working_room
     return running(name, memory, disk=4 * sizes.total)

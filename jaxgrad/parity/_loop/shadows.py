@@ -1,7 +1,7 @@
-"""The float64 twin of a loop that is running for real. This module imports torch.
+"""The float64 run of a loop that is running for real. This module imports torch.
 
-Such a loop cannot be run again, so the twin that measures the noise runs beside the plain one. And it must
-not be disturbed: it gets the real result of every operation, also of `.item()`.
+Such a loop cannot be run again, so the float64 run that measures the noise runs beside the plain one. And it
+must not be disturbed: it gets the real result of every operation, also of `.item()`.
 """
 
 import math
@@ -18,7 +18,7 @@ from jaxgrad.parity._float64.dtypes import DtypeUse
 from jaxgrad.parity._float64.inputs import moved
 from jaxgrad.parity._float64.memory import is_dense
 from jaxgrad.parity._float64.operators import Operator, is_inexact, tensors_in
-from jaxgrad.parity._float64.shadows import Operation, Shadows, Twin, widened_copy
+from jaxgrad.parity._float64.shadows import Operation, Perturbation, Shadows, widened_copy
 from jaxgrad.parity._judge.numbers import epsilon
 from jaxgrad.parity._judge.scalars import Scalars
 from jaxgrad.parity._judge.tolerances import Measuring
@@ -33,17 +33,19 @@ _BELOW_HALF = frozenset(
 
 
 class LoopShadows(Shadows):
-    """The two twins of a loop.
+    """The two float64 runs of a loop.
 
     Attributes:
         depth: How many calls of the model's modules are under way.
         is_stepping: Whether an optimizer's step is.
-        lost: Why the twin had to be given up, or empty.
+        lost: Why the float64 run had to be given up, or empty.
         exhausted: The error, if that was for a lack of memory or of disk space.
     """
 
     def __init__(self, room: float) -> None:
-        super().__init__([Twin(), Twin(nudge=Measuring.NUDGE, perturb_constants=True)], _BELOW_HALF, room)
+        super().__init__(
+            [Perturbation(), Perturbation(nudge=Measuring.NUDGE, perturb_constants=True)], _BELOW_HALF, room
+        )
         self.exhausted: Exception | None = None
         self.depth = 0
         self.is_stepping = False
@@ -51,12 +53,12 @@ class LoopShadows(Shadows):
         self._of_the_model = WeakIdKeyDictionary()
         """The memory that depends on the model. All other memory is data."""
         self._leak = 0.0
-        """The largest share by which a number that was read with `.item()` differs from its twin."""
+        """The largest share by which a number that was read with `.item()` differs in float64."""
         self._innocent: set[float] = set()
         """The Python numbers that operations were given before any such leak."""
 
     def begin(self, weights: Iterable[torch.Tensor]) -> None:
-        """Start the twin from these. What the loop has done so far was only preparation."""
+        """Start the float64 run from these. What the loop has done so far was only preparation."""
         self.fallback_reason = ""
         self.use = DtypeUse()
         self.scalars = Scalars()
@@ -64,7 +66,7 @@ class LoopShadows(Shadows):
 
     def adopt_all(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            # A frozen weight has no twin of its own. The port has the same one, bit for bit.
+            # A frozen weight has no float64 copy of its own. The port has the same one, bit for bit.
             is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
             is_lazy = is_frozen and tensor.numel() >= Measuring.LAZY_SIZE
             self.adopt(tensor, is_nudged=not is_lazy, lazily=is_lazy)
@@ -80,16 +82,17 @@ class LoopShadows(Shadows):
             if is_inexact(tensor.dtype) and not self.is_untouched(tensor):
                 self.write(tensor, PERTURBED, shared_tensor(moved(self.read(tensor), Measuring.NUDGE)))
 
-    def level_doubt(self, grad: torch.Tensor) -> None:
+    def level_noise(self, grad: torch.Tensor) -> None:
         """Give each element of a gradient at least the typical error of all.
 
-        Its own is one sample. An optimizer scales up the smallest elements, where that may be tiny by luck.
+        One perturbed run can underestimate an element's noise. An optimizer scales up the smallest elements,
+        where that may be tiny by luck.
         """
         if not is_dense(grad) or grad.is_complex():
             return
         self.make_room([grad])
-        plain = self.twin_of(grad, PLAIN)
-        constant_error = (self.twin_of(grad, PERTURBED) - plain).abs_().nan_to_num_(0, 0)
+        plain = self.copy_of(grad, PLAIN)
+        constant_error = (self.copy_of(grad, PERTURBED) - plain).abs_().nan_to_num_(0, 0)
         typical = constant_error.norm() / math.sqrt(grad.numel() or 1)
         if grad.ndim == 2 and plain.any():
             # A whole row can be faint, as that of an unlikely token is, and then its noise is faint too.
@@ -112,9 +115,9 @@ class LoopShadows(Shadows):
         self._of_the_model[self._memory(tensor)] = True
 
     def take_as_data(self, tensors: list[torch.Tensor]) -> None:
-        """Make the twins of the model's arguments now, before they could pass for its own constants."""
+        """Make the float64 copies of the model's arguments now, before they could pass for its own constants."""
         for tensor in tensors:
-            self.twin_of(tensor, PLAIN)
+            self.copy_of(tensor, PLAIN)
 
     def constants(self, memory: torch.Tensor) -> list[torch.Tensor]:
         if self.depth or self.is_stepping:
@@ -125,9 +128,10 @@ class LoopShadows(Shadows):
         return [widened_copy(memory), to_tensor(moved(values, constant_error)).to(memory.device)]
 
     def _sort(self, operation: Operation) -> None:
-        """The port may be given data as the loop has prepared it, or prepare it itself.
+        """Note whether an operation belongs to the model, or only prepares its data.
 
-        Each twin does one.
+        The port may be given data as the loop has prepared it, or prepare it itself. So the plain run uses
+        the loop's rounded data, and the perturbed run computes it again.
         """
         reads_the_model = any(self._memory(x) in self._of_the_model for x in operation.inputs)
         if self.depth or self.is_stepping or reads_the_model:
@@ -136,7 +140,7 @@ class LoopShadows(Shadows):
             return
         for tensor in operation.changed:
             if is_dense(tensor) and not operation.operator.is_allocation:
-                self.twin_of(tensor, PLAIN).copy_(tensor)
+                self.copy_of(tensor, PLAIN).copy_(tensor)
 
     # Numbers that pass through Python
 
@@ -145,16 +149,16 @@ class LoopShadows(Shadows):
             self._leak = max(self._leak, abs(exact / real - 1))
         return real
 
-    def widened(self, argument: Any, twin: int) -> Any:
-        if not isinstance(argument, float) or twin == PLAIN:
-            return super().widened(argument, twin)
+    def widened(self, argument: Any, run: int) -> Any:
+        if not isinstance(argument, float) or run == PLAIN:
+            return super().widened(argument, run)
         is_written_out = float(f"{argument:.{Measuring.INPUT_DIGITS}g}") == argument
         if not self._leak or is_written_out:
             self._innocent.add(argument)
-        # Any other may have been computed from a real number, in place of the twin's.
+        # Any other may have been computed from a real number, in place of the float64 run's.
         return argument if argument in self._innocent else argument * (1 + self._leak)
 
-    # Whatever happens to the twin, the real run goes on
+    # Whatever happens to the float64 run, the real run goes on
 
     def handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         if self.lost or not all(map(has_values, tensors_in((args, kwargs)))):
