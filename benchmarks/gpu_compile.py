@@ -21,7 +21,7 @@ from jax.sharding import Mesh, NamedSharding
 import jaxgrad
 from benchmarks.timing import print_table
 from jaxgrad import optim
-from jaxgrad.parity._float64.constants import float_constants
+from jaxgrad.parity._float64.inputs import float_constants
 from jaxgrad.parity._float64.interpreter import Interpreter, Pair, widened
 from jaxgrad.parity._float64.jaxprs import dtype_use, traced
 from parity_tests.ops.cases import CASES

@@ -2,7 +2,7 @@
 
 import sys
 
-from jaxgrad.parity._io.command import main as main
+from jaxgrad.parity._io.verdict import main as main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -93,7 +93,7 @@ def is_exhaustion(error: BaseException) -> bool:
 
 
 def raise_if_exhausted(error: BaseException) -> None:
-    """For where a check goes on without a float64 run. A lack of memory must not make its verdict vaguer."""
+    """Raise a lack of memory again, since going on without float64 would make the verdict vaguer."""
     if is_exhaustion(error):
         raise error
 

@@ -1,23 +1,65 @@
 """What all checks share. A check only says what to run, and hands each pair of results to a `Ledger`.
 
 The stages are: record torch, measure the port, compare, locate the faults, and report. This file owns the
-comparing, the report, the memory estimate and the progress. `_process.exclusive` has the lock.
+comparing, the report, the memory estimate, the progress and the lock. A check changes torch's global settings
+and the user's own model for a while, so only one runs at a time, and it undoes that even after Ctrl-C.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.findings import checked_tolerance, compare, notes_on
+from jaxgrad.parity._judge.finding import Finding, checked_tolerance, compare, notes_on
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import is_float, wide
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._memory import explaining_memory, reserve
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+_LOCK = threading.RLock()
+_OWED: dict[object, Callable[[], object]] = {}
+"""What the thread that has the lock has yet to undo, in order."""
+
+
+def _settle(debt: object) -> None:
+    if debt in _OWED:
+        _OWED[debt]()
+        del _OWED[debt]
+
+
+@contextlib.contextmanager
+def undone_by(undo: Callable[[], object]) -> Iterator[None]:
+    """Call `undo` after the block. If that is itself interrupted, `exclusive` calls it once more."""
+    debt = object()
+    _OWED[debt] = undo
+    try:
+        yield
+    finally:
+        _settle(debt)
+
+
+def exclusive(check: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Let one check run at a time, and finish whatever undoing it has left."""
+
+    @functools.wraps(check)
+    def locked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with _LOCK:
+            earlier = len(_OWED)
+            try:
+                return check(*args, **kwargs)
+            finally:
+                for debt in reversed(list(_OWED)[earlier:]):
+                    _settle(debt)
+
+    return locked
+
 
 Show = Callable[[str], None]
 """Tells the user which stage a check has reached."""

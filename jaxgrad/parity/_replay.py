@@ -9,12 +9,11 @@ from typing import Any
 from jaxgrad.parity._function.check import memory_for, replay_function
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
 from jaxgrad.parity._io.verdict import replayed
-from jaxgrad.parity._judge.findings import checked_tolerance
+from jaxgrad.parity._judge.finding import checked_tolerance
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._model.check import replay_model
-from jaxgrad.parity._optimizer.jax_side import replay_optimizer
-from jaxgrad.parity._pipeline import running
-from jaxgrad.parity._process import exclusive
+from jaxgrad.parity._optimizer.check import replay_optimizer
+from jaxgrad.parity._pipeline import exclusive, running
 
 
 @exclusive

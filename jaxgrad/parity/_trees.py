@@ -69,7 +69,7 @@ def call_without_keys(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def named_leaves(tree: PyTree, name: str) -> dict[str, Any]:
-    """The leaves under names that two frameworks agree on: a tuple is a list, and a record is a dict."""
+    """Name the leaves as both frameworks would: a tuple counts as a list, and a record as a dict."""
     if dataclasses.is_dataclass(tree) and not isinstance(tree, Mapping | type):
         tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
     if isinstance(tree, Mapping):
@@ -91,7 +91,7 @@ def float_leaves(tree: PyTree, name: str) -> dict[str, Any]:
 
 
 def with_leaves(tree: PyTree, name: str, new: Mapping[str, Any]) -> PyTree:
-    """`tree` with other values for the leaves that `float_leaves` named."""
+    """Return `tree` with other values for the leaves that `float_leaves` has named."""
     return jax.tree.map_with_path(lambda path, x: new.get(name + jax.tree_util.keystr(path), x), tree)
 
 

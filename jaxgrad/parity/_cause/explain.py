@@ -8,8 +8,7 @@ from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.repairs import Repairs
 from jaxgrad.parity._cause.search import Parting, Search
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._judge.finding import Finding, Location
-from jaxgrad.parity._judge.findings import with_hint
+from jaxgrad.parity._judge.finding import Finding, Location, with_hint
 from jaxgrad.parity._judge.tolerances import Locating
 from jaxgrad.parity._memory import is_exhaustion
 

@@ -47,7 +47,7 @@ def _code(function: str, *operands: str, **options: Any) -> str:
 
 
 def _namesake(name: str, parameters: str, usual: str, example: str) -> None:
-    """A function that `jaxgrad.nn.functional` has with torch's arguments, and with the channels last."""
+    """Add the fix for a function that `jaxgrad.nn.functional` has too, with the channels last."""
     names = parameters.split()
 
     def write(input: Any, *args: Any, **kwargs: Any) -> str:
@@ -410,7 +410,7 @@ def fix_for(call: TorchCall) -> str:
 
 
 def arguments_of(call: TorchCall) -> str:
-    """By name where the names are known, and then without those that have their defaults."""
+    """Return a call's arguments as text. Where their names are known, those with defaults are left out."""
     if (bound_trap := _named(call)) is None:
         named = [f"{key}={_shown(x)}" for key, x in (call.kwargs or {}).items()]
         return ", ".join([*map(_shown, call.args), *named])

@@ -27,7 +27,7 @@ from jaxgrad.parity._cause.trace import COTANGENTS, ROUTED, WEIGHTS, Action, Tra
 from jaxgrad.parity._float64.interpreter import Pair
 from jaxgrad.parity._float64.jaxprs import MOVES
 from jaxgrad.parity._float64.program import Program, in_float64_mode
-from jaxgrad.parity._float64.unrolled import Instruction
+from jaxgrad.parity._float64.stepwise import Instruction
 from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.numbers import epsilon, is_float
 from jaxgrad.parity._judge.tolerances import Locating
@@ -63,7 +63,7 @@ def _operation(instruction: Instruction) -> str:
 
 
 def _is_backward(instruction: Instruction) -> bool:
-    """`remat` repeats the forward pass inside the backward pass."""
+    """Return whether it is in the backward pass, and is no forward value that `remat` repeats there."""
     for eqn in filter(None, (instruction.eqn, *instruction.context.callers)):
         names = str(eqn.source_info.name_stack)
         if "rematted_computation" in names or "transpose(" in names:

@@ -105,7 +105,7 @@ class Side:
         self.relevant = sorted(self.above(self.targets, lambda number: True))
 
     def above(self, start: Iterable[int], goes_on: Callable[[int], bool]) -> set[int]:
-        """`start`, and its ancestors as far as `goes_on` holds of them."""
+        """Return `start`, and its ancestors as far as `goes_on` holds of them."""
         reached = set(start)
         waiting = list(reached)
         while waiting:
@@ -181,7 +181,7 @@ class Side:
         return {p for n in between for p in self.values[n].parents if self.values[p].is_activation} - between
 
     def with_origins(self, numbers: set[int]) -> set[int]:
-        """And the activations that those were cut from, or rearranged from."""
+        """Return these values, and the activations that they were cut from or rearranged from."""
         moves = self.above(numbers, lambda n: self.values[n].action == "move")
         operands = (self.values[n].parents for n in moves if self.values[n].action == "move")
         return {n for n in moves.union(*operands) if self.values[n].is_activation}
@@ -512,7 +512,7 @@ class Search:
         )
 
     def precision(self) -> Parting | None:
-        """The operation that adds most to the error of the first value that is less precise than torch's."""
+        """Find the first value that is less precise than torch's, and what adds most to its error."""
         self._pair_up(
             max(FLOOR, *(MARGIN * x.constant_error for x in (*self.ours.values, *self.theirs.values)))
         )

@@ -37,7 +37,7 @@ def _real(x: np.ndarray) -> np.ndarray:
 
 
 def in_order(x: np.ndarray) -> np.ndarray:
-    """The elements, sorted, but for those that a mask has made huge or infinite: sides differ in those."""
+    """Return the sorted elements. The sides differ in those that a mask has made huge, so they go."""
     ordered = np.sort(_real(x), axis=None)
     start, stop = np.searchsorted(ordered, [-Locating.MASKED, Locating.MASKED])
     return ordered[start:stop] if start < stop else ordered[np.isfinite(ordered)]
@@ -92,7 +92,7 @@ def rearranged(original: Sketch, x: np.ndarray) -> Sketch:
 
 
 def distances(rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """From each row, which is another sketch's numbers, as a share of their size."""
+    """Return the distance to each row, which is another sketch's numbers, as a share of their size."""
     scale = np.abs(numbers) + numbers[MEAN_MAGNITUDE]
     with np.errstate(over="ignore"):
         return np.max(np.abs(rows - numbers) / np.maximum(scale, np.finfo(float).tiny), axis=-1)

@@ -38,7 +38,7 @@ from jaxgrad.parity._float64.reference import Float64Lens, Lens, Widen, in_float
 from jaxgrad.parity._float64.shadows import Operation, Shadows
 from jaxgrad.parity._judge.numbers import epsilon, is_float
 from jaxgrad.parity._judge.tolerances import Locating
-from jaxgrad.parity._process import undone_by
+from jaxgrad.parity._pipeline import undone_by
 
 _SITE = "jaxgrad site"
 _PRODUCTS = ("mul", "div", "mm", "bmm", "addmm", "baddbmm", "convolution")
@@ -384,7 +384,7 @@ def torch_trace(
     masked: Callable[[np.ndarray], np.ndarray] | None = None,
     room: float = math.inf,
 ) -> Trace:
-    """`run`, `widen` and `room` are as for `measure`.
+    """Trace a float64 run. `run`, `widen` and `room` are as for `Measurement`.
 
     `paired` are the model's layers that have a counterpart.
     """

@@ -11,8 +11,7 @@ from jaxgrad.parity._draws.draw import UNREPEATABLE, Draw, outcomes
 from jaxgrad.parity._draws.jax_side import Site
 from jaxgrad.parity._draws.partners import Request, shape_for
 from jaxgrad.parity._draws.replay import Replay
-from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.findings import as_consequence, with_hint
+from jaxgrad.parity._judge.finding import Finding, as_consequence, with_hint
 from jaxgrad.parity._judge.report import Report
 
 UsedKeys = dict[bytes, tuple[Request, Draw | None]]

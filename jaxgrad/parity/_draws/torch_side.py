@@ -20,7 +20,7 @@ from jaxgrad.parity._float64.memory import is_dense
 from jaxgrad.parity._float64.operators import Operator, OperatorMode, tensors_in
 from jaxgrad.parity._float64.settings import RandomState, generators
 from jaxgrad.parity._judge.finding import Location
-from jaxgrad.parity._process import undone_by
+from jaxgrad.parity._pipeline import undone_by
 
 Aside = Callable[[], contextlib.AbstractContextManager[None]]
 _COMPARISONS = ("lt", "le", "gt", "ge")

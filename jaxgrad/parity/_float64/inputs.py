@@ -1,18 +1,26 @@
-"""The inputs of a float64 run: widening numbers to what they stood for, and moving them in their last bits."""
+"""The inputs and constants of a float64 run.
 
-from typing import NamedTuple
+Each is widened to the number that it stood for before it was rounded, or is moved in its last bits.
+"""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from jax.extend.core import Literal
 
-from jaxgrad.parity._judge.numbers import bits, epsilon, in_parts, wide
+from jaxgrad.parity._float64.jaxprs import AnyJaxpr, body_and_constants, inner_programs
+from jaxgrad.parity._judge.numbers import bits, distance, epsilon, in_parts, is_float, is_half, wide
 from jaxgrad.parity._judge.tolerances import Measuring
 
 _POWERS_OF_TEN = np.array([float(10**n) for n in range(23)])  # Those that float64 holds exactly.
 
 
 def as_written(x: np.ndarray, digits: int = Measuring.INPUT_DIGITS) -> np.ndarray:
-    """`x` in float64, with the elements that are roundings of short decimals as those decimals.
+    """Return `x` in float64. An element that is the rounding of a short decimal becomes that decimal.
 
     A float32 input of 0.1 then still lies on a threshold that the code spells `0.1`.
     """
@@ -49,7 +57,7 @@ def _hashed_change(x: np.ndarray, salt: int) -> np.ndarray:
 
 
 def moved(x: np.ndarray, share: float, keep: np.ndarray | None = None, salt: int = 0) -> np.ndarray:
-    """`x` in float64, each element changed by a half to a whole of `share`, up or down.
+    """Return `x` in float64, with each element changed by a half to a whole of `share`, up or down.
 
     The change is a hash of the magnitude, so ties stay ties. Where `keep` is true nothing changes. By default
     that is at the small multiples of 1/2, where functions have their kinks.
@@ -114,7 +122,107 @@ def jittered(x: np.ndarray) -> np.ndarray:
 
 
 def as_if_rounded(x: np.ndarray, dtype: np.dtype, salt: int) -> np.ndarray:
-    """`x`, moved as far as rounding to `dtype` could move it. Real rounding may leave it in place by luck."""
+    """Move `x` as far as rounding to `dtype` could. Real rounding may leave it in place by luck."""
     with np.errstate(over="ignore"):
         is_held = x.astype(dtype) == x
     return moved(x, Measuring.CONSTANT_ROUNDING * epsilon(dtype), keep=is_held, salt=salt)
+
+
+# What jax.nn's activations multiply by, for programs that cast to a fixed dtype before they call one.
+_WELL_KNOWN = np.array(
+    [math.sqrt(0.5), math.sqrt(2), math.sqrt(2 / math.pi), 2 / math.sqrt(math.pi), 0.044715, 1 / 6]
+)
+
+
+def float_constants(jaxpr: AnyJaxpr) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield them in order of use, each with the `id` of its literal or variable."""
+    body, consts = body_and_constants(jaxpr)
+
+    def literals(atoms: Any) -> Iterator[tuple[int, np.ndarray]]:
+        for atom in atoms:
+            if isinstance(atom, Literal) and is_float(atom.aval):
+                yield id(atom), np.asarray(atom.val, getattr(atom.aval, "dtype", None))
+
+    for var, value in zip(body.constvars, consts, strict=False):
+        if is_float(var.aval):
+            yield id(var), np.asarray(value, var.aval.dtype)
+    for eqn in body.eqns:
+        yield from literals(eqn.invars)
+        for program in inner_programs(eqn):
+            yield from float_constants(program)
+    yield from literals(body.outvars)
+
+
+def _guessed(rounded: np.ndarray) -> Constant:
+    """A guess rounds to the same number and keeps its error, so it can only spare an inconclusive verdict."""
+    as_given = constant(rounded)
+    if rounded.ndim or bits(rounded.dtype) not in (16, 32) or np.iscomplexobj(rounded):
+        return as_given
+    known = _WELL_KNOWN[_WELL_KNOWN.astype(rounded.dtype) == abs(rounded)]
+    if known.size:
+        guess = np.asarray(np.copysign(known[0], as_given.value))
+    elif as_given.perturbed is not None and is_half(rounded.dtype):
+        guess = as_written(rounded, Measuring.HALF_DIGITS)
+    else:
+        return as_given
+    return Constant(guess, guess * (1 + Measuring.CONSTANT_ROUNDING * epsilon(rounded.dtype)))
+
+
+_Identity = tuple[np.dtype, tuple[int, ...], bytes]
+
+
+def _identity(x: np.ndarray) -> _Identity:
+    return x.dtype, x.shape, x.tobytes()
+
+
+def _rounded_as(x: np.ndarray, dtype: np.dtype) -> _Identity | None:
+    """Return what tracing in `dtype` makes of a constant of the float64 trace.
+
+    None if that is no float64 itself.
+    """
+    if bits(x.dtype) < 64 or np.iscomplexobj(x) != (dtype.kind == "c"):
+        return None
+    with np.errstate(over="ignore"):
+        return _identity(x.astype(dtype))
+
+
+def _for_each_use(rounded: np.ndarray, uses: int, originals: list[np.ndarray]) -> list[Constant]:
+    """`originals` are the constants of the float64 trace that round to this one."""
+    if not originals:
+        return [_guessed(rounded)] * uses
+    if all(np.array_equal(x, originals[0], equal_nan=True) for x in originals):
+        return [Constant(originals[0])] * uses
+    if len(originals) == uses:
+        return [Constant(x) for x in originals]
+    # Several constants round to this one, as 0.999 and 1 do in bfloat16, and nothing says which is which.
+    value = wide(rounded)
+    furthest = originals[int(np.argmax([distance(x, value).max() for x in originals]))]
+    return [Constant(value, furthest)] * uses
+
+
+def unrounded_constants(jaxpr: AnyJaxpr, in_float64: AnyJaxpr | None) -> dict[int, Constant]:
+    """Tracing has rounded the constants to the real dtype. A trace on float64 inputs shows their digits.
+
+    One that follows the dtype, such as `finfo(x.dtype).eps`, has no counterpart there, and stays as it is.
+    """
+    own = list(float_constants(jaxpr))
+    precise = [x for _, x in float_constants(in_float64)] if in_float64 else []
+    unrounded_by_id: dict[int, Constant] = {}
+    if len(own) == len(precise):  # The two traces are one program, so the constants pair by their places.
+        for (key, x), digits in zip(own, precise, strict=True):
+            if _rounded_as(digits, x.dtype) == _identity(x):
+                unrounded_by_id[key] = Constant(digits)
+    # The rest pair by their values.
+    uses = collections.defaultdict(list)
+    for key, x in own:
+        uses[_identity(x)].append((key, x))
+    originals = collections.defaultdict(list)
+    for dtype in {x.dtype for _, x in own if bits(x.dtype) < 64}:
+        for x in precise:
+            originals[_rounded_as(x, dtype)].append(x)
+    for identity, places in uses.items():
+        _, rounded = places[0]
+        constants = _for_each_use(rounded, len(places), originals[identity])
+        for (key, _), unrounded in zip(places, constants, strict=True):
+            unrounded_by_id.setdefault(key, unrounded)
+    return unrounded_by_id

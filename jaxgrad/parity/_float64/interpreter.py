@@ -73,7 +73,7 @@ def widened(x: Any) -> Any:
 
 
 def _truncated(x: Any, dtype: np.dtype) -> Array:
-    """`x` in `dtype`, rounded towards zero, which changes none of the bits that stay."""
+    """Round `x` to `dtype` towards zero, which changes none of the bits that stay."""
     nearest = jnp.asarray(x).astype(dtype)
     is_larger = jnp.abs(lax.optimization_barrier(nearest).astype(x.dtype)) > jnp.abs(x)
     return jnp.where(is_larger, jnp.nextafter(nearest, jnp.zeros_like(nearest)), nearest)

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxpr_as_fun
 
-from jaxgrad.parity._float64.dtypes import DtypeUse
-from jaxgrad.parity._judge.numbers import is_float
+from jaxgrad.parity._judge.numbers import DtypeUse, is_float
 
 # A `Jaxpr` or a `ClosedJaxpr`. Newer versions of JAX have one class for both.
 AnyJaxpr = Any
@@ -63,7 +62,7 @@ def rounds_to(eqn: Equation) -> np.dtype | None:
 
 
 def reads_only_high_bits(eqn: Equation, body: AnyJaxpr) -> bool:
-    """Whether this takes a float's bits only to mask or shift the lowest away, which float64 can do too.
+    """Return whether this reads a float's bits only to drop the lowest, which float64 can do too.
 
     `signbit` does that. From jax 0.12 on so does the derivative of `erf`, and with it every exact GELU's.
     """

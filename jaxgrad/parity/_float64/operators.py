@@ -18,7 +18,7 @@ from jaxgrad._bridge.torch_internals import (
     named_arguments,
     written_names,
 )
-from jaxgrad.parity._process import undone_by
+from jaxgrad.parity._pipeline import undone_by
 
 _CASTS = ("_to_copy", "copy_", "_foreach_copy_")
 _MOVES = (*_CASTS, "clone", "_unsafe_view", "cat", "stack", "index", "zeros_like")
@@ -103,7 +103,7 @@ class Operator:
         return self.name.startswith("_amp_update_scale")
 
     def takes_lists(self, args: Any) -> bool:
-        """Whether it does the same to each tensor of some lists, as `_foreach_add_` and a fused step do."""
+        """Return whether it does the same to each tensor of some lists, as a fused step does."""
         is_listwise = self.name.startswith(("_foreach_", "_amp_foreach_", "_fused_ad", "_fused_sgd"))
         if not is_listwise or not isinstance(args[0], list | tuple) or len(args[0]) < 2:
             return False
@@ -212,7 +212,7 @@ class OperatorMode(TorchDispatchMode):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """For a check, which has to leave the mode even if it is interrupted in doing so."""
+        """Enter the mode, and leave it even if the check is interrupted in doing so."""
         with undone_by(lambda: leave_mode(self)):
             self.__enter__()
             yield

@@ -1,4 +1,4 @@
-"""The second stage: running JAX code in all the ways that the judge needs."""
+"""Running JAX code in all the ways that the judge needs."""
 
 import contextlib
 import dataclasses
@@ -19,17 +19,14 @@ from jaxgrad._params import PyTree
 from jaxgrad.parity._draws.jax_side import Site
 from jaxgrad.parity._draws.replay import Replay, agreement
 from jaxgrad.parity._float64.compiling import by_content
-from jaxgrad.parity._float64.constants import float_constants, unrounded_constants
 from jaxgrad.parity._float64.host import Host, Shown
-from jaxgrad.parity._float64.inputs import Constant, constant
+from jaxgrad.parity._float64.inputs import Constant, constant, float_constants, unrounded_constants
 from jaxgrad.parity._float64.interpreter import QUICK_TO_COMPILE, Interpreter, Pair, widened, wider
 from jaxgrad.parity._float64.jaxprs import dtype_use, traced
-from jaxgrad.parity._float64.stepwise import Stepwise
-from jaxgrad.parity._float64.unrolled import Unrolled
-from jaxgrad.parity._judge.measured import Measured
+from jaxgrad.parity._float64.stepwise import Stepwise, Unrolled
+from jaxgrad.parity._judge.measured import Measured, Scalars, with_scalars
 from jaxgrad.parity._judge.numbers import bits, distance, is_float, is_half, wide
 from jaxgrad.parity._judge.rules import is_settled_without_noise, judge
-from jaxgrad.parity._judge.scalars import Scalars, with_scalars
 from jaxgrad.parity._judge.tolerances import Measuring
 from jaxgrad.parity._memory import Sizes, raise_if_exhausted, trim_heap
 
@@ -52,7 +49,7 @@ def _device_with_float64() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def real_precision(*trees: PyTree) -> Iterator[None]:
-    """The user's own settings, but with float64 at hand if any leaf has it."""
+    """Keep the user's own settings, but enable float64 if any leaf has it."""
     if not any(is_float(x) and bits(x.dtype) == 64 for x in jax.tree.leaves(trees)):
         yield
         return
@@ -131,7 +128,7 @@ class Program:
 
     @property
     def sites(self) -> list[Site] | None:
-        """Where it draws. That is unknown if it cannot be traced."""
+        """The places at which it draws, or None if it cannot be traced."""
         return None if self.jaxpr is None else self.host.sites
 
     def play(self, replay: Replay) -> None:
@@ -192,7 +189,7 @@ class Program:
 
     @functools.cached_property
     def fingerprint(self) -> str | None:
-        """Equal for two programs that compute the same. None if there is no trace."""
+        """A digest that is equal for two programs that compute the same, or None without a trace."""
         if self.jaxpr is None:
             return None
         text = self._plain.lower(*jax.tree.leaves(self._shapes)).as_text()
@@ -284,7 +281,7 @@ class Program:
             return self.real(*jax.tree.map(lambda x: widen(x) if is_float(x) else x, precise or arguments))
 
     def followed(self, arguments: PyTree, precise: PyTree = None) -> tuple[PyTree, PyTree]:
-        """The results of a float64 run that takes every branch as the real run does, and those of that run."""
+        """Return the results of a float64 run that takes the real run's branches, and the real ones."""
         return self._run_wide(self.pairs(arguments, precise, follow=True))
 
     def _measured(self, value: np.ndarray, **evidence: Any) -> Measured:
@@ -293,7 +290,7 @@ class Program:
     def measured(
         self, real: Mapping[K, np.ndarray], exact: Mapping[K, np.ndarray], perturbed: Mapping[K, np.ndarray]
     ) -> dict[K, Measured]:
-        """The results of `real`, `exact` and `exact(perturb_constants=True)`, as the judge takes them."""
+        """Join the real, the float64 and the perturbed results into the records that the judge takes."""
         results = {}
         for key, value in real.items():
             in_float64 = exact.get(key)
@@ -328,7 +325,7 @@ class Program:
         replay: Replay | None = None,
         refine: Callable[[], object] = lambda: None,
     ) -> dict[K, Measured]:
-        """`results` names the function's outputs, as `reference` names torch's.
+        """Run the function on `arguments`. `results` names its outputs, as `reference` names torch's.
 
         Noise is measured only if it could change a judgement, and
         then `refine` is called to add torch's to `reference`. Results that are kept, to be

@@ -1,4 +1,4 @@
-"""The first stage: running torch code in all the ways that the judge needs. This module imports torch."""
+"""Running torch code in all the ways that the judge needs. This module imports torch."""
 
 import contextlib
 import dataclasses
@@ -15,13 +15,12 @@ from jaxgrad._bridge.tensors import to_numpy, to_tensor
 from jaxgrad.parity._float64.inputs import jittered, widen_input
 from jaxgrad.parity._float64.settings import portable_kernels, same_random_state
 from jaxgrad.parity._float64.shadows import Perturbation, Shadows
-from jaxgrad.parity._judge.measured import Measured
+from jaxgrad.parity._judge.measured import Measured, with_scalars
 from jaxgrad.parity._judge.numbers import distance, is_float, wide
 from jaxgrad.parity._judge.rules import is_repeatable
-from jaxgrad.parity._judge.scalars import with_scalars
 from jaxgrad.parity._judge.tolerances import FEW, Measuring
 from jaxgrad.parity._memory import explaining_memory, raise_if_exhausted, trim_heap
-from jaxgrad.parity._process import undone_by
+from jaxgrad.parity._pipeline import undone_by
 
 K = TypeVar("K", bound=Hashable)
 
@@ -41,7 +40,7 @@ class Lens:
     def operand(
         self, tensor: torch.Tensor, precise: np.ndarray | None = None, is_nudged: bool = True
     ) -> None:
-        """Like `weight`, for a tensor of an optimizer's step. `precise` has more digits of it."""
+        """Take a tensor of an optimizer's step as an input. `precise` has more digits of it."""
 
     def read(self, tensor: torch.Tensor, copy: bool = True) -> np.ndarray:
         return np.array(to_numpy(tensor), copy=copy or None)
@@ -230,7 +229,7 @@ def gradients(
     *,
     again: bool = False,
 ) -> dict[K, torch.Tensor]:
-    """`torch.autograd.grad`, with zeros where the graph does not connect."""
+    """Return what `torch.autograd.grad` does, with zeros where the graph does not connect."""
     names = [name for name, y in outputs.items() if y.requires_grad]
     if not names or not wrt:
         return {key: torch.zeros_like(x) for key, x in wrt.items()}

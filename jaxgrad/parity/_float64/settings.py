@@ -10,7 +10,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from jaxgrad._bridge.torch_internals import enable_backend
-from jaxgrad.parity._process import undone_by
+from jaxgrad.parity._pipeline import undone_by
 
 
 @contextlib.contextmanager

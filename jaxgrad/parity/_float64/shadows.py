@@ -18,7 +18,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from jaxgrad._bridge.tensors import dtype_of, to_numpy, to_tensor
 from jaxgrad._bridge.torch_internals import named_arguments
 from jaxgrad.parity._draws.torch_side import Standard, standard_form
-from jaxgrad.parity._float64.dtypes import DtypeUse
 from jaxgrad.parity._float64.inputs import as_if_rounded, constant, jittered, moved
 from jaxgrad.parity._float64.memory import Pager, Shadow, fills_alike, flat, is_dense, is_whole
 from jaxgrad.parity._float64.operators import (
@@ -32,8 +31,8 @@ from jaxgrad.parity._float64.operators import (
     wide_dtype,
 )
 from jaxgrad.parity._float64.settings import RandomState
-from jaxgrad.parity._judge.numbers import is_half
-from jaxgrad.parity._judge.scalars import Scalars
+from jaxgrad.parity._judge.measured import Scalars
+from jaxgrad.parity._judge.numbers import DtypeUse, is_half
 from jaxgrad.parity._memory import raise_if_exhausted
 
 _OUTSIDE = "some memory was written outside torch's operators, as by NumPy or a custom kernel"
@@ -127,7 +126,7 @@ class Shadows(OperatorMode):
             self.is_paused = before
 
     def forget(self) -> None:
-        """The model's weights live on, and their shadows should not."""
+        """Drop all shadows, which would otherwise live as long as the model's weights."""
         self._shadows.clear()
         self._sparse.clear()
         self._lazy.clear()
@@ -347,7 +346,7 @@ class Shadows(OperatorMode):
         return wide_dtype(argument) if isinstance(argument, torch.dtype) else argument
 
     def _widened_arguments(self, operation: Operation, args: Any, kwargs: Any) -> list[Any] | None:
-        """`(args, kwargs)` for each float64 run, or None if they cannot be had."""
+        """Return `(args, kwargs)` for each float64 run, or None if they cannot be had."""
         in_float32 = operation.operator.only_in_float32(args, kwargs)
 
         def widen(run: int, argument: Any) -> Any:

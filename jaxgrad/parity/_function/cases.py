@@ -29,7 +29,7 @@ def scaled(cotangent: np.ndarray, factor: float) -> np.ndarray:
 
 
 def all_factors(outputs: dict[str, np.ndarray]) -> dict[str, float]:
-    """In a large output both signs occur at every magnitude anyway."""
+    """Return the factors on the cotangents. A large output has both signs at every magnitude anyway."""
     if all(y.size >= 1 << 16 for y in outputs.values()):
         return PLAIN | _MAGNITUDES
     return BOTH_SIGNS | {"gradient for a large cotangent": _LARGE} | _MAGNITUDES

@@ -53,7 +53,7 @@ Function = Callable[..., PyTree]
 
 
 def on_device(fn: Function, inputs: PyTree, device: torch.device | str | None) -> Function:
-    """`fn` for inputs on the CPU. Moving them is part of its graph, so their gradients come back."""
+    """Wrap `fn` for inputs on the CPU. Moving them is part of its graph, so their gradients come back."""
     if device is None:
         tensors = [x for x in jax.tree.leaves(inputs) if torch.is_tensor(x)]
         owner = getattr(fn, "__self__", fn)  # `fn` may be a module's method.
@@ -108,7 +108,7 @@ def _try_derivatives(fn: Function, inputs: PyTree, order: int, frozen: Collectio
 
 
 def _one_pass(fn: Function, case: Case, backward_pass: str, lens: Lens) -> dict[Key, np.ndarray]:
-    """One gradient. The plain one comes with the values and the second derivatives."""
+    """Take one gradient. The plain one comes with the values and the second derivatives."""
     factor = case["factors"][backward_pass]
     xs, outputs = _forward(fn, case["inputs"], lens, differentiable_inputs(case))
     results = {}
@@ -137,7 +137,7 @@ def _one_pass(fn: Function, case: Case, backward_pass: str, lens: Lens) -> dict[
 def _drawn_pass(
     fn: Function, case: Case, backward_pass: str, seed: int, forced: Forced | None, lens: Lens
 ) -> dict[Key, np.ndarray]:
-    """`_one_pass`, with the same random draws each time. The plain real one lists them in the case."""
+    """Take a pass with the same random draws each time. The plain real one lists them in the case."""
     with drawing(seed, lens.aside, forced) as recorder:
         results = _one_pass(fn, case, backward_pass, lens)
     if not lens.is_exact and case["factors"][backward_pass] == 1:

@@ -69,12 +69,12 @@ def has_cancelled(reference: Measured, sizes: np.ndarray) -> bool:
 
 
 def flushed(reference: Measured) -> float:
-    """XLA sets subnormal numbers to zero."""
+    """Return what may be lost because XLA sets subnormal numbers to zero."""
     return float(np.finfo(np.float64 if bits(reference.value.dtype) == 64 else np.float32).tiny)
 
 
 def _blur(reference: Measured, sizes: np.ndarray) -> float:
-    """The absolute error that float64 itself leaves, where terms cancel and where weights are subtracted."""
+    """Return the error that float64 itself leaves, where terms cancel and where weights are subtracted."""
     blur = CANCELLED * reference.unit
     if not has_cancelled(reference, sizes):
         blur = min(blur, CANCELLED_AT_MOST * sizes.max())

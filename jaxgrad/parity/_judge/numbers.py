@@ -1,5 +1,6 @@
 """Floating-point arrays in NumPy: their dtypes, their distances, and large ones in little memory."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 
@@ -13,7 +14,7 @@ _PART = 1 << 16
 
 
 def is_float_dtype(dtype: np.dtype) -> bool:
-    """Real or complex. NumPy does not count bfloat16 and the float8s among its floats."""
+    """Return whether it is a real or complex float. NumPy does not count bfloat16 and the float8s."""
     return dtype.kind in "fc" or "float" in dtype.name.removeprefix("float0")
 
 
@@ -32,7 +33,7 @@ def typical_rounding(dtype: DTypeLike) -> float:
 
 
 def bits(dtype: DTypeLike) -> int:
-    """Per real number."""
+    """Return the number of bits that one real number takes."""
     return ml_dtypes.finfo(dtype).bits
 
 
@@ -66,7 +67,7 @@ def distance(a: ArrayLike, b: ArrayLike, dtype: DTypeLike = float) -> np.ndarray
 
 
 def carried_over(a: np.ndarray, b: np.ndarray, *sources: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    """`b - a`, in each element cut off at the largest share by which a pair of `sources` differs there."""
+    """Return `b - a`, cut off in each element at the largest share by which a pair of `sources` differs."""
 
     def share(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         x = wide(x)
@@ -82,7 +83,7 @@ def carried_over(a: np.ndarray, b: np.ndarray, *sources: tuple[np.ndarray, np.nd
 
 
 def is_half(dtype: DTypeLike) -> bool:
-    """Half precision, or less."""
+    """Return whether the dtype has half precision, or less."""
     return bits(dtype) <= Measuring.HALF_BITS
 
 
@@ -119,3 +120,28 @@ def folded_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     new = wide(folded(np.asarray(after)))
     with np.errstate(invalid="ignore"):
         return np.asarray(new - (new if before is after else wide(folded(np.asarray(before)))))
+
+
+@dataclasses.dataclass
+class DtypeUse:
+    given: set[np.dtype] = dataclasses.field(default_factory=set)
+    """Of the inputs and the results."""
+    cast: set[np.dtype] = dataclasses.field(default_factory=set)
+    """That other floats are cast to."""
+    computed: set[np.dtype] = dataclasses.field(default_factory=set)
+    """That arithmetic is done on."""
+
+    def deliberate(self) -> frozenset[np.dtype]:
+        """A program that casts to a narrow dtype only to cast back is quantising, and so is any float8."""
+        used = [dtype for dtype in self.given | self.computed if is_float_dtype(dtype)]
+        finest = min(map(epsilon, used), default=0)
+        deliberate = set()
+        for dtype in self.cast:
+            is_round_trip = is_half(dtype) and dtype not in used and epsilon(dtype) > finest
+            if is_round_trip or bits(dtype) < Measuring.HALF_BITS:
+                deliberate.add(dtype)
+        return frozenset(deliberate)
+
+    def coarsest(self) -> str:
+        used = (self.given | self.computed) - self.deliberate()
+        return max([np.dtype(float), *filter(is_float_dtype, used)], key=epsilon).name

@@ -1,4 +1,4 @@
-"""The second question, and whether a float64 run can be trusted. Both ask how far a side is from its own float64 run."""
+"""Whether the port is as precise, and whether a float64 run can be trusted."""
 
 import math
 from collections.abc import Callable
@@ -50,7 +50,7 @@ def allowed_imprecision(reference: Measured, port: Measured) -> float:
 
 
 def _without_flips(errors: np.ndarray) -> np.ndarray:
-    """Without the worst few, which an optimizer may have made of nothing. An overflow is never left out."""
+    """Leave out the worst few errors, which an optimizer may have made of nothing, but never an overflow."""
     count = min(FLIPS, math.ceil(errors.size / 2))
     finite = np.where(np.isinf(errors), 0, errors)
     flips = np.argpartition(finite, -count)[-count:]
@@ -100,7 +100,7 @@ def imprecision(reference: Measured, port: Measured) -> Judgement | None:
 
 
 def own_error(side: Measured, weight_rounding: float) -> np.ndarray:
-    """The real result's distance from its float64 run, beyond the rounding of a weight that it is the change of."""
+    """Return the real result's distance from the float64 one, less the rounding of the weight."""
     assert side.exact is not None
     return np.maximum(distance(side.value, side.exact) - ROUNDINGS * weight_rounding, 0)
 
@@ -129,7 +129,7 @@ def is_float64_to_blame(reference: Measured, port: Measured) -> bool:
 
 
 def may_round_on_purpose(reference: Measured, port: Measured) -> bool:
-    """Return whether torch's result is far from the formula that the float64 runs agree on, and the port's is not.
+    """Return whether only torch's real result is far from the formula that both sides have in float64.
 
     Then either torch loses digits, or its dtype is part of its formula and the port has left that out.
     """

@@ -61,7 +61,7 @@ _BLOCK = 1 << 18  # Large tensors are judged in parts, which bounds the temporar
 
 
 def judge(reference: Measured, port: Measured, tolerance: float | None = None) -> Judgement:
-    """A `tolerance` replaces the two questions with one bound, as a share of the largest element."""
+    """Judge one tensor. A `tolerance` replaces both questions, as a share of the largest element."""
     if reference.value.shape != port.value.shape or _kind(reference) != _kind(port):
         return Judgement("fault", "form")
     if not reference.value.size:
@@ -93,12 +93,12 @@ def _severity(judgement: Judgement) -> tuple[int, bool, float]:
 
 
 def _kind(side: Measured) -> str:
-    """JAX narrows integers by default, which changes no value."""
+    """Return the dtype that has to be equal. JAX narrows integers by default, which changes no value."""
     return "integer" if side.value.dtype.kind in "iu" else side.value.dtype.name
 
 
 def _discrete(reference: Measured, port: Measured) -> Judgement:
-    """Integers and booleans. They differ by rounding only where what they were decided on is near a tie."""
+    """Judge integers or booleans. They differ by rounding only where they were decided near a tie."""
     off = reference.value != port.value
     if reference.exact is None or port.exact is None or reference.fallback_reason or port.fallback_reason:
         return _mismatch("fault", "value", off)
@@ -162,7 +162,7 @@ def is_asked_only_its_formula(coarsest: str, *, is_rescaled: bool, is_made_up: b
 
 
 def state_nudge(dtypes: Iterable[np.dtype]) -> float:
-    """How well an optimizer's state is known, when each side has rounded its own in the earlier steps."""
+    """Return how well an optimizer's state is known, once each side has rounded its own for some steps."""
     is_narrow = any(bits(dtype) < 64 for dtype in dtypes)
     return epsilon(np.float32 if is_narrow else float)
 
@@ -197,7 +197,7 @@ def _floats(reference: Measured, port: Measured, bound: float | None) -> Judgeme
 
 
 def _least_noise(reference: Measured, port: Measured) -> np.ndarray:
-    """For real results that have to decide, although a float64 run's distance is no measure of their rounding."""
+    """Return the noise of real results whose distance from float64 is no measure of their rounding."""
     share = allowed_imprecision(reference, port) * typical_rounding(reference.coarsest) / MARGIN
     return share * scale_of(reference, reference.value)
 
@@ -246,7 +246,7 @@ def _by_values(reference: Measured, port: Measured, noise: np.ndarray) -> Judgem
 
 
 def hidden_share(reference: Measured, port: Measured) -> float:
-    """Return how large a fault could be, as a share of the typical element, and still pass without float64 runs."""
+    """Return how large a fault could pass without float64, as a share of the typical element."""
     reference = reference.map(np.ravel)
     port = port.map(np.ravel)
     sizes = magnitudes(reference.value)
@@ -261,7 +261,7 @@ def hidden_share(reference: Measured, port: Measured) -> float:
 
 
 def gradient_error(gradient: float, largest_gradient: float, dtype: DTypeLike) -> float:
-    """Without a float64 run, the share of a gradient that may be rounding.
+    """Return the share of a gradient that may be rounding, when there is no float64 run.
 
     It may be what is left of larger terms.
     """

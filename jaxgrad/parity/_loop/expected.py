@@ -11,12 +11,11 @@ from jaxgrad._bridge.models import Values
 from jaxgrad._bridge.pairing import Pairing
 from jaxgrad.parity._io.fields import AVERAGE, SCALER, Arrays, WatchedStep
 from jaxgrad.parity._judge.elementwise import magnitudes
-from jaxgrad.parity._judge.measured import Key, Measured, Results, as_update
+from jaxgrad.parity._judge.measured import Key, Measured, Results, Scalars, as_update, with_scalars
 from jaxgrad.parity._judge.numbers import folded, folded_change, is_float, largest, wide
 from jaxgrad.parity._judge.rules import gradient_error
-from jaxgrad.parity._judge.scalars import Scalars, with_scalars
 from jaxgrad.parity._judge.tolerances import AMPLIFIED
-from jaxgrad.parity._loop.phases import Cut
+from jaxgrad.parity._loop.run import Cut
 
 
 def exact_weights(run: Cut, number: int) -> Arrays:

@@ -12,19 +12,16 @@ from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._draws.draw import draws_from, one_sided
 from jaxgrad.parity._draws.findings import UsedKeys, judge_draws
 from jaxgrad.parity._io.fields import AVERAGE, SCALER, WatchedStep
-from jaxgrad.parity._judge.display import listed
-from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.findings import as_consequence, compared_arrays, with_hint
+from jaxgrad.parity._judge.finding import Finding, as_consequence, compared_arrays, with_hint
 from jaxgrad.parity._judge.measured import Key, Measured, Results
 from jaxgrad.parity._judge.numbers import epsilon, is_float
-from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._judge.report import Report, listed
 from jaxgrad.parity._judge.rules import hidden_share
 from jaxgrad.parity._judge.tolerances import RESOLUTION
 from jaxgrad.parity._loop import causes
+from jaxgrad.parity._loop.causes import with_line
 from jaxgrad.parity._loop.jax_side import Step, TraceOfPort
-from jaxgrad.parity._loop.lines import with_line
-from jaxgrad.parity._loop.phases import Cut, optimizers_of
-from jaxgrad.parity._loop.run import Run
+from jaxgrad.parity._loop.run import Cut, Run, optimizers_of
 from jaxgrad.parity._loop.whole_step import StepNumbers, wrong_settings
 from jaxgrad.parity._model.settings import with_advice
 from jaxgrad.parity._pipeline import Ledger
@@ -58,7 +55,7 @@ class RunReport:
         ours: Results,
         trace: TraceOfPort | None,
     ) -> Finding:
-        """With `trace`, it gets its line too."""
+        """Add the cause to a finding and, given `trace`, its line too."""
         finding = findings[key]
         if finding.what == "statistic":
             return with_advice(finding, self.pairing, finding.name)

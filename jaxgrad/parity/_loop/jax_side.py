@@ -29,7 +29,7 @@ from jaxgrad.parity._judge.numbers import folded, is_float, wide
 from jaxgrad.parity._loop import causes
 from jaxgrad.parity._loop.expected import Expected, change_key, exact_weights, result_of
 from jaxgrad.parity._loop.optimizer_state import StateReader, overflow_flags, step_counts, update_counts
-from jaxgrad.parity._loop.phases import Cut
+from jaxgrad.parity._loop.run import Cut
 from jaxgrad.parity._loop.scalars import shown_scalars
 
 Found = dict[Key, np.ndarray]
@@ -219,7 +219,7 @@ class Port:
         ]
 
     def _exact_leaves(self, number: int) -> list[Any]:
-        """Those of step `number`. Only one with more digits than its dtype has is in float64, and on disk."""
+        """Return the weights of step `number`. One with more digits than its dtype is in float64, on disk."""
         weights = exact_weights(self.run, number - 1)
         values = self.flax.values()
         summed = self.pairing.summed()

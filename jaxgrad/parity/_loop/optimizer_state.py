@@ -117,7 +117,7 @@ class StateReader:
         )
 
     def _named(self, state: Any, params: PyTree) -> tuple[dict[str, Values], list[Link], Values]:
-        """The state's leaves by torch's keys, the links that lead to them, and the parameters there."""
+        """Return the state's leaves by torch's keys, the links that lead to them, and the parameters."""
         is_adam = isinstance(state, optax.ScaleByAdamState)
         trees = {"exp_avg": state.mu, "exp_avg_sq": state.nu} if is_adam else state.slots
         slots = {key: by_keys(tree) for key, tree in trees.items()}

@@ -1,9 +1,10 @@
-"""The float64 run of a loop that is running for real. This module imports torch.
+"""Repeating and tracing in float64 a loop that is running for real. This module imports torch.
 
-Such a loop cannot be run again, so the float64 run that measures the noise runs beside the plain one. And it
+Such a loop cannot be run again, so the run that measures the noise goes beside the plain one. And the loop
 must not be disturbed: it gets the real result of every operation, also of `.item()`.
 """
 
+import contextlib
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -14,14 +15,16 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jaxgrad._bridge.tensors import shared_tensor, to_numpy, to_tensor
-from jaxgrad.parity._float64.dtypes import DtypeUse
+from jaxgrad._bridge.torch_internals import running_node
+from jaxgrad.parity._cause.torch_side import Tracer
+from jaxgrad.parity._cause.trace import COTANGENTS, WEIGHTS
 from jaxgrad.parity._float64.inputs import moved
 from jaxgrad.parity._float64.memory import is_dense
 from jaxgrad.parity._float64.operators import Operator, is_inexact, tensors_in
 from jaxgrad.parity._float64.shadows import Operation, Perturbation, Shadows, widened_copy
-from jaxgrad.parity._judge.numbers import epsilon
-from jaxgrad.parity._judge.scalars import Scalars
-from jaxgrad.parity._judge.tolerances import Measuring
+from jaxgrad.parity._judge.measured import Scalars
+from jaxgrad.parity._judge.numbers import DtypeUse, epsilon
+from jaxgrad.parity._judge.tolerances import Locating, Measuring
 from jaxgrad.parity._memory import is_exhaustion
 
 PLAIN = 0
@@ -115,7 +118,7 @@ class LoopShadows(Shadows):
         self._of_the_model[self._memory(tensor)] = True
 
     def take_as_data(self, tensors: list[torch.Tensor]) -> None:
-        """Make the float64 copies of the model's arguments now, before they could pass for its own constants."""
+        """Copy the model's arguments to float64 now, before they could pass for its own constants."""
         for tensor in tensors:
             self.copy_of(tensor, PLAIN)
 
@@ -195,3 +198,39 @@ def has_values(tensor: torch.Tensor) -> bool:
     """A tensor on the meta device has none, and a subclass keeps its own, perhaps in other tensors."""
     is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     return is_plain and not tensor.is_meta
+
+
+class StepTracer(Tracer):
+    """From a step's first forward pass to its last backward pass. The results are the losses, by number."""
+
+    def __init__(self, shadows: Shadows, model: torch.nn.Module) -> None:
+        super().__init__(shadows)
+        self.largest = Locating.LARGEST_WATCHED
+        self.is_whole = True
+        for weight in model.parameters():
+            self.declare(weight, WEIGHTS)
+
+    def take_inputs(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if not self.trace.values[self.number_of(tensor)].is_activation:
+                self.declare_input(tensor)
+
+    def _note(self, operation: Operation, args: Any, kwargs: Any) -> None:
+        inputs = list(map(self.number_of, operation.inputs))
+        if running_node() is not None:
+            super().__call__(operation, args, kwargs)
+        elif operation.operator.name == "ones_like" and args[0].requires_grad and args[0].numel() == 1:
+            # That is how `loss.backward()` begins.
+            self.trace.results[len(self.trace.results)] = inputs[0]
+            self.declare(operation.outputs[0], COTANGENTS)
+        elif not any(self.trace.values[number].order for number in inputs):  # Clipping is no part of a pass.
+            super().__call__(operation, args, kwargs)
+
+    def __call__(self, operation: Operation, args: Any, kwargs: Any) -> None:
+        """Whatever happens to the trace, the real run goes on."""
+        was_whole = self.is_whole
+        self.is_whole = False
+        if was_whole:
+            with contextlib.suppress(Exception):
+                self._note(operation, args, kwargs)
+                self.is_whole = True

@@ -24,17 +24,15 @@ from jaxgrad.parity._draws.torch_side import DrawRecorder, OtherGenerators
 from jaxgrad.parity._float64.operators import Operator, tensors_in
 from jaxgrad.parity._float64.settings import RandomState
 from jaxgrad.parity._io.fields import AVERAGE, Arrays, Float64Facts, Float64Step, Seen, WatchedStep
-from jaxgrad.parity._judge.display import listed
 from jaxgrad.parity._judge.numbers import distance, folded, is_float
-from jaxgrad.parity._loop.in_float64 import PERTURBED, PLAIN, LoopShadows, has_values
-from jaxgrad.parity._loop.phases import optimizers_of, rounds, stepped_twice
-from jaxgrad.parity._loop.run import Run
-from jaxgrad.parity._loop.tracing import StepTracer
+from jaxgrad.parity._judge.report import listed
+from jaxgrad.parity._loop.run import Run, optimizers_of, rounds, stepped_twice
+from jaxgrad.parity._loop.shadows import PERTURBED, PLAIN, LoopShadows, StepTracer, has_values
 from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
 
 
 def _plain(value: Any) -> Any:
-    """Tensors as arrays of their own, containers as plain ones, and None for the rest, such as a cache."""
+    """Copy tensors into arrays and containers into plain ones. The rest, such as a cache, becomes None."""
     if torch.is_tensor(value):
         return np.array(to_numpy(value))
     if isinstance(value, Mapping):

@@ -32,9 +32,8 @@ from jaxgrad.parity._loop.jax_side import Reported
 from jaxgrad.parity._loop.run import Run
 from jaxgrad.parity._model.check import torch_weights
 from jaxgrad.parity._model.settings import wrong_weights
-from jaxgrad.parity._optimizer.jax_side import update_with_extras
-from jaxgrad.parity._pipeline import Ledger
-from jaxgrad.parity._process import exclusive, undone_by
+from jaxgrad.parity._optimizer.check import update_with_extras
+from jaxgrad.parity._pipeline import Ledger, exclusive, undone_by
 from jaxgrad.parity._trees import as_numpy, with_keys
 
 _DRIFTS_SHOWN = 3

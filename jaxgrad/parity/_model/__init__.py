@@ -1,1 +1,1 @@
-"""`check_model`: a whole model, and then its layers one by one. Start at `check.py`."""
+"""`check_model`: a whole model, with the layer and the line of each fault. Start at `check.py`."""

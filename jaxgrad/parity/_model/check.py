@@ -21,21 +21,21 @@ from jaxgrad._checks import check_choice
 from jaxgrad._params import PyTree
 from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
 from jaxgrad.parity._io.recording import PathLike, Recording
-from jaxgrad.parity._judge.findings import checked_tolerance
+from jaxgrad.parity._judge.finding import checked_tolerance
 from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.comparison import ModelCheck
-from jaxgrad.parity._model.passes import Pass, Reference
-from jaxgrad.parity._model.stored import (
+from jaxgrad.parity._model.passes import (
+    Pass,
+    Reference,
     pairing_from,
     reference_from,
     stored_key,
     stored_pairing,
     stored_reference,
 )
-from jaxgrad.parity._pipeline import Show, running
-from jaxgrad.parity._process import exclusive
+from jaxgrad.parity._pipeline import Show, exclusive, running
 from jaxgrad.parity._trees import as_numpy
 
 
@@ -73,7 +73,7 @@ def _ready(mapping: Mapping, state_dict: Any) -> Iterator[_TorchModel]:
 def _running(
     name: str, weights: Iterable[Any], has_jax_side: bool = True
 ) -> contextlib.AbstractContextManager[Show]:
-    """JAX's gradients are in memory together, and so are three of the largest tensor with their float64 copies."""
+    """Reserve memory for JAX's gradients, and for three of the largest tensor with their float64 copies."""
     sizes = Sizes.of(weights)
     memory = max(sizes.total * has_jax_side + 4 * sizes.largest, 10 * sizes.largest) + sizes.working_room
     return running(name, memory, disk=4 * sizes.total)

@@ -19,18 +19,15 @@ from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
 from jaxgrad.parity._draws.findings import judge_draws
 from jaxgrad.parity._draws.replay import Replay, agreement
 from jaxgrad.parity._float64.program import Program, real_precision
-from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.findings import absent, as_consequence, with_hint
+from jaxgrad.parity._judge.finding import Finding, absent, as_consequence, with_hint
 from jaxgrad.parity._judge.measured import Key, Measured, Results
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.rules import is_close, is_roughly
 from jaxgrad.parity._memory import raise_if_exhausted
-from jaxgrad.parity._model.channels import Channels, assumptions, has_channels
-from jaxgrad.parity._model.jax_side import JaxPass
-from jaxgrad.parity._model.passes import Part, Parts, Reference
+from jaxgrad.parity._model.jax_side import Channels, JaxPass, assumptions, has_channels
+from jaxgrad.parity._model.passes import Part, Parts, Reference, stored_key
 from jaxgrad.parity._model.places import Places, until_the_error
 from jaxgrad.parity._model.settings import with_advice, wrong_settings, wrong_weights
-from jaxgrad.parity._model.stored import stored_key
 from jaxgrad.parity._pipeline import Ledger, Show
 
 

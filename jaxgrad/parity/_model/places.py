@@ -16,8 +16,7 @@ from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.search import Parting, Search
 from jaxgrad.parity._cause.trace import COTANGENTS, INDICES, INPUTS, WEIGHTS, Trace
 from jaxgrad.parity._float64.program import Program
-from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.findings import as_consequence, with_hint
+from jaxgrad.parity._judge.finding import Finding, as_consequence, with_hint
 from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.tolerances import Locating
 from jaxgrad.parity._model.jax_side import JaxPass
@@ -61,7 +60,7 @@ class Places:
         )
 
     def _is_inside(self, layer: str, number: int | None) -> bool:
-        """Whether JAX made this value in that layer's counterpart, and not in code of its own beside it."""
+        """Return whether JAX made this value in that layer's counterpart, and not in code beside it."""
         if number is None or self.ours.values[number].site < 0:
             return True
         value = self.ours.values[number]
@@ -79,7 +78,7 @@ class Places:
         return len(value.shape) == 2 and any(len(self.theirs.values[p].shape) > 2 for p in value.parents)
 
     def _named(self, finding: Finding, parting: Parting | None) -> Finding:
-        """Under the name of the layer where the sides part, or of the gap between two."""
+        """Name the finding after the layer where the sides part, or after the gap between two."""
         finding = explain.located(finding, self.theirs, self.ours, parting)
         if parting is None or parting.theirs is None or (site := self.theirs.values[parting.theirs].site) < 0:
             return finding
@@ -108,7 +107,7 @@ class Places:
         return dataclasses.replace(finding, name=f"between {before[-1]} and {after[0]}")
 
     def _below(self, number: int | None) -> set[int]:
-        """torch's values that come from the call which made this one."""
+        """Return torch's values that come from the call which made this one."""
         site = None if number is None else self.theirs.values[number].site
         below: set[int] = set()
         for i, value in enumerate(self.theirs.values):
@@ -152,7 +151,7 @@ class Places:
                 yield from (self._named(explain.behind(finding), other) for other in later)
 
     def before_the_error(self, mode: str) -> tuple[int, Finding | None]:
-        """For a model that raises: how many of its values are torch's, and where it has parted from those."""
+        """Return how many values are torch's before the model raises, and where it has parted from them."""
         computed = [number for number, x in enumerate(self.ours.values) if x.site >= 0 and x.is_activation]
         self._evaluate(computed)
         outputs = [number for key, number in self.theirs.results.items() if Part(*key).role == "output"]  # type: ignore[misc]

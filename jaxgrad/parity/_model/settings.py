@@ -8,8 +8,7 @@ from jaxgrad._bridge.adapters.base import LayerSetting
 from jaxgrad._bridge.devices import on_host
 from jaxgrad._bridge.models import JaxModel, Values
 from jaxgrad._bridge.pairing import Pairing, Weights
-from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.findings import as_consequence, compare, with_hint
+from jaxgrad.parity._judge.finding import Finding, as_consequence, compare, with_hint
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.rules import is_same_setting
@@ -69,7 +68,7 @@ def _difference(setting: LayerSetting) -> str:
 
 
 def wrong_settings(pairing: Pairing, flax: JaxModel, *, random: bool) -> Iterator[Finding]:
-    """The rates of dropout, or all other settings. The layers of a stack have one between them."""
+    """Compare the rates of dropout, or else all other settings. The layers of a stack share theirs."""
     said = set()
     for name, layer in pairing.layers.items():
         counterpart = flax.objects.get(layer.counterpart)

@@ -18,7 +18,7 @@ from jaxgrad._bridge.tensors import dtype_of, named_tensors, shared_tensor, to_n
 from jaxgrad._bridge.transformers_internals import buffer_initializer
 from jaxgrad.parity._float64.memory import is_dense
 from jaxgrad.parity._float64.operators import Operator, OperatorMode, tensors_in
-from jaxgrad.parity._process import undone_by
+from jaxgrad.parity._pipeline import undone_by
 
 
 class Streaming(OperatorMode):
@@ -79,7 +79,7 @@ def _computed_buffer(model: torch.nn.Module, name: str) -> None:
 
 @contextlib.contextmanager
 def with_weights(model: torch.nn.Module, state_dict: Mapping[str, torch.Tensor]) -> Iterator[Streaming]:
-    """For the block, the model has these weights, in its own dtypes. Each is read once, and then mapped."""
+    """Give the model these weights for the block, in its own dtypes. Each is read once, and then mapped."""
     streaming = Streaming()
     disk = Disk()
     own = named_tensors(model)

@@ -22,7 +22,7 @@ from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, por
 from jaxgrad.parity._judge.numbers import UNFOLDED, folded, is_float, wide
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.passes import Part, Parts, Pass, input_name
-from jaxgrad.parity._process import undone_by
+from jaxgrad.parity._pipeline import undone_by
 from jaxgrad.parity._trees import (
     call_without_keys,
     float_leaves,

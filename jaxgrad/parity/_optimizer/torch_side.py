@@ -103,7 +103,7 @@ def _gradients(
 
 
 def _steps_for(scheduler: Any) -> int:
-    """A few past the last milestone that is in reach. OneCycleLR cannot be stepped past its end."""
+    """Return a few steps more than the last milestone in reach. OneCycleLR cannot go past its end."""
     steps = max([_STEPS, *(step + _PAST_MILESTONE for step in milestones(scheduler) if step <= _MOST_STEPS)])
     return min(steps, getattr(scheduler, "total_steps", steps))
 

@@ -1,9 +1,16 @@
-"""`check_init`: compare two fresh models, tensor by tensor."""
+"""`check_init`: whether two fresh models draw their weights alike, tensor by tensor.
+
+The bound on false alarms always holds. If two samples come from one distribution, swapping the two elements
+of any pair changes nothing. So for any feature of an element, the differences within the pairs have random
+signs, and Hoeffding's inequality bounds their sum.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,26 +20,174 @@ from jaxgrad._bridge.devices import on_host
 from jaxgrad._bridge.links import Link
 from jaxgrad._bridge.mapping import Mapping, pairing_of
 from jaxgrad._bridge.tensors import named_tensors
-from jaxgrad.parity._init.describing import Fans, distribution, initializer_for
-from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.findings import compare
+from jaxgrad.parity._judge.finding import Finding, compare
 from jaxgrad.parity._judge.measured import Key, Measured
-from jaxgrad.parity._judge.numbers import epsilon, is_float
+from jaxgrad.parity._judge.numbers import epsilon, is_float, is_half
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.rules import judge
-from jaxgrad.parity._judge.samples import (
-    critical_score,
-    is_constant,
-    is_patterned,
-    is_too_small,
-    orthogonal_gain,
-    score,
-)
 from jaxgrad.parity._judge.tolerances import RESOLUTION, Sampling
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.check import torch_weights
-from jaxgrad.parity._pipeline import running
-from jaxgrad.parity._process import exclusive
+from jaxgrad.parity._pipeline import exclusive, running
+from jaxgrad.parity._trees import own_generator
+
+# The features: the value, its squared distance from the middle, and whether each is beyond these quantiles.
+_VALUE_QUANTILES = (0.001, 0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99, 0.999)
+_DISTANCE_QUANTILES = (0.1, 0.25, 0.5, 0.7, 0.85, 0.95, 0.98, 0.995, 0.999, 0.9999)
+_FEATURES = 2 + len(_VALUE_QUANTILES) + len(_DISTANCE_QUANTILES)
+_VECTORS = 64  # So many rows are enough to show that a matrix is orthogonal.
+
+
+def critical_score(chance: float, tensors: int = 1) -> float:
+    """Samples that are drawn alike exceed it with at most this chance, in any of so many tensors."""
+    return math.sqrt(2 * math.log(2 * _FEATURES * max(tensors, 1) / chance))
+
+
+def _features(both: np.ndarray) -> Iterator[np.ndarray]:
+    """They are defined by the two samples together, so a swap does not change them."""
+    distances = np.abs(both - both.mean())
+    yield both
+    yield distances**2
+    for values, quantiles in ((both, _VALUE_QUANTILES), (distances, _DISTANCE_QUANTILES)):
+        for threshold in np.quantile(values, quantiles):
+            yield (values > threshold).astype(float)
+
+
+def score(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the largest difference in any feature, in units of what chance would give."""
+    stride = (first.size // Sampling.LARGEST_SAMPLE) | 1
+    both = np.stack([first.ravel()[::stride], second.ravel()[::stride]]).astype(float)
+    if not np.isfinite(both).all():
+        return math.inf
+    both /= np.abs(both).max() or 1
+    highest = 0.0
+    for theirs, ours in _features(both):
+        gaps = theirs - ours
+        if size := np.linalg.norm(gaps):
+            highest = max(highest, float(abs(gaps.sum()) / size))
+    return highest
+
+
+def is_too_small(size: int, critical: float) -> bool:
+    return size < Sampling.ENOUGH * critical**2
+
+
+def is_constant(x: np.ndarray, axis: int | None = None) -> np.ndarray:
+    """Return whether the elements, or those along `axis`, are one number that no draw would repeat."""
+    length = x.size if axis is None else x.shape[axis]
+    is_alike = x.max(axis, keepdims=True) == x.min(axis, keepdims=True)
+    is_zero = ~x.any(axis, keepdims=True)
+    can_repeat = length == 1 or (is_half(x.dtype) and length < Sampling.REPEATS)
+    return np.asarray(is_zero if can_repeat else is_alike)
+
+
+def orthogonal_gain(x: np.ndarray) -> float | None:
+    """Return the gain, if the tensor's rows or its columns are orthogonal and all of one length."""
+    if x.ndim < 2:
+        return None
+    matrix = x.reshape(len(x), -1)
+    vectors = (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[:_VECTORS].astype(float)
+    count, length = vectors.shape
+    # With fewer vectors, random ones would too often be orthogonal to within their rounding.
+    if count < (3 if is_half(x.dtype) else 2) or not np.isfinite(vectors).all() or not vectors.any():
+        return None
+    gram = vectors @ vectors.T
+    square = np.trace(gram) / count
+    # This is about 1 for independent draws.
+    departure = math.sqrt(length * np.mean((gram / square - np.eye(count)) ** 2))
+    return math.sqrt(square) if departure < max(Sampling.ORTHOGONAL, 4 * epsilon(x.dtype)) else None
+
+
+def is_patterned(x: np.ndarray, critical: float) -> bool:
+    """Return whether neighbours are too much alike for random draws, as in a table of sines."""
+    centred = x.astype(float) - x.astype(float).mean()
+    for axis in range(x.ndim):
+        lined_up = np.moveaxis(centred, axis, 0)
+        products = lined_up[1:] * lined_up[:-1]
+        is_alike = products.sum() > Sampling.SMOOTH * np.sum(centred**2)
+        if is_alike and products.sum() > critical * np.linalg.norm(products):
+            return True
+    return False
+
+
+_OURS = "jaxgrad.nn.init"
+
+
+class Fans(NamedTuple):
+    """Of a layer's weight, as torch counts them.
+
+    Attributes:
+        are_flaxs: This tensor is that weight, and Flax's initializers would count the same.
+    """
+
+    inputs: int
+    outputs: int
+    are_flaxs: bool
+
+
+def _is_sparse(x: np.ndarray) -> bool:
+    """Return whether it is mostly zeros, like an identity, which is orthogonal but was not drawn so."""
+    return bool(np.count_nonzero(x) <= x.size / 2)
+
+
+def distribution(x: np.ndarray) -> str:
+    if is_constant(x).all():
+        return f"all {float(x.flat[0]):.4g}"
+    if (gain := orthogonal_gain(x)) is not None and not _is_sparse(x):
+        return f"orthogonal, with a gain of {gain:.4g}"
+    x = x.astype(float)
+    return (
+        f"from {x.min():.3g} to {x.max():.3g}, with mean {x.mean():.2g} and standard deviation {x.std():.3g}"
+    )
+
+
+def _candidates(x: np.ndarray, fans: Fans | None) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each initializer with numbers from it, the likeliest first."""
+    rng = own_generator(0)
+    normal = rng.standard_normal(x.size)
+    uniform = rng.uniform(-1, 1, x.size)
+    if fans is not None and fans.are_flaxs:
+        yield f"{_OURS}.default_kernel()", uniform / math.sqrt(fans.inputs)
+    elif fans is not None:
+        yield f"{_OURS}.default_bias({fans.inputs})", uniform / math.sqrt(fans.inputs)
+    yield f"{_OURS}.default_embedding()", normal
+    if fans is not None and fans.are_flaxs:
+        for arguments, fan in (("", fans.inputs), ('mode="fan_out"', fans.outputs)):
+            yield f"{_OURS}.kaiming_normal({arguments})", normal * math.sqrt(2 / fan)
+            yield f"{_OURS}.kaiming_uniform({arguments})", uniform * math.sqrt(6 / fan)
+        yield "jax.nn.initializers.xavier_uniform()", uniform * math.sqrt(6 / (fans.inputs + fans.outputs))
+    # The rest take their numbers from the tensor, with as few digits as will do.
+    inside = normal[np.abs(normal) < 2]
+    for digits in (1, 2, 3):
+        std = float(f"{x.std():.{digits}g}")
+        yield f"jax.nn.initializers.normal({std:g})", normal * std
+        bound = float(f"{np.abs(x).max():.{digits}g}")
+        if inside.size:
+            yield (
+                f"{_OURS}.trunc_normal(std={bound / 2:g}, a={-bound:g}, b={bound:g})",
+                np.resize(inside, x.size) * bound / 2,
+            )
+    fan = round(np.abs(x).max() ** -2)
+    if fan:
+        yield f"{_OURS}.default_bias({fan})", uniform / math.sqrt(fan)
+
+
+def initializer_for(x: np.ndarray, fans: Fans | None) -> str | None:
+    """Return an initializer whose draws pass the test against torch's."""
+    if is_constant(x).all():
+        return f"jax.nn.initializers.constant({x.flat[0]!s})"
+    if (gain := orthogonal_gain(x)) is not None and not _is_sparse(x):
+        # Flax flattens other layouts along other axes than torch does.
+        is_flattened_alike = x.ndim == 2 or (fans is not None and fans.are_flaxs)
+        return f"jax.nn.initializers.orthogonal({gain:.4g})" if is_flattened_alike else None
+    sample = x.ravel()[:: (x.size // Sampling.LARGEST_SAMPLE) | 1].astype(float)
+    if not np.isfinite(sample).all():
+        return None
+    for name, drawn in _candidates(sample, fans):
+        if score(sample, drawn.astype(x.dtype)) <= critical_score(Sampling.MISFIT):
+            return name
+    return None
+
 
 _WHAT = "initial values"
 
@@ -51,7 +206,7 @@ def _fans(mapping: Mapping, link: Link) -> Fans | None:
 
 
 def _in_one_dtype(theirs: np.ndarray, ours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The coarser one's, so that rounding makes no difference. Complex numbers become pairs of real ones."""
+    """Cast both to the coarser dtype, so that rounding makes no difference. Complex numbers become pairs."""
     if np.iscomplexobj(theirs) or np.iscomplexobj(ours):
         theirs, ours = (np.stack([x.real, x.imag], -1) for x in (theirs, ours))
     dtype = max((x.dtype for x in (theirs, ours) if is_float(x)), key=epsilon, default=np.dtype(float))
