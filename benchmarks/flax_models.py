@@ -33,7 +33,7 @@ _SHARED_MASK = "broadcast_dropout=False"
 
 
 class Architecture(NamedTuple):
-    """`name` is as in `BertModel`. A mode with a fault has a text that the report has to hold."""
+    """`name` is as in `BertModel`. A mode with a fault has a text that its report or a suspect holds."""
 
     name: str
     config: dict[str, Any]
@@ -75,7 +75,7 @@ ARCHITECTURES = {
     # Flax has 10000 written into its table.
     "Llama, rope_theta": Architecture("Llama", _DECODER | {"rope_theta": 500.0}, "sincos"),
     # `triu(k=-window)` lets a token see one more than the window.
-    "Mistral": Architecture("Mistral", _DECODER | {"sliding_window": 3}, "in setup"),
+    "Mistral": Architecture("Mistral", _DECODER | {"sliding_window": 3}, "jnp.triu("),
     "Gemma": Architecture("Gemma", _DECODER | {"head_dim": 8}),
     "BART": Architecture("Bart", _SEQ2SEQ),
     "Pegasus": Architecture("Pegasus", _SEQ2SEQ),
@@ -141,7 +141,9 @@ def verdicts(name: str) -> tuple[list[str], int]:
     for mode, fault in (("eval", row.in_eval), ("train", row.in_train or row.in_eval)):
         report = checked(built(row), mode)
         cells.append(report.verdict)
-        if report.verdict != ("fail" if fault else "pass") or fault not in " ".join(str(report).split()):
+        suspects = [at.code for finding in report.failures for at in finding.suspects]
+        said = " ".join([*str(report).split(), *suspects])
+        if report.verdict != ("fail" if fault else "pass") or fault not in said:
             errors += 1
             print(f"{name}, {mode}\n{report}\n", flush=True)
     jax.clear_caches()

@@ -203,7 +203,10 @@ class Repairs:
             return parting._replace(only_in="JAX"), repair
         # If JAX's operation is right once its operand is torch's next value, only torch has the one between.
         computed = {n: x for n, x in theirs.items() if n not in their_operands}
-        if missing := works(computed, [n for n in our_operands if ours[n].dtype == float]):
+        missing = works(computed, [n for n in our_operands if ours[n].dtype == float])
+        # A mask that hides too little passes that test too.
+        operands = (self.ours.values[n] for n in self.ours.values[our_root].parents)
+        if missing and not any(x.sketch and x.size > 1 and not x.is_activation for x in operands):
             suspects = parting.suspects[0], [missing.ours, *parting.suspects[1]]
             parting = parting._replace(
                 theirs=missing.theirs, only_in="torch", suspects=suspects, is_tested=False

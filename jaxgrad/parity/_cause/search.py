@@ -261,13 +261,16 @@ class Side:
             value = self.values[number]
             is_unmatched = number not in self.partners and self.is_telling(number) and value.size > 1
             if number not in before and not self.is_rearranged(number, within):
-                return (4, number) if value.is_activation else (7, -number)
+                return (4, number) if value.is_activation else (8, -number)
             if not value.is_activation and value.sketch is None:  # A weight, which is mostly just transposed.
-                return 8, -number
+                return 9, -number
             if not value.is_activation:
                 is_table = is_unmatched and value.sketch is not None and not value.sketch.is_plain
                 is_wrong = (is_table and not reconverges(number)) or self.is_rearranged(number, within)
-                return (0, number) if is_wrong else (6, -number)
+                if is_wrong:
+                    return 0, number
+                # What builds a mask is more often wrong than what cuts or broadcasts it.
+                return 7 if value.action == "move" else 6, -number
             if self.is_rearranged(number, within):
                 return 1, number
             if is_unmatched and may_be_scaled and self.factor(number) is not None:
