@@ -31,6 +31,7 @@ from jaxgrad.parity._float64.stepwise import Instruction
 from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.numbers import epsilon, is_float
 from jaxgrad.parity._judge.tolerances import Locating
+from jaxgrad.parity._memory import trim_heap
 
 _ACTIONS: dict[str, Action] = dict.fromkeys([*MOVES, "split", "stack", "unstack", "tile", "pad"], "move")
 _ACTIONS |= dict.fromkeys(["mul", "div", "dot_general", "conv_general_dilated"], "product")
@@ -222,6 +223,7 @@ class JaxTrace(Trace):
         largest: float = math.inf,
     ) -> None:
         """Sketch these values and all that they come from. With real arguments too, measure their errors."""
+        trim_heap()
         self._arguments = dict(enumerate(arguments))
         self._masked = masked
         self._stepwise = self.program.stepwise(follow=any(pair.real is not None for pair in arguments))

@@ -3,7 +3,7 @@
 import math
 import weakref
 import zlib
-from collections.abc import Container
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -123,14 +123,13 @@ class Pager:
             self._resident[shadow] = None
         return shadow
 
-    def make_room(self, needed: Container[Shadow] = ()) -> None:
+    def make_room(self, needed: Collection[Shadow] = ()) -> None:
         """Put away all that exceeds the room, but for those that are `needed` next.
 
         A view of any other shadow must not be written to after this.
         """
-        shadows = [shadow for shadow in self._resident if shadow not in needed]
-        excess = sum(shadow.nbytes for shadow in shadows) - self.room
-        for shadow in shadows:
+        excess = sum(shadow.nbytes for shadow in {*self._resident, *needed}) - self.room
+        for shadow in [shadow for shadow in self._resident if shadow not in needed]:
             if excess <= 0:
                 return
             shadow.on_disk = shadow.on_disk or [self._disk.keep(to_numpy(x)) for x in shadow.flats]

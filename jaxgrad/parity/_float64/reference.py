@@ -143,6 +143,7 @@ class Measurement(Generic[K]):
                 exact = wide(exact) if is_float(exact) else exact
                 results[key] = Measured(value, exact, fallback_reason=reason, coarsest=coarsest)
         self.results = with_scalars(results, first.scalars, coarsest)
+        self.has_rounded_constants = first.has_rounded_constants
 
     def _moved_by(self, perturbation: Perturbation, keys: Collection[K]) -> dict[K, np.ndarray]:
         shadows = Shadows([perturbation], self._first.use.deliberate(), self._first.pager.room)
@@ -155,7 +156,7 @@ class Measurement(Generic[K]):
             return self.results
         noise = self._moved_by(Perturbation(nudge=nudge), self._exact)
         constant_error = {}
-        if self._first.has_rounded_constants:
+        if self.has_rounded_constants:
             constant_error = self._moved_by(Perturbation(perturb_constants=True), self._exact)
         errors: dict[K, np.ndarray] = {}
         if small := [key for key, x in self._exact.items() if is_float(x) and 0 < x.size <= FEW]:

@@ -338,7 +338,8 @@ class Shadows(OperatorMode):
     def make_room(self, needed: list[torch.Tensor]) -> None:
         """Keep the shadows in memory within their room, but for those of these tensors."""
         if self.pager.room < math.inf:
-            self.pager.make_room([self._shadows.get(x.untyped_storage()) for x in needed if is_dense(x)])
+            shadows = (self._shadows.get(x.untyped_storage()) for x in needed if is_dense(x))
+            self.pager.make_room([shadow for shadow in shadows if shadow is not None])
 
     def widened(self, argument: Any, run: int) -> Any:
         if isinstance(argument, torch.Tensor):

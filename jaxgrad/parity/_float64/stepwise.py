@@ -323,8 +323,8 @@ class Stepwise:
             if piece[0].eqn is None:
                 values[made[0]] = _without_equation(piece[0], [values[n] for n in piece[0].inputs])
             else:
-                results = zip(wanted, self._run_piece(piece, values, wanted), strict=True)
-                values |= {number: known.get(number, pair) for number, pair in results}
+                values |= dict(zip(wanted, self._run_piece(piece, values, wanted), strict=True))
+                values |= {number: known[number] for number in wanted if number in known}
             if edit is not None:
                 values |= {number: edit(number, values[number]) for number in wanted if number in shown}
             yield from ((number, values[number]) for number in wanted if number in shown)

@@ -231,6 +231,9 @@ class TorchPass:
     def measured(self, order: int) -> tuple[Parts, Callable[[], object]]:
         real = self.real(order)
         measurement = Measurement(functools.partial(self._from_the_start, order), wide, self._room, real)
+        if order and measurement.has_rounded_constants:
+            # Such gradients nearly always need their noise. Later, XLA's memory would add to this peak.
+            measurement.add_noise()
         results = measurement.results
         tensors = named_tensors(self.model)
         dtypes = {Part("gradient", name): dtype_of(x) for name, x in tensors.items()}
