@@ -279,3 +279,23 @@ def test_a_steps_tensors_keep_their_digits_however_they_are_written(layout, thir
     found, grad = reference.measure(step)["weight"], W[:6].astype(float)
     assert not found.fallback_reason
     np.testing.assert_allclose(found.exact, X.astype(float) + 1e-10 + grad**2 - grad / 3, rtol=0, atol=1e-14)
+
+
+@pytest.mark.versions
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(("stride", "dilation", "groups"), [(2, 1, 1), (3, 2, 2)])
+def test_a_convolution_and_its_gradients_keep_their_formula_in_float64(rank, stride, dilation, groups):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2, 4, *[7] * rank), np.float32)
+    kernel = rng.standard_normal((6, 4 // groups, *[2] * rank), np.float32)
+
+    def in_torch(x, kernel):
+        return getattr(F, f"conv{rank}d")(x, kernel, None, stride, 2, dilation, groups)
+
+    def in_jax(x, kernel):
+        options = {"rhs_dilation": [dilation] * rank, "feature_group_count": groups}
+        return lax.conv_general_dilated(x, kernel, [stride] * rank, [(2, 2)] * rank, **options)
+
+    report = parity.check(in_torch, in_jax, x, kernel)
+    assert report.ok and not report.notes, report

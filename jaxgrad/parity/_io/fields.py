@@ -1,6 +1,6 @@
 """The fields of a recording, which are a stored format: see docs/formats.md.
 
-Every name that gets into a file is written out here or in `_model/stored.py`, so that renaming a class or an
+Every name that gets into a file is written out here or in `_model/passes.py`, so that renaming a class or an
 attribute elsewhere cannot break users' files.
 """
 
