@@ -108,11 +108,11 @@ def check_loops(device: str) -> None:
 
 
 def check_fused_steps(device: str) -> None:
-    """A fused step on a GPU takes its counts only in float32, also in the twin."""
+    """A fused step on a GPU takes its counts only in float32, also in the float64 run."""
     options = {"device": device, "steps": 3, "dtype": "float32"}
     fused = functools.partial(torch.optim.AdamW, fused=True)
     report = parity.check_optimizer(fused, optim.adamw(), **options)
-    assert report.ok and not report.notes, f"the fused step has no twin:\n{report}"
+    assert report.ok and not report.notes, f"the fused step has no float64 run:\n{report}"
     _expect_failure(parity.check_optimizer(fused, optim.adamw(1.001e-3), **options))
 
 
@@ -126,16 +126,20 @@ def check_rnns_in_eval_mode(device: str) -> None:
 
 
 def check_randomness(device: str) -> None:
-    """A GPU has a generator of its own, which a check has to notice and to put back."""
+    """A GPU has a generator of its own. A check has to record its draws, and to put it back."""
+
+    def noisy(x: torch.Tensor, key: Any) -> torch.Tensor:
+        return x + 1e-4 * torch.rand_like(x)
+
+    def report(ported: Any) -> parity.Report:
+        return parity.check(noisy, ported, IMAGES, jax.random.key(0), device=device)
+
     torch.manual_seed(0)
     expected = torch.rand(4, device=device)
     torch.manual_seed(0)
-    try:
-        parity.check(lambda x: x + 1e-4 * torch.rand_like(x), jnp.asarray, IMAGES, device=device)
-    except ValueError:
-        assert torch.rand(4, device=device).equal(expected), "the generator was not put back"
-    else:
-        raise AssertionError("a faint random draw was not noticed")
+    report(lambda x, key: x + 1e-4 * jax.random.uniform(key, x.shape, x.dtype)).assert_ok()
+    _expect_failure(report(lambda x, key: x))
+    assert torch.rand(4, device=device).equal(expected), "the generator was not put back"
 
 
 def check_attention_in_a_loop(device: str) -> None:
@@ -157,4 +161,4 @@ def check_attention_in_a_loop(device: str) -> None:
     report = parity.check_run(
         run, mapping, optimizer, lambda net, own, _: own.update(net, nnx.grad(loss)(net))
     )
-    assert report.ok and not report.notes, f"the attention has no twin:\n{report}"
+    assert report.ok and not report.notes, f"the attention has no float64 run:\n{report}"
