@@ -280,6 +280,14 @@ class Side:
         region = before.union(self.region([end], within))
         return sorted((number for number in region if self.values[number].site >= 0), key=rank)
 
+    def ranked_from_a_table(self, root: int, within: float) -> list[int]:
+        """Return the ranked region of the first value from `root` on that uses a wrong table, if one does.
+
+        The root itself may be another way to write things, which that table keeps from reconverging.
+        """
+        regions = (self.ranked(n, n, within) for n in self.below(root)[: Locating.CANDIDATES])
+        return next((x for x in regions if x and not self.values[x[0]].is_activation), [])
+
     def border(self, region: Collection[int]) -> list[int]:
         """Return the computed values that the region starts from."""
         parents = {parent for number in region for parent in self.values[number].parents} - set(region)
@@ -457,6 +465,8 @@ class Search:
             [] if their_root is None else self.theirs.ranked(their_root, their_root, within) or [their_root]
         )
         ours = [] if our_root is None else self.ours.ranked(our_root, end or our_root, within) or [our_root]
+        if their_root is not None and ours and not self.ours.values[ours[0]].is_activation:
+            theirs = self.theirs.ranked_from_a_table(their_root, within) or theirs
         their_best = theirs[0] if theirs else self._counterpart(self.ours, ours[0])
         our_best = ours[0] if ours else self._counterpart(self.theirs, theirs[0])
         if our_root is not None and not is_shown:
