@@ -79,6 +79,13 @@ def _drop_compiled_programs():
     jax.clear_caches()
 
 
+@pytest.fixture(autouse=True)
+def _seed_torch():
+    """A layer's first weights then do not depend on which tests have run before."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(0)
+
+
 @pytest.fixture
 def strict():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):

@@ -206,6 +206,9 @@ class FlaxAttention(nnx.Module):
     ],
 )
 def test_a_right_layer_with_heads_is_not_blamed_for_the_attention(fault, in_jax, said):
+    torch.manual_seed(
+        8
+    )  # With these weights, the keys' halves correlate best with torch's in a wrong layout.
     mapping = port.match(Attention(), FlaxAttention(fault))
     mapping.copy_weights()
     (failure,) = parity.check_model(mapping, X, modes=("eval",)).failures

@@ -82,7 +82,7 @@ BODIES = {
     "only in torch": (lambda m, x: m.b(F.dropout(m.a(x), 0.2)), plain, ["the model"], "Only torch"),
     "only in JAX": (plain, lambda m, x: m.b(m.drop(m.a(x), 0.2)), ["the model"], "Only JAX"),
     "another rate": (lambda m, x: F.dropout(m.a(x), 0.2), lambda m, x: m.drop(m.a(x), 0.21), ["the model"], "0.2 in torch"),
-    "another place": (lambda m, x: m.b(F.dropout(m.a(x), 0.2)), lambda m, x: m.b(m.a(m.drop(x, 0.2))), ["between a and b"], ""),
+    "another place": (lambda m, x: m.b(F.dropout(m.a(x), 0.2)), lambda m, x: m.b(m.a(m.drop(x, 0.2))), ["between a and b"], "mask earlier"),
     "stochastic depth": (depth, lambda m, x: x + m.drop(m.a(x), 0.2, (3, 1, 1)), [], ""),
     "depth as dropout": (depth, lambda m, x: x + m.drop(m.a(x), 0.2), ["the model"], "shares its numbers over an axis"),
     "reentrant checkpoint": (lambda m, x: m.b(checkpoint(m.a, x, use_reentrant=True)), plain, [], ""),

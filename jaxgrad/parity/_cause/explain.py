@@ -1,6 +1,7 @@
 """Putting the place where the sides part into a finding."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Hashable, Iterable
 
 from jaxgrad.parity._cause import fixes
@@ -30,6 +31,23 @@ def needs_real_values(finding: Finding) -> bool:
     return finding.question in ("precision", "value")
 
 
+def _as_one(search: Search, ours: JaxTrace, first: Parting, second: Parting) -> Parting | None:
+    """Return one place for two that follow each other, if a single operation makes both."""
+    if first.theirs is None or second.theirs is None or first.ours is None or second.ours is None:
+        return None
+    theirs = search.theirs
+    # One call may have several results, which JAX computes one by one.
+    is_one_call = theirs.values[first.theirs].site == theirs.values[second.theirs].site
+    if is_one_call and len(_each_line_once(map(ours.location, (first.ours, second.ours)))) == 1:
+        return first
+    # What only JAX has at first is what only torch has later, if both apply the same mask.
+    masks = (theirs.partners.get(n, ()) for n in second.suspects[0] if not theirs.values[n].is_activation)
+    is_one_mask = not set(first.suspects[1]).isdisjoint(itertools.chain(*masks))
+    if (first.only_in, second.only_in) == ("JAX", "torch") and is_one_mask:
+        return first._replace(theirs=second.theirs, only_in="", is_moved=True, is_tested=False)
+    return None
+
+
 def partings(
     finding: Finding, theirs: Trace, ours: JaxTrace, their_result: int, our_results: Collection[int]
 ) -> list[Parting | None]:
@@ -47,7 +65,7 @@ def partings(
     if parting is None or finding.question != "formula":
         return [parting]
     repairs = Repairs(theirs, ours)
-    places: list[Parting | None] = []
+    places: list[Parting] = []
     seen: set[Hashable] = set()
     earlier: set[int] = set()
     sketches = [value.sketch for value in ours.values]
@@ -58,7 +76,9 @@ def partings(
         # One wrong table, or one wrong helper, shows in several places.
         is_new = parting.ours is not None and ours.origin(parting.ours) not in seen
         shared = [n for n in earlier.intersection(parting.suspects[1]) if ours.values[n].is_activation]
-        if not places or (is_new and not shared):
+        if places and (both := _as_one(search, ours, places[-1], parting)):
+            places[-1] = both
+        elif not places or (is_new and not shared):
             places.append(parting)
         tables = [n for n in parting.suspects[1] if not ours.values[n].sources]
         seen.update(ours.origin(n) for n in (parting.ours, *tables) if n is not None)
@@ -72,7 +92,7 @@ def partings(
             break
     for value, sketch in zip(ours.values, sketches, strict=True):  # Other results are searched as they are.
         value.sketch = sketch
-    return places
+    return [*places]
 
 
 def _their_location(theirs: Trace, number: int | None) -> Location | None:
@@ -113,6 +133,8 @@ def _one_sided(theirs: Trace, ours: JaxTrace, parting: Parting) -> str:
         )
     if parting.is_reordered:
         return "At this line JAX has torch's numbers in another order."
+    if parting.is_moved:
+        return "JAX applies this mask earlier than torch does."
     trace, number = (theirs, parting.theirs) if parting.only_in == "torch" else (ours, parting.ours)
     if not parting.only_in or number is None:
         return ""
@@ -134,7 +156,8 @@ def located(finding: Finding, theirs: Trace, ours: JaxTrace, parting: Parting | 
     if parting.theirs is not None and torch_at is not None and parting.only_in != "JAX":
         fix = fixes.fix_for(theirs.calls[theirs.values[parting.theirs].site])
     finding = with_hint(finding, _one_sided(theirs, ours, parting))
-    if (root := parting.roots[1]) is not None and not ours.values[root].order and parting.factor is None:
+    is_explained = parting.factor is not None or parting.is_moved
+    if (root := parting.roots[1]) is not None and not ours.values[root].order and not is_explained:
         before = [n for n in parting.suspects[1] if n <= root and ours.values[n].is_activation]
         operands = (ours.values[parent] for number in before for parent in ours.values[number].parents)
         if any(x.dtype == "bool" and not x.is_activation for x in operands):

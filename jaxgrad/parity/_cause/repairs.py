@@ -14,7 +14,7 @@ from jaxgrad.parity._cause import sketches
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.search import Parting, Search, Side
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._draws.partners import layouts
+from jaxgrad.parity._draws.partners import Layout, layouts
 from jaxgrad.parity._judge.tolerances import Locating
 
 
@@ -25,20 +25,27 @@ class Repair(NamedTuple):
     ours: int
     array: np.ndarray
     likeness: float
+    layout: Layout | None
 
 
-def _in_layout(theirs: np.ndarray, ours: np.ndarray) -> tuple[float, np.ndarray]:
-    """Return the correlation of the two, and a view of torch's array that has JAX's order of elements."""
-    best = 0.0, theirs
+def _in_layout(
+    theirs: np.ndarray, ours: np.ndarray, tested: Layout | None = None
+) -> tuple[float, np.ndarray, Layout | None]:
+    """Return the correlation of the two, a view of torch's array in JAX's order of elements, and its layout.
+
+    The `tested` layout is taken if it fits, since a wrong one can correlate better by chance.
+    """
+    best: tuple[float, np.ndarray, Layout | None] = 0.0, theirs, None
+    fitting = list(layouts(theirs.shape, ours.shape))
     positions = np.random.default_rng(0).integers(ours.size, size=4096)
     own = np.clip(np.nan_to_num(ours.flat[positions]), -Locating.MASKED, Locating.MASKED)
-    for layout in layouts(theirs.shape, ours.shape):
+    for layout in [x for x in fitting if x == tested] or fitting:
         arranged = theirs.reshape(layout.shape).transpose(layout.axes)
         other = np.clip(np.nan_to_num(arranged.flat[positions]), -Locating.MASKED, Locating.MASKED)
         with np.errstate(all="ignore"):
             likeness = abs(np.corrcoef(own, other)[0, 1])
         if likeness > best[0]:
-            best = likeness, arranged
+            best = likeness, arranged, layout
     return best
 
 
@@ -85,12 +92,14 @@ class _Rule(NamedTuple):
         end: That of the value that is replaced.
         depth: How many operations lie between that and the last values that agree.
         arrays: torch's values that may replace it.
+        layout: That in which the repair has worked.
     """
 
     start: Hashable
     end: Hashable
     depth: int
     arrays: dict[int, Any]
+    layout: Layout | None
 
 
 @dataclasses.dataclass
@@ -139,10 +148,10 @@ class Repairs:
             own = np.asarray(ours[number])
             for other, array in theirs.items():
                 if array.size == own.size:
-                    likenesses[other, number], _ = _in_layout(np.asarray(array), own)
+                    likenesses[other, number], _, _ = _in_layout(np.asarray(array), own)
         for other, number in sorted(likenesses, key=lambda pair: (-round(likenesses[pair], 9), pair)):
-            likeness, arranged = _in_layout(np.asarray(theirs[other]), np.asarray(ours[number]))
-            yield Repair(other, number, arranged.reshape(ours[number].shape), likeness)
+            likeness, arranged, layout = _in_layout(np.asarray(theirs[other]), np.asarray(ours[number]))
+            yield Repair(other, number, arranged.reshape(ours[number].shape), likeness, layout)
 
     def _earliest(self, trial: _Trial, theirs: dict[int, Any], candidates: list[int]) -> Repair | None:
         """Return the earliest repair that works. Once one does, only earlier ones are tried."""
@@ -200,7 +209,7 @@ class Repairs:
 
         # If the sides agree again once torch's operand stands for JAX's result, only JAX has the operation.
         if works({n: x for n, x in theirs.items() if n in their_operands}, candidates):
-            return parting._replace(only_in="JAX"), repair
+            return parting._replace(only_in="JAX", factor=None), repair
         # If JAX's operation is right once its operand is torch's next value, only torch has the one between.
         computed = {n: x for n, x in theirs.items() if n not in their_operands}
         missing = works(computed, [n for n in our_operands if ours[n].dtype == float])
@@ -223,9 +232,8 @@ class Repairs:
             depths[number] = 0 if number in search.ours.partners else self._depth(number, depths)
         arrays = self.theirs.fetch(alike) if len(alike) > 1 else {}
         arrays.pop(repair.theirs, None)
-        self.rules.append(
-            _Rule(self.ours.origin(root), self.ours.origin(repair.ours), depths[repair.ours], arrays)
-        )
+        start, end = self.ours.origin(root), self.ours.origin(repair.ours)
+        self.rules.append(_Rule(start, end, depths[repair.ours], arrays, repair.layout))
         self.replaced[repair.ours] = repair.array
         reconverges = search.ours.reconverges_at(search.ours.partners)
         depths = {}
@@ -246,7 +254,7 @@ class Repairs:
                 if rule.end == origin and rule.start in paths[number] and depths[number] <= rule.depth:
                     own = np.asarray(array)
                     options = {
-                        n: _in_layout(np.asarray(x), own)
+                        n: _in_layout(np.asarray(x), own, rule.layout)
                         for n, x in rule.arrays.items()
                         if x.size == own.size
                     }

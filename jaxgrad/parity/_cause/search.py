@@ -36,6 +36,7 @@ class Parting(NamedTuple):
         only_in: The side that has something which the other lacks.
         factor: JAX's values are torch's times this, from there on.
         is_reordered: JAX's value has torch's numbers, in another order.
+        is_moved: Both sides have the operation, in different places.
         is_tested: The fault has been shown to lie in the one operation, or line, of JAX's value.
     """
 
@@ -47,6 +48,7 @@ class Parting(NamedTuple):
     only_in: Literal["", "torch", "JAX"] = ""
     factor: float | None = None
     is_reordered: bool = False
+    is_moved: bool = False
     is_tested: bool = False
 
 
