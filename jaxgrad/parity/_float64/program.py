@@ -192,7 +192,9 @@ class Program:
         """A digest that is equal for two programs that compute the same, or None without a trace."""
         if self.jaxpr is None:
             return None
-        text = self._plain.lower(*jax.tree.leaves(self._shapes)).as_text()
+        # Without x64, JAX has narrowed the integers that it was traced with.
+        given = zip(jax.tree.leaves(self._shapes), self.jaxpr.in_avals, strict=True)
+        text = self._plain.lower(*(x.update(dtype=aval.dtype) for x, aval in given)).as_text()
         return hashlib.sha256(text.encode()).hexdigest()
 
     @functools.cached_property
