@@ -135,10 +135,11 @@ def test_a_sharded_model_is_checked_in_its_shards(kind, mapping, monkeypatch):
         net.layers[1] = lambda x: jax.sharding.reshard(jnp.tanh(x), sharding.update(spec=jax.P()))
     exact = Program.exact
     seen = []
+    earlier = {id(x): x for x in jax.live_arrays() if x is not first}  # Other tests may have left some.
 
     def watching(*args, **kwargs):
         found = exact(*args, **kwargs)
-        seen.extend(x.sharding for x in jax.live_arrays() if x.shape == first.shape)
+        seen.extend(x.sharding for x in jax.live_arrays() if x.shape == first.shape and id(x) not in earlier)
         return found
 
     monkeypatch.setattr(Program, "exact", watching)
