@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxgrad._checks import check_count, check_transformation, is_number
+from jaxgrad._loss_scaling import lowest_scale, update_unscaled, value_and_scaled_grad
 from jaxgrad._params import is_float_array
 
 _NO_CARRY = object()  # None is a pytree, and so may be a carry.
@@ -108,6 +110,9 @@ def unroll(
     The results are differentiable in `params`, `state`, `batches`, the hyperparameters of `tx` and whatever
     `loss_fn` closes over. Each loss is the one before its step.
 
+    If `tx` has an `optim.grad_scaler` in it, `unroll` scales the loss itself. So `loss_fn` returns the plain
+    loss, and the returned losses are not scaled either.
+
     Args:
         tx: Any optax transformation. Its `update` also gets the step's `value`, `grad` and `value_fn`, which
             line searches and `reduce_lr_on_plateau` need.
@@ -145,11 +150,20 @@ def unroll(
 
     def step(now: tuple[Any, Any, Any], batch: Any) -> tuple[tuple[Any, Any, Any], Any]:
         params, state, before = now
-        (loss, (output, after)), grads = jax.value_and_grad(objective, has_aux=True)(params, before, batch)
+        on_batch = functools.partial(objective, carried=before, batch=batch)
+        scale = lowest_scale(state)
+        if scale is None:
+            (loss, (output, after)), grads = jax.value_and_grad(on_batch, has_aux=True)(params)
+        else:
+            (loss, (output, after)), grads = value_and_scaled_grad(on_batch, params, scale)
         if first_order:
             loss, grads = jax.lax.stop_gradient((loss, grads))
-        extra = {"value": loss, "grad": grads, "value_fn": lambda params: objective(params, before, batch)[0]}
-        updates, state = tx.update(grads, state, params, **_understood(tx, extra))
+        extra = {"value": loss, "grad": grads, "value_fn": lambda params: on_batch(params)[0]}
+
+        def update(state: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
+            return tx.update(grads, state, params, **_understood(tx, extra))
+
+        updates, state = update(state) if scale is None else update_unscaled(update, state)
         return (optax.apply_updates(params, updates), state, after), output
 
     first = params, state, None if carry is _NO_CARRY else carry

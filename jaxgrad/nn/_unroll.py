@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from flax import nnx
+from flax import errors, nnx
 
 from jaxgrad import _unroll
 
 Model = TypeVar("Model", bound=nnx.Module)
+
+
+def _advance_streams(model: nnx.Module, adapted: nnx.Module) -> None:
+    """Move the random streams of `model` on to where those of its copy `adapted` are."""
+    streams = nnx.to_flat_state(nnx.state(model, nnx.RngState))
+    advanced = nnx.to_flat_state(nnx.state(adapted, nnx.RngState))
+    for stream, new in zip(streams.leaves, advanced.leaves, strict=True):
+        # NNX forbids changing a model that a transformed function only closes over.
+        with contextlib.suppress(errors.TraceContextError):
+            stream.set_value(new.get_value())
 
 
 def unroll(
@@ -29,9 +40,13 @@ def unroll(
     `loss_fn(model, batch)` may change the model's other variables, such as batch statistics and random
     streams. Each step sees those of the step before, and the returned model has the last.
 
+    The random streams of the given model move on too, as if it had been called, so that the next `unroll`
+    draws new dropout masks. NNX allows that unless the model is closed over by a transformed function, so
+    pass it as an argument of `nnx.jit`, `nnx.grad` or `nnx.vmap`.
+
     Args:
         optimizer: An `nnx.Optimizer`. It is not changed.
-        model: The model that it trains. It is not changed.
+        model: The model that it trains. Only its random streams change.
         loss_fn: `loss_fn(model, batch)` returns a scalar.
         batches: A pytree whose first axis has one batch for each step.
         steps: The number of steps, where there are no batches.
@@ -74,4 +89,6 @@ def unroll(
     stepped = nnx.clone(optimizer)
     nnx.update(stepped.opt_state, nnx.state(state))
     stepped.step[...] += _unroll.number_of_steps(batches, steps)
-    return merged(params, others), stepped, losses
+    adapted = merged(params, others)
+    _advance_streams(model, adapted)
+    return adapted, stepped, losses

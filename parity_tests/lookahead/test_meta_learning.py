@@ -74,7 +74,7 @@ def test_meta_gradients_with_batch_norm_equal_highers(method, remat):
 
 
 @pytest.mark.slow
-def test_the_nnx_form_equals_a_loop_and_leaves_the_originals():
+def test_the_nnx_form_equals_a_loop_and_changes_only_the_given_random_streams():
     def fresh():
         model = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(1)), classifier())
         return model, nnx.Optimizer(model, optim.adam(0.1, foreach=True), wrt=nnx.Param)
@@ -90,7 +90,34 @@ def test_the_nnx_form_equals_a_loop_and_leaves_the_originals():
         its_optimizer.update(looped, grads)
         expected.append(value)
     assert_close([losses, *arrays(*result)], [np.array(expected), *arrays(looped, its_optimizer)], 1e-9)
-    assert_equal(arrays(model, optimizer), arrays(*fresh()))
+    untouched = fresh()
+    nnx.update(untouched[0], nnx.state(looped, nnx.RngState))
+    assert_equal(arrays(model, optimizer), arrays(*untouched))
+
+
+def adapt(model):
+    optimizer = nnx.Optimizer(model, optim.sgd(0.1), wrt=nnx.Param)
+    return jaxgrad.nn.unroll(optimizer, model, lambda model, x: model(x).sum(), jnp.ones((3, 2)))[2].sum()
+
+
+# How `adapt` is called, and how many masks the model's own stream has then given.
+CALLS = {
+    "eagerly": (adapt, 3),
+    "jit of grad": (nnx.jit(nnx.grad(adapt)), 3),
+    "vmap": (nnx.vmap(adapt, in_axes=None, axis_size=2), 3),
+    "closed over by jit": (lambda model: jax.jit(lambda: adapt(model))(), 0),
+    "closed over by vmap": (lambda model: jax.vmap(lambda x: x * adapt(model))(jnp.ones(2)), 0),
+}
+
+
+@pytest.mark.versions
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("how", CALLS)
+def test_the_given_models_random_streams_advance_where_nnx_allows_it(how):
+    rngs, (call, masks) = nnx.Rngs(0), CALLS[how]
+    model = nnx.Sequential(nnx.Linear(2, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    call(model)
+    assert model.layers[1].rngs.count[...] == masks
 
 
 @pytest.mark.parametrize("remat", [False, True])
