@@ -29,15 +29,37 @@ def _checked_integers(name: str, indices: Array, count: int, ignored: int | None
         raise TypeError(f"{name} must have an integer dtype, got {indices.dtype}")
     if known is not None and (wrong := known[((known < 0) | (known >= count)) & (known != ignored)]).size:
         raise IndexError(f"{name} has {wrong[0]}, which is not in the range 0 to {count - 1}")
-    # A small dtype could not hold the number of classes, or `ignore_index`.
+    return _widened(indices)
+
+
+def _widened(indices: Array) -> Array:
+    """A small dtype could not hold the number of classes, or `ignore_index`."""
     return indices.astype(jnp.int32) if indices.dtype.itemsize < 4 or indices.dtype.kind == "u" else indices
 
 
+def _nan_if_out_of_range(values: Array, indices: Array, count: int) -> Array:
+    """Spoil what was read with clipped `indices`. A product does that to the gradient as well."""
+    indices = _widened(indices)
+    is_valid = (indices >= 0) & (indices < count)
+    return values * jnp.where(is_valid, 1, jnp.nan).astype(values.dtype)
+
+
+def at_labels(scores: Array, labels: Array) -> Array:
+    """Each row's score for its label, on an axis of length 1. A label out of range gives NaN."""
+    pick = functools.partial(jnp.take_along_axis, axis=-1, mode="clip", wrap_negative_indices=False)
+    labels = labels[..., None]
+    picked = keeping_shards(pick, spec_without(scores, [scores.ndim - 1]), scores, labels)
+    return _nan_if_out_of_range(picked, labels, scores.shape[-1])
+
+
 def rows_of(weight: Array, ids: Array, padding_idx: int | None) -> Array:
-    """NaN for an index out of range. The row at `padding_idx` gets no gradient."""
+    """NaN for an index out of range, in the gradient too. The row at `padding_idx` gets no gradient."""
 
     def looked_up(weight: Array, ids: Array) -> Array:
-        return weight.at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+        if not is_inexact(weight):
+            return weight.at[ids].get(mode="fill", wrap_negative_indices=False)
+        rows = weight.at[ids].get(mode="clip", wrap_negative_indices=False)
+        return _nan_if_out_of_range(rows, ids[..., None], len(weight))
 
     # Each row's gradient is a sum over its uses, which would stall in half precision.
     spec = spec_with_features(spec_without(ids, ()), weight)
@@ -52,7 +74,7 @@ def rows_of(weight: Array, ids: Array, padding_idx: int | None) -> Array:
 def embedding(
     ids: Array, weight: Array, padding_idx: int | None = None, *, scale_grad_by_freq: bool = False
 ) -> Array:
-    """`torch.nn.functional.embedding`. Under `jit`, an index out of range gives NaN.
+    """`torch.nn.functional.embedding`.
 
     Args:
         ids: Integer indices of rows, in any shape.
@@ -131,11 +153,9 @@ def _by_labels(
     smoothing: float,
 ) -> Array:
     """`normalized` turns scores into log-probabilities. Unless smoothing needs all, it gets one a row."""
-
-    pick = functools.partial(jnp.take_along_axis, axis=-1, mode="fill", wrap_negative_indices=False)
-    # A label out of range picks NaN.
-    picked = keeping_shards(pick, spec_without(scores, [scores.ndim - 1]), scores, labels[..., None])
     counts = labels != ignore_index
+    labels = jnp.where(counts, labels, 0)  # An ignored label may be out of range, and must spoil nothing.
+    picked = at_labels(scores, labels)
     shares = counts.astype(scores.dtype)
     if weight is not None:
         shares = jnp.where(counts, rows_of(weight[:, None], labels, None)[..., 0], 0)
@@ -155,7 +175,7 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: Reduction = "mean",
 ) -> Array:
-    """`torch.nn.functional.nll_loss`, with the classes last. Under `jit`, a label out of range gives NaN.
+    """`torch.nn.functional.nll_loss`, with the classes last.
 
     Args:
         x: Log-probabilities, of shape (..., classes).
@@ -180,7 +200,7 @@ def cross_entropy(
     reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
 ) -> Array:
-    """torch's `cross_entropy`, with the classes last. Under `jit`, a label out of range gives NaN.
+    """torch's `cross_entropy`, with the classes last.
 
     Args:
         logits: The scores, of shape (..., classes).

@@ -20,8 +20,8 @@ class UnitScaledLinear(nnx.Module):
     The output wants a factor of `in_features**-0.5` and the input's gradient one of `out_features**-0.5`.
     Unless `constraint` is None, both get the one that it names, so that the gradient stays a true one.
 
-    Under `vmap` or `shard_map`, give the layer or the call `batch_size`, as `jaxgrad.nn.unit_scaled`
-    explains. `dtype` is that of the computation.
+    If a batch is split by `vmap` or `shard_map`, give the layer or the call `batch_size`, as
+    `jaxgrad.nn.unit_scaled` explains. `dtype` is that of the computation.
 
     Args:
         in_features: The number of input features.
@@ -29,7 +29,7 @@ class UnitScaledLinear(nnx.Module):
         use_bias: Whether the layer has biases.
         constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
             gives each its own.
-        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+        batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
         dtype: The dtype of the computation. None follows the input and the parameters.
         param_dtype: The dtype of the parameters.
         rngs: The random streams for the first weights.

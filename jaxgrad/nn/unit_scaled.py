@@ -7,8 +7,9 @@ do. Kernels have Flax's layout, (in, out). All work in forward mode.
 gradient a true one. With None each gets its own. That is safe only where no other path goes around the op.
 
 `batch_size` is the number of rows that share a parameter: batch times sequence length. By default it is read
-from the input's shape. Under `vmap` or `shard_map` that shape is one lane's, so a parameter's gradient
-is refused there without the number over all lanes.
+from the input's shape. Under `vmap` or `shard_map` that is the shape of one slice. If the slices share a
+parameter and its gradient is summed over them, that gradient raises a `ValueError` unless `batch_size` counts
+the rows of all slices. Slices that have their own weights, or take their own gradients, need nothing.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from jax import Array
 from jaxgrad import ops
 from jaxgrad._checks import BELOW_ONE, FRACTION, NON_NEGATIVE, POSITIVE, check_choice, check_count
 from jaxgrad._numerics import sharded_like, standard_promotion, widen
-from jaxgrad.nn._losses import rows_of
+from jaxgrad.nn._losses import at_labels, rows_of
 from jaxgrad.nn._mup import learning_rates, transformer_residual_scaling_rule
 from jaxgrad.nn._scales import Constraint, backward, between, constrained, forward, rows, shared_by_rows
 from jaxgrad.nn._sharding import project
@@ -186,7 +187,7 @@ def linear(
         constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
             gives each its own.
         scale_power: The three powers: for the output, the gradient of `x`, and those of the parameters.
-        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+        batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
 
     Examples:
         >>> jaxgrad.nn.unit_scaled.linear(jnp.ones((1, 4)), jnp.ones((4, 1))).tolist()
@@ -219,7 +220,7 @@ def linear_readout(
         bias: Is added to the result, or None.
         constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
             gives each its own.
-        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+        batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
     """
     return linear(x, kernel, bias, constraint, (1.0, 0.5, 0.5), batch_size=batch_size)
 
@@ -227,13 +228,13 @@ def linear_readout(
 def embedding(
     indices: Array, weight: Array, padding_idx: int | None = None, *, batch_size: int | None = None
 ) -> Array:
-    """Rows of `weight`. That at `padding_idx` gets no gradient. An index out of range gives NaN.
+    """Rows of `weight`. That at `padding_idx` gets no gradient.
 
     Args:
         indices: Integer indices of rows.
         weight: The table, with one row for each index.
         padding_idx: The index whose row gets no gradient.
-        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+        batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
     """
     indices = jnp.asarray(indices)
     weight = shared_by_rows(
@@ -286,7 +287,7 @@ def layer_norm(
         weight: A factor on the result, or None.
         bias: Is added to the result, or None.
         eps: Is added under the root.
-        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+        batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
     """
     return _normalized(x, normalized_shape, weight, bias, eps, batch_size, centered=True)
 
@@ -306,7 +307,7 @@ def rms_norm(
         normalized_shape: The shape of the last axes, which are normalized together.
         weight: A factor on the result, or None.
         eps: Is added under the root.
-        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+        batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
     """
     return _normalized(x, normalized_shape, weight, None, eps, batch_size, centered=False)
 
@@ -343,9 +344,8 @@ def scaled_dot_product_attention(
         raise ValueError("dropout_p needs a dropout_key")
     length, features = value.shape[-2:]
     # Flat attention averages the values, which shrinks them. Sharp attention picks one.
-    flat = math.sqrt((math.log(length) if is_causal else 1) / length)
-    if not flat:
-        raise ValueError("is_causal needs value to have a length of 2 or more")
+    # A single value is not averaged with any other, so causality changes nothing for it.
+    flat = math.sqrt((math.log(length) if is_causal and length > 1 else 1) / length)
     factor = math.sqrt(1 - dropout_p) / between(flat, 1, _sharpness(mult, 4 * features))
     query, key, value = (backward(x, factor) for x in (query, key, value))
     logits = widen(query @ key.mT) * (mult / features)
@@ -376,8 +376,7 @@ def cross_entropy(
     """Of `logits * mult`, with the classes on the last axis, for integer labels or for probabilities.
 
     The gradient is that of the sum, whatever `reduction` is. As in the original, "mean" divides by all rows,
-    ignored ones too. With `batch_size`, the lanes' results add up to the mean. A label out of range gives
-    NaN.
+    ignored ones too. With `batch_size`, the slices' results add up to the mean.
 
     Args:
         logits: The scores, with the classes on the last axis.
@@ -386,7 +385,7 @@ def cross_entropy(
         reduction: Whether to take the "mean" or the "sum" of the losses.
         label_smoothing: The share of each target that is spread over all classes.
         mult: A factor on the input of the nonlinearity.
-        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+        batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
     """
     check_choice("reduction", reduction, ("mean", "sum"))
     FRACTION.check("label_smoothing", label_smoothing)
@@ -398,8 +397,7 @@ def cross_entropy(
         raise ValueError(f"target of {target.dtype} must have the shape {expected}, got {target.shape}")
     scores = jax.nn.log_softmax(widen(forward(backward(logits, classes / math.sqrt(classes - 1)), mult)))
     if is_label:
-        picked = jnp.take_along_axis(scores, target[..., None], -1, mode="clip")[..., 0]
-        losses = jnp.where((target >= 0) & (target < classes), -picked, jnp.nan)
+        losses = -at_labels(scores, jnp.where(target == ignore_index, 0, target))[..., 0]
     else:
         losses = -(scores * target).sum(-1)
     if label_smoothing:

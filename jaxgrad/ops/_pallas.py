@@ -13,7 +13,7 @@ def _register(primitive: Primitive) -> None:
     # If JAX moves this, the ops still work, and a kernel that has one is refused by JAX with its name.
     with contextlib.suppress(ImportError, AttributeError):
         lowering = importlib.import_module("jax._src.pallas.mosaic.lowering")
-        lowering.register_lowering_rule(primitive)(lambda context, value, *_, tree: value)
+        lowering.register_lowering_rule(primitive)(lambda context, value, *_, **params: value)
 
 
 def allow_in_kernels(primitive: Primitive) -> None:

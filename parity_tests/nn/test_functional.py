@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from jaxgrad.nn import functional as F
+from jaxgrad.nn import unit_scaled
 from parity_tests.helpers import assert_close, normal
 from parity_tests.nn.channels import assert_same, in_jax, in_torch
 
@@ -199,6 +200,23 @@ def test_an_index_out_of_range_is_refused_or_under_jit_gives_nan():
             with pytest.raises(IndexError, match=f"has {index}, which is not in the range 0 to 2"):
                 function(*args)
             assert jnp.isnan(jax.jit(function)(*args)).any()
+
+
+LOOKUPS = {
+    "embedding": lambda x, ids: F.embedding(ids, x, 2, scale_grad_by_freq=True),
+    "nll_loss": lambda x, ids: F.nll_loss(x, ids, reduction="none"),
+    "cross_entropy": lambda x, ids: F.cross_entropy(x, ids, x[0], label_smoothing=0.1),
+    "unit-scaled embedding": lambda x, ids: unit_scaled.embedding(ids, x),
+    "unit-scaled cross_entropy": unit_scaled.cross_entropy,
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_an_index_out_of_range_shows_in_the_gradient_and_an_ignored_one_does_not(name):
+    gradient = jax.jit(jax.grad(lambda x, ids: LOOKUPS[name](x, ids).sum()))
+    for index in (2, -100, 3, -1):
+        is_right = index == 2 or (index == -100 and "embedding" not in name)
+        assert np.isnan(gradient(np.ones((3, 3)), np.array([0, 1, index]))).any() != is_right
 
 
 @pytest.mark.parametrize(

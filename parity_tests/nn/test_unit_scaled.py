@@ -12,6 +12,7 @@ import unit_scaling.functional as theirs
 from flax import nnx
 from unit_scaling.core.functional import transformer_residual_scaling_rule
 
+import jaxgrad
 from jaxgrad import nn, optim
 from jaxgrad.nn import unit_scaled as ours
 from parity_tests.helpers import OP, assert_close, mesh, normal
@@ -220,10 +221,46 @@ def test_a_parameters_gradient_over_lanes_is_that_of_the_whole_batch_or_refused(
     untold = LANES[lanes](function)
     with pytest.raises(ValueError, match="batch_size="):
         jax.grad(total(untold), 1)(x, w)
-    with pytest.raises(ValueError, match="batch_size="):
-        LANES[lanes](jax.grad(total(function), 1))(x, w)
     # Nothing else depends on the number of rows.
     assert_close(jax.value_and_grad(total(untold))(x, w), jax.value_and_grad(total(function))(x, w))
+
+
+@pytest.mark.versions
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("how", ["own weights", "own gradients", "pmap", "shard_map"])
+@pytest.mark.parametrize("name", SHARING)
+def test_slices_that_share_no_gradient_get_that_of_a_loop(name, how):
+    xs, ws = normal(0, (2, 3, 4)), normal(1, (2, 4, 4))
+
+    def loss(w, x):
+        return jnp.sin(SHARING[name](x, w)).sum()
+
+    if how == "own weights":
+        actual = jax.jit(jax.grad(lambda ws: jax.vmap(jax.jit(loss))(ws, xs).sum()))(ws)
+    elif how == "shard_map":
+        local = jax.grad(lambda ws, xs: loss(ws[0], xs[0]))
+        actual = jax.jit(jax.shard_map(local, mesh=mesh(size=2), in_specs=jax.P("d"), out_specs=jax.P("d")))(
+            ws, xs
+        )
+    else:
+        transform = jax.pmap if how == "pmap" else jax.vmap
+        actual = transform(jax.grad(jax.jit(loss)), in_axes=(None, 0))(ws[0], xs)
+        ws = [ws[0], ws[0]]
+    assert_close(actual, np.stack(list(map(jax.jit(jax.grad(loss)), ws, xs))))
+
+
+@pytest.mark.slow
+def test_maml_over_tasks_with_one_start_equals_a_loop():
+    xs, w, tx = normal(0, (2, 3, 4)), normal(1, (4, 4)), optim.sgd(0.1)
+
+    def loss(w, x):
+        return jnp.sin(ours.linear(x, w)).sum()
+
+    def adapted(w, x):
+        return loss(jaxgrad.unroll(tx, loss, w, tx.init(w), jnp.stack([x, x]))[0], x)
+
+    actual = jax.jit(jax.grad(lambda w: jax.vmap(adapted, (None, 0))(w, xs).sum()))(w)
+    assert_close(actual, sum(jax.jit(jax.grad(adapted))(w, x) for x in xs))
 
 
 @pytest.mark.parametrize(
