@@ -31,7 +31,7 @@ def lower_bound(x: Any, bound: float, gradient: BoundGradient) -> Any:
     return ops.lower_bound(x, bound, gradient=gradient, forward_mode=gradient != "identity_if_towards")
 
 
-def _other_axes(x: Array, axis: int | None) -> tuple[int, ...]:
+def other_axes(x: Array, axis: int | None) -> tuple[int, ...]:
     return tuple(i for i in range(x.ndim) if axis is None or i != axis % x.ndim)
 
 
@@ -61,38 +61,6 @@ def gdn(
     return x * jnp.sqrt(pool) if inverse else x / jnp.sqrt(pool)
 
 
-@standard_promotion
-def learned_quantize(
-    x: Array,
-    initial_step: Array,
-    step_change: Array,
-    quant_min: int,
-    quant_max: int,
-    axis: int | None,
-    dtype: DTypeLike | None,
-    forward_mode: bool,
-) -> tuple[Array, Array]:
-    """The quantized `x`, and `initial_step` with its zeros, which mean "not set yet", set from `x`."""
-    if not quant_min <= 0 < quant_max:
-        raise ValueError(f"the levels need quant_min <= 0 < quant_max, got {quant_min} and {quant_max}")
-    if axis is not None:
-        check_features(x, axis, initial_step.size)
-    typical = jnp.abs(widen(jax.lax.stop_gradient(x))).mean(_other_axes(x, axis))
-    typical = sharded_like(typical, initial_step)
-    usable = (initial_step == 0) & jnp.isfinite(typical)
-    initial_step = jnp.where(usable, 2 * typical / math.sqrt(quant_max), initial_step).astype(
-        initial_step.dtype
-    )
-    step = lower_bound(
-        widen(initial_step + step_change), 1e-12, "disconnected" if forward_mode else "identity_if_towards"
-    )
-    factor = (max(x.size, 1) / step.size * quant_max) ** -0.5
-    quantized = ops.fake_quantize(
-        x, step, 0, quant_min, quant_max, axis=axis, learnable=True, grad_factor=factor, forward_mode=True
-    )
-    return cast(dtype, quantized)[0], initial_step
-
-
 class RunningStats(NamedTuple):
     mean: Array
     var: Array
@@ -118,7 +86,7 @@ def batch_norm(
 ) -> tuple[Array, RunningStats | None]:
     """The normalised `x`, and the new running statistics if they change."""
     NON_NEGATIVE.check("eps", eps)
-    axes, exact, new = _other_axes(x, axis), widen(x), None
+    axes, exact, new = other_axes(x, axis), widen(x), None
 
     def average(values: Array) -> Array:
         return values.mean(axes) if axis_name is None else jax.lax.pmean(values.mean(axes), axis_name)

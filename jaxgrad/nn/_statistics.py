@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxgrad._checks import FRACTION, check_count
 from jaxgrad.nn import _layer_math as F
+from jaxgrad.nn._learned_step import learned_quantize, step_size, unset_step
 
 
 class _WithStatistics(nnx.Module):
@@ -100,33 +101,36 @@ class BatchNorm(_WithStatistics):
             dtype=self.dtype,
         )
         for variable, value in zip(variables, new or (), strict=False):
-            variable[...] = value
+            variable.set_value(value)  # A restored variable may hold a read-only NumPy array.
         return y
 
 
 class FakeQuantize(_WithStatistics):
     """Learned step size quantization (Esser et al. 2020) to the levels `quant_min..quant_max`.
 
-    The step is `initial_step + step_change`. The first is a batch statistic, set to
-    `2 * mean(abs(x)) / sqrt(quant_max)` by the first training batch that is not all zero. The second is the
-    parameter, and starts at 0. So no forward pass has to write to a parameter.
-
-    `num_channels` asks for one step per index of `axis`. `dtype` is that of the result. `rngs` is not needed.
-
-    Forward mode in the input always works. In the step it needs `forward_mode=True`, with which a step that
-    has fallen to 0 gets no gradient to bring it back.
+    The first training batch that is not all zero sets the step size to `2 * mean(abs(x)) / sqrt(quant_max)`,
+    which the batch statistic `initial_step` keeps. From then on it is learned through the parameter
+    `step_change`, which multiplies it, so that no optimizer can take it to zero. Read it as `layer.step`.
 
     Args:
         quant_min: The lowest level.
         quant_max: The highest level.
         num_channels: The number of channels, each with a step of its own. None is one step for all.
         axis: The axis of the channels.
+        axis_name: The axis of a `vmap`, `pmap` or `shard_map` that the input's batch is split over. The step
+            size and its gradient are then those of the whole batch. Leave it out for a layer that quantizes
+            weights, which are not split.
         use_running_average: Use the stored statistics, and leave them as they are.
-        forward_mode: Use a form that `jax.jvp` accepts in the step too.
+        forward_mode: Allow `jax.jvp` with respect to the step size, and not only to the input.
         dtype: The dtype of the result.
         param_dtype: The dtype of the parameters.
         rngs: Not needed. It is taken so that the layer is built as Flax's are.
     """
+
+    # A pickled layer may be from before these options.
+    axis_name: Any = None
+    forward_mode: bool = False
+    dtype: DTypeLike | None = None
 
     def __init__(
         self,
@@ -135,6 +139,7 @@ class FakeQuantize(_WithStatistics):
         *,
         num_channels: int | None = None,
         axis: int = -1,
+        axis_name: Any = None,
         use_running_average: bool = False,
         forward_mode: bool = False,
         dtype: DTypeLike | None = None,
@@ -144,26 +149,29 @@ class FakeQuantize(_WithStatistics):
         self.quant_min, self.quant_max, self.use_running_average = quant_min, quant_max, use_running_average
         self.dtype, self.forward_mode = dtype, forward_mode
         self.axis = None if num_channels is None else axis
+        self.axis_name = axis_name
         shape = () if num_channels is None else (num_channels,)
-        self.initial_step = nnx.BatchStat(jnp.zeros(shape, param_dtype))
+        self.initial_step = nnx.BatchStat(unset_step(shape, param_dtype))
         self.step_change = nnx.Param(jnp.zeros(shape, param_dtype))
 
     @property
     def step(self) -> Array:
-        """The step size."""
-        return self.initial_step[...] + self.step_change[...]
+        """The step size: a scalar, or one for each channel. It is 0 until a batch has set it."""
+        return step_size(self.initial_step[...], self.step_change[...])
 
     def __call__(self, x: Array) -> Array:
-        y, initial_step = F.learned_quantize(
+        y, initial_step = learned_quantize(
             x,
             self.initial_step[...],
             self.step_change[...],
-            self.quant_min,
-            self.quant_max,
-            self.axis,
-            self.dtype,
-            self.forward_mode,
+            quant_min=self.quant_min,
+            quant_max=self.quant_max,
+            axis=self.axis,
+            axis_name=self.axis_name,
+            is_training=not self.use_running_average,
+            dtype=self.dtype,
+            forward_mode=self.forward_mode,
         )
         if not self.use_running_average:
-            self.initial_step[...] = initial_step
+            self.initial_step.set_value(initial_step)
         return y

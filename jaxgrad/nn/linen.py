@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxgrad import ops
 from jaxgrad.nn import _layer_math as F
 from jaxgrad.nn import unit_scaled
+from jaxgrad.nn._learned_step import learned_quantize, step_size, unset_step
 from jaxgrad.nn._scales import Constraint
 from jaxgrad.nn._transposed import Geometry
 from jaxgrad.nn._windows import Sizes
@@ -129,7 +130,8 @@ class FakeQuantize(linen.Module):
         axis: The axis of the channels.
         param_dtype: The dtype of the parameters.
         dtype: The dtype of the result.
-        forward_mode: Use a form that `jax.jvp` accepts in the step too.
+        forward_mode: Allow `jax.jvp` with respect to the step size, and not only to the input.
+        axis_name: The axis of a `vmap`, `pmap` or `shard_map` that the input's batch is split over.
     """
 
     quant_min: int = -128
@@ -138,16 +140,33 @@ class FakeQuantize(linen.Module):
     param_dtype: DTypeLike = jnp.float32
     dtype: DTypeLike | None = None
     forward_mode: bool = False
+    axis_name: Any = None
+
+    @property
+    def step(self) -> Array:
+        """The step size of a bound layer, as in `layer.bind(variables).step`."""
+        initial_step = self.get_variable("batch_stats", "initial_step")
+        return step_size(initial_step, self.get_variable("params", "step_change"))
 
     @linen.compact
     def __call__(self, x: Array) -> Array:
         shape = () if self.axis is None else (x.shape[self.axis],)
-        initial = self.variable("batch_stats", "initial_step", jnp.zeros, shape, self.param_dtype)
+        initial = self.variable("batch_stats", "initial_step", unset_step, shape, self.param_dtype)
         change = self.param("step_change", linen.initializers.zeros, shape, self.param_dtype)
-        y, initial_step = F.learned_quantize(
-            x, initial.value, change, self.quant_min, self.quant_max, self.axis, self.dtype, self.forward_mode
+        is_training = self.is_mutable_collection("batch_stats") and not self.is_initializing()
+        y, initial_step = learned_quantize(
+            x,
+            initial.value,
+            change,
+            quant_min=self.quant_min,
+            quant_max=self.quant_max,
+            axis=self.axis,
+            axis_name=self.axis_name,
+            is_training=is_training,
+            dtype=self.dtype,
+            forward_mode=self.forward_mode,
         )
-        if self.is_mutable_collection("batch_stats") and not self.is_initializing():
+        if is_training:
             initial.value = initial_step
         return y
 
@@ -162,7 +181,7 @@ class UnitScaledLinear(linen.Module):
             gives each its own.
         param_dtype: The dtype of the parameters.
         dtype: The dtype of the computation. None follows the input and the parameters.
-        batch_size: The number of rows over all lanes of a `vmap` or `shard_map`. None counts the input's.
+        batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
     """
 
     features: int

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_ref import ops
+from torch_ref.ops._core import wide
 
 
 class FakeQuantize(nn.Module):
@@ -29,11 +30,28 @@ class FakeQuantize(nn.Module):
         self.quant_min, self.quant_max = quant_min, quant_max
         self.axis = None if num_channels is None else axis
         self.step_change = nn.Parameter(torch.zeros(() if num_channels is None else num_channels))
-        self.register_buffer("initial_step", torch.zeros_like(self.step_change))
+        self.register_buffer("initial_step", torch.full_like(self.step_change, -0.0))
 
     @property
     def step(self) -> Tensor:
-        return self.initial_step + self.step_change
+        """The step size: a scalar, or one for each channel. It is 0 until a batch has set it."""
+        return self._step_from(self.initial_step)
+
+    def _step_from(self, initial: Tensor) -> Tensor:
+        """The sign of `initial` tells the stored formats apart. In the first, the change is added."""
+        change = self.step_change.detach()
+        size = wide(initial).abs()
+        growth = (wide(change) / size.clamp(min=0.1)).clamp(-30, 30).exp()
+        step = torch.where(initial.signbit(), size * growth, wide(initial + change))
+        return ops.straight_through(step, self.step_change)
+
+    def _in_present_format(self, initial: Tensor, guess: Tensor) -> Tensor:
+        """Migrate the small and the untrained step sizes of the first format. Collapsed ones get `guess`."""
+        change = self.step_change.detach()
+        total = wide(initial + change)
+        size = torch.where(total > 0, total, guess) / (10 * wide(change)).exp()
+        possible = (change == 0) | ((size <= 0.1) & (change.abs() <= 3))
+        return torch.where(possible & ~initial.signbit(), -size, initial)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = (
@@ -42,12 +60,15 @@ class FakeQuantize(nn.Module):
             else x.detach().movedim(self.axis, 0).reshape(x.shape[self.axis], -1)
         )
         guess = rows.abs().mean(-1).nan_to_num(0, 0) * 2 / self.quant_max**0.5
-        initial = torch.where(self.initial_step == 0, guess.to(self.initial_step.dtype), self.initial_step)
+        unset = self.initial_step == 0
+        initial = torch.where(
+            unset, guess.to(self.initial_step).copysign(self.initial_step), self.initial_step
+        )
         if self.training:
-            self.initial_step.copy_(initial)
+            self.initial_step.copy_(self._in_present_format(initial, guess))
         return ops.fake_quantize(
             x,
-            ops.lower_bound(initial + self.step_change, 1e-12),
+            ops.lower_bound(self._step_from(initial), 1e-12),
             0,
             self.quant_min,
             self.quant_max,
