@@ -22,6 +22,13 @@ def lookahead(tx: optax.GradientTransformation, detach: bool = True) -> optax.Gr
         detach: Treat the update as a constant. Otherwise it is differentiable in the gradients, parameters,
             state and hyperparameters; for `jaxgrad.optim`, with finite derivatives at zero gradients.
 
+    Returns:
+        A transformation with the `init` of `tx`. Its `update` returns `(change, state)`: the change is what
+            `tx` would add to the parameters, and the state is the very object that was passed.
+
+    Raises:
+        TypeError: If `tx` is no optax transformation.
+
     Examples:
         >>> tx, p = optim.adam(0.1), jnp.ones(())
         >>> delta, state = jaxgrad.lookahead(tx).update(2 * p, tx.init(p), p)
@@ -64,6 +71,13 @@ def calc_delta_theta(
         lr: The rate for `use_sgd_change`.
         detach_dt: Make the result a constant. If False, it is differentiable.
         **extra: Further keywords for `update`, such as `active=`.
+
+    Returns:
+        A pytree like `grads`, with what would be added to each parameter. It has no gradient unless
+            `detach_dt` is False.
+
+    Raises:
+        ValueError: If `use_sgd_change` is set without `lr`.
 
     Examples:
         >>> tx, p = optim.adamw(0.1, weight_decay=0.1), jnp.ones(())

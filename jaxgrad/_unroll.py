@@ -129,6 +129,16 @@ def unroll(
         remat: Recompute steps in the backward pass, so that memory grows as the square root of their number.
         has_aux: `loss_fn` returns `(loss, aux)` in place of `loss`, and `losses` is that pair, stacked.
 
+    Returns:
+        `(params, state, losses)`, or with `carry` `(params, state, carry, losses)`. All but `losses` are as
+            after the last step, with the structure and dtypes that they came with. `losses` has the shape
+            (steps,).
+
+    Raises:
+        ValueError: If the leaves of `batches` and `steps` disagree on the number of steps, if neither gives
+            it, or if an `optax.MultiSteps` is around an `optim.grad_scaler`.
+        TypeError: If `loss_fn` does not return the pair that `carry` or `has_aux` calls for.
+
     Examples:
         >>> def final(lr):
         ...     tx, p = optim.sgd(lr), jnp.ones(())

@@ -26,6 +26,12 @@ class LowerBound(nnx.Module):
         self.bound, self.gradient = float(bound), gradient
 
     def __call__(self, x: Any) -> Any:
+        """Raise `x` to the bound.
+
+        Returns:
+            `max(x, bound)`, in the shape and float dtype of `x`. Below the bound, gradients pass as
+                `gradient` says.
+        """
         return F.lower_bound(x, self.bound, self.gradient)
 
 
@@ -49,10 +55,21 @@ class NonNegative(nnx.Module):
         self.minimum, self.reparam_offset = minimum, reparam_offset
 
     def __call__(self, raw: Array) -> Array:
+        """Map the free parameter `raw` to its value.
+
+        Returns:
+            Values of at least `minimum`, in the shape and dtype of `raw`. At that edge, only a gradient that
+                would raise `raw` passes.
+        """
         return F.non_negative(raw, self.minimum, self.reparam_offset)
 
     def inverse(self, value: Array) -> Array:
-        """The raw parameter that stands for `value`."""
+        """The raw parameter that stands for `value`.
+
+        Returns:
+            The raw values, shaped like `value`, for which the layer gives `value` back if that is at least
+                `minimum`.
+        """
         return F.non_negative_inverse(value, self.reparam_offset)
 
 
@@ -89,4 +106,10 @@ class GDN(nnx.Module):
         self.beta, self.gamma = map(nnx.Param, F.gdn_parameters(num_features, gamma_init, param_dtype))
 
     def __call__(self, x: Array) -> Array:
+        """Normalize `x`, which has its features on the last axis.
+
+        Returns:
+            The normalized values, shaped like `x`. `x` gets its true gradient, and so do `beta` and `gamma`
+                while they are above their bounds.
+        """
         return F.gdn(x, self.beta[...], self.gamma[...], self.beta_min, self.inverse, self.dtype)

@@ -26,6 +26,11 @@ class ScaledGradient(nnx.Module):
         self.scale = Strength(jnp.array(scale, float))
 
     def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
+        """Scale the gradient of `x` by `scale`, or by the layer's own if that is None.
+
+        Returns:
+            `x`, with its values and dtypes unchanged. Its gradient is the one that arrives, times the scale.
+        """
         return ops.scaled_gradient(x, self.scale[...] if scale is None else scale, forward_mode=True)
 
 
@@ -43,4 +48,10 @@ class GradientReversal(ScaledGradient):
     """
 
     def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
+        """Reverse the gradient of `x`, with the strength `scale`, or the layer's own if that is None.
+
+        Returns:
+            `x`, with its values and dtypes unchanged. Its gradient is the one that arrives, times minus the
+                scale.
+        """
         return ops.reverse_gradient(x, self.scale[...] if scale is None else scale, forward_mode=True)

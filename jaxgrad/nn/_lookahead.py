@@ -24,6 +24,10 @@ def lookahead(
         detach: Make the result a constant. If False, it is differentiable.
         **extra: Further keywords for `update`, such as `active=`.
 
+    Returns:
+        An `nnx.State` with what would be added to each trained variable. It has no gradient unless `detach`
+            is False.
+
     Examples:
         >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
         >>> optimizer = nnx.Optimizer(model, optim.sgd(0.5), wrt=nnx.Param)

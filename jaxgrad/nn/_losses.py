@@ -82,6 +82,14 @@ def embedding(
         padding_idx: A row that gets no gradient. It is looked up like any other, and is not set to zero.
         scale_grad_by_freq: Divide each row's gradient by how often `ids` has it.
 
+    Returns:
+        The rows, of shape (*ids.shape, features), in the dtype of `weight`. A row's gradient is the sum over
+            its uses, taken in float32 or wider.
+
+    Raises:
+        IndexError: If an index is out of range. Under `jit` that cannot be raised, and both the result and
+            the gradient of `weight` have NaN instead.
+
     Examples:
         >>> def total(weight):
         ...     return jaxgrad.nn.functional.embedding(jnp.array([0, 1, 1]), weight, padding_idx=0).sum()
@@ -184,6 +192,14 @@ def nll_loss(
         ignore_index: A label that adds nothing to the loss or its gradient.
         reduction: "none", "sum", or "mean", which divides by the weights of the labels that count. If none
             does, the mean is NaN with a gradient of zero, as in torch.
+
+    Returns:
+        A scalar in the dtype of `x`, or with `reduction="none"` one loss for each label. Only the entry of
+            `x` at each label gets a gradient.
+
+    Raises:
+        IndexError: If a label is out of range and is not `ignore_index`. Under `jit` that cannot be raised,
+            and both the loss and its gradient have NaN instead.
     """
     x, weight = _checked_scores("x", x, weight, reduction)
     labels = _checked_labels("x", x, target, ignore_index)
@@ -211,6 +227,15 @@ def cross_entropy(
             If none does, it is NaN with a gradient of zero, as in torch. For probabilities it divides by the
             rows.
         label_smoothing: The share of each target that is spread over all classes.
+
+    Returns:
+        A scalar in the dtype of `logits`, or with `reduction="none"` one loss for each row. Probabilities of
+            a wider dtype widen it, and get a gradient too.
+
+    Raises:
+        IndexError: If a label is out of range and is not `ignore_index`. Under `jit` that cannot be raised,
+            and both the loss and its gradient have NaN instead.
+        ValueError: If the shape of `target` or `weight` does not fit `logits`.
 
     Examples:
         >>> loss = jaxgrad.nn.functional.cross_entropy(jnp.zeros((2, 4)), jnp.array([3, -100]))

@@ -60,6 +60,13 @@ def learning_rates(
             two axes, as in `optim.muon`. It is `(-2, -1)` for stacked layers. Flax's own attention needs
             none, nor does a scanned block that has a norm and whose `depth` is given.
 
+    Returns:
+        A pytree like `params`, with one rate for each leaf, or one schedule if `lr` is a schedule.
+
+    Raises:
+        ValueError: If a kind is unknown or does not fit its leaf's shape, or if a "weight" has more than two
+            axes and nothing shows which are its inputs.
+
     Examples:
         >>> params = {"block": jnp.ones((16, 8)), "head": jnp.ones((8, 2))}
         >>> kinds, depth = {"block": "weight", "head": "output"}, {"block": 4, "head": None}
@@ -110,6 +117,10 @@ def transformer_residual_scaling_rule(
     Args:
         residual_mult: The size of the branches' sum, against that of the embedding.
         residual_attn_ratio: The size of an attention branch, against that of an MLP's.
+
+    Returns:
+        The function `tau(index, layers)`, which gives a Python float for `residual_apply`. `index` counts the
+            branches from 0.
     """
     POSITIVE.check("residual_mult", residual_mult)
     POSITIVE.check("residual_attn_ratio", residual_attn_ratio)

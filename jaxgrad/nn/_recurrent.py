@@ -166,7 +166,18 @@ class LSTM(_Recurrent):
     def __call__(
         self, x: Array, hx: Carry | None = None, *, lengths: ArrayLike | None = None
     ) -> tuple[Array, Carry]:
-        """Return `(output, (h, c))`. `lengths` gives torch's result for a packed sequence, padded again."""
+        """Run over the sequence `x`, from the state `hx` or from zeros.
+
+        With `lengths`, the result is torch's for a packed sequence, padded again with zeros.
+
+        Returns:
+            `(output, (h, c))`. `output` has the last layer's hidden state at each position, laid out like
+                `x`, with both directions side by side. `h` and `c` are the final states, of shape (layers *
+                directions, batch, features).
+
+        Raises:
+            ValueError: If the shape of `x`, `hx` or `lengths` does not fit the layer.
+        """
         return self._run(x, hx, (self.proj_size or self.hidden_size, self.hidden_size), lengths)
 
 
@@ -198,6 +209,17 @@ class GRU(_Recurrent):
     def __call__(
         self, x: Array, hx: Array | None = None, *, lengths: ArrayLike | None = None
     ) -> tuple[Array, Array]:
-        """Return `(output, h)`. With `lengths`, it is torch's result for a packed sequence, padded again."""
+        """Run over the sequence `x`, from the state `hx` or from zeros.
+
+        With `lengths`, the result is torch's for a packed sequence, padded again with zeros.
+
+        Returns:
+            `(output, h)`. `output` has the last layer's hidden state at each position, laid out like `x`,
+                with both directions side by side. `h` is the final state, of shape (layers * directions,
+                batch, hidden_size).
+
+        Raises:
+            ValueError: If the shape of `x`, `hx` or `lengths` does not fit the layer.
+        """
         output, (hidden,) = self._run(x, None if hx is None else (hx,), (self.hidden_size,), lengths)
         return output, hidden

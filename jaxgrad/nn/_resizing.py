@@ -167,6 +167,14 @@ def interpolate(
         recompute_scale_factor: Place the pixels by the rounded size, and not by `scale_factor` itself.
         antialias: Widen the kernel when shrinking, as Pillow does.
 
+    Returns:
+        The resized array, of shape (batch, *new spatial shape, channels), in the dtype of `x`. It is linear
+            in `x`, and has the true gradient.
+
+    Raises:
+        ValueError: Unless exactly one of `size` and `scale_factor` is given, or if `mode` does not go with
+            the number of spatial axes, `align_corners` or `antialias`.
+
     Examples:
         >>> x = jnp.array([0.0, 4.0]).reshape(1, 2, 1)
         >>> jaxgrad.nn.functional.interpolate(x, scale_factor=2, mode="linear").ravel().tolist()

@@ -104,6 +104,13 @@ def grid_sample(
         align_corners: Take -1 and 1 for the centres of the corner pixels, and not for their outer edges. None
             is False.
 
+    Returns:
+        The samples, of shape (batch, *new spatial shape, channels), in the dtype of `x`. Both `x` and `grid`
+            get torch's gradients. That of `grid` is 0 in the mode "nearest".
+
+    Raises:
+        ValueError: If the shapes of `x` and `grid` do not fit each other or `mode`.
+
     Examples:
         >>> x = jnp.array([0.0, 4.0]).reshape(1, 1, 2, 1)
         >>> jaxgrad.nn.functional.grid_sample(x, jnp.array([[[[0.25, 0.0]]]])).item()
@@ -154,6 +161,13 @@ def affine_grid(theta: Array, size: Sequence[int], align_corners: bool | None = 
         size: The shape of the output image, with the channels last: (batch, height, width, channels), or the
             same with a depth before the height.
         align_corners: As in `grid_sample`, which has to get the same. None is False.
+
+    Returns:
+        The coordinates, of shape (batch, *spatial shape, 2 or 3), with the one along the width first. They
+            have the dtype of `theta`, and are differentiable with respect to it.
+
+    Raises:
+        ValueError: If the shape of `theta` does not fit `size`.
 
     Examples:
         >>> jaxgrad.nn.functional.affine_grid(jnp.eye(2, 3)[None], (1, 1, 2, 3)).tolist()

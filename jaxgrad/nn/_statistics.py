@@ -85,6 +85,15 @@ class BatchNorm(_WithStatistics):
             self.mean, self.var, self.num_batches_tracked = map(nnx.BatchStat, initial)
 
     def __call__(self, x: Array, use_running_average: bool | None = None) -> Array:
+        """Normalize `x`. In training, this also updates the running statistics.
+
+        Returns:
+            The normalized values, shaped like `x`, in `dtype` or else the float dtype of `x`. The gradient
+                flows through the batch's statistics, and not through the running ones.
+
+        Raises:
+            ValueError: If the batch's statistics are used and it has only one value for each feature.
+        """
         F.check_features(x, self.axis, self.num_features)
         variables = [self.mean, self.var, self.num_batches_tracked] if self.track_running_stats else []
         y, new = F.batch_norm(
@@ -156,10 +165,25 @@ class FakeQuantize(_WithStatistics):
 
     @property
     def step(self) -> Array:
-        """The step size: a scalar, or one for each channel. It is 0 until a batch has set it."""
+        """The step size.
+
+        Returns:
+            A scalar, or one number for each channel, in float32 or wider. It is 0 until a batch has set it.
+        """
         return step_size(self.initial_step[...], self.step_change[...])
 
     def __call__(self, x: Array) -> Array:
+        """Quantize `x`. In training, this also sets a step size that is not set yet.
+
+        Returns:
+            Multiples of the step size, shaped like `x`. `x` gets the gradient that arrives where it is within
+                the levels, and 0 elsewhere. `step_change` gets the step size's gradient, divided by the root
+                of `quant_max` times the number of elements that share the step size.
+
+        Raises:
+            ValueError: Unless `quant_min <= 0 < quant_max`, or if `x` has another number of channels than the
+                layer.
+        """
         y, initial_step = learned_quantize(
             x,
             self.initial_step[...],

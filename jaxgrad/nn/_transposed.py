@@ -193,7 +193,17 @@ class ConvTranspose(nnx.Module):
         self.bias = nnx.Param(bias_init(rngs.params(), (out_channels,), param_dtype)) if bias else None
 
     def __call__(self, x: Array, output_size: Sequence[int] | None = None) -> Array:
-        """`output_size` is the spatial shape to reach, in place of `output_padding`."""
+        """Apply the layer. `output_size` is the spatial shape to reach, in place of `output_padding`.
+
+        Returns:
+            An array of shape (batch, *spatial, out_channels), without the batch if `x` has none. Each spatial
+                length is
+                `(length - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + output_padding + 1`.
+
+        Raises:
+            ValueError: If `x` does not have the layer's spatial axes and channels, or `output_size` is out of
+                reach.
+        """
         bias = None if self.bias is None else self.bias[...]
         x, kernel, bias = cast(self.dtype, jnp.asarray(x), self.kernel[...], bias)
         return self.geometry.apply(x, kernel, bias, output_size)

@@ -56,6 +56,16 @@ class UnitScaledLinear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else None
 
     def __call__(self, x: Array, *, batch_size: int | None = None) -> Array:
+        """Apply the layer to the last axis of `x`. `batch_size` replaces the layer's own.
+
+        Returns:
+            The scaled product, shaped like `x` with the output features last. The parameters' gradients are
+                divided by the root of the number of rows.
+
+        Raises:
+            ValueError: When the parameters' gradient is summed over a `vmap` or `shard_map` without
+                `batch_size`.
+        """
         bias = None if self.bias is None else self.bias[...]
         x, kernel, bias = F.cast(self.dtype, x, self.kernel[...], bias)
         rows = self.batch_size if batch_size is None else batch_size

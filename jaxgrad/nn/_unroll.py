@@ -54,6 +54,16 @@ def unroll(
         remat: Keep fewer states for the backward pass, and compute the others again.
         has_aux: `loss_fn` returns `(loss, aux)`.
 
+    Returns:
+        `(model, optimizer, losses)`. The first two are new objects, as after the last step. `losses` has the
+            loss before each step, in the shape (steps,). All are differentiable with respect to the given
+            model's parameters, the batches and the optimizer's hyperparameters.
+
+    Raises:
+        TypeError: If `optimizer` is no `nnx.Optimizer`.
+        ValueError: If the leaves of `batches` and `steps` disagree on the number of steps, if neither gives
+            it, or if an `optax.MultiSteps` is around an `optim.grad_scaler`.
+
     Examples:
         >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
         >>> optimizer = nnx.Optimizer(model, optim.sgd(0.5), wrt=nnx.Param)

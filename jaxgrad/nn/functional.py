@@ -57,6 +57,14 @@ def avg_pool1d(
         ceil_mode: Keep a last window that hangs over the end.
         count_include_pad: Count the zeros of the padding in the mean.
         divisor_override: Divide each sum by this, in place of the count.
+
+    Returns:
+        The means, with the dtype, batch and channels of `x`. Each spatial length is
+            `(length + 2 * padding - kernel_size) / stride + 1`, rounded down unless `ceil_mode` is set. A
+            window's gradient is spread evenly over its elements.
+
+    Raises:
+        ValueError: If the window does not fit into `x`, or `padding` is more than half of `kernel_size`.
     """
     return _pooling.average(
         x, 1, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
@@ -82,6 +90,14 @@ def max_pool1d(
         dilation: The spacing within the window.
         ceil_mode: Keep a last window that hangs over the end.
         return_indices: Also return where each maximum is, as a flat index into the spatial axes.
+
+    Returns:
+        The maxima, with the dtype, batch and channels of `x`, and one position for each window. The first of
+            equal maxima gets the window's whole gradient. With `return_indices` the result is
+            `(maxima, indices)`, whose integer indices have the same shape.
+
+    Raises:
+        ValueError: If the window does not fit into `x`, or `padding` is more than half of `kernel_size`.
     """
     return _pooling.maximum(x, 1, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
@@ -92,6 +108,10 @@ def adaptive_avg_pool1d(x: Array, output_size: OutputSize) -> Array:
     Args:
         x: Of shape (batch, length, channels), or the same without the batch.
         output_size: The new length.
+
+    Returns:
+        The means, with the dtype, batch and channels of `x`, and the spatial shape `output_size`. A window's
+            gradient is spread evenly over its elements.
     """
     return _pooling.adaptive_average(x, output_size, 1)
 
@@ -103,6 +123,11 @@ def adaptive_max_pool1d(x: Array, output_size: OutputSize, return_indices: bool 
         x: Of shape (batch, length, channels), or the same without the batch.
         output_size: The new length.
         return_indices: Also return where each maximum is, as a flat index into the spatial axes.
+
+    Returns:
+        The maxima, with the dtype, batch and channels of `x`, and the spatial shape `output_size`. The first
+            of equal maxima gets the window's whole gradient. With `return_indices` the result is
+            `(maxima, indices)`, whose integer indices have the same shape.
     """
     return _pooling.adaptive_maximum(x, output_size, 1, return_indices)
 
@@ -126,6 +151,14 @@ def avg_pool2d(
         ceil_mode: Keep a last window that hangs over the end.
         count_include_pad: Count the zeros of the padding in the mean.
         divisor_override: Divide each sum by this, in place of the count.
+
+    Returns:
+        The means, with the dtype, batch and channels of `x`. Each spatial length is
+            `(length + 2 * padding - kernel_size) / stride + 1`, rounded down unless `ceil_mode` is set. A
+            window's gradient is spread evenly over its elements.
+
+    Raises:
+        ValueError: If the window does not fit into `x`, or `padding` is more than half of `kernel_size`.
     """
     return _pooling.average(
         x, 2, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
@@ -152,6 +185,14 @@ def max_pool2d(
         ceil_mode: Keep a last window that hangs over the end.
         return_indices: Also return where each maximum is, as a flat index into the spatial axes.
 
+    Returns:
+        The maxima, with the dtype, batch and channels of `x`, and one position for each window. The first of
+            equal maxima gets the window's whole gradient. With `return_indices` the result is
+            `(maxima, indices)`, whose integer indices have the same shape.
+
+    Raises:
+        ValueError: If the window does not fit into `x`, or `padding` is more than half of `kernel_size`.
+
     Examples:
         >>> jaxgrad.nn.functional.max_pool2d(jnp.ones((1, 5, 5, 3)), 2, ceil_mode=True).shape
         (1, 3, 3, 3)
@@ -165,6 +206,10 @@ def adaptive_avg_pool2d(x: Array, output_size: OutputSize) -> Array:
     Args:
         x: Of shape (batch, height, width, channels), or the same without the batch.
         output_size: The new spatial shape. None keeps an axis as it is.
+
+    Returns:
+        The means, with the dtype, batch and channels of `x`, and the spatial shape `output_size`. A window's
+            gradient is spread evenly over its elements.
     """
     return _pooling.adaptive_average(x, output_size, 2)
 
@@ -176,6 +221,11 @@ def adaptive_max_pool2d(x: Array, output_size: OutputSize, return_indices: bool 
         x: Of shape (batch, height, width, channels), or the same without the batch.
         output_size: The new spatial shape. None keeps an axis as it is.
         return_indices: Also return where each maximum is, as a flat index into the spatial axes.
+
+    Returns:
+        The maxima, with the dtype, batch and channels of `x`, and the spatial shape `output_size`. The first
+            of equal maxima gets the window's whole gradient. With `return_indices` the result is
+            `(maxima, indices)`, whose integer indices have the same shape.
     """
     return _pooling.adaptive_maximum(x, output_size, 2, return_indices)
 
@@ -199,6 +249,14 @@ def avg_pool3d(
         ceil_mode: Keep a last window that hangs over the end.
         count_include_pad: Count the zeros of the padding in the mean.
         divisor_override: Divide each sum by this, in place of the count.
+
+    Returns:
+        The means, with the dtype, batch and channels of `x`. Each spatial length is
+            `(length + 2 * padding - kernel_size) / stride + 1`, rounded down unless `ceil_mode` is set. A
+            window's gradient is spread evenly over its elements.
+
+    Raises:
+        ValueError: If the window does not fit into `x`, or `padding` is more than half of `kernel_size`.
     """
     return _pooling.average(
         x, 3, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
@@ -224,6 +282,14 @@ def max_pool3d(
         dilation: The spacing within the window.
         ceil_mode: Keep a last window that hangs over the end.
         return_indices: Also return where each maximum is, as a flat index into the spatial axes.
+
+    Returns:
+        The maxima, with the dtype, batch and channels of `x`, and one position for each window. The first of
+            equal maxima gets the window's whole gradient. With `return_indices` the result is
+            `(maxima, indices)`, whose integer indices have the same shape.
+
+    Raises:
+        ValueError: If the window does not fit into `x`, or `padding` is more than half of `kernel_size`.
     """
     return _pooling.maximum(x, 3, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
@@ -234,6 +300,10 @@ def adaptive_avg_pool3d(x: Array, output_size: OutputSize) -> Array:
     Args:
         x: Of shape (batch, depth, height, width, channels), or the same without the batch.
         output_size: The new spatial shape. None keeps an axis as it is.
+
+    Returns:
+        The means, with the dtype, batch and channels of `x`, and the spatial shape `output_size`. A window's
+            gradient is spread evenly over its elements.
     """
     return _pooling.adaptive_average(x, output_size, 3)
 
@@ -245,5 +315,10 @@ def adaptive_max_pool3d(x: Array, output_size: OutputSize, return_indices: bool 
         x: Of shape (batch, depth, height, width, channels), or the same without the batch.
         output_size: The new spatial shape. None keeps an axis as it is.
         return_indices: Also return where each maximum is, as a flat index into the spatial axes.
+
+    Returns:
+        The maxima, with the dtype, batch and channels of `x`, and the spatial shape `output_size`. The first
+            of equal maxima gets the window's whole gradient. With `return_indices` the result is
+            `(maxima, indices)`, whose integer indices have the same shape.
     """
     return _pooling.adaptive_maximum(x, output_size, 3, return_indices)

@@ -64,6 +64,13 @@ def kaiming_uniform(a: float = 0, mode: Fan = "fan_in", nonlinearity: str = "lea
         a: The negative slope of "leaky_relu".
         mode: Whether the fan is that of the inputs or that of the outputs.
         nonlinearity: The name that torch's `calculate_gain` takes.
+
+    Returns:
+        An initializer `init(key, shape, dtype)`, which draws an array of that shape and float dtype within
+            `±gain * sqrt(3 / fan)`.
+
+    Raises:
+        ValueError: If `mode` or `nonlinearity` is unknown.
     """
     return _kaiming(a, mode, nonlinearity, "uniform")
 
@@ -75,6 +82,13 @@ def kaiming_normal(a: float = 0, mode: Fan = "fan_in", nonlinearity: str = "leak
         a: The negative slope of "leaky_relu".
         mode: Whether the fan is that of the inputs or that of the outputs.
         nonlinearity: The name that torch's `calculate_gain` takes.
+
+    Returns:
+        An initializer `init(key, shape, dtype)`, which draws an array of that shape and float dtype with a
+            mean of 0 and a standard deviation of `gain / sqrt(fan)`.
+
+    Raises:
+        ValueError: If `mode` or `nonlinearity` is unknown.
     """
     return _kaiming(a, mode, nonlinearity, "normal")
 
@@ -90,6 +104,14 @@ def trunc_normal(mean: float = 0, std: float = 1, a: float = -2, b: float = 2) -
         std: The standard deviation before the cut.
         a: The least value.
         b: The largest value.
+
+    Returns:
+        An initializer `init(key, shape, dtype)`, which draws an array of that shape and float dtype between
+            `a` and `b`.
+
+    Raises:
+        ValueError: If `std` is not positive, if `a` is not below `b`, or if both are too far out in one tail
+            to draw between them.
 
     Examples:
         >>> weights = jaxgrad.nn.init.trunc_normal(std=0.02)(jax.random.key(0), (100, 100))
@@ -118,6 +140,10 @@ def trunc_normal(mean: float = 0, std: float = 1, a: float = -2, b: float = 2) -
 def default_kernel() -> Initializer:
     """What torch's `Linear` and `Conv` start their weights with: uniform within `±1 / sqrt(fan_in)`.
 
+    Returns:
+        An initializer `init(key, shape, dtype)`, which draws an array of that shape and float dtype. It takes
+            `fan_in` to be the product of all axes but the last.
+
     Examples:
         >>> init = jaxgrad.nn.init
         >>> like_torch = {"kernel_init": init.default_kernel(), "bias_init": init.default_bias(16)}
@@ -134,6 +160,10 @@ def default_bias(fan_in: int) -> Initializer:
     Args:
         fan_in: The number of inputs of one output: for a convolution, its channels per group times its
             window.
+
+    Returns:
+        An initializer `init(key, shape, dtype)`, which draws an array of that shape and float dtype. With a
+            `fan_in` of 0 it gives zeros.
     """
     check_count("fan_in", fan_in, 0)
     bound = 1 / math.sqrt(fan_in) if fan_in else 0
@@ -144,5 +174,9 @@ def default_embedding() -> Initializer:
     """What torch's `Embedding` starts with: a standard normal.
 
     torch also sets the row `padding_idx` to zero.
+
+    Returns:
+        An initializer `init(key, shape, dtype)`, which draws an array of that shape and float dtype with a
+            mean of 0 and a variance of 1.
     """
     return _initializer(jax.random.normal)

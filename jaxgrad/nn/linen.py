@@ -44,6 +44,11 @@ class ScaledGradient(linen.Module):
     scale: ArrayLike = 1.0
 
     def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
+        """Scale the gradient of `x` by `scale`, or by the layer's own if that is None.
+
+        Returns:
+            `x`, with its values and dtypes unchanged. Its gradient is the one that arrives, times the scale.
+        """
         return ops.scaled_gradient(x, self.scale if scale is None else scale, forward_mode=True)
 
 
@@ -55,6 +60,12 @@ class GradientReversal(ScaledGradient):
     """
 
     def __call__(self, x: Any, scale: ArrayLike | None = None) -> Any:
+        """Reverse the gradient of `x`, with the strength `scale`, or the layer's own if that is None.
+
+        Returns:
+            `x`, with its values and dtypes unchanged. Its gradient is the one that arrives, times minus the
+                scale.
+        """
         return ops.reverse_gradient(x, self.scale if scale is None else scale, forward_mode=True)
 
 
@@ -70,6 +81,12 @@ class LowerBound(linen.Module):
     gradient: BoundGradient = "identity_if_towards"
 
     def __call__(self, x: Any) -> Any:
+        """Raise `x` to the bound.
+
+        Returns:
+            `max(x, bound)`, in the shape and float dtype of `x`. Below the bound, gradients pass as
+                `gradient` says.
+        """
         return F.lower_bound(x, self.bound, self.gradient)
 
 
@@ -85,11 +102,22 @@ class NonNegative(linen.Module):
     reparam_offset: float = F.REPARAM_OFFSET
 
     def __call__(self, raw: Array) -> Array:
+        """Map the free parameter `raw` to its value.
+
+        Returns:
+            Values of at least `minimum`, in the shape and dtype of `raw`. At that edge, only a gradient that
+                would raise `raw` passes.
+        """
         return F.non_negative(raw, self.minimum, self.reparam_offset)
 
     @linen.nowrap
     def inverse(self, value: Array) -> Array:
-        """The raw parameter that stands for `value`."""
+        """The raw parameter that stands for `value`.
+
+        Returns:
+            The raw values, shaped like `value`, for which the layer gives `value` back if that is at least
+                `minimum`.
+        """
         return F.non_negative_inverse(value, self.reparam_offset)
 
 
@@ -112,6 +140,13 @@ class GDN(linen.Module):
 
     @linen.compact
     def __call__(self, x: Array) -> Array:
+        """Normalize `x`, which has its features on the last axis.
+
+        Returns:
+            The normalized values, shaped like `x`. `x` gets its true gradient, and so do `beta` and `gamma`
+                while they are above their bounds.
+        """
+
         def initial(_: Array, which: int) -> Array:
             return F.gdn_parameters(x.shape[-1], self.gamma_init, self.param_dtype)[which]
 
@@ -144,12 +179,27 @@ class FakeQuantize(linen.Module):
 
     @property
     def step(self) -> Array:
-        """The step size of a bound layer, as in `layer.bind(variables).step`."""
-        initial_step = self.get_variable("batch_stats", "initial_step")
+        """The step size of a bound layer, as in `layer.bind(variables).step`.
+
+        Returns:
+            A scalar, or one number for each channel, in float32 or wider. It is 0 until a batch has set it.
+        """
+        initial_step: Array = self.get_variable("batch_stats", "initial_step")
         return step_size(initial_step, self.get_variable("params", "step_change"))
 
     @linen.compact
     def __call__(self, x: Array) -> Array:
+        """Quantize `x`. In training, this also sets a step size that is not set yet.
+
+        Returns:
+            Multiples of the step size, shaped like `x`. `x` gets the gradient that arrives where it is within
+                the levels, and 0 elsewhere. `step_change` gets the step size's gradient, divided by the root
+                of `quant_max` times the number of elements that share the step size.
+
+        Raises:
+            ValueError: Unless `quant_min <= 0 < quant_max`, or if `x` has another number of channels than the
+                layer.
+        """
         shape = () if self.axis is None else (x.shape[self.axis],)
         initial = self.variable("batch_stats", "initial_step", unset_step, shape, self.param_dtype)
         change = self.param("step_change", linen.initializers.zeros, shape, self.param_dtype)
@@ -193,6 +243,16 @@ class UnitScaledLinear(linen.Module):
 
     @linen.compact
     def __call__(self, x: Array, *, batch_size: int | None = None) -> Array:
+        """Apply the layer to the last axis of `x`. `batch_size` replaces the layer's own.
+
+        Returns:
+            The scaled product, shaped like `x` with the output features last. The parameters' gradients are
+                divided by the root of the number of rows.
+
+        Raises:
+            ValueError: When the parameters' gradient is summed over a `vmap` or `shard_map` without
+                `batch_size`.
+        """
         kernel = self.param("kernel", jax.random.normal, (x.shape[-1], self.features), self.param_dtype)
         zeros = linen.initializers.zeros
         bias = self.param("bias", zeros, (self.features,), self.param_dtype) if self.use_bias else None
@@ -237,6 +297,17 @@ class ConvTranspose(linen.Module):
 
     @linen.compact
     def __call__(self, x: Array, output_size: Sequence[int] | None = None) -> Array:
+        """Apply the layer. `output_size` is the spatial shape to reach, in place of `output_padding`.
+
+        Returns:
+            An array of shape (batch, *spatial, out_channels), without the batch if `x` has none. Each spatial
+                length is
+                `(length - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + output_padding + 1`.
+
+        Raises:
+            ValueError: If `x` does not have the layer's spatial axes and channels, or `output_size` is out of
+                reach.
+        """
         window = self.kernel_size, self.stride, self.padding, self.output_padding, self.dilation
         geometry = Geometry.of(x.shape[-1], self.out_channels, self.groups, *window)
         default = geometry.default_init()
@@ -277,6 +348,15 @@ class BatchNorm(linen.Module):
 
     @linen.compact
     def __call__(self, x: Array, use_running_average: bool | None = None) -> Array:
+        """Normalize `x`. In training, this also updates the running statistics.
+
+        Returns:
+            The normalized values, shaped like `x`, in `dtype` or else the float dtype of `x`. The gradient
+                flows through the batch's statistics, and not through the running ones.
+
+        Raises:
+            ValueError: If the batch's statistics are used and it has only one value for each feature.
+        """
         running = linen.merge_param("use_running_average", self.use_running_average, use_running_average)
         features, dtype = x.shape[self.axis], self.param_dtype
         affine, variables = None, []

@@ -79,6 +79,10 @@ def gelu(
         constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
             gives each its own.
         approximate: "none" for the exact function, or "tanh".
+
+    Returns:
+        The activations times a constant, in the shape and dtype of `x`. The gradient is the true one unless
+            `constraint` is None.
     """
     check_choice("approximate", approximate, ("none", "tanh"))
     share = _sharpness(mult, 0.25)
@@ -94,6 +98,10 @@ def silu(x: Array, mult: float = 1.0, constraint: Constraint = "to_output_scale"
         mult: A factor on the input of the nonlinearity.
         constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
             gives each its own.
+
+    Returns:
+        The activations times a constant, in the shape and dtype of `x`. The gradient is the true one unless
+            `constraint` is None.
     """
     out = between(2, _RELU_OUTPUT, _sharpness(mult, 0.25))
     out, back = constrained(constraint, out, between(2, _RELU_GRADIENT, _sharpness(mult, 1)))
@@ -108,6 +116,9 @@ def silu_glu(x: Array, gate: Array, mult: float = 1.0) -> Array:
         x: The input.
         gate: The input of the SiLU, shaped like `x`.
         mult: A factor on the input of the nonlinearity.
+
+    Returns:
+        The product times a constant, shaped like `x`. Both inputs get their true gradients.
     """
     factor = between(2, _RELU_GRADIENT, _sharpness(mult, 1))
     return forward(backward(x, factor) * _gate(backward(gate, factor), mult), factor)
@@ -124,6 +135,10 @@ def softmax(
         constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
             gives each its own.
         mult: A factor on the input of the nonlinearity.
+
+    Returns:
+        The probabilities times a constant, so that they do not sum to 1, in the shape and dtype of `x`. The
+            gradient is the true one unless `constraint` is None.
     """
     size, share = x.shape[axis], _sharpness(mult, 4)
     wanted = (between(n, math.sqrt(n), share) for n in (size, size / mult))
@@ -139,6 +154,13 @@ def dropout(x: Array, p: float = 0.5, training: bool = True, *, key: Array | Non
         p: The share of the elements to drop.
         training: Whether to drop any.
         key: A PRNG key for the mask.
+
+    Returns:
+        An array in the shape and dtype of `x`. In training it has 0 for the dropped elements and
+            `x / sqrt(1 - p)` for the others. The gradient is the true one.
+
+    Raises:
+        ValueError: If there is something to drop and no `key`.
     """
     BELOW_ONE.check("p", p)
     if training and p:
@@ -157,6 +179,13 @@ def matmul(left: Array, right: Array, constraint: Constraint = "to_output_scale"
         right: The right matrix.
         constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
             gives each its own.
+
+    Returns:
+        The product, of shape (..., rows of left, columns of right). By default it is divided by the root of
+            the inner size. The gradients are the true ones unless `constraint` is None.
+
+    Raises:
+        ValueError: If an input has fewer than two axes.
     """
     if min(left.ndim, right.ndim) < 2:
         raise ValueError(f"left and right must be matrices, got the shapes {left.shape} and {right.shape}")
@@ -188,6 +217,14 @@ def linear(
             gives each its own.
         scale_power: The three powers: for the output, the gradient of `x`, and those of the parameters.
         batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
+
+    Returns:
+        An array of shape (..., out). By default it is divided by the root of the fan-in, `x` gets its true
+            gradient, and the parameters get that of the plain layer over the root of the number of rows.
+
+    Raises:
+        ValueError: When a parameter's gradient is summed over a `vmap` or `shard_map` without `batch_size`,
+            or if `batch_size` is less than the input's own rows.
 
     Examples:
         >>> jaxgrad.nn.unit_scaled.linear(jnp.ones((1, 4)), jnp.ones((4, 1))).tolist()
@@ -221,6 +258,15 @@ def linear_readout(
         constraint: The factor that the output and the input's gradient share, such as "to_output_scale". None
             gives each its own.
         batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
+
+    Returns:
+        `(x @ kernel + bias) / fan_in`, of shape (..., out). By default the gradient of `x` is that of the
+            plain layer over the root of the fan-out, and the parameters' are over the root of the number of
+            rows.
+
+    Raises:
+        ValueError: When a parameter's gradient is summed over a `vmap` or `shard_map` without `batch_size`,
+            or if `batch_size` is less than the input's own rows.
     """
     return linear(x, kernel, bias, constraint, (1.0, 0.5, 0.5), batch_size=batch_size)
 
@@ -235,6 +281,15 @@ def embedding(
         weight: The table, with one row for each index.
         padding_idx: The index whose row gets no gradient.
         batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
+
+    Returns:
+        The unscaled rows, of shape (*indices.shape, features), in the dtype of `weight`. The gradient of
+            `weight` is multiplied by `sqrt(len(weight) / batch_size)`. An index out of range gives NaN in
+            both.
+
+    Raises:
+        ValueError: When a parameter's gradient is summed over a `vmap` or `shard_map` without `batch_size`,
+            or if `batch_size` is less than the input's own rows.
     """
     indices = jnp.asarray(indices)
     weight = shared_by_rows(
@@ -288,6 +343,14 @@ def layer_norm(
         bias: Is added to the result, or None.
         eps: Is added under the root.
         batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
+
+    Returns:
+        The normalized values, in the shape and dtype of `x`, which gets its true gradient. The parameters'
+            gradients are divided by the root of the number of rows.
+
+    Raises:
+        ValueError: When a parameter's gradient is summed over a `vmap` or `shard_map` without `batch_size`,
+            or if `batch_size` is less than the input's own rows.
     """
     return _normalized(x, normalized_shape, weight, bias, eps, batch_size, centered=True)
 
@@ -308,6 +371,14 @@ def rms_norm(
         weight: A factor on the result, or None.
         eps: Is added under the root.
         batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
+
+    Returns:
+        The normalized values, in the shape and dtype of `x`, which gets its true gradient. The parameters'
+            gradients are divided by the root of the number of rows.
+
+    Raises:
+        ValueError: When a parameter's gradient is summed over a `vmap` or `shard_map` without `batch_size`,
+            or if `batch_size` is less than the input's own rows.
     """
     return _normalized(x, normalized_shape, weight, None, eps, batch_size, centered=False)
 
@@ -338,6 +409,13 @@ def scaled_dot_product_attention(
         is_causal: A query may not look at later positions.
         mult: A factor on the input of the nonlinearity.
         dropout_key: A PRNG key for the mask.
+
+    Returns:
+        The attended values times a constant, of shape (..., heads, queries, features of value), in the dtype
+            of `value`. `query`, `key` and `value` get their true gradients.
+
+    Raises:
+        ValueError: If `dropout_p` is not 0 and there is no `dropout_key`.
     """
     BELOW_ONE.check("dropout_p", dropout_p)
     if dropout_p and dropout_key is None:
@@ -386,6 +464,13 @@ def cross_entropy(
         label_smoothing: The share of each target that is spread over all classes.
         mult: A factor on the input of the nonlinearity.
         batch_size: The number of rows in all slices of a `vmap` or `shard_map`. None counts the input's.
+
+    Returns:
+        A scalar in float32 or wider. The gradient of `logits` is multiplied by `classes / sqrt(classes - 1)`,
+            and not by `mult`. A label out of range gives NaN in both the loss and the gradient.
+
+    Raises:
+        ValueError: If the shape of `target` does not fit `logits`, or there are fewer than two classes.
     """
     check_choice("reduction", reduction, ("mean", "sum"))
     FRACTION.check("label_smoothing", label_smoothing)
@@ -414,6 +499,13 @@ def mse_loss(x: Array, target: Array, *, reduction: Literal["mean", "sum"] = "me
         x: The input.
         target: The values to reach, shaped like `x`.
         reduction: Whether to take the "mean" or the "sum" of the losses.
+
+    Returns:
+        A scalar in float32 or wider. The gradient of `x` is `(x - target) / sqrt(2)`, and that of `target` is
+            its negative.
+
+    Raises:
+        ValueError: If the two differ in shape.
     """
     check_choice("reduction", reduction, ("mean", "sum"))
     if x.shape != target.shape:
@@ -428,6 +520,10 @@ def residual_split(x: Array, tau: float = 1.0) -> tuple[Array, Array]:
     Args:
         x: The input.
         tau: The weight of the branch, against 1 for the skip connection.
+
+    Returns:
+        The pair `(residual, skip)`, each with the values and dtypes of `x`. The gradient of `x` is
+            `(tau * g_residual + g_skip) / sqrt(1 + tau**2)`.
     """
     return ops.residual_split(x, tau, forward_mode=True)
 
@@ -439,6 +535,9 @@ def residual_add(residual: Array, skip: Array, tau: float = 1.0) -> Array:
         residual: The output of the branch.
         skip: The second result of `residual_split`.
         tau: The weight of the branch, against 1 for the skip connection.
+
+    Returns:
+        `(tau * residual + skip) / sqrt(1 + tau**2)`. Both inputs get the gradient that arrives, unscaled.
     """
     return ops.residual_add(residual, skip, tau, forward_mode=True)
 
@@ -450,6 +549,10 @@ def residual_apply(fn: Callable[[Array], Array], x: Array, tau: float = 1.0) -> 
         fn: The branch.
         x: The input.
         tau: The weight of the branch, against 1 for the skip connection.
+
+    Returns:
+        The block's output, shaped like `x`, which gets its true gradient. The gradients of what `fn` closes
+            over lack the branch's weight, `tau / sqrt(1 + tau**2)`.
     """
     residual, skip = residual_split(x, tau)
     return residual_add(fn(residual), skip, tau)

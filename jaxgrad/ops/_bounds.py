@@ -33,6 +33,13 @@ def clip(x: Tree, minval: ArrayLike | None, maxval: ArrayLike | None, *, forward
         maxval: The upper limit, or None for none.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
 
+    Returns:
+        The clamped `x`, broadcast against the limits. A scalar limit does not widen a float dtype. The
+            gradient of `x` is the one that arrives, also where the clamp acted.
+
+    Raises:
+        ValueError: If both limits are None, or if one is being differentiated.
+
     Examples:
         >>> [float(v) for v in jax.value_and_grad(jaxgrad.clip)(1e8, -1.0, 1.0)]
         [1.0, 1.0]
@@ -83,6 +90,14 @@ def lower_bound(
             multiplied by 0.
         forward_mode: Use a form that `jax.jvp` accepts. Not for "identity_if_towards".
 
+    Returns:
+        The elementwise maximum, in the shape that `x` and `bound` broadcast to. A scalar bound does not widen
+            a float dtype. Where `x >= bound` the gradient passes unchanged, and elsewhere as `gradient` says.
+
+    Raises:
+        ValueError: If `bound` is being differentiated, since it would get no gradient, or if `forward_mode`
+            is set with a rule that is not linear in the gradient.
+
     Examples:
         >>> _, pullback = jax.vjp(lambda x: jaxgrad.lower_bound(x, 0.0), jnp.array([-1.0, -1.0, 1.0]))
         >>> pullback(jnp.array([-2.0, 2.0, 2.0]))[0].tolist()
@@ -102,6 +117,14 @@ def upper_bound(
         gradient: Which gradients pass where `x` is out of bounds: those whose descent step moves `x` towards
             the bound ("identity_if_towards"), all ("identity") or none ("disconnected").
         forward_mode: Use a form that `jax.jvp` accepts. Not for "identity_if_towards".
+
+    Returns:
+        The elementwise minimum, in the shape that `x` and `bound` broadcast to. A scalar bound does not widen
+            a float dtype. Where `x <= bound` the gradient passes unchanged, and elsewhere as `gradient` says.
+
+    Raises:
+        ValueError: If `bound` is being differentiated, since it would get no gradient, or if `forward_mode`
+            is set with a rule that is not linear in the gradient.
 
     Examples:
         >>> float(jax.grad(lambda x: jaxgrad.upper_bound(x, 1.0))(5.0))

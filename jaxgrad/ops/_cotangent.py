@@ -28,6 +28,13 @@ def map_gradient(x: Tree, fn: Callable[[Array], Array]) -> Tree:
         x: An array or a pytree.
         fn: From a leaf's gradient to the one that replaces it.
 
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is `fn(g)`, cast to the dtype of `x`, where
+            `g` is the gradient that arrives.
+
+    Raises:
+        ValueError: If `fn` changes the shape.
+
     Examples:
         >>> float(jax.grad(lambda x: 5 * jaxgrad.map_gradient(x, jnp.sign))(2.0))
         1.0
@@ -59,6 +66,13 @@ def clip_gradient(x: Tree, minval: ArrayLike | None, maxval: ArrayLike | None) -
         minval: The lower limit, or None for none.
         maxval: The upper limit, or None for none.
 
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is the one that arrives, clamped. A NaN in it
+            stays NaN.
+
+    Raises:
+        ValueError: If both limits are None.
+
     Examples:
         >>> float(jax.grad(lambda x: 5 * jaxgrad.clip_gradient(x, -1.0, 1.0))(2.0))
         1.0
@@ -89,6 +103,14 @@ def clip_gradient_norm(x: Tree, max_norm: ArrayLike, *, axis_name: Any = None) -
         max_norm: The largest Euclidean norm that the gradient may have.
         axis_name: Inside `shard_map`, the mesh axis that `x` is a shard along, as in `optim.clip_grad_norm`.
 
+    Returns:
+        `x`, with its values and dtypes unchanged. All its gradients are multiplied by one factor, which is 1
+            if their joint norm is below `max_norm`.
+
+    Raises:
+        ValueError: If `max_norm` is negative or not a scalar, or if the types in a `shard_map` show that `x`
+            differs between devices and there is no `axis_name`.
+
     Examples:
         >>> loss = lambda x: jaxgrad.clip_gradient_norm(x, 1.0) @ jnp.array([3.0, 4.0])
         >>> [round(g, 5) for g in jax.grad(loss)(jnp.zeros(2)).tolist()]
@@ -114,6 +136,10 @@ def sanitize_gradient(x: Tree) -> Tree:
 
     Args:
         x: An array or a pytree.
+
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is the one that arrives where that is finite,
+            and 0 elsewhere.
 
     Examples:
         >>> float(jax.grad(lambda x: jnp.sqrt(jaxgrad.sanitize_gradient(x)))(0.0))

@@ -46,6 +46,13 @@ def gradient_op(forward: Callable[..., Array], backward: Callable[..., Array]) -
         forward: `forward(x, *args)` gives the value.
         backward: `backward(g, x, *args)` gives the gradient of `x`, where `g` is that of the value.
 
+    Returns:
+        The function `op(x, *args)`. It returns what `forward` does, and raises `ValueError` if `backward`
+            does not give the shape of `x`, or if anything but `x` is being differentiated.
+
+    Raises:
+        TypeError: If `forward` or `backward` is not a function.
+
     Examples:
         >>> floor = jaxgrad.gradient_op(lambda x, top: jnp.floor(x), lambda g, x, top: g * (x < top))
         >>> [float(v) for v in jax.value_and_grad(floor)(2.5, 6.0)]

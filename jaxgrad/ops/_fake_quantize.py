@@ -74,6 +74,15 @@ def fake_quantize(
         grad_factor: A factor on those two gradients.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
 
+    Returns:
+        The quantized values, in the shape and float dtype of `x`. The gradient of `x` is the one that arrives
+            where the level is within the range, and 0 elsewhere. `scale` and `zero_point` get a gradient only
+            with `learnable`.
+
+    Raises:
+        ValueError: If `scale` is not positive, if `quant_min` exceeds `quant_max`, or if `scale` or
+            `zero_point` has several numbers but not one for each index of `axis`.
+
     Examples:
         >>> jaxgrad.fake_quantize(jnp.array([-1.0, 0.3, 9.0]), 0.25, 0, 0, 15).tolist()
         [0.0, 0.25, 3.75]

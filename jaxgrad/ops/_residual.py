@@ -28,6 +28,10 @@ def residual_split(x: Tree, tau: ArrayLike = 1.0, *, forward_mode: bool = False)
         tau: The weight of the branch, against 1 for the skip connection.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
 
+    Returns:
+        The pair `(residual, skip)`, each with the values and dtypes of `x`. The gradient of `x` is
+            `(tau * g_residual + g_skip) / sqrt(1 + tau**2)`.
+
     Examples:
         >>> def block(x):
         ...     residual, skip = jaxgrad.residual_split(x, 0.75)
@@ -50,6 +54,13 @@ def residual_add(residual: Tree, skip: Tree, tau: ArrayLike = 1.0, *, forward_mo
         skip: The second result of `residual_split`.
         tau: The weight of the branch, against 1 for the skip connection.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
+    Returns:
+        The weighted sum, shaped like `residual`. Both inputs get the gradient that arrives, and `tau` gets
+            none.
+
+    Raises:
+        ValueError: If `residual` and `skip` differ in shape.
     """
     branch, main = _weights(tau)
     return map_leaves(

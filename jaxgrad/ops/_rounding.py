@@ -23,6 +23,9 @@ def quantize(x: Tree, *, forward_mode: bool = False) -> Tree:
         x: An array or a pytree.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
 
+    Returns:
+        Whole numbers in the shape and dtype of `x`. The gradient of `x` is the one that arrives.
+
     Examples:
         >>> jaxgrad.quantize(jnp.array([0.5, 1.5, 2.5])).tolist()
         [0.0, 2.0, 2.0]
@@ -43,6 +46,13 @@ def stochastic_round(
         noise: In place of `key`, samples from [0, 1) shaped like `x`. An element is rounded up where
             `noise < x - floor(x)`.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
+    Returns:
+        `floor(x)` or `floor(x) + 1` for each element, in the shape and dtype of `x`. The gradient of `x` is
+            the one that arrives.
+
+    Raises:
+        ValueError: Unless exactly one of `key` and `noise` is given.
 
     Examples:
         >>> jaxgrad.stochastic_round(jnp.array([1.25, 1.25]), noise=jnp.array([0.2, 0.3])).tolist()
@@ -133,6 +143,14 @@ def round_to_dtype(
         key: A PRNG key, to round up or down at random and so without bias. Each leaf and each direction gets
             its own stream. By default it rounds to the nearest.
         forward_mode: Use a form that `jax.jvp` accepts. Only without `backward`.
+
+    Returns:
+        The rounded values, in the shape and dtype of `x`. The gradient of `x` is the one that arrives,
+            rounded to `backward`. It passes where the value has saturated too.
+
+    Raises:
+        TypeError: If `forward` or `backward` is no floating-point dtype.
+        ValueError: If one of them has no sign, or if `forward_mode` is set with `backward`.
 
     Examples:
         >>> jaxgrad.round_to_dtype(jnp.array([1.1, 1e6]), forward=jnp.float8_e4m3fn).tolist()

@@ -19,6 +19,10 @@ def safe_sqrt(x: Tree, *, forward_mode: bool = False) -> Tree:
         x: An array or a pytree.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
 
+    Returns:
+        The roots, in the shape and float dtype of `x`. The derivative is `0.5 / sqrt(x)`, and 0 where `x` is
+            0.
+
     Examples:
         >>> jax.grad(lambda x: jaxgrad.safe_sqrt(x).sum())(jnp.array([0.0, 4.0])).tolist()
         [0.0, 0.25]
@@ -43,6 +47,13 @@ def safe_norm(
         axis: The axis or axes to sum over. None is all of them.
         keepdims: Keep those axes, with length 1.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
+    Returns:
+        The norms, shaped like `x` without the summed axes unless `keepdims` is set, in the real float dtype
+            of `x`. The derivative is `x / norm`, and 0 where the norm is 0.
+
+    Raises:
+        ValueError: If `axis` is out of range or names an axis twice.
 
     Examples:
         >>> float(jaxgrad.safe_norm(jnp.array([3.0, 4.0])))

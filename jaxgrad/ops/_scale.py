@@ -39,6 +39,13 @@ def scaled_gradient(x: Tree, scale: ArrayLike, *, forward_mode: bool = False) ->
         scale: A number, or an array that broadcasts to each leaf. It gets no gradient.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
 
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is `g * scale` in the dtype of `x`, where `g`
+            is the gradient that arrives.
+
+    Raises:
+        ValueError: If `scale` does not broadcast to the shape of `x`.
+
     Examples:
         >>> float(jax.grad(lambda x: jaxgrad.scaled_gradient(x, 0.5) ** 3)(2.0))
         6.0
@@ -58,6 +65,13 @@ def reverse_gradient(x: Tree, scale: ArrayLike = 1.0, *, forward_mode: bool = Fa
         x: An array or a pytree.
         scale: A number, or an array that broadcasts to `x`. It gets no gradient.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is `-g * scale` in the dtype of `x`, where `g`
+            is the gradient that arrives.
+
+    Raises:
+        ValueError: If `scale` does not broadcast to the shape of `x`.
 
     Examples:
         >>> float(jax.grad(jaxgrad.reverse_gradient)(3.0))
@@ -87,6 +101,14 @@ def scaled_gradient_ext(
         shift: Likewise. None and a Python 0 are skipped.
         scale_shift_by_sum_over_axis: Multiply `shift` by the sum of the unscaled `abs(g)` over this axis.
         forward_mode: As in `scaled_gradient`. Only without a shift, which is not linear in `g`.
+
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is `g * scale + shift` in the dtype of `x`, so
+            with a shift it is not 0 even where `g` is.
+
+    Raises:
+        ValueError: If `scale` or `shift` does not broadcast to the shape of `x`, or if `forward_mode` is set
+            with a rule that is not linear in the gradient.
 
     Examples:
         >>> float(jax.grad(lambda x: jaxgrad.scaled_gradient_ext(x, scale=2.0, shift=0.5))(3.0))
@@ -123,6 +145,13 @@ def scale_fwd(x: Tree, scale: ArrayLike, *, forward_mode: bool = False) -> Tree:
         scale: A number, or an array that broadcasts to `x`. It gets no gradient.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
 
+    Returns:
+        The product, shaped like `x`. A scalar `scale` does not widen a float dtype. The gradient of `x` is
+            the one that arrives.
+
+    Raises:
+        ValueError: If `scale` does not broadcast to the shape of `x`.
+
     Examples:
         >>> [float(v) for v in jax.value_and_grad(jaxgrad.scale_fwd)(3.0, 2.0)]
         [6.0, 1.0]
@@ -141,6 +170,13 @@ def scale_bwd(x: Tree, scale: ArrayLike, *, forward_mode: bool = False) -> Tree:
         x: An array or a pytree.
         scale: A number, or an array that broadcasts to `x`. It gets no gradient.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is the one that arrives, times the rounded
+            `scale`.
+
+    Raises:
+        ValueError: If `scale` does not broadcast to the shape of `x`.
 
     Examples:
         >>> [float(v) for v in jax.value_and_grad(jaxgrad.scale_bwd)(3.0, 2.0)]
@@ -165,6 +201,13 @@ def multi_tensor_scale(tensors: Tree, scale: ArrayLike, *, forward_mode: bool = 
         tensors: The arrays to multiply.
         scale: One number for all of them.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
+    Returns:
+        The products, in a pytree like `tensors`, each in the shape and dtype of its input. The inputs and
+            `scale` get their true gradients.
+
+    Raises:
+        ValueError: If `scale` is not a scalar.
 
     Examples:
         >>> jaxgrad.multi_tensor_scale({"n": jnp.array([3, -3, 1])}, 0.5)["n"].tolist()

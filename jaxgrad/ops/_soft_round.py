@@ -60,6 +60,13 @@ def soft_round(x: Tree, alpha: ArrayLike, *, forward_mode: bool = False) -> Tree
         alpha: The steepness of the stairs.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
 
+    Returns:
+        The softly rounded values, in the shape and float dtype of `x`. Both `x` and `alpha` get their true
+            gradients.
+
+    Raises:
+        ValueError: If `alpha` is negative.
+
     Examples:
         >>> [round(float(jaxgrad.soft_round(1.25, alpha)), 3) for alpha in (0.0, 5.0, 1e9)]
         [1.25, 1.07, 1.0]
@@ -75,6 +82,12 @@ def soft_round_inverse(y: Tree, alpha: ArrayLike, *, forward_mode: bool = False)
         y: A result of `soft_round`.
         alpha: The steepness of the stairs.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
+    Returns:
+        That `x`, in the shape and float dtype of `y`. Both `y` and `alpha` get their true gradients.
+
+    Raises:
+        ValueError: If `alpha` is negative.
 
     Examples:
         >>> round(float(jaxgrad.soft_round_inverse(jaxgrad.soft_round(1.25, 5.0), 5.0)), 4)

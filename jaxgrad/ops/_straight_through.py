@@ -28,6 +28,14 @@ def straight_through(value: Tree, surrogate: Tree, *, forward_mode: bool = False
         surrogate: What gets the gradient.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
 
+    Returns:
+        `value`, bit for bit. `surrogate` gets the gradient that arrives, in its own dtype, and `value` gets
+            none.
+
+    Raises:
+        ValueError: If the two differ in shape.
+        TypeError: If only one of them is complex.
+
     Examples:
         >>> [float(v) for v in jax.value_and_grad(lambda x: jaxgrad.straight_through(1.0, x * x))(1e8)]
         [1.0, 200000000.0]
@@ -53,6 +61,10 @@ def signum(x: Tree, *, forward_mode: bool = False) -> Tree:
         x: An array or a pytree.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
 
+    Returns:
+        -1, 1 or 0 for each element, in the shape and dtype of `x`. The gradient of `x` is 0, even if an
+            infinity or a NaN arrives.
+
     Examples:
         >>> jaxgrad.signum(jnp.array([-2.0, -0.0, jnp.nan])).tolist()
         [-1.0, 1.0, 0.0]
@@ -68,6 +80,10 @@ def binarize(x: Tree, *, forward_mode: bool = False) -> Tree:
     Args:
         x: An array or a pytree.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
+    Returns:
+        -1 or 1 for each element, and 0 for a NaN, in the shape and dtype of `x`. The gradient of `x` is the
+            one that arrives where `abs(x) <= 1`, and that times 0 elsewhere.
 
     Examples:
         >>> jax.grad(lambda x: jaxgrad.binarize(x).sum())(jnp.array([0.5, 1.5])).tolist()
@@ -91,6 +107,13 @@ def hard_softmax(
         temperature: Divides the logits in the backward pass.
         axis: The axis of the classes.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
+    Returns:
+        Zeros with a single 1 along `axis`, in the shape and float dtype of `logits`. `logits` and
+            `temperature` get the gradients that the softmax would give them.
+
+    Raises:
+        ValueError: If `temperature` is not positive, or `axis` is out of range.
 
     Examples:
         >>> jaxgrad.hard_softmax(jnp.array([1.0, 3.0, 3.0])).tolist()
@@ -141,6 +164,13 @@ def spike(
         surrogate: The name of the derivative's shape, or a function that gives it.
         slope: How narrow the derivative's bump is. None takes the surrogate's default.
         forward_mode: Use a form that `jax.jvp` accepts instead of a `custom_vjp`.
+
+    Returns:
+        1 where `x > 0` and 0 elsewhere, in the shape and float dtype of `x`. The gradient of `x` is the one
+            that arrives, times the surrogate derivative.
+
+    Raises:
+        ValueError: If `surrogate` is an unknown name, or `slope` is not positive.
 
     Examples:
         >>> [float(v) for v in jax.value_and_grad(lambda x: jaxgrad.spike(x, slope=2.0))(0.5)]

@@ -21,6 +21,12 @@ class LowerBound(nn.Module):
         self.bound, self.gradient = float(bound), gradient
 
     def forward(self, x: Tensor) -> Tensor:
+        """Raise `x` to the bound.
+
+        Returns:
+            `max(x, bound)`, in the shape and float dtype of `x`. Below the bound, gradients pass as
+                `gradient` says.
+        """
         return ops.lower_bound(x, self.bound, gradient=self.gradient)
 
 
@@ -40,9 +46,21 @@ class NonNegative(nn.Module):
         self.floor = (minimum + self.pedestal) ** 0.5
 
     def forward(self, raw: Tensor) -> Tensor:
+        """Map the free parameter `raw` to its value.
+
+        Returns:
+            Values of at least `minimum`, in the shape and dtype of `raw`. At that edge, only a gradient that
+                would raise `raw` passes.
+        """
         return ops.lower_bound(raw, self.floor).square() - self.pedestal
 
     def inverse(self, value: Tensor) -> Tensor:
+        """The raw parameter that stands for `value`.
+
+        Returns:
+            The raw values, shaped like `value`, for which the layer gives `value` back if that is at least
+                `minimum`.
+        """
         return (value.relu() + self.pedestal).sqrt()
 
 
@@ -66,6 +84,12 @@ class GDN(nn.Module):
         self.gamma = nn.Parameter(self.gamma_map.inverse(torch.eye(num_features) * gamma_init))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalize `x`, which has its features on dimension 1.
+
+        Returns:
+            The normalized values, shaped like `x`. `x` gets its true gradient, and so do `beta` and `gamma`
+                while they are above their bounds.
+        """
         pool = nn.functional.linear(
             x.square().movedim(1, -1), self.gamma_map(self.gamma), self.beta_map(self.beta)
         )

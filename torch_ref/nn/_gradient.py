@@ -22,6 +22,11 @@ class ScaledGradient(nn.Module):
         self.scale = scale
 
     def forward(self, x: Tensor, scale: Tensor | float | None = None) -> Tensor:
+        """Scale the gradient of `x` by `scale`, or by the layer's own if that is None.
+
+        Returns:
+            `x`, with its values and dtypes unchanged. Its gradient is the one that arrives, times the scale.
+        """
         return ops.scaled_gradient(x, self.scale if scale is None else scale)
 
 
@@ -33,6 +38,12 @@ class GradientReversal(ScaledGradient):
     """
 
     def forward(self, x: Tensor, scale: Tensor | float | None = None) -> Tensor:
+        """Reverse the gradient of `x`, with the strength `scale`, or the layer's own if that is None.
+
+        Returns:
+            `x`, with its values and dtypes unchanged. Its gradient is the one that arrives, times minus the
+                scale.
+        """
         return ops.reverse_gradient(x, self.scale if scale is None else scale)
 
 
@@ -43,6 +54,13 @@ def dann_ramp(total_steps: int, gamma: float = 10.0, scale: float = 1.0) -> Call
         total_steps: The length of the run.
         gamma: The steepness of the rise.
         scale: The strength that it approaches.
+
+    Returns:
+        A function from the number of steps taken to a Python float, which rises from 0 towards `scale` and
+            stays constant after `total_steps`.
+
+    Raises:
+        ValueError: If `total_steps` is below 1.
     """
     if total_steps < 1:
         raise ValueError(f"total_steps must be at least 1, got {total_steps}")

@@ -34,7 +34,11 @@ class FakeQuantize(nn.Module):
 
     @property
     def step(self) -> Tensor:
-        """The step size: a scalar, or one for each channel. It is 0 until a batch has set it."""
+        """The step size.
+
+        Returns:
+            A scalar, or one number for each channel, in float32 or wider. It is 0 until a batch has set it.
+        """
         return self._step_from(self.initial_step)
 
     def _step_from(self, initial: Tensor) -> Tensor:
@@ -54,6 +58,13 @@ class FakeQuantize(nn.Module):
         return torch.where(possible & ~initial.signbit(), -size, initial)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Quantize `x`. In training, this also sets a step size that is not set yet.
+
+        Returns:
+            Multiples of the step size, shaped like `x`. `x` gets the gradient that arrives where it is within
+                the levels, and 0 elsewhere. `step_change` gets the step size's gradient, divided by the root
+                of `quant_max` times the number of elements that share the step size.
+        """
         rows = (
             x.detach().flatten()
             if self.axis is None

@@ -41,11 +41,18 @@ class UnitScaledLinear(nn.Linear):
         self.output_scale, self.input_grad_scale = choices[constraint]
 
     def reset_parameters(self) -> None:
+        """Draw the weights from a standard normal distribution, and set the bias to zero, in place."""
         nn.init.normal_(self.weight)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer to the last axis of `input`.
+
+        Returns:
+            The scaled product, shaped like `input` with the output features last. The parameters' gradients
+                are divided by the root of the number of rows.
+        """
         per_row = max(input.numel() // self.in_features, 1) ** -0.5
         bias = None if self.bias is None else ops.scale_bwd(self.bias, per_row)
         y = nn.functional.linear(

@@ -55,6 +55,13 @@ def clip(x: Tensor, minval: Tensor | float | None, maxval: Tensor | float | None
         x: A tensor.
         minval: The lower limit, or None for none.
         maxval: The upper limit, or None for none.
+
+    Returns:
+        The clamped `x`, broadcast against the limits. A scalar limit does not widen a float dtype. The
+            gradient of `x` is the one that arrives, also where the clamp acted.
+
+    Raises:
+        ValueError: If both limits are None, or if one is being differentiated.
     """
     if minval is None and maxval is None:
         raise ValueError("minval and maxval are both None: give at least one")
@@ -89,6 +96,13 @@ def lower_bound(x: Tensor, bound: Tensor | float, *, gradient: str = "identity_i
         bound: A number, or a tensor that broadcasts against `x`. It cannot be differentiated.
         gradient: Which gradients pass where `x` is out of bounds: those whose descent step moves `x` towards
             the bound ("identity_if_towards"), all ("identity") or none ("disconnected").
+
+    Returns:
+        The elementwise maximum, in the shape that `x` and `bound` broadcast to. A scalar bound does not widen
+            a float dtype. Where `x >= bound` the gradient passes unchanged, and elsewhere as `gradient` says.
+
+    Raises:
+        ValueError: If `bound` is being differentiated, since it would get no gradient.
     """
     return _bound(x, bound, True, gradient)
 
@@ -102,5 +116,12 @@ def upper_bound(x: Tensor, bound: Tensor | float, *, gradient: str = "identity_i
         bound: A number, or a tensor that broadcasts against `x`. It cannot be differentiated.
         gradient: Which gradients pass where `x` is out of bounds: those whose descent step moves `x` towards
             the bound ("identity_if_towards"), all ("identity") or none ("disconnected").
+
+    Returns:
+        The elementwise minimum, in the shape that `x` and `bound` broadcast to. A scalar bound does not widen
+            a float dtype. Where `x <= bound` the gradient passes unchanged, and elsewhere as `gradient` says.
+
+    Raises:
+        ValueError: If `bound` is being differentiated, since it would get no gradient.
     """
     return _bound(x, bound, False, gradient)

@@ -79,6 +79,13 @@ def map_gradient(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     Args:
         x: A tensor.
         fn: From the gradient to the one that replaces it.
+
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is `fn(g)`, cast to the dtype of `x`, where
+            `g` is the gradient that arrives.
+
+    Raises:
+        ValueError: If `fn` changes the shape.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}")
@@ -93,6 +100,13 @@ def clip_gradient(x: Tensor, minval: Tensor | float | None, maxval: Tensor | flo
         x: A tensor.
         minval: The lower limit, or None for none.
         maxval: The upper limit, or None for none.
+
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is the one that arrives, clamped. A NaN in it
+            stays NaN.
+
+    Raises:
+        ValueError: If both limits are None.
     """
     if minval is None and maxval is None:
         raise ValueError("minval and maxval are both None: give at least one")
@@ -107,6 +121,13 @@ def clip_gradient_norm(x: Tensor | Sequence[Tensor], max_norm: Tensor | float) -
     Args:
         x: A tensor, or several that share the norm.
         max_norm: The largest Euclidean norm that the gradient may have.
+
+    Returns:
+        `x`, with its values and dtypes unchanged. All its gradients are multiplied by one factor, which is 1
+            if their joint norm is below `max_norm`.
+
+    Raises:
+        ValueError: If `max_norm` is negative or not a scalar.
     """
     check_sign("max_norm", max_norm, zero=True)
     check_scalar("max_norm", max_norm)
@@ -134,5 +155,9 @@ def sanitize_gradient(x: Tensor) -> Tensor:
 
     Args:
         x: A tensor.
+
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is the one that arrives where that is finite,
+            and 0 elsewhere.
     """
     return map_gradient(x, _finite_part)

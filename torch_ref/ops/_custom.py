@@ -38,6 +38,13 @@ def gradient_op(forward: Callable[..., Tensor], backward: Callable[..., Tensor])
     Args:
         forward: `forward(x, *args)` gives the value.
         backward: `backward(g, x, *args)` gives the gradient of `x`, where `g` is that of the value.
+
+    Returns:
+        The function `op(x, *args)`. It returns what `forward` does, and raises `ValueError` if `backward`
+            does not give the shape of `x`, or if anything but `x` is being differentiated.
+
+    Raises:
+        TypeError: If `forward` or `backward` is not a function.
     """
     for name, fn in {"forward": forward, "backward": backward}.items():
         if not callable(fn):

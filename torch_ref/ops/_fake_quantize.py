@@ -67,6 +67,15 @@ def fake_quantize(
         axis: The axis of the channels.
         learnable: Give `scale` and `zero_point` the gradients of learned step size quantization.
         grad_factor: A factor on those two gradients.
+
+    Returns:
+        The quantized values, in the shape and float dtype of `x`. The gradient of `x` is the one that arrives
+            where the level is within the range, and 0 elsewhere. `scale` and `zero_point` get a gradient only
+            with `learnable`.
+
+    Raises:
+        ValueError: If `scale` is not positive, if `quant_min` exceeds `quant_max`, or if `scale` or
+            `zero_point` has several numbers but not one for each index of `axis`.
     """
     if not isinstance(quant_min, int) or not isinstance(quant_max, int):
         raise TypeError(f"quant_min and quant_max must be integers, got {quant_min!r} and {quant_max!r}")

@@ -20,6 +20,10 @@ def residual_split(x: Tensor, tau: Tensor | float = 1.0) -> tuple[Tensor, Tensor
     Args:
         x: A tensor.
         tau: The weight of the branch, against 1 for the skip connection.
+
+    Returns:
+        The pair `(residual, skip)`, each with the values and dtypes of `x`. The gradient of `x` is
+            `(tau * g_residual + g_skip) / sqrt(1 + tau**2)`.
     """
     length = _hypotenuse(tau)
     return scale_bwd(x, tau / length), scale_bwd(x, 1 / length)
@@ -33,6 +37,13 @@ def residual_add(residual: Tensor, skip: Tensor, tau: Tensor | float = 1.0) -> T
         residual: The output of the branch.
         skip: The second result of `residual_split`.
         tau: The weight of the branch, against 1 for the skip connection.
+
+    Returns:
+        The weighted sum, shaped like `residual`. Both inputs get the gradient that arrives, and `tau` gets
+            none.
+
+    Raises:
+        ValueError: If `residual` and `skip` differ in shape.
     """
     check_same_shape("residual", residual, "skip", skip)
     length = _hypotenuse(tau)

@@ -66,6 +66,9 @@ def quantize(x: Tensor) -> Tensor:
 
     Args:
         x: A tensor.
+
+    Returns:
+        Whole numbers in the shape and dtype of `x`. The gradient of `x` is the one that arrives.
     """
     return _Round.apply(real("x", x))
 
@@ -80,6 +83,13 @@ def stochastic_round(
         x: A tensor.
         generator: The source of the noise. The default is torch's own.
         noise: In place of drawing, samples from [0, 1) shaped like `x`.
+
+    Returns:
+        `floor(x)` or `floor(x) + 1` for each element, in the shape and dtype of `x`. The gradient of `x` is
+            the one that arrives.
+
+    Raises:
+        ValueError: If both `generator` and `noise` are given.
     """
     if generator is not None and noise is not None:
         raise ValueError("give at most one of generator and noise")
@@ -120,6 +130,14 @@ def round_to_dtype(
         backward: Likewise for the gradient.
         generator: The source of noise, to round up or down at random and so without bias. By default it
             rounds to the nearest.
+
+    Returns:
+        The rounded values, in the shape and dtype of `x`. The gradient of `x` is the one that arrives,
+            rounded to `backward`. It passes where the value has saturated too.
+
+    Raises:
+        TypeError: If `forward` or `backward` is no floating-point dtype.
+        ValueError: If one of them has no sign.
     """
     dtypes = _float_dtype("forward", forward), _float_dtype("backward", backward)
     if not real("x", x).is_floating_point():

@@ -16,6 +16,10 @@ def safe_sqrt(x: Tensor) -> Tensor:
 
     Args:
         x: A tensor.
+
+    Returns:
+        The roots, in the shape and float dtype of `x`. The derivative is `0.5 / sqrt(x)`, and 0 where `x` is
+            0.
     """
     x = floating("x", x)
     return StraightThrough.apply(x.detach().sqrt(), wide(x).masked_fill(x == 0, 1).sqrt())
@@ -29,6 +33,13 @@ def safe_norm(x: Tensor, axis: int | Sequence[int] | None = None, *, keepdims: b
         x: A tensor.
         axis: The axis or axes to sum over. None is all of them.
         keepdims: Keep those axes, with length 1.
+
+    Returns:
+        The norms, shaped like `x` without the summed axes unless `keepdims` is set, in the real float dtype
+            of `x`. The derivative is `x / norm`, and 0 where the norm is 0.
+
+    Raises:
+        ValueError: If `axis` is out of range or names an axis twice.
     """
     x = x if tensor("x", x).is_complex() else floating("x", x)
     over = tuple(range(x.ndim)) if axis is None else dims("axis", axis, x)

@@ -74,6 +74,13 @@ def scaled_gradient(x: Tensor, scale: Number) -> Tensor:
     Args:
         x: A tensor.
         scale: A number, or a tensor that broadcasts to `x`. It gets no gradient.
+
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is `g * scale` in the dtype of `x`, where `g`
+            is the gradient that arrives.
+
+    Raises:
+        ValueError: If `scale` does not broadcast to the shape of `x`.
     """
     weight = factor("scale", scale, x)
     return Weighted.apply(x.detach(), x, weight)
@@ -86,6 +93,13 @@ def reverse_gradient(x: Tensor, scale: Number = 1.0) -> Tensor:
     Args:
         x: A tensor.
         scale: A number, or a tensor that broadcasts to `x`. It gets no gradient.
+
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is `-g * scale` in the dtype of `x`, where `g`
+            is the gradient that arrives.
+
+    Raises:
+        ValueError: If `scale` does not broadcast to the shape of `x`.
     """
     return scaled_gradient(x, -factor("scale", scale, x))
 
@@ -107,6 +121,13 @@ def scaled_gradient_ext(
         scale: A number, or a tensor that broadcasts to `x`. It gets no gradient.
         shift: Is added to the gradient, after the scale.
         scale_shift_by_sum_over_axis: Multiply `shift` by the sum of the unscaled `abs(g)` over this axis.
+
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is `g * scale + shift` in the dtype of `x`, so
+            with a shift it is not 0 even where `g` is.
+
+    Raises:
+        ValueError: If `scale` or `shift` does not broadcast to the shape of `x`.
     """
     axis = scale_shift_by_sum_over_axis
     axes = None if axis is None else dims("scale_shift_by_sum_over_axis", axis, tensor("x", x))
@@ -122,6 +143,13 @@ def scale_fwd(x: Tensor, scale: Number) -> Tensor:
     Args:
         x: A tensor.
         scale: A number, or a tensor that broadcasts to `x`. It gets no gradient.
+
+    Returns:
+        The product, shaped like `x`. A scalar `scale` does not widen a float dtype. The gradient of `x` is
+            the one that arrives.
+
+    Raises:
+        ValueError: If `scale` does not broadcast to the shape of `x`.
     """
     weight = factor("scale", scale, x)
     if not is_inexact(x):
@@ -137,6 +165,13 @@ def scale_bwd(x: Tensor, scale: Number) -> Tensor:
     Args:
         x: A tensor.
         scale: A number, or a tensor that broadcasts to `x`. It gets no gradient.
+
+    Returns:
+        `x`, with its values and dtypes unchanged. Its gradient is the one that arrives, times the rounded
+            `scale`.
+
+    Raises:
+        ValueError: If `scale` does not broadcast to the shape of `x`.
     """
     weight = factor("scale", scale, x)
     return scaled_gradient(x, weight.to(x.dtype) if is_inexact(x) else weight)
@@ -154,6 +189,13 @@ def multi_tensor_scale(tensors: Iterable[Tensor], scale: Number) -> tuple[Tensor
     Args:
         tensors: The tensors to multiply.
         scale: One number for all of them.
+
+    Returns:
+        The products, in a tuple, each in the shape and dtype of its input. The inputs and `scale` get their
+            true gradients.
+
+    Raises:
+        ValueError: If `scale` is not a scalar.
     """
     check_scalar("scale", scale)
     if isinstance(tensors, Tensor):
@@ -171,6 +213,13 @@ def multi_tensor_scale_into(src: Sequence[Tensor], dst: Sequence[Tensor], scale:
         src: The tensors to multiply.
         dst: The tensors that get the products, with the same shapes.
         scale: One number for all of them.
+
+    Returns:
+        None. The products are in `dst`, and have no gradient.
+
+    Raises:
+        ValueError: If the lists differ in length or in a shape, or a tensor in `dst` is an expanded view.
+        TypeError: If a pair differs in dtype.
     """
     if len(src) != len(dst):
         raise ValueError(f"src has {len(src)} tensors, but dst has {len(dst)}")

@@ -33,6 +33,13 @@ def soft_round(x: Tensor, alpha: Tensor | float) -> Tensor:
     Args:
         x: A tensor.
         alpha: The steepness of the stairs.
+
+    Returns:
+        The softly rounded values, in the shape and float dtype of `x`. Both `x` and `alpha` get their true
+            gradients.
+
+    Raises:
+        ValueError: If `alpha` is negative.
     """
     exact, alpha, safe = _prepare("x", x, alpha)
     r = exact - exact.floor() - 0.5
@@ -46,6 +53,12 @@ def soft_round_inverse(y: Tensor, alpha: Tensor | float) -> Tensor:
     Args:
         y: A result of `soft_round`.
         alpha: The steepness of the stairs.
+
+    Returns:
+        That `x`, in the shape and float dtype of `y`. Both `y` and `alpha` get their true gradients.
+
+    Raises:
+        ValueError: If `alpha` is negative.
     """
     exact, alpha, safe = _prepare("y", y, alpha)
     up, down = exact - exact.floor(), exact.floor() + 1 - exact

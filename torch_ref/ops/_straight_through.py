@@ -43,6 +43,14 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     Args:
         value: What the forward pass returns.
         surrogate: What gets the gradient.
+
+    Returns:
+        `value`, bit for bit. `surrogate` gets the gradient that arrives, in its own dtype, and `value` gets
+            none.
+
+    Raises:
+        ValueError: If the two differ in shape.
+        TypeError: If only one of them is complex.
     """
     check_same_shape("value", value, "surrogate", surrogate)
     if not is_inexact(value):
@@ -58,6 +66,10 @@ def signum(x: Tensor) -> Tensor:
 
     Args:
         x: A tensor.
+
+    Returns:
+        -1, 1 or 0 for each element, in the shape and dtype of `x`. The gradient of `x` is 0, even if an
+            infinity or a NaN arrives.
     """
     return _Signum.apply(real("x", x))
 
@@ -68,6 +80,10 @@ def binarize(x: Tensor) -> Tensor:
 
     Args:
         x: A tensor.
+
+    Returns:
+        -1 or 1 for each element, and 0 for a NaN, in the shape and dtype of `x`. The gradient of `x` is the
+            one that arrives where `abs(x) <= 1`, and that times 0 elsewhere.
     """
     return Weighted.apply(signum(x).detach(), x, x.abs() <= 1)
 
@@ -80,6 +96,13 @@ def hard_softmax(logits: Tensor, *, temperature: Tensor | float = 1.0, axis: int
         logits: The scores.
         temperature: Divides the logits in the backward pass.
         axis: The axis of the classes.
+
+    Returns:
+        Zeros with a single 1 along `axis`, in the shape and float dtype of `logits`. `logits` and
+            `temperature` get the gradients that the softmax would give them.
+
+    Raises:
+        ValueError: If `temperature` is not positive, or `axis` is out of range.
     """
     check_sign("temperature", temperature, zero=False)
     logits = floating("logits", logits)
@@ -102,6 +125,13 @@ def spike(
         x: A tensor.
         surrogate: The name of the derivative's shape, or a function that gives it.
         slope: How narrow the derivative's bump is. None takes the surrogate's default.
+
+    Returns:
+        1 where `x > 0` and 0 elsewhere, in the shape and float dtype of `x`. The gradient of `x` is the one
+            that arrives, times the surrogate derivative.
+
+    Raises:
+        ValueError: If `surrogate` is an unknown name, or `slope` is not positive.
     """
     if slope is None:
         slope = 25.0 if surrogate == "superspike" else math.pi if surrogate == "arctan" else 1.0
