@@ -19,6 +19,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 
 import jaxgrad
+from benchmarks.steps import AFTER_ADAMW
 from benchmarks.timing import print_table
 from jaxgrad import optim
 from jaxgrad.parity._float64.inputs import float_constants
@@ -142,14 +143,14 @@ def step_of(tx: Any) -> Callable[..., Any]:
     return step
 
 
-def arguments_of(tx: Any, shapes: list[tuple[int, ...]]) -> tuple[Any, Any, Any]:
-    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+def arguments_of(tx: Any, shapes: list[tuple[int, ...]], dtype: str = "float32") -> tuple[Any, Any, Any]:
+    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     return params, jax.eval_shape(tx.init, params), params
 
 
-def one_step(tx: Any, shapes: list[tuple[int, ...]], count: int = 1) -> Counts:
+def one_step(tx: Any, shapes: list[tuple[int, ...]], count: int = 1, dtype: str = "float32") -> Counts:
     """With the bytes over the least possible, and the temporaries over the parameters."""
-    params, state, grads = arguments = arguments_of(tx, shapes)
+    params, state, grads = arguments = arguments_of(tx, shapes, dtype)
     found = counted(step_of(tx), arguments, count, donated=(0, 1))
     least = (2 * size_of((params, state)) + size_of(grads)) / count
     return found._replace(moved=found.moved / least, temporaries=found.temporaries * count / size_of(params))
@@ -215,6 +216,11 @@ def packing_row(name: str, shapes: list[tuple[int, ...]]) -> list[str]:
     return [name, *(figure for x in found for figure in (str(x.kernels), f"{x.moved:.2f}"))]
 
 
+def half_precision_row(name: str) -> list[str]:
+    found = one_step(optax.chain(optim.adamw(), AFTER_ADAMW[name]()), TRANSFORMER, dtype="bfloat16")
+    return [name, str(found.kernels), f"{found.moved:.2f}", f"{found.temporaries:.2f}"]
+
+
 def main() -> int:
     header = ["Op", "Kernels", "Bytes", "Temporary bytes", "Collectives on 8", "Kernels in float64"]
     print_table("Both passes of each op", header, list(map(op_row, CASES)))
@@ -226,6 +232,8 @@ def main() -> int:
 
     rows = [packing_row("the transformer's", TRANSFORMER), packing_row(f"{len(SMALL)} small ones", SMALL)]
     print_table("AdamW", ["Leaves", "Kernels", "Bytes", "With foreach: kernels", "bytes"], rows)
+    rows = list(map(half_precision_row, AFTER_ADAMW))
+    print_table("AdamW in bfloat16", ["Followed by", "Kernels", "Bytes", "Temporaries"], rows)
     if missed := [row[0] for row, is_met in found if not is_met]:
         print(f"Too many kernels or bytes: {', '.join(missed)}")
     return int(bool(missed))

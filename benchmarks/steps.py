@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from benchmarks.timing import Side
+from jaxgrad import optim
 
 Shapes = list[tuple[int, ...]]
 
@@ -29,6 +30,14 @@ WORKLOADS: dict[str, Shapes] = {
     "single": [(4096, 4096)],
     "transformer-10x": transformer(6, 8000) * 10,
     "small-10x": [(16, 16), (16,)] * 2500,
+}
+
+# What a run in half precision may chain after its optimizer.
+AFTER_ADAMW: dict[str, Callable[[], optax.GradientTransformation]] = {
+    "nothing": optax.identity,
+    "kahan_sum": optim.kahan_sum,
+    "round_stochastically": lambda: optim.round_stochastically(jax.random.key(0)),
+    "ema": optim.ema,
 }
 
 

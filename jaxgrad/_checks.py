@@ -1,6 +1,5 @@
 """Checks of arguments. A traced value is unknown while tracing, so only concrete ones are checked."""
 
-import difflib
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, TypeGuard
@@ -47,6 +46,21 @@ class Interval:
             raise ValueError(f"{name} must be in {span}, got {value}")
 
 
+class _Learnable(Interval):
+    """An interval for the numbers that people type. An array may have been learned, and may lie outside it.
+
+    Meta-SGD learns negative learning rates, for example. They work under `jit`, and so have to without it.
+    """
+
+    def check(self, name: str, value: Any) -> None:
+        if isinstance(value, jax.Array | np.ndarray):
+            ANY_NUMBER.check(name, value)
+        else:
+            super().check(name, value)
+
+
+ANY_NUMBER = Interval(-np.inf, np.inf, "[]")
+LEARNABLE = _Learnable(0, np.inf, "[]")
 FINITE = Interval(-np.inf, np.inf, "()")
 NON_NEGATIVE = Interval(0, np.inf, "[]")
 POSITIVE = Interval(0, np.inf, "(]")
@@ -69,16 +83,6 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
 def check_scalar(name: str, value: Any) -> None:
     if np.ndim(value) != 0:
         raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}")
-
-
-def refuse_near_misses(ignored: Collection[str], *keywords: str) -> None:
-    """An optax chain gives every keyword to every link, so only one that looks misspelled can be refused."""
-    for name in sorted(set(ignored) - {"value", "grad", "value_fn"}):  # optax's line searches take those.
-        for meant in difflib.get_close_matches(name.lower(), keywords, n=1, cutoff=0.75):
-            raise TypeError(
-                f"update would ignore {name}=. Did you mean {meant}=? If the keyword is for another link of "
-                "a chain, give it a name that is less alike"
-            )
 
 
 def check_transformation(name: str, value: object) -> None:

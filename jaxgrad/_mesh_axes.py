@@ -42,11 +42,16 @@ def device_key(key: Array, x: Array) -> Array:
 
 
 def may_differ_along(arrays: Sequence[Any]) -> AxisNames:
-    """The mesh axes of the enclosing `shard_map` along which any of the arrays may differ between devices."""
+    """The mesh axes along which the types of the arrays say that they differ between devices.
+
+    Only `shard_map` tracks that. Under `pmap` or `check_vma=False` the types say nothing, and there are none.
+    """
     mesh = jax.sharding.get_abstract_mesh()
-    axes = [name for name in mesh.manual_axes if mesh.shape[name] > 1]
-    found = {name for x in arrays if isinstance(x, Array) for name in split_over(x, axes)}
-    return tuple(name for name in axes if name in found)
+    varying: set[Hashable] = set()
+    for array in arrays:
+        if isinstance(array, Array):
+            varying |= _varies_over(array)
+    return tuple(name for name in mesh.manual_axes if name in varying and mesh.shape[name] > 1)
 
 
 def require_axis_name(name: str, arrays: Sequence[Any], axis_name: Any) -> None:
@@ -54,7 +59,8 @@ def require_axis_name(name: str, arrays: Sequence[Any], axis_name: Any) -> None:
     if axis_name is None and (axes := may_differ_along(arrays)):
         advised = axes[0] if len(axes) == 1 else axes
         raise ValueError(
-            f"{name} is given arrays that may differ between the devices along {list(axes)}, and it sees "
-            f"only the local one. Pass axis_name={advised!r} if they are shards of one array, or "
-            "axis_name=() if each device holds a whole array"
+            f"{name} is given arrays that differ between the devices along {list(axes)}, and it sees only "
+            f"the local one. If they are shards of one array, pass axis_name={advised!r}. If they are the "
+            "gradients of each device's own batch, average them with jax.lax.pmean first. To treat each "
+            "device's array as a whole one, pass axis_name=()."
         )

@@ -188,7 +188,9 @@ def spacing(x: Array, dtype: Any) -> Array:
 def rounded_at_random(x: Array, dtype: Any, noise: Array) -> Array:
     """A float32 as a neighbour in `dtype`: the upper one if `noise` is below its share of the way there."""
     step = spacing(x, dtype)
-    steps = x / step
+    # XLA would store the result of a division. The reciprocal of a power of two has the opposite exponent.
+    exponent_bits = jax.lax.bitcast_convert_type(step, jnp.int32)
+    steps = x * jax.lax.bitcast_convert_type(0x7F000000 - exponent_bits, jnp.float32)
     below = jnp.floor(steps)
     is_moved = jnp.isfinite(x) & (steps != below)
     return jnp.where(is_moved, (below + (noise < steps - below).astype(x.dtype)) * step, x)

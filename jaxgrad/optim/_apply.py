@@ -15,6 +15,7 @@ from jaxgrad.optim._hyper import Share, is_zero
 from jaxgrad.optim._rule import Counters, Leaf, Number, Rule, Slots
 from jaxgrad.optim._shards import on_whole_arrays
 from jaxgrad.optim._state import OptimizerState
+from jaxgrad.optim._update_dtype import cast_update
 
 
 class RowReader:
@@ -111,7 +112,7 @@ class LeafStep:
         self.prepared = functools.cache(self._prepare)
         # Under `jit`, the rule is then traced and lowered once for each shape, and not for each leaf.
         is_shared = len(share.members) > 1 and _is_compiling()
-        self._arithmetic = jax.jit(self._on_array, static_argnums=0) if is_shared else self._on_array
+        self._arithmetic = jax.jit(self._on_array, static_argnums=(0, 1)) if is_shared else self._on_array
 
     def _prepare(self, dtype: np.dtype) -> _Prepared:
         step, values = self._step.astype(float) + 1, self.share.values
@@ -136,6 +137,7 @@ class LeafStep:
         self,
         index: int | list[int],
         dtype: np.dtype,
+        update_dtype: np.dtype,
         grad: Array,
         param: Array | None,
         slots: Slots,
@@ -146,7 +148,7 @@ class LeafStep:
         prepared = self.prepared(jnp.finfo(working_dtype(dtype)).dtype)
         reads_a_vector = not self.alone and any(map(np.ndim, jax.tree.leaves(prepared.coefficients)))
         position = np.array(index, np.int32) if isinstance(index, list) else self._rows.position(index)
-        update, new = self._arithmetic(dtype, position, grad, param, slots, mask)
+        update, new = self._arithmetic(dtype, update_dtype, position, grad, param, slots, mask)
         if isinstance(index, int) and not reads_a_vector:
             update = self._rows.tied(update, index)
         return update, new
@@ -154,13 +156,14 @@ class LeafStep:
     def _on_array(
         self,
         dtype: np.dtype,
+        update_dtype: np.dtype,
         position: Any,
         grad: Array,
         param: Array | None,
         slots: Slots,
         mask: Array | None,
     ) -> tuple[Array, Slots]:
-        """The update stays in float32 or wider. Rounded to half precision, it would miss torch's weight."""
+        """`dtype` is the parameter's. The step is computed in float32 or wider."""
 
         def select(value: Any) -> Any:
             if self.alone or not np.ndim(value):
@@ -191,7 +194,7 @@ class LeafStep:
         if mask is not None:
             update = jnp.where(mask, update, 0)
             new = {name: jnp.where(mask, new[name], old) for name, old in slots.items()}
-        return update.astype(wide), new
+        return cast_update(update.astype(wide), update_dtype, param), new
 
     def _roundings(self, dtype: np.dtype, wide: np.dtype, slots: Slots) -> tuple[np.dtype, np.dtype]:
         """The dtype that the state is rounded to during a step, and that for all other results."""
@@ -228,13 +231,9 @@ class LeafStep:
             terms.insert(
                 0, prepared.shrinkage * jax.lax.select(jax.lax.is_finite(param), param, jnp.zeros_like(param))
             )
-        if len(terms) == 1 or not is_half(rounds_to):
+        # Without the weights, the terms cannot be rounded where torch adds them to those one by one.
+        if len(terms) == 1 or not is_half(rounds_to) or param is None:
             return functools.reduce(jnp.add, terms), new
-        if param is None:
-            raise ValueError(
-                f"{rule.name} needs params in half precision, since torch rounds them in the middle of its "
-                "step: call update(grads, state, params)"
-            )
         return _landing_as_in_torch(leaf, param, terms), new
 
 

@@ -12,8 +12,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgrad._checks import FRACTION, check_count, check_scalar
-from jaxgrad._numerics import narrow_value, standard_promotion, widen
+from jaxgrad._numerics import standard_promotion, widen
 from jaxgrad._params import Params, without_untrained
+from jaxgrad.optim._in_place import after_update
 from jaxgrad.optim._init import checked_dtype, storage_dtype
 from jaxgrad.optim._named import bare, outermost
 
@@ -78,7 +79,7 @@ def _averaging(
         for param, change, old in zip(flat.leaves, flat.gradients(updates), olds, strict=True):
             weight = param
             if change is not None:
-                weight = narrow_value(widen(param) + change, param.dtype)
+                weight = after_update(param, change)
             if step_is_skipped is not None:
                 weight = jnp.where(step_is_skipped, param, weight)
             averages.append(jnp.where(is_due, _moved_towards(old, weight, share, is_copy), old))

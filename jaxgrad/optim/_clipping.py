@@ -11,7 +11,7 @@ from jax import Array
 from jax.experimental.sparse import BCOO
 from jax.typing import ArrayLike
 
-from jaxgrad._checks import NON_NEGATIVE, POSITIVE, check_scalar, refuse_near_misses
+from jaxgrad._checks import NON_NEGATIVE, POSITIVE, check_scalar
 from jaxgrad._mesh_axes import AxisNames, require_axis_name, split_over
 from jaxgrad._numerics import clipping_factor, is_half, narrow_value, rescale, standard_promotion, total_norm
 from jaxgrad._params import Params
@@ -98,7 +98,6 @@ def _stateless(
         active: Any = None,
         **ignored: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
-        refuse_near_misses(ignored, "active")
         flat = Params(updates, "grads")
         grads, values = _coalesced(flat)
         values = edit(flat, values, active)
@@ -123,8 +122,9 @@ def clip_grad_norm(
         norm_type: The order of the norm.
         axis_name: Inside `shard_map`, the mesh axis, or several, that the gradients are shards along. The
             norm is then that of the whole arrays, and a leaf that is the same on all devices counts once.
-            With `check_vma=False` JAX cannot tell those apart, so all are taken for shards. `()` gives each
-            device's own norm. Without it, gradients that may differ between devices are refused.
+            Under `pmap` or `check_vma=False` JAX cannot tell those apart, so all are taken for shards.
+            Leave it out after a `pmean`, where each device has the whole gradients. If their types show that
+            they differ between devices, it has to be given, and `()` asks for each device's own norm.
 
     Examples:
         >>> tx = optim.clip_grad_norm(1.0)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection
 from typing import Any
 
 import jax
 import optax
 from jax.typing import DTypeLike
 
-from jaxgrad._checks import NON_NEGATIVE, Interval, refuse_near_misses
+from jaxgrad._checks import ANY_NUMBER, LEARNABLE
 from jaxgrad._mesh_axes import require_axis_name
-from jaxgrad._numerics import is_half, standard_promotion
+from jaxgrad._notes import NOT_LINEAR_IN_LR
+from jaxgrad._numerics import standard_promotion
 from jaxgrad._params import Params, PyTree, without_untrained
 from jaxgrad.optim._apply import Options
 from jaxgrad.optim._hyper import Setting, checked, evaluate, is_zero
@@ -20,8 +19,6 @@ from jaxgrad.optim._init import checked_dtype, init_state
 from jaxgrad.optim._rule import Rule
 from jaxgrad.optim._state import OptimizerState, Packing, read_layout
 from jaxgrad.optim._update import Update
-
-_ANY_NUMBER = Interval(-math.inf, math.inf, "[]")
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
@@ -38,7 +35,7 @@ def _settings(rule: Rule[Any], given: dict[str, Setting]) -> dict[str, Setting]:
     if missing := [name for name in names if name not in given]:
         raise TypeError(f"{rule.name} needs a value for {', '.join(missing)}")
     return {
-        name: checked(name, value, NON_NEGATIVE if name in ("lr", "weight_decay") else _ANY_NUMBER)
+        name: checked(name, value, LEARNABLE if name in ("lr", "weight_decay") else ANY_NUMBER)
         for name, value in given.items()
     }
 
@@ -85,7 +82,7 @@ def from_rule(
     if rule.elementwise:
         axis_name = None
     elif axis_name is not None:
-        settings["shard_axis"] = checked("shard_axis", shard_axis, _ANY_NUMBER)
+        settings["shard_axis"] = checked("shard_axis", shard_axis, ANY_NUMBER)
     options = Options(maximize, bool(fused), checked_dtype(state_dtype), axis_name)
     needs_params = rule.reads_params or not is_zero(settings["weight_decay"])
     # A profiler shows this name, and `parity.check_run` reads the settings from it.
@@ -115,21 +112,25 @@ def from_rule(
         else:
             flat = Params(without_untrained(params, updates, len(state.step)))
         layout = _checked_layout(rule, state, flat)
-        if params is not None and state_dtype is None:
-            _check_not_widened(layout, flat)
         shares = evaluate(rule, settings, state.count, flat)
         grads = flat.gradients(updates)
-        refuse_near_misses(ignored, "active", "params")
-        if not rule.linear_in_lr:
-            _refuse_a_metric(rule, ignored)
         if not rule.elementwise:
             require_axis_name(rule.name, grads, axis_name)
         with jax.named_scope(scope):
-            return Update(rule, shares, state, flat, grads, flat.flags(active), options)(layout)
+            updates, state = Update(rule, shares, state, flat, grads, flat.flags(active), options, layout)()
+        return noted(rule, updates), state
 
     optimizer = Optimizer(init, update)
     optimizer.rule = rule
     return optimizer
+
+
+def noted(rule: Rule[Any], updates: optax.Updates) -> optax.Updates:
+    """Return `updates`, marked for a `reduce_lr_on_plateau` later in the chain if it cannot rescale them."""
+    if not rule.linear_in_lr:
+        for update in jax.tree.leaves(updates):
+            NOT_LINEAR_IN_LR.attach(update, rule.name)
+    return updates
 
 
 def _checked_layout(rule: Rule[Any], state: OptimizerState, params: Params) -> Packing:
@@ -147,26 +148,3 @@ def _checked_layout(rule: Rule[Any], state: OptimizerState, params: Params) -> P
                     f"but its {name} in the state has {getattr(array, 'shape', None)}"
                 )
     return layout
-
-
-def _check_not_widened(layout: Packing, params: Params) -> None:
-    """Updates are float32, so a plain sum with them turns half-precision weights into float32 ones."""
-    for name, slots in layout.slots.items():
-        for i, (slot, param) in enumerate(zip(slots, params.leaves, strict=True)):
-            if slot is not None and is_half(slot.dtype) and not is_half(param.dtype):
-                raise ValueError(
-                    f"{params.where(i)} is {param.dtype}, but its {name} was made for {slot.dtype}. Add the "
-                    "updates with optax.apply_updates, which keeps the weights' dtype. If the narrower state "
-                    f"is meant, pass state_dtype={slot.dtype.name!r}"
-                )
-
-
-def _refuse_a_metric(rule: Rule[Any], keywords: Collection[str]) -> None:
-    """A metric that no `reduce_lr_on_plateau` has passed on is for a later link, which rescales the step."""
-    # `unroll` gives the loss to every transformation, and does so together with `value_fn`.
-    if {"value", "metrics"} & set(keywords) and not {"lr_follows_metric", "value_fn"} & set(keywords):
-        raise ValueError(
-            f"{rule.name} was given a metric, but its step is not proportional to its rate, so a later link "
-            "of a chain cannot lower that. Build it inside the scheduler: "
-            f"reduce_lr_on_plateau(lr, optimizer=optim.{rule.name}). If nothing reads it, leave it out"
-        )

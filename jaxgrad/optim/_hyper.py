@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxgrad._checks import BELOW_ONE, NON_NEGATIVE, Interval, is_array_like, is_number
+from jaxgrad._checks import BELOW_ONE, LEARNABLE, Interval, is_array_like, is_number
+from jaxgrad._notes import MOMENTUM_OF_RATE
 from jaxgrad._params import Params, PyTree
 from jaxgrad.optim._rule import Number, Rule
 from jaxgrad.schedules import Schedule
@@ -47,7 +48,7 @@ class PerLeaf:
         return found
 
 
-def checked(name: str, value: Setting, interval: Interval = NON_NEGATIVE) -> Setting:
+def checked(name: str, value: Setting, interval: Interval = LEARNABLE) -> Setting:
     """`value`, once none of its known numbers is outside `interval`."""
     if isinstance(value, PerLeaf):
         return value
@@ -64,7 +65,7 @@ def checked(name: str, value: Setting, interval: Interval = NON_NEGATIVE) -> Set
     return complex(value).real if is_number(value) or isinstance(value, np.generic) else value
 
 
-def checked_all(interval: Interval = NON_NEGATIVE, /, **values: Setting) -> dict[str, Any]:
+def checked_all(interval: Interval = LEARNABLE, /, **values: Setting) -> dict[str, Any]:
     return {name: checked(name, value, interval) for name, value in values.items()}
 
 
@@ -76,6 +77,9 @@ def cycled(lr: Setting, momentum: Setting) -> Setting:
     """
     if any(callable(entry) for entry in jax.tree.leaves(momentum)):
         return momentum
+    injected = MOMENTUM_OF_RATE.read(lr)
+    if injected is not None:
+        return injected
     if not any(isinstance(rate, Schedule) and rate.momentum for rate in jax.tree.leaves(lr)):
         return momentum
 
@@ -140,6 +144,9 @@ def _evaluated(name: str, value: Setting, count: Array) -> Number:
             raise ValueError(f"the schedule for {name} must return a scalar, got {value!r}")
     if is_number(value) or isinstance(value, np.generic):
         return complex(value).real
+    if name == "eps" and value.dtype == np.float16:
+        # optax.inject_hyperparams has rounded it, and any default to 0. That would give NaN for 0 / 0.
+        return jnp.maximum(value.astype(float), 1e-8)
     # optax.inject_hyperparams casts numbers to the parameters' dtype, a complex one too.
     return jnp.real(value).astype(float)
 

@@ -1,5 +1,6 @@
 """Allocating an optimizer's state, after checking that the rule can handle the parameters."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -40,25 +41,39 @@ def storage_dtype(param: Array, state_dtype: np.dtype | None) -> Any:
     return state_dtype
 
 
-def _check_eps(eps: Any, params: Params, index: int, state_dtype: np.dtype | None) -> None:
-    eps = None if callable(eps) else concrete(eps)
-    if eps is None:
-        return
-    is_half = storage_dtype(params.leaves[index], state_dtype) == np.float16
-    if is_half and np.any((eps > 0) & (eps <= 2.0**-25)):
-        raise ValueError(
-            f"eps={eps} rounds to 0 in float16, the dtype of the state for {params.where(index)}: "
-            "pass state_dtype=jnp.float32 or a larger eps"
-        )
-    if eps.dtype == np.float16 and np.any(eps == 0):
-        raise ValueError(
-            "eps arrived as a float16 zero: pass hyperparam_dtype=jnp.float32 to optax.inject_hyperparams, "
-            "and state_dtype=jnp.float32 to the optimizer"
-        )
+def _is_lost_in_float16(eps: Setting) -> bool:
+    """Whether `eps` rounds to 0 in float16, or may have done so on its way here."""
+    if eps is None or callable(eps):
+        return False
+    if getattr(eps, "dtype", None) == np.float16:
+        return True
+    known = concrete(eps)
+    return known is not None and bool(np.any((known > 0) & (known <= 2.0**-25)))
 
 
-def _check(rule: Rule[Any], params: Params, eps: Setting, state_dtype: np.dtype | None) -> None:
+def _with_state_that_holds_eps(params: Params, eps: Setting, options: Options) -> list[Array]:
+    """Return the parameters in the dtypes that their state has by default.
+
+    That is their own, except that a float16 one gets float32 if `eps` would round to 0. In torch, the first
+    gradient whose square underflows is then divided by 0.
+    """
+    if options.fused:  # A fused step adds eps in float32.
+        return params.leaves
     entries = eps.entries(params) if isinstance(eps, PerLeaf) else [eps] * len(params)
+    like = []
+    for i, param in enumerate(params.leaves):
+        if storage_dtype(param, options.state_dtype) == np.float16 and _is_lost_in_float16(entries[i]):
+            if options.state_dtype is not None and not isinstance(entries[i], Array):
+                raise ValueError(
+                    f"eps={entries[i]} rounds to 0 in float16, the dtype of the state for {params.where(i)}. "
+                    "Leave state_dtype out, or pass a larger eps."
+                )
+            param = widen(param)
+        like.append(param)
+    return like
+
+
+def _check(rule: Rule[Any], params: Params) -> None:
     for i, param in enumerate(params.leaves):
         if param.dtype.kind == "c" and not rule.complex:
             raise TypeError(
@@ -69,8 +84,6 @@ def _check(rule: Rule[Any], params: Params, eps: Setting, state_dtype: np.dtype 
                 f"{rule.name} takes only {rule.ndim}-D parameters, but {params.where(i)} has shape "
                 f"{param.shape}: give it to another optimizer with optax.partition"
             )
-        if eps is not None:
-            _check_eps(entries[i], params, i, state_dtype)
 
 
 def _first(initial: float | Callable[[Any], Number], hyper: Any) -> Number:
@@ -119,35 +132,37 @@ def _scalars(rule: Rule[Any], shares: list[Share], length: int, dtype: np.dtype)
 def init_state(
     rule: Rule[Any], hyper: Mapping[str, Setting], params: Params, options: Options, foreach: bool
 ) -> OptimizerState:
-    state_dtype = options.state_dtype
-    # A fused step adds eps in float32, where it cannot round to 0.
-    _check(rule, params, hyper.get("eps"), np.dtype(np.float32) if options.fused else state_dtype)
+    _check(rule, params)
     count = jnp.zeros((), jnp.int32)
     shares = evaluate(rule, hyper, count, params)
-    own = {i: rule.filled(share.values) for share in shares for i in share.members}
+    hyper_of: dict[int, Any] = {}
+    for share in shares:
+        hyper_of.update(dict.fromkeys(share.members, rule.filled(share.values)))
+    like = _with_state_that_holds_eps(params, hyper.get("eps"), options)
+    if rule.wide_state:
+        like = [widen(param) for param in like]
     stacks = plan_stacks(params) if foreach and rule.elementwise else []
-    stacked = {i for group in stacks for i in group}
-
-    def like(param: Array) -> Array:
-        return widen(param) if rule.wide_state else param
+    stacked = set(itertools.chain(*stacks))
 
     def for_leaf(slot: Slot, i: int) -> Array:
-        return _filled(slot, _first(slot.initial, own[i]), like(params.leaves[i]), state_dtype)
+        return _filled(slot, _first(slot.initial, hyper_of[i]), like[i], options.state_dtype)
+
+    def if_unpacked(slot: Slot, i: int) -> Array | None:
+        if i in stacked or not like[i].size or not slot.wanted(like[i].ndim):
+            return None
+        return for_leaf(slot, i)
 
     def for_stack(slot: Slot, group: list[int]) -> Array:
         if len(shares) > 1 and callable(slot.initial):
             return stack([for_leaf(slot, i) for i in group])
-        together = like(stack([params.leaves[i] for i in group]))
-        return _filled(slot, _first(slot.initial, own[group[0]]), together, state_dtype)
+        together = stack([like[i] for i in group])
+        return _filled(slot, _first(slot.initial, hyper_of[group[0]]), together, options.state_dtype)
 
-    slots = {
-        name: [
-            for_leaf(slot, i) if param.size and i not in stacked and slot.wanted(param.ndim) else None
-            for i, param in enumerate(params.leaves)
-        ]
-        for name, slot in rule.slots.items()
-    }
-    packed = {name: [for_stack(slot, group) for group in stacks] for name, slot in rule.slots.items()}
+    slots = {}
+    packed = {}
+    for name, slot in rule.slots.items():
+        slots[name] = [if_unpacked(slot, i) for i in range(len(params))]
+        packed[name] = [for_stack(slot, group) for group in stacks]
     widest = np.result_type(np.float32, *{jnp.finfo(working_dtype(p.dtype)).dtype for p in params.leaves})
     length = max(len(params), 1)  # Orbax cannot save an empty array.
     return OptimizerState(

@@ -1,5 +1,6 @@
 """Flax's kernels, for the rules whose step depends on a weight's layout."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 import optax
 
 from jaxgrad._params import Params, PyTree, plain_key, without_untrained
-from jaxgrad.optim._core import Optimizer
+from jaxgrad.optim._core import Optimizer, noted
 
 _PROJECTIONS = ("query", "key", "value", "out")
 
@@ -16,23 +17,26 @@ def _keys(params: Params) -> list[tuple[Any, ...]]:
     return [tuple(map(plain_key, path)) for path in params.paths]
 
 
-def kernels_by_name(params: Params) -> list[int]:
-    """Return the positions of the leaves whose names say that they have their outputs on the last axis."""
+def flax_kernels(params: Params) -> list[int]:
+    """Return the positions of the leaves that Flax's names show to have their outputs on the last axis."""
+    return _named(params, lambda path: path[-1:] in (("kernel",), ("lora_a",), ("lora_b",)))
+
+
+def possible_haiku_kernels(params: Params) -> list[int]:
+    """Return the positions of the leaves that are named as Haiku's kernels are, and as anyone's might be."""
+    return _named(params, lambda path: len(path) == 2 and path[-1] == "w" and isinstance(path[0], str))
+
+
+def _named(params: Params, has_the_name: Callable[[tuple[Any, ...]], bool]) -> list[int]:
     paths = _keys(params)
     # A container that has a `weight` follows torch's naming, whatever else is in it.
     like_torch = {path[:-1] for path in paths if path[-1:] == ("weight",)}
-    found = []
-    for i, path in enumerate(paths):
-        is_flax = path[-1:] in (("kernel",), ("lora_a",), ("lora_b",))
-        is_haiku = len(path) == 2 and path[-1] == "w" and isinstance(path[0], str)
-        if (is_flax or is_haiku) and path[:-1] not in like_torch:
-            found.append(i)
-    return found
+    return [i for i, path in enumerate(paths) if has_the_name(path) and path[:-1] not in like_torch]
 
 
 def _convolutions(name: str, params: Params, transposed: bool | None) -> list[int]:
     """Return the positions of the leaves that have to be stepped in torch's layout."""
-    named = kernels_by_name(params)
+    named = flax_kernels(params) + possible_haiku_kernels(params)
     candidates = named or (range(len(params)) if transposed else ())
     found = [i for i in candidates if params.leaves[i].ndim > 2]
     paths = _keys(params)
@@ -41,10 +45,11 @@ def _convolutions(name: str, params: Params, transposed: bool | None) -> list[in
         has_heads = len(shape) == 3 and len(paths[i]) > 1 and paths[i][-2] in _PROJECTIONS
         if transposed is None or has_heads:
             raise ValueError(
-                f"{name} factors the last two axes, and {params.where(i)} of shape {shape} seems to be in "
-                "Flax's layout, where those are other axes than in torch. Pass transposed=True if all such "
-                "kernels are convolutions'. For kernels with heads and for stacked layers, get the optimizer "
-                "from port.resume, which steps torch's own tensors. transposed=False factors them as they are"
+                f"{name} factors the last two axes of torch's weights, and the shape {shape} of "
+                f"{params.where(i)} does not show which axes those are. If all kernels with more than two "
+                "axes are convolutions' in Flax's layout, pass transposed=True. To factor the last two axes "
+                "as they are, which suits stacked layers, pass transposed=False. For torch's steps on "
+                "kernels with heads, get the optimizer from port.resume."
             )
     return found
 
@@ -81,7 +86,7 @@ def in_torchs_layout(inner: Optimizer, transposed: bool | None, axis_name: Any) 
         flat = Params(without_untrained(params, updates, len(state.step)))
         grads = turned(flat, flat.gradients(updates))
         changes, state = inner.update(grads, state, turned(flat, flat.leaves), **extra)
-        return turned(flat, jax.tree.leaves(changes), back=True), state
+        return noted(inner.rule, turned(flat, jax.tree.leaves(changes), back=True)), state
 
     optimizer = Optimizer(init, update)
     optimizer.rule = inner.rule

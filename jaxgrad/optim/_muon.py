@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -12,13 +13,13 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgrad._checks import FINITE, Interval, check_choice, check_count
+from jaxgrad._checks import ANY_NUMBER, FINITE, Interval, check_choice, check_count
 from jaxgrad._matrix_axes import MatrixAxes, check_axes, numbered
 from jaxgrad._numerics import guarded_sqrt, narrow, sharded_like
 from jaxgrad._params import Params, PyTree
 from jaxgrad.optim._core import Optimizer, from_rule
-from jaxgrad.optim._hyper import Setting, checked, checked_all, cycled, unpack
-from jaxgrad.optim._kernels import kernels_by_name
+from jaxgrad.optim._hyper import PerLeaf, Setting, checked, checked_all, cycled, unpack
+from jaxgrad.optim._kernels import flax_kernels, possible_haiku_kernels
 from jaxgrad.optim._rule import Leaf, Number, Rule, Slot, Slots
 
 # The square of the factor on the rate, from the rows and columns of torch's weight.
@@ -30,6 +31,9 @@ _ADJUSTMENTS: dict[str | None, Callable[[int, int], float]] = {
 }
 
 
+_TRANSPOSED = -1
+
+
 class _Hyper(NamedTuple):
     lr: Number
     momentum: Number
@@ -39,6 +43,29 @@ class _Hyper(NamedTuple):
     eps: Number
     arrangement: Number
     """Which of the `matrix_axes` this parameter has. It is always a Python number."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Arrangements(PerLeaf):
+    """The input and output axes of each parameter, as a number, since a hyperparameter has to be one."""
+
+    given: list[MatrixAxes | None]
+    """The different entries of `matrix_axes`. The tree has positions in this list."""
+    transposed: bool | None
+
+    def entries(self, params: Params) -> list[Setting]:
+        numbers = super().entries(params)
+        kernels = set(flax_kernels(params))
+        for i, number in enumerate(numbers):
+            is_transposed = i in kernels if self.transposed is None else self.transposed
+            if self.given[number] is None and is_transposed:
+                numbers[i] = _TRANSPOSED
+        return numbers
+
+    def axes(self, number: int) -> MatrixAxes:
+        if number == _TRANSPOSED:
+            return (0,), (1,)
+        return self.given[number] or ((1,), (0,))
 
 
 def _on_matrices(fn: Callable[[Array], Array], x: Array, axes: MatrixAxes) -> Array:
@@ -111,7 +138,8 @@ def muon(
         ns_steps: The number of its iterations.
         adjust_lr_fn: How the rate follows the matrix's shape. None is "original".
         transposed: True if the parameters are (in, out), as Flax's kernels are, and False if they are (out,
-            in). With None, a leaf that has the name of a kernel is refused if its layout changes the step.
+            in). With None, the leaves that Flax calls `kernel`, `lora_a` and `lora_b` are (in, out), and the
+            others are (out, in). A leaf that may be Haiku's `w` is refused if its layout changes the step.
         foreach: Has no effect on this rule.
         state_dtype: The precision of the state. The default is each parameter's own.
         matrix_axes: `(input axes, output axes)`, or a prefix of the parameters with such a pair for each. The
@@ -136,7 +164,7 @@ def muon(
         hyper["abc"[i]] = checked(f"ns_coefficients[{i}]", value, FINITE)
 
     arrangements, numbers = numbered(matrix_axes)
-    hyper["arrangement"] = checked("matrix_axes", numbers)
+    hyper["arrangement"] = _Arrangements("matrix_axes", numbers, ANY_NUMBER, arrangements, transposed)
 
     def step(h: _Hyper, leaf: Leaf) -> tuple[Array, Slots]:
         buffer = leaf.lerp("momentum_buffer", leaf.grad, 1 - h.momentum)
@@ -145,7 +173,7 @@ def muon(
         def scaled(matrix: Array) -> Array:
             return math.sqrt(adjustment(*matrix.shape)) * _orthogonalise(h, matrix, ns_steps)
 
-        axes = arrangements[int(h.arrangement)] or (((0,), (1,)) if transposed else ((1,), (0,)))
+        axes = hyper["arrangement"].axes(int(h.arrangement))
         return -h.lr * _on_matrices(scaled, direction, axes), {"momentum_buffer": buffer}
 
     rule = Rule(
@@ -171,7 +199,7 @@ def muon(
 
     def init(params: PyTree) -> Any:
         flat = Params(params)
-        in_doubt = set(kernels_by_name(flat)) if transposed is None else set()
+        in_doubt = possible_haiku_kernels(flat) if transposed is None else []
         for i, number in enumerate(flat.line_up("matrix_axes", numbers, prefix=True)):
             shape = flat.leaves[i].shape
             if axes := arrangements[number]:
@@ -185,7 +213,7 @@ def muon(
             elif i in in_doubt and flat.leaves[i].size and adjustment(*shape) != adjustment(*shape[::-1]):
                 raise ValueError(
                     f"muon's rate depends on which axis of {flat.where(i)} has the outputs. Pass "
-                    "transposed=True if the matrices are (in, out), as Flax's kernels are, or "
+                    "transposed=True if the matrices are (in, out), as Haiku's kernels are, or "
                     "transposed=False if they are (out, in), as torch's weights are"
                 )
         return inner.init(params)

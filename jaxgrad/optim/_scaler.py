@@ -14,11 +14,12 @@ from jax.experimental.sparse import BCOO
 
 from jaxgrad._checks import Interval, check_count, check_transformation
 from jaxgrad._mesh_axes import any_device, names_of
-from jaxgrad._numerics import standard_promotion, widen
-from jaxgrad._params import Params
+from jaxgrad._numerics import is_half, standard_promotion, widen
+from jaxgrad._params import Params, without_untrained
 from jaxgrad.optim._averaging import AverageState
 from jaxgrad.optim._named import bare, outermost
 from jaxgrad.optim._state import OptimizerState
+from jaxgrad.optim._update_dtype import cast_update, update_dtype
 from jaxgrad.schedules import PlateauState
 
 
@@ -77,12 +78,29 @@ def _unscaled(grads: optax.Updates, scale: Array, active: Any) -> tuple[optax.Up
     found = [jnp.array(False)]
     leaves = []
     for grad, flag in zip(flat.leaves, flat.flags(active), strict=True):
-        values = widen(grad.data if isinstance(grad, BCOO) else grad)
+        # The test comes after the division, which a scale of 0 in a stored state would spoil.
+        values = widen(grad.data if isinstance(grad, BCOO) else grad) * first * inverse
         is_finite = jnp.isfinite(values)
         found.append(flag & ~is_finite.all())
-        values = jnp.where(is_finite, values * first * inverse, 0)
+        values = jnp.where(is_finite, values, 0)
         leaves.append(BCOO((values, grad.indices), shape=grad.shape) if isinstance(grad, BCOO) else values)
     return flat.treedef.unflatten(leaves), jnp.stack(found).any()
+
+
+def _in_dtype_of(grads: optax.Updates, changes: optax.Updates, params: optax.Params | None) -> optax.Updates:
+    """Return `changes`, which were computed from float32 copies of `grads`, in the dtypes that suit those."""
+    flat = Params(grads, "grads")
+    if not any(is_half(grad.dtype) for grad in flat.leaves):
+        return changes
+    if params is not None:
+        flat = Params(without_untrained(params, changes))
+    cast = []
+    for change, grad, leaf in zip(flat.gradients(changes), flat.gradients(grads), flat.leaves, strict=True):
+        if isinstance(change, Array):
+            weight = None if params is None else leaf
+            change = cast_update(change, update_dtype(grad, leaf.dtype), weight)
+        cast.append(change)
+    return flat.treedef.unflatten(cast)
 
 
 def _times(scale: Array, factor: float) -> Array:
@@ -102,6 +120,7 @@ def grad_scaler(
     growth_interval: int = 2000,
     enabled: bool = True,
     *,
+    min_scale: float = 2.0**-24,
     advance_schedule: bool = True,
     axis_name: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -119,6 +138,9 @@ def grad_scaler(
         backoff_factor: What it is multiplied by after one with an overflow.
         growth_interval: That number of steps.
         enabled: If False, the scale is 1 and no step is skipped.
+        min_scale: The scale does not fall below this, or below `init_scale` if that is lower. torch has no
+            such floor, and after many overflows in a row its scale becomes 0. The default is the smallest
+            float16 number, so a run that still learns does not reach it.
         advance_schedule: Whether the schedules move on in a skipped step. They do in a plain torch loop,
             which calls `scheduler.step()` regardless. Under accelerate and transformers' Trainer they do only
             if the optimizer is fused, as the Trainer's default one is.
@@ -137,6 +159,7 @@ def grad_scaler(
     Interval(1, math.inf, "()").check("growth_factor", growth_factor)
     Interval(0, 1, "()").check("backoff_factor", backoff_factor)
     check_count("growth_interval", growth_interval)
+    Interval(2.0**-126, math.inf, "[)").check("min_scale", min_scale)
     stepper = inner if isinstance(inner, optax.MultiSteps) else optax.with_extra_args_support(inner)
 
     def init(params: optax.Params) -> GradScalerState:
@@ -148,7 +171,8 @@ def grad_scaler(
         is_due = good_steps == growth_interval
         grown = _times(state.scale, growth_factor)
         scale = jnp.where(is_due & jnp.isfinite(grown), grown, state.scale)
-        scale = jnp.where(has_overflowed, _times(state.scale, backoff_factor), scale)
+        floor = jnp.minimum(min_scale, init_scale).astype(scale.dtype)
+        scale = jnp.where(has_overflowed, jnp.maximum(_times(state.scale, backoff_factor), floor), scale)
         return scale, jnp.where(is_due, 0, good_steps)
 
     @standard_promotion
@@ -164,7 +188,8 @@ def grad_scaler(
         found_inf = any_device(found_inf) | state.found_inf
         if outermost(state.inner_state, AverageState):
             extra["step_is_skipped"] = found_inf
-        updates, stepped = stepper.update(grads, state.inner_state, params, **extra)
+        changes, stepped = stepper.update(grads, state.inner_state, params, **extra)
+        changes = _in_dtype_of(updates, changes, params)
         is_last = jnp.array(
             [True, *(x.mini_step == 0 for x in outermost(stepped, optax.MultiStepsState))]
         ).all()
@@ -177,7 +202,7 @@ def grad_scaler(
             chosen, _after_a_skip(state.inner_state, stepped, advance_schedule), stepped
         )
         scale, growth_tracker = next_scale(state, found_inf)
-        return jax.tree.map(lambda x: chosen(jnp.zeros_like(x), x), updates), GradScalerState(
+        return jax.tree.map(lambda x: chosen(jnp.zeros_like(x), x), changes), GradScalerState(
             jnp.where(is_last, scale, state.scale),
             jnp.where(is_last, growth_tracker, state.growth_tracker),
             found_inf & ~is_last,

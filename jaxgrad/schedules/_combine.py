@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from jaxgrad._checks import check_count, concrete
-from jaxgrad.schedules._core import Schedule, recurrence
+from jaxgrad.schedules._core import Schedule, recurrence, with_momentum
 
 
 def _wrapped(name: str, schedule: Any) -> Schedule:
@@ -49,10 +49,16 @@ def sequential_lr(schedulers: Sequence[optax.Schedule], milestones: Sequence[int
         if (take_over := parts[i]._take_over) and starts[i]:
             parts[i] = take_over(parts[i - 1](starts[i] - starts[i - 1] - 1))
 
+    def own_step(i: int, t: Array) -> Array:
+        """Every part is evaluated at every step, and need not have a rate outside its own span."""
+        if i + 1 < len(parts):
+            t = jnp.minimum(t, starts[i + 1] - 1)
+        return jnp.maximum(t - starts[i], 0)
+
     def pick(t: Array, value: Callable[[int, Array], Any]) -> Any:
-        result = value(0, t)
+        result = value(0, own_step(0, t))
         for i in range(1, len(parts)):
-            result = jnp.where(t >= starts[i], value(i, jnp.maximum(t - starts[i], 0)), result)
+            result = jnp.where(t >= starts[i], value(i, own_step(i, t)), result)
         return result
 
     def advance(t: Array, rate: Any) -> Any:
@@ -67,12 +73,8 @@ def sequential_lr(schedulers: Sequence[optax.Schedule], milestones: Sequence[int
             result = jnp.where(end >= starts[i], part(jnp.maximum(end - starts[i], 0)), result)
         return result
 
-    return Schedule(
-        parts[0].base,
-        lambda t: pick(t, lambda i, own: parts[i](own)),
-        advance,
-        momentum=Schedule(None, momentum) if cycled else None,
-    )
+    rate = Schedule(parts[0].base, lambda t: pick(t, lambda i, own: parts[i](own)), advance)
+    return with_momentum(rate, Schedule(None, momentum) if cycled else None)
 
 
 def chained_scheduler(schedulers: Sequence[Schedule]) -> Schedule:
@@ -119,7 +121,8 @@ def chained_scheduler(schedulers: Sequence[Schedule]) -> Schedule:
         rate = recurrence(product, int(min(until, 2**31 - 2)), advance)
 
     momenta = [part.momentum for part in parts if part.momentum is not None]
-    return Schedule(base, rate, None if overwrites else advance, momentum=momenta[-1] if momenta else None)
+    chained = Schedule(base, rate, None if overwrites else advance)
+    return with_momentum(chained, momenta[-1] if momenta else None)
 
 
 def per_epoch(schedule: optax.Schedule, steps_per_epoch: int) -> Schedule:
@@ -136,4 +139,4 @@ def per_epoch(schedule: optax.Schedule, steps_per_epoch: int) -> Schedule:
     check_count("steps_per_epoch", steps_per_epoch)
     inner = _wrapped("schedule", schedule)
     momentum = None if inner.momentum is None else per_epoch(inner.momentum, steps_per_epoch)
-    return Schedule(inner.base, lambda t: inner(t // steps_per_epoch), momentum=momentum)
+    return with_momentum(Schedule(inner.base, lambda t: inner(t // steps_per_epoch)), momentum)

@@ -8,10 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxgrad._checks import NON_NEGATIVE, check_scalar
+from jaxgrad._checks import LEARNABLE, check_scalar
+from jaxgrad._notes import MOMENTUM_OF_RATE
 from jaxgrad._numerics import standard_promotion
 
 
@@ -45,8 +47,40 @@ class Schedule:
         return self(count) if self._advance is None else self._advance(count, rate)
 
 
+class CyclingSchedule(Schedule):
+    """A schedule with a `momentum`, which reaches the optimizer through `optax.inject_hyperparams` too.
+
+    That wrapper gives the optimizer only the rate of each step. This class implements optax's
+    `StatefulSchedule`, with the state that optax keeps for any plain schedule. A call with that state in
+    place of a count comes from the wrapper, and gets a rate that has the momentum attached as a note.
+    """
+
+    def init(self) -> Any:
+        return optax.schedules.WrappedSchedule(self).init()
+
+    def update(self, state: Any, **extra: Any) -> Any:
+        return optax.schedules.WrappedSchedule(self).update(state)
+
+    def __call__(self, count: Any, **extra: Any) -> Array:
+        if not isinstance(count, tuple):
+            return super().__call__(count)
+        assert self.momentum is not None
+        (count,) = count
+        # This is a new array even if the rate is a constant, so that the note is on no other.
+        rate = jnp.array(super().__call__(count))
+        MOMENTUM_OF_RATE.attach(rate, self.momentum(count))
+        return rate
+
+
+def with_momentum(schedule: Schedule, momentum: Schedule | None) -> Schedule:
+    """Return `schedule`, made to cycle the optimizer's momentum if there is a schedule for that."""
+    if momentum is None:
+        return schedule
+    return CyclingSchedule(**vars(schedule) | {"momentum": momentum})
+
+
 def checked_rate(name: str, rate: Any) -> Any:
-    NON_NEGATIVE.check(name, rate)
+    LEARNABLE.check(name, rate)
     check_scalar(name, rate)
     return rate
 

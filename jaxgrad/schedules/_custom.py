@@ -8,15 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxgrad._checks import POSITIVE, check_count
 from jaxgrad.schedules._core import Schedule, checked_rate, multiplier, recurrence
-
-
-def _lookup(table: np.ndarray) -> Callable[[Array], Array]:
-    return lambda t: jnp.asarray(table).at[t].get(mode="fill", fill_value=jnp.nan)
+from jaxgrad.schedules._table import Table
 
 
 def _of_step(fn: Callable[[Any], Any], total_steps: int | None) -> Callable[[Array], Any]:
@@ -24,8 +20,7 @@ def _of_step(fn: Callable[[Any], Any], total_steps: int | None) -> Callable[[Arr
     if not callable(fn):
         raise TypeError(f"lr_lambda must be a function, got {type(fn).__name__}")
     if total_steps is not None:
-        check_count("total_steps", total_steps)
-        return _lookup(np.array([float(fn(t)) for t in range(total_steps + 1)]))
+        return Table(fn, total_steps)
     try:
         jaxpr = jax.make_jaxpr(lambda t: fn(t))(jax.ShapeDtypeStruct((), jnp.result_type(int)))
     except TypeError as error:
@@ -58,7 +53,9 @@ def lambda_lr(lr: Any, lr_lambda: Callable[[Any], Any], *, total_steps: int | No
     """`LambdaLR`: `lr * lr_lambda(t)`.
 
     `lr_lambda` must be traceable, unless `total_steps` is given. Then it may be any Python function: it is
-    called for the steps up to `total_steps` at once, and later steps get NaN.
+    called at once for the steps up to `total_steps`. If the run goes on for longer, each later step calls
+    back into Python for its rate. JAX can neither export a program with such a callback nor keep it in its
+    persistent compilation cache.
 
     Args:
         lr: The base rate.
@@ -73,6 +70,18 @@ def lambda_lr(lr: Any, lr_lambda: Callable[[Any], Any], *, total_steps: int | No
     checked_rate("lr", lr)
     factor = _of_step(lr_lambda, total_steps)
     return Schedule(lr, lambda t: lr * factor(t))
+
+
+def _running_product(ratio: Callable[[int], float]) -> Callable[[int], float]:
+    """Return a function that gives `ratio(1) * ... * ratio(step)`, and computes each product once."""
+    products = {0: 1.0}
+
+    def up_to(step: int) -> float:
+        for later in range(len(products), step + 1):
+            products[later] = products[later - 1] * float(ratio(later))
+        return products[step]
+
+    return up_to
 
 
 def multiplicative_lr(
@@ -91,7 +100,7 @@ def multiplicative_lr(
     if total_steps is None:
         factor = recurrence(lambda t: 1.0, 0, lambda t, so_far: so_far * ratio(t))
     else:
-        factor = _lookup(np.cumprod([1.0] + [float(lr_lambda(t)) for t in range(1, total_steps + 1)]))
+        factor = Table(_running_product(lr_lambda), total_steps)
 
     def take_over(last: Any) -> Schedule:
         return multiplier(last * ratio(jnp.array(0)), factor, ratio)

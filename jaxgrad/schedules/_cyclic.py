@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad._checks import FRACTION, NON_NEGATIVE, POSITIVE, check_choice, check_count
-from jaxgrad.schedules._core import Schedule, checked_rate, half_cosine, periodic
+from jaxgrad.schedules._core import Schedule, checked_rate, half_cosine, periodic, with_momentum
 from jaxgrad.schedules._decay import powers
 
 
@@ -73,11 +73,8 @@ def cyclic_lr(
 
     height = periodic(at, up + down)
     momentum = Schedule(max_momentum, lambda t: max_momentum - (max_momentum - base_momentum) * height(t))
-    return Schedule(
-        base_lr,
-        lambda t: base_lr + (max_lr - base_lr) * height(t),
-        momentum=momentum if cycle_momentum else None,
-    )
+    rate = Schedule(base_lr, lambda t: base_lr + (max_lr - base_lr) * height(t))
+    return with_momentum(rate, momentum if cycle_momentum else None)
 
 
 def _since(t: Array, edge: float) -> Array:
@@ -101,7 +98,7 @@ def one_cycle_lr(
 ) -> Schedule:
     """`OneCycleLR`. As in torch, it also overwrites the momentum or `betas[0]` of the optimizer that gets it.
 
-    After `total_steps`, where torch raises, it keeps its last value.
+    After `total_steps`, where torch raises, it stays at the rate and the momentum that the cycle ends with.
 
     Args:
         max_lr: The rate at the top.
@@ -143,7 +140,8 @@ def one_cycle_lr(
         levels = [start, middle, *[start] * three_phase, end]
 
         def value(count: Array) -> Array:
-            t = jnp.minimum(count, total_steps)
+            # torch's step `total_steps` overshoots the end of the last phase, which can make it negative.
+            t = jnp.where(count > total_steps, total_steps - 1, count)
             result = None
             for i in reversed(range(len(edges) - 1)):
                 done, length = _since(t, edges[i]), edges[i + 1] - edges[i]
@@ -159,6 +157,5 @@ def one_cycle_lr(
 
     first = max_lr / div_factor
     momentum = Schedule(max_momentum, through(max_momentum, base_momentum, max_momentum))
-    return Schedule(
-        first, through(first, max_lr, first / final_div_factor), momentum=momentum if cycle_momentum else None
-    )
+    rate = Schedule(first, through(first, max_lr, first / final_div_factor))
+    return with_momentum(rate, momentum if cycle_momentum else None)

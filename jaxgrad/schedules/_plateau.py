@@ -11,15 +11,8 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxgrad._checks import (
-    BELOW_ONE,
-    NON_NEGATIVE,
-    POSITIVE,
-    check_choice,
-    check_count,
-    check_scalar,
-    refuse_near_misses,
-)
+from jaxgrad._checks import BELOW_ONE, NON_NEGATIVE, POSITIVE, check_choice, check_count, check_scalar
+from jaxgrad._notes import NOT_LINEAR_IN_LR
 from jaxgrad._numerics import rescale, standard_promotion
 
 
@@ -32,6 +25,16 @@ class PlateauState(NamedTuple):
     cooldown_counter: Array
     last_epoch: Array
     inner_state: optax.OptState
+
+
+def _check_rescalable(updates: optax.Updates) -> None:
+    for update in jax.tree.leaves(updates):
+        if name := NOT_LINEAR_IN_LR.read(update):
+            raise ValueError(
+                f"reduce_lr_on_plateau is chained after {name}, whose step is not proportional to its "
+                "learning rate, so scaling the updates would not lower that rate. Write "
+                f"reduce_lr_on_plateau(lr, optimizer=optim.{name}) in place of both."
+            )
 
 
 def reduce_lr_on_plateau(
@@ -127,11 +130,11 @@ def reduce_lr_on_plateau(
         observe: ArrayLike = True,
         **extra: Any,
     ) -> tuple[optax.Updates, PlateauState]:
-        refuse_near_misses(extra, "value", "metrics", "observe")
         if value is not None:
             extra["value"] = value
         value = value if metrics is None else metrics
-        extra["lr_follows_metric"] = True  # An optimizer that cannot be rescaled refuses a metric otherwise.
+        if optimizer is None and value is not None:
+            _check_rescalable(updates)
         updates, inner_state = inner(state.lr).update(updates, state.inner_state, params, **extra)
         own = state._replace(inner_state=None)
         if value is not None:

@@ -154,7 +154,7 @@ def take_steps(tx, params, grads, state=None, active=None):
         updates, state = tx.update(
             grads, carry[1], carry[0], **({} if active is None else {"active": active})
         )
-        with jax.numpy_dtype_promotion("standard"):  # A half-precision weight's update is float32.
+        with jax.numpy_dtype_promotion("standard"):  # A gradient may be wider than its weight.
             return (optax.apply_updates(carry[0], updates), state), None
 
     return jax.lax.scan(step, (params, tx.init(params) if state is None else state), (grads, active))[0]

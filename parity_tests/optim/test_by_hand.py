@@ -157,8 +157,6 @@ BAD_ARGUMENTS = [
     (lambda: optim.adam(lr="0.1"), "lr must be a number"),
     (lambda: optim.adam(lambda t: jnp.ones(2)).init(1.0), "schedule for lr"),
     (lambda: optim.adam(state_dtype=int), "state_dtype"),
-    (lambda: optim.adam().init({"w": jnp.ones(1, jnp.float16)}), r"params\['w'\].*state_dtype"),
-    (lambda: optax.inject_hyperparams(optim.adam)().init(jnp.ones(1, jnp.float16)), "hyperparam_dtype"),
     (lambda: optim.adam().init({"w": jnp.ones(1, int)}), r"params\['w'\] must be floating"),
     (lambda: optim.adamw(weight_decay=-1), "weight_decay"),
     (lambda: optim.sgd(nesterov=True), "nesterov needs momentum"),

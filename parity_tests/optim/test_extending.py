@@ -172,22 +172,6 @@ def test_weight_averaging_equals_torchs(decay, start, every):
     assert_close((net.kernel[...].T, net.bias[...]), list(theirs.parameters()), TRAJECTORY["float64"])
 
 
-@pytest.mark.parametrize(
-    ("tx", "keyword", "meant"),
-    [
-        (optim.adam(), "actve", "active"),
-        (optim.clip_grad_norm(1.0), "Active", "active"),
-        (optim.grad_scaler(optim.sgd(0.1)), "activ", "active"),
-        (schedules.reduce_lr_on_plateau(0.1, optimizer=optim.adam), "metric", "metrics"),
-    ],
-)
-def test_a_near_miss_of_a_keyword_is_not_ignored(tx, keyword, meant):
-    params = jnp.ones(2)
-    tx.update(params, tx.init(params), params, batch=0)
-    with pytest.raises(TypeError, match=f"ignore {keyword}=. Did you mean {meant}="):
-        tx.update(params, tx.init(params), params, **{keyword: 0})
-
-
 @pytest.mark.versions
 def test_muons_unclamped_rate():
     """torch 2.14 added it. For a wide matrix it is the original step times sqrt(rows / columns)."""

@@ -1,4 +1,7 @@
-"""On bfloat16 and float16 weights, the steps have torch's bits."""
+"""On bfloat16 and float16 weights, the steps have the bits of torch's on a CPU.
+
+The gradients are passed as float32, so that the updates are too. `test_update_dtype.py` has narrower ones.
+"""
 
 import contextlib
 
@@ -25,7 +28,7 @@ ELEMENTWISE = [case for case in IN_TORCH if case.elementwise]
 both_dtypes = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 
 
-class AsOnCuda(TorchDispatchMode):
+class WithFloat32Scalars(TorchDispatchMode):
     """Compute each operation with a number in float32, and round its result once.
 
     CUDA's foreach kernels do that. On a CPU, some first round the number to half precision.
@@ -75,7 +78,7 @@ def options_in(case, options, dtype):
 @both_dtypes
 @pytest.mark.parametrize("is_full", [False, True])
 @pytest.mark.parametrize("case", ELEMENTWISE, ids=ids)
-def test_the_default_step_has_the_bits_of_torchs_on_cuda(case, is_full, dtype):
+def test_the_default_step_has_the_bits_of_torchs_foreach_step(case, is_full, dtype):
     weights, grads = numbers(dtype)
     options = options_in(case, case.full if is_full else {}, dtype)
     if case.name == "sgd" and is_full and dtype == "float16":
@@ -85,9 +88,9 @@ def test_the_default_step_has_the_bits_of_torchs_on_cuda(case, is_full, dtype):
     original = getattr(torch.optim, case.torch_name)(
         [theirs], **options, **{} if is_sparse else {"foreach": True}
     )
-    with contextlib.nullcontext() if is_sparse else AsOnCuda():
+    with contextlib.nullcontext() if is_sparse else WithFloat32Scalars():
         torch_steps(original, theirs, grads)
-    ours, state = run(getattr(optim, case.name)(**options), weights, grads)
+    ours, state = run(getattr(optim, case.name)(**options), weights, grads.astype("float32"))
     assert ours.dtype == dtype and share_equal(ours, theirs) >= SHARE_WITH_TORCHS_BITS
     for key, slot in state.slots.items():
         assert share_equal(slot, original.state[theirs][key]) >= SHARE_WITH_TORCHS_BITS, key
@@ -109,7 +112,7 @@ def test_a_resumed_run_takes_the_kind_of_step_that_torch_took(name, fused, dtype
     original = getattr(torch.optim, BY_NAME[name].torch_name)([theirs], **options, fused=fused)
     torch_steps(original, theirs, grads[:10])
     tx, state, params = port.from_torch(original, {"w": theirs})
-    ours, _ = run(tx, params, {"w": grads[10:]}, state)
+    ours, _ = run(tx, params, {"w": grads[10:].astype("float32")}, state)
     assert share_equal(ours, torch_steps(original, theirs, grads[10:])) >= SHARE_WITH_TORCHS_BITS
 
 
@@ -120,7 +123,7 @@ def test_steps_without_jit_and_packed_ones_and_their_previews_have_torchs_bits()
     tx, params = optim.adamw(1e-2, weight_decay=0.5, foreach=True), list(jnp.asarray(weights).reshape(2, -1))
     state = tx.init(params)
     for grad in grads:
-        grad = list(grad.reshape(2, -1))
+        grad = list(grad.reshape(2, -1).astype("float32"))
         preview = jaxgrad.calc_delta_theta(tx, grad, state, params)
         updates, state = tx.update(grad, state, params)
         assert_equal(preview, updates)
@@ -158,7 +161,7 @@ def test_a_transformer_with_a_warm_up_and_an_average_has_torchs_weights_and_aver
 
     warm_up = schedules.lambda_lr(1e-3, lambda step: jnp.minimum(step / 30, 1))
     tx = optax.chain(optim.adamw(warm_up), optim.ema(0.9))
-    ours, state = run(tx, params, {name: np.array(g).astype("bfloat16") for name, g in grads.items()})
+    ours, state = run(tx, params, {name: np.array(g, "float32") for name, g in grads.items()})
     assert share_equal(ours, dict(model.named_parameters())) >= SHARE_WITH_TORCHS_BITS
     theirs = dict(average.module.named_parameters())
     assert share_equal(optim.averaged_params(state), theirs) >= SHARE_WITH_TORCHS_BITS
@@ -169,7 +172,7 @@ def test_a_wider_state_computes_in_float32(name):
     weights, grads = numbers("bfloat16", 1)
     tx = getattr(optim, name)(0.01, weight_decay=0.1, state_dtype=jnp.float32)
     wide = weights.astype(np.float32)
-    assert_equal(*(tx.update(grads[0], tx.init(w), w)[0] for w in (weights, wide)))
+    assert_equal(*(tx.update(grads[0].astype("float32"), tx.init(w), w)[0] for w in (weights, wide)))
 
 
 @pytest.mark.parametrize("last", [optim.kahan_sum, lambda: optim.round_stochastically(jax.random.key(0))])
@@ -211,15 +214,6 @@ def test_derivatives_are_finite_at_zero_gradients_and_at_a_rate_of_zero(case, dt
     for rate in (0.0, 1e-3):
         by_rate, by_grads = slopes(rate, grads * (np.arange(8) > 2).astype(dtype))
         assert np.isfinite(by_rate) and np.isfinite(by_grads).all()
-
-
-def test_what_would_lose_torchs_bits_is_refused():
-    weights = {"w": jnp.ones(2, jnp.bfloat16)}
-    with pytest.raises(ValueError, match="nadam needs params in half precision"):
-        optim.nadam().update(weights, optim.nadam().init(weights))
-    updates, state = optim.adam().update(weights, optim.adam().init(weights))
-    with pytest.raises(ValueError, match=r"params\['w'\] is float32.*optax.apply_updates"):
-        optim.adam().update(weights, state, jax.tree.map(jnp.add, weights, updates))
 
 
 @pytest.mark.sampled(2)

@@ -88,6 +88,17 @@ def test_the_scale_does_not_grow_to_infinity_and_can_be_turned_off():
     assert (update, optim.loss_scale(state)) == (-jnp.inf, 1)
 
 
+@pytest.mark.parametrize(("options", "floor"), [({}, 2.0**-24), ({"min_scale": 1.0}, 1.0)])
+def test_the_scale_has_a_floor_from_which_training_goes_on(options, floor):
+    tx = optim.grad_scaler(optim.sgd(1.0), **options)
+    weight, fallen = run(tx, 0.0, jnp.full(200, jnp.nan))
+    assert (weight, optim.loss_scale(fallen)) == (0, floor)
+    assert tx.update(3 * floor, fallen)[0] == -3
+    # A stored scale of 0 costs one step.
+    update, state = tx.update(0.0, fallen._replace(scale=jnp.zeros(())))
+    assert (update, optim.loss_scale(state)) == (0, floor)
+
+
 def test_an_overflow_on_one_device_skips_the_step_on_all():
     tx = optim.grad_scaler(optim.sgd(1.0), 4.0)
 
@@ -107,7 +118,15 @@ def test_the_scale_is_found_in_nnx_and_refused_inside_accumulation():
 
 
 @pytest.mark.parametrize(
-    "bad", [{"init_scale": 0}, {"growth_factor": 1}, {"backoff_factor": 1}, {"growth_interval": 0}], ids=str
+    "bad",
+    [
+        {"init_scale": 0},
+        {"growth_factor": 1},
+        {"backoff_factor": 1},
+        {"growth_interval": 0},
+        {"min_scale": 0},
+    ],
+    ids=str,
 )
 def test_a_bad_setting_of_the_scaler_is_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):

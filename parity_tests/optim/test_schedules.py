@@ -133,9 +133,10 @@ def test_plateau_takes_torchs_keyword_and_the_losses_of_unroll():
     assert_close(jaxgrad.unroll(tx, lambda p, _: 30 * p**2, p, tx.init(p), None, steps=2)[1].lr, 1e-2)
 
 
-def test_one_cycle_holds_where_torch_raises():
-    schedule = schedules.one_cycle_lr(1.0, 10)
-    assert schedule(1000) == schedule(10)
+@pytest.mark.parametrize("anneal_strategy", ["cos", "linear"])
+def test_one_cycle_stays_at_its_end_where_torch_raises(anneal_strategy):
+    schedule = schedules.one_cycle_lr(1.0, 10, anneal_strategy=anneal_strategy)
+    assert_close([schedule(11), schedule(1000), schedule.momentum(11)], [4e-6, 4e-6, 0.95])
 
 
 @pytest.mark.parametrize("name", ["lambda_lr", "multiplicative_lr"])
@@ -145,9 +146,57 @@ def test_a_python_function_is_tabulated(name):
 
     with pytest.raises(TypeError, match="total_steps"):
         getattr(schedules, name)(LR, fn)
-    values = getattr(schedules, name)(LR, fn, total_steps=STEPS)(jnp.arange(STEPS + 2))
-    assert_close(values[:-1], torch_values((name.title().replace("_Lr", "LR"), fn))[0])
-    assert np.isnan(values[-1])
+    expected = torch_values((name.title().replace("_Lr", "LR"), fn))[0]
+    schedule = getattr(schedules, name)(LR, fn, total_steps=STEPS // 2)  # The later steps call back.
+    steps = jnp.arange(STEPS + 1)
+    assert_close(schedule(steps), expected)
+    assert_close(jax.lax.map(schedule, steps), expected)
+    assert_close(jax.jit(jax.vmap(schedule))(steps), expected)
+
+
+def test_a_function_without_a_later_rate_stops_the_run_unless_another_schedule_has_taken_over(float32):
+    rates = [0.25, 0.5, 1.0]
+    warm_up = schedules.lambda_lr(1.0, rates.__getitem__, total_steps=2)
+    with pytest.raises(Exception, match="step 3, which is past total_steps=2"):
+        jax.block_until_ready(jax.jit(warm_up)(3))
+    both = schedules.sequential_lr([warm_up, schedules.exponential_lr(1.0, 0.5)], [3])
+    assert_close(jax.lax.map(both, jnp.arange(6)), [*rates, 1.0, 0.5, 0.25])
+
+
+def test_a_tabulated_function_goes_on_inside_a_float64_recursion(float32):
+    halving = schedules.multiplicative_lr(1.0, lambda t: 0.5 if t % 2 else 1.0, total_steps=2)
+    chain = schedules.chained_scheduler([halving, schedules.cosine_annealing_lr(1.0, 8, 0.0)])
+    assert_close(jax.jit(chain)(10), chain(10), 1e-6)
+    assert jax.jit(halving)(5) == 0.125
+
+
+CYCLES = {
+    "one_cycle": lambda: schedules.one_cycle_lr(0.1, 8),
+    "cyclic": lambda: schedules.cyclic_lr(0.01, 0.1, 3),
+    "per_epoch": lambda: schedules.per_epoch(schedules.one_cycle_lr(0.1, 4), 2),
+    "sequential": lambda: schedules.sequential_lr(
+        [schedules.linear_lr(0.1), schedules.cyclic_lr(0.01, 0.1, 2)], [3]
+    ),
+}
+
+
+@pytest.mark.versions
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("name", ["sgd", "adamw", "rmsprop", "muon"])
+@pytest.mark.parametrize("cycle", CYCLES)
+def test_a_cycle_keeps_its_momentum_under_inject_hyperparams(cycle, name):
+    schedule, make, params = CYCLES[cycle](), getattr(optim, name), BY_NAME[name].params()
+    grads = gradients(params, 8)
+    found, state = run(optax.inject_hyperparams(make)(lr=schedule), params, grads)
+    expected, _ = run(make(schedule), params, grads)
+    assert_close(displacement(found, params), displacement(expected, params), BY_NAME[name].tolerance())
+    assert_close(state.hyperparams["lr"], schedule(7))
+    plain = optax.inject_hyperparams(make)(lr=lambda count: schedule(count)).init(params)
+    assert jax.tree.structure(state.hyperparams_states) == jax.tree.structure(plain.hyperparams_states)
+
+
+def test_a_rate_that_is_read_off_a_cycle_is_only_a_number():
+    assert not optim.sgd(schedules.one_cycle_lr(0.1, 8)(2)).init(1.0).slots
 
 
 @pytest.mark.parametrize("name", ["sgd", "adamw", "nadam"])

@@ -44,22 +44,36 @@ def test_shards_take_the_whole_arrays_steps(name):
     assert_close(displacement(found, PARAMS), displacement(expected, PARAMS), tolerance)
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("name", WHOLE)
-def test_shards_without_an_axis_name_are_refused(name, check_vma):
+def test_arrays_that_differ_between_devices_need_an_axis_name(name):
     def traced(tx):
         step = jax.shard_map(
-            lambda g: tx.update(g, tx.init(g), g)[0],
-            mesh=mesh(),
-            in_specs=jax.P("d"),
-            out_specs=jax.P("d"),
-            check_vma=check_vma,
+            lambda g: tx.update(g, tx.init(g), g)[0], mesh=mesh(), in_specs=jax.P("d"), out_specs=jax.P("d")
         )
         return jax.eval_shape(step, PARAMS["rows"])
 
-    with pytest.raises(ValueError, match="Pass axis_name='d'"):
+    with pytest.raises(ValueError, match="pass axis_name='d'"):
         traced(WHOLE[name]())
     assert traced(WHOLE[name](axis_name=())).shape == (8, 3)
+
+
+@pytest.mark.versions
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("way", ["pmap", "shard_map", "unchecked"])
+@pytest.mark.parametrize("name", WHOLE)
+def test_averaged_gradients_need_no_axis_name(name, way):
+    tx, weight, grads = WHOLE[name](), PARAMS["rows"], normal(3, (4, 1, 8, 3))
+
+    def step(own):
+        return tx.update(jax.lax.pmean(own, "d").reshape(8, 3), tx.init(weight), weight)[0]
+
+    if way == "pmap":
+        found = jax.pmap(step, "d")(grads)[0]
+    else:
+        specs = {"in_specs": jax.P("d"), "out_specs": jax.P()}
+        found = jax.jit(jax.shard_map(step, mesh=mesh(), check_vma=way == "shard_map", **specs))(grads)
+    expected, _ = jax.jit(tx.update)(grads.mean((0, 1)), tx.init(weight), weight)
+    assert_close(found, expected, MUON if name == "muon" else TRAJECTORY["float64"])
 
 
 def test_the_norm_counts_a_copied_leaf_once():
@@ -113,19 +127,24 @@ def test_the_op_that_clips_a_norm_takes_that_of_the_whole_or_refuses():
 
 
 @pytest.mark.parametrize(
-    "params",
+    ("tree", "options"),
     [
-        nnx.state(nnx.Linear(2, 8, use_bias=False, rngs=nnx.Rngs(0))),
-        {"params": {"Dense_0": {"kernel": np.ones((2, 8))}}},
-        {"net/linear": {"w": np.ones((8, 2))}},
+        (lambda w: nnx.State({"kernel": nnx.Param(w)}), {}),
+        (lambda w: {"params": {"Dense_0": {"kernel": w}}}, {}),
+        (lambda w: {"net/linear": {"w": w}}, {"transposed": True}),
     ],
     ids=["nnx", "linen", "haiku"],
 )
-def test_muon_asks_for_the_layout_of_a_kernel_where_that_changes_the_step(params):
-    with pytest.raises(ValueError, match="transposed=True"):
-        optim.muon().init(params)
-    for options in ({"transposed": False}, {"matrix_axes": (0, 1)}, {"adjust_lr_fn": "match_rms_adamw"}):
-        assert optim.muon(**options).init(params).count == 0
+def test_muon_steps_a_kernel_as_torch_steps_its_weight(tree, options):
+    weight = normal(0, (8, 2))
+    grads = gradients({"w": weight}, 1)["w"]
+    expected, _ = run_torch(BY_NAME["muon"], {}, {"w": weight}, {"w": grads})
+    found, _ = run(optim.muon(**options), tree(weight.T), tree(grads.mT))
+    assert_close(jax.tree.leaves(found)[0].T - weight, expected["w"] - weight, MUON)
+    if options:
+        with pytest.raises(ValueError, match="transposed=True"):
+            optim.muon().init(tree(weight.T))
+        assert optim.muon(adjust_lr_fn="match_rms_adamw").init(tree(weight.T)).count == 0
 
 
 @pytest.mark.parametrize("window", [(3,), (3, 2), (2, 3, 2)])

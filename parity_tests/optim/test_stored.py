@@ -75,6 +75,10 @@ def test_a_stored_state_opens_whole_and_continues(name):
         lambda x: (x.shape, x.dtype), fresh
     )
     update, _ = jax.jit(tx.update)(saved["grads"], state, saved["params"])
+    if name in IN_BFLOAT16:
+        assert jax.tree.leaves(update)[0].dtype == "bfloat16"
+        # The stored updates are float32, which it takes float32 gradients to get.
+        update, _ = jax.jit(tx.update)(optax.tree.cast(saved["grads"], "float32"), state, saved["params"])
     assert_close(update, saved["update"], OPTIMIZERS.get(name, (CASES[0],))[0].tolerance())
 
 
