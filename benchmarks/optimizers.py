@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import torch
 
-from benchmarks.steps import WORKLOADS, optax_side, random_arrays, step_of
+from benchmarks.steps import AFTER_ADAMW, WORKLOADS, optax_side, random_arrays, step_of
 from benchmarks.timing import Side, interleave, print_table, ratio
 from jaxgrad import optim
 
@@ -111,6 +111,24 @@ def half_precision(rounds: int) -> None:
             fused = ratio(times, "fused", "optax") if "fused" in txs else ""
             rows.append([name, dtype, ratio(times, "default", "optax"), fused])
     print_table("A step on the transformer, to optax's", ["Optimizer", "Weights", "Default", "Fused"], rows)
+    after_adamw(rounds)
+
+
+def after_adamw(rounds: int) -> None:
+    """The cost of what a run in bfloat16 may chain after its optimizer."""
+    params, grads = (
+        [x.astype("bfloat16") for x in random_arrays(WORKLOADS["transformer"], i)] for i in (0, 1)
+    )
+    on_device = [jnp.array(g) for g in grads]
+    sides = {}
+    for name, make in AFTER_ADAMW.items():
+        sides[name] = optax_side(optax.chain(optim.adamw(), make()), params, on_device)
+    times = interleave(sides, rounds)
+    weights = sum(x.nbytes for x in params)
+    rows = []
+    for name, side in sides.items():
+        rows.append([name, f"{side.temporary_bytes / weights:.2f}", ratio(times, name, "nothing")])
+    print_table("AdamW in bfloat16", ["Followed by", "Temporaries, to the weights", "Time, to AdamW's"], rows)
 
 
 def compilation(rounds: int) -> None:

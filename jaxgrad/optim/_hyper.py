@@ -144,9 +144,9 @@ def _evaluated(name: str, value: Setting, count: Array) -> Number:
             raise ValueError(f"the schedule for {name} must return a scalar, got {value!r}")
     if is_number(value) or isinstance(value, np.generic):
         return complex(value).real
-    if name == "eps" and value.dtype == np.float16:
+    if name == "eps" and jnp.result_type(value) == np.float16:
         # optax.inject_hyperparams has rounded it, and any default to 0. That would give NaN for 0 / 0.
-        return jnp.maximum(value.astype(float), 1e-8)
+        return jnp.maximum(jnp.asarray(value, float), 1e-8)
     # optax.inject_hyperparams casts numbers to the parameters' dtype, a complex one too.
     return jnp.real(value).astype(float)
 

@@ -54,7 +54,7 @@ class _Arrangements(PerLeaf):
     transposed: bool | None
 
     def entries(self, params: Params) -> list[Setting]:
-        numbers = super().entries(params)
+        numbers: list[Any] = super().entries(params)
         kernels = set(flax_kernels(params))
         for i, number in enumerate(numbers):
             is_transposed = i in kernels if self.transposed is None else self.transposed

@@ -76,7 +76,8 @@ def with_momentum(schedule: Schedule, momentum: Schedule | None) -> Schedule:
     """Return `schedule`, made to cycle the optimizer's momentum if there is a schedule for that."""
     if momentum is None:
         return schedule
-    return CyclingSchedule(**vars(schedule) | {"momentum": momentum})
+    fields: dict[str, Any] = vars(schedule) | {"momentum": momentum}
+    return CyclingSchedule(**fields)
 
 
 def checked_rate(name: str, rate: Any) -> Any:
