@@ -1,4 +1,4 @@
-"""Float64, four simulated CPU devices, full-precision matrix products, and seeded property tests."""
+"""Float64, four simulated CPU devices, and seeded property tests."""
 
 import gc
 import os
@@ -14,10 +14,11 @@ if jax.__version_info__ < (0, 11) and "XLA_FLAGS" not in os.environ:
     # The suite is thousands of tiny programs, which this compiles three times as fast. XLA's rewrites,
     # which can change results, still run. Set XLA_FLAGS, even to nothing, for the default code generator.
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # On a GPU, leave memory for torch.
+# The tests' bounds are those of a CPU. `make device-check` is what tests an accelerator.
+os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_default_matmul_precision", "highest")  # No TF32 on a GPU, no bfloat16 on a TPU.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 
 settings.register_profile(

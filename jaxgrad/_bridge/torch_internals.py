@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxgrad._bridge.tensors import require
@@ -111,6 +113,25 @@ def set_module_versions(state_dict: Any, versions: Any) -> None:
 def enable_backend(name: str, is_enabled: bool) -> None:
     """`torch.backends.<name>.enabled = ...`, which raises once torch's own test helpers are imported."""
     getattr(require()._C, f"_set_{name}_enabled")(is_enabled)
+
+
+# CUDA graphs
+
+
+def is_capturing() -> bool:
+    """Whether this thread's operations go into a CUDA graph, and do not run yet."""
+    cuda = sys.modules["torch"].cuda
+    return cuda.is_initialized() and cuda.is_current_stream_capturing()
+
+
+def is_building_cuda_graph() -> bool:
+    """Whether it is capturing, or `torch.compile` is in the run by which it prepares a capture."""
+    if is_capturing():
+        return True
+    graphs = sys.modules.get("torch._inductor.cudagraph_trees")
+    if graphs is None or not sys.modules["torch"].cuda.is_initialized():
+        return False
+    return any(frame.f_globals is vars(graphs) for frame, _ in traceback.walk_stack(None))
 
 
 # Operators, as a dispatch mode sees them

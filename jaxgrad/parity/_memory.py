@@ -1,4 +1,4 @@
-"""What a check needs of memory, and what it says when there is too little."""
+"""What a check needs of memory, and what it says when there is too little or a device fails."""
 
 import contextlib
 import ctypes
@@ -12,6 +12,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxgrad._bridge.disk import DiskError
 
 _ADVICE = (
@@ -21,8 +23,18 @@ _ADVICE = (
 _SHARING = (
     "JAX takes most of a GPU's memory unless XLA_PYTHON_CLIENT_PREALLOCATE=false is set before it starts"
 )
-# torch on a CPU and XLA raise a plain RuntimeError.
-_EXHAUSTED = re.compile(r"can't allocate memory|[Oo]ut of memory|RESOURCE_EXHAUSTED|std::bad_alloc")
+# XLA, torch on a CPU, and the libraries that torch calls on a GPU all raise a plain RuntimeError. So only
+# its text says what has happened.
+_EXHAUSTED = re.compile(
+    r"can't allocate memory|[Oo]ut of memory|RESOURCE_EXHAUSTED|std::bad_alloc"
+    r"|ALLOC(ATION)?_FAILED|OUT_OF_MEMORY"
+)
+_OF_A_DEVICE = re.compile(
+    r"\b(CUDA|HIP|cuDNN|cuBLAS|cuFFT|cuSOLVER|cuSPARSE|MIOpen|NCCL|Triton)( \w+)? error"
+    r"|\b(CU|HIP)[A-Z]+_(STATUS|ERROR)_|unable to find (an engine|a valid cuDNN)",
+    re.IGNORECASE,
+)
+_NO_KERNEL = re.compile(r"NOT_SUPPORTED|unable to find an engine")
 _COMPILER = 300 << 20  # What XLA takes to compile a large model.
 
 
@@ -85,17 +97,40 @@ def reserve(name: str, memory: float, disk: float) -> str:
     return f"{name}, in about {_gib(memory)}"
 
 
+def _is_of_class(error: BaseException, name: str) -> bool:
+    """torch is optional, so its classes go by their names."""
+    return any(cls.__name__ == name for cls in type(error).__mro__)
+
+
 def is_exhaustion(error: BaseException) -> bool:
-    is_system_error = isinstance(error, OSError) and error.errno == errno.ENOMEM
-    is_framework_error = isinstance(error, RuntimeError) and bool(_EXHAUSTED.search(str(error)))
-    is_on_a_gpu = type(error).__name__ == "OutOfMemoryError"
-    return isinstance(error, MemoryError | DiskError) or is_system_error or is_framework_error or is_on_a_gpu
+    if isinstance(error, MemoryError | DiskError) or _is_of_class(error, "OutOfMemoryError"):
+        return True
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    return isinstance(error, RuntimeError) and bool(_EXHAUSTED.search(str(error)))
 
 
-def raise_if_exhausted(error: BaseException) -> None:
-    """Raise a lack of memory again, since going on without float64 would make the verdict vaguer."""
-    if is_exhaustion(error):
+def is_device_error(error: BaseException) -> bool:
+    """Return whether an accelerator or one of its libraries has raised this, and not the user's program."""
+    if _is_of_class(error, "AcceleratorError"):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OF_A_DEVICE.search(str(error)))
+
+
+def is_fatal(error: BaseException) -> bool:
+    """Return whether the machine has failed. A library that only lacks a kernel, as for float64, has not."""
+    return is_exhaustion(error) or (is_device_error(error) and not _NO_KERNEL.search(str(error)))
+
+
+def raise_if_fatal(error: BaseException) -> None:
+    """Raise a failure of the machine again. A check that went on would cover less than it seems to."""
+    if is_fatal(error):
         raise error
+
+
+def _add_note_once(error: Exception, note: str) -> None:
+    if note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
 
 
 @contextlib.contextmanager
@@ -103,9 +138,17 @@ def explaining_memory() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if type(error).__name__ == "OutOfMemoryError":  # torch's own, for a GPU, which programs may catch.
-            if _SHARING not in getattr(error, "__notes__", ()):
-                error.add_note(_SHARING)
-        elif is_exhaustion(error) and not isinstance(error, DiskError) and _ADVICE not in str(error):
-            raise MemoryError(f"the check ran out of memory. {_ADVICE}") from error
+        if isinstance(error, DiskError) or _ADVICE in str(error):
+            raise
+        if _is_of_class(error, "OutOfMemoryError"):  # torch's own, for a GPU, which programs may catch.
+            _add_note_once(error, _SHARING)
+        elif is_exhaustion(error):
+            is_on_a_gpu = is_device_error(error) or (
+                isinstance(error, jax.errors.JaxRuntimeError) and jax.default_backend() == "gpu"
+            )
+            advice = f"{_SHARING}. {_ADVICE}" if is_on_a_gpu else _ADVICE
+            raise MemoryError(f"the check ran out of memory. {advice}") from error
+        elif is_device_error(error):
+            # cuBLAS and cuDNN also report a lack of memory as an internal error, or as a missing algorithm.
+            _add_note_once(error, f"If the GPU is full: {_SHARING}")
         raise

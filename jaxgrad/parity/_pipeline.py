@@ -15,7 +15,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-from jaxgrad.parity._judge.finding import Finding, checked_tolerance, compare, notes_on
+from jaxgrad.parity._judge.finding import Finding, checked_tolerance, compare, note_on_products, notes_on
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import is_float, wide
 from jaxgrad.parity._judge.report import Report
@@ -156,6 +156,8 @@ class Ledger:
             self.report.notes.append("the port cannot be traced, so it will not run under jax.jit")
         if self.tolerance is None:
             self.report.notes += notes_on(finding, reference, port)
+        if note := note_on_products(reference, port):
+            self.report.notes.append(note)
         if subject is None or not (reference.value.size or is_output):
             return finding
         state = "is NaN or infinite" if reference.value.size else "is empty"

@@ -84,10 +84,13 @@ def named_leaves(tree: PyTree, name: str) -> dict[str, Any]:
     return leaves
 
 
+def leaves_by_path(tree: PyTree) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
 def float_leaves(tree: PyTree, name: str) -> dict[str, Any]:
     """Return the leaves that have a gradient."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {name + jax.tree_util.keystr(path): x for path, x in leaves if is_float(x)}
+    return {name + path: x for path, x in leaves_by_path(tree).items() if is_float(x)}
 
 
 def with_leaves(tree: PyTree, name: str, new: Mapping[str, Any]) -> PyTree:

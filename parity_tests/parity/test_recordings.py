@@ -41,7 +41,7 @@ def test_saving_again_keeps_the_content_in_the_newest_version(path, tmp_path):
     old = parity.load(path)
     old.save(tmp_path / "copy")
     new = parity.load(tmp_path / "copy")
-    assert (old.version, new.version) == (int(path.stem[len("recording-v")]), 4)
+    assert (old.version, new.version) == (int(path.stem[len("recording-v")]), 5)
     for field in ("kind", "source", "given", "entries", "evidence", "unchecked"):
         np.testing.assert_equal(getattr(new, field), getattr(old, field))
     assert new.traces.keys() == old.traces.keys()
@@ -79,7 +79,7 @@ def test_the_exit_status_of_diff(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 5', "upgrade"),
+        ('"version": 1', '"version": 99', "upgrade"),
         ('"jaxgrad recording"', '"other"', "not a jaxgrad recording"),
         ('"shape": [5, 4]', '"shape": [500000, 400000]', "over the limit"),
         ('"shape": [5, 4]', '"shape": [5, 3]', "damaged"),
@@ -173,6 +173,25 @@ def test_max_bytes_bounds_the_memory_of_the_header_and_the_directory(item, count
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 16 << 20
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(0.25, "pass"), (0.3, "fail")])
+def test_version_4_replays_a_function_with_its_draws(rate, verdict):
+    def dropped(x, key):
+        return jnp.tanh(x) * jax.random.bernoulli(key, 1 - rate, x.shape) / (1 - rate)
+
+    assert parity.replay(STORED / "recording-v4-function.zip", dropped).verdict == verdict
+
+
+@pytest.mark.parametrize(("lr", "verdict"), [(0.01, "pass"), (0.0101, "fail")])
+def test_version_4_replays_a_run(lr, verdict):
+    def step(net, optimizer, calls):
+        (((x,), _),) = calls
+        optimizer.update(net, nnx.grad(lambda net: jnp.mean(net(x) ** 2))(net))
+
+    net = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(net, optim.adam(lr), wrt=nnx.Param)
+    assert parity.check_run(STORED / "recording-v4-run.zip", net, optimizer, step).verdict == verdict
 
 
 def test_version_4_knows_which_weights_torch_has_frozen():

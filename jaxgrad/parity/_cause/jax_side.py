@@ -25,8 +25,9 @@ from jaxgrad.parity._cause.frames import (
 )
 from jaxgrad.parity._cause.trace import COTANGENTS, ROUTED, WEIGHTS, Action, Trace, Value, rounding_error
 from jaxgrad.parity._float64.interpreter import Pair
+from jaxgrad.parity._float64.jax_settings import in_float64_mode
 from jaxgrad.parity._float64.jaxprs import MOVES
-from jaxgrad.parity._float64.program import Program, in_float64_mode
+from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._float64.stepwise import Instruction
 from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.numbers import epsilon, is_float

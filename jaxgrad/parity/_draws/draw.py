@@ -14,6 +14,8 @@ UNKNOWN = "unknown"
 """The distribution of randomness that cannot be replayed."""
 UNREPEATABLE = "unrepeatable"
 """The same, where even two runs of torch differ."""
+COMPILED = "a compiled kernel"
+"""The source of numbers that moved torch's generator without any operation that could be seen."""
 _SAMPLES = 64
 
 Parameters = dict[str, np.ndarray]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxgrad.parity._draws.draw import UNREPEATABLE, Draw, outcomes
+from jaxgrad.parity._draws.draw import COMPILED, UNREPEATABLE, Draw, outcomes
 from jaxgrad.parity._draws.jax_side import Site
 from jaxgrad.parity._draws.partners import Request, shape_for
 from jaxgrad.parity._draws.replay import Replay
@@ -17,6 +17,18 @@ from jaxgrad.parity._judge.report import Report
 UsedKeys = dict[bytes, tuple[Request, Draw | None]]
 """The keys of a loop's earlier steps, each with what torch drew in its place."""
 _NEW_KEY = "Split the key, or fold a counter into it."
+_MATH_ATTENTION = "Run it inside `with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)`."
+_NO_CUDNN = "Run it with `torch.backends.cudnn.enabled = False`."
+# For the kernels that draw inside, the setting with which torch draws in the open.
+_IN_THE_OPEN = {
+    "_scaled_dot_product_flash_attention": _MATH_ATTENTION,
+    "_scaled_dot_product_efficient_attention": _MATH_ATTENTION,
+    "_scaled_dot_product_cudnn_attention": _MATH_ATTENTION,
+    "_scaled_dot_product_fused_attention_overrideable": _MATH_ATTENTION,
+    "_cudnn_rnn": _NO_CUDNN,
+    "miopen_rnn": _NO_CUDNN,
+    COMPILED: "Run it without `torch.compile` and without CUDA graphs.",
+}
 
 
 def _fault(detail: str, draw: Draw | None, site: Site | None, fix: str = "") -> Finding:
@@ -186,12 +198,13 @@ def _hints(replay: Replay, is_data_given: bool) -> Iterator[str]:
 def _obstacle(replay: Replay, sites: Sequence[Site] | None) -> Finding | None:
     """Return the randomness that keeps the two sides from being given the same numbers."""
     advice = "Draw it with torch's own functions, or pass it in as an input."
-    for draw in replay.unknown:
-        if not draw.is_data:
-            detail = (
-                f"torch's side takes random numbers from {draw.source}, which cannot be replayed. {advice}"
-            )
-            return _fault(detail, draw, None)
+    # Such a kernel comes first, since it may be what has drawn the others, as cuDNN draws its seed.
+    hidden = [draw for draw in replay.unknown if draw.source in _IN_THE_OPEN]
+    hidden += [draw for draw in replay.unknown if not draw.is_data]
+    if hidden:
+        source = hidden[0].source
+        detail = f"torch's side takes random numbers from {source}, which cannot be replayed."
+        return _fault(f"{detail} {_IN_THE_OPEN.get(source, advice)}", hidden[0], None)
     unpaired, _ = replay.unpaired()
     if sites is None and unpaired:
         detail = "The port cannot be traced, so it cannot be given torch's draws. Make it work under jax.jit."

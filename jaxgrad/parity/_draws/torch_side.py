@@ -193,14 +193,15 @@ class DrawRecorder(OperatorMode):
         result = operator.func(*args, **kwargs)
         stack = Stack.of(current_frames())
         with self.aside():
-            if not before.has_moved() or any(_DATA_LOADER in frame.file for frame in current_frames()):
+            has_drawn = before.has_moved() or operator.draws_unseen(args, kwargs)
+            if not has_drawn or any(_DATA_LOADER in frame.file for frame in current_frames()):
                 return result
             # A checkpointed layer makes its draws again in the backward pass.
             is_repeat = running_node() is not None and before.digest() in self._started_from
             self._started_from.add(before.digest())
         location = self._location(stack, operator)
         if location is not None and (location.file, location.line) in self.forced.lines:
-            self._force(operator, result)
+            self._force(operator, args, result)
         if not is_repeat:
             with self.aside():
                 self._list(operator, args, kwargs, result, location)
@@ -216,8 +217,13 @@ class DrawRecorder(OperatorMode):
         location = stack.location(public[-1] if public else operator.name.strip("_"))
         return location and dataclasses.replace(location, layer=self.layers[-1])
 
-    def _force(self, operator: Operator, result: Any) -> None:
-        if operator.name.startswith("bernoulli"):
+    def _force(self, operator: Operator, args: Any, result: Any) -> None:
+        if operator.name == "native_dropout":
+            x, rate, _ = args
+            output, mask = result
+            mask.fill_(self.forced.is_below)
+            output.copy_(x * mask / (1 - rate or 1))
+        elif operator.name.startswith("bernoulli"):
             result.fill_(self.forced.is_below)
         elif operator.name in ("rand", "rand_like", "uniform_"):
             result.fill_(0 if self.forced.is_below else _LARGEST_BELOW_ONE)

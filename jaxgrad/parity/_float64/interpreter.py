@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
+from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxgrad._numerics import narrow
 from jaxgrad.parity._draws import jax_side as draws
 from jaxgrad.parity._float64.host import Host
+from jaxgrad.parity._float64.jax_settings import is_float64_on_host
 from jaxgrad.parity._float64.jaxprs import (
+    STEPS,
     AnyJaxpr,
     Equation,
     body_and_constants,
@@ -50,7 +53,7 @@ _SCATTERS: dict[str, Callable[..., Array]] = {
     "scatter-max": lax.scatter_max,
 }
 _BOUND_TO_DTYPE = ("bitcast_convert_type", "nextafter", "ffi_call", "pure_callback", "io_callback")
-_STEPS = ("sign", "floor", "ceil", "round")
+_PLACING = ("sharding_constraint", "reshard", "device_put")
 
 
 class Pair(NamedTuple):
@@ -85,6 +88,16 @@ def is_ref(atom: Any) -> bool:
 
 def _bind(eqn: Equation, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
     with eqn.ctx.manager:
+        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def _bind_unsharded(eqn: Equation, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """Take the operation on whole arrays, on the one device that they are on."""
+    if eqn.primitive.name in _PLACING:
+        return list(operands)
+    params = {key: None if isinstance(x, NamedSharding) else x for key, x in params.items()}
+    with eqn.ctx.manager, jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
         result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
     return list(result) if eqn.primitive.multiple_results else [result]
 
@@ -172,6 +185,15 @@ class Interpreter:
             self.host.show({var: values[var].lead for var in shown})
         return list(map(read, body.outvars))
 
+    @property
+    def _is_on_host(self) -> bool:
+        """Whether the program has left its devices, and with them its mesh."""
+        return self.wide and is_float64_on_host()
+
+    def _bind(self, eqn: Equation, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+        bind = _bind_unsharded if self._is_on_host else _bind
+        return bind(eqn, operands, params)
+
     def _read(self, values: Mapping[Any, Pair], atom: Any) -> Pair:
         return self.constant(atom, atom.val) if isinstance(atom, Literal) else values[atom]
 
@@ -192,7 +214,7 @@ class Interpreter:
         if self.host is not None and (site := self.host.site_of(eqn)):
             return self._draw(self.host, site, inputs)
         if not self.wide and eqn.outvars and not (self.host and self.host.is_needed_in(eqn)):
-            return [Pair(None, x) for x in _bind(eqn, [x.real for x in inputs], params)]
+            return [Pair(None, x) for x in self._bind(eqn, [x.real for x in inputs], params)]
         if name in CALLS:
             return self(inner_programs(eqn)[0], inputs)
         if name == "scan":
@@ -211,15 +233,15 @@ class Interpreter:
         if not eqn.outvars and not any(is_ref(var) for var in eqn.invars):  # Printing and the like.
             return []
         if not self.wide:
-            return [Pair(None, x) for x in _bind(eqn, [x.real for x in inputs], params)]
+            return [Pair(None, x) for x in self._bind(eqn, [x.real for x in inputs], params)]
         results = self._operation(eqn, [x.wide for x in inputs])
         if not self.follow:
             return list(map(Pair, results))
-        real = _bind(eqn, [x.real for x in inputs], params)
+        real = self._bind(eqn, [x.real for x in inputs], params)
         # What jumps is taken from the real run: comparisons, indices and roundings.
         pairs = []
         for in_float64, in_real_dtype in zip(results, real, strict=True):
-            if name in _STEPS or not is_float(in_real_dtype):
+            if name in STEPS or not is_float(in_real_dtype):
                 in_float64 = widened(in_real_dtype)
             pairs.append(Pair(in_float64, in_real_dtype))
         return pairs
@@ -247,9 +269,11 @@ class Interpreter:
         name = eqn.primitive.name
         params = eqn.params
         if any(map(is_ref, (*eqn.invars, *eqn.outvars))) and not inner_programs(eqn):
-            return _bind(eqn, operands, params)  # A mutable array takes the dtype of what it is made from.
+            return self._bind(
+                eqn, operands, params
+            )  # A mutable array takes the dtype of what it is made from.
         if not any(map(is_float, operands)) and name not in ("iota", "convert_element_type"):
-            return list(map(widened, _bind(eqn, operands, params)))
+            return list(map(widened, self._bind(eqn, operands, params)))
         if name == "reduce_precision" and (dtype := rounds_to(eqn)) and dtype not in self.deliberate:
             return operands
         if name == "convert_element_type" and params["new_dtype"] in self.deliberate:
@@ -262,7 +286,7 @@ class Interpreter:
         if name == "conv_general_dilated" and not params.get("out_sharding"):
             return [_convolution(operands[0], operands[1], _wide_params(params))]
         try:
-            results = _bind(eqn, operands, _wide_params(params))
+            results = self._bind(eqn, operands, _wide_params(params))
         except (TypeError, ValueError, NotImplementedError, AssertionError):  # It has no rule for float64.
             return self._in_own_dtype(eqn, operands)
         if any(is_float(y) and y.dtype != wider(y.dtype) for y in results):
@@ -278,7 +302,7 @@ class Interpreter:
             self.fallback_reason = (
                 self.fallback_reason or f"JAX's {eqn.primitive.name} ran only in its own dtype"
             )
-        return list(map(widened, _bind(eqn, narrowed, eqn.params)))
+        return list(map(widened, self._bind(eqn, narrowed, eqn.params)))
 
     def _scan(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
         fixed, carried = scan_operands(eqn)
@@ -293,6 +317,9 @@ class Interpreter:
         return carry + ys
 
     def _shard_map(self, params: dict[str, Any], inputs: list[Pair]) -> list[Pair]:
+        if self._is_on_host:
+            raise NotImplementedError("a shard_map needs the devices of its mesh, and they have no float64")
+
         def on_shards(*shards: Pair) -> tuple[Pair, ...]:
             return tuple(self(params["jaxpr"], shards))
 

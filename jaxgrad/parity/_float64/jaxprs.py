@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Literal, jaxpr_as_fun
 
 from jaxgrad.parity._judge.numbers import DtypeUse, is_float
@@ -30,6 +31,8 @@ MOVES = frozenset(
         "rev",
     ]
 )
+STEPS = ("sign", "floor", "ceil", "round")
+"""The operations whose float results jump."""
 _FORMATS = {(8, 23): np.dtype(np.float32), (8, 7): np.dtype(jnp.bfloat16), (5, 10): np.dtype(np.float16)}
 
 
@@ -108,6 +111,27 @@ def equations(jaxpr: AnyJaxpr) -> Iterator[Equation]:
             yield eqn
         for program in inner:
             yield from equations(program)
+
+
+def has_jumps(jaxpr: AnyJaxpr) -> bool:
+    """Return whether a rounding could change a result by much, as by turning a comparison round."""
+    for eqn in equations(body_and_constants(jaxpr)[0]):
+        reads_floats = any(is_float(atom.aval) for atom in eqn.invars)
+        is_discrete = eqn.primitive.name in STEPS or not all(is_float(var.aval) for var in eqn.outvars)
+        if reads_floats and is_discrete:
+            return True
+    return False
+
+
+def float32_products(jaxpr: AnyJaxpr) -> list[bool]:
+    """Return for each product and convolution of float32 whether it asks for all the digits."""
+    highest = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
+    found = []
+    for eqn in equations(body_and_constants(jaxpr)[0]):
+        is_product = eqn.primitive.name in ("dot_general", "ragged_dot_general", "conv_general_dilated")
+        if is_product and eqn.invars[0].aval.dtype in (np.float32, np.complex64):
+            found.append(eqn.params["precision"] in (highest, lax.Precision.HIGHEST))
+    return found
 
 
 def dtype_use(jaxpr: AnyJaxpr) -> DtypeUse:

@@ -13,6 +13,7 @@ import torch
 from jaxgrad._bridge.torch_internals import (
     TorchDispatchMode,
     argument_names,
+    is_building_cuda_graph,
     is_higher_order,
     leave_mode,
     named_arguments,
@@ -27,6 +28,9 @@ _MOVES = (*_CASTS, "clone", "_unsafe_view", "cat", "stack", "index", "zeros_like
 _FLOAT32_ARGUMENTS = ("state_steps", "grad_scale", "found_inf", "inv_scale")
 # Batch norm writes to these without declaring it.
 _STATISTICS = ("running_mean", "running_var")
+_VENDOR_RNNS = ("_cudnn_rnn", "miopen_rnn")
+# In these arguments, a backward pass of cuDNN's gets the bytes that its forward pass has left for it.
+_WORKSPACES = ("reserve", "reserveSpace")
 # These compute with a Python number in float32, also beside a tensor in half precision.
 _ARITHMETIC = ("add", "sub", "mul", "div")
 
@@ -102,6 +106,23 @@ class Operator:
         """Its real result is exact, and has to be the float64 run's too."""
         return self.name.startswith("_amp_update_scale")
 
+    def draws_unseen(self, args: Any, kwargs: Any) -> bool:
+        """Return whether it draws from a state of its own, and so moves no generator, as cuDNN's RNN does."""
+        if self.name not in _VENDOR_RNNS:
+            return False
+        given = named_arguments(self.func, args, kwargs)
+        return bool(given["train"] and given["dropout"] > 0 and given["num_layers"] > 1)
+
+    def is_workspace(self, result: torch.Tensor) -> bool:
+        """Return whether this result is bytes for the backward pass, whose size depends on the dtype."""
+        return self.name.lstrip("_").startswith(("cudnn", "miopen")) and result.dtype == torch.uint8
+
+    def workspaces(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
+        """Return the arguments that are such bytes."""
+        if not self.name.lstrip("_").startswith(("cudnn", "miopen")):
+            return []
+        return self._named(_WORKSPACES, args, kwargs)
+
     def takes_lists(self, args: Any) -> bool:
         """Return whether it does the same to each tensor of some lists, as a fused step does."""
         is_listwise = self.name.startswith(("_foreach_", "_amp_foreach_", "_fused_ad", "_fused_sgd"))
@@ -145,6 +166,9 @@ class Operator:
             return plain_attention(named_arguments(self.func, args, kwargs), real_outputs)
         elif self.name == "_grouped_mm":
             return grouped_product(named_arguments(self.func, args, kwargs))
+        elif self.name.startswith("_fused") and torch.is_tensor(kwargs.get("lr")):
+            # CUDA's fused steps take a tensor for the learning rate only in float32.
+            return self.func.overloadpacket.default(*args, **kwargs | {"lr": kwargs["lr"].item()})
         makes_floats = any(is_inexact(y.dtype) for y in real_outputs)
         if makes_floats and not any(is_inexact(x.dtype) for x in real_inputs):
             # The result would take the default dtype, which is global, and so is not ours to change.
@@ -177,6 +201,8 @@ def grouped_product(given: dict[str, Any]) -> torch.Tensor:
 
 def plain_attention(given: dict[str, Any], real_outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     """Return what a fused attention kernel or its backward pass returns. On a GPU those have no float64."""
+    if given.get("dropout_p"):
+        raise NotImplementedError("The kernel does not show which weights it has dropped.")
     query = given["query"]
     sharing = query.shape[-3] // given["key"].shape[-3]  # So many query heads have one key head.
     key = given["key"].repeat_interleave(sharing, -3)
@@ -221,6 +247,9 @@ class OperatorMode(TorchDispatchMode):
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_building_cuda_graph():
+            # A graph allows no copy to the host, and no stray tensor in its memory. It counts as one kernel.
+            return func(*args, **kwargs or {})
         operator = Operator.of(func)
         if operator.name != "cond":
             return self.handle(operator, args, kwargs or {})

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxgrad._bridge.devices import is_sharded, on_host, stays_on_devices
+from jaxgrad._bridge.devices import is_sharded, mesh_of, on_host, stays_on_devices
 from jaxgrad._bridge.disk import OnDisk, loaded
 from jaxgrad._params import PyTree
 from jaxgrad.parity._draws.jax_side import Site
@@ -22,13 +22,21 @@ from jaxgrad.parity._float64.compiling import by_content
 from jaxgrad.parity._float64.host import Host, Shown
 from jaxgrad.parity._float64.inputs import Constant, constant, float_constants, unrounded_constants
 from jaxgrad.parity._float64.interpreter import QUICK_TO_COMPILE, Interpreter, Pair, widened, wider
-from jaxgrad.parity._float64.jaxprs import dtype_use, traced
+from jaxgrad.parity._float64.jax_settings import (
+    for_float64,
+    has_chosen_precision,
+    host_device,
+    in_float64_mode,
+    in_true_float32,
+    is_float64_on_host,
+)
+from jaxgrad.parity._float64.jaxprs import dtype_use, float32_products, has_jumps, traced
 from jaxgrad.parity._float64.stepwise import Stepwise, Unrolled
-from jaxgrad.parity._judge.measured import Measured, Scalars, with_scalars
+from jaxgrad.parity._judge.measured import Measured, Products, Scalars, with_scalars
 from jaxgrad.parity._judge.numbers import bits, distance, is_float, is_half, wide
 from jaxgrad.parity._judge.rules import is_settled_without_noise, judge
 from jaxgrad.parity._judge.tolerances import Measuring
-from jaxgrad.parity._memory import Sizes, raise_if_exhausted, trim_heap
+from jaxgrad.parity._memory import Sizes, raise_if_fatal, trim_heap
 
 K = TypeVar("K", bound=Hashable)
 
@@ -38,34 +46,6 @@ UNTRACEABLE = (
     jax.errors.TracerIntegerConversionError,
     jax.errors.NonConcreteBooleanIndexError,
 )
-
-
-def _device_with_float64() -> contextlib.AbstractContextManager[Any]:
-    """A TPU has no float64, but its host has."""
-    if jax.default_backend() in ("cpu", "gpu"):
-        return contextlib.nullcontext()
-    return jax.default_device(jax.devices("cpu")[0])
-
-
-@contextlib.contextmanager
-def real_precision(*trees: PyTree) -> Iterator[None]:
-    """Keep the user's own settings, but enable float64 if any leaf has it."""
-    if not any(is_float(x) and bits(x.dtype) == 64 for x in jax.tree.leaves(trees)):
-        yield
-        return
-    with jax.enable_x64(True), _device_with_float64():
-        yield
-
-
-@contextlib.contextmanager
-def in_float64_mode() -> Iterator[None]:
-    with (
-        jax.enable_x64(True),
-        _device_with_float64(),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
-        yield
 
 
 def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
@@ -78,6 +58,8 @@ def _on_host(tree: PyTree) -> PyTree:
 
 class Program:
     """A JAX function of arrays, traced once for arguments like `example`. Use it inside `real_precision`.
+
+    Its products have all of float32's digits, unless it or the user has chosen a precision.
 
     Args:
         fn: The function.
@@ -97,7 +79,8 @@ class Program:
         is_traceable: bool = True,
         may_use_disk: bool = False,
     ) -> None:
-        self.fn = fn
+        self._sets_precision = not has_chosen_precision()
+        self.fn = in_true_float32(fn) if self._sets_precision else fn
         self.widen = widen
         self.fallback_reason = ""
         self._shapes = jax.tree.map(_shape_of, example)
@@ -108,7 +91,7 @@ class Program:
         self._outputs: Any
         if is_traceable:
             with contextlib.suppress(*UNTRACEABLE):
-                self.jaxpr, outputs = traced(fn, *example)
+                self.jaxpr, outputs = traced(self.fn, *example)
         if self.jaxpr is None:
             self.fallback_reason = "the port cannot be traced, so its casts stay in"
             floats = [x.dtype for x in jax.tree.leaves(example) if is_float(x)]
@@ -118,6 +101,8 @@ class Program:
         self.use = dtype_use(self.jaxpr)
         self.coarsest = self.use.coarsest()
         self.host = Host(self.jaxpr, shown)
+        if self.host.is_needed:
+            host_device()  # Without it, the callbacks would fail deep inside XLA.
         self._plain = jax.jit(jaxpr_as_fun(self.jaxpr))
         self._real = by_content(self._with_host if self.host.is_needed else jaxpr_as_fun(self.jaxpr))
         self._wide = by_content(self._interpret, QUICK_TO_COMPILE)
@@ -165,7 +150,12 @@ class Program:
                 lambda x: x.update(dtype=wider(x.dtype)) if is_float(x) else x, self._shapes
             )
             # Code that insists on its dtype can raise anything. Its constants then keep their error.
-            with in_float64_mode(), contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            with (
+                in_float64_mode(),
+                contextlib.suppress(Exception),
+                mesh_of(shapes),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 in_float64, _ = traced(self.fn, *shapes)
         return unrounded_constants(self.jaxpr, in_float64)
 
@@ -223,6 +213,9 @@ class Program:
         for x, better, aval in zip(
             leaves, jax.tree.leaves(precise) or leaves, self.jaxpr.in_avals, strict=True
         ):
+            better = for_float64(better)
+            if follow:
+                x = for_float64(x)
             if not stays_on_devices(better) and not (isinstance(better, OnDisk) and is_float(better)):
                 # Without x64, JAX has narrowed the integers that it was traced with.
                 better = np.asarray(better, None if is_float(better) else aval.dtype)
@@ -280,14 +273,25 @@ class Program:
             return self._run_wide(self.pairs(arguments, precise), perturb_constants)[0]
         with in_float64_mode():
             widen = self.widen or wide
-            return self.real(*jax.tree.map(lambda x: widen(x) if is_float(x) else x, precise or arguments))
+            arguments = jax.tree.map(for_float64, precise or arguments)
+            return self.real(*jax.tree.map(lambda x: widen(x) if is_float(x) else x, arguments))
 
     def followed(self, arguments: PyTree, precise: PyTree = None) -> tuple[PyTree, PyTree]:
         """Return the results of a float64 run that takes the real run's branches, and the real ones."""
         return self._run_wide(self.pairs(arguments, precise, follow=True))
 
+    @functools.cached_property
+    def _products(self) -> tuple[Products, ...]:
+        """It has "float32" if the check's own setting has made a difference."""
+        if not self._sets_precision or jax.default_backend() == "cpu":
+            return ()
+        return ("float32",) if self.jaxpr is None or any(float32_products(self.jaxpr)) else ()
+
     def _measured(self, value: np.ndarray, **evidence: Any) -> Measured:
-        return Measured(value, coarsest=self.coarsest, is_traced=self.jaxpr is not None, **evidence)
+        is_traced = self.jaxpr is not None
+        return Measured(
+            value, coarsest=self.coarsest, is_traced=is_traced, products=self._products, **evidence
+        )
 
     def measured(
         self, real: Mapping[K, np.ndarray], exact: Mapping[K, np.ndarray], perturbed: Mapping[K, np.ndarray]
@@ -311,7 +315,7 @@ class Program:
 
     def without_float64(self, real: Mapping[K, np.ndarray], error: Exception) -> dict[K, Measured]:
         """The port ran a moment ago, so it is the float64 run that failed."""
-        raise_if_exhausted(error)
+        raise_if_fatal(error)
         first_line, _, _ = str(error).partition("\n")
         reason = f"JAX's float64 run raised {type(error).__name__}: {first_line}"
         return {key: self._measured(x, fallback_reason=reason) for key, x in real.items()}
@@ -358,34 +362,46 @@ class Program:
         ours = self.measured(real, exact, perturbed)
         if self.jaxpr is None:
             return ours
-        return without_jumps(reference, ours, lambda: tuple(map(gathered, self.followed(arguments))))
+        return self.without_jumps(reference, ours, lambda: tuple(map(gathered, self.followed(arguments))))
 
+    def without_jumps(
+        self,
+        reference: Mapping[K, Measured],
+        ours: dict[K, Measured],
+        followed: Callable[[], Sequence[Mapping[K, np.ndarray]]],
+    ) -> dict[K, Measured]:
+        """Where the port seems imprecise, measure its rounding again, without the branches that it flipped.
 
-def without_jumps(
-    reference: Mapping[K, Measured],
-    ours: dict[K, Measured],
-    followed: Callable[[], Sequence[Mapping[K, np.ndarray]]],
-) -> dict[K, Measured]:
-    """Where the port seems imprecise, measure its rounding again, apart from the branches that it flipped.
-
-    `followed()` gives the results of `Program.followed`.
-    """
-
-    def seems_imprecise(key: K) -> bool:
-        if key not in reference or not is_float(ours[key].value):
-            return False
-        judgement = judge(reference[key], ours[key])
-        return judgement.status == "fault" and judgement.question == "precision"
-
-    suspects = list(filter(seems_imprecise, ours))
-    if not suspects:
+        `followed()` gives the results of `Program.followed`.
+        """
+        suspects = [key for key in ours if key in reference and _is_imprecise(reference[key], ours[key])]
+        if not suspects:
+            return ours
+        exact, real = followed()
+        for key in suspects:
+            first = ours[key]
+            assert first.exact is not None  # Precision is asked only of a result that has one.
+            # An overflow is no rounding, whichever branch led to it.
+            overflowed = np.isinf(distance(first.value, first.exact))
+            error = np.where(overflowed, np.inf, distance(real[key], exact[key]))
+            ours[key] = dataclasses.replace(first, error=error)
+            if is_float64_on_host() and not _is_imprecise(reference[key], ours[key]):
+                ours[key] = self._on_its_device(ours[key], real[key])
         return ours
-    exact, real = followed()
-    for key in suspects:
-        in_float64 = ours[key].exact
-        assert in_float64 is not None  # Precision is asked only of a result that has one.
-        # An overflow is no rounding, whichever branch led to it.
-        overflowed = np.isinf(distance(ours[key].value, in_float64))
-        error = np.where(overflowed, np.inf, distance(real[key], exact[key]))
-        ours[key] = dataclasses.replace(ours[key], error=error)
-    return ours
+
+    def _on_its_device(self, result: Measured, on_the_host: np.ndarray) -> Measured:
+        """`result` has the error of a real run on the host. Add how far the device's result is from that one.
+
+        A lower precision explains such a distance. Otherwise the device may just have taken another branch.
+        """
+        assert result.error is not None
+        error = result.error + distance(result.value, on_the_host)
+        may_have_jumped = has_jumps(self.jaxpr) and all(float32_products(self.jaxpr))
+        return dataclasses.replace(result, error=error, may_have_jumped=may_have_jumped)
+
+
+def _is_imprecise(reference: Measured, port: Measured) -> bool:
+    if not is_float(port.value):
+        return False
+    judgement = judge(reference, port)
+    return judgement.status == "fault" and judgement.question == "precision"

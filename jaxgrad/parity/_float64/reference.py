@@ -13,13 +13,20 @@ import torch
 
 from jaxgrad._bridge.tensors import to_numpy, to_tensor
 from jaxgrad.parity._float64.inputs import jittered, widen_input
-from jaxgrad.parity._float64.settings import portable_kernels, same_random_state
+from jaxgrad.parity._float64.settings import float64_kernels, same_random_state
 from jaxgrad.parity._float64.shadows import Perturbation, Shadows
+from jaxgrad.parity._float64.tf32 import ProductProbe
 from jaxgrad.parity._judge.measured import Measured, with_scalars
 from jaxgrad.parity._judge.numbers import distance, is_float, wide
 from jaxgrad.parity._judge.rules import is_repeatable
 from jaxgrad.parity._judge.tolerances import FEW, Measuring
-from jaxgrad.parity._memory import explaining_memory, raise_if_exhausted, trim_heap
+from jaxgrad.parity._memory import (
+    explaining_memory,
+    is_device_error,
+    is_exhaustion,
+    raise_if_fatal,
+    trim_heap,
+)
 from jaxgrad.parity._pipeline import undone_by
 
 K = TypeVar("K", bound=Hashable)
@@ -85,8 +92,10 @@ class Float64Lens(Lens):
 def in_float64(run: Callable[[Lens], Mapping[K, np.ndarray]], lens: Float64Lens) -> dict[K, np.ndarray]:
     if lens.shadows.pager.room < math.inf:
         trim_heap()
-    with portable_kernels(), undone_by(lens.shadows.forget), lens.shadows.active(), same_random_state():
-        return dict(run(lens))
+    with float64_kernels(), undone_by(lens.shadows.forget), lens.shadows.active(), same_random_state():
+        results = dict(run(lens))
+    torch.cuda.empty_cache()  # torch would keep the float64 copies' memory, which JAX needs next.
+    return results
 
 
 def _change(before: Mapping[K, np.ndarray], after: dict[K, np.ndarray]) -> dict[K, np.ndarray]:
@@ -121,6 +130,7 @@ class Measurement(Generic[K]):
             with same_random_state():
                 real = run(Lens())
         self._first = first = Shadows(room=room)
+        first.probe = probe = ProductProbe()
         try:
             self._exact = self._run(first)
             # Only the first run shows which casts are meant to round.
@@ -128,7 +138,7 @@ class Measurement(Generic[K]):
                 self._exact = self._run(Shadows(deliberate=deliberate, room=room))
             reason = first.fallback_reason
         except Exception as error:  # The user's code ran a moment ago, so it is the float64 run that failed.
-            raise_if_exhausted(error)
+            raise_if_fatal(error)
             self._exact = {}
             reason = f"torch's float64 run raised {type(error).__name__}: {error}"
         coarsest = first.use.coarsest()
@@ -142,6 +152,8 @@ class Measurement(Generic[K]):
             else:
                 exact = wide(exact) if is_float(exact) else exact
                 results[key] = Measured(value, exact, fallback_reason=reason, coarsest=coarsest)
+        for key, result in results.items():
+            results[key] = dataclasses.replace(result, products=tuple(sorted(probe.seen)))
         self.results = with_scalars(results, first.scalars, coarsest)
         self.has_rounded_constants = first.has_rounded_constants
 
@@ -218,7 +230,8 @@ def refusal(run: Callable[[], object]) -> str:
         with same_random_state():
             run()
     except RuntimeError as error:  # NotImplementedError is one too.
-        raise_if_exhausted(error)
+        if is_exhaustion(error) or is_device_error(error):
+            raise
         return str(error).partition("\n")[0] or type(error).__name__
     return ""
 

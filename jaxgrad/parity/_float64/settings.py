@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from jaxgrad._bridge.torch_internals import enable_backend
 from jaxgrad.parity._pipeline import undone_by
@@ -33,11 +32,15 @@ def grad_mode(is_enabled: bool) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def portable_kernels() -> Iterator[None]:
-    """Keep torch from choosing kernels that have no float64."""
+def plain_kernels() -> Iterator[None]:
+    """Make torch compute on a GPU as it does on a CPU, without cuDNN and without fused attention.
+
+    cuDNN uses TF32 by default, and its RNN has no backward pass in eval mode. That RNN and the fused
+    attentions draw their dropout inside, where it cannot be seen. cuDNN is turned off as a whole, since torch
+    has no way to put its TF32 flags back exactly as they were.
+    """
     cuda = torch.backends.cuda
     with (
-        _enabled("mkldnn", False),
         _enabled("cudnn", False),
         _setting(cuda.enable_math_sdp, cuda.math_sdp_enabled(), True),
         # These three choose the attention on a CPU too.
@@ -49,17 +52,9 @@ def portable_kernels() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def differentiable_rnns() -> Iterator[None]:
-    """cuDNN's RNN has no backward pass in eval mode, so there torch's own kernels take its place."""
-    was_enabled = bool(torch.backends.cudnn.enabled)
-
-    def enable(value: bool, module: torch.nn.Module, *_: Any) -> None:
-        if isinstance(module, torch.nn.RNNBase) and not module.training:
-            enable_backend("cudnn", value)
-
-    before = register_module_forward_pre_hook(functools.partial(enable, False))
-    after = register_module_forward_hook(functools.partial(enable, was_enabled))
-    with undone_by(before.remove), undone_by(after.remove), _enabled("cudnn", was_enabled):
+def float64_kernels() -> Iterator[None]:
+    """Keep torch from choosing kernels that have no float64."""
+    with plain_kernels(), _enabled("mkldnn", False):
         yield
 
 
@@ -75,6 +70,7 @@ class RandomState:
     def __init__(self, given: torch.Generator | None = None) -> None:
         chosen = generators() if given is None else [given]
         self._states = [(generator, generator.get_state()) for generator in chosen]
+        self._is_global = given is None
 
     def has_moved(self) -> bool:
         return not all(generator.get_state().equal(state) for generator, state in self._states)
@@ -85,6 +81,10 @@ class RandomState:
     def restore(self) -> None:
         for generator, state in self._states:
             generator.set_state(state)
+        if self._is_global:
+            # If CUDA has started since, its generators go back to where they started.
+            for generator in generators()[len(self._states) :]:
+                generator.manual_seed(generator.initial_seed())
 
 
 def same_random_state() -> contextlib.AbstractContextManager[None]:

@@ -31,9 +31,10 @@ from jaxgrad.parity._float64.operators import (
     wide_dtype,
 )
 from jaxgrad.parity._float64.settings import RandomState
+from jaxgrad.parity._float64.tf32 import ProductProbe
 from jaxgrad.parity._judge.measured import Scalars
 from jaxgrad.parity._judge.numbers import DtypeUse, is_half
-from jaxgrad.parity._memory import raise_if_exhausted
+from jaxgrad.parity._memory import raise_if_fatal
 
 _OUTSIDE = "some memory was written outside torch's operators, as by NumPy or a custom kernel"
 
@@ -89,6 +90,7 @@ class Shadows(OperatorMode):
         fallback_reason: Why some value had to be taken from the real run, or empty.
         has_rounded_constants: Whether there is anything for a float64 run with `perturb_constants` to do.
         on_operation: Is called after each, with its `args` and `kwargs`.
+        probe: Is shown each real operation.
     """
 
     def __init__(
@@ -107,6 +109,9 @@ class Shadows(OperatorMode):
         self.scalars = Scalars()
         self.is_paused = False
         self.on_operation: Callable[[Operation, Any, Any], None] | None = None
+        self.probe: ProductProbe | None = None
+        self._workspaces = WeakIdKeyDictionary()
+        """What each float64 run has in place of a workspace of cuDNN's, by the real one's memory."""
         self._shadows = WeakIdKeyDictionary()
         """By the real memory."""
         self._sparse = WeakIdKeyDictionary()
@@ -129,6 +134,7 @@ class Shadows(OperatorMode):
         """Drop all shadows, which would otherwise live as long as the model's weights."""
         self._shadows.clear()
         self._sparse.clear()
+        self._workspaces.clear()
         self._lazy.clear()
 
     def adopt(
@@ -325,7 +331,11 @@ class Shadows(OperatorMode):
         random_state = RandomState(kwargs.get("generator")) if operator.may_draw else None
         result = operator.func(*args, **kwargs)
         operation.outputs = tensors_in(result)
-        has_drawn = random_state is not None and random_state.has_moved()
+        has_drawn = random_state is not None and (
+            random_state.has_moved() or operator.draws_unseen(args, kwargs)
+        )
+        if self.probe is not None:
+            self.probe.note(operator, args, kwargs)
         self._note_dtypes(operation, args)
         if has_drawn:
             operation.drawn = functools.partial(standard_form, operator, args, kwargs, result)
@@ -349,9 +359,16 @@ class Shadows(OperatorMode):
     def _widened_arguments(self, operation: Operation, args: Any, kwargs: Any) -> list[Any] | None:
         """Return `(args, kwargs)` for each float64 run, or None if they cannot be had."""
         in_float32 = operation.operator.only_in_float32(args, kwargs)
+        workspaces = operation.operator.workspaces(args, kwargs)
+        if any(x.untyped_storage() not in self._workspaces for x in workspaces):
+            return None  # The forward pass had no float64. cuDNN would read past the end of the real one.
 
         def widen(run: int, argument: Any) -> Any:
-            return argument.clone() if _is_among(argument, in_float32) else self.widened(argument, run)
+            if _is_among(argument, in_float32):
+                return argument.clone()
+            if _is_among(argument, workspaces):
+                return self._workspaces[argument.untyped_storage()][run]
+            return self.widened(argument, run)
 
         self.make_room(operation.inputs)
         try:
@@ -364,7 +381,7 @@ class Shadows(OperatorMode):
                 self._renew_if_stale(x, is_read)
             return [map_arguments(functools.partial(widen, i), (args, kwargs)) for i in range(len(self.runs))]
         except (TypeError, RuntimeError) as error:
-            raise_if_exhausted(error)
+            raise_if_fatal(error)
             return None  # Such as for bits that are read as another dtype, or a quantized tensor.
 
     def repeat(self, operation: Operation, result: Any, widened: list[Any] | None) -> Any:
@@ -415,8 +432,14 @@ class Shadows(OperatorMode):
                 for args, kwargs in widened
             ]
         except Exception as error:  # Whatever float64 lacks. The real operation has just worked.
-            raise_if_exhausted(error)
+            raise_if_fatal(error)
             return None
+        for place, output in enumerate(operation.outputs):
+            if operation.operator.is_workspace(output):
+                copies = list(map(tensors_in, copies))
+                self._workspaces[output.untyped_storage()] = [copy[place] for copy in copies]
+                for copy in copies:
+                    copy[place] = output.clone()
         form = [(y.shape, wide_dtype(y.dtype)) for y in operation.outputs]
         if any([(y.shape, y.dtype) for y in tensors_in(copy)] != form for copy in copies):
             return None

@@ -23,7 +23,8 @@ from jaxgrad.parity._draws.draw import draws_from
 from jaxgrad.parity._draws.findings import judge_draws
 from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._float64.inputs import widen_input
-from jaxgrad.parity._float64.program import Program, real_precision
+from jaxgrad.parity._float64.jax_settings import real_precision
+from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._function.cases import scaled
 from jaxgrad.parity._io.fields import Case, derivative_keys, gradient_key, second_derivative_key, value_key
 from jaxgrad.parity._io.recording import PathLike, Recording
@@ -34,7 +35,7 @@ from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._pipeline import exclusive, running
-from jaxgrad.parity._trees import as_numpy, float_leaves, named_leaves, with_keys, with_leaves
+from jaxgrad.parity._trees import float_leaves, named_leaves, with_keys, with_leaves
 
 Arrays = dict[str, Any]
 Traces = Callable[[Case, str], Trace | None]
@@ -270,15 +271,14 @@ def _recorded(
 ) -> tuple[Recording, Callable[[Case, str], Trace]]:
     """Return the recording, and what makes the traces that it still lacks."""
     require()
-    from jaxgrad.parity._function.torch_side import on_device, record_function
+    from jaxgrad.parity._function.torch_side import record_function
 
     check_choice("order", order, (0, 1, 2))
     if not callable(torch_fn):
         raise TypeError(f"torch_fn must be a function, got {type(torch_fn).__name__}")
     if cotangents is not None and not order:
         raise ValueError("cotangents are for gradients, so order must be 1 or 2")
-    fn = on_device(torch_fn, inputs, device)
-    return record_function(fn, as_numpy(inputs), order, probes, seed, cotangents)
+    return record_function(torch_fn, inputs, order, probes, seed, cotangents, device)
 
 
 def replay_function(
@@ -366,7 +366,8 @@ def check(
         cotangents: A nest like the float outputs, in torch's convention. The default is random ones of both
             signs and three magnitudes.
         device: Where `torch_fn` gets its inputs. The default is the device of an input that is a tensor, or
-            else that of `torch_fn`'s weights if it is a module, or else the CPU.
+            else that of `torch_fn`'s weights if it is a module, or else the CPU. What torch needs on the CPU,
+            such as the lengths of sequences, stays there.
 
     Examples:
         >>> x = np.linspace(-2, 2, 8, dtype=np.float32)

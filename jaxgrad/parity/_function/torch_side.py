@@ -10,7 +10,6 @@ import jax
 import numpy as np
 import torch
 
-from jaxgrad._bridge.tensors import named_tensors
 from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
@@ -25,7 +24,7 @@ from jaxgrad.parity._float64.reference import (
     not_differentiable,
     refusal,
 )
-from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, same_random_state
+from jaxgrad.parity._float64.settings import grad_mode, plain_kernels, same_random_state
 from jaxgrad.parity._function import cases
 from jaxgrad.parity._io.fields import (
     Case,
@@ -39,8 +38,10 @@ from jaxgrad.parity._io.recording import Recording
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.numbers import is_float, largest, wide
 from jaxgrad.parity._judge.rules import is_asked_only_its_formula
-from jaxgrad.parity._memory import explaining_memory
+from jaxgrad.parity._memory import explaining_memory, raise_if_fatal
+from jaxgrad.parity._placement import Placement, device_for, with_placement
 from jaxgrad.parity._trees import (
+    as_numpy,
     call_without_keys,
     float_leaves,
     named_leaves,
@@ -49,24 +50,16 @@ from jaxgrad.parity._trees import (
     with_leaves,
 )
 
-Function = Callable[..., PyTree]
 
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """The user's function, for inputs on the CPU."""
 
-def on_device(fn: Function, inputs: PyTree, device: torch.device | str | None) -> Function:
-    """Wrap `fn` for inputs on the CPU. Moving them is part of its graph, so their gradients come back."""
-    if device is None:
-        tensors = [x for x in jax.tree.leaves(inputs) if torch.is_tensor(x)]
-        owner = getattr(fn, "__self__", fn)  # `fn` may be a module's method.
-        if isinstance(owner, torch.nn.Module):
-            tensors += named_tensors(owner).values()
-        device = next((x.device for x in tensors if x.device.type != "cpu"), "cpu")
-    if torch.device(device).type == "cpu":
-        return fn
+    fn: Callable[..., PyTree]
+    placement: Placement
 
-    def moved(*xs: Any) -> PyTree:
-        return call_without_keys(fn, *jax.tree.map(lambda x: x.to(device) if torch.is_tensor(x) else x, xs))
-
-    return moved
+    def __call__(self, inputs: tuple[PyTree, ...]) -> PyTree:
+        return call_without_keys(self.fn, *self.placement.moved(inputs))
 
 
 def _forward(
@@ -79,7 +72,7 @@ def _forward(
     # The function gets copies, which it may change in place.
     arguments = with_leaves(inputs, "inputs", {name: x.clone() for name, x in xs.items()})
     arguments = jax.tree.map(lambda x: lens.tensor(x) if isinstance(x, np.ndarray) else x, arguments)
-    return {name: xs[name] for name in wrt}, named_leaves(call_without_keys(fn, *arguments), "output")
+    return {name: xs[name] for name in wrt}, named_leaves(fn(arguments), "output")
 
 
 def _read(outputs: dict[str, Any], lens: Lens) -> dict[str, np.ndarray]:
@@ -198,7 +191,7 @@ class _Recorder:
 
     def trace(self, case: Case, backward_pass: str) -> Trace:
         def run(lens: Lens) -> dict[Key, np.ndarray]:
-            with grad_mode(True), differentiable_rnns():
+            with grad_mode(True), plain_kernels():
                 return self.passes[case["label"]](backward_pass, lens)
 
         return torch_trace(run, widen_input)
@@ -243,6 +236,7 @@ class _Recorder:
                 case = self._case(label, probe)
                 results = _measure_case(self.passes[label], case, is_rescaled=label in scales)
             except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+                raise_if_fatal(error)
                 self.unchecked.append(
                     f"the function{label}, where torch raises: {str(error).splitlines()[:1]}"
                 )
@@ -256,16 +250,28 @@ class _Recorder:
 
 @explaining_memory()
 def record_function(
-    fn: Function, inputs: PyTree, order: int, probes: bool, seed: int, cotangents: PyTree | None
+    fn: Callable[..., PyTree],
+    inputs: tuple[PyTree, ...],
+    order: int,
+    probes: bool,
+    seed: int,
+    cotangents: PyTree | None,
+    device: torch.device | str | None,
 ) -> tuple[Recording, Callable[[Case, str], Trace]]:
     """Return the recording, and a function that makes the traces which it still lacks."""
-    recorder = _Recorder(fn, order, cotangents, seed, own_generator(seed))
-    with same_random_state(), grad_mode(True), differentiable_rnns():
-        with drawing(seed, contextlib.nullcontext):
-            recorder.leave_out_what_torch_refuses(inputs)
-        recorder.record_inputs(inputs)
-        if probes and float_leaves(inputs, "inputs"):
-            recorder.record_probes(inputs)
+    arrays = as_numpy(inputs)
+
+    def recorded(placement: Placement) -> _Recorder:
+        recorder = _Recorder(Function(fn, placement), order, cotangents, seed, own_generator(seed))
+        with same_random_state(), grad_mode(True), plain_kernels():
+            with drawing(seed, contextlib.nullcontext):
+                recorder.leave_out_what_torch_refuses(arrays)
+            recorder.record_inputs(arrays)
+            if probes and float_leaves(arrays, "inputs"):
+                recorder.record_probes(arrays)
+        return recorder
+
+    recorder = with_placement(recorded, inputs, device_for(fn, inputs) if device is None else device)
     given = {"order": recorder.order, "cases": recorder.recorded}
     source = f"torch {torch.__version__}"
     return Recording.of("function", source, given, recorder.results, recorder.unchecked), recorder.trace

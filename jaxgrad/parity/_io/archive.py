@@ -16,7 +16,7 @@ import numpy as np
 from jaxgrad._atomic import replacing
 from jaxgrad._bridge.disk import Disk, DiskError, OnDisk, as_bytes
 
-VERSIONS = (1, 2, 3, 4)
+VERSIONS = (1, 2, 3, 4, 5)
 MAX_BYTES = 2 << 30
 # Upper bounds on the memory that Python takes: per byte of the zip's directory, per byte of JSON, and per
 # JSON value.

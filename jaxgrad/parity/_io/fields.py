@@ -4,13 +4,13 @@ Every name that gets into a file is written out here or in `_model/passes.py`, s
 attribute elsewhere cannot break users' files.
 """
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict, get_args
 
 import numpy as np
 
 from jaxgrad._params import PyTree
 from jaxgrad.parity._draws.draw import StoredDraw
-from jaxgrad.parity._judge.measured import Key, Measured
+from jaxgrad.parity._judge.measured import Key, Measured, Products
 from jaxgrad.parity._judge.numbers import is_float_dtype
 from jaxgrad.parity._trees import float_leaves
 
@@ -34,6 +34,7 @@ _EVIDENCE: dict[str, tuple[str, type]] = {
     "kept": ("kept", tuple),
     "rounded": ("rounded", tuple),
     "frozen": ("is_frozen", bool),
+    "products": ("products", tuple),
 }
 # A field that has its default is left out of a file, so those defaults are a part of the format.
 _DEFAULTS = vars(Measured(np.zeros(())))
@@ -68,6 +69,8 @@ def is_sound_evidence(value: np.ndarray, evidence: Any) -> bool:
             return False
         if name in ("coarsest", "dtype") and not is_float_dtype(np.dtype(str(field))):
             return False
+    if any(kind not in get_args(Products) for kind in evidence.get("products", ())):
+        return False
     is_sound_number = [isinstance(number, float) for number in evidence.get("kept", ())]
     for number, dtype in evidence.get("rounded", ()):
         is_sound_number.append(isinstance(number, float) and is_float_dtype(np.dtype(dtype)))

@@ -110,6 +110,12 @@ def _from_version_3(fields: Fields) -> None:
             traces[mode] = _trace_of_activations(stored, parts).stored(Disk())
 
 
+def _from_version_4(fields: Fields) -> None:
+    """Version 4 does not say whether a loop has used TF32."""
+    if fields["kind"] == "run":
+        fields["given"]["products"] = []
+
+
 def version_of_pickle(fields: Fields) -> int:
     """Return the version of a pickled recording. If it has none, the fields show it."""
     if fields.get("evidence") is None:
@@ -120,5 +126,5 @@ def version_of_pickle(fields: Fields) -> int:
 def migrate(fields: Fields, version: int) -> None:
     """Change the fields in place, from those of `version` to the present ones."""
     fields.setdefault("unchecked", [])
-    for step in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
+    for step in (_from_version_1, _from_version_2, _from_version_3, _from_version_4)[version - 1 :]:
         step(fields)

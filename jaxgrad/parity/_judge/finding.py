@@ -132,6 +132,11 @@ class Finding:
         return "\n".join(lines)
 
 
+_TF32_OFF = {
+    "cudnn_tf32": "`torch.backends.cudnn.allow_tf32 = False`",
+    "matmul_tf32": '`torch.set_float32_matmul_precision("highest")`',
+    "global_tf32": '`torch.backends.fp32_precision = "ieee"`',
+}
 _SEARCHED = 1 << 22  # Sorting more elements than this is not worth a hint.
 
 
@@ -209,17 +214,32 @@ def _imprecision(judgement: Judgement, reference: Measured, port: Measured) -> s
     if epsilon(port.coarsest) > epsilon(reference.coarsest):
         return f"{text} It computes in {port.coarsest}, and torch does not."
     return (
-        f"{text} Look for a cast, a form that cancels or overflows, or a lower matrix precision, which "
-        'is the default on a GPU and a TPU: `with jax.default_matmul_precision("highest")` rules that out.'
+        f"{text} Look for a cast, a form that cancels or overflows, or a product that is given a lower "
+        "precision, by its `precision=` or by `jax.default_matmul_precision`."
     )
+
+
+def without_tf32(reference: Measured) -> str:
+    """Return the advice for a comparison that TF32 has left open."""
+    settings = [_TF32_OFF[kind] for kind in reference.products if kind in _TF32_OFF]
+    return f"torch has used TF32, which keeps only 10 bits. Run it again with {' and '.join(settings)}."
 
 
 def _remedy(judgement: Judgement, reference: Measured, port: Measured) -> str:
     """Return what would settle an unresolved comparison."""
+    if judgement.question == "precision" and port.may_have_jumped:
+        return (
+            "The formula is the same, and the port is precise enough on the host, but not on its device. "
+            "That may be only a near tie, as at a ReLU, which the device decides otherwise. Try other or "
+            "fewer inputs."
+        )
     if judgement.question == "precision":
         return (
             "The formula is the same, but the port's rounding decides a near tie otherwise. Try other inputs."
         )
+    if judgement.question == "value" and reference.has_tf32:
+        count = f"{judgement.count} of {reference.value.size} elements"
+        return f"The real results leave {count} open. {without_tf32(reference)}"
     text = f"Noise could hide a fault of 1% in {judgement.count} of {reference.value.size} elements."
     if judgement.question == "value":
         cause = reference.fallback_reason or port.fallback_reason
@@ -291,6 +311,20 @@ def as_consequence(finding: Finding) -> Finding:
     if finding.status not in ("fault", "noise"):
         return finding
     return dataclasses.replace(finding, status="consequence")
+
+
+def note_on_products(reference: Measured, port: Measured) -> str:
+    """Return one line on how an accelerator has multiplied, or nothing if none has."""
+    is_jax_precise = "float32" in port.products
+    if reference.has_tf32:
+        note = "torch has used TF32"
+        return f"{note}, and JAX ran in true float32" if is_jax_precise else note
+    sides = ["torch"] if "float32" in reference.products else []
+    if is_jax_precise:
+        sides.append("JAX")
+    if not sides:
+        return ""
+    return f"{' and '.join(sides)} ran in true float32, where an accelerator's default precision may be lower"
 
 
 def notes_on(finding: Finding, reference: Measured, port: Measured) -> list[str]:

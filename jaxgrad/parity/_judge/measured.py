@@ -8,13 +8,16 @@ shifts every result the same way, so it is reported.
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
 
 from jaxgrad.parity._judge.numbers import is_half, largest, typical_rounding
 from jaxgrad.parity._judge.tolerances import FLOOR
+
+Products = Literal["float32", "cudnn_tf32", "matmul_tf32", "global_tf32"]
+"""How an accelerator has multiplied float32: with all its digits, or in TF32 under a setting of torch's."""
 
 
 class Key(NamedTuple):
@@ -50,6 +53,9 @@ class Measured:
             gradient up to a whole step.
         is_frozen: The result is the gradient of a weight that torch does not train, so the port's may be 0.
         is_traced: False for a port that JAX cannot trace.
+        products: Each way in which an accelerator has multiplied float32 in the program.
+        may_have_jumped: `error` may count a ReLU input that rounds across 0 after all, since the device has
+            no float64 to take its branches in.
     """
 
     value: np.ndarray
@@ -69,6 +75,19 @@ class Measured:
     is_trained: bool = False
     is_frozen: bool = False
     is_traced: bool = True
+    products: tuple[Products, ...] = ()
+    may_have_jumped: bool = False
+
+    @property
+    def has_tf32(self) -> bool:
+        return any(kind != "float32" for kind in self.products)
+
+    @property
+    def fewest_digits(self) -> str:
+        """`coarsest`, but with TF32 counted as float16, which has as many digits."""
+        if self.has_tf32 and not is_half(self.coarsest):
+            return "float16"
+        return self.coarsest
 
     @property
     def kept_in(self) -> np.dtype:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgrad.parity._judge.elementwise import (
     Judgement,
+    Status,
     flushed,
     has_cancelled,
     magnitudes,
@@ -80,7 +81,7 @@ def imprecision(reference: Measured, port: Measured) -> Judgement | None:
     may_be_lucky = sizes.size <= FEW or reference.is_trained
     theirs = typical_rounding(reference.kept_in)
     if may_be_lucky:
-        theirs = max(theirs, typical_rounding(reference.coarsest))
+        theirs = max(theirs, typical_rounding(reference.fewest_digits))
     for error in (
         distance(reference.value, reference.exact),
         total(reference.error),
@@ -96,7 +97,8 @@ def imprecision(reference: Measured, port: Measured) -> Judgement | None:
         ours = _without_flips(ours)
     if rms(ours) <= allowed:
         return None
-    return Judgement("fault", "precision", rms(ours), allowed, int(ours.argmax()))
+    status: Status = "noise" if port.may_have_jumped else "fault"
+    return Judgement(status, "precision", rms(ours), allowed, int(ours.argmax()))
 
 
 def own_error(side: Measured, weight_rounding: float) -> np.ndarray:
@@ -136,6 +138,8 @@ def may_round_on_purpose(reference: Measured, port: Measured) -> bool:
     assert reference.exact is not None
     if has_cancelled(reference, magnitudes(reference.exact)):
         return False
+    if reference.has_tf32 and reference.is_trained:
+        return False  # TF32 flips enough ReLUs to move all of a deep model's gradients by several percent.
     scale = scale_of(reference, reference.exact)
     finite = np.isfinite(wide(reference.value))
 
@@ -144,7 +148,7 @@ def may_round_on_purpose(reference: Measured, port: Measured) -> bool:
 
     def is_only_torch_far(statistic: Callable[[np.ndarray], Any], least: float) -> bool:
         theirs = statistic(errors(reference))
-        is_far = theirs > max(least, FAR * epsilon(reference.coarsest))
+        is_far = theirs > max(least, FAR * epsilon(reference.fewest_digits))
         return bool(is_far and allowed_imprecision(reference, port) * statistic(errors(port)) < theirs)
 
     # One flipped ReLU moves all of a model's earlier gradients a little. Only those have a dtype of their

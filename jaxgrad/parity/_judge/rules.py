@@ -237,6 +237,8 @@ def _by_values(reference: Measured, port: Measured, noise: np.ndarray) -> Judgem
     judgement = elementwise("value", reference, reference.value, port.value, noise, fixed)
     if judgement.status != "fault" or not reference.is_trained:
         return judgement
+    if reference.has_tf32:  # It flips so many ReLUs that a right step can be far off in most elements.
+        return dataclasses.replace(judgement, status="noise")
     # A flipped ReLU moves many elements a little, and a tiny gradient that torch rounds badly a few a lot.
     scale = scale_of(reference, reference.value)
     gap = distance(reference.value, port.value)

@@ -13,7 +13,7 @@ from jaxgrad._bridge.models import JaxModel, jax_model
 from jaxgrad._bridge.pairing import Pairing
 from jaxgrad._bridge.tensors import require
 from jaxgrad._checks import check_count
-from jaxgrad.parity._float64.program import real_precision
+from jaxgrad.parity._float64.jax_settings import real_precision
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._loop.findings import RunReport
@@ -33,7 +33,8 @@ def watch(
 
     A step is one round in which each of the loop's optimizers steps at least once. The loop may make those
     inside the block, may draw random numbers, and may go on for longer. What changes in a step waits in a
-    temporary file. The run is filled in when the block ends.
+    temporary file. The run is filled in when the block ends. On a GPU the loop keeps its TF32 and its fused
+    kernels, and the check allows for them or names the setting that would settle it.
 
     Args:
         torch_model: The module that is trained, or a mapping from `port.match`, which `save` then stores too.
@@ -78,7 +79,8 @@ def _batches(run: Run, batches: Iterable[Any] | None) -> list[Any]:
     count = len(run.steps)
     if not count:
         raise ValueError(
-            "run has no steps: the loop inside `watch` has to call the model and then optimizer.step()"
+            "run has no steps: the loop inside `watch` has to call the model and then optimizer.step(), "
+            "outside any CUDA graph"
         )
     if batches is None:
         if not all(run.inputs):
@@ -100,7 +102,7 @@ def port_for(
     if missing := [link.name for link in pairing.links if link.name not in before]:
         raise ValueError(f"the watched model has no {missing[0]}: watch the module that the mapping is of")
     pairing.check_fits(flax, before)
-    cut = Cut(run.given["steps"], run.twin)
+    cut = Cut(run.given["steps"], run.twin, tuple(run.given["products"]))
     return Port(cut, pairing, flax, optimizer, train_step, given, may_recut=batches is not None)
 
 

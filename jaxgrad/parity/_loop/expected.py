@@ -123,7 +123,10 @@ class Expected:
         units["update"] *= AMPLIFIED
         for key, result in results.items():
             results[key] = dataclasses.replace(
-                result, unit=units[key.what] or result.unit, is_trained=key.what not in ("value", "gradient")
+                result,
+                unit=units[key.what] or result.unit,
+                is_trained=key.what not in ("value", "gradient"),
+                products=self.run.products,
             )
         if (scale := self.run.steps[number - 1].get("scale")) is not None:
             results[Key(SCALER, "scale", number)] = Measured(

@@ -12,7 +12,7 @@ from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._draws.draw import draws_from, one_sided
 from jaxgrad.parity._draws.findings import UsedKeys, judge_draws
 from jaxgrad.parity._io.fields import AVERAGE, SCALER, WatchedStep
-from jaxgrad.parity._judge.finding import Finding, as_consequence, compared_arrays, with_hint
+from jaxgrad.parity._judge.finding import Finding, as_consequence, compared_arrays, with_hint, without_tf32
 from jaxgrad.parity._judge.measured import Key, Measured, Results
 from jaxgrad.parity._judge.numbers import epsilon, is_float
 from jaxgrad.parity._judge.report import Report, listed
@@ -108,6 +108,8 @@ class RunReport:
             f"There is no float64 to compare, since {theirs.fallback_reason or ours.fallback_reason}. "
             f"Rounding could hide a fault of {min(share, 1):.0%} of this step."
         )
+        if theirs.has_tf32:
+            detail += f" {without_tf32(theirs)}"
         return dataclasses.replace(finding, status="noise", detail=detail)
 
     def _with_line(self, finding: Finding, trace: TraceOfPort, factor: float | None) -> Finding:
@@ -149,7 +151,7 @@ class RunReport:
         float64 = self.run.float64
         is_exact = not isinstance(float64, str) and not float64["rough"] and self.ledger.tolerance is None
         is_exact &= all(x.exact is not None and not x.fallback_reason for x in ours.values())
-        dtypes = [step.program.coarsest, *(x.coarsest for x in theirs.values())]
+        dtypes = [step.program.coarsest, *(x.fewest_digits for x in theirs.values())]
         # Without momentum or with it, SGD's own step shows a factor.
         is_factor_visible = self.unread.keys() <= {"step", "momentum_buffer", AVERAGE, "scale"}
         phases = [self.run.phases[index] for index in self.run.ranges[step.number - 1]]

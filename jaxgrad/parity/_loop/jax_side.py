@@ -22,7 +22,8 @@ from jaxgrad.parity._draws.draw import Draw, draws_from
 from jaxgrad.parity._draws.replay import Replay, agreement
 from jaxgrad.parity._float64.inputs import widen_input
 from jaxgrad.parity._float64.interpreter import Pair, wider
-from jaxgrad.parity._float64.program import Program, in_float64_mode, without_jumps
+from jaxgrad.parity._float64.jax_settings import in_float64_mode, is_float64_on_host
+from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.numbers import folded, is_float, wide
@@ -231,9 +232,8 @@ class Port:
             ):
                 leaf = self._real_leaf(path, weights, own)
             else:
-                like = jax.ShapeDtypeStruct(
-                    own.shape, wider(own.dtype), sharding=getattr(own, "sharding", None)
-                )
+                sharding = None if is_float64_on_host() else getattr(own, "sharding", None)
+                like = jax.ShapeDtypeStruct(own.shape, wider(own.dtype), sharding=sharding)
                 with in_float64_mode():
                     leaf = self.pairing.leaf_like(path, weights, like, self.flax.name(path))
             leaves.append(self.disk.keep(leaf) if isinstance(leaf, np.ndarray) else leaf)
@@ -456,7 +456,7 @@ class Port:
             if error is not None:
                 ours = step.program.without_float64(_loaded(step.real), error)
             elif step.program.jaxpr is not None:
-                ours = without_jumps(
+                ours = step.program.without_jumps(
                     theirs, ours, functools.partial(lambda i: list(map(_loaded, followed()[i])), i)
                 )
             yield step, theirs, ours, functools.partial(self._trace, step)

@@ -16,6 +16,7 @@ import numpy as np
 from jaxgrad._bridge.mapping import Mapping, pairing_of
 from jaxgrad.parity._io.fields import Call, Float64Facts, Float64Step, WatchedStep
 from jaxgrad.parity._io.recording import PathLike, Recording
+from jaxgrad.parity._judge.measured import Products
 from jaxgrad.parity._judge.tolerances import Watching
 from jaxgrad.parity._model.passes import stored_pairing
 
@@ -92,12 +93,14 @@ class Cut:
     """A watched loop, cut into the steps that the port takes.
 
     Attributes:
+        products: How its float32 products were computed.
         ranges: The phases of each step so far.
         steps: The same, joined.
     """
 
     phases: list[WatchedStep]
     float64: Float64Facts | str
+    products: tuple[Products, ...]
     ranges: list[range] = dataclasses.field(default_factory=list)
     steps: list[WatchedStep] = dataclasses.field(default_factory=list)
 

@@ -25,7 +25,7 @@ from jaxgrad.parity._float64.shadows import Operation, Perturbation, Shadows, wi
 from jaxgrad.parity._judge.measured import Scalars
 from jaxgrad.parity._judge.numbers import DtypeUse, epsilon
 from jaxgrad.parity._judge.tolerances import Locating, Measuring
-from jaxgrad.parity._memory import is_exhaustion
+from jaxgrad.parity._memory import is_fatal
 
 PLAIN = 0
 PERTURBED = 1
@@ -42,14 +42,14 @@ class LoopShadows(Shadows):
         depth: How many calls of the model's modules are under way.
         is_stepping: Whether an optimizer's step is.
         lost: Why the float64 run had to be given up, or empty.
-        exhausted: The error, if that was for a lack of memory or of disk space.
+        failure: The error, if that was for a lack of memory or of disk space, or since a device failed.
     """
 
     def __init__(self, room: float) -> None:
         super().__init__(
             [Perturbation(), Perturbation(nudge=Measuring.NUDGE, perturb_constants=True)], _BELOW_HALF, room
         )
-        self.exhausted: Exception | None = None
+        self.failure: Exception | None = None
         self.depth = 0
         self.is_stepping = False
         self.lost = ""
@@ -189,7 +189,7 @@ class LoopShadows(Shadows):
 
     def give_up(self, error: Exception, where: str) -> None:
         self.lost = f"torch's float64 run raised {type(error).__name__} in {where}"
-        self.exhausted = error.with_traceback(None) if is_exhaustion(error) else None
+        self.failure = error.with_traceback(None) if is_fatal(error) else None
         self.on_operation = None
         self.forget()
 

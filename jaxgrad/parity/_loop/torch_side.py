@@ -17,12 +17,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from jaxgrad._bridge.averages import read_average
 from jaxgrad._bridge.disk import Disk, as_bytes
 from jaxgrad._bridge.tensors import named_tensors, numpy_dtype, to_numpy
-from jaxgrad._bridge.torch_internals import running_node
+from jaxgrad._bridge.torch_internals import is_capturing, running_node
 from jaxgrad.parity._cause.frames import current_frames
-from jaxgrad.parity._draws.draw import UNKNOWN, Draw
+from jaxgrad.parity._draws.draw import COMPILED, UNKNOWN, Draw
 from jaxgrad.parity._draws.torch_side import DrawRecorder, OtherGenerators
 from jaxgrad.parity._float64.operators import Operator, tensors_in
 from jaxgrad.parity._float64.settings import RandomState
+from jaxgrad.parity._float64.tf32 import MULTIPLYING, ProductProbe
 from jaxgrad.parity._io.fields import AVERAGE, Arrays, Float64Facts, Float64Step, Seen, WatchedStep
 from jaxgrad.parity._judge.numbers import distance, folded, is_float
 from jaxgrad.parity._judge.report import listed
@@ -53,7 +54,7 @@ def _with_names(tensors: Mapping[str, Any]) -> Iterable[tuple[Any, list[str]]]:
 
 
 class _LoopRecorder(DrawRecorder):
-    """Beside the draws, it reports the losses and the norms that clipping computes. No hook sees those."""
+    """Beside the draws, it reports what no hook sees: the losses, the norms from clipping, and TF32."""
 
     def __init__(self, observer: "Observer") -> None:
         super().__init__(observer.aside)
@@ -65,6 +66,9 @@ class _LoopRecorder(DrawRecorder):
         if self.observer.is_done or not all(map(has_values, tensors_in((args, kwargs)))):
             return operator.func(*args, **kwargs)
         result = super().handle(operator, args, kwargs)
+        if operator.name in MULTIPLYING:
+            with self.aside():
+                self.observer.probe.note(operator, args, kwargs)
         previous = self._previous
         if operator.name == "ones_like" and args[0].requires_grad and args[0].numel() == 1:
             # That is how `loss.backward()` begins. `autograd.grad` fills in no gradient of a weight.
@@ -92,6 +96,7 @@ class Observer:
         self.traces: dict[int, dict[str, Any]] = {}
         """Of the passes of each phase, by its number from 1."""
         self.recorder = _LoopRecorder(self)
+        self.probe = ProductProbe()
         self.unchecked: dict[str, None] = {}
         self.is_done = False
         self.scaler: Any = None
@@ -99,6 +104,7 @@ class Observer:
         self.disk = Disk()
         self._checksums: dict[int, object] = {}
         """Of each copy of a weight, by its `id`."""
+        self._weight_hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._had_backward = False
         self._changed_late: set[str] = set()
         """The tensors that the loop has changed between an optimizer's step and the next forward pass."""
@@ -119,6 +125,16 @@ class Observer:
 
     def aside(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.shadows is None else self.shadows.paused()
+
+    def _stop_if_capturing(self) -> None:
+        """Reading a tensor would break the capture of a CUDA graph, and no hook sees that graph run."""
+        if self.is_done or not is_capturing():
+            return
+        self.is_done = True
+        self.current = None
+        self.unchecked["the loop from where it captures a CUDA graph, in which no step can be seen"] = None
+        if self.shadows is not None:
+            self.shadows.stop()
 
     def _descend(self, levels: int) -> None:
         self._depth = max(self._depth + levels, 0)
@@ -194,6 +210,17 @@ class Observer:
         is_like_the_last = len(done) > 1 and orders[0] == orders[1]
         return not awaited and (len(optimizers_of(*self.phases)) == 1 or is_like_the_last)
 
+    def _hook_weights(self) -> None:
+        """A trainer that moves the model to a device inside the block may give it new parameters."""
+        for name, param in self.model.named_parameters():
+            if param.requires_grad:
+                hook = functools.partial(self.on_gradient, name)
+                self._weight_hooks.append(param.register_post_accumulate_grad_hook(hook))
+
+    def unhook_weights(self) -> None:
+        while self._weight_hooks:
+            self._weight_hooks.pop().remove()
+
     def _begin_phase(self) -> None:
         weights = list(self.model.state_dict(keep_vars=True).values())
         weights = [x for x in weights if torch.is_tensor(x)]
@@ -204,6 +231,8 @@ class Observer:
             if self._is_finished():
                 self.is_done = True
                 return
+        if not self.phases:
+            self._hook_weights()
         if self._float64 is not None and self.phases:
             self._float64.nudge_anew(weights)
         elif self._float64 is not None:
@@ -274,7 +303,10 @@ class Observer:
             self.current["calls"].append(_plain((args, kwargs)))
 
     def on_call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or self.is_done:
+        if torch.compiler.is_compiling():
+            return
+        self._stop_if_capturing()
+        if self.is_done:
             return
         has_grad = torch.is_grad_enabled()
         device = next((p.device.type for p in module.parameters()), "cpu")
@@ -300,7 +332,7 @@ class Observer:
         self._at_call = None
         with self.aside():
             if state.has_moved() and len(self.recorder.draws) == count and running_node() is None:
-                self.recorder.draws.append(Draw(UNKNOWN, source="a compiled kernel"))
+                self.recorder.draws.append(Draw(UNKNOWN, source=COMPILED))
         self.recorder.draws += others.moved()
 
     @contextlib.contextmanager
@@ -354,6 +386,7 @@ class Observer:
         return {name: p for name, p in self.model.named_parameters(remove_duplicate=False) if id(p) in held}
 
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        self._stop_if_capturing()
         if self.is_done or self._float64 is None or not (own := self._own(optimizer)):
             return
         self._end_trace()
@@ -471,6 +504,7 @@ def _fill(run: Run, observer: Observer) -> None:
     kept = rounds(observer.phases)[: observer.limit]
     phases = observer.phases[: kept[-1].stop] if kept else []
     run.given["twin"] = _float64_facts(observer.shadows)
+    run.given["products"] = sorted(observer.probe.seen)
     unwatched = set(observer.stepped.values()) - set(optimizers_of(*phases))
     run.given["unwatched"] = sorted(set().union(*unwatched))
     shared = stepped_twice(phases)
@@ -526,16 +560,14 @@ def observing(
                     module.register_forward_pre_hook(observer.on_call, with_kwargs=True, prepend=True)
                 )
                 stack.enter_context(module.register_forward_hook(observer.on_return, always_call=True))
-        for name, param in model.named_parameters():
-            if param.requires_grad:
-                hook = functools.partial(observer.on_gradient, name)
-                stack.enter_context(param.register_post_accumulate_grad_hook(hook))
+        stack.callback(observer.unhook_weights)
         if shadows is not None:
             stack.callback(shadows.forget)
             stack.enter_context(shadows)
         stack.enter_context(observer.recorder)
         yield observer
         observer.finish()
-    if shadows is not None and shadows.exhausted is not None:
+    torch.cuda.empty_cache()  # torch would keep the float64 copies' memory, which JAX needs next.
+    if shadows is not None and shadows.failure is not None:
         with explaining_memory():  # Only now, since the loop itself had enough to go on.
-            raise shadows.exhausted
+            raise shadows.failure

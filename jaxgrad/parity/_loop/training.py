@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from jaxgrad._bridge.mapping import Mapping, pairing_of
 from jaxgrad._bridge.models import PyTree, Values, by_keys, jax_model, replaced
 from jaxgrad._bridge.pairing import Pairing, Weights
 from jaxgrad._bridge.snapshots import ModelState, OptimizerSnapshot
-from jaxgrad._bridge.tensors import named_tensors, require, to_tensor
+from jaxgrad._bridge.tensors import require, to_tensor
 from jaxgrad._checks import check_count
 from jaxgrad.parity._judge.elementwise import has_cancelled
 from jaxgrad.parity._judge.numbers import folded, folded_change, is_float, largest
@@ -30,11 +31,15 @@ from jaxgrad.parity._loop.check import port_for, running_loop
 from jaxgrad.parity._loop.findings import RunReport
 from jaxgrad.parity._loop.jax_side import Reported
 from jaxgrad.parity._loop.run import Run
+from jaxgrad.parity._memory import explaining_memory
 from jaxgrad.parity._model.check import torch_weights
 from jaxgrad.parity._model.settings import wrong_weights
 from jaxgrad.parity._optimizer.check import update_with_extras
 from jaxgrad.parity._pipeline import Ledger, exclusive, undone_by
 from jaxgrad.parity._trees import as_numpy, with_keys
+
+if TYPE_CHECKING:
+    from jaxgrad.parity._placement import Placement
 
 _DRIFTS_SHOWN = 3
 
@@ -84,16 +89,23 @@ def _loop(optimizer: Any, scheduler: Any, steps_per_epoch: int | None) -> Loop:
     return loop
 
 
+@explaining_memory()
 def _watched(
-    model: Any, optimizer: Any, scheduler: Any, loop: Loop, loss: Any, before_step: Any, batches: list[PyTree]
+    model: Any,
+    optimizer: Any,
+    scheduler: Any,
+    loop: Loop,
+    loss: Any,
+    before_step: Any,
+    batches: list[PyTree],
+    placement: Placement,
 ) -> Run:
     """Train the user's own torch objects under watch, and put them back as they were."""
     from jaxgrad.parity._draws.torch_side import seeded
-    from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode
+    from jaxgrad.parity._float64.settings import grad_mode, plain_kernels
     from jaxgrad.parity._loop.torch_side import observing
 
     run = Run("run", f"torch {require().__version__}", {"steps": [], "pairing": None}, [], [])
-    device = next((x.device for x in named_tensors(model).values()), "cpu")
     snapshot = OptimizerSnapshot(optimizer, scheduler)
     with undone_by(ModelState(model, Disk()).restore), undone_by(snapshot.restore):
         snapshot.work_on_copies()
@@ -101,14 +113,13 @@ def _watched(
         with (
             seeded(0, contextlib.nullcontext),
             grad_mode(True),
-            differentiable_rnns(),
+            plain_kernels(),
             observing(model, run, len(batches), float64=True, average=None, scaler=None) as observer,
         ):
             for count, batch in enumerate(batches, loop.count):
                 with observer.aside():
-                    batch = jax.tree.map(
-                        lambda x: to_tensor(x).to(device) if isinstance(x, np.ndarray) else x, batch
-                    )
+                    batch = jax.tree.map(lambda x: to_tensor(x) if isinstance(x, np.ndarray) else x, batch)
+                    batch = placement.moved(batch)
                 with observer.calling(batch):
                     value = loss(model, batch)
                 value.backward()
@@ -120,6 +131,17 @@ def _watched(
                 if scheduler is not None and not is_plateau(scheduler):
                     loop.move(scheduler, count, count + 1)
     return run
+
+
+def _first_and_arrays(batches: Iterable[PyTree]) -> tuple[PyTree, list[PyTree]]:
+    """Return the first batch as it was given, and all as NumPy arrays. A loader may reuse its memory."""
+    first = None
+    arrays: list[PyTree] = []
+    for batch in batches:
+        if not arrays:
+            first = batch
+        arrays.append(as_numpy(batch))
+    return first, arrays
 
 
 def _plain_step(pairing: Pairing, optimizer: Any, loss: Callable[..., Any]) -> Callable[..., Any]:
@@ -192,6 +214,8 @@ def check_training(
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
         steps_per_epoch: The steps per `scheduler.step()`, for an optimizer that does not come from `resume`.
     """
+    from jaxgrad.parity._placement import device_of, with_placement
+
     pairing = pairing_of(mapping)
     ledger = Ledger("training in Flax against torch", tolerance)
     report = ledger.report
@@ -201,10 +225,15 @@ def check_training(
     flax = mapping.flax
     weights = torch_weights(mapping)
     report.findings += wrong_weights(pairing, weights, pairing.leaves(weights, flax.values()), flax)
-    if not (batches := list(map(as_numpy, batches))):
+    first_batch, batches = _first_and_arrays(batches)
+    if not batches:
         ledger.require_a_step()
         return ledger.close()
-    run = _watched(mapping.torch_model, torch_optimizer, scheduler, loop, torch_loss, before_step, batches)
+    model = mapping.torch_model
+    watched = functools.partial(
+        _watched, model, torch_optimizer, scheduler, loop, torch_loss, before_step, batches
+    )
+    run = with_placement(watched, first_batch, device_of(model))
     extras = [{} if active is None else {"active": mapping.active(active(batch))} for batch in batches]
     given = list(zip(with_keys(batches), jax.tree.map(np.asarray, extras), strict=True))
     port = port_for(run, pairing, flax, state, _plain_step(pairing, optimizer, flax_loss), given)

@@ -83,7 +83,8 @@ def _references(
     ready: _TorchModel,
     pairing: Pairing,
     torch_fn: Callable[..., Any],
-    given: Pass,
+    inputs: tuple[tuple[PyTree, ...], dict[str, PyTree]],
+    mask: np.ndarray | None,
     modes: Sequence[str],
     order: int,
     seed: int,
@@ -91,6 +92,7 @@ def _references(
 ) -> list[Reference]:
     from jaxgrad.parity._draws.torch_side import Forced, forced_passes
     from jaxgrad.parity._model.torch_side import TorchPass
+    from jaxgrad.parity._placement import Placement, device_of, with_placement
 
     if isinstance(modes, str) or not modes:
         raise ValueError(f"modes must be a tuple of 'eval', 'train' or both, got {modes!r}")
@@ -100,28 +102,36 @@ def _references(
     check_choice("order", order, (0, 1))
     snapshot = functools.cache(ready.snapshot)  # It has a copy of the weights on disk.
 
-    def reference(mode: str, forced: Forced | None = None) -> Reference:
-        own = dataclasses.replace(given, cotangents={})
-        one = TorchPass(ready.model, snapshot, pairing, torch_fn, own, mode, order, seed, unchecked, forced)
+    arrays = as_numpy(inputs)
+
+    def reference(placement: Placement, mode: str, forced: Forced | None = None) -> Reference:
+        given = Pass(arrays, mask)
+        one = TorchPass(
+            ready.model, snapshot, pairing, torch_fn, given, placement, mode, order, seed, unchecked, forced
+        )
         outputs = [y for part, y in one.real(0).items() if part.role == "output"]
-        if given.mask is not None and all(own.mask_for(y) is None for y in outputs):
-            raise ValueError(f"mask has the shape {given.mask.shape}, which no output's shape starts with")
+        if mask is not None and all(given.mask_for(y) is None for y in outputs):
+            raise ValueError(f"mask has the shape {mask.shape}, which no output's shape starts with")
         return one
 
-    references = []
-    for mode in dict.fromkeys(modes):
-        references.append(plain := reference(mode))
-        for side, forced in forced_passes(plain.given.draws).items():
-            references.append(reference(f"{side}-draw {mode}", forced))
-    return references
+    def references(placement: Placement) -> list[Reference]:
+        found = []
+        for mode in dict.fromkeys(modes):
+            found.append(plain := reference(placement, mode))
+            for side, forced in forced_passes(plain.given.draws).items():
+                found.append(reference(placement, f"{side}-draw {mode}", forced))
+        return found
+
+    return with_placement(references, inputs, device_of(ready.model))
 
 
-def _given(inputs: tuple[PyTree, ...], kwargs: Any, mask: Any) -> Pass:
-    if mask is not None:
-        mask = np.asarray(as_numpy(mask)) != 0
-        if not mask.any():
-            raise ValueError("mask must be true at the positions to compare, but it is true nowhere")
-    return Pass(as_numpy((inputs, dict(kwargs or {}))), mask)
+def _checked_mask(mask: Any) -> np.ndarray | None:
+    if mask is None:
+        return None
+    mask = np.asarray(as_numpy(mask)) != 0
+    if not mask.any():
+        raise ValueError("mask must be true at the positions to compare, but it is true nowhere")
+    return mask
 
 
 @exclusive
@@ -172,7 +182,8 @@ def check_model(
         It is 1e-05 in torch, but 1e-06 in Flax.
     """
     pairing = pairing_of(mapping)
-    given = _given(inputs, kwargs, mask)
+    given = inputs, dict(kwargs or {})
+    mask = _checked_mask(mask)
     checked_tolerance(tolerance)
     mapping.flax.function(flax_fn)
     with (
@@ -182,7 +193,7 @@ def check_model(
         flax = jax_model(mapping.flax_model)
         check = ModelCheck(pairing, ready.weights, flax, flax_fn, channels_last, tolerance, show)
         return check.run(
-            _references(ready, pairing, torch_fn, given, modes, order, seed, check.report.unchecked)
+            _references(ready, pairing, torch_fn, given, mask, modes, order, seed, check.report.unchecked)
         )
 
 
@@ -230,8 +241,9 @@ def record_model(
     ):
         disk = Disk()
         weights = {name: x if isinstance(x, OnDisk) else disk.keep(x) for name, x in ready.weights.items()}
-        given = _given(inputs, kwargs, mask)
-        for reference in _references(ready, pairing, torch_fn, given, modes, order, seed, unchecked):
+        given = inputs, dict(kwargs or {})
+        mask = _checked_mask(mask)
+        for reference in _references(ready, pairing, torch_fn, given, mask, modes, order, seed, unchecked):
             show(f"{reference.mode} mode")
             parts, add_noise = reference.measured(order)
             add_noise()

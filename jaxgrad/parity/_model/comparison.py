@@ -18,17 +18,22 @@ from jaxgrad.parity._cause import explain
 from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
 from jaxgrad.parity._draws.findings import judge_draws
 from jaxgrad.parity._draws.replay import Replay, agreement
-from jaxgrad.parity._float64.program import Program, real_precision
+from jaxgrad.parity._float64.jax_settings import real_precision
+from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._judge.finding import Finding, absent, as_consequence, with_hint
 from jaxgrad.parity._judge.measured import Key, Measured, Results
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.rules import is_close, is_roughly
-from jaxgrad.parity._memory import raise_if_exhausted
+from jaxgrad.parity._memory import raise_if_fatal
 from jaxgrad.parity._model.jax_side import Channels, JaxPass, assumptions, has_channels
 from jaxgrad.parity._model.passes import Part, Parts, Reference, stored_key
 from jaxgrad.parity._model.places import Places, until_the_error
 from jaxgrad.parity._model.settings import with_advice, wrong_settings, wrong_weights
 from jaxgrad.parity._pipeline import Ledger, Show
+
+_NO_GRADIENTS = (
+    "torch has taken none of them, so none was compared. To check only the forward pass, pass order=0."
+)
 
 
 def _key(pairing: Pairing, mode: str, part: Part) -> Key:
@@ -135,7 +140,7 @@ class ModelCheck:
             try:
                 forward = self._forward_run(whole, reference)
             except Exception as error:  # The user's model can raise anything.
-                raise_if_exhausted(error)
+                raise_if_fatal(error)
                 failed.append((whole, error))
                 continue
             # In a wrong layout the outputs are nowhere near torch's.
@@ -260,6 +265,9 @@ class ModelCheck:
 
     def _gradient_stage(self, reference: Reference, whole: JaxPass) -> list[Finding]:
         program = whole.program(self.leaves)
+        has_gradients = any(part.is_gradient for part in reference.real(1))
+        if self.pairing.parameters and reference.given.cotangents and not has_gradients:
+            self.ledger.require(Key("the model", f"its gradients in {reference.mode} mode"), _NO_GRADIENTS)
         # A model without dropout or batch norm does the same in both modes.
         if not (reference.given.draws or self.keeps_results) and program.jaxpr is not None:
             digest = hashlib.sha256()

@@ -18,11 +18,12 @@ from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._draws.torch_side import DrawRecorder, Forced, drawing
 from jaxgrad.parity._float64.reference import Lens, Measurement, is_unrepeatable, not_differentiable
-from jaxgrad.parity._float64.settings import differentiable_rnns, grad_mode, portable_kernels
+from jaxgrad.parity._float64.settings import grad_mode, plain_kernels
 from jaxgrad.parity._judge.numbers import UNFOLDED, folded, is_float, wide
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.passes import Part, Parts, Pass, input_name
 from jaxgrad.parity._pipeline import undone_by
+from jaxgrad.parity._placement import Placement
 from jaxgrad.parity._trees import (
     call_without_keys,
     float_leaves,
@@ -92,6 +93,7 @@ class TorchPass:
     pairing: Pairing
     fn: Callable[..., Any]
     given: Pass
+    placement: Placement
     mode: str
     order: int
     seed: int
@@ -109,7 +111,6 @@ class TorchPass:
         given = self.given
         results = Found()
         tensors = named_tensors(model)
-        device = next((x.device for x in tensors.values()), torch.device("cpu"))
         model.train(self.mode.endswith("train"))
         for tensor in model.parameters():
             tensor.grad = None
@@ -118,22 +119,22 @@ class TorchPass:
                 tensor.requires_grad_(_WEIGHTS not in self.frozen)
         for link in self.pairing.links:
             lens.weight(tensors[link.name])
-        xs = {name: lens.tensor(x, device) for name, x in float_leaves(given.inputs, "").items()}
+        floats = float_leaves(given.inputs, "")
+        xs = {path: lens.tensor(x, self.placement.device_at(path)) for path, x in floats.items()}
         for name, x in xs.items():
             x.requires_grad_(input_name(name) not in self.frozen)
         copies = {name: x.clone() for name, x in xs.items()}  # The model may change them in place.
-        args, kwargs = jax.tree.map(
-            lambda x: lens.tensor(x, device) if isinstance(x, np.ndarray) else x,
+        inputs = jax.tree.map(
+            lambda x: lens.tensor(x) if isinstance(x, np.ndarray) else x,
             with_leaves(given.inputs, "", copies),
         )
-        # A GPU's fused kernels draw their dropout inside, where it cannot be seen.
-        kernels = portable_kernels() if device.type != "cpu" and model.training else contextlib.nullcontext()
+        with lens.aside():
+            args, kwargs = self.placement.moved(inputs)
         call = model if self.fn is call_model else functools.partial(self.fn, model)
         with (
             drawing(self.seed, lens.aside, self.forced) as recorder,
             _hooks(model, recorder),
-            kernels,
-            differentiable_rnns(),
+            plain_kernels(),
             self._folding(lens) as sums,
         ):
             outputs = named_leaves(call_without_keys(call, *args, **kwargs), "output")

@@ -15,7 +15,8 @@ from jax.typing import DTypeLike
 from jaxgrad._bridge.tensors import require
 from jaxgrad._checks import check_count, check_transformation
 from jaxgrad.parity._float64.inputs import widen_input
-from jaxgrad.parity._float64.program import Program, real_precision
+from jaxgrad.parity._float64.jax_settings import real_precision
+from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._io.recording import Recording
 from jaxgrad.parity._io.verdict import replayed
 from jaxgrad.parity._judge.finding import checked_tolerance

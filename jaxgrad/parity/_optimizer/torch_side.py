@@ -15,6 +15,7 @@ from jaxgrad.parity._float64.settings import default_dtype
 from jaxgrad.parity._io.recording import Recording
 from jaxgrad.parity._judge.measured import Key, as_update
 from jaxgrad.parity._judge.numbers import bits, largest, wide
+from jaxgrad.parity._memory import raise_if_fatal
 from jaxgrad.parity._trees import as_numpy, own_generator, random_like
 
 Arrays = Mapping[str, Any]
@@ -80,7 +81,8 @@ def _takes_any_shape(make: Maker, params: Arrays, device: Device) -> bool:
     try:
         optimizer, _ = _built(make, leaves)
         _run(make, {"params": params, "grads": [params]}, None, device, Lens())
-    except (ValueError, RuntimeError, IndexError, AssertionError):
+    except (ValueError, RuntimeError, IndexError, AssertionError) as error:
+        raise_if_fatal(error)
         return False
     return sum(len(group["params"]) for group in optimizer.param_groups) == len(leaves)
 
