@@ -1,4 +1,4 @@
-"""The test suite's tables of ops and optimizers, a port and the checks, with torch on the same device."""
+"""The test suite's tables of ops and optimizers, a port and the checks, with torch on its GPU."""
 
 import functools
 import importlib.util
@@ -17,24 +17,20 @@ from parity_tests.ops import cases as ops
 from parity_tests.optim import cases as optimizers
 from parity_tests.torch_helpers import tensor
 
-DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STEPS = 40
 
 
 def describe_torch() -> str:
     if DEVICE == "cuda":
         return f"torch runs on cuda: {torch.cuda.get_device_name()}."
-    if jax.default_backend() != "cpu":
-        return "torch runs on the CPU, since it does not see JAX's device."
-    if torch.cuda.is_available():
-        return "torch runs on the CPU. It sees a GPU, but JAX does not, so THE GPU IS NOT CHECKED."
     return "torch runs on the CPU."
 
 
-def _op(case: ops.Case) -> None:
+def _op(case: ops.Case, device: str) -> None:
     given, expected = [], []
     for dtype in ("float32", "bfloat16"):
-        x = tensor(ops.sample(dtype)).to(DEVICE).requires_grad_()
+        x = tensor(ops.sample(dtype)).to(device).requires_grad_()
         y = case.call(torch_ref, x, ops.A)
         cotangent = normal(1, tuple(y.shape), dtype)
         given.append((ops.sample(dtype), cotangent))
@@ -48,15 +44,15 @@ def _op(case: ops.Case) -> None:
         assert_close(actual, theirs, OP[actual[0].dtype.name])
 
 
-def _optimizer(case: optimizers.Case) -> None:
+def _optimizer(case: optimizers.Case, device: str) -> None:
     """The steps, and then both sides' previews of the next one."""
     params = case.params("float32")
     grads = optimizers.gradients(params, STEPS + 1)
-    leaves = {name: tensor(p).to(DEVICE).requires_grad_() for name, p in params.items()}
+    leaves = {name: tensor(p).to(device).requires_grad_() for name, p in params.items()}
     theirs = getattr(torch.optim, case.torch_name)(leaves.values(), **case.full)
     for t in range(STEPS + 1):
         for name, leaf in leaves.items():
-            grad = tensor(grads[name][t]).to(DEVICE)
+            grad = tensor(grads[name][t]).to(device)
             leaf.grad = grad.to_sparse(1) if case.name == "sparse_adam" else grad
         if t < STEPS:
             theirs.step()
@@ -76,17 +72,15 @@ def _optimizer(case: optimizers.Case) -> None:
         assert_close(*moves, MUON if case.name == "muon" else TRAJECTORY["float32"])
 
 
-def _with_flax(name: str) -> None:
+def _with_flax(name: str, device: str) -> None:
     if importlib.util.find_spec("flax") is None:
         raise Skipped("flax is not installed")
     from device_check import porting
 
-    # At their defaults, JAX's products and cuDNN's convolutions keep only 10 bits on a GPU, and 7 on a TPU.
-    with jax.default_matmul_precision("highest"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        getattr(porting, name)(DEVICE)
+    getattr(porting, name)(device)
 
 
-def checks() -> Iterator[Check]:
+def checks(device: str = DEVICE) -> Iterator[Check]:
     for name in (
         "resume_and_hand_back",
         "check_functions",
@@ -97,9 +91,14 @@ def checks() -> Iterator[Check]:
         "check_rnns_in_eval_mode",
         "check_randomness",
         "check_attention_in_a_loop",
+        "check_attention_with_dropout",
+        "check_packed_sequences",
+        "check_an_rnn_in_a_loop",
     ):
-        yield Check("porting and checking", name, functools.partial(_with_flax, name))
+        yield Check("porting and checking", name, functools.partial(_with_flax, name, device))
     for optimizer in optimizers.IN_TORCH:
-        yield Check("optimizers and lookaheads", optimizer.name, functools.partial(_optimizer, optimizer))
+        yield Check(
+            "optimizers and lookaheads", optimizer.name, functools.partial(_optimizer, optimizer, device)
+        )
     for op in ops.CASES:
-        yield Check("ops", op.id, functools.partial(_op, op))
+        yield Check("ops", op.id, functools.partial(_op, op, device))

@@ -57,6 +57,15 @@ def _expect_failure(report: parity.Report) -> None:
     assert report.verdict == "fail", f"a wrong port was not failed:\n{report}"
 
 
+def _expect_float64(report: parity.Report) -> None:
+    """It has passed, and nowhere on the real dtype alone."""
+    report.assert_ok()
+    assert all(finding.question != "value" for finding in report.findings), f"float64 is missing:\n{report}"
+
+
+# This compares real steps, outside any check. So it has to ask for true float32 itself.
+@jax.default_matmul_precision("highest")
+@torch.backends.cudnn.flags(enabled=False)
 def resume_and_hand_back(device: str) -> None:
     def weights(mapping: port.Mapping) -> torch.Tensor:
         return torch.nn.utils.parameters_to_vector(mapping.torch_model.parameters()).detach()
@@ -108,11 +117,13 @@ def check_loops(device: str) -> None:
 
 
 def check_fused_steps(device: str) -> None:
-    """A fused step on a GPU takes its counts only in float32, also in the float64 run."""
+    """A fused step on a GPU takes its counts and its `lr` only in float32, also in the float64 run."""
     options = {"device": device, "steps": 3, "dtype": "float32"}
     fused = functools.partial(torch.optim.AdamW, fused=True)
     report = parity.check_optimizer(fused, optim.adamw(), **options)
-    assert report.ok and not report.notes, f"the fused step has no float64 run:\n{report}"
+    _expect_float64(report)
+    with_tensor = functools.partial(fused, lr=torch.tensor(2.0**-10, device=device))
+    _expect_float64(parity.check_optimizer(with_tensor, optim.adamw(2.0**-10), **options))
     _expect_failure(parity.check_optimizer(fused, optim.adamw(1.001e-3), **options))
 
 
@@ -161,4 +172,52 @@ def check_attention_in_a_loop(device: str) -> None:
     report = parity.check_run(
         run, mapping, optimizer, lambda net, own, _: own.update(net, nnx.grad(loss)(net))
     )
-    assert report.ok and not report.notes, f"the attention has no float64 run:\n{report}"
+    _expect_float64(report)
+
+
+def check_attention_with_dropout(device: str) -> None:
+    """A GPU's fused attention draws its dropout inside, so a check has to choose another kernel."""
+
+    def attention(x: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.25)
+
+    def report(keep: float) -> parity.Report:
+        def ported(x: jax.Array, key: jax.Array) -> jax.Array:
+            weights = jax.nn.softmax(x @ x.mT / 8**0.5)
+            return weights * jax.random.bernoulli(key, keep, weights.shape) / keep @ x
+
+        x = normal(0, (1, 2, 6, 8), "float32")
+        return parity.check(attention, ported, x, jax.random.key(0), device=device)
+
+    report(0.75).assert_ok()
+    _expect_failure(report(0.7))
+
+
+def check_packed_sequences(device: str) -> None:
+    """Their lengths have to stay on the CPU."""
+
+    def packed(x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        return torch.nn.utils.rnn.pack_padded_sequence(x, lengths).data
+
+    def ported(x: jax.Array, lengths: jax.Array) -> jax.Array:
+        return jnp.concatenate([x[0], x[1, :1]])
+
+    x = normal(0, (2, 2, 3), "float32")
+    parity.check(packed, ported, x, np.array([2, 1]), device=device).assert_ok()
+
+
+def check_an_rnn_in_a_loop(device: str) -> None:
+    """`watch` leaves the loop its cuDNN, whose RNN uses TF32 and hands a workspace to its backward pass."""
+    torch.manual_seed(0)
+    model = torch.nn.GRU(3, 4).to(device)
+    mapping = port.match(model, jaxgrad.nn.GRU(3, 4, rngs=nnx.Rngs(0)))
+    x = normal(0, (5, 2, 3), "float32")
+    with parity.watch(model, steps=1) as run:
+        model(torch.tensor(x, device=device))[0].square().mean().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    def step(net: jaxgrad.nn.GRU, optimizer: nnx.Optimizer, _: object) -> None:
+        optimizer.update(net, nnx.grad(lambda net: jnp.mean(net(x)[0] ** 2))(net))
+
+    optimizer = nnx.Optimizer(mapping.flax_model, optim.sgd(0.1), wrt=nnx.Param)
+    _expect_float64(parity.check_run(run, mapping, optimizer, step))

@@ -27,7 +27,7 @@ def _fused(name: str, params: list[np.ndarray], grads: list[np.ndarray]) -> dict
 
     from device_check.against_torch import DEVICE
 
-    if DEVICE == "cpu" and jax.default_backend() != "cpu":
+    if jax.default_backend() != {"cpu": "cpu", "cuda": "gpu"}[DEVICE]:
         return {}
     leaves = [torch.tensor(p, device=DEVICE, requires_grad=True) for p in params]
     for leaf, grad in zip(leaves, grads, strict=True):
