@@ -1,10 +1,13 @@
-# Every target but device-check sets up what it needs, in .venv or in a folder beside it.
+# Every target sets up what it needs, in .venv or in a folder beside it. All run on the CPU, but for
+# device-check and bench: those take the machine's NVIDIA GPU, or the environment that PYTHON= names.
 # Without ALL=1, the slow targets run a sample. `make test-all` runs everything.
+CHOSEN_PYTHON := $(PYTHON)
 PYTHON ?= python3
 BIN := .venv/bin
 UV := .venv-uv/bin/uv
 DEV := .venv/.ready
 LIBRARIES := .venv-libraries/.ready
+CUDA := .venv-cuda/.ready
 OLDEST := .venv-oldest-torch/.ready
 NEWEST := .venv-newest/.ready
 AHEAD := .venv-newest/ahead
@@ -17,9 +20,26 @@ export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 # uv compiles no module when it installs. Python compiles the few that are imported, and has to keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint api power compare bench device-check docs figures notebooks distilgpt2 distributed trainer
-.PHONY: gpu-compile language-models mixed-precision
-.PHONY: environments test-all test-libraries test-operators test-releases test-versions test-install
+ifneq ($(CHOSEN_PYTHON),)
+DEVICE_ENVIRONMENT :=
+DEVICE_PYTHON := $(CHOSEN_PYTHON)
+else ifneq ($(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),)
+DEVICE_ENVIRONMENT := $(CUDA)
+DEVICE_PYTHON := .venv-cuda/bin/python
+else
+DEVICE_ENVIRONMENT := $(DEV)
+DEVICE_PYTHON := $(BIN)/python
+endif
+
+CPU_TARGETS := demo test lint api power compare docs figures notebooks distilgpt2 distributed trainer \
+	gpu-compile language-models mixed-precision test-all test-libraries test-operators test-releases \
+	test-versions test-install
+# On Linux, torch's own package has CUDA, and the Trainer and Lightning would take any GPU that it sees.
+$(CPU_TARGETS): export CUDA_VISIBLE_DEVICES :=
+$(CPU_TARGETS): export JAX_PLATFORMS := cpu
+ON_CPU := CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu
+
+.PHONY: $(CPU_TARGETS) bench device-check environments test-cuda-requirements
 
 # The environments share uv's cache, so a package that several have is downloaded and unpacked once.
 $(UV):
@@ -41,6 +61,9 @@ $(DEV): $(SHARED) requirements/dev.txt requirements/docs.txt | $(UV)
 # timm needs torchvision, and that needs its own torch.
 $(LIBRARIES): $(SHARED) requirements/libraries.txt | $(UV)
 	$(call environment,$(PYTHON),requirements/libraries.txt)
+
+$(CUDA): $(SHARED) requirements/cuda.txt | $(UV)
+	$(call environment,$(PYTHON),requirements/cuda.txt)
 
 # The JAX of these two needs Python 3.12 or newer.
 $(OLDEST) $(NEWEST): .venv-%/.ready: $(SHARED) requirements/%.txt | $(UV)
@@ -70,7 +93,7 @@ test: $(DEV)
 
 test-all:
 	$(MAKE) ALL=1 lint api docs test test-libraries test-operators test-releases test-versions test-install \
-		power notebooks demo distributed trainer mixed-precision language-models gpu-compile
+		test-cuda-requirements power notebooks demo distributed trainer mixed-precision language-models gpu-compile
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -80,8 +103,8 @@ lint: $(DEV)
 api: $(DEV)
 	$(BIN)/python scripts/check_api.py $(RELEASES)
 
-device-check:
-	$(PYTHON) -m device_check $(DEVICE_FLAGS)
+device-check: $(DEVICE_ENVIRONMENT)
+	$(DEVICE_PYTHON) -m device_check $(DEVICE_FLAGS)
 
 power: $(DEV) $(LIBRARIES) $(FLAX_MODELS)
 	$(BIN)/python -m benchmarks.power $(if $(ALL),,--seeds 1)
@@ -94,16 +117,17 @@ power: $(DEV) $(LIBRARIES) $(FLAX_MODELS)
 compare: $(DEV)
 	$(BIN)/python -m benchmarks.compare_optax
 
-bench: $(DEV) $(LIBRARIES) $(FLAX_MODELS)
-	$(BIN)/python -m benchmarks
-	.venv-libraries/bin/python -m benchmarks.checks
-	.venv-libraries/bin/python -m benchmarks.verdicts resnet
-	.venv-libraries/bin/python -m benchmarks.verdicts wrong-resnet
-	PYTHONPATH=$(FLAX_MODELS) $(BIN)/python -m benchmarks.verdicts whisper
-	.venv-libraries/bin/python -m benchmarks.language_models
+# All but the first measure what the checks take of the host's time and memory.
+bench: $(DEVICE_ENVIRONMENT) $(DEV) $(LIBRARIES) $(FLAX_MODELS)
+	$(DEVICE_PYTHON) -m benchmarks
+	$(ON_CPU) .venv-libraries/bin/python -m benchmarks.checks
+	$(ON_CPU) .venv-libraries/bin/python -m benchmarks.verdicts resnet
+	$(ON_CPU) .venv-libraries/bin/python -m benchmarks.verdicts wrong-resnet
+	$(ON_CPU) PYTHONPATH=$(FLAX_MODELS) $(BIN)/python -m benchmarks.verdicts whisper
+	$(ON_CPU) .venv-libraries/bin/python -m benchmarks.language_models
 
 gpu-compile: $(GPU_COMPILER)
-	PYTHONPATH=$(GPU_COMPILER) JAX_PLATFORMS=cpu \
+	PYTHONPATH=$(GPU_COMPILER) \
 		XLA_FLAGS="--xla_gpu_cuda_data_dir=$(GPU_COMPILER)/nvidia/cu13 --xla_gpu_autotune_level=0" \
 		.venv-libraries/bin/python -m benchmarks.gpu_compile
 
@@ -154,3 +178,7 @@ test-versions: $(OLDEST) $(AHEAD)
 
 test-install: | $(UV)
 	PYTHON=$(PYTHON) UV=$(abspath $(UV)) bash scripts/test_install.sh
+
+# It installs nothing, so it needs no GPU.
+test-cuda-requirements: | $(UV)
+	PYTHON=$(PYTHON) UV=$(abspath $(UV)) bash scripts/test_cuda_requirements.sh

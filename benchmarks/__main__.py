@@ -14,6 +14,7 @@ import torch
 
 from benchmarks import functional, memory, optimizers, other_costs, porting
 from benchmarks.steps import WORKLOADS
+from device_check.machine import has_nvidia_gpu, unused_gpu
 
 OTHERS = {
     "half": optimizers.half_precision,
@@ -44,12 +45,13 @@ def main() -> None:
     parser.add_argument("--others", nargs="*", choices=OTHERS, default=OTHERS)
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
+    card = torch.cuda.get_device_name() if optimizers.DEVICE == "cuda" else "cpu"
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, optax {optax.__version__}, ", end="")
-    print(f"torch {torch.__version__} on {optimizers.DEVICE}; {os.cpu_count()} {platform.machine()} cores")
-    if (jax.default_backend() == "gpu") != torch.cuda.is_available():
-        parser.exit(
-            1, "Only one framework sees the GPU: install CUDA builds of both, or hide it from both.\n"
-        )
+    print(f"torch {torch.__version__} on {card}; {os.cpu_count()} {platform.machine()} cores")
+    if jax.default_backend() == "gpu" and not torch.cuda.is_available():
+        parser.exit(1, "Only JAX sees the GPU, so no time could be compared: install torch's CUDA build.\n")
+    if jax.default_backend() == "cpu" and has_nvidia_gpu():
+        print(unused_gpu(["JAX"]))
     jax.jit(lambda x: x * x + 1)(1.0)  # The first compilation also starts the compiler.
     for name in args.optimizers:
         for workload in args.workloads:

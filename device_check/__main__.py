@@ -14,6 +14,7 @@ from collections.abc import Iterator
 # By default JAX takes three quarters of a GPU's memory when it starts, and torch has to share it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+from device_check.machine import has_nvidia_gpu, unused_gpu
 from device_check.outcomes import Check, Skipped
 
 PACKAGES = ("jax", "jaxlib", "optax", "flax", "torch", "numpy")
@@ -33,10 +34,15 @@ def _header() -> list[str]:
         f"- Versions: {', '.join(versions)}.",
         f"- XLA_FLAGS: {os.environ.get('XLA_FLAGS') or 'none'}.",
     ]
+    without_gpu = [] if jax.default_backend() == "gpu" else ["JAX"]
     if _has("torch"):
-        from device_check.against_torch import describe_torch
+        from device_check.against_torch import DEVICE, describe_torch
 
         lines.insert(1, f"- {describe_torch()}")
+        if DEVICE == "cpu":
+            without_gpu.append("torch")
+    if without_gpu and has_nvidia_gpu():
+        lines.insert(0, f"- {unused_gpu(without_gpu)}")
     return lines
 
 
