@@ -51,6 +51,27 @@ def reshaped(in_torch: tuple[int, ...], in_jax: tuple[int, ...]) -> Layout:
     return Layout("reshape", lambda x: x.reshape(in_jax), lambda x: x.reshape(in_torch), (in_torch, in_jax))
 
 
+def shape_in(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Return the shape that a torch tensor gets in this layout, or None if it cannot be put into it."""
+    try:
+        return layout.to_flax(np.empty(shape, "V0")).shape  # Elements of no bytes take no memory.
+    except (ValueError, IndexError):
+        return None
+
+
+def order_along(layout: Layout, shape: tuple[int, ...], vector: tuple[int, ...]) -> np.ndarray:
+    """Return the order in which a vector's elements come, once the tensor beside it is in this layout.
+
+    The tensor has `shape` in torch, and the vector broadcasts against it in the shape `vector`. For example,
+    a vector along a window that the layout reverses is reversed too.
+    """
+    size = math.prod(vector)
+    indices = np.arange(size, dtype=np.min_scalar_type(size)).reshape(vector)
+    rearranged = layout.to_flax(np.broadcast_to(indices, shape)).ravel()
+    _, first_places = np.unique(rearranged, return_index=True)
+    return np.argsort(first_places)
+
+
 def given(layout: str | Callable[[Any], Any], shape: tuple[int, ...]) -> Layout:
     """What a user passed for a tensor of this shape."""
     if callable(layout):

@@ -35,6 +35,18 @@ class InputAxes(NamedTuple):
     number: int = 0
 
 
+class Along(NamedTuple):
+    """Which axes of another tensor of its layer a vector runs along.
+
+    Attributes:
+        tensor: The other tensor's name within the layer.
+        shape: The shape in which the vector broadcasts against that.
+    """
+
+    tensor: str
+    shape: Shape
+
+
 class Convention(NamedTuple):
     """One way in which a JAX layer may keep a tensor."""
 
@@ -45,6 +57,10 @@ class Convention(NamedTuple):
     """Why a layer that has these names cannot hold the tensor."""
     input_axes: InputAxes | None = None
     """For a linear layer's tensor, which the JAX layer may keep with an axis for the heads."""
+    choices: tuple[Layout, ...] = ()
+    """With no `layout`: those that it may have. The leaf's shape decides, if only one of them fits."""
+    along: Along | None = None
+    """For a vector that has its elements in the order of another tensor's, whatever layout that one has."""
 
     def under(self, prefix: str) -> Convention:
         """The same, for a JAX layer that keeps those leaves in a child."""
@@ -136,6 +152,10 @@ class Adapter:
 
     def is_matrix(self, layer: torch.nn.Module, name: str) -> bool:
         """Whether a JAX layer can only have this tensor as it is or transposed."""
+        return False
+
+    def stands_for_weight(self, name: str) -> bool:
+        """Whether the layer computes its weight from this tensor, as it does under `weight_norm`."""
         return False
 
     def alias(self, name: str) -> tuple[str, str] | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxgrad._bridge.adapters import adapter_of, owner
-from jaxgrad._bridge.adapters.base import Convention, InputAxes, JaxSite, Shape, Target, single
+from jaxgrad._bridge.adapters.base import Along, Convention, InputAxes, JaxSite, Shape, Target, single
 from jaxgrad._bridge.layouts import SAME, TRANSPOSE, Layout
 from jaxgrad._bridge.models import JaxModel, Path
 from jaxgrad._bridge.names import join, loose
@@ -33,6 +33,9 @@ class Claim:
     targets: list[tuple[Path, Target]]
     layout: Layout | None
     input_axes: InputAxes | None
+    choices: tuple[Layout, ...]
+    along: Along | None
+    """With the other tensor's full name."""
 
     @property
     def paths(self) -> list[Path]:
@@ -88,9 +91,14 @@ class Finder:
         def named(name: str) -> list[Convention]:
             return [option for option in options if [t.name for t in option.targets] == [name]]
 
+        if named(last):
+            return base, named(last)
+        for option in named(tensor):
+            if option.choices or option.along:  # Its layout follows from shapes, and not from its name.
+                return base, [option._replace(targets=(Target(last),))]
         # Under a name that no convention has, the layout is known only if the tensor is never rearranged.
         is_plain = last != "kernel" and all(option.layout is SAME for option in named(tensor))
-        return base, named(last) or [single(last, SAME if is_plain else None)]
+        return base, [single(last, SAME if is_plain else None)]
 
     def _first_present(self, base: str, options: list[Convention]) -> tuple[Convention, list[Path]] | None:
         """The first convention of which the JAX layer has every leaf, with their paths."""
@@ -120,8 +128,21 @@ class Finder:
         adapter = adapter_of(layer)
         axis = adapter.output_axis(layer, tensor)
         is_matrix = adapter.is_matrix(layer, tensor)
+        along = option.along
+        if along is not None:
+            along = along._replace(tensor=name.removesuffix(tensor) + along.tensor)
         return Claim(
-            name, shape, axis, is_matrix, renamed, bases[0], targets, option.layout, option.input_axes
+            name=name,
+            shape=shape,
+            axis=axis,
+            is_matrix=is_matrix,
+            renamed=renamed,
+            layer=bases[0],
+            targets=targets,
+            layout=option.layout,
+            input_axes=option.input_axes,
+            choices=option.choices,
+            along=along,
         )
 
     def _claim_as(self, name: str, shape: Shape, spelling: Spelling) -> Claim | None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections.abc
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flax import nnx
 
-from jaxgrad._bridge.adapters import owner
+from jaxgrad._bridge.adapters import adapter_of, owner
 from jaxgrad._bridge.adapters.base import Shape, is_equinox
 from jaxgrad._bridge.flax_internals import attributes_of
 from jaxgrad._bridge.models import JaxModel, LinenModel
@@ -53,14 +54,27 @@ def _parts_of_attention(layer: str, tensor: str, shape: Shape) -> Iterator[Tenso
         yield Tensor(join(layer, PART_OF_ATTENTION + part), role, shape, _unknown)
 
 
-def torch_tensors(model: torch.nn.Module, name: str, spelling: Spelling, shape: Shape) -> Iterator[Tensor]:
-    """`spelling` is the name that a rule would be written for."""
+def torch_tensors(
+    model: torch.nn.Module, name: str, spelling: Spelling, shape: Shape, lone_sizes: Collection[int]
+) -> Iterator[Tensor]:
+    """Yield the description of a tensor, or of its parts.
+
+    `spelling` is the name that a rule would be written for. `lone_sizes` are the sizes of the JAX leaves
+    whose names give them no role.
+    """
     nn = require().nn
     layer_name, tensor = owner(model, name)
     layer = model.get_submodule(layer_name)
     base = spelling.name.removesuffix(tensor).rstrip(".")
     if isinstance(layer, nn.MultiheadAttention) and "proj" in tensor:
         yield from _parts_of_attention(base, tensor, shape)
+    elif adapter_of(layer).stands_for_weight(tensor):
+        # A hand-written layer has these in any layout, and may call the largest its kernel.
+        is_kernel = sum(length > 1 for length in shape) > 1 and math.prod(shape) not in lone_sizes
+        if is_kernel:
+            yield Tensor(base, "weight", shape, _unknown)
+        else:
+            yield Tensor(spelling.name, "", shape, _unknown)
     elif tensor not in ROLES.values() or spelling.is_transposed_leaf:
         yield Tensor(spelling.name, "", shape[::-1] if spelling.is_transposed_leaf else shape, _alone)
     elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
@@ -70,20 +84,27 @@ def torch_tensors(model: torch.nn.Module, name: str, spelling: Spelling, shape: 
         yield Tensor(base, tensor, shape, _outputs_first if is_usual else _unknown)
 
 
+def _has_a_role(flax: JaxModel, layer: str, last: str) -> bool:
+    """Return whether the last part of a leaf's name says what it is in its layer."""
+    if last not in ROLES:
+        return False
+    if last in ("w", "b", "offset", "embeddings"):
+        return flax.is_haiku
+    if last not in ("scale", "embedding"):
+        return True
+    # A module that has a kernel or layers of its own may call a lone tensor by those names too.
+    holder = flax.objects.get(layer)
+    if not isinstance(holder, nnx.Module):
+        return join(layer, "kernel") not in flax.objects
+    has_layers = any(isinstance(child, nnx.Module) for child in vars(holder).values())
+    return not has_layers and not hasattr(holder, "kernel")
+
+
 def jax_tensor(flax: JaxModel, name: str, shape: Shape) -> Tensor:
     layer, _, last = name.rpartition(".")
-    holder = flax.objects.get(layer)
-    is_haikus_name = last in ("w", "b", "offset", "embeddings")
-    # A module with layers of its own may call a lone tensor `scale` or `embedding` too.
-    has_layers = isinstance(holder, nnx.Module) and any(
-        isinstance(x, nnx.Module) for x in vars(holder).values()
-    )
-    if (
-        last not in ROLES
-        or (is_haikus_name and not flax.is_haiku)
-        or (has_layers and last in ("scale", "embedding"))
-    ):
+    if not _has_a_role(flax, layer, last):
         return Tensor(name, "", shape, _alone)
+    holder = flax.objects.get(layer)
     form: Callable[[Shape], Any] = _unknown
     if last.startswith("embedding") or (is_equinox(holder) and "Embedding" in type(holder).__name__):
         form = _table

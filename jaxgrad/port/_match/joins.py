@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxgrad._bridge import layouts
-from jaxgrad._bridge.adapters.base import Shape
-from jaxgrad._bridge.layouts import SAME, TRANSPOSE, Layout
+from jaxgrad._bridge.adapters.base import Along, Shape
+from jaxgrad._bridge.layouts import SAME, TRANSPOSE, Layout, shape_in
 from jaxgrad._bridge.links import Piece, Rows, count
 from jaxgrad._bridge.models import JaxModel, Path
 from jaxgrad._bridge.names import Patterns
@@ -37,13 +37,6 @@ def _with_rows(claim: Claim, rows: int) -> Shape:
     return (*claim.shape[: claim.axis], rows, *claim.shape[claim.axis + 1 :])
 
 
-def _in_layout(layout: Layout, shape: Shape) -> Shape | None:
-    try:
-        return layout.to_flax(np.empty(shape, "V0")).shape  # Elements of no bytes take no memory.
-    except (ValueError, IndexError):
-        return None
-
-
 class Joiner:
     def __init__(
         self,
@@ -59,6 +52,7 @@ class Joiner:
         self.heads = heads
         self.open_layouts: dict[str, list[str]] = {}
         """For each weight whose layout nothing says, those that fit its shape."""
+        self._claims = {claim.name: claim for claim in claims}
         self._numbers: dict[Path, list[dict[int, int]]] = {}
         self.laid_out = Patterns("layouts", given)
         self.interleaved = Patterns("interleave", heads)
@@ -124,11 +118,16 @@ class Joiner:
         heads = self._heads(*(other.name for other in holders), self.flax.name(path))
         return _runs(sizes, heads, claim.renamed.part.number), _with_rows(claim, sum(sizes))
 
-    def _with_heads(self, claim: Claim, path: Path, shape: Shape) -> Layout | None:
-        """For the kernel or the bias of a `LinearGeneral` or an `Einsum`."""
+    def _unstacked_shape(self, claim: Claim, path: Path) -> Shape:
+        """Return the shape of the leaf, without the axes that it stacks layers along."""
         leaf = self.shapes[path]
         if len(self.sharing[path]) > 1 or (claim.renamed.stack and leaf[:1] == (1,)):
-            leaf = leaf[len(claim.renamed.stack) :]
+            return leaf[len(claim.renamed.stack) :]
+        return leaf
+
+    def _with_heads(self, claim: Claim, path: Path, shape: Shape) -> Layout | None:
+        """Return the layout for the kernel or the bias of a `LinearGeneral` or an `Einsum`."""
+        leaf = self._unstacked_shape(claim, path)
         if claim.input_axes is None or math.prod(leaf) != math.prod(shape):
             return None
         order = claim.input_axes.order or tuple(range(len(leaf)))
@@ -141,30 +140,68 @@ class Joiner:
         return layouts.split_axes(shape, split, tuple(np.argsort(order).tolist()))
 
     def _layout(self, claim: Claim, path: Path, shape: Shape) -> Layout:
+        """Return how the rows that are joined in the leaf, which have this shape, are rearranged."""
         is_open = claim.layout is None and len(shape) > 1
+        given = self._given_layout(claim, path, shape, is_open)
+        if given is not None:
+            return given
+        if is_open:
+            return self._layout_by_shape(claim, path, shape)
+        if claim.along is not None:
+            return self._layout_of_vector(claim.along, shape, self._unstacked_shape(claim, path))
+        return self._with_heads(claim, path, shape) or claim.layout or SAME
+
+    def _given_layout(self, claim: Claim, path: Path, shape: Shape, is_open: bool) -> Layout | None:
+        """Return the user's. One for a whole layer is for its weight, and for what has no known layout."""
         # Fused tensors are rearranged together, so a layout for one of them is for all.
-        fused = [o for o in self.sharing[path][claim.renamed.stack] if o.renamed.part.total > 1] or [claim]
-        for found in filter(None, (self.laid_out.find(other.name) for other in fused)):
-            if found.rest in ("", "weight") or is_open:
-                try:
-                    return layouts.given(self.given[found.pattern], shape)
-                except (ValueError, TypeError, IndexError) as error:
-                    raise Misfit(
-                        f"layouts[{found.pattern!r}] does not work for {claim.name} of shape {shape}: {error}"
-                    ) from error
-        if not is_open:
-            return self._with_heads(claim, path, shape) or claim.layout or SAME
-        fitting = [x for x in (SAME, TRANSPOSE) if _in_layout(x, shape) == self.shapes[path][-2:]]
-        if claim.is_matrix and len(fitting) == 1:
-            return fitting[0]
-        usual = ("same", "transpose") if len(shape) == 2 else ("conv", "same", "flipped_conv")
+        sharing = self.sharing[path][claim.renamed.stack]
+        fused = [other for other in sharing if other.renamed.part.total > 1]
+        for tensor in fused or [claim]:
+            found = self.laid_out.find(tensor.name)
+            if found is None or not (found.rest in ("", "weight") or is_open):
+                continue
+            try:
+                return layouts.given(self.given[found.pattern], shape)
+            except (ValueError, TypeError, IndexError) as error:
+                raise Misfit(
+                    f"layouts[{found.pattern!r}] does not work for {claim.name} of shape {shape}: {error}"
+                ) from error
+        return None
+
+    def _layout_by_shape(self, claim: Claim, path: Path, shape: Shape) -> Layout:
+        """Return the only layout that gives the leaf's shape, where the layer's type allows no others."""
+        if claim.choices:
+            choices = claim.choices
+        elif len(shape) == 2:
+            choices = (SAME, TRANSPOSE)
+        else:
+            choices = (layouts.CONV, SAME, layouts.flipped_conv(1))
         in_jax = self.shapes[path][-len(shape) :]
-        self.open_layouts[claim.name] = [x for x in usual if _in_layout(layouts.NAMED[x], shape) == in_jax]
+        fitting = [layout for layout in choices if shape_in(layout, shape) == in_jax]
+        if len(fitting) == 1 and (claim.choices or claim.is_matrix):
+            return fitting[0]
+        self.open_layouts[claim.name] = [layout.name for layout in fitting]
         raise Misfit(
             f"{claim.name}: the layers do not say how it is laid out in Flax. Pass "
             f"layouts={{{claim.name!r}: ...}} with a function or one of "
             f"{', '.join(map(repr, layouts.NAMED))}"
         )
+
+    def _layout_of_vector(self, along: Along, shape: Shape, leaf: Shape) -> Layout:
+        """Return the layout of a vector that broadcasts against another tensor, as `weight_g` does."""
+        size = math.prod(shape)
+        is_as_in_torch = leaf == shape and len(shape) != 1
+        if is_as_in_torch or math.prod(leaf) != size:  # `_at` reports a wrong size.
+            return SAME
+        other = self._claims.get(along.tensor)
+        if other is not None and math.prod(along.shape) == size > 1:
+            piece, *more = self.pieces(other)
+            is_whole = not more and piece.rows is None and piece.into is None
+            if is_whole:
+                order = layouts.order_along(piece.layout, other.shape, along.shape)
+                if not np.array_equal(order, np.arange(size)):
+                    return layouts.from_function(lambda x: x.ravel()[order].reshape(leaf), shape)
+        return SAME if leaf == shape else layouts.reshaped(shape, leaf)
 
     def _stack_numbers(self, path: Path) -> list[dict[int, int]]:
         """For each axis of the leaf's stack, the index that each of torch's numbers has there."""
@@ -179,7 +216,7 @@ class Joiner:
     def _at(self, claim: Claim, path: Path, layout: Layout, joined: Shape) -> tuple[int, ...]:
         """The place in the stack, once the leaf is known to have the right shape."""
         places = self.sharing[path]
-        shape = _in_layout(layout, joined)
+        shape = shape_in(layout, joined)
         if len(places) == 1 and shape == self.shapes[path]:
             return ()
         numbers = self._stack_numbers(path)

@@ -75,6 +75,8 @@ class _Matcher:
         self.finder = Finder(model, flax, renames, self.problems)
         self.ignored: list[str] = []
         self.lonely: list[str] = []
+        self.optional: list[str] = []
+        """Unmatched tensors that need no counterpart, but that a hand-written layer may have."""
         self.taken: set[Path | None] = set()
         self.counterparts: dict[str, str] = {}
         """The JAX layer of each torch layer that has tensors."""
@@ -103,10 +105,15 @@ class _Matcher:
                 needed = [name for name in names if name in saved and not self._is_derived(name)]
                 self.ignored += filter(is_replaced, needed)
                 self.lonely += [name for name in needed if not is_replaced(name)][:1]
+                self.optional += filter(self._stands_for_weight, set(names) - set(needed))
 
     def _is_derived(self, name: str) -> bool:
         layer, rest = owner(self.model, name)
         return adapter_of(self.model.get_submodule(layer)).is_derived(rest)
+
+    def _stands_for_weight(self, name: str) -> bool:
+        layer, rest = owner(self.model, name)
+        return adapter_of(self.model.get_submodule(layer)).stands_for_weight(rest)
 
     def _note(self, claim: Claim) -> None:
         """Mark the claim's leaves as taken, and learn from them which JAX layer is the counterpart."""
@@ -166,7 +173,7 @@ class _Matcher:
                 "use rename=, or ignore= if nothing reads it"
             )
         # A leaf that needs no counterpart is offered only if some tensor of torch's could be it.
-        lonely_shapes = {tuple(self.tensors[name].shape) for name in self.lonely}
+        lonely_shapes = {tuple(self.tensors[name].shape) for name in self.lonely + self.optional}
         offered = []
         for path, shape in shapes.items():
             is_needed = self.flax.leaves[path].role is not Role.OTHER and path[-1] != "num_batches_tracked"
@@ -176,22 +183,32 @@ class _Matcher:
                 )
             if is_needed or (shape and shape in lonely_shapes):
                 offered.append(path)
-        return self._advice(offered, claims) if self.lonely and offered else []
+        return self._advice(offered, claims) if (self.lonely or self.optional) and offered else []
 
     def _advice(self, paths: list[Path], claims: list[Claim]) -> list[str]:
+        """Return the lines of a `rename=` that pairs the unmatched tensors with the leaves at `paths`."""
         # torch's `Sequential` counts its activations, so layers may have matched under wrong numbers.
         in_lists = {numbers_starred(name) for name in self.lonely}
-        doubted = [x for x in claims if x.renamed.pattern is None and numbers_starred(x.name) in in_lists]
-        names = {*self.lonely, *(claim.name for claim in doubted)}
-        theirs: list[Tensor] = []
+        names = set(self.lonely)
+        paths = list(paths)
+        for claim in claims:
+            if claim.renamed.pattern is None and numbers_starred(claim.name) in in_lists:
+                names.add(claim.name)
+                paths += claim.paths
+
+        jax_side = []
+        for path in dict.fromkeys(paths):
+            jax_side.append(jax_tensor(self.flax, self.flax.name(path), np.shape(self.finder.values[path])))
+        lone_sizes = {math.prod(leaf.shape) for leaf in jax_side if not leaf.role}
+        names.update(name for name in self.optional if self.tensors[name].numel() in lone_sizes)
+        torch_side: list[Tensor] = []
         for name, tensor in self.tensors.items():
             if name in names:
-                theirs += torch_tensors(self.model, name, self._plainest(name), tuple(tensor.shape))
-        ours = []
-        for path in dict.fromkeys([*paths, *(path for claim in doubted for path in claim.paths)]):
-            ours.append(jax_tensor(self.flax, self.flax.name(path), np.shape(self.finder.values[path])))
+                spelling = self._plainest(name)
+                torch_side += torch_tensors(self.model, name, spelling, tuple(tensor.shape), lone_sizes)
+
         declared = declaration_order(self.flax)
-        alignment = Alignment(torch_tree(theirs), tree_of(ours, declared), declared)
+        alignment = Alignment(torch_tree(torch_side), tree_of(jax_side, declared), declared)
         matched = [self._plainest(claim.name).name for claim in claims if claim.name not in names]
         return renames_to_paste(alignment, self.renames, matched)
 
