@@ -1,6 +1,20 @@
-"""Writing files so that a loader finds the old ones, the new ones or an error, wherever the writer dies."""
+"""Writing files so that a loader finds the old ones, the new ones or an error, wherever the writer dies.
+
+One file is written under a scratch name and then renamed, which is atomic. Several files cannot be replaced
+at once, so `adding_to` goes through these stages:
+
+1. It writes the new files into a scratch folder.
+2. It makes the folder `.jaxgrad-unfinished`, with the old files and a digest of each old and each new one.
+3. It replaces the files that loaders start from with a placeholder, which no loader can read.
+4. It moves the new files into place, those that loaders start from last.
+5. It removes `.jaxgrad-unfinished`.
+
+If it is killed in between, the next write finds that folder and puts the old files back. The digests show
+whether something else has saved there in the meantime. In that case it changes nothing, and raises.
+"""
 
 import contextlib
+import hashlib
 import json
 import os
 import pathlib
@@ -9,7 +23,7 @@ import shutil
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import IO, Any
 
 if sys.platform != "win32":
     import fcntl
@@ -18,6 +32,8 @@ UNFINISHED = ".jaxgrad-unfinished"
 """This folder is there only while several files are being replaced. It has the old ones."""
 _ADDED = ".jaxgrad-added"
 """This file in it lists the names that had no old file."""
+_DIGESTS = ".jaxgrad-digests"
+"""This one has, for each name, the digests of the old and of the new file."""
 _SCRATCH = re.compile(r"\.jaxgrad-[0-9a-f]{32}")
 _LOCK = "lock"
 PLACEHOLDER = f"Writing this checkpoint was cut short. The old files are in {UNFINISHED}.\n".encode()
@@ -52,6 +68,11 @@ def _lock(file: IO[str]) -> bool:
     except (OSError, NameError):  # Another writer holds it, or the system has no such locks.
         return False
     return True
+
+
+def _wait_for_lock(file: IO[str]) -> None:
+    with contextlib.suppress(OSError, NameError):  # Not every system has such locks.
+        fcntl.flock(file, fcntl.LOCK_EX)
 
 
 def _clear_up(folder: pathlib.Path) -> None:
@@ -156,23 +177,106 @@ def _swap(
             (new / name).replace(folder / name)
 
 
-def added_by_unfinished_write(folder: pathlib.Path) -> list[str]:
-    listing = folder / UNFINISHED / _ADDED
-    names = json.loads(listing.read_bytes()) if listing.exists() else []
-    return [name for name in names if ".." not in name and not pathlib.PureWindowsPath(name).anchor]
+def _digest(path: pathlib.Path) -> str:
+    """Return what identifies the content at a path, also after the folder has been copied or moved."""
+    if path.is_symlink():
+        return f"link to {path.readlink()}"
+    if not path.exists():
+        return "nothing"
+    if path.is_dir():
+        return "folder"
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class UnfinishedWrite:
+    """What a write that was cut short has left in a folder.
+
+    Attributes:
+        replaced: The files that it was to replace. Their backups are in the folder `UNFINISHED`.
+        added: The files that it was to add.
+    """
+
+    def __init__(self, folder: pathlib.Path) -> None:
+        self.folder = folder
+        self._backups = folder / UNFINISHED
+        self.replaced = [name for name in _names(self._backups) if name not in (_ADDED, _DIGESTS)]
+        self.added = []
+        for name in self._listing(_ADDED):
+            leaves_the_folder = ".." in name or pathlib.PureWindowsPath(name).anchor
+            if not leaves_the_folder:
+                self.added.append(name)
+
+    def _listing(self, name: str) -> Any:
+        path = self._backups / name
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    def involves(self, path: pathlib.Path) -> bool:
+        """Return whether `path` is the folder itself, or one of the write's files in it."""
+        return path.is_dir() or path.name in self.replaced or path.name in self.added
+
+    def changed_since(self) -> list[str]:
+        """Return the files that are neither as the write found them nor as it would have left them."""
+        digests = self._listing(_DIGESTS)
+        placeholder = hashlib.sha256(PLACEHOLDER).hexdigest()
+        changed = []
+        for name in self.replaced + self.added:
+            # An earlier release kept no digests, so its backup is all that there is to compare with.
+            own = digests.get(name) or [_digest(self._backups / name)]
+            if _digest(self.folder / name) not in (*own, placeholder):
+                changed.append(name)
+        return changed
+
+    def how_to_restore(self) -> str:
+        to_remove = ", ".join(["that folder", *self.added])
+        return f"move what is in its folder {UNFINISHED} up into it, and remove {to_remove}"
+
+    def check_is_untouched(self) -> None:
+        if changed := self.changed_since():
+            raise ChangedSinceError(
+                f"a write into {self.folder} was cut short, and {', '.join(changed)} may have been saved or "
+                "removed by something else since, so nothing was changed. If the folder now has the "
+                f"checkpoint that you want, remove its folder {UNFINISHED}. To get back the one from before "
+                f"that write instead, {self.how_to_restore()}"
+            )
+
+
+class ChangedSinceError(Exception):
+    """A write that was cut short cannot be taken back, since that would replace another program's files."""
 
 
 def take_back_unfinished_write(folder: pathlib.Path, is_entry: IsEntry) -> None:
     """Restore the old files, if a write was cut short. Their backups stay until all are in place."""
     backups = folder / UNFINISHED
+    # A writer that is still alive holds this lock, and removes the folder when it is done.
+    with contextlib.suppress(FileNotFoundError), (backups / _ADDED).open("r+") as file:
+        _wait_for_lock(file)
     if not backups.is_dir():
         return
+    write = UnfinishedWrite(folder)
+    write.check_is_untouched()
     with _naming(folder), _scratch(folder) as scratch:
-        for name in _names(backups):
-            if name != _ADDED:
-                _link(backups / name, scratch / "old" / name)
-        _swap(folder, scratch / "old", added_by_unfinished_write(folder), is_entry, scratch)
+        for name in write.replaced:
+            _link(backups / name, scratch / "old" / name)
+        _swap(folder, scratch / "old", write.added, is_entry, scratch)
         backups.rename(scratch / "done")
+
+
+def _back_up(folder: pathlib.Path, new: pathlib.Path, backups: pathlib.Path) -> None:
+    """Fill `backups` with all that is needed to take back the move of the files in `new` into `folder`."""
+    added = []
+    digests = {}
+    for name in _names(new):
+        if (folder / name).is_file():
+            shutil.copymode(folder / name, new / name)
+        if os.path.lexists(folder / name):
+            _link(folder / name, backups / name)
+        else:
+            added.append(name)
+        digests[name] = [_digest(folder / name), _digest(new / name)]
+    for name, listing in ((_ADDED, added), (_DIGESTS, digests)):
+        (backups / name).write_text(json.dumps(listing))
+        _sync(backups / name)
 
 
 @contextlib.contextmanager
@@ -194,20 +298,14 @@ def adding_to(folder: pathlib.Path, is_entry: IsEntry) -> Iterator[pathlib.Path]
         backups.mkdir()
         yield new
         _sync(new)
-        added = []
-        for name in _names(new):
-            if (folder / name).is_file():
-                shutil.copymode(folder / name, new / name)
-            if os.path.lexists(folder / name):
-                _link(folder / name, backups / name)
-            else:
-                added.append(name)
-        (backups / _ADDED).write_text(json.dumps(added))
-        _sync(backups / _ADDED)
+        _back_up(folder, new, backups)
         try:
-            backups.rename(folder / UNFINISHED)
-            _swap(folder, new, [], is_entry, scratch)
-            (folder / UNFINISHED).rename(backups)
+            with contextlib.ExitStack() as stack:
+                if sys.platform != "win32":  # Windows cannot rename a folder in which a file is open.
+                    _lock(stack.enter_context((backups / _ADDED).open("r+")))
+                backups.rename(folder / UNFINISHED)
+                _swap(folder, new, [], is_entry, scratch)
+                (folder / UNFINISHED).rename(backups)
         except BaseException:
             take_back_unfinished_write(folder, is_entry)
             raise

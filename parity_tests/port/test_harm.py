@@ -153,6 +153,25 @@ def test_state_that_cannot_be_moved_on_never_lies_beside_new_weights(name, tmp_p
 
 
 @pytest.mark.parametrize(
+    ("name", "shape", "is_refused"),
+    [("ema.pt", (2, 2), True), ("class_weights.pt", (7,), False), ("model.onnx", (2, 2), False)],
+)
+def test_only_a_file_that_could_follow_the_weights_stops_a_write(name, shape, is_refused, tmp_path):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    folder = folder_with(tmp_path / "run", model)
+    torch.save(optimizer.state_dict(), folder / "optimizer.bin")
+    torch.save({"shadow": [torch.ones(shape)]}, folder / name)
+    model.weight.data += 1
+    saved = port.read_checkpoint(folder)
+    if is_refused:
+        with pytest.raises(port.CheckpointError, match="write to another folder"):
+            port.write_checkpoint(folder, model, optimizer, like=saved)
+    port.write_checkpoint(folder, model, optimizer, like=saved, keep=[name] * is_refused)
+    assert_holds(folder, model)
+
+
+@pytest.mark.parametrize(
     ("counters", "options", "expected"),
     [
         ({"epoch": 1}, {}, "pass steps_per_epoch="),

@@ -115,6 +115,76 @@ def test_a_killed_write_and_a_killed_retry_leave_no_mix_and_keep_the_old(is_shar
         assert saves_in(folder) == {3} and files_of(folder).keys() == files_of(tmp_path / "source").keys()
 
 
+def killed_while_replacing(tmp_path):
+    """Return the folders that a write of 2 over 1 may leave with a mix, and the checkpoint of 1."""
+    source = saved_run(tmp_path / "source", False)
+    (source / "config.json").write_text("{}")
+    like = port.read_checkpoint(source)
+    killed = after_each_kill(
+        saved_run(tmp_path / "run", False),
+        lambda folder: port.write_checkpoint(folder, *run_at(2.0), like=like),
+    )
+    return [folder for folder in killed if (folder / ".jaxgrad-unfinished").exists()], like
+
+
+def save_weights(folder):
+    save_file({name: x.clone() for name, x in run_at(3.0)[0].state_dict().items()}, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+
+
+def save_optimizer_in_place(folder):
+    """If the file is still the old one, its backup is a hard link to it, and changes too."""
+    path, backup = folder / "optimizer.pt", folder / ".jaxgrad-unfinished" / "optimizer.pt"
+    if path.read_bytes() == backup.read_bytes():
+        backup.unlink()
+        os.link(path, backup)
+    torch.save(run_at(3.0)[1].state_dict(), path)
+
+
+LATER_SAVES = {
+    "weights": save_weights,
+    "in place": save_optimizer_in_place,
+    "an added name": lambda folder: (folder / "config.json").write_text('{"mine": 1}'),
+    "removed": lambda folder: (folder / "model.safetensors").unlink(),
+}
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("name", LATER_SAVES)
+def test_what_was_saved_after_a_killed_write_is_never_replaced(name, tmp_path):
+    folders, like = killed_while_replacing(tmp_path)
+    assert len(folders) > 3
+    for folder in folders:
+        LATER_SAVES[name](folder)
+        before = files_of(folder)
+        with pytest.raises(port.CheckpointError, match="by something else since"):
+            port.write_checkpoint(folder, *run_at(4.0), like=like)
+        with pytest.raises(port.CheckpointError, match="by something else since"):
+            port.read_checkpoint(folder)
+        assert files_of(folder) == before
+
+        port.write_checkpoint(folder / "extra.pt", run_at(5.0)[0])  # The killed write has no part in this.
+        assert port.read_checkpoint(folder / "extra.pt").state_dict["bias"] == 5
+        after = files_of(folder)
+        assert all(after[file] == content for file, content in before.items() if file[0] != ".")
+
+    save_weights(folder)
+    save_optimizer_in_place(folder)
+    shutil.rmtree(folder / ".jaxgrad-unfinished")  # As the error says.
+    assert saves_in(folder) == {3}
+
+
+def test_a_killed_write_without_digests_is_taken_back_as_far_as_its_backups_show(tmp_path):
+    folders, like = killed_while_replacing(tmp_path)
+    for folder in folders:
+        (folder / ".jaxgrad-unfinished" / ".jaxgrad-digests").unlink()
+    port.write_checkpoint(folders[0], *run_at(4.0), like=like)
+    assert saves_in(folders[0]) == {4}
+    with pytest.raises(port.CheckpointError, match="may have been saved"):
+        port.write_checkpoint(folders[-1], *run_at(4.0), like=like)
+    assert saves_in(recovered(folders[-1])) == {1}
+
+
 def test_an_interrupted_write_is_taken_back_or_whole(tmp_path):
     like = port.read_checkpoint(saved_run(tmp_path / "source", True))
     (tmp_path / "source" / "config.json").write_text("{}")

@@ -4,24 +4,16 @@ import filecmp
 import pathlib
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from jaxgrad.port._checkpoint.files import CheckpointError
+from jaxgrad._bridge.tensors import require
+from jaxgrad.port._checkpoint.files import CheckpointError, load_file
 from jaxgrad.port._checkpoint.forms import STATE_FILE, WEIGHT_FILE
 
-_TENSOR_SUFFIXES = (
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".distcp",
-    ".h5",
-    ".msgpack",
-    ".onnx",
-    ".gguf",
-)
+_TORCH_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp")
+# A model is exported to the others, and no torch loop resumes from one of those.
+_TENSOR_SUFFIXES = (*_TORCH_SUFFIXES, ".h5", ".msgpack", ".onnx", ".gguf")
 # These files of tensors hold nothing that training in JAX has changed.
 _UNCHANGED = re.compile(r"rng_state(_\d+)?\.pth|training_args\.bin")
 # accelerate saves these for its data loaders and for registered objects. Only their owners can move them on.
@@ -33,13 +25,15 @@ _SHARDED_STATE = re.compile(
 )
 # These are part of a checkpoint, so the target's own would not fit the new one.
 _SETTINGS = re.compile(r"(adapter_)?config\.json|random_states_\d+\.pkl")
+_DEEPEST = 6  # How many keys deep a file is searched for tensors. A pickle may contain itself.
 
 
 class Choices(NamedTuple):
-    """The user's `keep=` and `leave_out=`."""
+    """What decides about the other files: the user's `keep=` and `leave_out=`, and the weights' shapes."""
 
     keep: set[str]
     leave_out: set[str]
+    shapes: set[tuple[int, ...]]
 
 
 def _holds_state(path: pathlib.Path) -> bool:
@@ -70,14 +64,38 @@ def _rival_formats(name: str, written: Collection[str]) -> set[str]:
     return {other["format"] for other in others if own and other["key"] == own["key"]}
 
 
-def _may_be_the_runs_state(path: pathlib.Path, written: Collection[str]) -> bool:
+def _tensor_shapes(node: object, depth: int = 0) -> Iterator[tuple[int, ...]]:
+    if isinstance(node, require().Tensor):
+        yield tuple(node.shape)
+    elif isinstance(node, Mapping | list | tuple) and depth < _DEEPEST:
+        for child in node.values() if isinstance(node, Mapping) else node:
+            yield from _tensor_shapes(child, depth + 1)
+
+
+def _may_follow_the_weights(path: pathlib.Path, shapes: set[tuple[int, ...]]) -> bool:
+    """Return whether the file, or one in the folder, has a tensor of a weight's shape or cannot be read."""
+    if path.is_dir():
+        return any(_may_follow_the_weights(child, shapes) for child in path.iterdir())
+    if not path.name.endswith(_TORCH_SUFFIXES):
+        return False
+    try:
+        file = load_file(path)
+    except CheckpointError:
+        return True
+    has_unknown_objects = any(file.stand_ins.found_in(file.content))
+    return has_unknown_objects or not shapes.isdisjoint(_tensor_shapes(file.content))
+
+
+def _may_be_the_runs_state(path: pathlib.Path, written: Collection[str], choices: Choices) -> bool:
     """Whether it holds tensors that a loop may have saved beside its optimizer, such as an average."""
     if _UNMOVABLE.fullmatch(path.name):
         return True
     is_known = _SHARDED_STATE.fullmatch(path.name) or WEIGHT_FILE.fullmatch(path.name)
     is_other_checkpoint = path.is_dir() and any(STATE_FILE.fullmatch(file.name) for file in path.iterdir())
     has_optimizer = any(name.startswith("optimizer") for name in written)
-    return has_optimizer and not is_known and not is_other_checkpoint and _holds_state(path)
+    if not has_optimizer or is_known or is_other_checkpoint or not _holds_state(path):
+        return False
+    return _may_follow_the_weights(path, choices.shapes)
 
 
 def _is_kept(name: str, choices: Choices) -> bool:
@@ -102,7 +120,7 @@ def check_target(folder: pathlib.Path, written: Collection[str], choices: Choice
                 f"{folder} has {name}{whose}, which would be stale beside new weights: write to "
                 "another folder"
             )
-        elif _may_be_the_runs_state(folder / name, written) and not _is_kept(name, choices):
+        elif not _is_kept(name, choices) and _may_be_the_runs_state(folder / name, written, choices):
             otherwise = (
                 "" if _UNMOVABLE.fullmatch(name) else f", or pass keep=[{name!r}] if it is still right"
             )
@@ -133,7 +151,7 @@ def files_to_copy(
             continue
         if _is_kept(name, choices):
             copied.append(name)
-        elif _may_be_the_runs_state(theirs, written):
+        elif _may_be_the_runs_state(theirs, written, choices):
             otherwise = "" if _UNMOVABLE.fullmatch(name) else f" If it is still right, pass keep=[{name!r}]."
             raise CheckpointError(
                 f"{source} has {name}, whose state cannot be moved on to the new step. Pass "

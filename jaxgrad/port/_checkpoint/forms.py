@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jaxgrad._atomic import UNFINISHED, added_by_unfinished_write
+from jaxgrad._atomic import UNFINISHED, ChangedSinceError, UnfinishedWrite
 from jaxgrad._bridge.tensors import require
 from jaxgrad.port._checkpoint.files import CheckpointError, File, load_file
 from jaxgrad.port._checkpoint.shards import ShardedWeights, Shards
@@ -176,17 +176,34 @@ def _explain_folder(folder: pathlib.Path, names: list[str]) -> CheckpointError:
     return CheckpointError(f"{folder} is a folder, but not one checkpoint: {advice}")
 
 
+def unfinished_write_at(path: pathlib.Path) -> UnfinishedWrite | None:
+    """Return the write that was cut short in this folder, or while it was replacing this file."""
+    folder = path if path.is_dir() else path.parent
+    if not (folder / UNFINISHED).is_dir():
+        return None
+    write = UnfinishedWrite(folder)
+    return write if write.involves(path) else None
+
+
+def _check_is_whole(path: pathlib.Path) -> None:
+    write = unfinished_write_at(path)
+    if write is None:
+        return
+    try:
+        write.check_is_untouched()
+    except ChangedSinceError as error:
+        raise CheckpointError(str(error)) from None
+    raise CheckpointError(
+        f"{write.folder} has a mix of old and new files, since writing it was cut short. The next "
+        "write_checkpoint to it sets that right. To get the old checkpoint back by hand, "
+        f"{write.how_to_restore()}"
+    )
+
+
 def read_form(path: pathlib.Path) -> Form:
     if path.suffix == ".distcp" or path.name == ".metadata":
         raise CheckpointError(_DISTRIBUTED.format(path))
-    folder = path if path.is_dir() else path.parent
-    if (folder / UNFINISHED).exists():
-        added = ", ".join(["that folder", *added_by_unfinished_write(folder)])
-        raise CheckpointError(
-            f"{folder} has a mix of old and new files, since writing it was cut short. The next "
-            "write_checkpoint into it sets that right. To get the old checkpoint back by hand, move what is "
-            f"in its folder {UNFINISHED} up into it, and remove {added}"
-        )
+    _check_is_whole(path)
     form = Form(path.absolute())
     if not path.is_dir():
         form.content = form.load("")

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from jaxgrad._atomic import adding_to, replacing, take_back_unfinished_write
+from jaxgrad._atomic import ChangedSinceError, adding_to, replacing, take_back_unfinished_write
 from jaxgrad._bridge.lightning_internals import LOADER_STATE
 from jaxgrad._bridge.loops import Scheduler, unwrapped
 from jaxgrad._bridge.tensors import require
@@ -16,8 +16,8 @@ from jaxgrad._checks import check_count
 from jaxgrad.port._checkpoint.beside import Choices, check_target, copy_files, files_to_copy
 from jaxgrad.port._checkpoint.content import Content
 from jaxgrad.port._checkpoint.counters import Epoch
-from jaxgrad.port._checkpoint.files import File, save_file
-from jaxgrad.port._checkpoint.forms import WEIGHT_FILE, Form
+from jaxgrad.port._checkpoint.files import CheckpointError, File, save_file
+from jaxgrad.port._checkpoint.forms import WEIGHT_FILE, Form, unfinished_write_at
 from jaxgrad.port._checkpoint.reading import Checkpoint
 from jaxgrad.port._checkpoint.stand_ins import StandIns
 from jaxgrad.port._checkpoint.trainers import check_is_not_the_best
@@ -65,6 +65,16 @@ def _write_folder(path: pathlib.Path, form: Form, value: Any, choices: Choices) 
         copy_files(form.path, new, copied)
 
 
+def _take_back_unfinished_write(path: pathlib.Path) -> None:
+    write = unfinished_write_at(path)
+    if write is None:
+        return
+    try:
+        take_back_unfinished_write(write.folder, _is_entry)
+    except ChangedSinceError as error:
+        raise CheckpointError(str(error)) from None
+
+
 def _names(argument: str, names: Iterable[str]) -> set[str]:
     found = {names} if isinstance(names, str) else set(names)
     if not all(isinstance(name, str) for name in found):
@@ -91,7 +101,8 @@ def write_checkpoint(
     """Save torch objects, usually after `hand_back`. An error leaves `path` as it was.
 
     In a folder it replaces only the checkpoint's own files. It refuses to leave any state of the older
-    step beside the new weights. If an earlier write into the folder was cut short, it first takes that back.
+    step beside the new weights. If an earlier write to `path` was cut short, it first takes that back,
+    unless something else has saved there since.
 
     Args:
         path: The file or folder to write. It may be the one that was read. Shards need a folder.
@@ -123,7 +134,7 @@ def write_checkpoint(
     for name, number in numbers.items():
         if number is not None:
             check_count(name, number, 0 if name == "steps" else 1)
-    take_back_unfinished_write(path if path.is_dir() else path.parent, _is_entry)
+    _take_back_unfinished_write(path)
     if like is None:
         given = {
             "model": model,
@@ -141,7 +152,8 @@ def write_checkpoint(
     if not isinstance(like, Checkpoint) or like.origin is None:
         raise TypeError("like must come from read_checkpoint")
     form = like.origin.form
-    choices = Choices(_names("keep", keep), _names("leave_out", leave_out))
+    shapes = {tuple(tensor.shape) for tensor in model.parameters()}
+    choices = Choices(_names("keep", keep), _names("leave_out", leave_out), shapes)
     content = Content(like, like.origin, form.content, choices.keep)
     check_is_not_the_best(form, path)
     content.put_weights(model)
