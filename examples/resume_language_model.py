@@ -133,7 +133,7 @@ def through_flax(task: SmolLM2 | T5, folder: str, source: str, target: str) -> N
     saved = port.read_checkpoint(source)
     saved.load_into(*objects)
     mapping = task.mapping(trainer.model)
-    optimizer = port.resume(mapping, *objects[1:], max_norm=trainer.args.max_grad_norm)
+    optimizer = port.resume(mapping, *objects[1:])
 
     inputs = {name: batches[0][name] for name in task.inputs}
     report = parity.check_model(

@@ -76,7 +76,7 @@ def continue_in_flax(trainer: transformers.Trainer, source: str, target: str, st
     run = trainer.model, trainer.optimizer, trainer.lr_scheduler
     (saved := port.read_checkpoint(source)).load_into(*run)
     mapping = port.match(trainer.model, net := Bert(trainer.model.config, nnx.Rngs(0)), RENAME)
-    optimizer = port.resume(mapping, *run[1:], max_norm=trainer.args.max_grad_norm)
+    optimizer = port.resume(mapping, *run[1:])  # It clips as the checkpoint says that the Trainer did.
     for step in steps:
         train_step(net, optimizer, {name: x.numpy() for name, x in batches[step].items()})
     port.hand_back(mapping, optimizer, *run[1:])

@@ -46,6 +46,11 @@ def _optimizer_count(content: Content) -> int:
     return max(len(content.get("optimizer_states", ())), 1)
 
 
+def has_progress(content: Content) -> bool:
+    """Return whether the counters are laid out as they have been since Lightning 2."""
+    return "epoch_loop.automatic_optimization.optim_progress" in content["loops"]["fit_loop"]
+
+
 def progress_of(content: Content) -> Progress:
     fit = content["loops"]["fit_loop"]
     steps, batches = _step_trackers(fit)[0], fit["epoch_loop.batch_progress"]

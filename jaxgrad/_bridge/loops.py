@@ -111,6 +111,7 @@ class Loop:
         steps_in_jax: The same with the skipped steps, or None if nothing has counted those.
         steps_since_average: The number of steps since the average last took the weights, likewise.
         steps_taken: By all parameters together, at `count`.
+        stops_at_total_steps: The scheduler is left at its end, as accelerate leaves a `OneCycleLR`.
     """
 
     steps_per_epoch: int | None = None
@@ -129,6 +130,7 @@ class Loop:
     average_every: int = 1
     steps_since_average: int = 0
     steps_taken: int = 0
+    stops_at_total_steps: bool = False
 
     def count_at(self, position: int) -> int:
         """The number of updates after which the scheduler gets to this position."""
@@ -141,8 +143,13 @@ class Loop:
                 self.step_scheduler(scheduler, count)
             elif count % (self.steps_per_epoch or 1) == 0:
                 for _ in range(self.scheduler_steps):
-                    scheduler.step()
+                    if not self.has_stopped(scheduler):
+                        scheduler.step()
             yield count
+
+    def has_stopped(self, scheduler: Scheduler) -> bool:
+        """Return whether the loop steps the scheduler no further."""
+        return self.stops_at_total_steps and position(scheduler) >= scheduler.total_steps
 
     def move(self, scheduler: Scheduler, start: int, stop: int) -> None:
         with quiet_schedulers():
@@ -170,31 +177,6 @@ def remember(loop: Loop, *holders: object) -> None:
 def recall(holder: object) -> Loop | None:
     # Not `getattr`: a wrapper may pass unknown names on, to an optimizer that steps otherwise.
     return getattr(holder, "__dict__", {}).get(_ATTRIBUTE)
-
-
-@dataclasses.dataclass(frozen=True)
-class SavedLoop:
-    """What a checkpoint has shown of the loop that wrote it. `load_into` leaves this on the optimizer.
-
-    Attributes:
-        is_accelerates: The scheduler is stepped only if the scaler has called the optimizer's `step`, as it
-            is by accelerate and by transformers' Trainer.
-        is_trainers: The loop is transformers' Trainer, which steps its scheduler with every update.
-        steps_since_average: The number of steps since the average last took the weights, if the file says.
-        optimizer_steps: The optimizer's own count then, which shows whether that number still holds.
-    """
-
-    is_accelerates: bool = False
-    is_trainers: bool = False
-    steps_since_average: int | None = None
-    optimizer_steps: int = 0
-
-    def leave_on(self, optimizer: torch.optim.Optimizer) -> None:
-        vars(optimizer)["_jaxgrad_saved_loop"] = self
-
-    @classmethod
-    def of(cls, optimizer: torch.optim.Optimizer) -> SavedLoop:
-        return vars(optimizer).get("_jaxgrad_saved_loop", cls())
 
 
 def largest_step(states: Iterable[Any]) -> int:

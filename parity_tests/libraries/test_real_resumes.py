@@ -155,7 +155,8 @@ class Run:
         self.write(target, saved, objects, around)
 
     def build_for_loading(self):
-        return self.build()
+        """Only the checkpoint says that the optimizer is fused."""
+        return dataclasses.replace(self, optimizer=self.optimizer.replace("fused", "plain")).build()
 
     def load(self, saved, source, objects, around):
         saved.load_into(*objects, **around)
@@ -192,7 +193,7 @@ class WithTrainer(Run):
             per_device_train_batch_size=1,
             gradient_accumulation_steps=self.accumulation,
             train_sampling_strategy="sequential",
-            max_grad_norm=0,
+            max_grad_norm=0.1 if self.accumulation > 1 else 0,
             save_steps=1,
             use_cpu=True,
             disable_tqdm=True,
@@ -292,7 +293,7 @@ class WithLightning(Run):
         return folder / f"step={step}.ckpt"
 
     def build_for_loading(self):
-        model, *others = self.build()
+        model, *others = super().build_for_loading()
         return Lit(model), *others
 
     def train(self, folder, resume=None):

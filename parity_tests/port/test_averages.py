@@ -1,6 +1,7 @@
 """A loop's average of the weights goes to JAX and back, with its buffers."""
 
 import copy
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -151,6 +152,18 @@ def test_one_scaler_for_two_optimizers_is_refused_until_the_loop_shares_it():
         port.from_torch(torch.optim.SGD(second.values()), second, scaler=scaler)
     _, state, _ = port.from_torch(torch.optim.SGD(second.values()), second, scaler=scaler, shared_scaler=True)
     assert optim.loss_scale(state) == 8
+
+
+def test_a_scaler_may_serve_a_new_run_once_the_old_one_is_gone():
+    scaler = torch.amp.GradScaler("cpu", 8.0)
+
+    def resumed():
+        named = {"w": torch.ones(1, requires_grad=True)}
+        return port.from_torch(torch.optim.SGD(named.values()), named, scaler=scaler)[1]
+
+    resumed()
+    gc.collect()
+    assert optim.loss_scale(resumed()) == 8
 
 
 def test_an_average_in_another_phase_is_asked_about_and_then_follows_it():

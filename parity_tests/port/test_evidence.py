@@ -169,7 +169,6 @@ def test_a_rate_that_is_a_tensor_stays_that_tensor(make):
         (lambda m, o: o.register_step_pre_hook(print), ValueError, "step hooks"),
         (lambda m, o: m.weight.register_hook(print), ValueError, "weight has a gradient hook"),
         (lambda m, o: m.register_full_backward_hook(print), ValueError, "backward hook.*ignore_hooks=True"),
-        (lambda m, o: o.param_groups[0].update(lr_scale=0.5), ValueError, "'lr_scale'"),
         (
             lambda m, o: [x.update(cautious=True) for x in (o.defaults, o.param_groups[0])],
             NotImplementedError,

@@ -267,3 +267,25 @@ def test_what_would_go_silently_wrong_is_refused():
     adam.param_groups[0]["lr"] = 0.5
     with pytest.raises(ValueError, match="set by hand"):
         port.from_torch(adam, named, scheduler)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("of_gradients", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Muon"])
+def test_an_update_has_its_gradients_dtype(name, of_gradients):
+    """With a frozen part in a fused leaf, a leaf in no group, and all that can be around the optimizer."""
+    model = torch.nn.ModuleDict({key: torch.nn.Linear(2, 2, bias=False) for key in "abc"}).bfloat16()
+    model.a.requires_grad_(False)
+    tree = {key: {"kernel": jnp.zeros((2, n), jnp.bfloat16)} for key, n in (("ab", 4), ("c", 2))}
+    around = {"scaler": torch.amp.GradScaler("cpu", 2.0), "average": copy.deepcopy(model).float()}
+    tx, state, params = port.resume(
+        port.match(model, tree, {("a", "b"): "ab"}),
+        getattr(torch.optim, name)(model.b.parameters()),
+        max_norm=1.0,
+        average_decay=0.5,
+        **around,
+    )
+    grads = jax.tree.map(lambda p: p.astype(of_gradients), params)
+    updates, later = jax.eval_shape(tx.update, grads, state, params)
+    assert {update.dtype for update in jax.tree.leaves(updates)} == {jnp.dtype(of_gradients)}
+    assert [x.dtype for x in jax.tree.leaves(later)] == [x.dtype for x in jax.tree.leaves(state)]

@@ -3,6 +3,7 @@
 `python -m parity_tests.port.test_stored FOLDER` writes a set of them.
 """
 
+import copy
 import pathlib
 import sys
 
@@ -50,7 +51,33 @@ def stepped(tx, params, state):
     return optax.apply_updates(params, updates), state
 
 
+def averaged_with_buffers():
+    """SGD at a rate of 1, and an average with a decay of 0.75 that takes in a batch norm's statistics."""
+    model = torch.nn.BatchNorm1d(2)
+    variables = {
+        "params": {"scale": jnp.ones(2), "bias": jnp.zeros(2)},
+        "batch_stats": {"mean": jnp.zeros(2), "var": jnp.ones(2)},
+    }
+    mapping, average = port.match(model, variables), copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    tx, state, _ = port.resume(mapping, optimizer, average=average, average_decay=0.75, average_buffers=True)
+    return tx, variables["params"], state, (mapping, optimizer, average)
+
+
+def stepped_with_statistics(tx, params, state, mean):
+    variables = {"params": params, "batch_stats": {"mean": jnp.full(2, mean), "var": jnp.full(2, 5.0)}}
+    updates, state = tx.update({name: jnp.ones(2) for name in params}, state, params, variables=variables)
+    return variables | {"params": optax.apply_updates(params, updates)}, state
+
+
+def write_buffer_average(folder):
+    variables, state = stepped_with_statistics(*averaged_with_buffers()[:3], mean=4.0)
+    stored = serialization.to_bytes((variables["params"], state))
+    (folder / "buffer-average-state-v1.msgpack").write_bytes(stored)
+
+
 def write(folder):
+    write_buffer_average(folder)
     txs, params = transformations()
     for name, tx in txs.items():
         stored = serialization.to_bytes(stepped(tx, params, tx.init(params)))
@@ -77,6 +104,18 @@ def test_a_stored_state_continues(name, expected):
     assert_close(params, [np.full(2, value) for value in expected], OP["float32"])
     if name == "swa":
         assert_close(optim.averaged_params(state), [np.full(2, -1.75)] * 2, OP["float32"])
+
+
+def test_a_stored_average_with_buffers_continues_and_goes_back_to_torch():
+    tx, params, fresh, (mapping, optimizer, average) = averaged_with_buffers()
+    stored = serialization.from_bytes(
+        (params, fresh), (STORED / "buffer-average-state-v1.msgpack").read_bytes()
+    )
+    variables, state = stepped_with_statistics(tx, *stored, mean=9.0)
+    port.hand_back(mapping, state, optimizer, model=variables, average=average)
+    # The bias went 0, -1, -2, the mean 0, 4, 9, and the variance 1, 5, 5.
+    found = [average.bias, average.running_mean, average.running_var]
+    assert_close(found, [np.full(2, value) for value in (-0.6875, 3.0, 2.75)], OP["float32"])
 
 
 def test_a_stored_function_has_its_frozen_input_and_its_constants():

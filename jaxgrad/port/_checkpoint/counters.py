@@ -119,11 +119,16 @@ def _trainers_epoch(step: int, epoch: float, batches_per_step: int | None) -> di
     return {}
 
 
+def training_arguments(content: Content) -> dict[str, Any]:
+    """Return the attributes of the Trainer's pickled `TrainingArguments`, which its stand-in has kept."""
+    attributes = getattr(content.get("training_args.bin"), "state", None)
+    return attributes if isinstance(attributes, dict) else {}
+
+
 def _trainer(content: Content, steps: int, told: Epoch) -> Content:
     """The Trainer resumes from `global_step` alone. `epoch` is only for its logs, until the next step."""
     state = content[TRAINER_STATE]
-    arguments = getattr(content.get("training_args.bin"), "state", None) or {}
-    each = arguments.get("gradient_accumulation_steps") or told.batches_per_step
+    each = training_arguments(content).get("gradient_accumulation_steps") or told.batches_per_step
     shown = _trainers_epoch(state["global_step"], state.get("epoch") or 0, each)
     epoch = told.completed(batches_per_step=each, **shown)
     total = state["global_step"] + steps
@@ -136,7 +141,7 @@ def _trainer(content: Content, steps: int, told: Epoch) -> Content:
     return content | {TRAINER_STATE: state | moved}
 
 
-def _lightnings_epoch(old: Progress, told: Epoch) -> Epoch:
+def lightnings_epoch(old: Progress, told: Epoch) -> Epoch:
     shown: dict[str, int] = {}
     if old.is_end and old.steps_in_epoch:
         shown = {"steps": old.steps_in_epoch, "batches": old.batches_in_epoch}
@@ -149,7 +154,7 @@ def _lightnings_epoch(old: Progress, told: Epoch) -> Epoch:
 
 
 def _lightning(old: Progress, steps: int, told: Epoch) -> Progress:
-    epoch = _lightnings_epoch(old, told)
+    epoch = lightnings_epoch(old, told)
     if epoch.steps is None:
         raise ValueError(
             "the checkpoint is from the first epoch, so it does not show where that ends: pass "

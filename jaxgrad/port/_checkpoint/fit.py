@@ -66,7 +66,9 @@ def _other_kind(optimizer: torch.optim.Optimizer, saved: State) -> Iterator[str]
     kind = type(optimizer).__name__
     for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         unknown_to_it = {"weight_decay"} - optimizer.defaults.keys()  # Loops put it into any group.
-        for name in sorted((_OPTIONS - unknown_to_it) & (theirs.keys() ^ ours.keys())):
+        # A key that the loop has added to this optimizer's group says nothing about its kind.
+        lacking = optimizer.defaults.keys() - theirs.keys()
+        for name in sorted((_OPTIONS - unknown_to_it) & (lacking | theirs.keys() - ours.keys())):
             yield f"only one side has {name!r}: was the saved optimizer a {kind}?"
         flags = {group.get("decoupled_weight_decay") for group in (theirs, ours)}
         if flags == {True, False} and theirs.get("weight_decay"):

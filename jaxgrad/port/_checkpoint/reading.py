@@ -203,8 +203,8 @@ class Checkpoint:
         for target, state in loads:
             target.load_state_dict(state)
         if origin is not None:
-            for name, one in optimizers.items():
-                saved_loop(origin.form, self.optimizers[name]).leave_on(one)
+            for one in optimizers.values():
+                saved_loop(origin.form).leave_on(one)
 
     def _fitted_average(self, average: torch.nn.Module, problems: list[str]) -> dict[str, Any]:
         if (origin := self.origin) is None:

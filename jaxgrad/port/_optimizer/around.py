@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,8 +27,8 @@ _DISABLED = {
     "growth_interval": 2000,
     "_growth_tracker": 0,
 }
-# On a resumed scaler, this attribute holds the scaler's id, which a copy does not share, and its tensors'.
-_RESUMED_FOR = "_jaxgrad_resumed_for"
+# For each scaler that was resumed, the tensors that its optimizer trains, for as long as those exist.
+_RESUMED_FOR: weakref.WeakKeyDictionary[object, list[weakref.ref[object]]] = weakref.WeakKeyDictionary()
 
 
 class Layers(NamedTuple):
@@ -53,7 +54,7 @@ class Around:
 
     def __init__(self, mapping: Mapping | None, groups: Groups, loop: Loop, options: ResumeOptions) -> None:
         self.scaler: Any = options.get("scaler")
-        self._trained = frozenset(id(tensor) for _, tensor in groups.all_members())
+        self._trained = [tensor for _, tensor in groups.all_members()]
         if self.scaler is not None:
             self._check_scaler(options.get("shared_scaler", False))
         self.advance_schedule = options.get("advance_schedule") is not False
@@ -68,8 +69,8 @@ class Around:
     def _check_scaler(self, is_shared: bool) -> None:
         if not isinstance(self.scaler, require().amp.GradScaler):
             raise TypeError(f"scaler must be a torch.amp.GradScaler, got {type(self.scaler).__name__}")
-        owner, earlier = getattr(self.scaler, _RESUMED_FOR, (None, frozenset()))
-        serves_another = owner == id(self.scaler) and earlier.isdisjoint(self._trained)
+        earlier = {id(tensor()) for tensor in _RESUMED_FOR.get(self.scaler, ()) if tensor() is not None}
+        serves_another = bool(earlier) and earlier.isdisjoint(map(id, self._trained))
         if serves_another and self.scaler.is_enabled() and not is_shared:
             raise ValueError(
                 "scaler was already resumed with another optimizer, and the two scales would drift apart in "
@@ -93,7 +94,7 @@ class Around:
             scale = jnp.array(saved["scale"], jnp.float32)
             tracker = jnp.array(saved["_growth_tracker"], jnp.int32)
             state = optim.GradScalerState(scale, tracker, jnp.array(False), state)
-            setattr(self.scaler, _RESUMED_FOR, (id(self.scaler), self._trained))
+            _RESUMED_FOR[self.scaler] = [weakref.ref(tensor) for tensor in self._trained]
         return (tx, state) if self.average is None else self.average.after(tx, state, params)
 
 

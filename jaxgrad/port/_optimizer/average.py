@@ -14,13 +14,14 @@ from jaxgrad import optim
 from jaxgrad._bridge.averages import TorchAverage, read_average
 from jaxgrad._bridge.devices import on_host, placed, sharding_of
 from jaxgrad._bridge.links import Link, by_leaf, host_leaf, read_on_host
-from jaxgrad._bridge.loops import Loop, SavedLoop, largest_step
+from jaxgrad._bridge.loops import Loop
 from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import PyTree, Role, Values, by_keys, replaced
 from jaxgrad._bridge.snapshots import TensorState, all_or_nothing
 from jaxgrad._bridge.tensors import dtype_of, named_tensors, require, to_numpy, to_tensor
 from jaxgrad.port._optimizer.groups import Groups
 from jaxgrad.port._optimizer.options import ResumeOptions
+from jaxgrad.port._optimizer.saved_loop import SavedLoop
 from jaxgrad.port._optimizer.stepping import steps_so_far
 from jaxgrad.port._optimizer.transformation import Transformation
 
@@ -88,10 +89,9 @@ class Average:
         told = options.get("steps_since_average")
         if told is not None or self.every == 1:
             return told or 0
-        saved = SavedLoop.of(groups.optimizer)
-        is_as_saved = saved.optimizer_steps == largest_step(groups.optimizer.state.values())
-        if is_as_saved and saved.steps_since_average is not None and saved.steps_since_average < self.every:
-            return saved.steps_since_average
+        saved = SavedLoop.of(groups.optimizer).counts.steps_since_average
+        if saved is not None and saved < self.every:
+            return saved
         is_counted = self.count or steps_so_far(groups, options) is not None
         if not is_counted or self.theirs.taken not in (None, self.count // self.every):
             raise ValueError(

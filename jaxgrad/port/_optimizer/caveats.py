@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from flax import nnx
+
 from jaxgrad._bridge.links import by_leaf
-from jaxgrad._bridge.loops import Loop
+from jaxgrad._bridge.mapping import Mapping
+from jaxgrad._bridge.models import Role, dotted
+from jaxgrad._bridge.tensors import named_tensors
 from jaxgrad._bridge.torch_internals import has_backward_hooks, has_gradient_hooks, has_step_hooks
 from jaxgrad.port._optimizer.counterparts import NO_EFFECT
 from jaxgrad.port._optimizer.groups import Groups
@@ -14,29 +18,49 @@ if TYPE_CHECKING:
     import torch
 
 
-def check_group_options(groups: Groups, loop: Loop) -> None:
-    """An option that the optimizer itself does not read can still matter to the loop."""
+def check_group_options(groups: Groups) -> None:
+    """Refuse an option that torch's step reads and the counterpart lacks. Other keys are the loop's notes."""
     for g, group in enumerate(groups.optimizer.param_groups):
         for key, value in group.items():
             is_adamws_flag = key == "decoupled_weight_decay" and value
             if key in NO_EFFECT or groups.counterpart.takes(key) or is_adamws_flag:
                 continue
-            if key in groups.optimizer.defaults:
+            if key in groups.counterpart.torch_options:
                 raise NotImplementedError(
                     f"param_groups[{g}] has {key}={value!r}, which its counterpart in JAX does not take"
                 )
-            is_label = value is None or isinstance(value, str)
-            if not is_label and not loop.step_scheduler:
-                raise ValueError(
-                    f"param_groups[{g}] has the option {key!r}, which torch's optimizer does not read. If "
-                    "the loop sets the rate from it, say how with step_scheduler=. If not, delete it from "
-                    "the groups"
-                )
+
+
+def check_trained_are_parameters(mapping: Mapping, optimizer: torch.optim.Optimizer) -> None:
+    """Refuse a trained tensor that lies in a leaf which no JAX optimizer would see."""
+    trained: set[int] = set()
+    for group in optimizer.param_groups:
+        trained.update(id(tensor) for tensor in group["params"] if tensor.requires_grad)
+    tensors = named_tensors(mapping.torch_model)
+    for link in mapping.links:
+        path = link.paths[0]
+        if id(tensors[link.name]) not in trained or mapping.flax.leaves[path].role is Role.PARAMETER:
+            continue
+        # The scales are in a dict, which is an attribute of the layer.
+        if isinstance(mapping.flax.objects.get(dotted(path[:-2])), nnx.WeightNorm):
+            raise ValueError(
+                f"the optimizer trains {link.name}, which is not a parameter in JAX, since nnx.WeightNorm "
+                "does not train its scale. Write a layer with the nnx.Params weight_g and weight_v that "
+                "computes its kernel as weight_g * weight_v / norm(weight_v). match pairs those by their "
+                "names, in torch's layout or in Flax's. See 'Weight normalization' in docs/porting.md"
+            )
+        raise ValueError(
+            f"the optimizer trains {link.name}, but {mapping.flax.name(path)} is not a parameter in JAX: "
+            "make it one, or freeze torch's with requires_grad_(False)"
+        )
 
 
 def check_hooks(groups: Groups, model: torch.nn.Module | None) -> None:
     """Hooks are Python code on torch's tensors, and one that does nothing now may act in a later step."""
-    found = [f"{link.name} has a gradient hook" for link, x in groups.all_members() if has_gradient_hooks(x)]
+    found = []
+    for link, tensor in groups.all_members():
+        if tensor.requires_grad and has_gradient_hooks(tensor):
+            found.append(f"{link.name} has a gradient hook")
     if has_step_hooks(groups.optimizer):
         found.append("the optimizer has step hooks")
     for name, module in model.named_modules() if model is not None else ():
@@ -44,8 +68,8 @@ def check_hooks(groups: Groups, model: torch.nn.Module | None) -> None:
             found.append(f"{name or 'the model'} has a backward hook")
     if found:
         raise ValueError(
-            f"{found[0]}, which cannot be carried over. Write what it does into the JAX step, and then pass "
-            "ignore_hooks=True"
+            f"{found[0]}, which cannot be carried over. Write what it does into the JAX step, unless it only "
+            "logs, and then pass ignore_hooks=True"
         )
 
 

@@ -48,15 +48,15 @@ def _namesake(cls: type) -> Factory | None:
     return getattr(optim, by_letters.get(cls.__name__.lower(), ""), None)
 
 
-def _factory_for(optimizer: torch.optim.Optimizer) -> Factory:
-    """A subclass, or an instance, counts only if it has not changed `step`."""
+def _known_class(optimizer: torch.optim.Optimizer) -> tuple[type, Factory]:
+    """Return the class that has a counterpart, and that. A subclass counts if it has not changed `step`."""
     # Schedulers wrap the bound method, and torch's hooks the function inside it.
     method = inspect.unwrap(optimizer.step)
     own_step = inspect.unwrap(getattr(method, "__func__", method))
     for cls in type(optimizer).__mro__:
         if factory := _REGISTERED.get(cls) or _namesake(cls):
             if own_step is inspect.unwrap(inspect.getattr_static(cls, "step")):
-                return factory
+                return cls, factory
             break
     raise NotImplementedError(
         f"{type(optimizer).__name__} has no counterpart in jaxgrad.optim, which has all of torch.optim but "
@@ -71,10 +71,18 @@ def plain(value: Any) -> Any:
 
 
 class Counterpart:
-    """The factory for one torch optimizer, and the arguments that it gets."""
+    """The factory for one torch optimizer, and the arguments that it gets.
+
+    Attributes:
+        torch_options: The keys of a group that torch's `step` may read.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.factory = _factory_for(optimizer)
+        known_class, self.factory = _known_class(optimizer)
+        self.torch_options = set(optimizer.defaults)
+        if type(optimizer) is not known_class:
+            # A subclass has the same `step`, which cannot read the options that the subclass has added.
+            self.torch_options &= inspect.signature(known_class).parameters.keys()
         self._kind = type(optimizer).__name__
         arguments = inspect.signature(self.factory).parameters
         # `transposed` is ours alone: such a rule gets torch's layout.

@@ -31,7 +31,7 @@ def check_state_is_known(ported: Ported, params: PyTree) -> None:
                 if value is not None and key not in known:
                     raise ValueError(
                         f"torch's state for {link.name} has {key!r}, but these options need only "
-                        f"{sorted(known)}"
+                        f"{sorted(known)}. If nothing reads it any more, delete it from the optimizer's state"
                     )
 
 

@@ -15,19 +15,21 @@ class ResumeOptions(TypedDict, total=False):
 
     Attributes:
         max_norm: Clip as `clip_grad_norm_` before each step. Frozen and missing gradients do not count.
+            The default is the checkpoint's, if it has one as the Trainer's does. None means no clipping.
         norm_type: The order of that norm.
         clip_value: Clip as `clip_grad_value_` before each step, after the norm.
         steps_per_epoch: The number of optimizer steps per `scheduler.step()`, if that is not 1.
         steps_into_epoch: The number of the loop's steps since the last `scheduler.step()`. It follows from
             the optimizer's step count, unless a loss scaler may have skipped steps.
         scheduler_steps: The number of `scheduler.step()`s after each optimizer step, if that is more than 1.
-            accelerate takes one for each process. It follows from its wrapper.
+            accelerate takes one for each process. It follows from its wrapper or its checkpoint.
         step_scheduler: What the loop does to its scheduler after each update, if that is not a plain
             `step()`: `lambda scheduler, step: scheduler.step_update(step)` for timm's, where `step` is the
             number of updates so far. The rates are then tabulated, and `total_steps` counts updates.
         steps_taken: The number of updates so far, for SGD and Muon, which count none.
         total_steps: For a scheduler that has no closed form here, such as a `LambdaLR` with Python branches
-            or your own subclass: its rates are tabulated for so many `scheduler.step()`s, and are NaN after.
+            or your own subclass: its rates are tabulated for so many `scheduler.step()`s, and a later step
+            stops the run with an error. The default is the `max_steps` in a checkpoint of the Trainer.
         zero_is_missing: JAX gives an unused parameter a zero gradient where torch gives None. These
             parameters, by torch name, or all if True, are skipped when their gradient is all zero. The
             default is those that have missed a step in torch. An `active=` passed to `update` overrides it.

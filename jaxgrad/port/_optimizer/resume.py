@@ -14,7 +14,7 @@ from flax import nnx
 
 from jaxgrad._bridge.devices import mesh_of
 from jaxgrad._bridge.links import Link, flat_link
-from jaxgrad._bridge.loops import Scheduler, is_plateau, remember, torch_pair
+from jaxgrad._bridge.loops import Scheduler, is_plateau, remember, torch_pair, unwrapped
 from jaxgrad._bridge.mapping import Mapping, check_mapping
 from jaxgrad._bridge.models import NnxModel, PyTree
 from jaxgrad._bridge.tensors import dtype_of, named_tensors, require, to_numpy
@@ -22,11 +22,13 @@ from jaxgrad._bridge.transformers_internals import only_reports_rates
 from jaxgrad.port._optimizer import caveats
 from jaxgrad.port._optimizer.around import Around
 from jaxgrad.port._optimizer.average import BufferAveragingOptimizer
+from jaxgrad.port._optimizer.defaults import stops_at_total_steps, with_defaults
 from jaxgrad.port._optimizer.groups import Groups
 from jaxgrad.port._optimizer.loading import check_state_is_known, loaded_state
 from jaxgrad.port._optimizer.options import ResumeOptions, sometimes_unused
+from jaxgrad.port._optimizer.saved_loop import SavedLoop
 from jaxgrad.port._optimizer.states import most_steps, steps_taken
-from jaxgrad.port._optimizer.stepping import completed, loop_of
+from jaxgrad.port._optimizer.stepping import loop_of
 from jaxgrad.port._optimizer.transformation import Ported, for_group
 from jaxgrad.port._schedule.reading import schedules_for
 
@@ -37,15 +39,17 @@ if TYPE_CHECKING:
 def _prepared(
     groups: Groups,
     params: PyTree,
-    scheduler: Scheduler,
+    given_scheduler: Scheduler,
     options: ResumeOptions,
     model: torch.nn.Module | None = None,
 ) -> Ported:
     """Do all that can fail, before anything is written."""
-    loop = loop_of(groups, scheduler, options)
+    scheduler = unwrapped(given_scheduler)
+    loop = loop_of(groups, scheduler, options, stops_at_total_steps(groups.optimizer, given_scheduler))
     rates: list[Any] = [None] * len(groups.members)
     if scheduler is not None and not is_plateau(scheduler) and not only_reports_rates(scheduler):
-        rates = schedules_for(scheduler, loop, options.get("total_steps"))
+        planned_steps = SavedLoop.of(groups.optimizer).planned_steps
+        rates = schedules_for(scheduler, loop, options.get("total_steps"), planned_steps)
     unused = sometimes_unused(groups, options.get("zero_is_missing"))
     if not groups.parts_step_alike(unused):
         groups.arrange(in_torch_layout=True)
@@ -61,7 +65,7 @@ def _prepared(
     rules = [for_group(groups, g, scheduler, rate, **ours) for g, rate in enumerate(rates)]
     ported = Ported(groups, rules, loop, unused, options.get("compact", False), axis_name)
     check_state_is_known(ported, params)
-    caveats.check_group_options(groups, loop)
+    caveats.check_group_options(groups)
     caveats.check_summed_biases(groups)
     if not options.get("ignore_hooks"):
         caveats.check_hooks(groups, model)
@@ -83,7 +87,7 @@ def fingerprint(params: PyTree) -> int:
 def _carried(
     ported: Ported, around: Around, params: PyTree, scheduler: Scheduler
 ) -> tuple[Any, optax.OptState]:
-    state = loaded_state(ported, params, scheduler)
+    state = loaded_state(ported, params, unwrapped(scheduler))
     ported.loop.steps_taken = steps_taken(state)
     ported.loop.first_steps = most_steps(state)
     tx, state = around.wrapped(ported.transformation(), state, params)
@@ -93,6 +97,7 @@ def _carried(
 
 
 def groups_of(mapping: Mapping, torch_optimizer: torch.optim.Optimizer) -> Groups:
+    caveats.check_trained_are_parameters(mapping, torch_optimizer)
     return Groups(
         torch_optimizer, mapping.parameter_links(), named_tensors(mapping.torch_model), mapping.flax.params()
     )
@@ -143,9 +148,8 @@ def resume(
         >>> optimizer = port.resume(mapping, torch.optim.AdamW(layer.parameters()), max_norm=1.0)
     """
     check_mapping(mapping)
-    given = torch_optimizer, scheduler
-    torch_optimizer, scheduler = torch_pair(*given)
-    options = completed(*given, options)
+    torch_optimizer, _ = torch_pair(torch_optimizer, scheduler)
+    options = with_defaults(options, torch_optimizer, scheduler)
     ported = _prepared(
         groups_of(mapping, torch_optimizer), mapping.flax.params(), scheduler, options, mapping.torch_model
     )
@@ -189,9 +193,8 @@ def from_torch(
         >>> params["weight"].shape
         (3, 2)
     """
-    given = torch_optimizer, scheduler
-    torch_optimizer, scheduler = torch_pair(*given)
-    options = completed(*given, options)
+    torch_optimizer, _ = torch_pair(torch_optimizer, scheduler)
+    options = with_defaults(options, torch_optimizer, scheduler)
     links, tensors = flat_links(named_parameters)
     for name, tensor in tensors.items():
         if jax.dtypes.canonicalize_dtype(dtype_of(tensor)) != dtype_of(tensor):

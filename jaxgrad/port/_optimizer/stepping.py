@@ -4,56 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from jaxgrad._bridge.loops import (
-    Loop,
-    SavedLoop,
-    Scheduler,
-    is_accelerates,
-    is_given_its_epochs,
-    is_plateau,
-    position,
-    steps_of_wrapper,
-    unwrapped,
-)
-from jaxgrad._bridge.torch_internals import skips_overflows_itself
+from jaxgrad._bridge.loops import Loop, Scheduler, is_given_its_epochs, is_plateau, position
 from jaxgrad.port._optimizer.groups import Groups
-from jaxgrad.port._optimizer.options import ResumeOptions, check_options
+from jaxgrad.port._optimizer.options import ResumeOptions
+from jaxgrad.port._optimizer.saved_loop import SavedLoop
 
 _SAY_HOW_OFTEN = (
     "pass steps_per_epoch=, the number of updates for each scheduler.step() (1 if it is stepped with every "
     "update), or scheduler_steps= if it takes several steps for each update"
 )
-
-
-def _advances_schedule(optimizer: Any, is_under_accelerate: bool, told: bool | None) -> bool:
-    """accelerate sees that a step was skipped only if the scaler has not called the optimizer."""
-    if not is_under_accelerate:
-        return True if told is None else told
-    advances = skips_overflows_itself(optimizer)
-    if told is not None and told != advances:
-        kind = "fused" if advances else "not fused"
-        raise ValueError(
-            f"advance_schedule is {told}, but under accelerate and transformers' Trainer it is {advances} "
-            f"for an optimizer that is {kind}: leave it out"
-        )
-    return advances
-
-
-def completed(optimizer: Any, scheduler: Scheduler, options: ResumeOptions) -> ResumeOptions:
-    """Return the options with what the wrappers and the checkpoint show. Call it before unwrapping."""
-    check_options(options)
-    options = options.copy()
-    saved = SavedLoop.of(unwrapped(optimizer))
-    is_told = any(options.get(name) for name in ("scheduler_steps", "step_scheduler"))
-    if not is_told and steps_of_wrapper(scheduler) > 1:
-        options["scheduler_steps"] = steps_of_wrapper(scheduler)
-    elif not is_told and saved.is_trainers and not options.get("steps_per_epoch"):
-        options["steps_per_epoch"] = 1
-    if options.get("scaler") is not None:
-        is_under_accelerate = scheduler is not None and (saved.is_accelerates or is_accelerates(scheduler))
-        told = options.get("advance_schedule")
-        options["advance_schedule"] = _advances_schedule(unwrapped(optimizer), is_under_accelerate, told)
-    return options
 
 
 def steps_so_far(groups: Groups, options: ResumeOptions) -> int | None:
@@ -62,6 +21,9 @@ def steps_so_far(groups: Groups, options: ResumeOptions) -> int | None:
         return options["steps_taken"]
     if groups.counts_steps:
         return max(groups.steps(0).values(), default=0)
+    saved = SavedLoop.of(groups.optimizer).counts.steps
+    if saved is not None:
+        return saved
     is_fresh = all(rule.slots for rule in groups.rules) and not any(groups.steps(1).values())
     return 0 if is_fresh else None
 
@@ -112,25 +74,29 @@ def _count_by_scheduler(groups: Groups, scheduler: Scheduler, loop: Loop, option
             "how the loop steps it, with total_steps= and step_scheduler=lambda scheduler, step: ..., where "
             "step is the number of optimizer steps so far"
         )
+    taken = steps_so_far(groups, options)
+    if loop.has_stopped(scheduler):
+        # Its count says nothing any more, and every later update has its last rate.
+        return max(taken or 0, loop.count_at(position(scheduler) + loop.scheduler_steps - 1))
     stepped, rest = divmod(position(scheduler), loop.scheduler_steps)
     if rest:
         raise ValueError(
             f"the scheduler is at step {position(scheduler)}, which it does not reach in strides of "
             f"{loop.scheduler_steps}: pass scheduler_steps=, the number of processes that the run had"
         )
-    taken = steps_so_far(groups, options)
     is_behind = taken is not None and taken > stepped
     if loop.steps_per_epoch is None and (is_behind or options.get("scheduler_steps") is None):
         _check_is_stepped_with_every_update(groups, stepped, taken)
     return loop.count_at(position(scheduler)) + _steps_into_epoch(loop, position(scheduler), taken, options)
 
 
-def loop_of(groups: Groups, scheduler: Scheduler, options: ResumeOptions) -> Loop:
+def loop_of(groups: Groups, scheduler: Scheduler, options: ResumeOptions, stops_at_total_steps: bool) -> Loop:
     """Return the loop, with the number of updates so far as the schedules have to see it."""
     loop = Loop(
         steps_per_epoch=options.get("steps_per_epoch"),
         scheduler_steps=options.get("scheduler_steps") or 1,
         step_scheduler=options.get("step_scheduler"),
+        stops_at_total_steps=stops_at_total_steps,
         max_norm=options.get("max_norm"),
         norm_type=options.get("norm_type", 2.0),
         clip_value=options.get("clip_value"),

@@ -11,7 +11,7 @@ import optax
 from jaxgrad import optim, schedules
 from jaxgrad._bridge.links import by_leaf
 from jaxgrad._bridge.loops import Loop, Scheduler, is_plateau
-from jaxgrad._bridge.models import PyTree, Values, by_keys, plain_keys, replaced
+from jaxgrad._bridge.models import PyTree, Values, by_keys, is_array, plain_keys, replaced
 from jaxgrad._params import Params, without_untrained
 from jaxgrad.port._optimizer import states
 from jaxgrad.port._optimizer.counterparts import plain
@@ -44,9 +44,14 @@ def for_group(
     return counterpart.factory(**options)
 
 
-def _with_zeros(changes: Values, leaves: Values) -> Values:
-    """A leaf that is in no group does not move."""
-    return changes | {path: jnp.zeros_like(x) for path, x in leaves.items() if path not in changes}
+def _with_zeros(changes: Values, leaves: Values, grads: Values) -> Values:
+    """Add an update of zero for each leaf that is in no group. Like any, it has its gradient's dtype."""
+    zeros = {}
+    for path, leaf in leaves.items():
+        if path not in changes:
+            has_gradient = is_array(grads[path]) and jnp.issubdtype(grads[path].dtype, jnp.inexact)
+            zeros[path] = jnp.zeros_like(leaf, grads[path].dtype if has_gradient else None)
+    return changes | zeros
 
 
 @dataclasses.dataclass
@@ -147,5 +152,6 @@ class Ported:
             changes.update(zip(paths, found, strict=True))
             new.append(states.shaped_like(own, old[g]))
 
-        changes = groups.outward(_with_zeros(changes, values), outer_values)
-        return replaced(params, _with_zeros(changes, outer_values)), states.with_parts(state, new)
+        changes = groups.outward(_with_zeros(changes, values, grads), outer_values)
+        changes = _with_zeros(changes, outer_values, outer_grads)
+        return replaced(params, changes), states.with_parts(state, new)

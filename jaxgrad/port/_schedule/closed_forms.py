@@ -1,10 +1,13 @@
 """torch's and transformers' schedulers as formulas, which hold for a run of any length."""
 
+import bisect
+import fractions
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -31,44 +34,88 @@ _PLAIN: dict[str, tuple[Callable[..., Schedule], tuple[str, ...]]] = {
     "CosineAnnealingLR": (schedules.cosine_annealing_lr, ("T_max", "eta_min")),
     "CosineAnnealingWarmRestarts": (schedules.cosine_annealing_warm_restarts, ("T_0", "T_mult", "eta_min")),
 }
+_OF_LAMBDAS = {"LambdaLR": schedules.lambda_lr, "MultiplicativeLR": schedules.multiplicative_lr}
+_LONGEST_PERIOD = 100_000  # A table may have so many steps after the end, even if the run is shorter.
 
 
 class Untranslatable(Exception):
     """The scheduler is sound, but only a table can stand in for it."""
 
 
-def _from_transformers(fn: functools.partial[float]) -> Factor:
+def _period(fn: functools.partial[float], end: int) -> int | None:
+    """Return after how many steps one of transformers' functions repeats itself, from `end` on.
+
+    It is 1 for those that stay at their last value. The cosines go on oscillating.
+    """
+    given = fn.keywords
+    span = max(1, end - math.ceil(given.get("num_warmup_steps") or 0))
+    cycles = fractions.Fraction(given.get("num_cycles", 1)).limit_denominator(1000)
+    later = (end + 1, end + 2, end + end // 3 + 3, 2 * end + 5, 10 * end + 7)
+    if all(fn(t) == fn(end + 1) for t in later):
+        return 1
+    period = span * cycles.denominator
+    is_short = period <= max(2 * span, _LONGEST_PERIOD)
+    if is_short and all(math.isclose(fn(t + period), fn(t), abs_tol=1e-9) for t in later):
+        return period
+    return None
+
+
+def _last_defined_step(fn: Factor, defined: int, undefined: int) -> int:
+    """Return the step between the two after which Python cannot compute `fn`, by bisection."""
+    steps = range(defined, undefined)
+    return steps[bisect.bisect(steps, False, key=lambda step: _in_python(fn, step) is None) - 1]
+
+
+def _in_python(fn: Factor, step: int) -> float | None:
+    """Return the factor as torch gets it. `(1 - step / steps) ** 0.9` has none after its last step."""
+    try:
+        return float(fn(step))
+    except (ValueError, IndexError, ArithmeticError, TypeError):
+        return None
+
+
+class _Lambda(NamedTuple):
+    """The arguments for `lambda_lr` or `multiplicative_lr` that stand for one of torch's functions."""
+
+    fn: Factor
+    total_steps: int | None = None
+
+
+def _from_transformers(fn: functools.partial[float], total_steps: int | None) -> _Lambda:
     """Their functions branch in Python, but their arguments say how long the run is."""
     given = fn.keywords
     if "timescale" in given:  # The inverse square root, which has no end.
         warm_up = given["num_warmup_steps"]
         scale = given["timescale"]
-        return lambda t: jnp.where(
-            t < warm_up, t / max(1, warm_up), (scale / jnp.maximum(t - warm_up + scale, 1)) ** 0.5
-        )
+
+        def inverse_square_root(t: jax.Array) -> jax.Array:
+            decayed = (scale / jnp.maximum(t - warm_up + scale, 1)) ** 0.5
+            return jnp.where(t < warm_up, t / max(1, warm_up), decayed)
+
+        return _Lambda(inverse_square_root)
     phases = sum(given.get(f"num_{phase}_steps") or 0 for phase in ("warmup", "stable", "decay"))
     end = math.ceil(max(given.get("num_training_steps") or 0, phases))
-    last = fn(end + 1)
-    stays = all(fn(t) == last for t in (end + 2, end + end // 3 + 3, 2 * end + 5, 10 * end + 7))
-    # One that goes on oscillating is tabulated to twice its length, and is NaN from there on.
-    length = end + 2 if stays else 2 * end + 2
-    afterwards = last if stays else math.nan
-    table = np.array([fn(t) for t in range(length)], float)
-    return lambda t: jnp.asarray(table).at[t].get(mode="fill", fill_value=afterwards)
+    period = _period(fn, end)
+    if period is None:
+        return _Lambda(fn, max(2 * end + 1, total_steps or 0))
+    # One period after the end is all that the table needs, since later steps are folded back into that.
+    start = end + 1
+    table = np.array([fn(t) for t in range(start + period)], float)
+    return _Lambda(lambda t: jnp.asarray(table)[jnp.where(t < start, t, start + (t - start) % period)])
 
 
-def _factor(fn: Factor, kind: str) -> Factor:
-    """`fn` for a traced step, after comparing the two at steps far beyond those that are simulated."""
-    if isinstance(fn, functools.partial) and fn.func.__module__ == "transformers.optimization":
-        return _from_transformers(fn)
-    steps = []
+def _traced(fn: Factor, kind: str) -> _Lambda:
+    """Compare `fn` in JAX with `fn` in Python, at steps far beyond those that are simulated."""
+    steps: list[int] = []
     expected = []
+    last_step = None
     for step in np.geomspace(1, 1e6, 60).astype(int).tolist():
-        try:
-            expected.append(float(fn(step)))
-        except (ValueError, IndexError, ArithmeticError, TypeError):
+        factor = _in_python(fn, step)
+        if factor is None:
+            last_step = _last_defined_step(fn, max(steps, default=0), step)
             break
         steps.append(step)
+        expected.append(factor)
     try:
         actual = jnp.vectorize(schedules.lambda_lr(1.0, fn))(jnp.array(steps, jnp.int32))
     except Exception as error:  # It may hand the tracer to torch, to NumPy or to anything else.
@@ -78,7 +125,10 @@ def _factor(fn: Factor, kind: str) -> Factor:
         raise Untranslatable(
             f"the function of this {kind} gives JAX another number at step {steps[same.argmin()]}"
         )
-    return fn
+    if last_step:
+        # Where Python raises, JAX would go on with NaN. A table stops the run there instead.
+        return _Lambda(fn, last_step)
+    return _Lambda(fn)
 
 
 def _cyclic(scheduler: Scheduler, index: int, lr: float) -> Schedule:
@@ -105,41 +155,82 @@ def _cyclic(scheduler: Scheduler, index: int, lr: float) -> Schedule:
     )
 
 
-def _translate(scheduler: Scheduler, index: int, factors: dict[int, Factor]) -> Schedule:
-    kind = type(scheduler).__name__
-    if type(scheduler) is require().optim.swa_utils.SWALR:
-        final = float(scheduler.optimizer.param_groups[index]["swa_lr"])
-        return schedules.swa_lr(
-            float(scheduler.base_lrs[index]), final, scheduler.anneal_epochs, swa_anneal_strategy(scheduler)
-        )
-    if type(scheduler) is not getattr(require().optim.lr_scheduler, kind, None):
-        raise Untranslatable(f"{kind} is not one of torch's own schedulers")
-    if kind in ("SequentialLR", "ChainedScheduler"):
-        parts = [_translate(part, index, factors) for part in scheduler_parts(scheduler)]
+class Translator:
+    """Makes the schedule of each of a scheduler's groups.
+
+    Attributes:
+        last_step: If the schedules so far have an end, the last step at which all of them have a rate.
+    """
+
+    def __init__(self, total_steps: int | None) -> None:
+        self.last_step: int | None = None
+        self._total_steps = total_steps
+        # Groups often share one function, which is then tabulated or compared only once.
+        self._lambdas: dict[int, _Lambda] = {}
+
+    def translate(self, scheduler: Scheduler, group: int) -> Schedule:
+        try:
+            return self._translate(scheduler, group)
+        except (TypeError, ValueError) as error:
+            raise Untranslatable(str(error)) from error
+
+    def _translate(self, scheduler: Scheduler, group: int) -> Schedule:
+        kind = type(scheduler).__name__
+        if type(scheduler) is require().optim.swa_utils.SWALR:
+            return _swa(scheduler, group)
+        if type(scheduler) is not getattr(require().optim.lr_scheduler, kind, None):
+            raise Untranslatable(f"{kind} is not one of torch's own schedulers")
         if kind == "SequentialLR":
+            starts = [0, *handovers(scheduler)]
+            parts = []
+            for part, start, stop in zip(
+                scheduler_parts(scheduler), starts, [*starts[1:], None], strict=True
+            ):
+                parts.append(self._part_of_sequence(part, group, start, stop))
             return schedules.sequential_lr(parts, handovers(scheduler))
-        return schedules.chained_scheduler(parts)
-    lr = float(scheduler.base_lrs[index])
-    if kind in _PLAIN:
-        make, arguments = _PLAIN[kind]
-        return make(lr, *(getattr(scheduler, name) for name in arguments))
-    if kind == "MultiStepLR":
-        return schedules.multi_step_lr(lr, scheduler.milestones.elements(), scheduler.gamma)
-    if kind in ("LambdaLR", "MultiplicativeLR"):
-        fn = scheduler.lr_lambdas[index]
-        if id(fn) not in factors:
-            factors[id(fn)] = _factor(fn, kind)
-        if kind == "LambdaLR":
-            return schedules.lambda_lr(lr, factors[id(fn)])
-        return schedules.multiplicative_lr(lr, factors[id(fn)])
-    if kind in ("CyclicLR", "OneCycleLR"):
-        return _cyclic(scheduler, index, lr)
-    raise Untranslatable(f"{kind} has no counterpart in jaxgrad.schedules")
+        if kind == "ChainedScheduler":
+            return schedules.chained_scheduler(
+                [self._translate(x, group) for x in scheduler_parts(scheduler)]
+            )
+        lr = float(scheduler.base_lrs[group])
+        if kind in _PLAIN:
+            make, arguments = _PLAIN[kind]
+            return make(lr, *(getattr(scheduler, name) for name in arguments))
+        if kind == "MultiStepLR":
+            return schedules.multi_step_lr(lr, scheduler.milestones.elements(), scheduler.gamma)
+        if kind in _OF_LAMBDAS:
+            fn, total_steps = self._lambda(scheduler.lr_lambdas[group], kind)
+            if total_steps is not None:
+                self._note_end(total_steps)
+            return _OF_LAMBDAS[kind](lr, fn, total_steps=total_steps)
+        if kind in ("CyclicLR", "OneCycleLR"):
+            return _cyclic(scheduler, group, lr)
+        raise Untranslatable(f"{kind} has no counterpart in jaxgrad.schedules")
+
+    def _part_of_sequence(self, part: Scheduler, group: int, start: int, stop: int | None) -> Schedule:
+        """A part counts its steps from `start`. Its end matters only if that comes before `stop`."""
+        own = Translator(self._total_steps)
+        own._lambdas = self._lambdas
+        schedule = own._translate(part, group)
+        if own.last_step is not None and (stop is None or start + own.last_step + 1 < stop):
+            self._note_end(start + own.last_step)
+        return schedule
+
+    def _note_end(self, last_step: int) -> None:
+        self.last_step = min(last_step, self.last_step or last_step)
+
+    def _lambda(self, fn: Factor, kind: str) -> _Lambda:
+        if id(fn) in self._lambdas:
+            return self._lambdas[id(fn)]
+        if isinstance(fn, functools.partial) and fn.func.__module__ == "transformers.optimization":
+            found = _from_transformers(fn, self._total_steps)
+        else:
+            found = _traced(fn, kind)
+        self._lambdas[id(fn)] = found
+        return found
 
 
-def translate(scheduler: Scheduler, index: int, factors: dict[int, Factor]) -> Schedule:
-    """The schedule of one group. `factors` lets the groups share the work on a function that they share."""
-    try:
-        return _translate(scheduler, index, factors)
-    except (TypeError, ValueError) as error:
-        raise Untranslatable(str(error)) from error
+def _swa(scheduler: Scheduler, group: int) -> Schedule:
+    first = float(scheduler.base_lrs[group])
+    final = float(scheduler.optimizer.param_groups[group]["swa_lr"])
+    return schedules.swa_lr(first, final, scheduler.anneal_epochs, swa_anneal_strategy(scheduler))
