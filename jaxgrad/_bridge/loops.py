@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # torch's, timm's, or anything else with an `optimizer` whose rates it sets.
 Scheduler = Any
+Group = dict[str, Any]
+"""One of an optimizer's `param_groups`."""
 _WRAPPERS = {
     "AcceleratedOptimizer": "optimizer",
     "AcceleratedScheduler": "scheduler",

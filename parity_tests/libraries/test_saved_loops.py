@@ -182,16 +182,16 @@ def test_lightnings_counters_show_how_the_scheduler_is_stepped(interval, tmp_pat
 
 COSINES = {
     "cosine": {},
-    "cosine_with_min_lr": {"min_lr_rate": 0.1, "num_cycles": 0.75},
+    "cosine_with_min_lr": {"min_lr_rate": 0.1, "num_cycles": 2**-0.5},
     "cosine_warmup_with_min_lr": {"min_lr_rate": 0.1},
 }
 
 
-def ported_schedule(name, options, **told):
+def ported_schedule(name, options):
     model = Weight()
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
     scheduler = transformers.get_scheduler(name, optimizer, 3, 20, options)
-    tx, state, params = port.from_torch(optimizer, model.named_parameters(), scheduler, **told)
+    tx, state, params = port.from_torch(optimizer, model.named_parameters(), scheduler)
     update = jax.jit(lambda count: tx.update(params, state._replace(count=count), params)[1].lr)
     return lambda count: float(update(jnp.int32(count))), scheduler.lr_lambdas[0]
 
@@ -202,11 +202,3 @@ def test_transformers_cosines_go_on_oscillating_after_their_end(name):
     rate, expected = ported_schedule(name, COSINES[name])
     steps = [2, 20, 21, 43, 100, 10**6 + 1]
     np.testing.assert_allclose(list(map(rate, steps)), list(map(expected, steps)), atol=1e-6)
-
-
-def test_a_cosine_without_a_period_stops_the_run_unless_total_steps_covers_it():
-    options = {"num_cycles": 2**-0.5}
-    with pytest.raises(Exception, match="total_steps"):
-        ported_schedule("cosine", options)[0](100)
-    rate, expected = ported_schedule("cosine", options, total_steps=100)
-    np.testing.assert_allclose(rate(100), expected(100), atol=1e-6)

@@ -244,23 +244,24 @@ def test_the_clipping_in_timms_arguments_is_the_default(mode, clip, options, tmp
 
 def rate_at(tx, state, params, count):
     state = state._replace(count=jnp.int32(count))
-    return float(optim.current_lr(jax.block_until_ready(jax.jit(tx.update)(params, state, params))[1]))
+    return float(optim.current_lr(jax.jit(tx.update)(params, state, params)[1]))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.parametrize("options", [{}, {"step_scheduler": plainly}])
+def test_a_run_that_is_longer_than_its_table_still_has_torchs_rates(options):
+    Run(make_scheduler=branching).started().assert_continues(total_steps=BEFORE + 1, **options)
+    ported = Run(make_scheduler=branching).started().ported(total_steps=BEFORE + 1, **options)
+    np.testing.assert_allclose([rate_at(*ported, 400), rate_at(*ported, 100)], [0.005, 0.01], rtol=1e-6)
+
+
 @pytest.mark.parametrize(
-    ("make_scheduler", "options", "last_rate"),
-    [
-        (branching, {"total_steps": TOTAL}, 0.1 / math.sqrt(TOTAL)),
-        (Run.make_scheduler, {"total_steps": TOTAL, "step_scheduler": plainly}, 0.1 * 0.8**TOTAL),
-        (lambda o: lr_scheduler.LambdaLR(o, lambda t: (1 - t / 12.5) ** 0.5), {}, 0.02),
-    ],
-    ids=["table", "step_scheduler", "root"],
+    ("factor", "options"),
+    [(lambda t: (1 - t / 12.5) ** 0.5, {}), (lambda t: ([0.2] * 13)[t], {"total_steps": TOTAL})],
 )
-def test_a_step_whose_rate_is_unknown_stops_the_run(make_scheduler, options, last_rate):
-    ported = Run(make_scheduler=make_scheduler).started().ported(**options)
-    np.testing.assert_allclose(rate_at(*ported, TOTAL), last_rate, rtol=1e-6)
-    with pytest.raises(Exception, match="total_steps"):
+def test_a_step_for_which_torch_has_no_rate_stops_the_run(factor, options):
+    ported = Run(make_scheduler=lambda o: lr_scheduler.LambdaLR(o, factor)).started().ported(**options)
+    np.testing.assert_allclose(rate_at(*ported, TOTAL), 0.02, rtol=1e-6)
+    with pytest.raises(Exception, match="total_steps=12"):
         rate_at(*ported, TOTAL + 1)
 
 

@@ -173,6 +173,8 @@ def test_an_average_in_another_phase_is_asked_about_and_then_follows_it():
         if step % 3 == 1:
             average.update_parameters(model)
 
+    with pytest.raises(ValueError, match="pass average_every="):
+        assert_goes_there_and_back(make, update)
     with pytest.raises(ValueError, match="steps_since_average="):
         assert_goes_there_and_back(make, update, average_every=3)
     assert_goes_there_and_back(make, update, average_every=3, steps_since_average=1)

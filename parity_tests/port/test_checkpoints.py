@@ -386,3 +386,49 @@ def test_a_registered_rule_whose_slots_depend_on_the_shape_loads_its_own_state()
         other, fresh := Factored(other.parameters())
     )
     assert_equal(fresh.state_dict()["state"], state["state"])
+
+
+def test_the_advice_on_a_newer_protocol_gives_the_weights(tmp_path):
+    torch.save(WEIGHTS, path := tmp_path / "file", pickle_protocol=4)
+    with pytest.raises(port.CheckpointError, match="save it again with the default protocol"):
+        port.read_checkpoint(path)
+    torch.save(torch.load(path, weights_only=False), path)
+    assert_equal(port.read_checkpoint(path).state_dict, WEIGHTS)
+
+
+def test_the_advice_on_compiled_and_plain_names_gives_one_set(tmp_path):
+    others = {name: x + 1 for name, x in WEIGHTS.items()}
+    torch.save(prefixed("_orig_mod.") | others, tmp_path / "file")
+    with pytest.raises(port.CheckpointError, match=r"with and without '_orig_mod\.': choose with prefix="):
+        port.read_checkpoint(tmp_path / "file")
+    assert_equal(port.read_checkpoint(tmp_path / "file", prefix="_orig_mod").state_dict, WEIGHTS)
+
+
+def test_the_advice_on_renamed_parameters_gives_each_its_state():
+    old, new = (torch.nn.ParameterDict({key: torch.ones(2) for key in keys}) for keys in ("ab", "xy"))
+    state = stepped(old, torch.optim.Adam(old.named_parameters())).state_dict()
+    checkpoint = port.Checkpoint(new.state_dict(), {"x": state}, {}, {})
+    with pytest.raises(
+        port.CheckpointError, match=r"build the optimizer from \(saved name, parameter\) pairs"
+    ):
+        checkpoint.load_into(new, torch.optim.Adam(new.parameters()))
+    checkpoint.load_into(new, optimizer := torch.optim.Adam([("b", new["x"]), ("a", new["y"])]))
+    assert_equal(optimizer.state[new["x"]]["exp_avg"], state["state"][1]["exp_avg"])
+
+
+def test_the_advice_on_an_average_without_its_count_loads_it(tmp_path):
+    model, saved_average = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    torch.save({"model": model.state_dict(), "ema": saved_average.state_dict()}, tmp_path / "file")
+    checkpoint, average = port.read_checkpoint(tmp_path / "file"), torch.optim.swa_utils.AveragedModel(model)
+    with pytest.raises(port.CheckpointError, match=r"load it into average\.module"):
+        checkpoint.load_into(model, average=average)
+    checkpoint.load_into(model, average=average.module)
+    assert_equal(average.module.state_dict(), saved_average.state_dict())
+
+
+def test_a_key_that_the_loop_has_added_to_a_group_does_not_stop_loading():
+    model = torch.nn.Linear(2, 2)
+    state = stepped(model, torch.optim.Adam(model.parameters())).state_dict()
+    optimizer = torch.optim.Adam([{"params": model.parameters(), "alpha": 0.5}])
+    port.Checkpoint(model.state_dict(), {"x": state}, {}, {}).load_into(model, optimizer)
+    assert_equal(optimizer.state_dict()["state"], state["state"])

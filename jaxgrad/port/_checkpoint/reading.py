@@ -298,24 +298,36 @@ def _no_weights(form: Form) -> CheckpointError:
     return CheckpointError(f"{form.path} holds no state_dict, only {held}")
 
 
-def _names(form: Form, saved: Iterable[str], prefix: str, ignore: Iterable[str]) -> dict[str, str]:
-    saved = list(saved)
+def _under_prefix(form: Form, saved: list[str], prefix: str) -> list[tuple[str, str]]:
+    """Return each name under the prefix, without that, beside the name in the file."""
     if prefix:
         prefix = prefix.rstrip(".") + "."
-    ignored = Patterns("ignore", ignore)
-    names = plain_names(saved, unless_starting_with=prefix or None)
+    if "_orig_mod" in prefix.split("."):
+        names = saved
+    else:
+        names = plain_names(saved, unless_starting_with=prefix or None)
     chosen = []
-    for name, old in zip(names, saved, strict=True):
+    for name, in_file in zip(names, saved, strict=True):
         if name.startswith(prefix):
-            chosen.append((name.removeprefix(prefix), old))
+            chosen.append((name.removeprefix(prefix), in_file))
     if saved and not chosen:
         raise CheckpointError(f"no name in {form.path} starts with {prefix!r}; the first is {names[0]!r}")
-    found = dict(zip(plain_names([name for name, _ in chosen]), (old for _, old in chosen), strict=True))
-    if len(found) < len(chosen):
+    return chosen
+
+
+def _names(form: Form, saved: Iterable[str], prefix: str, ignore: Iterable[str]) -> dict[str, str]:
+    """Return the name in the file for each weight that the user has asked for."""
+    chosen = _under_prefix(form, list(saved), prefix)
+    names = plain_names(name for name, _ in chosen)
+    if len(set(names)) < len(names):
         raise CheckpointError(
             f"{form.path} has the same names with and without '_orig_mod.': choose with prefix="
         )
-    found = {name: old for name, old in found.items() if not ignored.find(name)}
+    ignored = Patterns("ignore", ignore)
+    found = {}
+    for name, (_, in_file) in zip(names, chosen, strict=True):
+        if not ignored.find(name):
+            found[name] = in_file
     if unused := ignored.unused():
         raise CheckpointError(f"{unused[0]} in {form.path}")
     return found

@@ -28,8 +28,8 @@ class ResumeOptions(TypedDict, total=False):
             number of updates so far. The rates are then tabulated, and `total_steps` counts updates.
         steps_taken: The number of updates so far, for SGD and Muon, which count none.
         total_steps: For a scheduler that has no closed form here, such as a `LambdaLR` with Python branches
-            or your own subclass: its rates are tabulated for so many `scheduler.step()`s, and a later step
-            stops the run with an error. The default is the `max_steps` in a checkpoint of the Trainer.
+            or your own subclass: its rates are tabulated for so many `scheduler.step()`s, and each later one
+            takes a call into Python. The default is the `max_steps` in a checkpoint of the Trainer.
         zero_is_missing: JAX gives an unused parameter a zero gradient where torch gives None. These
             parameters, by torch name, or all if True, are skipped when their gradient is all zero. The
             default is those that have missed a step in torch. An `active=` passed to `update` overrides it.

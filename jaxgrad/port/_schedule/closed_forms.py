@@ -1,7 +1,6 @@
 """torch's and transformers' schedulers as formulas, which hold for a run of any length."""
 
 import bisect
-import fractions
 import functools
 import math
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from jaxgrad._bridge.torch_internals import (
     scheduler_parts,
     swa_anneal_strategy,
 )
+from jaxgrad.port._schedule.simulation import PAST_THE_END
 from jaxgrad.schedules import Schedule
 
 Factor = Callable[[Any], Any]
@@ -35,29 +35,10 @@ _PLAIN: dict[str, tuple[Callable[..., Schedule], tuple[str, ...]]] = {
     "CosineAnnealingWarmRestarts": (schedules.cosine_annealing_warm_restarts, ("T_0", "T_mult", "eta_min")),
 }
 _OF_LAMBDAS = {"LambdaLR": schedules.lambda_lr, "MultiplicativeLR": schedules.multiplicative_lr}
-_LONGEST_PERIOD = 100_000  # A table may have so many steps after the end, even if the run is shorter.
 
 
 class Untranslatable(Exception):
     """The scheduler is sound, but only a table can stand in for it."""
-
-
-def _period(fn: functools.partial[float], end: int) -> int | None:
-    """Return after how many steps one of transformers' functions repeats itself, from `end` on.
-
-    It is 1 for those that stay at their last value. The cosines go on oscillating.
-    """
-    given = fn.keywords
-    span = max(1, end - math.ceil(given.get("num_warmup_steps") or 0))
-    cycles = fractions.Fraction(given.get("num_cycles", 1)).limit_denominator(1000)
-    later = (end + 1, end + 2, end + end // 3 + 3, 2 * end + 5, 10 * end + 7)
-    if all(fn(t) == fn(end + 1) for t in later):
-        return 1
-    period = span * cycles.denominator
-    is_short = period <= max(2 * span, _LONGEST_PERIOD)
-    if is_short and all(math.isclose(fn(t + period), fn(t), abs_tol=1e-9) for t in later):
-        return period
-    return None
 
 
 def _last_defined_step(fn: Factor, defined: int, undefined: int) -> int:
@@ -70,7 +51,7 @@ def _in_python(fn: Factor, step: int) -> float | None:
     """Return the factor as torch gets it. `(1 - step / steps) ** 0.9` has none after its last step."""
     try:
         return float(fn(step))
-    except (ValueError, IndexError, ArithmeticError, TypeError):
+    except PAST_THE_END:
         return None
 
 
@@ -81,7 +62,7 @@ class _Lambda(NamedTuple):
     total_steps: int | None = None
 
 
-def _from_transformers(fn: functools.partial[float], total_steps: int | None) -> _Lambda:
+def _from_transformers(fn: functools.partial[float]) -> _Lambda:
     """Their functions branch in Python, but their arguments say how long the run is."""
     given = fn.keywords
     if "timescale" in given:  # The inverse square root, which has no end.
@@ -95,13 +76,12 @@ def _from_transformers(fn: functools.partial[float], total_steps: int | None) ->
         return _Lambda(inverse_square_root)
     phases = sum(given.get(f"num_{phase}_steps") or 0 for phase in ("warmup", "stable", "decay"))
     end = math.ceil(max(given.get("num_training_steps") or 0, phases))
-    period = _period(fn, end)
-    if period is None:
-        return _Lambda(fn, max(2 * end + 1, total_steps or 0))
-    # One period after the end is all that the table needs, since later steps are folded back into that.
-    start = end + 1
-    table = np.array([fn(t) for t in range(start + period)], float)
-    return _Lambda(lambda t: jnp.asarray(table)[jnp.where(t < start, t, start + (t - start) % period)])
+    last = fn(end + 1)
+    stays = all(fn(t) == last for t in (end + 2, end + end // 3 + 3, 2 * end + 5, 10 * end + 7))
+    if not stays:  # The cosines go on oscillating.
+        return _Lambda(fn, 2 * end + 1)
+    table = np.array([fn(t) for t in range(end + 2)], float)
+    return _Lambda(lambda t: jnp.asarray(table)[jnp.minimum(t, end + 1)])
 
 
 def _traced(fn: Factor, kind: str) -> _Lambda:
@@ -156,15 +136,9 @@ def _cyclic(scheduler: Scheduler, index: int, lr: float) -> Schedule:
 
 
 class Translator:
-    """Makes the schedule of each of a scheduler's groups.
+    """Makes the schedule of each of a scheduler's groups."""
 
-    Attributes:
-        last_step: If the schedules so far have an end, the last step at which all of them have a rate.
-    """
-
-    def __init__(self, total_steps: int | None) -> None:
-        self.last_step: int | None = None
-        self._total_steps = total_steps
+    def __init__(self) -> None:
         # Groups often share one function, which is then tabulated or compared only once.
         self._lambdas: dict[int, _Lambda] = {}
 
@@ -180,18 +154,11 @@ class Translator:
             return _swa(scheduler, group)
         if type(scheduler) is not getattr(require().optim.lr_scheduler, kind, None):
             raise Untranslatable(f"{kind} is not one of torch's own schedulers")
+        parts = [self._translate(part, group) for part in scheduler_parts(scheduler)]
         if kind == "SequentialLR":
-            starts = [0, *handovers(scheduler)]
-            parts = []
-            for part, start, stop in zip(
-                scheduler_parts(scheduler), starts, [*starts[1:], None], strict=True
-            ):
-                parts.append(self._part_of_sequence(part, group, start, stop))
             return schedules.sequential_lr(parts, handovers(scheduler))
         if kind == "ChainedScheduler":
-            return schedules.chained_scheduler(
-                [self._translate(x, group) for x in scheduler_parts(scheduler)]
-            )
+            return schedules.chained_scheduler(parts)
         lr = float(scheduler.base_lrs[group])
         if kind in _PLAIN:
             make, arguments = _PLAIN[kind]
@@ -200,30 +167,16 @@ class Translator:
             return schedules.multi_step_lr(lr, scheduler.milestones.elements(), scheduler.gamma)
         if kind in _OF_LAMBDAS:
             fn, total_steps = self._lambda(scheduler.lr_lambdas[group], kind)
-            if total_steps is not None:
-                self._note_end(total_steps)
             return _OF_LAMBDAS[kind](lr, fn, total_steps=total_steps)
         if kind in ("CyclicLR", "OneCycleLR"):
             return _cyclic(scheduler, group, lr)
         raise Untranslatable(f"{kind} has no counterpart in jaxgrad.schedules")
 
-    def _part_of_sequence(self, part: Scheduler, group: int, start: int, stop: int | None) -> Schedule:
-        """A part counts its steps from `start`. Its end matters only if that comes before `stop`."""
-        own = Translator(self._total_steps)
-        own._lambdas = self._lambdas
-        schedule = own._translate(part, group)
-        if own.last_step is not None and (stop is None or start + own.last_step + 1 < stop):
-            self._note_end(start + own.last_step)
-        return schedule
-
-    def _note_end(self, last_step: int) -> None:
-        self.last_step = min(last_step, self.last_step or last_step)
-
     def _lambda(self, fn: Factor, kind: str) -> _Lambda:
         if id(fn) in self._lambdas:
             return self._lambdas[id(fn)]
         if isinstance(fn, functools.partial) and fn.func.__module__ == "transformers.optimization":
-            found = _from_transformers(fn, self._total_steps)
+            found = _from_transformers(fn)
         else:
             found = _traced(fn, kind)
         self._lambdas[id(fn)] = found
