@@ -4,6 +4,7 @@ Paths and not treedefs, because `nnx.Optimizer` wraps the leaves for `init` and 
 and because an error should name the leaf.
 """
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
@@ -55,6 +56,14 @@ def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] = lambda node: False) -
     return {path: leaf for path, (_, leaf) in zip(paths, pairs, strict=True)}
 
 
+def _longest_prefix(path: KeyPath, among: Collection[KeyPath]) -> KeyPath | None:
+    """Return `path` or its nearest ancestor that is `among` those paths, or None."""
+    for length in range(len(path), -1, -1):
+        if path[:length] in among:
+            return path[:length]
+    return None
+
+
 def is_float_array(leaf: Any) -> bool:
     has_dtype = isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
     return has_dtype and jnp.issubdtype(leaf.dtype, jnp.inexact)
@@ -72,7 +81,7 @@ def without_untrained(params: PyTree, grads: PyTree, count: int | None = None) -
     absent = {path for path, grad in jax.tree.leaves_with_path(grads, is_gradient) if grad is None}
     if not absent:
         return params
-    has_gradient = [not any(path[:n] in absent for n in range(len(path) + 1)) for path, _ in pairs]
+    has_gradient = [_longest_prefix(path, absent) is None for path, _ in pairs]
     kept = [has or is_float_array(leaf) for has, (_, leaf) in zip(has_gradient, pairs, strict=True)]
     if sum(has_gradient) == count:
         kept = has_gradient
@@ -133,24 +142,36 @@ class Params:
         entries = by_path(tree, is_leaf)
         used, found = set(), list[Any]()
         for i, path in enumerate(self.paths):
-            key = next((path[:n] for n in range(len(path), -1, -1) if path[:n] in entries), None)
+            key = _longest_prefix(path, entries)
             if key is None and i in optional:
                 found.append(None)
                 continue
-            if key is None or (key != path and entries[key] is not None and not prefix):
+            if key is None or not (key == path or entries[key] is None or prefix):
                 raise ValueError(f"{name} has no entry for {self.where(i)}")
             used.add(key)
             found.append(entries[key])
-        extra = [path for path, leaf in entries.items() if path not in used and is_entry(leaf)]
-        if extra and prefix:
+        for path, leaf in entries.items():
+            if path in used or not is_entry(leaf):
+                continue
             # All flags reach each part of an `optax.partition`, which has holes for the other parts.
-            own = by_path(self._tree)
-            known = {(), *(path[:n] for path in own for n in range(len(path) + 1))}
-            holes = {path for path, leaf in own.items() if isinstance(leaf, optax.MaskedNode)}
-            extra = [p for p in extra if p not in known and not any(p[:n] in holes for n in range(len(p)))]
-        if extra:
-            raise ValueError(f"{name}{jax.tree_util.keystr(extra[0])} has no counterpart in {self.name}")
+            if not (prefix and self._has_place_for(path)):
+                raise ValueError(f"{name}{jax.tree_util.keystr(path)} has no counterpart in {self.name}")
         return found
+
+    def _has_place_for(self, path: KeyPath) -> bool:
+        """Whether `path` leads to a node of the tree, or into a hole that `optax.partition` has left."""
+        nodes, holes = self._nodes_and_holes
+        return path in nodes or _longest_prefix(path, holes) is not None
+
+    @functools.cached_property
+    def _nodes_and_holes(self) -> tuple[set[KeyPath], set[KeyPath]]:
+        nodes: set[KeyPath] = {()}
+        holes = set()
+        for path, leaf in by_path(self._tree).items():
+            nodes.update(path[:n] for n in range(len(path) + 1))
+            if isinstance(leaf, optax.MaskedNode):
+                holes.add(path)
+        return nodes, holes
 
     def gradients(self, grads: Any, optional: Collection[int] = ()) -> list[Any]:
         found = self.line_up("grads", grads, optional=optional)

@@ -34,6 +34,10 @@ def sgd_step(optimizer: optim.SGD, detach_dp: bool = True) -> list[Tensor]:
     Args:
         optimizer: The optimizer, whose parameters have their gradients. It is not changed.
         detach_dp: Make the result a constant. If False, it is differentiable.
+
+    Returns:
+        A list with what would be added to each parameter that has a gradient, in the order of the parameter
+            groups.
     """
     return preview(optimizer, optim.SGD, _sgd, detach_dp, sparse=True)
 
@@ -48,6 +52,10 @@ def adam_step(optimizer: optim.Adam, detach_dp: bool = True, legacy: bool = Fals
         optimizer: The optimizer, whose parameters have their gradients. It is not changed.
         detach_dp: Make the result a constant. If False, it is differentiable.
         legacy: Use hypnettorch's formula in place of torch's.
+
+    Returns:
+        A list with what would be added to each parameter that has a gradient, in the order of the parameter
+            groups.
     """
 
     def rule(batch: Batch) -> Tensors:
@@ -102,6 +110,10 @@ def rmsprop_step(optimizer: optim.RMSprop, detach_dp: bool = True) -> list[Tenso
     Args:
         optimizer: The optimizer, whose parameters have their gradients. It is not changed.
         detach_dp: Make the result a constant. If False, it is differentiable.
+
+    Returns:
+        A list with what would be added to each parameter that has a gradient, in the order of the parameter
+            groups.
     """
     return preview(optimizer, optim.RMSprop, _rmsprop, detach_dp)
 
@@ -112,6 +124,10 @@ def adagrad_step(optimizer: optim.Adagrad, detach_dp: bool = True) -> list[Tenso
     Args:
         optimizer: The optimizer, whose parameters have their gradients. It is not changed.
         detach_dp: Make the result a constant. If False, it is differentiable.
+
+    Returns:
+        A list with what would be added to each parameter that has a gradient, in the order of the parameter
+            groups.
     """
 
     def rule(batch: Batch) -> Tensors:
@@ -142,6 +158,10 @@ def rprop_step(optimizer: optim.Rprop, detach_dp: bool = True) -> list[Tensor]:
     Args:
         optimizer: The optimizer, whose parameters have their gradients. It is not changed.
         detach_dp: Make the result a constant. If False, it is differentiable.
+
+    Returns:
+        A list with what would be added to each parameter that has a gradient, in the order of the parameter
+            groups.
     """
     return preview(optimizer, optim.Rprop, _rprop, detach_dp)
 
@@ -162,6 +182,16 @@ def calc_delta_theta(
         use_sgd_change: Return `-lr` times the gradients, whatever the optimizer is.
         lr: The rate for `use_sgd_change`.
         detach_dt: Make the result a constant. If False, it is differentiable.
+
+    Returns:
+        A list with what would be added to each parameter that has a gradient, in the order of the parameter
+            groups.
+
+    Raises:
+        TypeError: If `optimizer` is no torch optimizer.
+        ValueError: If `use_sgd_change` is set, and `lr` is missing or negative.
+        NotImplementedError: If the optimizer needs a closure, or if `detach_dt` is False and its step cannot
+            be differentiated exactly.
 
     Examples:
         >>> p = torch.ones((), requires_grad=True)

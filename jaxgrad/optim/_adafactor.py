@@ -86,6 +86,13 @@ def adafactor(
         axis_name: Inside `shard_map`, the mesh axis that the parameters are shards along: see `from_rule`.
         shard_axis: Their own axis that is split.
 
+    Returns:
+        An optax transformation. Its `update` needs `params`. Its state has `row_var` and `col_var`, or below
+            two axes `variance`, for each parameter, which `named_state` reads.
+
+    Raises:
+        ValueError: If a hyperparameter is outside the range that torch allows.
+
     Examples:
         >>> tx, p = optim.adafactor(0.1), jnp.ones(())
         >>> update, _ = tx.update(jnp.ones(()), tx.init(p), p)

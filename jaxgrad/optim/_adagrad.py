@@ -76,6 +76,13 @@ def adagrad(
         fused: Take torch's fused step, which rounds half precision once, and not after each operation.
         state_dtype: The precision of the state. The default is each parameter's own.
 
+    Returns:
+        An optax transformation. Its state has the `sum` of squared gradients for each parameter, which
+            `named_state` reads.
+
+    Raises:
+        ValueError: If a hyperparameter is outside the range that torch allows.
+
     Examples:
         >>> tx, p = optim.adagrad(0.1), jnp.ones(())
         >>> update, _ = tx.update(jnp.ones(()), tx.init(p), p)

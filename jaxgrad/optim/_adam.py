@@ -98,6 +98,13 @@ def adam(
         fused: Take torch's fused step, which rounds half precision once, and not after each operation.
         state_dtype: The precision of the state. The default is each parameter's own.
 
+    Returns:
+        An optax transformation. Its state has `exp_avg`, `exp_avg_sq` and, with `amsgrad`, `max_exp_avg_sq`
+            for each parameter, which `named_state` reads.
+
+    Raises:
+        ValueError: If a hyperparameter is outside the range that torch allows.
+
     Examples:
         >>> tx, p = optim.adam(0.1), jnp.ones(())
         >>> update, _ = tx.update(jnp.array(1e-8), tx.init(p), p)
@@ -134,6 +141,13 @@ def adamw(
         fused: Take torch's fused step, which rounds half precision once, and not after each operation.
         state_dtype: The precision of the state. The default is each parameter's own.
 
+    Returns:
+        An optax transformation. Its `update` needs `params` unless `weight_decay` is 0. Its state has
+            `adam`'s moments for each parameter, which `named_state` reads.
+
+    Raises:
+        ValueError: If a hyperparameter is outside the range that torch allows.
+
     Examples:
         >>> tx, p = optim.adamw(0.1), jnp.ones(())
         >>> update, _ = tx.update(jnp.ones(()), tx.init(p), p)
@@ -166,6 +180,12 @@ def legacy_adam(
         amsgrad: Divide by the largest second moment so far.
         foreach: Pack the state of small leaves, which is faster where there are many.
         state_dtype: The precision of the state. The default is each parameter's own.
+
+    Returns:
+        An optax transformation. Its state has `adam`'s moments for each parameter, which `named_state` reads.
+
+    Raises:
+        ValueError: If a hyperparameter is outside the range that torch allows.
 
     Examples:
         >>> tx, p = optim.legacy_adam(0.1), jnp.ones(())
@@ -200,6 +220,13 @@ def sparse_adam(
         maximize: Climb the gradient instead of descending it.
         foreach: Pack the state of small leaves, which is faster where there are many.
         state_dtype: The precision of the state. The default is each parameter's own.
+
+    Returns:
+        An optax transformation. Its updates are dense. Its state has `adam`'s moments for each parameter,
+            which `named_state` reads.
+
+    Raises:
+        ValueError: If a hyperparameter is outside the range that torch allows.
 
     Examples:
         >>> tx, table = optim.sparse_adam(0.1), jnp.ones((2, 1))

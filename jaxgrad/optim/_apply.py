@@ -1,4 +1,13 @@
-"""Applying a rule to one array, be it a parameter or a stack of them."""
+"""Applying a rule to one array, be it a parameter or a stack of them.
+
+A step has two parts. `Rule.prepare` runs once for all parameters that share their hyperparameters, on vectors
+with one entry for each, and gives coefficients such as the bias corrections. `Rule.step` then runs for each
+array, with its own entry of those vectors. For `adamw` on a bfloat16 weight, `LeafStep` does this around it:
+
+1. It widens the gradient, the weight and the state to float32.
+2. It calls the rule, and adds the weight decay to the change.
+3. It rounds the new state to bfloat16, and the update to its gradient's dtype.
+"""
 
 import functools
 from collections.abc import Callable, Mapping

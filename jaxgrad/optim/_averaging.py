@@ -117,6 +117,10 @@ def ema(
         count_empty: Allow it to be chained after `optax.MultiSteps`. There it also counts the empty updates
             of the micro-batches, so `start` and `every` are numbers of micro-batches.
 
+    Returns:
+        A transformation to chain last, whose `update` needs `params`. `averaged_params` reads the average
+            from its state.
+
     Examples:
         >>> tx, p = optax.chain(optim.sgd(1.0), optim.ema(0.75)), jnp.zeros(())
         >>> _, state, _ = jaxgrad.unroll(tx, lambda p, _: -p, p, tx.init(p), None, steps=2)  # to 1, then to 2
@@ -146,6 +150,10 @@ def swa(
         from_init: Count the initial weights as the first term of the mean.
         state_dtype: The precision of the state. The default is each parameter's own.
         count_empty: As in `ema`.
+
+    Returns:
+        A transformation to chain last, whose `update` needs `params`. `averaged_params` reads the average
+            from its state.
     """
 
     def share_of_new(taken: Array) -> Array:
@@ -167,6 +175,13 @@ def averaged_params(state: optax.OptState) -> optax.Params:
 
     Args:
         state: The optimizer's state, alone or inside that of a wrapper.
+
+    Returns:
+        A tree like the parameters.
+
+    Raises:
+        ValueError: If `state` does not hold exactly one average, or if that is chained after
+            `optax.MultiSteps` without `count_empty=True`.
     """
     state = bare(state)
     found = outermost(state, AverageState)

@@ -70,6 +70,9 @@ def grad_norm(
         active: A tree of booleans that says which of them count, as in `update`.
         axis_name: As in `clip_grad_norm`.
 
+    Returns:
+        A scalar in float32 or wider.
+
     Examples:
         >>> float(optim.grad_norm({"a": jnp.array([3.0]), "b": jnp.array([4.0]), "c": None}))
         5.0
@@ -126,6 +129,9 @@ def clip_grad_norm(
             Leave it out after a `pmean`, where each device has the whole gradients. If their types show that
             they differ between devices, it has to be given, and `()` asks for each device's own norm.
 
+    Returns:
+        A transformation without state, to chain before the optimizer. The gradients keep their dtypes.
+
     Examples:
         >>> tx = optim.clip_grad_norm(1.0)
         >>> clipped, _ = tx.update(jnp.array([3.0, 4.0]), tx.init(None))
@@ -151,6 +157,10 @@ def clip_grad_value(clip_value: ArrayLike) -> optax.GradientTransformationExtraA
 
     Args:
         clip_value: The largest magnitude of an element.
+
+    Returns:
+        A transformation without state, to chain before the optimizer. It refuses complex gradients, as torch
+            does.
 
     Examples:
         >>> tx = optim.clip_grad_value(1.0)

@@ -68,6 +68,13 @@ def from_rule(
         shard_axis: The parameters' own axis that is split, or a tree with one for each.
         **hyper: The fields of `rule.hyper`, and `weight_decay`.
 
+    Returns:
+        An optax transformation. Its `update` also takes `active=`, a tree of booleans that says which
+            parameters have a gradient in this step.
+
+    Raises:
+        TypeError: If `hyper` lacks one of the rule's hyperparameters, or has one that the rule does not.
+
     Examples:
         >>> import collections
         >>> Hyper = collections.namedtuple("Hyper", "lr")

@@ -148,6 +148,13 @@ def muon(
         axis_name: Inside `shard_map`, the mesh axis that the parameters are shards along: see `from_rule`.
         shard_axis: Their own axis that is split.
 
+    Returns:
+        An optax transformation. Its `init` refuses a parameter that is no matrix and has no `matrix_axes`.
+            Its state has a `momentum_buffer` for each parameter, which `named_state` reads.
+
+    Raises:
+        ValueError: If a hyperparameter is outside the range that torch allows.
+
     Examples:
         >>> tx, p = optim.muon(0.1, weight_decay=0), jnp.eye(2)
         >>> update, _ = tx.update(100 * p, tx.init(p))

@@ -78,6 +78,13 @@ def nadam(
         foreach: Pack the state of small leaves, which is faster where there are many.
         state_dtype: The precision of the state. The default is each parameter's own.
 
+    Returns:
+        An optax transformation. Its state has `adam`'s moments and `mu_product` for each parameter, which
+            `named_state` reads.
+
+    Raises:
+        ValueError: If a hyperparameter is outside the range that torch allows.
+
     Examples:
         >>> tx, p = optim.nadam(0.1), jnp.ones(())
         >>> update, _ = tx.update(jnp.ones(()), tx.init(p), p)

@@ -91,6 +91,57 @@ def _started(step: jax.Array, old: Any) -> Any:
     return (step > 0).astype(old.dtype)
 
 
+def _columns(state: OptimizerState, params: Params) -> dict[str, list[Any]]:
+    """Return, for each key of the state, a list with one entry for each parameter."""
+    layout = read_layout(state, params)
+    columns: dict[str, list[Any]] = {"step": list(state.step)}
+    for name, vector in state.scalars.items():
+        columns[name] = list(vector)
+    columns |= layout.slots
+    for name, arrays in state.packed.items():
+        for group, array in zip(layout.stacks, arrays, strict=True):
+            for i, row in zip(group, array, strict=True):
+                columns[name][i] = row
+    return columns
+
+
+def _from_columns(like: OptimizerState, params: Params, columns: dict[str, list[Any]]) -> OptimizerState:
+    """The inverse of `_columns`: return a state with these entries, in the layout of `like`."""
+    stacks = read_layout(like, params).stacks
+    scalars = {}
+    for name, old in like.scalars.items():
+        scalars[name] = tuple(columns[name]) if isinstance(old, tuple) else jnp.stack(columns[name])
+    slots = {name: list(columns[name]) for name in like.slots}
+    packed: dict[str, list[jax.Array]] = {name: [] for name in like.packed}
+    for name in like.packed:
+        for group in stacks:
+            packed[name].append(stack([columns[name][i] for i in group]))
+            for i in group:
+                slots[name][i] = None
+    return like._replace(
+        step=jnp.stack(columns["step"]), scalars=scalars, **write_slots(params, slots, packed)
+    )
+
+
+def _overwritten(state: OptimizerState, params: Params, given: dict[str, list[Any]]) -> OptimizerState:
+    """Return `state` with the values in `given`, which has one entry or None for each of `params`."""
+    columns = _columns(state, params)
+    for name in given.keys() & columns.keys():
+        for i, value in enumerate(given[name]):
+            old = columns[name][i]
+            if value is None or old is None:
+                continue
+            if jnp.shape(value) != old.shape:
+                where = params.where(i, f"named[{name!r}]")
+                raise ValueError(f"{where} has shape {jnp.shape(value)}, but the state needs {old.shape}")
+            columns[name][i] = _placed_like(value, old)
+    state = _from_columns(state, params, columns)
+    if "_started" in state.scalars and "step" in given:
+        started = _started(state.step, state.scalars["_started"])
+        state = state._replace(scalars=state.scalars | {"_started": started})
+    return state
+
+
 def named_state(state: optax.OptState, params: optax.Params) -> dict[str, Any]:
     """Return `{torch's state key: a pytree like params}`, with `"step"` among the keys.
 
@@ -100,6 +151,12 @@ def named_state(state: optax.OptState, params: optax.Params) -> dict[str, Any]:
     Args:
         state: The optimizer's state, alone or inside that of a wrapper.
         params: The parameters that the state is for.
+
+    Returns:
+        A dict from torch's state keys to trees like `params`.
+
+    Raises:
+        ValueError: If `state` holds no optimizer from `jaxgrad.optim`, or two for one parameter.
 
     Examples:
         >>> params = {"w": jnp.ones(2)}
@@ -113,21 +170,15 @@ def named_state(state: optax.OptState, params: optax.Params) -> dict[str, Any]:
     named: dict[str, list[Any]] = {}
     for one in states:
         share, indices = _share(one, states, flat)
-        layout = read_layout(one, share)
-        columns = {name: list(vector) for name, vector in {"step": one.step, **one.scalars}.items()}
-        columns |= layout.slots
-        for name, arrays in one.packed.items():
-            for group, array in zip(layout.stacks, arrays, strict=True):
-                for i, row in zip(group, array, strict=True):
-                    columns[name][i] = row
-        for name, column in columns.items():
+        for name, column in _columns(one, share).items():
             merged = named.setdefault(name, [None] * len(flat))
+            # The vectors of a state without parameters still have one entry.
             for i, value in zip(indices, column, strict=False):
                 if merged[i] is not None:
                     raise ValueError(f"state holds two optimizers for {flat.where(i)}: pass the state of one")
-                merged[i] = (
-                    jnp.zeros_like(flat.leaves[i]) if value is None and not flat.leaves[i].size else value
-                )
+                if value is None and not flat.leaves[i].size:
+                    value = jnp.zeros_like(flat.leaves[i])
+                merged[i] = value
     return {name: flat.treedef.unflatten(column) for name, column in named.items() if name[0] != "_"}
 
 
@@ -145,6 +196,12 @@ def with_named_state(
         named: The new values, by torch's state keys.
         count: The new number of updates. None keeps it.
 
+    Returns:
+        A new state with the layout, dtypes and shardings of `state`.
+
+    Raises:
+        ValueError: If `named` has a key that the state lacks, or an array of another shape.
+
     Examples:
         >>> params = [jnp.ones(2), jnp.ones(2)]
         >>> _, plain = optim.adam().update(params, optim.adam().init(params))
@@ -155,7 +212,9 @@ def with_named_state(
     """
     flat = Params(params)
     states = find_states(state)
-    known = {name for one in states for name in ("step", *one.scalars, *one.slots)}
+    known: set[str] = set()
+    for one in states:
+        known.update(["step"], one.scalars, one.slots)
     for name in named.keys() - known:
         raise ValueError(f"named has the key {name!r}, but the state has only {sorted(known)}")
     given = {name: flat.line_up(f"named[{name!r}]", tree) for name, tree in named.items()}
@@ -165,36 +224,8 @@ def with_named_state(
             return boxed
         one = _unboxed(boxed)
         share, indices = _share(one, states, flat)
-        layout = read_layout(one, share)
-
-        def new(name: str, i: int, old: Any) -> Any:
-            value = given[name][indices[i]] if name in given and i < len(indices) else None
-            if value is None or old is None:
-                return old
-            if jnp.shape(value) != old.shape:
-                where = share.where(i, f"named[{name!r}]")
-                raise ValueError(f"{where} has shape {jnp.shape(value)}, but the state needs {old.shape}")
-            return _placed_like(value, old)
-
-        def vector(name: str, old: Any) -> Any:
-            column = [new(name, i, value) for i, value in enumerate(old)]
-            return tuple(column) if isinstance(old, tuple) else jnp.stack(column)
-
-        step = vector("step", one.step)
-        scalars = {name: vector(name, old) for name, old in one.scalars.items()}
-        if "_started" in scalars and "step" in given:
-            scalars["_started"] = _started(step, scalars["_started"])
-        slots = {
-            name: [new(name, i, old) for i, old in enumerate(olds)] for name, olds in layout.slots.items()
-        }
-        packed = {
-            name: [
-                stack([new(name, i, row) for i, row in zip(group, array, strict=True)])
-                for group, array in zip(layout.stacks, arrays, strict=True)
-            ]
-            for name, arrays in one.packed.items()
-        }
-        filled = one._replace(step=step, scalars=scalars, **write_slots(share, slots, packed))
+        own = {name: [column[i] for i in indices] for name, column in given.items()}
+        filled = _overwritten(one, share, own)
         if count is not None:
             filled = filled._replace(count=jnp.array(count, one.count.dtype))
         return jax.tree.unflatten(jax.tree.structure(boxed), jax.tree.leaves(filled))

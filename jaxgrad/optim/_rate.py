@@ -49,6 +49,12 @@ def current_lr(state: optax.OptState) -> Array | dict[Any, Array] | list[Array]:
     Args:
         state: The optimizer's state, alone or inside that of a wrapper.
 
+    Returns:
+        A scalar, or for several optimizers a dict or a list of scalars.
+
+    Raises:
+        ValueError: If `state` holds no optimizer from `jaxgrad.optim`.
+
     Examples:
         >>> tx = optax.chain(optim.clip_grad_norm(1.0), optim.adam(schedules.linear_lr(1.0, 0.25)))
         >>> float(optim.current_lr(tx.init(jnp.ones(2))))

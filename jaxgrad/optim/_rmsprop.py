@@ -51,6 +51,13 @@ def rmsprop(
         foreach: Pack the state of small leaves, which is faster where there are many.
         state_dtype: The precision of the state. The default is each parameter's own.
 
+    Returns:
+        An optax transformation. Its state has `square_avg` and, where the options need them,
+            `momentum_buffer` and `grad_avg` for each parameter, which `named_state` reads.
+
+    Raises:
+        ValueError: If a hyperparameter is outside the range that torch allows.
+
     Examples:
         >>> tx, p = optim.rmsprop(0.1, eps=0.01), jnp.ones(())
         >>> update, _ = tx.update(jnp.array(0.1), tx.init(p), p)

@@ -146,6 +146,9 @@ def grad_scaler(
             if the optimizer is fused, as the Trainer's default one is.
         axis_name: Under `pmap`, or `shard_map` with `check_vma=False`: the axis whose devices skip together.
 
+    Returns:
+        A transformation whose state is a `GradScalerState`. In a skipped step its updates are 0.
+
     Examples:
         >>> tx, p = optim.grad_scaler(optim.sgd(0.5), init_scale=8.0), jnp.ones(())
         >>> update, state = tx.update(jnp.array(jnp.inf), tx.init(p), p)
@@ -230,6 +233,12 @@ def loss_scale(state: optax.OptState) -> Array:
 
     Args:
         state: The optimizer's state, alone or inside that of a wrapper, or an `nnx.Optimizer`.
+
+    Returns:
+        A float32 scalar.
+
+    Raises:
+        ValueError: If `state` does not hold exactly one scaler, or if an `optax.MultiSteps` is around it.
     """
     return _only_scaler("state", bare(state)).scale
 

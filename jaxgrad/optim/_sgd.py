@@ -69,6 +69,13 @@ def sgd(
         fused: Take torch's fused step, which rounds half precision once, and not after each operation.
         state_dtype: The precision of the state. The default is each parameter's own.
 
+    Returns:
+        An optax transformation. Its state has, with momentum, a `momentum_buffer` for each parameter, which
+            `named_state` reads.
+
+    Raises:
+        ValueError: If a hyperparameter is outside the range that torch allows.
+
     Examples:
         >>> tx, p = optim.sgd(0.1, momentum=0.9, nesterov=True), jnp.ones(())
         >>> update, _ = tx.update(jnp.ones(()), tx.init(p), p)

@@ -100,6 +100,13 @@ def transformers_adafactor(
         axis_name: Inside `shard_map`, the mesh axis that the parameters are shards along: see `from_rule`.
         shard_axis: Their own axis that is split.
 
+    Returns:
+        An optax transformation. Its `update` needs `params`. Its state has the second moment, which for a
+            matrix is factored into rows and columns, for each parameter, which `named_state` reads.
+
+    Raises:
+        ValueError: If a hyperparameter is outside the range that torch allows.
+
     Examples:
         >>> tx, p = optim.transformers_adafactor(), 2 * jnp.ones(())
         >>> update, _ = tx.update(jnp.ones(()), tx.init(p), p)

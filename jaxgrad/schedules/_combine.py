@@ -35,6 +35,12 @@ def sequential_lr(schedulers: Sequence[optax.Schedule], milestones: Sequence[int
         schedulers: The schedules, in order.
         milestones: The step at which each schedule but the first takes over.
 
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
+
+    Raises:
+        ValueError: If there is not one milestone fewer than there are schedules, or if they fall.
+
     Examples:
         >>> warm_up, decay = schedules.linear_lr(1.0, 0.5, total_iters=2), schedules.exponential_lr(1.0, 0.5)
         >>> [float(schedules.sequential_lr([warm_up, decay], [2])(t)) for t in range(4)]
@@ -77,6 +83,31 @@ def sequential_lr(schedulers: Sequence[optax.Schedule], milestones: Sequence[int
     return with_momentum(rate, Schedule(None, momentum) if cycled else None)
 
 
+def _check_one_base(parts: list[Schedule]) -> None:
+    known = set()
+    for part in parts:
+        if part.base is not None and concrete(part.base) is not None:
+            known.add(float(part.base))
+    if len(known) > 1:
+        raise ValueError(f"schedulers must all have the same base rate, got {[part.base for part in parts]}")
+
+
+def _rate_of_chain(parts: list[Schedule], advance: Callable[[Array, Any], Array]) -> Callable[[Array], Array]:
+    """Return the rate as a product of factors for as long as that holds, and from there on by recursion."""
+    base = parts[0].base
+    factors = [part._factor for part in parts if part._factor is not None]
+    if len(factors) < len(parts):
+        return recurrence(lambda t: advance(jnp.zeros((), t.dtype), base), 0, advance)
+
+    def product(t: Array) -> Array:
+        return jnp.asarray(math.prod(factor(t) for factor in factors) * base, float)
+
+    until = min(part._factor_until for part in parts)
+    if until == math.inf:
+        return product
+    return recurrence(product, int(min(until, 2**31 - 2)), advance)
+
+
 def chained_scheduler(schedulers: Sequence[Schedule]) -> Schedule:
     """`ChainedScheduler`: at every step each scheduler in turn acts on the rate. They share one base rate.
 
@@ -85,6 +116,13 @@ def chained_scheduler(schedulers: Sequence[Schedule]) -> Schedule:
 
     Args:
         schedulers: The schedules, in order.
+
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
+
+    Raises:
+        TypeError: If a schedule is not from `jaxgrad.schedules`.
+        ValueError: If their base rates differ.
 
     Examples:
         >>> parts = [schedules.constant_lr(1.0, 0.5, total_iters=2), schedules.exponential_lr(1.0, 0.5)]
@@ -95,10 +133,6 @@ def chained_scheduler(schedulers: Sequence[Schedule]) -> Schedule:
     for i, part in enumerate(schedulers):
         if not isinstance(part, Schedule):
             raise TypeError(f"schedulers[{i}] must come from jaxgrad.schedules, to say how it acts on a rate")
-    overwrites = any(part._advance is None for part in parts)
-    bases = [None if part.base is None else concrete(part.base) for part in parts]
-    if not overwrites and len({float(base) for base in bases if base is not None}) > 1:
-        raise ValueError(f"schedulers must all have the same base rate, got {[part.base for part in parts]}")
     base = parts[0].base
 
     def advance(t: Array, rate: Any) -> Array:
@@ -106,23 +140,16 @@ def chained_scheduler(schedulers: Sequence[Schedule]) -> Schedule:
             rate = part.advance(t, rate)
         return jnp.asarray(rate, float)
 
-    def product(t: Array) -> Array:
-        return jnp.asarray(math.prod(part._factor(t) for part in parts if part._factor) * base, float)
-
-    until = min(part._factor_until for part in parts)
-    rate: Callable[[Array], Array]
-    if overwrites:
-        rate = jnp.vectorize(lambda t: advance(t, 0.0))
-    elif not all(part._factor for part in parts):
-        rate = recurrence(lambda t: advance(jnp.zeros((), t.dtype), base), 0, advance)
-    elif until == math.inf:
-        rate = product
+    if any(part._advance is None for part in parts):
+        # One of them overwrites the rate, so no step depends on the one before it.
+        chained = Schedule(base, jnp.vectorize(lambda t: advance(t, 0.0)))
     else:
-        rate = recurrence(product, int(min(until, 2**31 - 2)), advance)
-
-    momenta = [part.momentum for part in parts if part.momentum is not None]
-    chained = Schedule(base, rate, None if overwrites else advance)
-    return with_momentum(chained, momenta[-1] if momenta else None)
+        _check_one_base(parts)
+        chained = Schedule(base, _rate_of_chain(parts, advance), advance)
+    momentum = None
+    for part in parts:
+        momentum = part.momentum or momentum  # The last one that cycles it has the last word.
+    return with_momentum(chained, momentum)
 
 
 def per_epoch(schedule: optax.Schedule, steps_per_epoch: int) -> Schedule:
@@ -131,6 +158,9 @@ def per_epoch(schedule: optax.Schedule, steps_per_epoch: int) -> Schedule:
     Args:
         schedule: A schedule that counts epochs.
         steps_per_epoch: The number of updates in an epoch.
+
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
 
     Examples:
         >>> [float(schedules.per_epoch(schedules.exponential_lr(1.0, 0.5), 2)(t)) for t in range(4)]

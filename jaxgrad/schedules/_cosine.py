@@ -21,6 +21,9 @@ def cosine_annealing_lr(lr: Any, T_max: int, eta_min: Any = 0.0) -> Schedule:
         T_max: The number of steps down to the least rate.
         eta_min: The least rate.
 
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
+
     Examples:
         >>> [round(float(schedules.cosine_annealing_lr(1.0, 2)(t)), 6) for t in range(5)]
         [1.0, 0.5, 0.0, 0.5, 1.0]
@@ -53,6 +56,9 @@ def cosine_annealing_warm_restarts(lr: Any, T_0: int, T_mult: int = 1, eta_min: 
         T_0: The length of the first cycle.
         T_mult: How many times longer each cycle is than the one before.
         eta_min: The least rate.
+
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
     """
     checked_rate("lr", lr)
     checked_rate("eta_min", eta_min)

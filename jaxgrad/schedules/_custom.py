@@ -62,6 +62,12 @@ def lambda_lr(lr: Any, lr_lambda: Callable[[Any], Any], *, total_steps: int | No
         lr_lambda: From the step to a factor.
         total_steps: The last step to tabulate, for a function that JAX cannot trace.
 
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
+
+    Raises:
+        TypeError: If JAX cannot trace `lr_lambda`, and `total_steps` is not given.
+
     Examples:
         >>> schedule = schedules.lambda_lr(1.0, lambda t: t / 4 if t < 4 else 1.0, total_steps=100)
         >>> float(jax.jit(schedule)(1))
@@ -95,6 +101,12 @@ def multiplicative_lr(
         lr: The base rate.
         lr_lambda: From the step to a factor.
         total_steps: The last step to tabulate, for a function that JAX cannot trace.
+
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
+
+    Raises:
+        TypeError: If JAX cannot trace `lr_lambda`, and `total_steps` is not given.
     """
     ratio = _of_step(lr_lambda, total_steps)
     if total_steps is None:
@@ -117,6 +129,9 @@ def dann_ramp(total_steps: int, gamma: Any = 10.0, scale: Any = 1.0) -> Schedule
         total_steps: The length of the run.
         gamma: The steepness of the rise.
         scale: The strength that it approaches.
+
+    Returns:
+        A function from the number of earlier updates to the strength.
 
     Examples:
         >>> [round(float(schedules.dann_ramp(100)(t)), 4) for t in (0, 10, 100)]

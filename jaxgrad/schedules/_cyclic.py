@@ -46,6 +46,10 @@ def cyclic_lr(
         base_momentum: The momentum at the top of the rate.
         max_momentum: The momentum at its bottom.
 
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate. Its attribute
+            `momentum` is the momentum's schedule, or None without `cycle_momentum`.
+
     Examples:
         >>> schedule = schedules.cyclic_lr(0.1, 0.5, step_size_up=2)
         >>> tx = optim.sgd(schedule)
@@ -114,6 +118,10 @@ def one_cycle_lr(
         div_factor: `max_lr` over the first rate.
         final_div_factor: The first rate over the last.
         three_phase: Fall back to the first rate as fast as it rose, and only then to the last.
+
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate. Its attribute
+            `momentum` is the momentum's schedule, or None without `cycle_momentum`.
 
     Examples:
         >>> schedule = schedules.one_cycle_lr(1.0, 10)

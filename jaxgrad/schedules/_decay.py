@@ -30,6 +30,9 @@ def step_lr(lr: ArrayLike, step_size: int, gamma: ArrayLike = 0.1) -> Schedule:
         step_size: The number of steps between two changes.
         gamma: The factor on the rate.
 
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
+
     Examples:
         >>> [float(schedules.step_lr(1.0, 2, gamma=0.5)(t)) for t in range(5)]
         [1.0, 1.0, 0.5, 0.5, 0.25]
@@ -48,6 +51,9 @@ def multi_step_lr(lr: ArrayLike, milestones: Iterable[int], gamma: ArrayLike = 0
         lr: The base rate.
         milestones: The steps at which the rate changes.
         gamma: The factor on the rate.
+
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
     """
     listed = list(milestones)
     for i, milestone in enumerate(listed):
@@ -67,6 +73,9 @@ def exponential_lr(lr: ArrayLike, gamma: ArrayLike) -> Schedule:
     Args:
         lr: The base rate.
         gamma: The factor on the rate.
+
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
     """
     NON_NEGATIVE.check("gamma", gamma)
     return multiplier(lr, lambda t: powers(gamma, t), lambda t: gamma)
@@ -79,6 +88,9 @@ def constant_lr(lr: ArrayLike, factor: Any = 1 / 3, total_iters: int = 5) -> Sch
         lr: The base rate.
         factor: The factor on the rate at first.
         total_iters: The number of steps that the factor holds for.
+
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
     """
     FRACTION.check("factor", factor)
     check_count("total_iters", total_iters, 0)
@@ -100,6 +112,9 @@ def linear_lr(
         start_factor: The factor on the rate at step 0.
         end_factor: The factor that it ends at.
         total_iters: The number of steps that the change takes.
+
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
     """
     Interval(0, 1, "(]").check("start_factor", start_factor)
     FRACTION.check("end_factor", end_factor)
@@ -120,6 +135,9 @@ def polynomial_lr(lr: ArrayLike, total_iters: int = 5, power: Any = 1.0) -> Sche
         lr: The base rate.
         total_iters: The number of steps that the change takes.
         power: The power of the decay.
+
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
     """
     check_count("total_iters", total_iters)
     NON_NEGATIVE.check("power", power)

@@ -72,6 +72,9 @@ def reduce_lr_on_plateau(
         eps: A smaller reduction than this is not made.
         optimizer: A function from the rate to a transformation, such as `optim.adam`.
 
+    Returns:
+        An optax transformation whose state is a `PlateauState`.
+
     Examples:
         >>> tx, p = schedules.reduce_lr_on_plateau(1.0, factor=0.5, patience=0, optimizer=optim.sgd), 1.0
         >>> state = tx.init(p)

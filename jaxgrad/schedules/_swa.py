@@ -25,6 +25,9 @@ def swa_lr(
         anneal_epochs: The number of steps to get there.
         anneal_strategy: The shape of the change: "cos" or "linear".
 
+    Returns:
+        A schedule: a function from the number of earlier updates to the learning rate.
+
     Examples:
         >>> [float(schedules.swa_lr(1.0, 0.5, 2, "linear")(t)) for t in range(4)]
         [1.0, 0.75, 0.5, 0.5]
