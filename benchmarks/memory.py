@@ -1,9 +1,8 @@
-"""The temporaries of some optimizers, and of differentiating a run, read off the compiled programs."""
+"""The temporaries of some optimizers, read off the compiled programs."""
 
 import functools
 
 import jax
-import jax.numpy as jnp
 
 import jaxgrad
 from benchmarks.steps import WORKLOADS, optax_side, random_arrays
@@ -19,26 +18,6 @@ EXCEPTIONS = {
     "Adafactor": optim.adafactor(),
     "Muon": optim.muon(),
 }
-
-
-def hypergradients() -> None:
-    """By the rate, through 100 steps of Adam on a two-layer MLP."""
-    params = random_arrays([(512, 512)] * 2, 0)
-    batches = jnp.zeros((100, 32, 512))
-
-    def loss(params: list[jax.Array], x: jax.Array) -> jax.Array:
-        return jnp.mean((jnp.tanh(x @ params[0]) @ params[1] - x) ** 2)
-
-    def after_training(lr: float, params: list[jax.Array], batches: jax.Array, remat: bool) -> jax.Array:
-        tx = optim.adam(lr)
-        return loss(jaxgrad.unroll(tx, loss, params, tx.init(params), batches, remat=remat)[0], batches[0])
-
-    rows = []
-    for derivative, remat in ((jax.grad, False), (jax.grad, True), (jax.jacfwd, False)):
-        program = jax.jit(derivative(functools.partial(after_training, remat=remat)))
-        used = program.lower(1e-3, params, batches).compile().memory_analysis().temp_size_in_bytes
-        rows.append([derivative.__name__, str(remat), f"{used / sum(p.nbytes for p in params):.0f}"])
-    print_table("A derivative through 100 steps", ["By", "remat", "Temporaries, to the parameters"], rows)
 
 
 def temporaries() -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxgrad._checks import check_count, check_transformation, is_number
-from jaxgrad._loss_scaling import lowest_scale, update_unscaled, value_and_scaled_grad
+from jaxgrad._loss_scaling import Objective, lowest_scale, update_unscaled, value_and_scaled_grad
 from jaxgrad._params import is_float_array
+from jaxgrad._remat import scan_with_few_states, with_lasting_checkpoints
 
 _NO_CARRY = object()  # None is a pytree, and so may be a carry.
 
@@ -34,21 +34,6 @@ def number_of_steps(batches: Any, steps: int | None) -> int:
     if steps is None:
         raise ValueError("batches holds no arrays, so steps must be given")
     return steps
-
-
-def _scan_in_blocks(step: Callable[..., Any], carry: Any, batches: Any, steps: int) -> tuple[Any, Any]:
-    """`lax.scan` that keeps one carry per block of about sqrt(steps) steps, and recomputes the rest."""
-    size = max(math.isqrt(steps), 1)
-    blocks, rest = divmod(steps, size)
-    step = jax.checkpoint(step, prevent_cse=False)
-    block = jax.checkpoint(lambda carry, xs: jax.lax.scan(step, carry, xs, length=size), prevent_cse=False)
-    head = jax.tree.map(lambda x: x[: blocks * size].reshape(blocks, size, *x.shape[1:]), batches)
-    carry, outputs = jax.lax.scan(block, carry, head, length=blocks)
-    outputs = jax.tree.map(lambda y: y.reshape(blocks * size, *y.shape[2:]), outputs)
-    if rest:
-        carry, tail = jax.lax.scan(step, carry, jax.tree.map(lambda x: x[-rest:], batches), length=rest)
-        outputs = jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, tail)
-    return carry, outputs
 
 
 def _is_equinox(node: Any) -> bool:
@@ -126,7 +111,8 @@ def unroll(
             `(params, state, carry, losses)`.
         steps: The number of steps, needed if `batches` is None.
         first_order: Treat each step's gradients as constants, as first-order MAML does.
-        remat: Recompute steps in the backward pass, so that memory grows as the square root of their number.
+        remat: Recompute steps in the backward pass, so that the number of saved states grows with the
+            logarithm of the number of steps. The checkpoints inside `loss_fn` then hold for that pass too.
         has_aux: `loss_fn` returns `(loss, aux)` in place of `loss`, and `losses` is that pair, stacked.
 
     Returns:
@@ -160,7 +146,9 @@ def unroll(
 
     def step(now: tuple[Any, Any, Any], batch: Any) -> tuple[tuple[Any, Any, Any], Any]:
         params, state, before = now
-        on_batch = functools.partial(objective, carried=before, batch=batch)
+        on_batch: Objective = functools.partial(objective, carried=before, batch=batch)
+        if remat:
+            on_batch = with_lasting_checkpoints(on_batch, params)
         scale = lowest_scale(state)
         if scale is None:
             (loss, (output, after)), grads = jax.value_and_grad(on_batch, has_aux=True)(params)
@@ -178,7 +166,7 @@ def unroll(
 
     first = params, state, None if carry is _NO_CARRY else carry
     if remat:
-        last, losses = _scan_in_blocks(step, first, batches, length)
+        last, losses = scan_with_few_states(step, first, batches, length)
     else:
         last, losses = jax.lax.scan(step, first, batches, length=length)
     params, state, carried = last

@@ -10,6 +10,7 @@ except ModuleNotFoundError as error:
 
 from torch_ref import nn
 from torch_ref._lookahead import adagrad_step, adam_step, calc_delta_theta, rmsprop_step, rprop_step, sgd_step
+from torch_ref._unroll import unroll
 from torch_ref.ops import (
     binarize,
     clip,
@@ -80,5 +81,6 @@ __all__ = [
     "spike",
     "stochastic_round",
     "straight_through",
+    "unroll",
     "upper_bound",
 ]

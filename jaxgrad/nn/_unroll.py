@@ -51,7 +51,8 @@ def unroll(
         batches: A pytree whose first axis has one batch for each step.
         steps: The number of steps, where there are no batches.
         first_order: Treat each step's gradients as constants.
-        remat: Keep fewer states for the backward pass, and compute the others again.
+        remat: Keep fewer states for the backward pass, and compute the others again. The model's own
+            `nnx.remat`s then hold for that pass too.
         has_aux: `loss_fn` returns `(loss, aux)`.
 
     Returns:

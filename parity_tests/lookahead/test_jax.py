@@ -195,19 +195,6 @@ def test_first_order_treats_gradients_as_constants():
     assert_equal(jax.grad(final, (0, 1), has_aux=True)(1.0, 0.25), ((1, -1.75), np.array([1, 0.75])))
 
 
-def test_remat_memory_grows_as_the_square_root():
-    def temporary_bytes(steps, remat):
-        def outer(p):
-            tx = optim.adam()
-            return jaxgrad.unroll(
-                tx, lambda p, _: jnp.sin(p).sum(), p, tx.init(p), None, steps=steps, remat=remat
-            )[0].sum()
-
-        return jax.jit(jax.grad(outer)).lower(jnp.ones(10_000)).compile().memory_analysis().temp_size_in_bytes
-
-    assert temporary_bytes(1024, True) < 4.2 * temporary_bytes(64, True) < temporary_bytes(1024, False) / 10
-
-
 @pytest.mark.parametrize(
     ("data", "steps", "message"),
     [

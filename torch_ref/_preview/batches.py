@@ -85,7 +85,7 @@ def _is_torchs_wrapper(step: Any, original: Any) -> bool:
     return True
 
 
-def _steps_as(optimizer: torch.optim.Optimizer, expected: type[torch.optim.Optimizer]) -> bool:
+def steps_as(optimizer: torch.optim.Optimizer, expected: type[torch.optim.Optimizer]) -> bool:
     """Whether neither a subclass, nor the instance, nor a hook has changed what `step` does."""
     # `AdamW` inherits its step, and torch wraps that again for each class.
     ancestors = type(optimizer).__mro__
@@ -115,7 +115,7 @@ def preview(
         raise TypeError(
             f"optimizer must be a torch.optim.{expected.__name__}, got {type(optimizer).__name__}"
         )
-    if not always and not _steps_as(optimizer, expected):
+    if not always and not steps_as(optimizer, expected):
         return rehearse(optimizer, detach)
     changes = []
     with torch.set_grad_enabled(torch.is_grad_enabled() and not detach):

@@ -53,6 +53,14 @@ class Copies(TorchFunctionMode):
         copy = self._copies[x]
         return x if copy is None else copy
 
+    def assign(self, x: Tensor, copy: Tensor) -> None:
+        """Let `copy` stand for `x` from now on."""
+        self._copies[x] = copy
+
+    def set_grad(self, param: Tensor, grad: Tensor | None) -> None:
+        """Let the optimizer find `grad` as `param.grad`."""
+        self._grads[param] = None if grad is None else self.handle(grad)
+
     def copy(self, x: Tensor) -> Tensor:
         """Tensors that share memory, as views of one flat buffer do, get copies that share theirs."""
         is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided

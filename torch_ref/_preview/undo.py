@@ -92,15 +92,21 @@ def _record(thing: Any) -> tuple[list[Undo], Iterable[Any]]:
 
 
 @contextlib.contextmanager
-def undone(*roots: Any) -> Iterator[None]:
+def random_states_undone() -> Iterator[None]:
+    """On leaving, the global generators of Python, NumPy and torch are as they were."""
+    with contextlib.ExitStack() as undos:
+        undos.callback(random.setstate, random.getstate())
+        undos.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        undos.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            undos.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        yield
+
+
+@contextlib.contextmanager
+def objects_undone(*roots: Any) -> Iterator[None]:
     """On leaving, what can be reached from `roots` is as it was, except for the contents of tensors."""
-    undos: list[Undo] = [
-        functools.partial(random.setstate, random.getstate()),
-        functools.partial(np.random.set_state, np.random.get_state()),  # noqa: NPY002
-        functools.partial(torch.set_rng_state, torch.get_rng_state()),
-    ]
-    if torch.cuda.is_initialized():
-        undos.append(functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
+    undos: list[Undo] = []
     seen = dict[int, Any]()
     waiting = collections.deque((root, 0) for root in roots)
     while waiting:
