@@ -12,7 +12,7 @@ import jax
 import optax
 import torch
 
-from benchmarks import functional, memory, optimizers, other_costs, porting
+from benchmarks import functional, memory, meta_gradients, optimizers, other_costs, porting
 from benchmarks.steps import WORKLOADS
 from device_check.machine import has_nvidia_gpu, unused_gpu
 
@@ -23,7 +23,7 @@ OTHERS = {
     "ops": other_costs.ops,
     "functional": functional.benchmark,
     "memory": lambda _: memory.temporaries(),
-    "hypergradients": lambda _: memory.hypergradients(),
+    "meta-gradients": meta_gradients.benchmark,
     "groups": porting.groups,
     "growth": porting.growth,
     "shards": porting.shards,

@@ -19,6 +19,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 
 import jaxgrad
+from benchmarks.meta_gradients import after_training, by_unroll, long_run_loss
 from benchmarks.steps import AFTER_ADAMW
 from benchmarks.timing import print_table
 from jaxgrad import optim
@@ -221,6 +222,14 @@ def half_precision_row(name: str) -> list[str]:
     return [name, str(found.kernels), f"{found.moved:.2f}", f"{found.temporaries:.2f}"]
 
 
+def long_run_row(count: int) -> list[str]:
+    """If the saved states stay sharded, the cards together hold about as many as one card would."""
+    params = [jax.ShapeDtypeStruct((1024, 1024), jnp.float32)] * 2
+    train = functools.partial(after_training, by_unroll, long_run_loss, 1e-3)
+    found = counted(jax.grad(train), (params, jax.ShapeDtypeStruct((997, 1, 1), jnp.float32)), count)
+    return [str(count), f"{found.temporaries * count / (3 * size_of(params)):.0f}"]
+
+
 def main() -> int:
     header = ["Op", "Kernels", "Bytes", "Temporary bytes", "Collectives on 8", "Kernels in float64"]
     print_table("Both passes of each op", header, list(map(op_row, CASES)))
@@ -234,6 +243,8 @@ def main() -> int:
     print_table("AdamW", ["Leaves", "Kernels", "Bytes", "With foreach: kernels", "bytes"], rows)
     rows = list(map(half_precision_row, AFTER_ADAMW))
     print_table("AdamW in bfloat16", ["Followed by", "Kernels", "Bytes", "Temporaries"], rows)
+    rows = [long_run_row(8)]
+    print_table("A derivative through 997 Adam steps", ["Cards", "Temporaries of all, in states"], rows)
     if missed := [row[0] for row, is_met in found if not is_met]:
         print(f"Too many kernels or bytes: {', '.join(missed)}")
     return int(bool(missed))

@@ -1,4 +1,4 @@
-"""The memory and time of a derivative through training, beside a plain `scan` and Equinox's checkpointed loop.
+"""The memory and time of a derivative through training, beside `scan` and Equinox's checkpointed loop.
 
 The memory is the compiled program's temporaries. This needs no torch.
 """
@@ -60,7 +60,9 @@ def compiled_side(fn: Callable[..., Any], *arguments: Any) -> Side:
 
 def meta_gradient(loop: Loop, loss: Loss, params: Any, batches: Any) -> Side:
     """With respect to the learning rate and the first weights."""
-    return compiled_side(jax.grad(functools.partial(after_training, loop, loss), (0, 1)), 1e-3, params, batches)
+    return compiled_side(
+        jax.grad(functools.partial(after_training, loop, loss), (0, 1)), 1e-3, params, batches
+    )
 
 
 def mlp_loss(params: list[jax.Array], x: jax.Array) -> jax.Array:
@@ -117,7 +119,7 @@ def long_runs(rounds: int) -> None:
 
 
 def deep_model(rounds: int) -> None:
-    """The memory is that of 32 layers with a width of 256 on 2,048 tokens, and the time of a smaller model."""
+    """The memory is for 32 layers of width 256 on 2,048 tokens. A smaller model is timed."""
     params, batches = transformer(32, 256, 2048)
     gradient = compiled_side(jax.grad(transformer_loss), params, batches[0]).temporary_bytes
     small = transformer(32, 64, 128)

@@ -38,10 +38,17 @@ def _widened(indices: Array) -> Array:
 
 
 def _nan_if_out_of_range(values: Array, indices: Array, count: int) -> Array:
-    """Spoil what was read with clipped `indices`. A product does that to the gradient as well."""
+    """Spoil what was read with clipped `indices`, and also its gradient unless the caller masks it out."""
     indices = _widened(indices)
     is_valid = (indices >= 0) & (indices < count)
-    return values * jnp.where(is_valid, 1, jnp.nan).astype(values.dtype)
+    # A factor of NaN would spoil the cotangent 0 of masked padding too. In the backward pass, these factors
+    # make any other cotangent infinite, and the difference then makes that NaN.
+    misread = jnp.where(is_valid, 0, values)
+    spoiled = misread - misread
+    huge = jnp.where(is_valid, 0, jnp.finfo(values.dtype).max).astype(values.dtype)
+    for _ in range(4):
+        spoiled *= huge
+    return jnp.where(is_valid, values, spoiled + jnp.nan)
 
 
 def at_labels(scores: Array, labels: Array) -> Array:

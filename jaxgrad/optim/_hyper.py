@@ -69,6 +69,13 @@ def checked_all(interval: Interval = LEARNABLE, /, **values: Setting) -> dict[st
     return {name: checked(name, value, interval) for name, value in values.items()}
 
 
+def _momentum_of(rate: Setting) -> Setting | None:
+    """Return the momentum of a cyclic schedule, or of its value from `optax.inject_hyperparams`."""
+    if isinstance(rate, Schedule):
+        return rate.momentum
+    return MOMENTUM_OF_RATE.read(rate)
+
+
 def cycled(lr: Setting, momentum: Setting) -> Setting:
     """Return the momentum that goes with the rate `lr`.
 
@@ -77,14 +84,12 @@ def cycled(lr: Setting, momentum: Setting) -> Setting:
     """
     if any(callable(entry) for entry in jax.tree.leaves(momentum)):
         return momentum
-    injected = MOMENTUM_OF_RATE.read(lr)
-    if injected is not None:
-        return injected
-    if not any(isinstance(rate, Schedule) and rate.momentum for rate in jax.tree.leaves(lr)):
+    if all(_momentum_of(rate) is None for rate in jax.tree.leaves(lr)):
         return momentum
 
     def for_rate(rate: Setting, given: Setting) -> Setting:
-        return getattr(rate, "momentum", None) or given
+        cycling = _momentum_of(rate)
+        return given if cycling is None else cycling
 
     if jax.tree_util.all_leaves([momentum]):
         return jax.tree.map(lambda rate: for_rate(rate, momentum), lr)

@@ -55,13 +55,15 @@ stored_as_offset.defjvp(lambda primals, tangents: (stored_as_offset(*primals), t
 
 
 def uniform_noise(key: Array, shape: tuple[int, ...]) -> Array:
-    """Return float32 numbers in [0, 1). For a default key, they are those of `jax.random.uniform`.
+    """Return the float32 numbers of `jax.random.uniform`.
 
-    On a CPU, JAX runs the rounds of its generator in a loop, which takes four times the memory of bfloat16
-    weights. Written out, they fuse with what uses them. The cipher is Threefry-2x32 (Salmon et al. 2011).
+    On a CPU, JAX runs the rounds of its default generator in a loop, which takes four times the memory of
+    bfloat16 weights. Written out, they fuse with their use. The cipher is Threefry-2x32 (Salmon et al. 2011).
     """
+    if jax.random.key_impl(key) != "threefry2x32" or not jax.threefry_partitionable.value:
+        return jax.random.uniform(key, shape, jnp.float32)
     words = jax.random.key_data(key)
-    keys = words[-2], words[-1], words[-2] ^ words[-1] ^ jnp.uint32(_KEY_PARITY)
+    keys = words[0], words[1], words[0] ^ words[1] ^ jnp.uint32(_KEY_PARITY)
     position = jnp.zeros(shape, jnp.uint32)
     for axis in range(len(shape)):
         stride = math.prod(shape[axis + 1 :]) % 2**32

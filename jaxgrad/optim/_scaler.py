@@ -39,6 +39,12 @@ class GradScalerState(NamedTuple):
     inner_state: optax.OptState
 
 
+class DisabledScalerState(GradScalerState):
+    """The same fields. The type says that no step is ever skipped."""
+
+    __slots__ = ()
+
+
 _LARGEST_HALF = (2 - 2.0**-11) * 2.0**127
 _SCHEDULED = (OptimizerState, optax.ScaleByScheduleState, optax.InjectStatefulHyperparamsState)
 # A torch loop updates its average, and gives its scheduler the metric, whether or not the step was taken.
@@ -167,7 +173,8 @@ def grad_scaler(
 
     def init(params: optax.Params) -> GradScalerState:
         scale = jnp.array(init_scale if enabled else 1, jnp.float32)
-        return GradScalerState(scale, jnp.zeros((), jnp.int32), jnp.array(False), inner.init(params))
+        kind = GradScalerState if enabled else DisabledScalerState
+        return kind(scale, jnp.zeros((), jnp.int32), jnp.array(False), inner.init(params))
 
     def next_scale(state: GradScalerState, has_overflowed: Array) -> tuple[Array, Array]:
         good_steps = jnp.where(has_overflowed, 0, state.growth_tracker + 1)
@@ -220,7 +227,8 @@ def _only_scaler(name: str, state: optax.OptState) -> GradScalerState:
     if len(found) != 1:
         raise ValueError(f"{name} must hold one optim.grad_scaler, but holds {len(found)}")
     around = outermost(state, GradScalerState | optax.MultiStepsState)
-    if not any(isinstance(node, GradScalerState) for node in around):
+    is_inside = not any(isinstance(node, GradScalerState) for node in around)
+    if is_inside and not isinstance(found[0], DisabledScalerState):
         raise ValueError(
             "optax.MultiSteps never forgets an overflow, so it cannot be around grad_scaler: "
             "write grad_scaler(optax.MultiSteps(...))"

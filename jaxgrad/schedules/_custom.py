@@ -54,8 +54,8 @@ def lambda_lr(lr: Any, lr_lambda: Callable[[Any], Any], *, total_steps: int | No
 
     `lr_lambda` must be traceable, unless `total_steps` is given. Then it may be any Python function: it is
     called at once for the steps up to `total_steps`. If the run goes on for longer, each later step calls
-    back into Python for its rate. JAX can neither export a program with such a callback nor keep it in its
-    persistent compilation cache.
+    back into Python for its rate. A compiled step contains that callback from the start, so JAX can neither
+    export it nor keep it in its persistent compilation cache. A traceable `lr_lambda` has no such limits.
 
     Args:
         lr: The base rate.

@@ -4,6 +4,7 @@ Its values up to `total_steps` go into a table. A run that goes on for longer ge
 back into Python, so it is slower there but still right.
 """
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -27,7 +28,7 @@ class Table:
         known = concrete(steps)
         if known is not None:
             return jnp.asarray(self._on_host(known))
-        tabulated = jnp.asarray(self._table)[jnp.minimum(steps, self._total_steps)]
+        tabulated = jnp.asarray(self._table)[jnp.clip(steps, 0, self._total_steps)]
         is_later = steps > self._total_steps
 
         def ask_python() -> Array:
@@ -50,11 +51,15 @@ class Table:
 
     def _at(self, step: int) -> float:
         if step <= self._total_steps:
-            return self._table[step]
+            return self._table[max(step, 0)]  # `optax.join_schedules` asks for steps before the first.
         try:
-            return float(self._fn(step))
+            value = float(self._fn(step))
+            if not math.isfinite(value):
+                raise ValueError(f"its function gives {value}")
         except Exception as error:
             raise ValueError(
                 f"The run has reached step {step}, which is past total_steps={self._total_steps}, and the "
-                f"schedule has no learning rate there: {error}"
+                f"schedule has no learning rate there: {error}. Stop the run earlier, or let another "
+                "schedule take over with schedules.sequential_lr."
             ) from error
+        return value

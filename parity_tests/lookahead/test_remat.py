@@ -36,8 +36,8 @@ def in_nnx(h, w):
     return nnx.remat(lambda layer, h: block(h, layer["w"][...]))(nnx.Dict(w=nnx.Param(w)), h)
 
 
-def in_custom_vjp_caller(h, w):
-    return jax.checkpoint(lambda h, w: jaxgrad.clip_gradient(block(h, w), 10.0))(h, w)
+def clipping(h, w):
+    return jax.checkpoint(lambda h, w: jaxgrad.clip_gradient(block(h, w), -10.0, 10.0))(h, w)
 
 
 DOTS = jax.checkpoint_policies.dots_saveable
@@ -50,7 +50,7 @@ MODELS = {
     "jit": jax.jit(scanned(jax.jit(jax.checkpoint(block)))),
     "cond": scanned(lambda h, w: jax.lax.cond(w[0, 0] < 9, jax.checkpoint(block), lambda h, w: h, h, w)),
     "nested": scanned(jax.checkpoint(lambda h, w: jax.checkpoint(block)(h, w) * 0.9)),
-    "clipped gradient": scanned(in_custom_vjp_caller),
+    "clipped gradient": scanned(clipping),
 }
 
 
@@ -99,7 +99,9 @@ def long_run(steps, remat=True):
             return jnp.sin(p * batch + jax.random.uniform(now)).sum(), key
 
         tx = optax.sgd(0.01, momentum=0.5)
-        p, _, _, losses = jaxgrad.unroll(tx, loss, p, tx.init(p), batches, carry=jax.random.key(0), remat=remat)
+        p, _, _, losses = jaxgrad.unroll(
+            tx, loss, p, tx.init(p), batches, carry=jax.random.key(0), remat=remat
+        )
         return p.sum() + (losses * jnp.arange(steps)).mean()
 
     return jax.value_and_grad(outer, (0, 1))
@@ -127,7 +129,9 @@ def test_a_python_number_can_be_carried_through_spare_slots():
 def adam_run(steps):
     def outer(p):
         tx = optim.adam()
-        return jaxgrad.unroll(tx, lambda p, _: jnp.sin(p).sum(), p, tx.init(p), None, steps=steps, remat=True)[0]
+        return jaxgrad.unroll(
+            tx, lambda p, _: jnp.sin(p).sum(), p, tx.init(p), None, steps=steps, remat=True
+        )[0]
 
     return jax.grad(lambda p: outer(p).sum())
 

@@ -131,7 +131,10 @@ def test_a_step_that_autograd_cannot_follow_is_refused(name):
     assert_equal(model.weight, WEIGHT)
 
 
-@pytest.mark.parametrize("make", [lambda p: torch.optim.SGD(p, 0.1, 0.9), lambda p: torch.optim.Adam(p, 0.1)])
+# higher's Adam adds eps before the bias correction, so eps has to be negligible.
+@pytest.mark.parametrize(
+    "make", [lambda p: torch.optim.SGD(p, 0.1, 0.9), lambda p: torch.optim.Adam(p, 0.1, eps=1e-14)]
+)
 def test_batch_norm_and_dropout_go_from_step_to_step_as_in_higher(make):
     model = nn.Sequential(nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4), nn.Dropout(0.25), nn.Linear(4, 1))
     optimizer, data = make(model.parameters()), tensor(normal(2, (4, 16, 3)))

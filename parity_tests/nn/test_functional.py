@@ -187,6 +187,17 @@ def test_an_ignored_target_gives_no_nan_whatever_its_logits():
     assert_close([loss, gradient], [np.log(2), np.array([[-0.4, 0.4], [0, 0], [0, 0]])])
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_padding_that_is_out_of_range_and_masked_afterwards_has_no_gradient(dtype):
+    labels, table = jnp.array([0, -1]), jnp.zeros((2, 2), dtype)
+
+    def masked(table, labels):
+        losses = F.cross_entropy(table, labels, reduction="none") + F.embedding(labels, table).sum(1)
+        return jnp.where(labels >= 0, losses, 0).sum()
+
+    assert_close(jax.jit(jax.grad(masked))(table, labels), [[0.5, 1.5], [0, 0]], 2**-10)
+
+
 def test_masked_classes_and_a_batch_that_is_all_ignored():
     assert_same("cross_entropy", np.array([[0.5, -np.inf, 1.0]]), torch.tensor([2]))
     assert_same("cross_entropy", normal(0, (2, 3)), torch.tensor([-100, -100]))

@@ -115,6 +115,7 @@ def test_the_scale_is_found_in_nnx_and_refused_inside_accumulation():
     assert optim.loss_scale(nnx.Optimizer(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), tx, wrt=nnx.Param)) == 8
     with pytest.raises(ValueError, match=r"write grad_scaler\(optax.MultiSteps"):
         optim.loss_scale(optax.MultiSteps(tx, 2).init(jnp.ones(1)))
+    assert optim.loss_scale(optax.MultiSteps(optim.grad_scaler(optim.sgd(), enabled=False), 2).init(1.0)) == 1
 
 
 @pytest.mark.parametrize(

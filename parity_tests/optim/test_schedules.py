@@ -159,6 +159,9 @@ def test_a_function_without_a_later_rate_stops_the_run_unless_another_schedule_h
     warm_up = schedules.lambda_lr(1.0, rates.__getitem__, total_steps=2)
     with pytest.raises(Exception, match="step 3, which is past total_steps=2"):
         jax.block_until_ready(jax.jit(warm_up)(3))
+    with pytest.raises(ValueError, match=r"past total_steps=2.*gives nan"):
+        schedules.lambda_lr(1.0, lambda t: 1 if t < 3 else np.nan, total_steps=2)(3)
+    assert warm_up(-8) == rates[0]
     both = schedules.sequential_lr([warm_up, schedules.exponential_lr(1.0, 0.5)], [3])
     assert_close(jax.lax.map(both, jnp.arange(6)), [*rates, 1.0, 0.5, 0.25])
 
@@ -193,6 +196,15 @@ def test_a_cycle_keeps_its_momentum_under_inject_hyperparams(cycle, name):
     assert_close(state.hyperparams["lr"], schedule(7))
     plain = optax.inject_hyperparams(make)(lr=lambda count: schedule(count)).init(params)
     assert jax.tree.structure(state.hyperparams_states) == jax.tree.structure(plain.hyperparams_states)
+
+
+def test_an_injected_cycle_keeps_its_momentum_inside_a_tree_of_rates():
+    def make(lr):
+        return optim.sgd([lr, 0.1], momentum=0.5)
+
+    schedule, grads = CYCLES["one_cycle"](), [np.ones(8)] * 2
+    found, _ = run(optax.inject_hyperparams(make)(schedule), [0.0, 0.0], grads)
+    assert_close(found, run(make(schedule), [0.0, 0.0], grads)[0])
 
 
 def test_a_rate_that_is_read_off_a_cycle_is_only_a_number():

@@ -207,6 +207,15 @@ def test_float16_weights_train_with_the_default_eps(make):
     assert_close(run(make(2**-6), weights, grads)[0], [0, -(2**-4), 2**-4], 2**-9)
 
 
+@pytest.mark.parametrize("kind", ["threefry2x32", "rbg"])
+def test_random_rounding_has_the_noise_of_jaxs_generator(kind):
+    key, weights = jax.random.key(0, impl=kind), jnp.ones((5, 7), "bfloat16")
+    tx = optim.round_stochastically(key)
+    found, _ = tx.update(jnp.full_like(weights, 2**-8), tx.init(weights), weights)
+    noise = jax.random.uniform(jax.random.fold_in(jax.random.split(key)[1], 0), (5, 7), "float32")
+    assert_equal(found > 0, noise < 0.5)
+
+
 def test_a_float16_state_that_cannot_hold_eps_is_refused():
     weights = {"w": jnp.ones(1, "float16")}
     with pytest.raises(ValueError, match=r"params\['w'\]. Leave state_dtype out"):
