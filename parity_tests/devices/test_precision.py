@@ -104,6 +104,17 @@ class TestOnATpu:
         assert report.ok and set(devices) == {1}
         assert {finding.question for finding in report.findings} == {"formula"}
 
+    def test_a_sharded_model_with_dropout_gets_its_line(self):
+        nn, rngs = torch.nn, nnx.Rngs(0)
+        net = nnx.Sequential(nnx.Linear(64, 4, rngs=rngs), jax.nn.soft_sign, nnx.Dropout(0.3, rngs=rngs))
+        mesh = jax.sharding.Mesh(jax.devices()[1:3], ("x",))
+        nnx.update(net, jax.device_put(nnx.state(net), jax.NamedSharding(mesh, jax.P())))
+        mapping = port.match(nn.Sequential(nn.Linear(64, 4), nn.Tanh(), nn.Dropout(0.3)), net)
+        mapping.copy_weights()
+        assert (
+            "tanh" in parity.check_model(mapping, X, modes=("train",)).failures[0].torch_at.operation.lower()
+        )
+
 
 def test_a_check_that_needs_jaxs_cpu_device_says_how_to_get_it():
     def noisy(x, key):

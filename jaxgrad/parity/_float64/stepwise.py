@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxgrad._bridge.devices import aligned_zeros, stays_on_devices
+from jaxgrad._bridge.devices import aligned_zeros, on_host, stays_on_devices
 from jaxgrad._bridge.disk import Disk, OnDisk, loaded
 from jaxgrad.parity._float64.compiling import remembered
 from jaxgrad.parity._float64.host import Host
@@ -295,6 +295,10 @@ class Stepwise:
             compiled = remembered(tuple(key), make)
         # Without waiting, JAX would run ahead and hold the operands of many pieces at once.
         results = jax.block_until_ready(compiled.run(jax.tree.map(loaded, [values[n] for n in given])))
+        host = self.interpreter.host
+        if host is not None and any(host.site_of(instruction.eqn) for instruction in piece):
+            # Beside sharded arrays, a callback's result gets a sharding that JAX takes for no argument.
+            results = jax.tree.map(lambda x: x if stays_on_devices(x) else on_host(x), results)
         reason = compiled.interpreter.fallback_reason
         self.interpreter.fallback_reason = self.interpreter.fallback_reason or reason
         return results
