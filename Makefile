@@ -13,7 +13,7 @@ NEWEST := .venv-newest/.ready
 AHEAD := .venv-newest/ahead
 GPU_COMPILER := .venv-libraries/gpu-compiler
 FLAX_MODELS := .venv/flax-models
-RELEASES := a3eec35 b3d31c9 3da08d1
+RELEASES := a3eec35 b3d31c9 3da08d1 0debb18
 PYTEST := pytest -q -n 2 $(if $(ALL),,--quick)
 # uv reads none of pip's settings, so a folder of wheels that pip knows is passed on.
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
