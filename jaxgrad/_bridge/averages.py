@@ -10,12 +10,24 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxgrad._bridge.tensors import named_tensors, require
 
 if TYPE_CHECKING:
     import torch
+
+
+Curve = Callable[[ArrayLike], ArrayLike]
+"""A decay as a function of a count."""
+LibraryAverage = Any
+"""An object of timm or diffusers, which are no dependencies and so have no types here."""
+
+
+class EqualShares:
+    """In place of a decay: the average is the plain mean of all the weights that it has taken."""
 
 
 @dataclasses.dataclass
@@ -24,7 +36,7 @@ class TorchAverage:
 
     Attributes:
         tensors: Its parameters and buffers, under the model's names.
-        decay: A number, a function of the number of weights taken so far, "mean", or None if it is unknown.
+        decay: A number, a function of the number of weights taken so far, or None if it is unknown.
         taken: How often it has taken the weights, or None if it does not count.
         from_init: Whether it starts from the initial weights, and not from a copy of the first ones it takes.
         averages_buffers: Whether the buffers are averaged too, or None if only the loop knows.
@@ -33,7 +45,7 @@ class TorchAverage:
     """
 
     tensors: dict[str, torch.Tensor]
-    decay: Any = None
+    decay: float | Curve | EqualShares | None = None
     taken: int | None = None
     from_init: bool = True
     averages_buffers: bool | None = None
@@ -41,23 +53,25 @@ class TorchAverage:
     set_taken: Callable[[int], object] = lambda taken: None
 
 
-def _share_of_new(average: Any, taken: int) -> float:
+def _share_of_new(average: torch.optim.swa_utils.AveragedModel, taken: int) -> float:
     """Return the share that an `AveragedModel` gives new weights after so many, found by trying it."""
     torch = require()
     old, new = torch.zeros(1, dtype=torch.float64), torch.ones(1, dtype=torch.float64)
     if average.multi_avg_fn is not None:
         average.multi_avg_fn([old], [new], torch.tensor(taken))
         return float(old)
-    return 1 / (taken + 1) if average.avg_fn is None else float(average.avg_fn(old, new, torch.tensor(taken)))
+    if average.avg_fn is not None:
+        return float(average.avg_fn(old, new, torch.tensor(taken)))
+    return 1 / (taken + 1)
 
 
-def _of_torch(average: Any) -> TorchAverage:
+def _of_torch(average: torch.optim.swa_utils.AveragedModel) -> TorchAverage:
     shares = {taken: _share_of_new(average, taken) for taken in (1, 2, 100, 10**6)}
-    decay: Any = None
+    decay: float | EqualShares | None = None
     if len(set(shares.values())) == 1:
         decay = 1 - shares[1]
     elif all(math.isclose(share, 1 / (taken + 1), rel_tol=1e-6) for taken, share in shares.items()):
-        decay = "mean"
+        decay = EqualShares()
     return TorchAverage(
         named_tensors(average.module),
         decay,
@@ -68,11 +82,11 @@ def _of_torch(average: Any) -> TorchAverage:
     )
 
 
-def _warming_up(average: Any, curve: Callable[[Any], Any]) -> Callable[[Any], Any] | None:
+def _warming_up(average: LibraryAverage, curve: Curve) -> Curve | None:
     """Return timm's or diffusers' `get_decay` for JAX, or None if a subclass computes something else."""
     delay = average.update_after_step
 
-    def decay(taken: Any) -> Any:
+    def decay(taken: ArrayLike) -> jax.Array:
         step = jnp.asarray(taken - delay, float)
         return jnp.where(step > 0, curve(jnp.maximum(step, 1)), 0)
 
@@ -81,18 +95,18 @@ def _warming_up(average: Any, curve: Callable[[Any], Any]) -> Callable[[Any], An
     return decay if is_same else None
 
 
-def _limited(average: Any, curve: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _limited(average: LibraryAverage, curve: Curve) -> Curve:
     least, most = average.min_decay, average.decay
     return lambda step: jnp.maximum(jnp.minimum(curve(step), most), least)
 
 
-def _by_power(gamma: float, power: float) -> Callable[[Any], Any]:
+def _by_power(gamma: float, power: float) -> Curve:
     return lambda step: 1 - (1 + step / gamma) ** -power
 
 
-def _of_timm(average: Any, steps: int) -> TorchAverage:
+def _of_timm(average: LibraryAverage, steps: int) -> TorchAverage:
     """`ModelEmaV3` warms up only if the loop gives it the number of updates so far, as timm's own does."""
-    decay: Any = average.decay
+    decay: float | Curve | None = average.decay
     if average.use_warmup:
         decay = _warming_up(average, _limited(average, _by_power(average.warmup_gamma, average.warmup_power)))
     elif average.update_after_step:
@@ -107,7 +121,7 @@ def _of_timm(average: Any, steps: int) -> TorchAverage:
     )
 
 
-def _of_diffusers(average: Any, model: torch.nn.Module) -> TorchAverage:
+def _of_diffusers(average: LibraryAverage, model: torch.nn.Module) -> TorchAverage:
     """`EMAModel` keeps a list, of all parameters or of the trained ones."""
     everything = dict(model.named_parameters())
     trained = {name: p for name, p in everything.items() if p.requires_grad}
@@ -119,7 +133,7 @@ def _of_diffusers(average: Any, model: torch.nn.Module) -> TorchAverage:
     # What it leaves out is frozen, and so is its own average.
     tensors = {name: shadows.get(id(p), p) for name, p in model.named_parameters(remove_duplicate=False)}
 
-    def by_count(step: Any) -> Any:
+    def by_count(step: ArrayLike) -> ArrayLike:
         return (1 + step) / (10 + step)
 
     def set_taken(taken: int) -> None:
@@ -133,8 +147,8 @@ def _of_diffusers(average: Any, model: torch.nn.Module) -> TorchAverage:
     )
 
 
-def read_average(average: Any, model: torch.nn.Module, steps: int = 0) -> TorchAverage:
-    """`steps` is the number of steps that the loop has taken."""
+def read_average(average: LibraryAverage, model: torch.nn.Module, steps: int = 0) -> TorchAverage:
+    """Return any of the known averages in common terms. The loop has taken so many `steps`."""
     torch = require()
     classes = {cls.__name__ for cls in type(average).__mro__}
     if isinstance(average, torch.optim.swa_utils.AveragedModel):

@@ -1,12 +1,13 @@
 """transformers renames and unfuses some weights as it saves them.
 
-Its own code undoes and redoes that here.
+For example, a mixture of experts may have one tensor for all experts in the model, and one for each in the
+file. transformers' own code undoes and redoes that here.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxgrad._bridge.tensors import require
 from jaxgrad._bridge.transformers_internals import Conversion
@@ -24,7 +25,7 @@ def shapes_of(state_dict: Tensors) -> dict[str, tuple[int, ...]]:
     return {name: tuple(getattr(tensor, "shape", ())) for name, tensor in state_dict.items()}
 
 
-def _pretrained(model: torch.nn.Module) -> Any:
+def _pretrained(model: torch.nn.Module) -> torch.nn.Module | None:
     """The model from transformers 5 that this one is or wraps, or None."""
     if any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__):
         return model if int(require("transformers").__version__.partition(".")[0]) >= 5 else None
@@ -35,7 +36,7 @@ def _pretrained(model: torch.nn.Module) -> Any:
 class _Converted(Mapping[str, "torch.Tensor"]):
     """A `state_dict` that converts a tensor when it is asked for."""
 
-    def __init__(self, model: Any, saved: Tensors) -> None:
+    def __init__(self, model: torch.nn.Module, saved: Tensors) -> None:
         self._saved = saved
         self._conversion = Conversion(model, saved)
         self._found: dict[str, tuple[str, tuple[int, ...]]] = {}
@@ -66,19 +67,18 @@ class _Converted(Mapping[str, "torch.Tensor"]):
         return len(self._found)
 
 
-def _is_converted(pretrained: Any, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+def _is_converted(pretrained: torch.nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> bool:
     """A plain `state_dict` has the model's own names and shapes."""
-    own = {} if pretrained is None else pretrained.state_dict()
+    own = pretrained.state_dict()
     return bool(own) and any(name not in own or own[name].shape != shape for name, shape in shapes.items())
 
 
 def as_in_the_model(model: torch.nn.Module, saved: Tensors) -> Tensors:
+    """Return the saved weights under the model's names, and in its shapes."""
     pretrained = _pretrained(model)
-    return (
-        _Converted(pretrained, saved)
-        if pretrained is not None and _is_converted(pretrained, shapes_of(saved))
-        else saved
-    )
+    if pretrained is not None and _is_converted(pretrained, shapes_of(saved)):
+        return _Converted(pretrained, saved)
+    return saved
 
 
 def as_in_the_file(
@@ -89,6 +89,6 @@ def as_in_the_file(
     None if those were not.
     """
     pretrained = _pretrained(model)
-    if not _is_converted(pretrained, saved):
+    if pretrained is None or not _is_converted(pretrained, saved):
         return None
     return Conversion(pretrained, saved).reverted()

@@ -10,11 +10,16 @@ import numpy as np
 
 from jaxgrad._checks import check_count
 
+Array = Any
+"""A NumPy or a JAX array. A function that takes one returns the same kind."""
+
 
 class Layout(NamedTuple):
+    """A rearrangement of a tensor's elements, and its inverse."""
+
     name: str
-    to_flax: Callable[[Any], Any]
-    to_torch: Callable[[Any], Any]
+    to_flax: Callable[[Array], Array]
+    to_torch: Callable[[Array], Array]
     arguments: tuple[Any, ...] = ()
     """What `rebuilt` needs beside the name."""
 
@@ -32,7 +37,7 @@ CONV = Layout(
 def flipped_conv(groups: int, then: Layout = CONV) -> Layout:
     """A transposed convolution, (in, out / groups, *window), as a plain one over a dilated input."""
 
-    def swap(x: Any) -> Any:
+    def swap(x: Array) -> Array:
         grouped = x.reshape(groups, -1, *x.shape[1:]).swapaxes(1, 2)
         swapped = grouped.reshape(-1, *grouped.shape[2:])
         reversed_window = (slice(None, None, -1),) * (x.ndim - 2)
@@ -72,7 +77,7 @@ def order_along(layout: Layout, shape: tuple[int, ...], vector: tuple[int, ...])
     return np.argsort(first_places)
 
 
-def given(layout: str | Callable[[Any], Any], shape: tuple[int, ...]) -> Layout:
+def given(layout: str | Callable[[Array], Array], shape: tuple[int, ...]) -> Layout:
     """What a user passed for a tensor of this shape."""
     if callable(layout):
         return from_function(layout, shape)
@@ -109,7 +114,7 @@ def split_axes(in_torch: tuple[int, ...], split: tuple[int, ...], order: tuple[i
     )
 
 
-def from_function(fn: Callable[[Any], Any], shape: tuple[int, ...]) -> Layout:
+def from_function(fn: Callable[[Array], Array], shape: tuple[int, ...]) -> Layout:
     """The layout that `fn` produces. Applying it to the elements' indices checks it and gives its inverse."""
     size = math.prod(shape)
     # The smallest signed dtype that holds the indices, since the weight may be large.
@@ -143,13 +148,21 @@ def rebuilt(name: str, arguments: tuple[Any, ...]) -> Layout:
     return NAMED[name]
 
 
-def after_flatten(channels: int) -> Callable[[Any], Any]:
+def after_flatten(channels: int) -> Callable[[Array], Array]:
     """For `layouts=`: the weight of a `Linear` that reads a flattened feature map with so many channels.
 
     torch flattens channel by channel (NCHW) and Flax pixel by pixel (NHWC), so the inputs change order.
 
     Args:
         channels: The number of channels of the feature map.
+
+    Returns:
+        A function from torch's weight, of shape (outputs, channels * pixels), to Flax's kernel, of shape
+            (pixels * channels, outputs).
+
+    Raises:
+        ValueError: If `channels` is not positive.
+        TypeError: If it is not an integer.
     """
     check_count("channels", channels)
     return lambda weight: (

@@ -2,20 +2,23 @@
 
 A leaf is made in three moves: rows of torch tensors are joined along their output axis, the result is
 rearranged by a layout, and several of those are stacked. Each move can be trivial, and each can be undone.
+
+For example, the `q`, `k` and `v` of 12 blocks may be one JAX kernel of shape (12, 64, 192). The weight
+`blocks.3.k.weight`, of shape (64, 64), then has one piece: its rows go `into` 64:128 of the joined matrix,
+the `layout` transposes that, and the result lies `at` (3,) in the stack.
 """
 
 import dataclasses
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._bridge.devices import aligned_zeros, on_host
-from jaxgrad._bridge.layouts import SAME, Layout
+from jaxgrad._bridge.layouts import SAME, Array, Layout
 from jaxgrad._bridge.models import Path
 
-Array = Any
 Rows = tuple[range, ...] | None
 """Runs of positions along the output axis. None is all of it."""
 
@@ -24,11 +27,11 @@ def count(rows: tuple[range, ...]) -> int:
     return sum(map(len, rows))
 
 
-def _library(x: Array) -> Any:
+def _library(x: Array) -> types.ModuleType:
     return np if isinstance(x, np.ndarray | np.generic) else jnp
 
 
-def _index(rows: tuple[range, ...], axis: int) -> tuple[Any, ...]:
+def _index(rows: tuple[range, ...], axis: int) -> tuple[slice | np.ndarray, ...]:
     before = [slice(None)] * axis
     if len(rows) == 1:  # A slice needs no copy.
         return *before, slice(rows[0].start, rows[0].stop)
@@ -149,7 +152,7 @@ def by_leaf(links: Iterable[Link]) -> dict[Path, list[Link]]:
 
 
 def read_on_host(
-    links: Iterable[Link], leaves: Mapping[Path, Any], *, is_weight: bool = False
+    links: Iterable[Link], leaves: Mapping[Path, Array], *, is_weight: bool = False
 ) -> Iterator[tuple[Link, np.ndarray]]:
     """Each link's tensor, in some order. A leaf is on the host only while its links are read."""
     sharing: dict[tuple[Path, ...], list[Link]] = {}
@@ -163,7 +166,7 @@ def read_on_host(
 
 def _layers(
     path: Path, links: Sequence[Link], tensor: Callable[[Link], Array]
-) -> Iterable[tuple[Any, Array]]:
+) -> Iterable[tuple[tuple[int, ...], Array]]:
     """Each place in the leaf's stack, with what belongs there."""
     places: dict[tuple[int, ...], list[tuple[Link, Piece]]] = {}
     for link in links:

@@ -1,4 +1,9 @@
-"""What torch's objects do not say about a training loop, and seeing through their wrappers."""
+"""What torch's objects do not say about a training loop, and seeing through their wrappers.
+
+A torch scheduler counts its own `step()`s, and a JAX schedule counts the optimizer's updates. A `Loop`
+converts between the two. For example, with `Loop(steps_per_epoch=100)` a scheduler at position 3 has seen 300
+updates, and `move(scheduler, 300, 520)` steps it twice more.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +15,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from jaxgrad._bridge.history import History
 from jaxgrad._bridge.lightning_internals import INNER_OPTIMIZER
 from jaxgrad._bridge.tensors import require
 from jaxgrad._bridge.torch_internals import handovers, scheduler_parts
@@ -41,17 +47,17 @@ def unwrapped(thing: Any) -> Any:
     return thing
 
 
-def torch_pair(optimizer: Any, scheduler: Scheduler) -> tuple[torch.optim.Optimizer, Scheduler]:
+def torch_pair(optimizer: object, scheduler: Scheduler) -> tuple[torch.optim.Optimizer, Scheduler]:
     """Both unwrapped, and known to belong together."""
-    optimizer = unwrapped(optimizer)
+    inner = unwrapped(optimizer)
     scheduler = unwrapped(scheduler)
-    if not isinstance(optimizer, require().optim.Optimizer):
-        raise TypeError(f"torch_optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
-    if scheduler is not None and unwrapped(getattr(scheduler, "optimizer", None)) is not optimizer:
+    if not isinstance(inner, require().optim.Optimizer):
+        raise TypeError(f"torch_optimizer must be a torch.optim.Optimizer, got {type(inner).__name__}")
+    if scheduler is not None and unwrapped(getattr(scheduler, "optimizer", None)) is not inner:
         raise ValueError(
             "scheduler must be one scheduler of this optimizer; join several with ChainedScheduler"
         )
-    return optimizer, scheduler
+    return inner, scheduler
 
 
 def is_plateau(scheduler: Scheduler) -> bool:
@@ -101,42 +107,31 @@ def detached_copy(scheduler: Scheduler) -> Scheduler:
 
 @dataclasses.dataclass
 class Loop:
-    """What the user told `resume`, which `hand_back`, `write_checkpoint` and the checks then know.
+    """How a training loop steps its scheduler, and how far it has got.
 
     Attributes:
-        count: The number of updates when the two sides were last in step.
-        first_count: The number when the run came over from torch.
-        fingerprint: Of the JAX weights at `count`.
-        counts_skipped_steps: Whether `count` includes any steps that a loss scaler has skipped.
-        first_steps: The largest step count of a parameter when the run came over.
-        taken_in_jax: How many steps the parameters have taken since, as of the last `hand_back`.
-        steps_in_jax: The same with the skipped steps, or None if nothing has counted those.
-        steps_since_average: The number of steps since the average last took the weights, likewise.
-        steps_taken: By all parameters together, at `count`.
+        steps_per_epoch: The number of updates for each `scheduler.step()`. None means 1, but not for certain.
+        scheduler_steps: How many `scheduler.step()`s it takes at once.
+        step_scheduler: What it does to the scheduler after each update instead, if those two cannot say it.
         stops_at_total_steps: The scheduler is left at its end, as accelerate leaves a `OneCycleLR`.
+        count: The number of updates when torch and JAX last had the same state.
+        history: What has happened since `resume`.
     """
 
     steps_per_epoch: int | None = None
     scheduler_steps: int = 1
     step_scheduler: Callable[[Scheduler, int], object] | None = None
-    max_norm: float | None = None
-    norm_type: float = 2.0
-    clip_value: float | None = None
-    count: int = 0
-    first_count: int = 0
-    fingerprint: int | None = None
-    counts_skipped_steps: bool = True
-    first_steps: int = 0
-    taken_in_jax: int = 0
-    steps_in_jax: int | None = 0
-    average_every: int = 1
-    steps_since_average: int = 0
-    steps_taken: int = 0
     stops_at_total_steps: bool = False
+    count: int = 0
+    history: History = dataclasses.field(default_factory=History)
 
     def count_at(self, position: int) -> int:
-        """The number of updates after which the scheduler gets to this position."""
+        """Return the number of updates after which the scheduler gets to this position."""
         return position // self.scheduler_steps * (self.steps_per_epoch or 1)
+
+    def position_at(self, count: int) -> int:
+        """Return where the scheduler is after so many updates."""
+        return count // (self.steps_per_epoch or 1) * self.scheduler_steps
 
     def advance(self, scheduler: Scheduler, start: int, stop: int) -> Iterator[int]:
         """Step the scheduler as the loop does after updates `start + 1` to `stop`, and yield each number."""
@@ -168,9 +163,10 @@ _ATTRIBUTE = "_jaxgrad_loop"
 
 
 def remember(loop: Loop, *holders: object) -> None:
-    """A holder is one side of an optimizer: a transformation's `update`, or the torch object.
+    """Keep the loop with an optimizer, so that the user need not repeat `resume`'s arguments later.
 
-    torch leaves the attribute out of its `state_dict`, its pickles and its copies.
+    A holder is the torch optimizer, or the `update` function of its counterpart. The loop cannot be in the
+    JAX state, which holds only arrays. torch leaves the attribute out of its `state_dict` and its copies.
     """
     for holder in holders:
         setattr(holder, _ATTRIBUTE, loop)
@@ -181,7 +177,7 @@ def recall(holder: object) -> Loop | None:
     return getattr(holder, "__dict__", {}).get(_ATTRIBUTE)
 
 
-def largest_step(states: Iterable[Any]) -> int:
+def largest_step(states: Iterable[dict[str, Any]]) -> int:
     """Return the largest count in the parameters' states, which is 0 for an optimizer that keeps none."""
     return max((int(state.get("step", 0)) for state in states), default=0)
 
@@ -193,5 +189,6 @@ def is_accelerates(scheduler: Scheduler) -> bool:
 
 def steps_of_wrapper(scheduler: Scheduler) -> int:
     """How often accelerate's wrapper steps its scheduler for each `step()`. Anything else does it once."""
-    is_per_process = is_accelerates(scheduler) and not scheduler.split_batches
-    return require("accelerate.state").PartialState().num_processes if is_per_process else 1
+    if is_accelerates(scheduler) and not scheduler.split_batches:
+        return require("accelerate.state").PartialState().num_processes
+    return 1

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections.abc
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxgrad._bridge.adapters import adapter_of, owner
 from jaxgrad._bridge.conversions import as_in_the_model, shapes_of
@@ -26,8 +27,12 @@ if TYPE_CHECKING:
     Tensors = collections.abc.Mapping[str, torch.Tensor]
 
 
+Model = TypeVar("Model")
+"""The type of the JAX model."""
+
+
 @dataclasses.dataclass(repr=False, eq=False)
-class Mapping:
+class Mapping(Generic[Model]):
     """What `match` returns. Printing it lists the pairs.
 
     Attributes:
@@ -49,12 +54,12 @@ class Mapping:
     copied_from: Tensors | None = None
 
     @property
-    def flax_model(self) -> Any:
+    def flax_model(self) -> Model:
         """The JAX model. Unless it is an NNX module that is trained in place, assign to it after training."""
         return self.flax.model
 
     @flax_model.setter
-    def flax_model(self, model: Any) -> None:
+    def flax_model(self, model: Model) -> None:
         new = jax_model(model)
         old_values = self.flax.values()
         new_values = new.values()
@@ -83,10 +88,17 @@ class Mapping:
                 yield f"{name} is not in the torch model"
 
     def fitted(self, state_dict: Tensors) -> Tensors:
-        """Return the weights under the torch model's own names. Raise a `ValueError` unless they fit it.
+        """Return the weights under the torch model's own names, once they are known to fit it.
 
         Args:
             state_dict: Weights as torch or transformers saves them.
+
+        Returns:
+            `state_dict` itself if it has the model's names. Otherwise a mapping that converts each tensor
+                when it is asked for, as transformers does in loading.
+
+        Raises:
+            ValueError: If a tensor is missing, unknown or of another shape, or if tied ones differ.
         """
         own = named_tensors(self.torch_model)
         if any(self._problems(state_dict, own)):
@@ -95,14 +107,20 @@ class Mapping:
             raise ValueError("cannot copy the weights:\n  " + "\n  ".join(problems))
         return state_dict
 
-    def copy_weights(self, state_dict: Tensors | None = None) -> Any:
+    def copy_weights(self, state_dict: Tensors | None = None) -> Model:
         """Copy the torch model's weights and buffers into the JAX model. An error writes nothing.
 
-        They take the JAX leaves' dtypes and shardings. An NNX module, which may come from `nnx.eval_shape`,
-        is changed in place and returned. Any other model is returned anew.
+        They take the JAX leaves' dtypes and shardings. The JAX model may come from `nnx.eval_shape`.
 
         Args:
             state_dict: Weights to copy in place of the model's own, which may then be on the meta device.
+
+        Returns:
+            The JAX model with the weights, which is also `flax_model` from now on. An NNX module is changed
+                in place. Any other model is returned anew.
+
+        Raises:
+            ValueError: If the weights do not fit the torch model, or have no values.
         """
         source = self.fitted(named_tensors(self.torch_model) if state_dict is None else state_dict)
 
@@ -124,9 +142,15 @@ class Mapping:
         return self.flax_model
 
     def copy_weights_to_torch(self) -> torch.nn.Module:
-        """Copy the JAX model's weights and statistics into the torch model, in place, and return that.
+        """Copy the JAX model's weights and statistics into the torch model, in place.
 
         If the JAX model spans several processes, all of them have to call this. An error writes nothing.
+
+        Returns:
+            The torch model.
+
+        Raises:
+            ValueError: If a tensor is on the meta device, or a leaf is abstract.
         """
         own = named_tensors(self.torch_model)
         values = self.flax.values()
@@ -144,25 +168,35 @@ class Mapping:
         return self.torch_model
 
     def parameter_links(self) -> list[Link]:
-        """The links to parameters, with paths into the tree that an optimizer sees."""
+        """Return the links of the tensors that are parameters in JAX.
+
+        Returns:
+            One link for each, with paths into the tree that an optimizer sees.
+        """
         links = [link for link in self.links if self.flax.leaves[link.paths[0]].role is Role.PARAMETER]
         return [link.moved(self.flax.param_path) for link in links]
 
-    def active(self, flags: collections.abc.Mapping[str, Any]) -> PyTree:
+    def active(self, flags: collections.abc.Mapping[str, ArrayLike]) -> PyTree:
         """Return the tree for `update(..., active=)`.
 
         Args:
             flags: Whether each layer or parameter takes the step, by its name in torch. All others do.
+
+        Returns:
+            A tree like the JAX model's parameters, with a flag for each leaf.
+
+        Raises:
+            ValueError: If a name is not the model's, or if tensors that share a leaf get different flags.
         """
         links = self.parameter_links()
-        by_name: dict[str, Any] = {}
+        by_name: dict[str, ArrayLike] = {}
         for name in sorted(flags, key=len):  # A longer name overrides the layer that it is in.
             covered = [link.name for link in links if any(is_under(tied, name) for tied in link.names)]
             if not covered:
                 raise ValueError(f"flags has the key {name!r}, which names no layer or parameter in torch")
             by_name |= dict.fromkeys(covered, flags[name])
         params = self.flax.params()
-        by_path: dict[Path, Any] = dict.fromkeys(by_keys(params), True)
+        by_path: dict[Path, ArrayLike] = dict.fromkeys(by_keys(params), True)
         for path, sharing in by_leaf(links).items():
             first, *others = (by_name.get(link.name, True) for link in sharing)
             if any(flag is not first for flag in others):
@@ -179,8 +213,8 @@ class Mapping:
         torch_width = max(map(len, in_torch), default=0)
         jax_width = max(map(len, in_jax), default=0)
         lines = []
-        for link, theirs, ours in zip(self.links, in_torch, in_jax, strict=True):
-            lines.append(f"{theirs:{torch_width}}  ->  {ours:{jax_width}}  {link.layout.name}")
+        for link, torch_name, jax_name in zip(self.links, in_torch, in_jax, strict=True):
+            lines.append(f"{torch_name:{torch_width}}  ->  {jax_name:{jax_width}}  {link.layout.name}")
         return "\n".join(lines + [f"{name} is ignored" for name in self.ignored])
 
 

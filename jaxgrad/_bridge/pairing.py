@@ -1,9 +1,11 @@
 """The part of a mapping that can be stored, and used without torch."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -14,6 +16,9 @@ from jaxgrad._bridge.devices import on_host, placed, sharding_of
 from jaxgrad._bridge.links import Link, by_leaf, host_leaf
 from jaxgrad._bridge.models import JaxModel, Path, Values, dotted
 from jaxgrad._bridge.names import is_under
+
+if TYPE_CHECKING:
+    import torch
 
 Weights = Mapping[str, np.ndarray]
 """torch's tensors, by the names of their links. They may be `OnDisk`."""
@@ -116,35 +121,49 @@ def _lies_inside(counterpart: str, links: list[Link], flax: JaxModel) -> bool:
     return True
 
 
-def _layers(
-    torch_model: Any, flax: JaxModel, all_links: list[Link], counterparts: Mapping[str, str]
-) -> Iterator[tuple[str, Layer]]:
-    """Isolated are the innermost layers with tensors, and the layers that have none on either side."""
+def _links_by_layer(torch_model: torch.nn.Module, links: list[Link]) -> dict[str, list[Link]]:
     owned: dict[str, list[Link]] = {}
-    for link in all_links:
+    for link in links:
         for name in link.names:
             layer_name, _ = adapters.owner(torch_model, name)
             owned.setdefault(layer_name, []).append(link)
-    outer: set[str] = set()
-    for name in owned:
-        outer.update(name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1))
-    leaf_names = [name for leaf in flax.leaves.values() for name in leaf.names]
+    return owned
+
+
+def _containers_of(layers: Iterable[str]) -> set[str]:
+    """Return the names of all that the layers are inside: "a" and "a.b" for "a.b.c"."""
+    containers = set()
+    for name in layers:
+        for depth in range(1, name.count(".") + 1):
+            containers.add(name.rsplit(".", depth)[0])
+    return containers
+
+
+def _layers(
+    torch_model: torch.nn.Module, flax: JaxModel, links: list[Link], counterparts: Mapping[str, str]
+) -> Iterator[tuple[str, Layer]]:
+    """Isolated are the innermost layers with tensors, and the layers that have none on either side."""
+    owned = _links_by_layer(torch_model, links)
+    containers = _containers_of(owned)
+    jax_holders = _containers_of(f"{name}." for leaf in flax.leaves.values() for name in leaf.names)
     for name, counterpart in counterparts.items():
         module = torch_model.get_submodule(name)
         adapter = adapters.adapter_of(module)
-        links = owned.get(name, [])
-        if links:
-            is_alone = name not in outer and _lies_inside(counterpart, links, flax)
+        if name in owned:
+            is_alone = name not in containers and _lies_inside(counterpart, owned[name], flax)
         else:
-            is_alone = not list(module.children()) and not any(
-                is_under(leaf, counterpart) for leaf in leaf_names
-            )
-        is_isolated = bool(name and counterpart and is_alone and adapter.is_isolated)
+            is_alone = not list(module.children()) and counterpart not in jax_holders
+        is_whole_model = not name or not counterpart
+        is_isolated = is_alone and adapter.is_isolated and not is_whole_model
         yield name, Layer(counterpart, adapter, module, adapter.axes(module), is_isolated)
 
 
 def describe(
-    torch_model: Any, flax: JaxModel, links: list[Link], counterparts: Mapping[str, str], ignored: list[str]
+    torch_model: torch.nn.Module,
+    flax: JaxModel,
+    links: list[Link],
+    counterparts: Mapping[str, str],
+    ignored: list[str],
 ) -> Pairing:
     parameters = dict(torch_model.named_parameters(remove_duplicate=False))
     owners = {}

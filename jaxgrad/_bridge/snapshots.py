@@ -36,6 +36,11 @@ class _Tables:
             table.update(before)
 
 
+def _is_worth_moving_to_disk(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.layout == require().strided and not tensor.is_quantized
+    return is_plain and tensor.nbytes >= _LARGE
+
+
 class _Saved(NamedTuple):
     tensor: torch.Tensor
     memory: torch.Tensor
@@ -63,12 +68,7 @@ class TensorState:
             grad = x.grad if x.is_leaf else None
             if id(x) in left_out:
                 values = None
-            elif (
-                disk is not None
-                and x.layout == require().strided
-                and x.nbytes >= _LARGE
-                and not x.is_quantized
-            ):
+            elif disk is not None and _is_worth_moving_to_disk(x):
                 values = disk.keep(to_numpy(x))
             else:
                 values = x.detach().clone()

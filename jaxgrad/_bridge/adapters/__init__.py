@@ -1,4 +1,12 @@
-"""One adapter per type of torch layer: its names and layouts in JAX, and settings that must agree."""
+"""One adapter per type of torch layer: its names and layouts in JAX, and settings that must agree.
+
+`match` asks a layer's adapter for the `conventions` of each tensor, which are the places where JAX libraries
+keep it. For a `Linear`'s "weight" they are a "kernel" that is transposed, as in Flax, and a "weight" that is
+not, as in Equinox. The first convention whose leaves the JAX layer has is taken. `check_model` asks for the
+`settings`, such as a norm's epsilon, and compares them.
+
+To add a layer type, subclass `base.Adapter` and put it into `standard.ADAPTERS`.
+"""
 
 from __future__ import annotations
 

@@ -81,7 +81,7 @@ def equal_parts(names: list[str], length: int, layout: Layout) -> Convention:
     return Convention(tuple(targets), layout)
 
 
-def is_equinox(layer: Any) -> bool:
+def is_equinox(layer: object) -> bool:
     """Equinox's own layers lay out their weights and their activations as torch does."""
     return any(cls.__module__.startswith("equinox.nn") for cls in type(layer).__mro__)
 
@@ -123,7 +123,7 @@ class Axes(enum.Enum):
     BATCH_FIRST = "with the batch first"
 
 
-def first_attribute(layer: Any, *names: str) -> Any:
+def first_attribute(layer: object, *names: str) -> Any:
     return next((getattr(layer, name) for name in names if hasattr(layer, name)), None)
 
 
@@ -173,14 +173,14 @@ class Adapter:
     def restore_derived(self, layer: torch.nn.Module, missing: list[str]) -> None:
         """Bring the tensors without a counterpart up to date, after the others came back from JAX."""
 
-    def settings(self, layer: torch.nn.Module, counterpart: Any) -> Iterator[LayerSetting]:
+    def settings(self, layer: torch.nn.Module, counterpart: object) -> Iterator[LayerSetting]:
         yield LayerSetting(
             "eps",
             first_attribute(layer, "eps", "variance_epsilon"),
             first_attribute(counterpart, "epsilon", "eps"),
         )
 
-    def suspects(self, layer: torch.nn.Module, counterpart: Any) -> Iterator[str]:
+    def suspects(self, layer: torch.nn.Module, counterpart: object) -> Iterator[str]:
         """For a layer whose output is wrong: settings that may be why, and that can also be right."""
         return iter(())
 

@@ -75,13 +75,13 @@ class Conv1D(Linear):
         return int(name == "weight")
 
 
-def _is_same_window_setting(theirs: Any, ours: Any) -> bool:
+def _is_same_window_setting(in_torch: Any, in_jax: Any) -> bool:
     """Each side has a name such as "same", one number for all axes, or numbers for each."""
-    if isinstance(theirs, str) or isinstance(ours, str):
-        return str(theirs).upper() == str(ours).upper() or (ours == "VALID" and not any(theirs))
-    if isinstance(ours, int):
-        ours = [ours] * len(theirs)
-    return all(np.all(np.equal(a, b)) for a, b in zip(theirs, ours, strict=False))
+    if isinstance(in_torch, str) or isinstance(in_jax, str):
+        return str(in_torch).upper() == str(in_jax).upper() or (in_jax == "VALID" and not any(in_torch))
+    if isinstance(in_jax, int):
+        in_jax = [in_jax] * len(in_torch)
+    return all(np.all(np.equal(a, b)) for a, b in zip(in_torch, in_jax, strict=False))
 
 
 class Conv(Adapter):
@@ -125,18 +125,17 @@ class Conv(Adapter):
         return int(layer.transposed and name == "weight")
 
     def suspects(self, layer: TorchLayer, counterpart: Any) -> Iterator[str]:
-        counterpart = getattr(
-            counterpart, "geometry", counterpart
-        )  # Where `jaxgrad.nn.ConvTranspose` keeps its settings.
-        in_jax = {
+        # `jaxgrad.nn.ConvTranspose` keeps its settings in an object of their own.
+        counterpart = getattr(counterpart, "geometry", counterpart)
+        jax_settings = {
             "padding": first_attribute(counterpart, "padding") or 0,
             "stride": first_attribute(counterpart, "strides", "stride") or 1,
             "dilation": first_attribute(counterpart, "kernel_dilation", "dilation") or 1,
         }
-        for setting, ours in in_jax.items():
-            theirs = getattr(layer, setting)
-            if not _is_same_window_setting(theirs, ours):
-                yield f"Its {setting} is {theirs!r} in torch and {ours!r} in Flax."
+        for setting, in_jax in jax_settings.items():
+            in_torch = getattr(layer, setting)
+            if not _is_same_window_setting(in_torch, in_jax):
+                yield f"Its {setting} is {in_torch!r} in torch and {in_jax!r} in Flax."
         if layer.padding_mode != "zeros":
             yield f"torch pads with {layer.padding_mode!r}."
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxgrad._bridge.tensors import require
 from jaxgrad._bridge.transformers_internals import has_own_adapters
@@ -19,40 +19,56 @@ AT_THE_TOP = ""
 
 
 def assigned(model: torch.nn.Module, saved: list[str], folder: str, told: str | None) -> dict[str, str]:
-    """For each saved adapter that the model has, its name there.
+    """Return, for each saved adapter that the model has, its name there.
 
-    peft puts the adapter "default" at the top of `folder`, and each other one into a folder with its name.
+    peft puts the adapter "default" at the top of the checkpoint, and each other one into a folder with its
+    name. So an adapter in a folder goes to its namesake, and only the one at the top needs working out.
+
+    Args:
+        model: The peft model.
+        saved: The saved adapters, by the names of their folders. The first is the checkpoint's `state_dict`.
+        folder: The name of the checkpoint's own folder.
+        told: The user's `adapter=`, which is where the first one goes.
     """
-    own = list(getattr(model, "peft_config", ()))
-    if not own:
+    in_model = list(getattr(model, "peft_config", ()))
+    if not in_model:
         raise CheckpointError(
             "it is an adapter from peft: load it into peft.get_peft_model(base_model, config)"
         )
-    if told is not None and told not in own:
-        raise ValueError(f"adapter must be one of the model's, which are {own}, got {told!r}")
+    if told is not None and told not in in_model:
+        raise ValueError(f"adapter must be one of the model's, which are {in_model}, got {told!r}")
+    found = {name: name for name in saved if name in in_model and name != told}
     first = saved[0]
-    found = {name: name for name in saved if name in own and name != told}
-    free = [name for name in own if name not in found]
-    is_alone = len(saved) == 1
     if told is not None:
         found[first] = told
-    elif first != AT_THE_TOP:
-        if not found:
-            raise _unclear(own)
-    elif is_alone and folder in own:
-        found[first] = folder
-    elif len(own) == 1 and free:
-        if not is_alone and free != ["default"]:
-            raise _unclear(own)
-        found[first] = free[0]
-    elif "default" in free and (not is_alone or _active(model) == ["default"]):
-        found[first] = "default"
-    elif not found:
-        raise _unclear(own)
+    elif first == AT_THE_TOP:
+        name = _name_at_the_top(model, in_model, saved, folder)
+        if name is not None:
+            found[first] = name
+    if not found:
+        raise CheckpointError(
+            f"the checkpoint does not say which of the model's adapters {in_model} it is: pass adapter="
+        )
     return found
 
 
-def _active(model: Any) -> list[str]:
+def _name_at_the_top(
+    model: torch.nn.Module, in_model: list[str], saved: list[str], folder: str
+) -> str | None:
+    """Return which of the model's adapters is the one at the top, or None if nothing shows that."""
+    if len(saved) > 1:
+        # The checkpoint has all of a model's adapters, so this is the one that peft puts there.
+        return "default" if "default" in in_model and "default" not in saved else None
+    if folder in in_model:  # The user has read the folder of a named adapter.
+        return folder
+    if len(in_model) == 1:
+        return in_model[0]
+    if "default" in in_model and _active(model) == ["default"]:
+        return "default"
+    return None
+
+
+def _active(model: torch.nn.Module) -> list[str]:
     """peft's models have a property for this, and those of transformers a method."""
     active = getattr(model, "active_adapters", ())
     return list(active() if callable(active) else active)
@@ -62,12 +78,6 @@ def _prefix(model: torch.nn.Module, saved: Collection[str]) -> str:
     """transformers saves an adapter of its own under the names that it would have in a peft model."""
     is_prefixed = any(name.startswith(_IN_PEFT) for name in saved)
     return _IN_PEFT if is_prefixed and has_own_adapters(getattr(model, "_orig_mod", model)) else ""
-
-
-def _unclear(own: list[str]) -> CheckpointError:
-    return CheckpointError(
-        f"the checkpoint does not say which of the model's adapters {own} it is: pass adapter="
-    )
 
 
 def saved_form(model: torch.nn.Module, adapter: str, saved: Collection[str]) -> dict[str, torch.Tensor]:
@@ -86,14 +96,22 @@ def saved_form(model: torch.nn.Module, adapter: str, saved: Collection[str]) -> 
     return {prefix + name: tensor for name, tensor in zip(plain_names(found), found.values(), strict=True)}
 
 
-def _differences(saved: Mapping[str, torch.Tensor], now: Mapping[str, torch.Tensor]) -> Iterator[str]:
-    yield from (f"{name} is not in the checkpoint" for name in now if name not in saved)
+def _misfits(saved: Mapping[str, torch.Tensor], loaded: Mapping[str, torch.Tensor]) -> Iterator[str]:
+    for name in loaded:
+        if name not in saved:
+            yield f"{name} is not in the checkpoint"
     for name, tensor in saved.items():
-        if name not in now:
+        if name not in loaded:
             yield f"{name} is not in the model"
-        elif now[name].shape != tensor.shape:
-            yield f"{name} has shape {tuple(tensor.shape)}, but {tuple(now[name].shape)} in the model"
-        elif not now[name].allclose(tensor.to(now[name]), rtol=0, atol=0, equal_nan=True):
+        elif loaded[name].shape != tensor.shape:
+            yield f"{name} has shape {tuple(tensor.shape)}, but {tuple(loaded[name].shape)} in the model"
+
+
+def _not_restored(saved: Mapping[str, torch.Tensor], loaded: Mapping[str, torch.Tensor]) -> Iterator[str]:
+    for name, tensor in saved.items():
+        if name not in loaded or loaded[name].shape != tensor.shape:
+            continue
+        if not loaded[name].allclose(tensor.to(loaded[name]), rtol=0, atol=0, equal_nan=True):
             yield (
                 f"{name} is only what the saved model computed, and not the weights that it was computed "
                 "from, so training cannot go on: make the model with inference_mode=True"
@@ -105,13 +123,12 @@ def load_adapter(model: torch.nn.Module, adapter: str, saved: Mapping[str, torch
     saved = dict(saved)
     prefix = _prefix(model, saved)
     own = {name.removeprefix(prefix): tensor for name, tensor in saved.items()}
-    problems = []
     try:
         require("peft").set_peft_model_state_dict(
             getattr(model, "_orig_mod", model), own, adapter_name=adapter
         )
     except (RuntimeError, KeyError, ValueError) as error:
-        problems = [f"peft cannot load it: {error}"]
+        return [*_misfits(saved, saved_form(model, adapter, saved)), f"peft cannot load it: {error}"]
     # peft passes over names that it does not know, so only saving again shows that all have arrived.
-    differences = list(_differences(saved, saved_form(model, adapter, saved)))
-    return [x for x in differences if "computed" not in x] + problems if problems else differences
+    loaded = saved_form(model, adapter, saved)
+    return [*_misfits(saved, loaded), *_not_restored(saved, loaded)]

@@ -1,5 +1,12 @@
-"""The other files of a checkpoint's folder: which to copy along, and which would spoil the new checkpoint."""
+"""The other files of a checkpoint's folder: which to copy along, and which would spoil the new checkpoint.
 
+A configuration, a tokenizer or a random state is as right after training in JAX as before, and is copied. An
+average in `ema.pt` is not: beside the new weights, a loop would resume from a mix of two steps. Such a file
+is refused until the user names it in `keep=` or `leave_out=`. Older weights that no loader would prefer to
+the new ones only get a warning.
+"""
+
+import enum
 import filecmp
 import pathlib
 import re
@@ -58,10 +65,12 @@ def _children(folder: pathlib.Path, written: Collection[str], inside: str = "") 
 
 
 def _rival_formats(name: str, written: Collection[str]) -> set[str]:
-    """The formats in which the weights that this file is of are being written."""
+    """Return the formats in which this file's set of weights is being written, if it is such a file."""
     own = WEIGHT_FILE.fullmatch(name)
-    others = filter(None, map(WEIGHT_FILE.fullmatch, written if own else ()))
-    return {other["format"] for other in others if own and other["key"] == own["key"]}
+    if own is None:
+        return set()
+    others = filter(None, map(WEIGHT_FILE.fullmatch, written))
+    return {other["format"] for other in others if other["key"] == own["key"]}
 
 
 def _tensor_shapes(node: object, depth: int = 0) -> Iterator[tuple[int, ...]]:
@@ -104,73 +113,99 @@ def _is_kept(name: str, choices: Choices) -> bool:
     return name in choices.keep
 
 
+def _is_passed_over(name: str, written: Collection[str]) -> bool:
+    """Return whether the file has older weights, which a loader ignores beside those that are written."""
+    found = WEIGHT_FILE.fullmatch(name)
+    formats = _rival_formats(name, written)
+    if found is None or not formats:
+        return False
+    # Loaders take only the shards that the index lists, and prefer safetensors.
+    return bool(found["shard"]) or (found["format"] == "bin" and formats == {"safetensors"})
+
+
+def _check_may_stay(folder: pathlib.Path, name: str, written: Collection[str], choices: Choices) -> None:
+    is_sharded_state = _SHARDED_STATE.fullmatch(name)
+    if is_sharded_state or STATE_FILE.fullmatch(name) or _rival_formats(name, written):
+        whose = " from FSDP or DeepSpeed" if is_sharded_state else ""
+        raise CheckpointError(
+            f"{folder} has {name}{whose}, which would be stale beside new weights: write to another folder"
+        )
+    if not _is_kept(name, choices) and _may_be_the_runs_state(folder / name, written, choices):
+        otherwise = "" if _UNMOVABLE.fullmatch(name) else f", or pass keep=[{name!r}] if it is still right"
+        raise CheckpointError(
+            f"{folder} has {name}, which may be stale beside new weights: write to another folder{otherwise}"
+        )
+
+
 def check_target(folder: pathlib.Path, written: Collection[str], choices: Choices) -> list[str]:
     """Refuse a folder from which a loader would take older state. Return warnings for what only looks so."""
-    stale = []
+    passed_over = []
     for name in _children(folder, written):
-        formats = _rival_formats(name, written)
-        own = WEIGHT_FILE.fullmatch(name)
-        # Loaders prefer safetensors, and take only the shards that the index lists.
-        is_passed_over = own and (own["shard"] or (own["format"] == "bin" and formats == {"safetensors"}))
-        if formats and is_passed_over:
-            stale.append(name)
-        elif formats or STATE_FILE.fullmatch(name) or _SHARDED_STATE.fullmatch(name):
-            whose = " from FSDP or DeepSpeed" if _SHARDED_STATE.fullmatch(name) else ""
-            raise CheckpointError(
-                f"{folder} has {name}{whose}, which would be stale beside new weights: write to "
-                "another folder"
-            )
-        elif not _is_kept(name, choices) and _may_be_the_runs_state(folder / name, written, choices):
-            otherwise = (
-                "" if _UNMOVABLE.fullmatch(name) else f", or pass keep=[{name!r}] if it is still right"
-            )
-            raise CheckpointError(
-                f"{folder} has {name}, which may be stale beside new weights: write to another "
-                f"folder{otherwise}"
-            )
-    return (
-        [f"{folder} still has older weights in {', '.join(stale)}, which loaders pass over"] if stale else []
-    )
+        if _is_passed_over(name, written):
+            passed_over.append(name)
+        else:
+            _check_may_stay(folder, name, written, choices)
+    if not passed_over:
+        return []
+    return [f"{folder} still has older weights in {', '.join(passed_over)}, which loaders pass over"]
+
+
+class _Fate(enum.Enum):
+    """What becomes of one of the source's other files."""
+
+    COPIED = enum.auto()
+    NOT_NEEDED = enum.auto()
+    STALE = enum.auto()
+    TARGET_HAS_ANOTHER = enum.auto()
+
+
+def _fate(
+    source: pathlib.Path, target: pathlib.Path, name: str, written: Collection[str], choices: Choices
+) -> _Fate:
+    in_source = source / name
+    holds_the_target = target.resolve().is_relative_to(in_source.resolve())
+    if holds_the_target or _rival_formats(name, written) or name in choices.leave_out:
+        return _Fate.NOT_NEEDED
+    if _is_kept(name, choices):
+        return _Fate.COPIED
+    if _may_be_the_runs_state(in_source, written, choices):
+        otherwise = "" if _UNMOVABLE.fullmatch(name) else f" If it is still right, pass keep=[{name!r}]."
+        raise CheckpointError(
+            f"{source} has {name}, whose state cannot be moved on to the new step. Pass "
+            f"leave_out=[{name!r}], and save its new state yourself.{otherwise}"
+        )
+    if _holds_state(in_source) or STATE_FILE.fullmatch(in_source.name):
+        return _Fate.STALE
+    return _fate_of_unchanged(in_source, target / name)
+
+
+def _fate_of_unchanged(in_source: pathlib.Path, in_target: pathlib.Path) -> _Fate:
+    """A file of the target's own, such as a log, is replaced only if it is a part of the checkpoint."""
+    is_part_of_checkpoint = _SETTINGS.fullmatch(in_source.name) or _UNCHANGED.fullmatch(in_source.name)
+    if is_part_of_checkpoint or not in_target.exists():
+        return _Fate.COPIED
+    if in_source.is_dir() or not filecmp.cmp(in_source, in_target, shallow=False):
+        return _Fate.TARGET_HAS_ANOTHER
+    return _Fate.NOT_NEEDED
 
 
 def files_to_copy(
     source: pathlib.Path, target: pathlib.Path, written: Collection[str], choices: Choices
 ) -> tuple[list[str], list[str]]:
-    """The source's configurations, tokenizers and random states, and warnings about what is not copied."""
+    """Return the source's configurations, tokenizers and random states, and warnings about the rest."""
     if not source.is_dir() or source.resolve() == target.resolve():
         return [], []
-    copied = []
-    stale = []
-    kept = []
+    names: dict[_Fate, list[str]] = {fate: [] for fate in _Fate}
     for name in _children(source, written):
-        theirs = source / name
-        ours = target / name
-        if target.resolve().is_relative_to(theirs.resolve()) or _rival_formats(name, written):
-            continue
-        if name in choices.leave_out:
-            continue
-        if _is_kept(name, choices):
-            copied.append(name)
-        elif _may_be_the_runs_state(theirs, written, choices):
-            otherwise = "" if _UNMOVABLE.fullmatch(name) else f" If it is still right, pass keep=[{name!r}]."
-            raise CheckpointError(
-                f"{source} has {name}, whose state cannot be moved on to the new step. Pass "
-                f"leave_out=[{name!r}], and save its new state yourself.{otherwise}"
-            )
-        elif _holds_state(theirs) or STATE_FILE.fullmatch(theirs.name):
-            stale.append(name)
-        elif not ours.exists() or _SETTINGS.fullmatch(theirs.name) or _UNCHANGED.fullmatch(theirs.name):
-            copied.append(name)
-        elif theirs.is_dir() or not filecmp.cmp(theirs, ours, shallow=False):
-            kept.append(name)
+        names[_fate(source, target, name, written, choices)].append(name)
     messages = []
-    if stale:
-        messages.append(
-            f"not copied from {source}, since they may hold the state of the older step: {', '.join(stale)}"
-        )
-    if kept:
-        messages.append(f"{target} keeps its own {', '.join(kept)}, and does not get those of {source}")
-    return copied, messages
+    if names[_Fate.STALE]:
+        stale = ", ".join(names[_Fate.STALE])
+        messages.append(f"not copied from {source}, since they may hold the state of the older step: {stale}")
+    if names[_Fate.TARGET_HAS_ANOTHER]:
+        kept = ", ".join(names[_Fate.TARGET_HAS_ANOTHER])
+        messages.append(f"{target} keeps its own {kept}, and does not get those of {source}")
+    return names[_Fate.COPIED], messages
 
 
 def copy_files(source: pathlib.Path, target: pathlib.Path, names: list[str]) -> None:

@@ -1,14 +1,27 @@
-"""Moving a checkpoint's own counters on, so that its trainer carries on from the right batch."""
+"""Moving a checkpoint's own counters on, so that its trainer carries on from the right batch.
+
+That takes two things. The first is the number of steps since the checkpoint, which the optimizer and
+`hand_back` have counted. The second is the length of an epoch, which no trainer saves, but which its counters
+often show. For example, a Lightning checkpoint at step 25 that is 5 steps into epoch 2 has epochs of 10
+steps. What the counters do not show is asked for, and never guessed.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxgrad._bridge import lightning_internals
+from jaxgrad._bridge.history import History
 from jaxgrad._bridge.lightning_internals import Progress
-from jaxgrad._bridge.loops import Loop, largest_step
+from jaxgrad._bridge.loops import largest_step
+
+if TYPE_CHECKING:
+    import torch
 
 Content = dict[Any, Any]
+ScalerState = Mapping[str, Any]
 TRAINER_STATE = "trainer_state.json"
 _STEP_KEYS = ("global_step", "step", "steps", "iteration", "iter", "iter_num")
 _ASK_FOR_STEPS = "pass steps=, the number of the loop's steps since the checkpoint"
@@ -21,101 +34,137 @@ class Epoch(NamedTuple):
     batches: int | None
     batches_per_step: int | None
 
-    def completed(self, **known: int | None) -> "Epoch":
+    def completed(self, **shown: int | None) -> Epoch:
         """Return this with what the checkpoint shows, and with whatever follows from two of the three."""
-        for name, value in known.items():
-            if value is not None and getattr(self, name) not in (None, value):
+        epoch = self
+        for name, value in shown.items():
+            if value is None:
+                continue
+            told = getattr(self, name)
+            if told not in (None, value):
                 argument = name if name == "batches_per_step" else f"{name}_per_epoch"
-                raise ValueError(f"{argument} is {getattr(self, name)}, but the checkpoint shows {value}")
-        steps, batches, each = self._replace(**{name: x for name, x in known.items() if x is not None})
-        if steps is None and batches and each:
-            steps = math.ceil(batches / each)
-        if batches is None and each == 1:
+                raise ValueError(f"{argument} is {told}, but the checkpoint shows {value}")
+            epoch = epoch._replace(**{name: value})
+        return epoch._with_what_follows()
+
+    def _with_what_follows(self) -> Epoch:
+        steps, batches, batches_per_step = self
+        if steps is None and batches and batches_per_step:
+            steps = math.ceil(batches / batches_per_step)
+        if batches is None and batches_per_step == 1:
             batches = steps
-        # One more batch in each step would leave a step too few.
-        if (
-            each is None
-            and steps
-            and batches
-            and math.ceil(batches / (math.ceil(batches / steps) + 1)) < steps
-        ):
-            each = math.ceil(batches / steps)
-        return Epoch(steps, batches, each)
+        if batches_per_step is None and steps and batches:
+            fewest = math.ceil(batches / steps)
+            # That is the only answer if one more batch in each step would leave a step too few.
+            if math.ceil(batches / (fewest + 1)) < steps:
+                batches_per_step = fewest
+        return Epoch(steps, batches, batches_per_step)
 
 
-def step_counters(content: Any) -> dict[str, int]:
+def step_counters(content: object) -> dict[str, int]:
     """Return the counters of a file that no known trainer has written."""
     if not isinstance(content, dict) or lightning_internals.is_lightnings(content):
         return {}
     return {key: content[key] for key in _STEP_KEYS if type(content.get(key)) is int}
 
 
-def has_counters(content: Any) -> bool:
-    return isinstance(content, dict) and bool(
-        TRAINER_STATE in content or step_counters(content) or type(content.get("epoch")) is int
-    )
+def has_counters(content: object) -> bool:
+    if not isinstance(content, dict):
+        return False
+    return TRAINER_STATE in content or bool(step_counters(content)) or type(content.get("epoch")) is int
 
 
-def _skipped_steps(old: Mapping[str, Any], new: Mapping[str, Any], taken: int) -> int | None:
-    """Return how many steps a scaler has skipped between two of its states, if they leave only one answer."""
+def _skipped_steps(old: ScalerState, new: ScalerState, taken: int) -> int | None:
+    """Return how many steps a scaler has skipped between two of its states, if they leave only one answer.
+
+    The scale has been multiplied by `growth_factor` for each growth and by `backoff_factor` for each skip. So
+    each possible number of growths gives a number of skips, which has to be whole and fit the steps `taken`.
+    """
+    if not new["scale"] or not old["scale"]:
+        return None
     interval = old["growth_interval"]
     # These steps have each gone into a growth of the scale, or were in a row that an overflow has ended.
     counted = old["_growth_tracker"] + taken - new["_growth_tracker"]
-    if not new["scale"] or not old["scale"]:
-        return None
     answers = set()
     for growths in range(counted // interval + 1):
         fall = math.log(new["scale"] / old["scale"]) - growths * math.log(old["growth_factor"])
-        skips = fall / math.log(old["backoff_factor"])
-        if abs(skips - round(skips)) < 1e-3 and 0 <= counted - growths * interval <= round(skips) * (
-            interval - 1
-        ):
-            answers.add(round(skips))
-    return min(answers) if len(answers) == 1 and min(answers) >= 0 else None
+        exact_skips = fall / math.log(old["backoff_factor"])
+        skips = round(exact_skips)
+        in_ended_rows = counted - growths * interval
+        if abs(exact_skips - skips) < 1e-3 and 0 <= in_ended_rows <= skips * (interval - 1):
+            answers.add(skips)
+    if len(answers) == 1 and min(answers) >= 0:
+        return min(answers)
+    return None
 
 
-def steps_since(saved: Mapping[str, Any], optimizer: Any, loop: Loop | None, scalers: list[Any]) -> int:
-    """Return the number of the loop's steps since the optimizer's state was `saved`, with the skipped ones.
-
-    `scalers` has the saved and the present state of each loss scaler.
-    """
-    kind = type(optimizer).__name__
-    if now := largest_step(optimizer.state.values()):
+def _optimizer_steps_since(
+    saved: Mapping[str, Any], optimizer: torch.optim.Optimizer, history: History | None
+) -> int:
+    now = largest_step(optimizer.state.values())
+    if now:
         taken = now - largest_step(saved["state"].values())
-    elif loop is not None:
-        taken = loop.taken_in_jax
+    elif history is not None:
+        taken = history.optimizer_steps
     else:
-        raise ValueError(f"{kind} counts no steps: {_ASK_FOR_STEPS}")
+        raise ValueError(f"{type(optimizer).__name__} counts no steps: {_ASK_FOR_STEPS}")
     if taken < 0:
         raise ValueError(
             f"the optimizer is {-taken} steps behind the checkpoint: was it restored and handed back?"
         )
-    if loop is not None and loop.taken_in_jax == taken and loop.steps_in_jax is not None:
-        return loop.steps_in_jax
-    if not scalers and (loop is None or loop.counts_skipped_steps):
-        return taken + (0 if loop is None else (loop.steps_in_jax or 0) - loop.taken_in_jax)
-    skipped = _skipped_steps(scalers[0][0], scalers[0][1], taken) if len(scalers) == 1 else None
-    if skipped is None:
-        raise ValueError(
-            f"the loss scaler may have skipped steps, which {kind} has not counted: {_ASK_FOR_STEPS}"
-        )
-    return taken + skipped
+    return taken
+
+
+def steps_since(
+    saved: Mapping[str, Any],
+    optimizer: torch.optim.Optimizer,
+    history: History | None,
+    scalers: list[tuple[ScalerState, ScalerState]],
+) -> int:
+    """Return the number of the loop's steps since the optimizer's state was `saved`, with the skipped ones.
+
+    `scalers` has the saved and the present state of each loss scaler.
+    """
+    taken = _optimizer_steps_since(saved, optimizer, history)
+    if history is None:
+        history = History()
+    elif history.optimizer_steps == taken and history.loop_steps is not None:
+        return history.loop_steps  # All the steps were taken in JAX, which has counted the skipped ones.
+    if not scalers and history.counts_skipped_steps:
+        skipped_in_jax = (history.loop_steps or 0) - history.optimizer_steps
+        return taken + skipped_in_jax
+    if len(scalers) == 1:
+        skipped = _skipped_steps(*scalers[0], taken)
+        if skipped is not None:
+            return taken + skipped
+    raise ValueError(
+        f"the loss scaler may have skipped steps, which {type(optimizer).__name__} has not counted: "
+        f"{_ASK_FOR_STEPS}"
+    )
 
 
 def _trainers_epoch(step: int, epoch: float, batches_per_step: int | None) -> dict[str, int]:
-    """The Trainer's epoch is the number of whole ones, plus the share of the next one's batches."""
-    whole = math.floor(epoch + 1e-9)
-    share = epoch - whole
+    """Return the length of an epoch, as far as the Trainer's two counters show it.
+
+    Its `epoch` is the number of whole ones, plus the share of the next one's batches. Each length that
+    `step` allows is tried, until one makes that share a whole number of batches.
+    """
     if not step or not epoch:
         return {}
+    whole = math.floor(epoch + 1e-9)
+    share = epoch - whole
     if share < 1e-9:
         return {"steps": step // whole}
     each = batches_per_step or 1
-    for steps in range(step // (whole + 1), step // whole + 1) if whole else [None]:
-        batches = (step - whole * (steps or 0)) * each / share
-        fits = abs(batches - round(batches)) < 1e-4 and steps in (None, math.ceil(round(batches) / each))
-        if fits and batches:
-            return {"steps": math.ceil(round(batches) / each), "batches": round(batches)}
+    # In the first epoch any length is possible.
+    lengths = range(step // (whole + 1), step // whole + 1) if whole else [None]
+    for length in lengths:
+        steps_into_epoch = step - whole * (length or 0)
+        exact_batches = steps_into_epoch * each / share
+        batches = round(exact_batches)
+        steps = math.ceil(batches / each)
+        if exact_batches and abs(exact_batches - batches) < 1e-4 and length in (None, steps):
+            return {"steps": steps, "batches": batches}
     return {}
 
 
@@ -135,9 +184,10 @@ def _trainer(content: Content, steps: int, told: Epoch) -> Content:
     moved: Content = {"global_step": total}
     if epoch.steps:
         whole, into = divmod(total, epoch.steps)
-        moved["epoch"] = whole + (
-            into * each / epoch.batches if each and epoch.batches else into / epoch.steps
-        )
+        if each and epoch.batches:
+            moved["epoch"] = whole + into * each / epoch.batches
+        else:
+            moved["epoch"] = whole + into / epoch.steps
     return content | {TRAINER_STATE: state | moved}
 
 
@@ -193,7 +243,7 @@ def _plain(content: Content, steps: int, steps_per_epoch: int | None, keep: Coll
             f"the checkpoint counts only epochs, and {steps} steps are no whole number of them: stop at the "
             "end of an epoch, or pass keep=['epoch'] to leave that count as it is"
         )
-    into_epoch = next(iter(counters.values()), 0) % steps_per_epoch if steps % steps_per_epoch else 0
+    into_epoch = next(iter(counters.values()), 0) % steps_per_epoch
     return content | moved | {"epoch": content["epoch"] + (into_epoch + steps) // steps_per_epoch}
 
 

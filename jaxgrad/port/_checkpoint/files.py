@@ -1,4 +1,9 @@
-"""Loading a checkpoint file without running code from it, and saying why if that fails."""
+"""Loading a checkpoint file without running code from it, and saying why if that fails.
+
+`torch.load(weights_only=True)` is safe, but refuses a whole file for one object that it does not know, such
+as the Trainer's `TrainingArguments`. So a pickle is read twice. The first reading only learns which classes
+and functions it names. The second is torch's, with an inert stand-in admitted under each of those names.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -22,6 +27,9 @@ from jaxgrad._atomic import PLACEHOLDER
 from jaxgrad._bridge.devices import aligned_zeros
 from jaxgrad._bridge.tensors import require
 from jaxgrad.port._checkpoint.stand_ins import StandIns
+
+if TYPE_CHECKING:
+    import torch
 
 _MOST_MAPPED = 4 << 20
 _FOREIGN = {
@@ -83,9 +91,9 @@ def _plain_data() -> dict[str, Any]:
     dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"]
     things: list[Any] = [argparse.Namespace, np.dtype, np.ndarray, scalar, rebuild, *dtypes]
     found = {f"{thing.__module__}.{thing.__qualname__}": thing for thing in things}
-    return found | {
-        f"numpy.core.multiarray.{fn.__name__}": fn for fn in (scalar, rebuild)
-    }  # As NumPy 1 named them.
+    for function in (scalar, rebuild):
+        found[f"numpy.core.multiarray.{function.__name__}"] = function  # As NumPy 1 named it.
+    return found
 
 
 def _reads_old_format() -> bool:
@@ -101,49 +109,57 @@ def _reads_old_format() -> bool:
     return True
 
 
-def _load_pickle(path: pathlib.Path, head: bytes) -> File:
+def _survey_old_format(path: pathlib.Path, stand_ins: StandIns) -> int:
+    """Return the pickle's protocol."""
+    with path.open("rb") as file:
+        stand_ins.survey(file, 4)  # The content follows a magic number, a version and a description.
+    if not _reads_old_format():
+        raise CheckpointError(
+            f"{path} is in the format from before torch 1.6, which torch {require().__version__} cannot read "
+            "without running code. If you trust it, load it with weights_only=False and save it again"
+        )
+    return _head(path)[1]
+
+
+def _check_torch_can_read(path: pathlib.Path, protocol: int, stand_ins: StandIns) -> None:
+    if protocol > 3:
+        raise CheckpointError(
+            f"{path} was saved with pickle_protocol={protocol}, which torch cannot read without running "
+            "code. If you trust it, load it with weights_only=False and save it again with the default "
+            "protocol"
+        )
+    for name in stand_ins.classes:
+        if name.partition(".")[0] in ("sys", "os", "posix", "nt"):  # torch admits no stand-in for these.
+            raise CheckpointError(f"{path} holds a pickled {name}, and loading that would run code")
+
+
+def _load_with_stand_ins(path: pathlib.Path, stand_ins: StandIns) -> object:
     torch = require()
+    # torch's own list comes first, so its tensors and containers are real.
+    admitted = [(thing, name) for name, thing in (stand_ins.classes | _plain_data()).items()]
+    already = torch.serialization.get_safe_globals()
+    with (
+        torch.serialization.safe_globals([pair for pair in admitted if pair not in already]),
+        warnings.catch_warnings(),
+        path.open("rb") as file,
+    ):
+        warnings.filterwarnings("ignore", "Detected pickle protocol")
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+
+
+def _load_pickle(path: pathlib.Path, is_archive: bool) -> File:
+    require()  # A missing torch must not be reported as a damaged file below.
     stand_ins = StandIns()
+    survey = _survey_archive if is_archive else _survey_old_format
     try:
-        if head.startswith(b"PK"):
-            protocol = _survey_archive(path, stand_ins)
-        else:
-            with path.open("rb") as file:
-                stand_ins.survey(file, 4)  # The content follows a magic number, a version and a description.
-            protocol = head[1]
-            if not _reads_old_format():
-                raise CheckpointError(
-                    f"{path} is in the format from before torch 1.6, which torch {torch.__version__} "
-                    "cannot read without running code. If you trust it, load it with weights_only=False and "
-                    "save it again"
-                )
-        if protocol > 3:
-            raise CheckpointError(
-                f"{path} was saved with pickle_protocol={protocol}, which torch cannot read "
-                "without running code. "
-                "If you trust it, load it with weights_only=False and save it again with the default protocol"
-            )
-        for name in stand_ins.classes:
-            if name.partition(".")[0] in ("sys", "os", "posix", "nt"):  # torch admits no stand-in for these.
-                raise CheckpointError(f"{path} holds a pickled {name}, and loading that would run code")
-        # torch's own list comes first, so its tensors and containers are real.
-        admitted = [(thing, name) for name, thing in (stand_ins.classes | _plain_data()).items()]
-        already = torch.serialization.get_safe_globals()
-        with (
-            torch.serialization.safe_globals([pair for pair in admitted if pair not in already]),
-            warnings.catch_warnings(),
-            path.open("rb") as file,
-        ):
-            warnings.filterwarnings("ignore", "Detected pickle protocol")
-            return File(
-                torch.load(file, map_location="cpu", weights_only=True, mmap=False), "torch", stand_ins
-            )
+        _check_torch_can_read(path, survey(path, stand_ins), stand_ins)
+        return File(_load_with_stand_ins(path, stand_ins), "torch", stand_ins)
     except (CheckpointError, MemoryError):
         raise
     except (zipfile.BadZipFile, zlib.error) as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error})") from error
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        if head.startswith(b"PK") and stand_ins.classes:
+        if is_archive and stand_ins.classes:
             raise CheckpointError(
                 f"{path} has an object, such as a tensor subclass, and loading that would run code. "
                 "Save state_dict()s and plain values instead"
@@ -182,14 +198,12 @@ class TensorReader:
     def __reduce__(self) -> tuple[Any, ...]:
         return TensorReader, (self.path,)
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> torch.Tensor:
         """Return a copy, which does not change with the file."""
         with _naming_damage(self.path):
             if self._file is None:
-                self._file, self._bytes_read = (
-                    require("safetensors").safe_open(self.path, "pt", device="cpu"),
-                    0,
-                )
+                self._file = require("safetensors").safe_open(self.path, "pt", device="cpu")
+                self._bytes_read = 0
             mapped = self._file.get_tensor(name)
         self._bytes_read += mapped.nbytes
         if self._bytes_read > _MOST_MAPPED:
@@ -222,7 +236,7 @@ def load_file(path: pathlib.Path) -> File:
         reader = TensorReader(path)
         return File({name: reader[name] for name in names}, "safetensors", StandIns(), metadata)
     if head.startswith((b"PK", b"\x80")):
-        return _load_pickle(path, head)
+        return _load_pickle(path, is_archive=head.startswith(b"PK"))
     kind = next((kind for magic, kind in _FOREIGN.items() if head.lstrip().startswith(magic)), None)
     if kind is None and path.suffix == ".json":
         try:
@@ -249,9 +263,10 @@ def save_file(path: pathlib.Path, like: File, content: Any) -> None:
     try:
         _write(path, like, content)
     except Exception as error:
-        # torch's writer fails again as it closes, and safetensors gives the system's error only as text.
+        # torch's writer fails again as it closes, which hides the system's error.
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
+        # safetensors has no type or attribute for the system's error, and gives its number only as text.
         if found := re.search(r"\(os error (\d+)\)", str(error)):
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
         raise

@@ -71,7 +71,7 @@ class Form:
             place = (found["key"] if found else place[0].partition(".")[0], *place[1:])
         return ".".join(map(str, place))
 
-    def find(self, wanted: Callable[[Any], bool], place: Place = ()) -> Iterator[Place]:
+    def find(self, wanted: Callable[[object], bool], place: Place = ()) -> Iterator[Place]:
         node = self.at(place)
         if wanted(node):
             yield place
@@ -87,12 +87,12 @@ class Form:
             found.update(file.stand_ins.found_in(file.content, prefix))
         return found
 
-    def places(self, wanted: Callable[[Any], bool]) -> dict[str, Place]:
+    def places(self, wanted: Callable[[object], bool]) -> dict[str, Place]:
         """By the dotted names that users know them by."""
         return {self.key(place): place for place in self.find(wanted)}
 
 
-def is_weights(node: Any) -> bool:
+def is_weights(node: object) -> bool:
     if isinstance(node, ShardedWeights):
         return True
     if not isinstance(node, Mapping) or not all(isinstance(name, str) for name in node):
@@ -105,18 +105,18 @@ def is_weights(node: Any) -> bool:
     return bool(values) and all(isinstance(value, require().Tensor) for value in values)
 
 
-def has_tensors(node: Any) -> bool:
+def has_tensors(node: object) -> bool:
     """Whether it could be weights with something else among them, such as a version number."""
     if not isinstance(node, dict) or is_optimizer(node) or not all(isinstance(name, str) for name in node):
         return False
     return any(map(require().is_tensor, node.values())) and not any(map(is_weights, node.values()))
 
 
-def is_optimizer(node: Any) -> bool:
+def is_optimizer(node: object) -> bool:
     return isinstance(node, dict) and {"state", "param_groups"} <= node.keys()
 
 
-def is_scheduler(node: Any) -> bool:
+def is_scheduler(node: object) -> bool:
     marks = (
         {"_last_lr"},
         {"last_epoch", "base_lrs"},
@@ -126,7 +126,7 @@ def is_scheduler(node: Any) -> bool:
     return isinstance(node, dict) and any(mark <= node.keys() for mark in marks)
 
 
-def is_adapter_file(name: Any) -> bool:
+def is_adapter_file(name: object) -> bool:
     return str(name).rpartition("/")[2].startswith(ADAPTER_FILE)
 
 
@@ -176,6 +176,15 @@ def _explain_folder(folder: pathlib.Path, names: list[str]) -> CheckpointError:
     return CheckpointError(f"{folder} is a folder, but not one checkpoint: {advice}")
 
 
+def _only_file(folder: pathlib.Path, names: list[str]) -> pathlib.Path:
+    """Return the checkpoint in a folder that has none of the usual names, if there is just one."""
+    # macOS leaves a "._" file beside each one that it copies.
+    candidates = [name for name in names if name.endswith(_SUFFIXES) and not name.startswith("._")]
+    if len(candidates) != 1 or any(map(STATE_FILE.fullmatch, names)):
+        raise _explain_folder(folder, names)
+    return folder / candidates[0]
+
+
 def unfinished_write_at(path: pathlib.Path) -> UnfinishedWrite | None:
     """Return the write that was cut short in this folder, or while it was replacing this file."""
     folder = path if path.is_dir() else path.parent
@@ -215,9 +224,6 @@ def read_form(path: pathlib.Path) -> Form:
     if not weights or any(map(is_adapter_file, weights)):
         weights += _further_adapters(path)
     if not weights:
-        others = [name for name in names if name.endswith(_SUFFIXES) and not name.startswith("._")]
-        if len(others) != 1 or states:
-            raise _explain_folder(path, names)
-        return read_form(path / others[0])
+        return read_form(_only_file(path, names))
     form.content = {name: form.load(name) for name in weights + states}
     return form

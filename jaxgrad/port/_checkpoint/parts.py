@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jaxgrad._bridge.loops import unwrapped
 from jaxgrad.port._checkpoint.files import CheckpointError
 from jaxgrad.port._checkpoint.forms import Form, Place, is_weights
+
+if TYPE_CHECKING:
+    import torch
+
+# Each is one object, or several under their saved names.
+Optimizers: TypeAlias = "torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer] | None"
+Scalers: TypeAlias = "torch.amp.GradScaler | Mapping[str, torch.amp.GradScaler] | None"
 
 _AVERAGE_WORDS = {"ema", "swa", "average", "averaged", "avg"}
 COUNT = "n_averaged"
 LIGHTNINGS_COUNT = ("averaging_state", COUNT)
 
 
-def by_saved_name(kind: str, given: Any, states: Mapping[str, Any]) -> dict[str, Any]:
+def by_saved_name(kind: str, given: object, states: Mapping[str, object]) -> dict[str, Any]:
     """`given` is None, one object for the only state, or several under their saved names."""
     if given is None:
         return {}
@@ -30,7 +37,7 @@ def by_saved_name(kind: str, given: Any, states: Mapping[str, Any]) -> dict[str,
     return {name: unwrapped(thing) for name, thing in given.items()}
 
 
-def is_scaler(node: Any) -> bool:
+def is_scaler(node: object) -> bool:
     return isinstance(node, dict) and {"scale", "growth_factor", "_growth_tracker"} <= node.keys()
 
 
@@ -39,9 +46,9 @@ def is_named_as_average(form: Form, place: Place) -> bool:
 
 
 def place_of_average(form: Form, weights: Place | None, trained: Place | None) -> Place:
-    """`weights` are those that were read.
+    """Return where the average of the weights is.
 
-    They are an average if others, the `trained` ones, are beside them.
+    `weights` are those that were read. They are the average if others, the `trained` ones, are beside them.
     """
     if weights is not None and weights != trained:
         return weights
@@ -53,7 +60,7 @@ def place_of_average(form: Form, weights: Place | None, trained: Place | None) -
     return found[0]
 
 
-def inside(average: Any) -> Any:
+def inside(average: torch.nn.Module) -> torch.nn.Module:
     """The copy of the model that an `AveragedModel`, or one of timm's, holds."""
     return getattr(average, "module", average)
 
@@ -71,7 +78,7 @@ def names_inside(form: Form, place: Place, of_the_model: dict[str, str]) -> dict
 
 
 def place_of_count(form: Form, place: Place) -> Place | None:
-    """Of how many weights the average has taken in."""
+    """Return where the checkpoint says how often the average has taken the weights."""
     if COUNT in form.at(place):
         return (*place, COUNT)
     outer, inner = LIGHTNINGS_COUNT

@@ -1,13 +1,20 @@
-"""Finding the weights, the optimizer and the scheduler in a checkpoint."""
+"""Finding the weights, the optimizer and the scheduler in a checkpoint, and loading them into torch objects.
+
+Nothing depends on the keys that a script has chosen. `forms` searches the content for dicts that look like
+weights, like an optimizer's state or like a scheduler's, and gives the place of each. In
+`{"net": {...}, "opts": [{...}]}` the weights are at `("net",)` and the optimizer at `("opts", 0)`. An
+`Origin` keeps those places, so that `write_checkpoint` can put new content into the same ones.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import pathlib
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from jaxgrad._bridge.disk import Disk
 from jaxgrad._bridge.loops import DISABLED_SCALER, Scheduler
@@ -29,6 +36,8 @@ from jaxgrad.port._checkpoint.forms import (
 )
 from jaxgrad.port._checkpoint.parts import (
     COUNT,
+    Optimizers,
+    Scalers,
     by_saved_name,
     inside,
     is_named_as_average,
@@ -39,7 +48,7 @@ from jaxgrad.port._checkpoint.parts import (
 )
 from jaxgrad.port._checkpoint.shards import ShardedWeights
 from jaxgrad.port._checkpoint.trainers import saved_loop
-from jaxgrad.port._checkpoint.weights import fitted_weights, load_weights, plain_names
+from jaxgrad.port._checkpoint.weights import Weights, fitted_weights, load_weights, plain_names
 
 if TYPE_CHECKING:
     import torch
@@ -56,6 +65,14 @@ _USUAL_KEYS = (
 )
 # With Lightning's WeightAveraging, `state_dict` is the average, and this is what the optimizer trains.
 LIVE_WEIGHTS = "current_model_state"
+
+
+class _Loadable(Protocol):
+    def load_state_dict(self, state_dict: dict[str, Any], /) -> object: ...
+
+
+_Load = tuple[_Loadable, dict[str, Any]]
+"""One of the user's objects, and the state that it is to get."""
 
 
 @dataclasses.dataclass
@@ -116,7 +133,7 @@ class Origin:
 
     @property
     def versions(self) -> Any:
-        """Of the modules that were saved, which `load_state_dict` reads. They go by the names in the file."""
+        """The saved modules' versions, which `load_state_dict` reads. They go by the names in the file."""
         if self.weights is None or any(name != old for name, old in self.names.items()):
             return None
         return module_versions(self.form.at(self.weights))
@@ -146,11 +163,11 @@ class Checkpoint:
     def load_into(
         self,
         model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer] | None = None,
+        optimizer: Optimizers = None,
         scheduler: Scheduler = None,
         *,
         adapter: str | None = None,
-        scaler: Any = None,
+        scaler: Scalers = None,
         average: torch.nn.Module | None = None,
     ) -> None:
         """Restore torch objects that were built as for the saved run, ready for `match` and `resume`.
@@ -161,50 +178,72 @@ class Checkpoint:
         Args:
             model: Gets the weights.
             optimizer: Gets the optimizer's state. Several go in a dict, under their keys in `optimizers`.
-            scheduler: Likewise, for `schedulers`.
+            scheduler: Gets the scheduler's state. Several go in a dict, under their keys in `schedulers`.
             adapter: Which of a peft model's adapters gets `state_dict`, where the folders' names do not say.
             scaler: A `torch.amp.GradScaler`, for the saved one.
             average: An `AveragedModel` or a copy of the model, for the average that was saved beside the
                 weights.
+
+        Returns:
+            Nothing. The objects are changed in place. Each optimizer also keeps what the checkpoint says
+                about its loop, such as the Trainer's clipping, for `resume`.
+
+        Raises:
+            CheckpointError: If anything does not fit. The message lists every misfit.
+            ValueError: If `adapter` is not one of the model's.
         """
-        origin = self.origin
-        if origin is not None:
-            origin.adapter = adapter
+        if self.origin is not None:
+            self.origin.adapter = adapter
         problems: list[str] = []
-        loads: list[tuple[Any, Any]] = []
-        adapters = self._sets_for(model, is_for_training=optimizer is not None or average is not None)
+        is_trained = optimizer is not None
+        whole_model, adapters = self._weights_for(model, is_for_training=is_trained or average is not None)
         weights = None
-        if None in adapters:
-            weights = fitted_weights(model, adapters.pop(None), origin and origin.versions, problems)
-        for name, one in by_saved_name("scheduler", scheduler, self.schedulers).items():
-            loads.append((one, fitted_scheduler(one, self.schedulers[name], problems)))
-        optimizers = by_saved_name("optimizer", optimizer, self.optimizers)
-        for name, one in optimizers.items():
-            loads.append((one, fitted_optimizer(one, self.optimizers[name], model, problems)))
-        if optimizer is not None and origin is not None and origin.is_average:
-            problems.append(
-                "the optimizer's state belongs to the live weights, not to their average: leave out key="
-            )
-        scalers = {} if origin is None else origin.scalers()
-        for name, one in by_saved_name("scaler", scaler, scalers).items():
-            if not one.is_enabled():
-                problems.append(f"the saved loss scale would be lost, since {DISABLED_SCALER}")
-            loads.append((one, scalers[name]))
+        if whole_model is not None:
+            versions = None if self.origin is None else self.origin.versions
+            weights = fitted_weights(model, whole_model, versions, problems)
+        loads = self._fitted_states(model, optimizer, scheduler, problems)
+        loads += self._fitted_scalers(scaler, problems)
         if average is not None:
             loads.append((average, self._fitted_average(average, problems)))
-        # peft checks an adapter only by loading it.
+
+        # peft checks an adapter only by loading it, so that has to be undone if anything does not fit.
         with all_or_nothing(ModelState(model, Disk()) if adapters else TensorState([])):
-            for own_name, saved in adapters.items():
-                problems += _loaded_adapter(model, str(own_name), saved, is_trained=optimizer is not None)
+            for name, saved in adapters.items():
+                problems += _loaded_adapter(model, name, saved, is_trained)
             if problems:
                 raise CheckpointError("the checkpoint does not fit:\n  " + "\n  ".join(problems))
+
         if weights is not None:
             load_weights(model, weights)
         for target, state in loads:
             target.load_state_dict(state)
-        if origin is not None:
-            for one in optimizers.values():
-                saved_loop(origin.form).leave_on(one)
+        if self.origin is not None:
+            for one in by_saved_name("optimizer", optimizer, self.optimizers).values():
+                saved_loop(self.origin.form).leave_on(one)
+
+    def _fitted_states(
+        self, model: torch.nn.Module, optimizer: Optimizers, scheduler: Scheduler, problems: list[str]
+    ) -> list[_Load]:
+        """Return each scheduler and optimizer with its state. What does not fit is added to `problems`."""
+        loads: list[_Load] = []
+        for name, one in by_saved_name("scheduler", scheduler, self.schedulers).items():
+            loads.append((one, fitted_scheduler(one, self.schedulers[name], problems)))
+        for name, one in by_saved_name("optimizer", optimizer, self.optimizers).items():
+            loads.append((one, fitted_optimizer(one, self.optimizers[name], model, problems)))
+        if optimizer is not None and self.origin is not None and self.origin.is_average:
+            problems.append(
+                "the optimizer's state belongs to the live weights, not to their average: leave out key="
+            )
+        return loads
+
+    def _fitted_scalers(self, scaler: Scalers, problems: list[str]) -> list[_Load]:
+        saved = {} if self.origin is None else self.origin.scalers()
+        loads: list[_Load] = []
+        for name, one in by_saved_name("scaler", scaler, saved).items():
+            if not one.is_enabled():
+                problems.append(f"the saved loss scale would be lost, since {DISABLED_SCALER}")
+            loads.append((one, saved[name]))
+        return loads
 
     def _fitted_average(self, average: torch.nn.Module, problems: list[str]) -> dict[str, Any]:
         if (origin := self.origin) is None:
@@ -223,17 +262,24 @@ class Checkpoint:
                 state[COUNT] = origin.form.at(count)
         return state
 
-    def _sets_for(self, model: torch.nn.Module, is_for_training: bool) -> dict[str | None, Any]:
+    def _weights_for(
+        self, model: torch.nn.Module, is_for_training: bool
+    ) -> tuple[Weights | None, dict[str, Weights]]:
+        """Return the weights of the whole model, or else None and those of each of its adapters."""
         origin = self.origin
         if origin is None:
-            return {None: self.state_dict}
-        sets = {}
-        for adapter, place in origin.sets_for(
-            model, origin.trained if is_for_training else origin.weights
-        ).items():
+            return self.state_dict, {}
+        whole_model = None
+        adapters = {}
+        chosen = origin.trained if is_for_training else origin.weights
+        for adapter, place in origin.sets_for(model, chosen).items():
             # The user may have edited `state_dict`.
-            sets[adapter] = self.state_dict if place == origin.weights else origin.state_dict(place)
-        return sets
+            weights = self.state_dict if place == origin.weights else origin.state_dict(place)
+            if adapter is None:
+                whole_model = weights
+            else:
+                adapters[adapter] = weights
+        return whole_model, adapters
 
     def __repr__(self) -> str:
         foreign = f", stand-ins for {self.foreign}" if self.foreign else ""
@@ -243,9 +289,7 @@ class Checkpoint:
         )
 
 
-def _loaded_adapter(
-    model: torch.nn.Module, name: str, saved: Mapping[str, Any], is_trained: bool
-) -> list[str]:
+def _loaded_adapter(model: torch.nn.Module, name: str, saved: Weights, is_trained: bool) -> list[str]:
     before = list(model.parameters())
     problems = load_adapter(model, name, saved)
     if is_trained and not set(map(id, model.parameters())) <= set(map(id, before)):
@@ -256,35 +300,52 @@ def _loaded_adapter(
     return problems
 
 
-def _sets_of_weights(form: Form) -> dict[str, Place]:
-    """With those that have more than tensors in them, if they have a usual key or look like another set."""
+def _sets_in_folder(form: Form) -> dict[str, Place]:
+    """Of the adapters in folders of their own, the first counts if there is nothing at the top."""
     sets = form.places(is_weights)
-    if form.is_folder:  # Of the adapters in folders of their own, the first counts if there is no other.
-        sets = {key: place for key, place in sets.items() if "/" not in key} or dict([*sets.items()][:1])
-    names = {name for place in sets.values() for name in form.at(place)}
+    at_the_top = {key: place for key, place in sets.items() if "/" not in key}
+    return at_the_top or dict(itertools.islice(sets.items(), 1))
+
+
+def _sets_of_weights(form: Form) -> dict[str, Place]:
+    """Return the place of each set of weights, by its dotted key."""
+    if form.is_folder:
+        return _sets_in_folder(form)
+    sets = form.places(is_weights)
+    names: set[str] = set()
+    for place in sets.values():
+        names.update(form.at(place))
+    # A dict with more than tensors in it counts too, if it has a usual key or the names of another set.
     for key, place in form.places(has_tensors).items():
         is_inside_a_set = any(place[: len(other)] == other for other in sets.values())
-        is_alike = key in _USUAL_KEYS or names & form.at(place).keys()
-        if is_alike and not is_inside_a_set and not form.is_folder:
+        is_alike = key in _USUAL_KEYS or not names.isdisjoint(form.at(place))
+        if is_alike and not is_inside_a_set:
             sets[key] = place
     return sets
 
 
-def _chosen_weights(form: Form, found: dict[str, Place], key: str | None) -> Place:
+def _default_key(form: Form, keys: list[str]) -> str:
+    """Return the only key, or else the only usual one."""
+    usual = []
+    if not form.is_folder:
+        usual = [key for key in keys if key.split(".")[0] in _USUAL_KEYS]
+    candidates = usual or keys
+    # A whole module that was pickled under a usual key may be the one that is meant.
+    unreadable = [key for key in form.foreign() if key in _USUAL_KEYS]
+    if len(candidates) == 1 and (usual or not unreadable):
+        return candidates[0]
+    others = f", and an object that cannot be read under {unreadable[0]!r}" if unreadable else ""
+    raise CheckpointError(
+        f"{form.path} is ambiguous: it has weights under {candidates}{others}. Choose with key="
+    )
+
+
+def _chosen_weights(form: Form, sets: dict[str, Place], key: str | None) -> Place:
     if key is None:
-        usual = [name for name in found if name.split(".")[0] in _USUAL_KEYS and not form.is_folder]
-        # A whole module that was pickled under a usual key may be the one that is meant.
-        unreadable = [name for name in form.foreign() if name in _USUAL_KEYS]
-        if len(usual or found) > 1 or (unreadable and not usual):
-            others = f", and an object that cannot be read under {unreadable[0]!r}" if unreadable else ""
-            raise CheckpointError(
-                f"{form.path} is ambiguous: it has weights under {usual or list(found)}{others}. "
-                "Choose with key="
-            )
-        (key,) = usual or found
-    if key not in found:
-        raise CheckpointError(f"{form.path} has no weights under {key!r}, only under {list(found)}")
-    return found[key]
+        key = _default_key(form, list(sets))
+    if key not in sets:
+        raise CheckpointError(f"{form.path} has no weights under {key!r}, only under {list(sets)}")
+    return sets[key]
 
 
 def _no_weights(form: Form) -> CheckpointError:
@@ -358,8 +419,12 @@ def read_checkpoint(
         ignore: Names to leave out, without the prefixes, such as buffers that the model no longer has. As in
             `match`, a name covers everything under it and `*` stands for one part.
 
+    Returns:
+        A `Checkpoint`, with the weights, the optimizers' and schedulers' states, and all else in the file.
+
     Raises:
-        CheckpointError: It is truncated, damaged, foreign or ambiguous, or a shard is missing.
+        CheckpointError: If it is truncated, damaged, foreign or ambiguous, or a shard is missing.
+        FileNotFoundError: If there is nothing at `path`.
 
     Examples:
         >>> torch.save({"model": torch.nn.Linear(2, 3).state_dict(), "epoch": 4}, "run.pt")

@@ -45,7 +45,7 @@ class Shards:
                 f"{path} is a JSON file, but not an index of shards: it needs a 'weight_map' of file names"
             )
         self.files: dict[str, str] = files
-        self.dtypes: dict[str, Any] = {}
+        self.dtypes: dict[str, torch.dtype | None] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.forms: dict[str, File] = {}
         self._stamps = {shard: self._checked_stamp(shard) for shard in self.names_in}
@@ -128,7 +128,7 @@ class ShardedWeights(Mapping[str, "torch.Tensor"]):
         self._shards.check_unchanged()
         return {name: self._shards.shapes[saved] for name, saved in self._names.items()}
 
-    def dtype_of(self, name: str) -> Any:
+    def dtype_of(self, name: str) -> torch.dtype | None:
         return self._shards.dtypes.get(self._names[name])
 
     def __getitem__(self, name: str) -> torch.Tensor:

@@ -1,4 +1,10 @@
-"""Inert stand-ins for the foreign objects in a pickle, which can be written back as what they were."""
+"""Inert stand-ins for the foreign objects in a pickle, which can be written back as what they were.
+
+A pickle builds an object by naming a class or a function, calling that with some arguments, and giving the
+result a state. A stand-in takes the place of that class, and only keeps the three. `pathlib.Path("data")`
+becomes a `StandIn` with the origin `("pathlib", "PosixPath")` and the arguments `("data",)`. The pickler at
+the end of this file writes the same instructions again, so the user's own loader gets the real object back.
+"""
 
 import _compat_pickle
 import collections

@@ -1,4 +1,9 @@
-"""Writing a run back in the form that it was read from."""
+"""Writing a run back in the form that it was read from.
+
+The new checkpoint starts as the content of the old one. `Content` replaces the weights and the states in it,
+and moves its counters on. Whatever else could belong to the older step is refused, unless the user says what
+to do with it. `beside` does the same for the other files of a folder. Only then is anything written.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +23,7 @@ from jaxgrad.port._checkpoint.content import Content
 from jaxgrad.port._checkpoint.counters import Epoch
 from jaxgrad.port._checkpoint.files import CheckpointError, File, save_file
 from jaxgrad.port._checkpoint.forms import WEIGHT_FILE, Form, unfinished_write_at
+from jaxgrad.port._checkpoint.parts import Optimizers, Scalers
 from jaxgrad.port._checkpoint.reading import Checkpoint
 from jaxgrad.port._checkpoint.stand_ins import StandIns
 from jaxgrad.port._checkpoint.trainers import check_is_not_the_best
@@ -26,10 +32,20 @@ if TYPE_CHECKING:
     import torch
 
 
-def _states(kind: str, given: Any) -> dict[str, Any]:
-    """For a file of our own form."""
-    named = given if isinstance(given, Mapping) else {kind: given}
-    return {name: unwrapped(x).state_dict() for name, x in named.items() if x is not None}
+def _write_new_form(path: pathlib.Path, objects: dict[str, object]) -> None:
+    """Write one file with each object's `state_dict` under its key. A dict of objects has its own keys."""
+    names = []
+    states = {}
+    for kind, given in objects.items():
+        named = given if isinstance(given, Mapping) else {kind: given}
+        for name, one in named.items():
+            if one is not None:
+                names.append(name)
+                states[name] = unwrapped(one).state_dict()
+    if len(states) < len(names):
+        raise ValueError(f"two of the objects have one name, among {names}")
+    with replacing(path) as temporary:
+        save_file(temporary, File(None, "torch", StandIns()), states)
 
 
 def _save(form: Form, name: str, path: pathlib.Path, content: Any) -> None:
@@ -82,10 +98,26 @@ def _names(argument: str, names: Iterable[str]) -> set[str]:
     return found
 
 
+def _check_counts(steps: int | None, **lengths: int | None) -> None:
+    if steps is not None:
+        check_count("steps", steps, 0)
+    for name, length in lengths.items():
+        if length is not None:
+            check_count(name, length, 1)
+
+
+def _check_names_exist(choices: Choices, parts: set[str], folders: list[pathlib.Path]) -> None:
+    """Each name has to be a part of the content, or a file in the old or the new folder."""
+    file_names = sorted(choices.keep - parts) + sorted(choices.leave_out - {LOADER_STATE})
+    for name in file_names:
+        if not any(folder.is_dir() and (folder / name).exists() for folder in folders):
+            raise ValueError(f"keep or leave_out has {name!r}, which the checkpoint does not have")
+
+
 def write_checkpoint(
     path: str | os.PathLike[str],
     model: torch.nn.Module,
-    optimizer: Any = None,
+    optimizer: Optimizers = None,
     scheduler: Scheduler = None,
     *,
     like: Checkpoint | None = None,
@@ -93,7 +125,7 @@ def write_checkpoint(
     steps_per_epoch: int | None = None,
     batches_per_epoch: int | None = None,
     batches_per_step: int | None = None,
-    scaler: Any = None,
+    scaler: Scalers = None,
     average: torch.nn.Module | None = None,
     keep: Iterable[str] = (),
     leave_out: Iterable[str] = (),
@@ -108,67 +140,65 @@ def write_checkpoint(
         path: The file or folder to write. It may be the one that was read. Shards need a folder.
         model: The weights.
         optimizer: Its state. It is needed if `like` has one. Several go in a dict, under their saved names.
-        scheduler: Likewise.
+        scheduler: Its state. It is needed if `like` has one, and several go in a dict too.
         like: What `read_checkpoint` returned. The result has the same files, names and other content, with
             the step counters moved on. Without it, one file has the keys "model", "optimizer", "scheduler",
             "scaler" and "average", or the names in a dict.
         steps: The loop's steps since `like`, with those that a loss scaler has skipped. It is needed where
             neither the optimizer nor `hand_back` has counted them.
         steps_per_epoch: For moving an epoch counter on, where neither `resume` nor the checkpoint tells.
-        batches_per_epoch: Likewise, for a trainer that counts batches.
-        batches_per_step: Likewise. It is the number of batches whose gradients are accumulated.
+        batches_per_epoch: For the same, if the trainer counts batches too.
+        batches_per_step: For the same: the number of batches whose gradients are accumulated.
         scaler: The run's `GradScaler`.
         average: The run's average of the weights, as in `load_into`.
         keep: The other parts and files of `like` that are still right, such as a frozen teacher's weights.
         leave_out: Its files that are not to be copied, such as the state of accelerate's data loader.
+
+    Returns:
+        Nothing. The files are complete and flushed to the disk.
+
+    Raises:
+        CheckpointError: If the objects do not fit `like`, if something of the older step would be left beside
+            the new weights, or if the write would replace files that are not its own.
+        ValueError: If an object that `like` has is not given, or a counter cannot be worked out. The message
+            says what to pass.
+        OSError: If the files cannot be written, as on a full disk.
     """
     path = pathlib.Path(path)
     if not isinstance(model, require().nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    numbers = {
-        "steps": steps,
-        "steps_per_epoch": steps_per_epoch,
-        "batches_per_epoch": batches_per_epoch,
-        "batches_per_step": batches_per_step,
-    }
-    for name, number in numbers.items():
-        if number is not None:
-            check_count(name, number, 0 if name == "steps" else 1)
+    _check_counts(
+        steps,
+        steps_per_epoch=steps_per_epoch,
+        batches_per_epoch=batches_per_epoch,
+        batches_per_step=batches_per_step,
+    )
     _take_back_unfinished_write(path)
     if like is None:
-        given = {
-            "model": model,
-            "optimizer": optimizer,
-            "scheduler": scheduler,
-            "scaler": scaler,
-            "average": average,
-        }
-        states = [pair for kind, x in given.items() for pair in _states(kind, x).items()]
-        if len(dict(states)) < len(states):
-            raise ValueError(f"two of the objects have one name, among {[name for name, _ in states]}")
-        with replacing(path) as temporary:
-            save_file(temporary, File(None, "torch", StandIns()), dict(states))
+        objects = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler, "average": average}
+        _write_new_form(path, {"model": model, **objects})
         return
     if not isinstance(like, Checkpoint) or like.origin is None:
         raise TypeError("like must come from read_checkpoint")
+
     form = like.origin.form
     shapes = {tuple(tensor.shape) for tensor in model.parameters()}
     choices = Choices(_names("keep", keep), _names("leave_out", leave_out), shapes)
-    content = Content(like, like.origin, form.content, choices.keep)
     check_is_not_the_best(form, path)
+
+    content = Content(like, like.origin, form.content, choices.keep)
     content.put_weights(model)
     content.put_states(model, optimizer, scheduler)
     content.put_scaler(scaler)
     if average is not None:
         content.put_average(average)
-    parts = content.check_nothing_is_stale()
-    for name in sorted(choices.keep - parts) + sorted(choices.leave_out - {LOADER_STATE}):
-        if not any(folder.is_dir() and (folder / name).exists() for folder in (form.path, path)):
-            raise ValueError(f"keep or leave_out has {name!r}, which the checkpoint does not have")
+    content.check_nothing_is_stale()
+    _check_names_exist(choices, content.names_of_parts(), [form.path, path])
     content.leave_out_loader_state(choices.leave_out)
     content.move_counters(optimizer, steps, Epoch(steps_per_epoch, batches_per_epoch, batches_per_step))
+
     if form.is_folder or form.shards:
         _write_folder(path, form, content.value, choices)
-        return
-    with replacing(path) as temporary:
-        save_file(temporary, form.files[""], content.value)
+    else:
+        with replacing(path) as temporary:
+            save_file(temporary, form.files[""], content.value)

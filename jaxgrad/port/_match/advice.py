@@ -1,7 +1,7 @@
 """A `MatchError` in few lines, with arguments to paste."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from jaxgrad._bridge.names import join, loose
 from jaxgrad.port._match.alignment import Alignment
@@ -22,12 +22,11 @@ def _by(key: Callable[[str], str], items: Iterable[str]) -> dict[str, list[str]]
     return groups
 
 
-def grouped(problems: list[str]) -> list[str]:
-    """One line for those that differ only in the numbers of their layers."""
+def grouped(problems: list[str], without_hints: Mapping[str, str]) -> list[str]:
+    """Return one line for the problems that differ only in their hints and in the numbers of their layers."""
+    groups = _by(lambda problem: numbers_starred(without_hints.get(problem, problem)), problems)
     lines = []
-    for first, *others in _by(
-        lambda problem: numbers_starred(problem.partition("; of its size")[0]), problems
-    ).values():
+    for first, *others in groups.values():
         lines.append(f"{first} (and {len(others)} more like it)" if others else first)
     return lines
 
@@ -41,39 +40,71 @@ def _say_the_same(rules: Rules, given: Renames, pairs: Rules, matched: Collectio
     return all(loose(together(key.replace("*", "0")).targets[0]) == loose(x) for key, x in pairs.items())
 
 
-def renames_to_paste(alignment: Alignment, given: Renames, matched: Collection[str]) -> list[str]:
-    """Return the lines of the shortest `rename=`. `matched` are the tensors that need no rule."""
-    pairs = alignment.pairs
-    covered = set()
+def _prefixes_in_use(given: Renames, matched: Collection[str]) -> set[str]:
+    """Return the prefixes for which a new rule would rename a tensor that has matched already."""
+    prefixes = set()
     for name in matched:
         parts = numbers_starred(name).split(".")
-        # A rule that is shorter than the one of the user's for this name would not change it.
-        length = len(pattern.split(".")) if (pattern := given(name).pattern) else 0
-        covered |= {join(*parts[:i]) for i in range(length, len(parts) + 1)}
-    others = [*alignment.open, *covered]
-    with_stars = starred(pairs, others)
-    shortest = by_prefixes(with_stars, lambda prefix: numbers_starred(prefix) not in covered)
-    rules = next((x for x in (shortest, with_stars) if _say_the_same(x, given, pairs, matched)), pairs)
-    lines = [f"    {key!r}: {target!r}," for key, target in rules.items()]
-    for pattern, names in _by(numbers_starred, alignment.open).items():
+        # A rule that is shorter than the user's own for this name would not change it.
+        pattern = given(name).pattern
+        shortest = len(pattern.split(".")) if pattern else 0
+        for length in range(shortest, len(parts) + 1):
+            prefixes.add(join(*parts[:length]))
+    return prefixes
+
+
+def _shortest_rules(alignment: Alignment, given: Renames, matched: Collection[str]) -> Rules:
+    in_use = _prefixes_in_use(given, matched)
+    with_stars = starred(alignment.pairs, [*alignment.open, *in_use])
+    with_prefixes = by_prefixes(with_stars, lambda prefix: numbers_starred(prefix) not in in_use)
+    for rules in (with_prefixes, with_stars):
+        if _say_the_same(rules, given, alignment.pairs, matched):
+            return rules
+    return alignment.pairs
+
+
+def _blanks(open_layers: Mapping[str, list[str]]) -> dict[str, Sequence[str]]:
+    """Return the keys that the user has to fill in, each with its candidates."""
+    blanks: dict[str, Sequence[str]] = {}
+    for pattern, names in _by(numbers_starred, open_layers).items():
+        candidates, *others = {tuple(map(numbers_starred, open_layers[name])) for name in names}
         # The layers of one list are left open together if their candidates are in one list too.
-        choices = {tuple(map(numbers_starred, alignment.open[name])) for name in names}
-        is_repeated = len(names) > 1 and len(choices) == 1 and len({*min(choices)}) == len(min(choices))
-        for key, options in (
-            [(pattern, min(choices))] if is_repeated else [(x, alignment.open[x]) for x in names]
-        ):
-            lines.append(f"    {key!r}: ...,  # Fill in one of {', '.join(map(repr, options))}.")
-    return ["rename={", *lines, "},"] if lines else []
+        are_distinct = len(set(candidates)) == len(candidates)
+        if len(names) > 1 and not others and are_distinct:
+            blanks[pattern] = candidates
+        else:
+            blanks |= {name: open_layers[name] for name in names}
+    return blanks
+
+
+def _as_argument(argument: str, lines: list[str]) -> list[str]:
+    if not lines:
+        return []
+    return [f"{argument}={{", *lines, "},"]
+
+
+def renames_to_paste(alignment: Alignment, given: Renames, matched: Collection[str]) -> list[str]:
+    """Return the lines of the shortest `rename=`. `matched` are the tensors that need no rule."""
+    lines = []
+    for key, target in _shortest_rules(alignment, given, matched).items():
+        lines.append(f"    {key!r}: {target!r},")
+    for key, candidates in _blanks(alignment.open).items():
+        lines.append(f"    {key!r}: ...,  # Fill in one of {', '.join(map(repr, candidates))}.")
+    return _as_argument("rename", lines)
 
 
 def to_paste(argument: str, choices: Mapping[str, list[str]]) -> list[str]:
     """Each key has its first choice. A comment lists the others, since only `check_model` can tell."""
-    lines = []
+    by_key = {}
     for pattern, names in _by(numbers_starred, choices).items():
-        is_repeated = len(names) > 1 and all(choices[name] == choices[names[0]] for name in names)
-        for key, name in [(pattern, names[0])] if is_repeated else zip(names, names, strict=True):
-            if choices[name]:
-                first, *others = choices[name]
-                comment = f"  # A guess: {', '.join(map(repr, others[:3]))} would fit too." if others else ""
-                lines.append(f"    {key!r}: {first!r},{comment}")
-    return [f"{argument}={{", *lines, "},"] if lines else []
+        if len(names) > 1 and all(choices[name] == choices[names[0]] for name in names):
+            by_key[pattern] = choices[names[0]]
+        else:
+            by_key |= {name: choices[name] for name in names}
+    lines = []
+    for key, fitting in by_key.items():
+        if fitting:
+            first, *others = fitting
+            comment = f"  # A guess: {', '.join(map(repr, others[:3]))} would fit too." if others else ""
+            lines.append(f"    {key!r}: {first!r},{comment}")
+    return _as_argument(argument, lines)

@@ -3,6 +3,10 @@
 Subtrees that hold the same kinds of layers are candidates for each other, the largest first. One that has no
 like is opened, so the two models need not nest their layers alike. Among several candidates the layers' forms
 decide, then equal names, and then the order of declaration. What none of those decides stays open.
+
+For example, torch has `enc.0` and `enc.2`, both a `Linear(8, 8)`, and `fc`, a `Linear(8, 3)`. JAX has
+`first`, `second` and `head`. Nothing in JAX is like `enc`, so that is opened. `fc` and `head` are then the
+only layers of their size, and the order of declaration pairs `enc.0` with `first` and `enc.2` with `second`.
 """
 
 from __future__ import annotations
@@ -13,12 +17,14 @@ import heapq
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from jaxgrad._bridge.names import join, loose
 from jaxgrad.port._match.trees import Node, Signature, key_under, torch_tree, tree_of
 
 Pair = tuple[Node, Node]
+"""A subtree in torch, and its counterpart in JAX."""
+Key = TypeVar("Key")
 _SHOWN = 4  # An open layer lists so many of its candidates.
 # Layers of one shape that models declare in any order, by the words that they are named with.
 _WORDS = {
@@ -37,8 +43,10 @@ _ATTENTION = ("query", "key", "value", "out")
 
 
 class Candidates(NamedTuple):
-    theirs: list[Node]
-    ours: list[Node]
+    """Subtrees of which any in torch could be the counterpart of any in JAX."""
+
+    in_torch: list[Node]
+    in_jax: list[Node]
 
 
 def _last_part(node: Node) -> str:
@@ -50,8 +58,8 @@ def _meaning(node: Node) -> str | None:
     return meanings.pop() if len(meanings) == 1 else None
 
 
-def _grouped(group: Candidates, key: Callable[[Node], Any]) -> dict[Any, Candidates]:
-    found: dict[Any, Candidates] = collections.defaultdict(lambda: Candidates([], []))
+def _grouped(group: Candidates, key: Callable[[Node], Key]) -> dict[Key, Candidates]:
+    found: dict[Key, Candidates] = collections.defaultdict(lambda: Candidates([], []))
     for side, nodes in enumerate(group):
         for node in nodes:
             found[key(node)][side].append(node)
@@ -64,54 +72,114 @@ def _by_form(group: Candidates) -> list[Candidates]:
 
 
 def _by_name(group: Candidates, name_of: Callable[[Node], str | None]) -> list[Candidates]:
+    """Split off those that have one name, where both sides have equally many of them."""
     parts = _grouped(group, name_of)
-    even = {name for name, part in parts.items() if name and len(part.theirs) == len(part.ours)}
-    if len(even) < len(parts):  # One side may count from 1, or may count its activations too.
-        even = {name for name in even if not re.search(r"\d", name)}
-    rest = Candidates(*([node for node in nodes if name_of(node) not in even] for nodes in group))
-    return [*(part for name, part in parts.items() if name in even), rest]
+    agreeing = []
+    for name, part in parts.items():
+        if name and len(part.in_torch) == len(part.in_jax):
+            agreeing.append(name)
+    if len(agreeing) < len(parts):  # One side may count from 1, or may count its activations too.
+        agreeing = [name for name in agreeing if not re.search(r"\d", name)]
+    split_off = set(agreeing)
+    rest = Candidates(
+        [node for node in group.in_torch if name_of(node) not in split_off],
+        [node for node in group.in_jax if name_of(node) not in split_off],
+    )
+    return [*(parts[name] for name in agreeing), rest]
 
 
 def _narrowed(group: Candidates) -> list[Candidates]:
     groups = _by_form(group)
     for name_of in (lambda node: loose(node.name), _last_part, _meaning):
         groups = [part for one in groups for part in _by_name(one, name_of)]
-    return [one for one in groups if one.theirs and one.ours]
+    return [one for one in groups if one.in_torch and one.in_jax]
 
 
-def _fit(theirs: Node, ours: Node) -> bool:
-    return None in (theirs.form, ours.form) or theirs.form == ours.form
+def _fit(torch_node: Node, jax_node: Node) -> bool:
+    return None in (torch_node.form, jax_node.form) or torch_node.form == jax_node.form
+
+
+def _has_a_reliable_order(nodes: list[Node]) -> bool:
+    if not all(first.precedes(second) for first, second in itertools.pairwise(nodes)):
+        return False
+    # BART declares its key before its query, and a port of it seldom does.
+    projections = [meaning for meaning in map(_meaning, nodes) if meaning in _ATTENTION]
+    are_distinct = len(set(projections)) == len(projections)
+    return not are_distinct or projections == sorted(projections, key=_ATTENTION.index)
 
 
 def _in_order(group: Candidates) -> list[Pair] | None:
     """Return the pairs by the order of declaration, or None if that cannot be relied on."""
-    if len(group.theirs) != len(group.ours):
+    if len(group.in_torch) != len(group.in_jax):
         return None
-    sides = [sorted(nodes, key=lambda node: node.ranks) for nodes in group]
-    for nodes in sides:
-        if not all(first.precedes(second) for first, second in itertools.pairwise(nodes)):
-            return None
-        # BART declares its key before its query, and a port of it seldom does.
-        parts = [meaning for meaning in map(_meaning, nodes) if meaning in _ATTENTION]
-        if len(set(parts)) == len(parts) and parts != sorted(parts, key=_ATTENTION.index):
-            return None
-    pairs = list(zip(*sides, strict=True))
-    for theirs, ours in pairs:
-        meanings = {_meaning(theirs), _meaning(ours)} - {None}
-        if not _fit(theirs, ours) or (len(meanings) > 1 and len(pairs) > 1):
+    torch_nodes, jax_nodes = (sorted(nodes, key=lambda node: node.ranks) for nodes in group)
+    if not _has_a_reliable_order(torch_nodes) or not _has_a_reliable_order(jax_nodes):
+        return None
+    pairs = list(zip(torch_nodes, jax_nodes, strict=True))
+    for torch_node, jax_node in pairs:
+        names_disagree = len({_meaning(torch_node), _meaning(jax_node)} - {None}) > 1
+        if not _fit(torch_node, jax_node) or (names_disagree and len(pairs) > 1):
             return None
     return pairs
 
 
 def _cross(pairs: list[Pair]) -> bool:
-    """Whether the two sides declare any of these in another order. torch lists lone tensors before layers."""
-    lone = [pair for pair in pairs if not pair[0].children and not pair[0].tensors[0].role]
-    layers = [pair for pair in pairs if pair[0].children or pair[0].tensors[0].role]
-    for kind in (lone, layers):
-        for first, second in itertools.pairwise(sorted(kind, key=lambda pair: pair[1].ranks)):
-            if first[1].precedes(second[1]) and second[0].precedes(first[0]):
+    """Return whether the two sides declare any of these in another order."""
+    # torch lists a module's own tensors before its layers, so the two kinds are compared separately.
+    lone_tensors = []
+    layers = []
+    for torch_node, jax_node in sorted(pairs, key=lambda pair: pair[1].ranks):
+        if torch_node.children or torch_node.tensors[0].role:
+            layers.append((torch_node, jax_node))
+        else:
+            lone_tensors.append((torch_node, jax_node))
+    for kind in (lone_tensors, layers):
+        for (torch_first, jax_first), (torch_second, jax_second) in itertools.pairwise(kind):
+            if jax_first.precedes(jax_second) and torch_second.precedes(torch_first):
                 return True
     return False
+
+
+def _inside(nodes: list[Node]) -> list[Node]:
+    children = []
+    for node in nodes:
+        if not node.is_whole:
+            children += node.children
+    return children
+
+
+class _BySize:
+    """The subtrees that wait to be paired. Those of the largest size come out first."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, Candidates] = {}
+        self._negated_sizes: list[int] = []  # A heap.
+
+    def add(self, nodes: Candidates) -> None:
+        for size, new in _grouped(nodes, lambda node: node.size).items():
+            if size not in self._waiting:
+                heapq.heappush(self._negated_sizes, -size)
+                self._waiting[size] = Candidates([], [])
+            self._waiting[size].in_torch.extend(new.in_torch)
+            self._waiting[size].in_jax.extend(new.in_jax)
+
+    def __iter__(self) -> Iterator[Candidates]:
+        while self._negated_sizes:
+            yield self._waiting.pop(-heapq.heappop(self._negated_sizes))
+
+
+def _candidates(nodes: Candidates) -> Iterator[Candidates]:
+    """Yield the subtrees that hold the same layers. Larger ones go first, so no like is still hidden."""
+    waiting = _BySize()
+    waiting.add(nodes)
+    for same_size in waiting:
+        signature = functools.partial(_signature_among, {node.signature for node in same_size.in_jax})
+        for group in _grouped(same_size, signature).values():
+            is_even = len(group.in_torch) == len(group.in_jax)
+            if is_even or not any(node.children for node in group.in_torch + group.in_jax):
+                yield group
+            else:
+                waiting.add(Candidates(_inside(group.in_torch), _inside(group.in_jax)))
 
 
 def _stacked(signature: Signature, count: int) -> Signature:
@@ -126,49 +194,27 @@ class Alignment:
         open: For each that is not, some of the JAX layers that would fit.
     """
 
-    def __init__(self, theirs: Node, ours: Node, declared: Callable[[str], Sequence[str] | None]) -> None:
+    def __init__(
+        self, torch_node: Node, jax_node: Node, declared: Callable[[str], Sequence[str] | None]
+    ) -> None:
         self.pairs: dict[str, str] = {}
         self.open: dict[str, list[str]] = {}
         self._declared = declared
-        self._align([theirs], [ours])
+        self._align([torch_node], [jax_node])
 
-    def _unstacked(self, theirs: Node, ours: Node) -> Pair:
+    def _unstacked(self, torch_node: Node, jax_node: Node) -> Pair:
         """Return one layer of torch's list, and one slice of JAX's stack."""
-        first = key_under(theirs.name, theirs.children[0].name)
-        prefix, star = join(theirs.name, first), join(theirs.name, "*")
-        one = [x._replace(layer=star + x.layer[len(prefix) :]) for x in theirs.children[0].tensors]
-        sliced = [x._replace(shape=x.shape[1:]) for x in ours.tensors]
-        return torch_tree(one, star), tree_of(sliced, self._declared, ours.name)
+        first = key_under(torch_node.name, torch_node.children[0].name)
+        prefix, star = join(torch_node.name, first), join(torch_node.name, "*")
+        one = [x._replace(layer=star + x.layer[len(prefix) :]) for x in torch_node.children[0].tensors]
+        sliced = [x._replace(shape=x.shape[1:]) for x in jax_node.tensors]
+        return torch_tree(one, star), tree_of(sliced, self._declared, jax_node.name)
 
-    def _candidates(self, theirs: list[Node], ours: list[Node]) -> Iterator[Candidates]:
-        """Yield the subtrees that hold the same layers. Larger ones go first, so no like is still hidden."""
-        waiting: dict[int, Candidates] = {}
-        sizes: list[int] = []
-
-        def add(side: int, nodes: list[Node]) -> None:
-            for node in nodes:
-                if (size := node.size) not in waiting:
-                    heapq.heappush(sizes, -size)
-                waiting.setdefault(size, Candidates([], []))[side].append(node)
-
-        add(0, theirs)
-        add(1, ours)
-        while sizes:
-            level = waiting.pop(-heapq.heappop(sizes))
-            signature = functools.partial(_signature_among, {node.signature for node in level.ours})
-            for group in _grouped(level, signature).values():
-                is_even = len(group.theirs) == len(group.ours)
-                if is_even or not any(node.children for nodes in group for node in nodes):
-                    yield group
-                    continue
-                for side, nodes in enumerate(group):
-                    add(side, [child for node in nodes if not node.is_whole for child in node.children])
-
-    def _align(self, theirs: list[Node], ours: list[Node]) -> None:
+    def _align(self, torch_nodes: list[Node], jax_nodes: list[Node]) -> None:
         sure: list[Pair] = []
         ordered: list[tuple[Candidates, list[Pair]]] = []
         undecided: list[Candidates] = []
-        for candidates in self._candidates(theirs, ours):
+        for candidates in _candidates(Candidates(torch_nodes, jax_nodes)):
             for group in _narrowed(candidates):
                 pairs = _in_order(group)
                 if pairs is None:
@@ -184,20 +230,21 @@ class Alignment:
         for pair in sure + by_order:
             self._descend(*pair)
         for group in undecided:
-            shown = [node.name for node in group.ours[:_SHOWN]]
-            self.open |= {node.name: shown for node in group.theirs}
+            shown = [node.name for node in group.in_jax[:_SHOWN]]
+            self.open |= {node.name: shown for node in group.in_torch}
 
-    def _descend(self, theirs: Node, ours: Node) -> None:
-        if theirs.signature != ours.signature:
-            if all(x.shape[:1] == (len(theirs.children),) for x in ours.tensors):
-                self._descend(*self._unstacked(theirs, ours))
-        elif theirs.is_whole:
-            if {_last_part(child).split("_")[0] for child in ours.children} >= set(_ATTENTION[:3]):
-                self.pairs[theirs.name] = ours.name
-        elif theirs.children:
-            self._align(theirs.children, ours.children)
+    def _descend(self, torch_node: Node, jax_node: Node) -> None:
+        """Go on inside two subtrees that are counterparts, or note the pair if they are single layers."""
+        if torch_node.signature != jax_node.signature:  # JAX has torch's list as a stack.
+            if all(x.shape[:1] == (len(torch_node.children),) for x in jax_node.tensors):
+                self._descend(*self._unstacked(torch_node, jax_node))
+        elif torch_node.is_whole:
+            if {_last_part(child).split("_")[0] for child in jax_node.children} >= set(_ATTENTION[:3]):
+                self.pairs[torch_node.name] = jax_node.name
+        elif torch_node.children:
+            self._align(torch_node.children, jax_node.children)
         else:
-            self.pairs[theirs.name] = ours.name
+            self.pairs[torch_node.name] = jax_node.name
 
 
 def _signature_among(in_jax: set[Signature], node: Node) -> Signature:

@@ -6,7 +6,7 @@ import collections.abc
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from flax import nnx
 
@@ -17,7 +17,7 @@ from jaxgrad._bridge.models import JaxModel, LinenModel
 from jaxgrad._bridge.names import join
 from jaxgrad._bridge.tensors import require
 from jaxgrad.port._match.spellings import Spelling
-from jaxgrad.port._match.trees import PART_OF_ATTENTION, ROLES, Tensor
+from jaxgrad.port._match.trees import PART_OF_ATTENTION, ROLES, Form, Tensor
 
 if TYPE_CHECKING:
     import torch
@@ -27,20 +27,20 @@ def _unknown(shape: Shape) -> None:
     return None
 
 
-def _alone(shape: Shape) -> Any:
+def _alone(shape: Shape) -> Form:
     return "tensor", shape
 
 
-def _table(shape: Shape) -> Any:
+def _table(shape: Shape) -> Form:
     return "embedding", shape
 
 
-def _outputs_first(shape: Shape) -> Any:
+def _outputs_first(shape: Shape) -> Form:
     """The form of a weight in torch's layout. That of a norm has one axis."""
     return ("dense", shape[1], shape[0], *shape[2:]) if len(shape) > 1 else ("norm",)
 
 
-def _outputs_last(shape: Shape) -> Any:
+def _outputs_last(shape: Shape) -> Form:
     """The form of a kernel in Flax's layout. Three axes may be a convolution's, or those of heads."""
     return None if len(shape) in (1, 3) else ("dense", *shape[-2:], *shape[:-2])
 
@@ -105,7 +105,7 @@ def jax_tensor(flax: JaxModel, name: str, shape: Shape) -> Tensor:
     if not _has_a_role(flax, layer, last):
         return Tensor(name, "", shape, _alone)
     holder = flax.objects.get(layer)
-    form: Callable[[Shape], Any] = _unknown
+    form: Callable[[Shape], Form] = _unknown
     if last.startswith("embedding") or (is_equinox(holder) and "Embedding" in type(holder).__name__):
         form = _table
     elif last == "scale" or (last == "weight" and is_equinox(holder)):
@@ -115,38 +115,46 @@ def jax_tensor(flax: JaxModel, name: str, shape: Shape) -> Tensor:
     return Tensor(layer, ROLES[last], shape, form)
 
 
-def declaration_order(flax: JaxModel) -> Callable[[str], Sequence[str] | None]:
-    """Return a function from a container's name to its keys as they were declared, or None if that is lost.
+def _keys_of(node: object) -> list[object]:
+    if isinstance(node, nnx.Pytree):
+        return list(attributes_of(node))
+    if isinstance(node, collections.abc.Mapping):
+        return list(node)
+    return []
+
+
+class DeclarationOrder:
+    """Gives the keys of a JAX container as they were declared, or None if that order is lost.
 
     JAX's transformations sort the keys of dicts and of NNX modules, all the way down. So the order counts
     only where some keys, in the container or under it, are not sorted.
     """
-    objects = flax.objects
-    if isinstance(flax, LinenModel):
-        objects = dict(_dicts(flax.params()))
 
-    def keys_of(node: Any) -> list[Any] | None:
-        if isinstance(node, nnx.Pytree):
-            return list(attributes_of(node))
-        return list(node) if isinstance(node, collections.abc.Mapping) else None
+    def __init__(self, flax: JaxModel) -> None:
+        self._objects = dict(_dicts(flax.params())) if isinstance(flax, LinenModel) else flax.objects
+        self._has_unsorted_keys = functools.cache(self._search_for_unsorted_keys)
 
-    @functools.cache
-    def is_untouched(name: str) -> bool:
-        keys = keys_of(objects.get(name)) or []
+    def _search_for_unsorted_keys(self, name: str) -> bool:
+        keys = _keys_of(self._objects.get(name))
         words = [key for key in keys if isinstance(key, str) and not key.isdecimal()]
-        return words != sorted(words) or any(is_untouched(join(name, str(key))) for key in keys)
+        if words != sorted(words):
+            return True
+        return any(self._has_unsorted_keys(join(name, str(key))) for key in keys)
 
-    def declared(name: str) -> Sequence[str] | None:
-        node = objects.get(name)
-        if fields := getattr(node, "__dataclass_fields__", None) or getattr(node, "_fields", None):
+    def __call__(self, name: str) -> Sequence[str] | None:
+        node = self._objects.get(name)
+        # The fields of a dataclass or a named tuple are never sorted.
+        fields = getattr(node, "__dataclass_fields__", None) or getattr(node, "_fields", None)
+        if fields:
             return list(fields)
-        keys = [str(key) for key in keys_of(node) or ()]
-        return keys if is_untouched(name) and not all(map(str.isdecimal, keys)) else None
+        keys = [str(key) for key in _keys_of(node)]
+        is_list = all(map(str.isdecimal, keys))
+        if is_list or not self._has_unsorted_keys(name):
+            return None
+        return keys
 
-    return declared
 
-
-def _dicts(node: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def _dicts(node: object, name: str = "") -> Iterator[tuple[str, object]]:
     if isinstance(node, collections.abc.Mapping):
         yield name, node
         for key, child in node.items():

@@ -1,9 +1,16 @@
-"""The second half of `match`: which rows go where, and whether every leaf is filled exactly once."""
+"""The second half of `match`: which rows go where, and whether every leaf is filled exactly once.
+
+For each leaf that a tensor has claimed, a `Joiner` answers four questions, which make a `Piece`:
+
+1. `_rows`: which of the tensor's rows go to this leaf? A `qkv` that is split gives each leaf a third.
+2. `_place`: where do they lie among the leaf's rows? A `k` that is fused lies between `q` and `v`.
+3. `_layout`: how is the joined tensor rearranged? A `Linear`'s weight is transposed.
+4. `_at`: where is it in the leaf's stack of layers? This also checks the leaf's shape.
+"""
 
 import collections
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +23,7 @@ from jaxgrad._bridge.names import Patterns
 from jaxgrad._checks import check_count
 from jaxgrad.port._match.claims import Claim
 
-GivenLayout = str | Callable[[Any], Any]
+GivenLayout = str | Callable[[np.ndarray], np.ndarray]
 
 
 class Misfit(Exception):
@@ -91,31 +98,37 @@ class Joiner:
             )
         return [_runs(sizes, self._heads(claim.name), part) for part in range(len(sizes))]
 
-    def _place(self, claim: Claim, path: Path, rows: Rows, into: Rows) -> tuple[Rows, Shape]:
-        """Where the tensor's rows go among those that are joined in the leaf, and the shape of them all."""
+    def _holders(self, claim: Claim, path: Path) -> list[Claim]:
+        """Return the tensors that fill the claim's place in the leaf, once each part has exactly one."""
         holders = [other for other in self.sharing[path][claim.renamed.stack] if not other.is_added_to(path)]
         holders.sort(key=lambda other: other.renamed.part)
         parts = [other.renamed.part for other in holders]
+        leaf = self.flax.name(path)
         if len(set(parts)) < len(parts) or len({part.total for part in parts}) > 1:
-            first = holders[0].name
-            second = holders[1].name
-            raise Misfit(
-                f"{first} and {second} are two tensors in torch, but both map to {self.flax.name(path)}"
-            )
+            first, second, *_ = holders
+            raise Misfit(f"{first.name} and {second.name} are two tensors in torch, but both map to {leaf}")
         if not holders or len(holders) < parts[0].total:
-            raise Misfit(
-                f"{claim.name} fills only a part of {self.flax.name(path)}: the other parts are missing"
-            )
-        if len(holders) == 1:
-            if rows is None or into is not None:
-                return into, claim.shape
-            return None, _with_rows(claim, count(rows))
-        differ_only_in_rows = all(_with_rows(other, 0) == _with_rows(claim, 0) for other in holders)
+            raise Misfit(f"{claim.name} fills only a part of {leaf}: the other parts are missing")
+        return holders
+
+    def _place(self, claim: Claim, path: Path, rows: Rows, into: Rows) -> tuple[Rows, Shape]:
+        """Return where the tensor's rows go among those that are joined in the leaf, and the shape of all."""
+        holders = self._holders(claim, path)
+        if len(holders) > 1:
+            return self._place_among_fused(claim, path, rows, holders)
+        if rows is None or into is not None:
+            return into, claim.shape
+        return None, _with_rows(claim, count(rows))
+
+    def _place_among_fused(
+        self, claim: Claim, path: Path, rows: Rows, fused: list[Claim]
+    ) -> tuple[Rows, Shape]:
+        differ_only_in_rows = all(_with_rows(other, 0) == _with_rows(claim, 0) for other in fused)
         if rows is not None or not claim.shape or not differ_only_in_rows:
-            shapes = ", ".join(f"{other.name} of shape {other.shape}" for other in holders)
+            shapes = ", ".join(f"{other.name} of shape {other.shape}" for other in fused)
             raise Misfit(f"{shapes} cannot be fused along their outputs")
-        sizes = [other.shape[other.axis] for other in holders]
-        heads = self._heads(*(other.name for other in holders), self.flax.name(path))
+        sizes = [other.shape[other.axis] for other in fused]
+        heads = self._heads(*(other.name for other in fused), self.flax.name(path))
         return _runs(sizes, heads, claim.renamed.part.number), _with_rows(claim, sum(sizes))
 
     def _unstacked_shape(self, claim: Claim, path: Path) -> Shape:

@@ -1,24 +1,37 @@
-"""Pairing the tensors of a torch module with the leaves of a JAX model."""
+"""Pairing the tensors of a torch module with the leaves of a JAX model.
+
+It has two halves. For `match(model, net, {"fc": "head"})` and the tensor `fc.weight` they do this:
+
+1. `claims` goes by names alone. The rule makes it `head.weight`, and the adapter of a `Linear` says that JAX
+   may call that `head.kernel`. There is such a leaf, so the tensor claims it.
+2. `joins` goes by shapes. It works out the layout, and which rows of the tensor lie where if several tensors
+   have claimed the leaf. The result is the tensor's `Link`.
+
+Problems are collected, and raised together. If tensors and leaves are left over, `alignment` pairs those by
+the models' structure, and `advice` turns the pairs into a `rename=` for the error. A pairing is never
+guessed.
+"""
 
 from __future__ import annotations
 
 import collections.abc
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxgrad._bridge.adapters import adapter_of, owner
+from jaxgrad._bridge.adapters.base import Shape
 from jaxgrad._bridge.links import Link
-from jaxgrad._bridge.mapping import Mapping
+from jaxgrad._bridge.mapping import Mapping, Model
 from jaxgrad._bridge.models import JaxModel, Path, Role, jax_model
 from jaxgrad._bridge.names import Patterns, join, loose
 from jaxgrad._bridge.tensors import named_tensors, require
 from jaxgrad.port._match.advice import grouped, numbers_starred, renames_to_paste, to_paste
 from jaxgrad.port._match.alignment import Alignment
 from jaxgrad.port._match.claims import Claim, Finder
-from jaxgrad.port._match.describing import declaration_order, jax_tensor, torch_tensors
+from jaxgrad.port._match.describing import DeclarationOrder, jax_tensor, torch_tensors
 from jaxgrad.port._match.joins import GivenLayout, Joiner, Misfit
 from jaxgrad.port._match.renames import Names, Renames
 from jaxgrad.port._match.spellings import Spelling, is_replaced, spellings
@@ -39,11 +52,15 @@ class MatchError(ValueError):
 
     def __init__(self, problems: list[str], advice: Sequence[str] = ()) -> None:
         super().__init__(problems, advice)
+        self._without_hints: dict[str, str] = {}
         self.problems = problems
         self.advice = advice
 
     def __str__(self) -> str:
-        lines = ["the models do not match:", *(f"  - {problem}" for problem in grouped(self.problems))]
+        lines = [
+            "the models do not match:",
+            *(f"  - {problem}" for problem in grouped(self.problems, self._without_hints)),
+        ]
         if self.advice:
             lines += [
                 "These follow from the structure. Add them to match(...), and confirm them with check_model:",
@@ -54,7 +71,7 @@ class MatchError(ValueError):
 
 def _tied_names(model: torch.nn.Module) -> list[list[str]]:
     """The names of each tensor. Two parameters that are one view of one storage are tied as well."""
-    groups: dict[Any, list[str]] = {}
+    groups: dict[object, list[str]] = {}
     for name, tensor in named_tensors(model).items():
         address = 0 if tensor.is_sparse else tensor.data_ptr()
         identity = (address, tensor.shape, tensor.stride()) if address else id(tensor)
@@ -73,8 +90,11 @@ class _Matcher:
         self.tensors = named_tensors(model)
         self.problems = list[str]()
         self.finder = Finder(model, flax, renames, self.problems)
+        self.without_hints: dict[str, str] = {}
+        """For each of the problems that lists candidates, its text without them."""
         self.ignored: list[str] = []
-        self.lonely: list[str] = []
+        self.unmatched: list[str] = []
+        """The tensors that need a counterpart and have none."""
         self.optional: list[str] = []
         """Unmatched tensors that need no counterpart, but that a hand-written layer may have."""
         self.taken: set[Path | None] = set()
@@ -82,7 +102,7 @@ class _Matcher:
         """The JAX layer of each torch layer that has tensors."""
 
     def claims(self) -> Iterator[tuple[Claim, list[str]]]:
-        """One for each tensor, with all its names."""
+        """Yield a claim for each tensor that has one, with all its names."""
         saved = self.model.state_dict(keep_vars=True).keys()
         for tied in _tied_names(self.model):
             names = []
@@ -101,11 +121,21 @@ class _Matcher:
             if found:
                 yield found[0], list(dict.fromkeys([found[0].name, *names]))
             else:
-                # A buffer that is not saved is computed from the settings, and needs no counterpart.
-                needed = [name for name in names if name in saved and not self._is_derived(name)]
-                self.ignored += filter(is_replaced, needed)
-                self.lonely += [name for name in needed if not is_replaced(name)][:1]
-                self.optional += filter(self._stands_for_weight, set(names) - set(needed))
+                self._note_unmatched(names, saved)
+
+    def _note_unmatched(self, names: list[str], saved: Collection[str]) -> None:
+        """Sort a tensor without a claim by whether it needs one. It has several names if it is tied."""
+        needed = []
+        for name in names:
+            # A buffer that is not saved is computed from the settings.
+            if name not in saved or self._is_derived(name):
+                if self._stands_for_weight(name):
+                    self.optional.append(name)
+            elif is_replaced(name):
+                self.ignored.append(name)
+            else:
+                needed.append(name)
+        self.unmatched += needed[:1]
 
     def _is_derived(self, name: str) -> bool:
         layer, rest = owner(self.model, name)
@@ -151,8 +181,7 @@ class _Matcher:
         elif first.layout and other.layout and first.layout.name != other.layout.name:
             self.problems.append(f"{both} share {leaf}, but need it in two layouts")
 
-    def report_unmatched(self, claims: list[Claim]) -> list[str]:
-        """Return a `rename=` for them."""
+    def _unmatched_leaves(self) -> dict[Path, Shape]:
         shapes = {}
         for path, leaf in self.flax.leaves.items():
             if path in self.taken:
@@ -161,35 +190,47 @@ class _Matcher:
                 self.ignored.append(leaf.names[0])
             else:
                 shapes[path] = np.shape(self.finder.values[path])
+        return shapes
+
+    def _report_unmatched_tensors(self, leaves: dict[Path, Shape]) -> None:
         by_size: dict[int, list[str]] = {}
-        for path, shape in shapes.items():
+        for path, shape in leaves.items():
             by_size.setdefault(math.prod(shape), []).append(self.flax.name(path))
-        for name in self.lonely:
+        for name in self.unmatched:
             tensor = self.tensors[name]
+            problem = f"torch's {name} of shape {tuple(tensor.shape)} has no counterpart in Flax"
             alike = by_size.get(tensor.numel(), [])
             hint = f"; of its size are {', '.join(alike[:3])}" if alike else ""
-            self.problems.append(
-                f"torch's {name} of shape {tuple(tensor.shape)} has no counterpart in Flax{hint}: "
-                "use rename=, or ignore= if nothing reads it"
-            )
-        # A leaf that needs no counterpart is offered only if some tensor of torch's could be it.
-        lonely_shapes = {tuple(self.tensors[name].shape) for name in self.lonely + self.optional}
+            line = f"{problem}{hint}: use rename=, or ignore= if nothing reads it"
+            self.problems.append(line)
+            self.without_hints[line] = problem
+
+    def _needs_counterpart(self, path: Path) -> bool:
+        return self.flax.leaves[path].role is not Role.OTHER and path[-1] != "num_batches_tracked"
+
+    def report_unmatched(self, claims: list[Claim]) -> list[str]:
+        """Add a problem for each tensor and leaf that is left over, and return a `rename=` for them."""
+        leaves = self._unmatched_leaves()
+        self._report_unmatched_tensors(leaves)
+        torch_shapes = {tuple(self.tensors[name].shape) for name in self.unmatched + self.optional}
         offered = []
-        for path, shape in shapes.items():
-            is_needed = self.flax.leaves[path].role is not Role.OTHER and path[-1] != "num_batches_tracked"
-            if is_needed:
+        for path, shape in leaves.items():
+            if self._needs_counterpart(path):
                 self.problems.append(
                     f"Flax's {self.flax.name(path)} of shape {shape} has no counterpart in torch"
                 )
-            if is_needed or (shape and shape in lonely_shapes):
                 offered.append(path)
-        return self._advice(offered, claims) if (self.lonely or self.optional) and offered else []
+            elif shape and shape in torch_shapes:  # It needs none, but one of torch's tensors could be it.
+                offered.append(path)
+        if not torch_shapes or not offered:
+            return []
+        return self._advice(offered, claims)
 
     def _advice(self, paths: list[Path], claims: list[Claim]) -> list[str]:
         """Return the lines of a `rename=` that pairs the unmatched tensors with the leaves at `paths`."""
         # torch's `Sequential` counts its activations, so layers may have matched under wrong numbers.
-        in_lists = {numbers_starred(name) for name in self.lonely}
-        names = set(self.lonely)
+        in_lists = {numbers_starred(name) for name in self.unmatched}
+        names = set(self.unmatched)
         paths = list(paths)
         for claim in claims:
             if claim.renamed.pattern is None and numbers_starred(claim.name) in in_lists:
@@ -207,7 +248,7 @@ class _Matcher:
                 spelling = self._plainest(name)
                 torch_side += torch_tensors(self.model, name, spelling, tuple(tensor.shape), lone_sizes)
 
-        declared = declaration_order(self.flax)
+        declared = DeclarationOrder(self.flax)
         alignment = Alignment(torch_tree(torch_side), tree_of(jax_side, declared), declared)
         matched = [self._plainest(claim.name).name for claim in claims if claim.name not in names]
         return renames_to_paste(alignment, self.renames, matched)
@@ -231,13 +272,13 @@ class _Matcher:
 
 def match(
     torch_model: torch.nn.Module,
-    flax_model: Any,
-    rename: collections.abc.Mapping[Any, Names] | None = None,
+    flax_model: Model,
+    rename: collections.abc.Mapping[str, Names] | collections.abc.Mapping[Names, Names] | None = None,
     *,
     layouts: collections.abc.Mapping[str, GivenLayout] | None = None,
     ignore: Iterable[str] = (),
     interleave: collections.abc.Mapping[str, int] | None = None,
-) -> Mapping:
+) -> Mapping[Model]:
     """Pair every parameter and buffer of a torch module with its counterpart in JAX. Nothing is written.
 
     Layers pair by their dotted names, and the type of the torch layer decides the layout. In the keys below,
@@ -256,8 +297,14 @@ def match(
         ignore: Names on either side that have no counterpart.
         interleave: For a fused layer whose parts take turns head by head: its number of heads.
 
+    Returns:
+        A `Mapping`, which copies weights in either direction and is what `resume` and the checks take.
+            Printing it lists the pairs.
+
     Raises:
-        MatchError: It lists everything that is unmatched or ambiguous, and ends with arguments to paste.
+        MatchError: If the models do not pair up. It lists everything that is unmatched or ambiguous, and ends
+            with arguments to paste.
+        TypeError: If a model is of the wrong kind, or `rename` has something other than names.
 
     Examples:
         >>> port.match(torch.nn.Linear(2, 3), nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
@@ -282,5 +329,8 @@ def match(
     if not problems:  # An earlier problem may be why these were never reached.
         problems = joiner.laid_out.unused() + joiner.interleaved.unused()
     if problems:
-        raise MatchError(list(dict.fromkeys(problems)), advice + to_paste("layouts", joiner.open_layouts))
+        advice += to_paste("layouts", joiner.open_layouts)
+        error = MatchError(list(dict.fromkeys(problems)), advice)
+        error._without_hints = matcher.without_hints
+        raise error
     return Mapping(torch_model, matcher.flax, links, layers, list(dict.fromkeys(matcher.ignored)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Mapping
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxgrad._bridge import adapters
 from jaxgrad._bridge.adapters.base import (
@@ -59,14 +59,14 @@ class _Registered(Adapter):
     def is_matrix(self, layer: torch.nn.Module, name: str) -> bool:
         return self.base.is_matrix(layer, name)
 
-    def settings(self, layer: torch.nn.Module, counterpart: Any) -> Iterator[LayerSetting]:
+    def settings(self, layer: torch.nn.Module, counterpart: object) -> Iterator[LayerSetting]:
         yield from (
             found for found in self.base.settings(layer, counterpart) if found.name not in self.attributes
         )
-        for theirs, ours in self.attributes.items():
-            yield LayerSetting(theirs, getattr(layer, theirs), getattr(counterpart, ours))
+        for torch_name, jax_name in self.attributes.items():
+            yield LayerSetting(torch_name, getattr(layer, torch_name), getattr(counterpart, jax_name))
 
-    def suspects(self, layer: torch.nn.Module, counterpart: Any) -> Iterator[str]:
+    def suspects(self, layer: torch.nn.Module, counterpart: object) -> Iterator[str]:
         return self.base.suspects(layer, counterpart)
 
     def axes(self, layer: torch.nn.Module) -> tuple[Axes, ...] | None:
@@ -93,6 +93,13 @@ def register_layer(
         layouts: Each tensor's layout, as in `match`.
         settings: Attributes that must be equal: the JAX layer's name for each of torch's.
         channels_last: Whether the JAX layer takes and gives its activations with the channels last.
+
+    Returns:
+        Nothing. The registration holds for the rest of the process, and replaces an earlier one.
+
+    Raises:
+        TypeError: If `torch_class` or `like` is no subclass of `torch.nn.Module`.
+        ValueError: If a layout is neither a function nor a known name.
 
     Examples:
         >>> class Dense(torch.nn.Module):

@@ -37,7 +37,7 @@ def _as_names(side: object) -> tuple[str, ...]:
 
 
 class Renames:
-    def __init__(self, rename: Mapping[Names, Names]) -> None:
+    def __init__(self, rename: Mapping[Any, Names]) -> None:
         self.as_given: Mapping[Any, Any] = rename
         self.blanks = [key for key, value in rename.items() if value is ...]
         """The keys that were pasted from a `MatchError` without filling in their values."""

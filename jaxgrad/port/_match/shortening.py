@@ -1,4 +1,11 @@
-"""From one pair of names for each layer to the fewest rules of `rename=` that say the same."""
+"""From one pair of names for each layer to the fewest rules of `rename=` that say the same.
+
+`starred` merges the layers of a list, and `by_prefixes` then moves what the rules share into a shorter key:
+
+    {"model.h.0.fc": "h.0.fc", "model.h.1.fc": "h.1.fc", "model.norm": "norm"}
+    {"model.h.*.fc": "h.*.fc", "model.norm": "norm"}
+    {"model": ""}
+"""
 
 import collections
 import re
@@ -24,20 +31,28 @@ def _with_star(key: str, place: int) -> tuple[str, str] | None:
     return join(*parts[:place], "*", *parts[place + 1 :]), parts[place]
 
 
+def _starred_at(place: int, pairs: Rules, taken: Collection[str]) -> Rules:
+    """Merge the pairs whose keys differ only in the number that is their part at this place."""
+    groups: dict[str, dict[str, set[str]]] = collections.defaultdict(dict)
+    for key, target in pairs.items():
+        if found := _with_star(key, place):
+            pattern, number = found
+            groups[pattern][key] = _templates(target, number)
+    merged = {}
+    for pattern, templates in groups.items():
+        common = set.intersection(*templates.values())
+        if len(templates) > 1 and common and _NUMBER.sub("*", pattern) not in taken:
+            for key in templates:
+                merged[key] = pattern, min(common)
+    return dict(merged.get(key, (key, target)) for key, target in pairs.items())
+
+
 def starred(pairs: Rules, others: Collection[str]) -> Rules:
     """Merge the pairs of repeated layers, unless the star would also stand for one of the `others`."""
     taken = {_NUMBER.sub("*", name) for name in others}
-    for place in range(max((key.count(".") + 1 for key in pairs), default=0)):
-        groups = collections.defaultdict(list)
-        for key, target in pairs.items():
-            if found := _with_star(key, place):
-                groups[found[0]].append((key, _templates(target, found[1])))
-        merged: dict[str, tuple[str, str]] = {}
-        for pattern, members in groups.items():
-            common = set.intersection(*(templates for _, templates in members))
-            if len(members) > 1 and common and _NUMBER.sub("*", pattern) not in taken:
-                merged |= dict.fromkeys((key for key, _ in members), (pattern, min(common)))
-        pairs = dict(merged.get(key, (key, target)) for key, target in pairs.items())
+    most_parts = max((key.count(".") + 1 for key in pairs), default=0)
+    for place in range(most_parts):
+        pairs = _starred_at(place, pairs, taken)
     return pairs
 
 

@@ -1,4 +1,10 @@
-"""A model's unmatched tensors as a tree of layers, in terms that mean the same in torch and in JAX."""
+"""A model's unmatched tensors as a tree of layers, in terms that mean the same in torch and in JAX.
+
+A layer is described by the roles and the sizes of its tensors, which no layout changes. A `Linear(4, 6)` is
+`{("weight", 24), ("bias", 6)}` whether JAX calls its matrix "kernel" or "w". A container's signature counts
+how often it holds each such kind of layer. Two subtrees can be counterparts only if their signatures are
+equal.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +13,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxgrad._bridge.adapters.base import Shape
 from jaxgrad._bridge.names import join
@@ -26,6 +32,8 @@ PART_OF_ATTENTION = "<"
 _NUMBERED = re.compile(r"(?P<stem>.*?)_?(?P<number>\d*)")
 _AUTOMATIC = re.compile(r"[A-Z]\w*_\d+")
 
+Form = tuple[object, ...] | None
+"""A layer's type and direction, such as ("dense", inputs, outputs). None is unknown, and fits any."""
 Signature = frozenset[tuple[frozenset[tuple[str, int]], int]]
 """How often a tree has each kind of layer. A kind is the roles of a layer's tensors, with their sizes."""
 
@@ -36,14 +44,13 @@ class Tensor(NamedTuple):
     Attributes:
         layer: The name that a rule of `rename=` would have for it. That is its own if it has no role.
         role: One of `ROLES`' values, or "" for a tensor that stands alone.
-        form: Gives its layer's type and direction from its shape, such as ("dense", inputs, outputs), or None
-            if that is unknown.
+        form: Gives its layer's `Form` from its shape.
     """
 
     layer: str
     role: str
     shape: Shape
-    form: Callable[[Shape], Any]
+    form: Callable[[Shape], Form]
 
 
 class Rank(NamedTuple):
@@ -79,16 +86,18 @@ class Node:
         return sum(math.prod(tensor.shape) for tensor in self.tensors)
 
     @property
-    def form(self) -> Any:
+    def form(self) -> Form:
         if self.children:
             return None
         return next((x.form(x.shape) for x in self.tensors if x.role in ("weight", "")), None)
 
     def precedes(self, other: Node) -> bool | None:
         """Whether it was declared first, or None if nothing shows that."""
-        for mine, theirs in zip(self.ranks, other.ranks, strict=False):
-            if mine != theirs:
-                return mine.number < theirs.number if mine.series == theirs.series else None
+        for rank, other_rank in zip(self.ranks, other.ranks, strict=False):
+            if rank.series != other_rank.series:
+                return None
+            if rank.number != other_rank.number:
+                return rank.number < other_rank.number
         return None
 
 
@@ -105,12 +114,14 @@ def _by_number(keys: Sequence[str]) -> list[Rank]:
     for rank in ranks:
         numbers[rank.series].append(rank.number)
     # Numbers with gaps, as in `size_64` and `size_128`, need not be an order. A list's indices always are.
-    counting = {
-        x for x, own in numbers.items() if not x or max(own) - min(own) == len(set(own)) - 1 == len(own) - 1
-    }
-    return [
-        rank if rank.series in counting else Rank(f".{key}", 0) for key, rank in zip(keys, ranks, strict=True)
-    ]
+    counting = {""}
+    for series, own in numbers.items():
+        if sorted(own) == list(range(min(own), min(own) + len(own))):
+            counting.add(series)
+    for i, key in enumerate(keys):
+        if ranks[i].series not in counting:
+            ranks[i] = Rank(f".{key}", 0)  # A series of its own.
+    return ranks
 
 
 def _ranks(keys: Sequence[str], declared: Sequence[str] | None) -> list[Rank]:
@@ -122,7 +133,7 @@ def _ranks(keys: Sequence[str], declared: Sequence[str] | None) -> list[Rank]:
 
 
 def _summed(signatures: Iterable[Signature]) -> Signature:
-    total = collections.Counter[Any]()
+    total = collections.Counter[frozenset[tuple[str, int]]]()
     for signature in signatures:
         total.update(dict(signature))
     return frozenset(total.items())

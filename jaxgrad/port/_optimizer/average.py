@@ -1,20 +1,27 @@
-"""Carrying a loop's average of the weights to JAX and back."""
+"""Carrying a loop's average of the weights to JAX and back.
+
+In JAX the average is an `optim.ema` or `optim.swa` that is chained after the optimizer, so the state is
+`(optimizer, average)`. An optax transformation sees only parameters. If the loop also averages its buffers,
+such as a batch norm's statistics, the state gets a third part for those, and `update` takes the model as
+`variables=`. The buffers go through the same `optim.ema`, with the counts of the weights' average.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx, traverse_util
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxgrad import optim
-from jaxgrad._bridge.averages import TorchAverage, read_average
+from jaxgrad._bridge.averages import EqualShares, TorchAverage, read_average
 from jaxgrad._bridge.devices import on_host, placed, sharding_of
 from jaxgrad._bridge.links import Link, by_leaf, host_leaf, read_on_host
-from jaxgrad._bridge.loops import Loop
 from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import PyTree, Role, Values, by_keys, replaced
 from jaxgrad._bridge.snapshots import TensorState, all_or_nothing
@@ -35,7 +42,7 @@ class BufferAverageState(NamedTuple):
 class BufferAveragingOptimizer(nnx.Optimizer):
     """An `nnx.Optimizer` that also shows its transformation the model's buffers."""
 
-    def update(self, model: Any, grads: Any, /, **kwargs: Any) -> Any:
+    def update(self, model: nnx.Module, grads: PyTree, /, **kwargs: Any) -> PyTree:
         return super().update(model, grads, variables=nnx.state(model, nnx.Not(nnx.RngState)), **kwargs)
 
 
@@ -45,43 +52,52 @@ def _buffer_links(mapping: Mapping) -> list[Link]:
     return [link for link in links if own[link.name].is_floating_point()]
 
 
-def _checked(mapping: Mapping, average: Any, steps: int) -> TorchAverage:
-    theirs = read_average(average, mapping.torch_model, steps)
+def _checked(mapping: Mapping, average: object, steps: int) -> TorchAverage:
+    torch_average = read_average(average, mapping.torch_model, steps)
     own = named_tensors(mapping.torch_model)
     for link in mapping.parameter_links():
-        if link.name in theirs.tensors:
-            is_right = theirs.tensors[link.name].shape == own[link.name].shape
+        if link.name in torch_average.tensors:
+            is_right = torch_average.tensors[link.name].shape == own[link.name].shape
         else:  # In a plain pytree, torch's buffers are among the parameters.
             is_right = not isinstance(own[link.name], require().nn.Parameter)
         if not is_right:
             raise ValueError(
                 f"average has no {link.name} of the model's shape: is it an average of this model?"
             )
-    return theirs
+    return torch_average
 
 
-def _has_the_models_buffers(mapping: Mapping, theirs: TorchAverage) -> bool:
+def _has_the_models_buffers(mapping: Mapping, torch_average: TorchAverage) -> bool:
     buffers = mapping.torch_model.named_buffers()
-    return all(name in theirs.tensors and x.equal(theirs.tensors[name].to(x)) for name, x in buffers)
+    return all(
+        name in torch_average.tensors and x.equal(torch_average.tensors[name].to(x)) for name, x in buffers
+    )
 
 
 class Average:
-    """The loop's average on its way to JAX. Making it does all that can fail."""
+    """The loop's average on its way to JAX. Making this does all that can fail.
 
-    def __init__(self, mapping: Mapping, groups: Groups, loop: Loop, options: ResumeOptions) -> None:
+    Attributes:
+        count: The count for `optim.ema`, which is the loop's, shifted to the phase of the average.
+        every: After how many steps it takes the weights.
+        taken: How often it has taken them.
+        buffer_links: The buffers that it averages too.
+    """
+
+    def __init__(self, mapping: Mapping, groups: Groups, count: int, options: ResumeOptions) -> None:
         self.mapping = mapping
-        self.count = loop.count
-        self.theirs = _checked(mapping, options["average"], loop.count)
+        self.count = count
+        self.torch_average = _checked(mapping, options["average"], count)
         every = options.get("average_every")
-        if every is None and self.theirs.taken is not None and self.theirs.taken < loop.count:
+        if every is None and self.torch_average.taken is not None and self.torch_average.taken < count:
             raise ValueError(
-                f"the average has taken in {self.theirs.taken} of {loop.count} steps: pass average_every= to "
-                "say after how many steps it is updated from now on (1 for each)"
+                f"the average has taken in {self.torch_average.taken} of {count} steps: pass "
+                "average_every= to say after how many steps it is updated from now on (1 for each)"
             )
-        self.every = loop.average_every = every or 1
+        self.every = every or 1
         # `optim.ema` takes the weights when its count is a multiple of `every`.
         self.count += (self._steps_since_update(groups, options) - self.count) % self.every
-        self.taken = loop.count // self.every if self.theirs.taken is None else self.theirs.taken
+        self.taken = count // self.every if self.torch_average.taken is None else self.torch_average.taken
         self.buffer_links = _buffer_links(mapping) if self._averages_buffers(options) else []
         self.averaging = self._transformation(options.get("average_decay"))
 
@@ -93,7 +109,7 @@ class Average:
         if saved is not None and saved < self.every:
             return saved
         is_counted = self.count or steps_so_far(groups, options) is not None
-        if not is_counted or self.theirs.taken not in (None, self.count // self.every):
+        if not is_counted or self.torch_average.taken not in (None, self.count // self.every):
             raise ValueError(
                 f"the counts do not show that the average is updated after the steps {self.every}, "
                 f"{2 * self.every} and so on: pass steps_since_average=, the number of steps since its last "
@@ -102,11 +118,13 @@ class Average:
         return self.count % self.every
 
     def _averages_buffers(self, options: ResumeOptions) -> bool:
-        for known in (options.get("average_buffers"), self.theirs.averages_buffers):
+        for known in (options.get("average_buffers"), self.torch_average.averages_buffers):
             if known is not None:
                 return known
         has_statistics = any(leaf.role is Role.STATISTIC for leaf in self.mapping.flax.leaves.values())
-        is_copied = _has_the_models_buffers(self.mapping, self.theirs) and (self.count or not has_statistics)
+        is_copied = _has_the_models_buffers(self.mapping, self.torch_average) and (
+            self.count or not has_statistics
+        )
         if _buffer_links(self.mapping) and not is_copied:
             raise ValueError(
                 f"the model has buffers, such as {_buffer_links(self.mapping)[0].name}: pass "
@@ -114,32 +132,37 @@ class Average:
             )
         return False
 
-    def _state_dtype(self) -> Any:
+    def _state_dtype(self) -> DTypeLike | None:
         """An average is often kept in float32 beside weights in half precision."""
         own = named_tensors(self.mapping.torch_model)
-        names = [link.name for link in self.mapping.parameter_links() if link.name in self.theirs.tensors]
-        dtypes = [dtype_of(self.theirs.tensors[name]) for name in names]
-        if self.theirs.rounds_at_random and jnp.bfloat16 in dtypes:
+        names = [
+            link.name for link in self.mapping.parameter_links() if link.name in self.torch_average.tensors
+        ]
+        dtypes = [dtype_of(self.torch_average.tensors[name]) for name in names]
+        if self.torch_average.rounds_at_random and jnp.bfloat16 in dtypes:
             return jnp.float32  # That is what the random rounding comes to on average.
         if dtypes == [dtype_of(own[name]) for name in names]:
             return None
         return jnp.result_type(*dtypes)
 
-    def _transformation(self, told: Any) -> Transformation:
-        decay = self.theirs.decay if told is None else told
+    def _transformation(self, told: float | Callable[[jax.Array], ArrayLike] | None) -> Transformation:
+        shown = self.torch_average.decay
+        decay = shown if told is None else told
         if decay is None:
             raise ValueError(
                 "average does not show its decay: pass average_decay=, a number or a function of the number "
                 "of weights that it has taken so far"
             )
-        options = {
+        options: dict[str, Any] = {
             "every": self.every,
-            "from_init": self.theirs.from_init,
+            "from_init": self.torch_average.from_init,
             "state_dtype": self._state_dtype(),
         }
-        if isinstance(decay, str) and told is None:
+        if isinstance(decay, EqualShares):
             return optim.swa(**options)
-        if told is None and callable(decay) and self.theirs.taken is None:  # timm counts the loop's steps.
+        if (
+            told is None and callable(decay) and self.torch_average.taken is None
+        ):  # timm counts the loop's steps.
             return optim.ema(lambda taken: decay((taken + 1) * self.every - 1), **options)
         return optim.ema(decay, **options)
 
@@ -148,8 +171,12 @@ class Average:
         own = by_keys(tree)
         like = by_keys(jax.eval_shape(self.averaging.init, tree).params)
         leaves: Values = {}
-        for path, sharing in by_leaf(link for link in links if link.name in self.theirs.tensors).items():
-            leaf = host_leaf(path, sharing, lambda link: to_numpy(self.theirs.tensors[link.name]), like[path])
+        for path, sharing in by_leaf(
+            link for link in links if link.name in self.torch_average.tensors
+        ).items():
+            leaf = host_leaf(
+                path, sharing, lambda link: to_numpy(self.torch_average.tensors[link.name]), like[path]
+            )
             leaves[path] = placed(leaf, sharding_of(own[path], str(path)))
         copies = {path: jnp.array(x, like[path].dtype) for path, x in own.items() if path not in leaves}
         return replaced(tree, leaves | copies)
@@ -163,7 +190,9 @@ class Average:
                 )
         return traverse_util.unflatten_dict({path: values[path] for path in by_leaf(self.buffer_links)})
 
-    def after(self, tx: Transformation, state: optax.OptState, params: PyTree) -> tuple[Transformation, Any]:
+    def after(
+        self, tx: Transformation, state: optax.OptState, params: PyTree
+    ) -> tuple[Transformation, optax.OptState]:
         """Chain the average after `tx`, and return that with its state."""
         chained = optax.chain(tx, self.averaging)
         average = jax.eval_shape(self.averaging.init, params)._replace(
@@ -179,8 +208,13 @@ class Average:
             return *chained.init(params), BufferAverageState(jax.tree.map(jnp.copy, first))
 
         def update(
-            updates: PyTree, state: Any, params: PyTree = None, *, variables: PyTree = None, **extra: Any
-        ) -> tuple[PyTree, Any]:
+            updates: PyTree,
+            state: optax.OptState,
+            params: PyTree = None,
+            *,
+            variables: PyTree = None,
+            **extra: Any,
+        ) -> tuple[PyTree, optax.OptState]:
             buffers = self._buffers(by_keys(variables))
             unchanged = jax.tree.map(jnp.zeros_like, buffers)
             _, averaged = self.averaging.update(
@@ -196,34 +230,53 @@ class Average:
         )
 
 
-def average_writer(
-    mapping: Mapping, average: Any, state: Any, buffers: BufferAverageState | None
-) -> Callable[[Callable[[], object]], None]:
-    """Do all that can fail. The result writes the average into torch, given what writes all else."""
-    theirs = _checked(mapping, average, int(on_host(state.count)))
-    sources = [(mapping.parameter_links(), by_keys(state.params))]
-    averaged = set()
-    if buffers is not None:
-        sources.append((_buffer_links(mapping), by_keys(buffers.buffers)))
-        averaged = {name for link in _buffer_links(mapping) for name in link.names}
-    elif theirs.averages_buffers:
-        averaged = {name for name, x in mapping.torch_model.named_buffers() if x.is_floating_point()}
-    # A plain copy whose buffers are not the model's has been left alone by its loop.
-    copies_buffers = (
-        theirs.averages_buffers is not None or buffers is not None or _has_the_models_buffers(mapping, theirs)
-    )
+class AverageWriter:
+    """The average on its way back to torch. Making this does all that can fail."""
 
-    def write(write_the_rest: Callable[[], object]) -> None:
+    def __init__(
+        self, mapping: Mapping, average: object, state: optax.OptState, buffers: BufferAverageState | None
+    ) -> None:
+        self._mapping = mapping
+        self._state = state
+        self._buffers = buffers
+        self._torch_average = _checked(mapping, average, int(on_host(state.count)))
+        self._copied_buffers = self._buffers_to_copy()
+
+    def _buffers_to_copy(self) -> set[str]:
+        """Return the names of the buffers that torch's loop would have copied from the model."""
+        torch_average = self._torch_average
+        buffers = dict(self._mapping.torch_model.named_buffers())
+        names = buffers.keys() & torch_average.tensors.keys()
+        if self._buffers is not None:
+            for link in _buffer_links(self._mapping):
+                names -= set(link.names)
+            return names
+        if torch_average.averages_buffers:
+            return {name for name in names if not buffers[name].is_floating_point()}
+        # A plain copy whose buffers are not the model's has been left alone by its loop.
+        if torch_average.averages_buffers is None and not _has_the_models_buffers(
+            self._mapping, torch_average
+        ):
+            return set()
+        return names
+
+    def _write(self, links: list[Link], tree: PyTree) -> None:
+        tensors = self._torch_average.tensors
+        links = [link for link in links if link.name in tensors]
+        for link, value in read_on_host(links, by_keys(tree), is_weight=True):
+            tensors[link.name].copy_(to_tensor(value))
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Write the average. The block writes the model, and if it fails the average is as it was."""
+        tensors = self._torch_average.tensors
         with require().no_grad():
-            with all_or_nothing(TensorState(theirs.tensors.values())):
-                for links, leaves in sources:
-                    links = [link for link in links if link.name in theirs.tensors]
-                    for link, value in read_on_host(links, leaves, is_weight=True):
-                        theirs.tensors[link.name].copy_(to_tensor(value))
-                write_the_rest()
-            theirs.set_taken(int(on_host(state.n_averaged)))
-            for name, buffer in mapping.torch_model.named_buffers():
-                if copies_buffers and name in theirs.tensors and name not in averaged:
-                    theirs.tensors[name].copy_(buffer)
-
-    return write
+            with all_or_nothing(TensorState(tensors.values())):
+                self._write(self._mapping.parameter_links(), self._state.params)
+                if self._buffers is not None:
+                    self._write(_buffer_links(self._mapping), self._buffers.buffers)
+                yield
+            self._torch_average.set_taken(int(on_host(self._state.n_averaged)))
+            for name, buffer in self._mapping.torch_model.named_buffers():
+                if name in self._copied_buffers:
+                    tensors[name].copy_(buffer)

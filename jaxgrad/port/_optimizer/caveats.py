@@ -73,25 +73,37 @@ def check_hooks(groups: Groups, model: torch.nn.Module | None) -> None:
         )
 
 
+def _step_depends_on_each_term(groups: Groups, group: int, share_one_group: bool) -> bool:
+    rule = groups.rules[group]
+    if rule.reads_params and not rule.elementwise:
+        return True
+    if not groups.optimizer.param_groups[group].get("weight_decay"):
+        return False
+    # A decay that is linear in the weights takes as much from the sum as from its two terms together.
+    is_linear = rule.decay == "decoupled" or rule.name == "sgd"
+    return not (is_linear and share_one_group)
+
+
 def check_summed_biases(groups: Groups) -> None:
     """Flax's recurrent cells keep the sum of torch's two biases, and the port takes the steps of both.
 
     That is exact unless a step depends on how the sum is divided between them.
     """
-    group_of = {
-        link.name: g for g, members in enumerate(groups.members) for link, x in members if x.requires_grad
-    }
+    group_of = {}
+    for group, members in enumerate(groups.members):
+        for link, tensor in members:
+            if tensor.requires_grad:
+                group_of[link.name] = group
     for links in by_leaf(groups.outer_links).values():
-        if not any(link.is_added for link in links):
-            continue
-        own = {group_of.get(link.name) for link in links}
-        for g in (g for g in own if g is not None):
-            rule = groups.rules[g]
-            is_linear = len(own) == 1 and (rule.decay == "decoupled" or rule.name == "sgd")
-            decays = groups.optimizer.param_groups[g].get("weight_decay")
-            if (decays and not is_linear) or (rule.reads_params and not rule.elementwise):
-                raise ValueError(
-                    f"the JAX cell keeps {' and '.join(link.name for link in links)} as one sum, but this "
-                    "optimizer's step depends on each of them. Use jaxgrad.nn.LSTM or jaxgrad.nn.GRU, which "
-                    "have torch's parameters"
-                )
+        if any(link.is_added for link in links):
+            _check_sum(groups, [link.name for link in links], group_of)
+
+
+def _check_sum(groups: Groups, terms: list[str], group_of: dict[str, int]) -> None:
+    in_groups = {group_of.get(name) for name in terms}
+    for group in in_groups:
+        if group is not None and _step_depends_on_each_term(groups, group, len(in_groups) == 1):
+            raise ValueError(
+                f"the JAX cell keeps {' and '.join(terms)} as one sum, but this optimizer's step depends on "
+                "each of them. Use jaxgrad.nn.LSTM or jaxgrad.nn.GRU, which have torch's parameters"
+            )

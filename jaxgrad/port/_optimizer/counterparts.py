@@ -31,6 +31,12 @@ def register_optimizer(torch_class: type[torch.optim.Optimizer], factory: Factor
         torch_class: The optimizer. Subclasses that keep its `step` count too.
         factory: Takes the options of a parameter group as keywords, and returns the result of
             `optim.from_rule`. The rule's slots and scalars have the keys of torch's state.
+
+    Returns:
+        Nothing. The registration holds for the rest of the process, and replaces an earlier one.
+
+    Raises:
+        TypeError: If `torch_class` is no torch optimizer, or `factory` is not callable.
     """
     if not (isinstance(torch_class, type) and issubclass(torch_class, require().optim.Optimizer)):
         raise TypeError(f"torch_class must be a subclass of torch.optim.Optimizer, got {torch_class!r}")
@@ -85,7 +91,7 @@ class Counterpart:
             self.torch_options &= inspect.signature(known_class).parameters.keys()
         self._kind = type(optimizer).__name__
         arguments = inspect.signature(self.factory).parameters
-        # `transposed` is ours alone: such a rule gets torch's layout.
+        # torch has no `transposed`: such a rule gets torch's layout.
         self._names = arguments.keys() - {"transposed"}
         if any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):
             self._names |= optimizer.defaults.keys() | {"foreach", "state_dtype", "axis_name"}
@@ -93,15 +99,16 @@ class Counterpart:
     def takes(self, option: str) -> bool:
         return option in self._names
 
-    def options(self, group: Mapping[str, Any], **ours: Any) -> dict[str, Any]:
-        ours = {name: value for name, value in ours.items() if value is not None}
-        if unknown := ours.keys() - self._names:
+    def options(self, group: Mapping[str, Any], **jax_options: Any) -> dict[str, Any]:
+        jax_options = {name: value for name, value in jax_options.items() if value is not None}
+        if unknown := jax_options.keys() - self._names:
             raise TypeError(f"the factory that is registered for {self._kind} takes no {min(unknown)}=")
         if group.get("relative_step"):  # `AdafactorSchedule` writes the rate there only to report it.
-            ours["lr"] = None
+            jax_options["lr"] = None
         if group.get("fused") and self.takes("fused"):  # It decides where half precision is rounded.
-            ours["fused"] = True
-        return {name: plain(group[name]) for name in (group.keys() & self._names) - NO_EFFECT} | ours
+            jax_options["fused"] = True
+        from_torch = {name: plain(group[name]) for name in (group.keys() & self._names) - NO_EFFECT}
+        return from_torch | jax_options
 
     def rule(self, group: Mapping[str, Any]) -> optim.Rule[Any]:
         rule = getattr(self.factory(**self.options(group)), "rule", None)

@@ -49,6 +49,7 @@ class Groups:
         self.arrange(not all(rule.elementwise for rule in self.rules))
 
     def arrange(self, in_torch_layout: bool) -> None:
+        """Decide whether the rules see torch's tensors or JAX's leaves, and sort those into the groups."""
         self.in_torch_layout = in_torch_layout
         if in_torch_layout:
             self.links = [flat_link(link.names) for link in self.outer_links]
@@ -56,19 +57,31 @@ class Groups:
         else:
             self.links = self.outer_links
             self.order = self._outer_order
-        by_tensor = {id(self._tensors[name]): link for link in self.links for name in link.names}
+
+        by_tensor = {}
+        for link in self.links:
+            for name in link.names:
+                by_tensor[id(self._tensors[name])] = link
         self.members = [self._members(g, by_tensor) for g in range(len(self.optimizer.param_groups))]
-        seen = set()
-        for link, _ in self.all_members():
-            if link.name in seen:
-                raise ValueError(f"the optimizer steps {link.name} twice: make tied weights one Parameter")
-            seen.add(link.name)
+        self._check_each_is_stepped_once()
+
         rank = {path: i for i, path in enumerate(self.order)}
         self.paths: list[list[Path]] = []
         for members in self.members:
             leaves = by_leaf(link for link, _ in members)
             self.paths.append(sorted(leaves, key=rank.__getitem__))
         self.is_partitioned = len(self.members) > 1 or len(self.paths[0]) < len(self.order)
+
+    def _check_each_is_stepped_once(self) -> None:
+        seen = set()
+        for link, _ in self.all_members():
+            if link.name in seen:
+                raise ValueError(f"the optimizer steps {link.name} twice: make tied weights one Parameter")
+            seen.add(link.name)
+
+    def has_scheduler(self) -> bool:
+        """Return whether a scheduler has been made for the optimizer, which leaves a key in its groups."""
+        return any("initial_lr" in group for group in self.optimizer.param_groups)
 
     def _members(self, group: int, by_tensor: dict[int, Link]) -> list[tuple[Link, torch.Tensor]]:
         members = []
@@ -85,13 +98,13 @@ class Groups:
         return members
 
     def names(self) -> frozenset[str]:
-        """Of the parameters, which tell this optimizer from the model's others."""
+        """Return the names of the parameters, which tell this optimizer from the model's others."""
         return frozenset(link.name for link, _ in self.all_members())
 
     def all_members(self) -> list[tuple[Link, torch.Tensor]]:
         return list(itertools.chain.from_iterable(self.members))
 
-    def _traits(self, group: int, tensor: torch.Tensor) -> tuple[Any, ...]:
+    def _traits(self, group: int, tensor: torch.Tensor) -> tuple[object, ...]:
         """All that decides a tensor's step, apart from the elements of its gradient and its state."""
         state = self.optimizer.state.get(tensor, {})
         scalars = {key: float(value) for key, value in state.items() if key in self.scalar_keys}
@@ -131,7 +144,7 @@ class Groups:
         }
 
     def tree_structure(self, params: PyTree) -> Any:
-        """Of the tree that the rules see."""
+        """Return the structure of the tree that the rules see."""
         if self.in_torch_layout:
             return jax.tree.structure({link.name: 0 for link in self.links})
         return jax.tree.structure(params)

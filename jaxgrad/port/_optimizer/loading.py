@@ -60,9 +60,9 @@ def _torch_state(
     return named
 
 
-def loaded_state(ported: Ported, params: PyTree, scheduler: Scheduler) -> optax.OptState:
+def loaded_state(ported: Ported, params: PyTree, scheduler: Scheduler, count: int) -> optax.OptState:
+    """Return the state with torch's values in it. `count` is the number of updates so far."""
     groups = ported.groups
-    count = ported.loop.count
     shapes = jax.eval_shape(lambda tree: groups.inward(by_keys(tree)), params)
     parts = ported.fresh_states(params)
     steps = groups.steps(max(count, 1))

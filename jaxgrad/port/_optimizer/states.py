@@ -5,14 +5,17 @@ parameters, with holes for the other groups' leaves. Both have the same arrays i
 """
 
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
 from jaxgrad import optim, schedules
 from jaxgrad._bridge.devices import on_host
+from jaxgrad._bridge.history import Handover
 from jaxgrad._bridge.models import Path, PyTree, by_keys
 from jaxgrad.port._optimizer.groups import Groups
 
@@ -71,14 +74,22 @@ def parts(state: optax.OptState) -> list[GroupState]:
     return [labels[str(g)].inner_state for g in range(len(labels) - 1)]
 
 
-def steps_taken(state: optax.OptState) -> int:
-    """By all parameters together. A step that a loss scaler skips adds none."""
-    return sum(int(on_host(core(part).step).sum()) for part in parts(state))
+def _checksum(params: PyTree) -> int:
+    """Return a checksum of this process's part of the weights."""
+    total = 0
+    for leaf in jax.tree.leaves(params):
+        shards = [leaf]
+        if isinstance(leaf, jax.Array):
+            shards = [shard.data for shard in leaf.addressable_shards]
+        for shard in shards:
+            total = zlib.crc32(np.ascontiguousarray(shard).reshape(-1).view(np.uint8).data, total)
+    return total
 
 
-def most_steps(state: optax.OptState) -> int:
-    """Return the largest number of steps that one parameter has taken."""
-    return max(int(on_host(core(part).step).max()) for part in parts(state))
+def handover(state: optax.OptState, params: PyTree) -> Handover:
+    """Return what `History` keeps of this state and these weights."""
+    steps = np.concatenate([on_host(core(part).step) for part in parts(state)])
+    return Handover(int(steps.max()), int(steps.sum()), _checksum(params))
 
 
 def with_parts(state: optax.OptState, new: list[GroupState]) -> optax.OptState:

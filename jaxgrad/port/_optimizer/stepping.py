@@ -1,8 +1,15 @@
-"""Working out how a torch loop steps its scheduler. What the counts do not show is asked for."""
+"""Working out how a torch loop steps its scheduler. What the counts do not show is asked for.
+
+The schedules in JAX need the number of updates so far. The optimizer's own count will not do, since a loss
+scaler may have skipped steps that the scheduler has not. So that number comes from the scheduler's position:
+
+    updates = position // scheduler_steps * steps_per_epoch + steps_into_epoch
+
+The optimizer's count then checks it. If Adam has taken 1,000 steps and its scheduler 10, the scheduler cannot
+be stepped with every update, and `resume` asks for `steps_per_epoch=`.
+"""
 
 from __future__ import annotations
-
-from typing import Any
 
 from jaxgrad._bridge.loops import Loop, Scheduler, is_given_its_epochs, is_plateau, position
 from jaxgrad.port._optimizer.groups import Groups
@@ -53,7 +60,7 @@ def _steps_into_epoch(loop: Loop, stepped: int, taken: int | None, options: Resu
         raise ValueError(
             f"the optimizer counts no steps, so nothing shows where in its epoch the run is: {advice}"
         )
-    scaler: Any = options.get("scaler")
+    scaler = options.get("scaler")
     if scaler is not None and scaler.state_dict().get("_growth_tracker", taken) < taken:
         raise ValueError(
             f"the loss scaler may have skipped steps, which the optimizer has not counted: {advice}"
@@ -97,12 +104,9 @@ def loop_of(groups: Groups, scheduler: Scheduler, options: ResumeOptions, stops_
         scheduler_steps=options.get("scheduler_steps") or 1,
         step_scheduler=options.get("step_scheduler"),
         stops_at_total_steps=stops_at_total_steps,
-        max_norm=options.get("max_norm"),
-        norm_type=options.get("norm_type", 2.0),
-        clip_value=options.get("clip_value"),
     )
     count = steps_so_far(groups, options)
-    if scheduler is None and any("initial_lr" in group for group in groups.optimizer.param_groups):
+    if scheduler is None and groups.has_scheduler():
         raise ValueError(
             "the optimizer has a scheduler, which would be left behind: pass it as scheduler=. If the rate "
             "is to stay as it is from now on, delete 'initial_lr' from the optimizer's param_groups"
@@ -116,5 +120,5 @@ def loop_of(groups: Groups, scheduler: Scheduler, options: ResumeOptions, stops_
             )
     elif isinstance(position(scheduler), int) and not is_plateau(scheduler):
         count = _count_by_scheduler(groups, scheduler, loop, options)
-    loop.count = loop.first_count = count or 0
+    loop.count = count or 0
     return loop

@@ -1,4 +1,13 @@
-"""The optax transformation that does what a torch optimizer, its scheduler and its clipping do."""
+"""The optax transformation that does what a torch optimizer, its scheduler and its clipping do.
+
+One update has these stages:
+
+1. The gradients and the weights are put into the layout that the rules see. `Groups` says which that is.
+2. Each leaf gets a flag for whether it is stepped. It is not if it is frozen or has no gradient in torch.
+3. The stepped gradients are clipped together, across the groups.
+4. Each group's rule steps its own leaves, which it gets as a list.
+5. The updates are put back into the layout of the JAX model, with zeros for the leaves in no group.
+"""
 
 import dataclasses
 from collections.abc import Collection
@@ -8,9 +17,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgrad import optim, schedules
+from jaxgrad import schedules
 from jaxgrad._bridge.links import by_leaf
-from jaxgrad._bridge.loops import Loop, Scheduler, is_plateau
+from jaxgrad._bridge.loops import Scheduler, is_plateau
 from jaxgrad._bridge.models import PyTree, Values, by_keys, is_array, plain_keys, replaced
 from jaxgrad._params import Params, without_untrained
 from jaxgrad.port._optimizer import states
@@ -22,10 +31,15 @@ Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 def for_group(
-    groups: Groups, index: int, scheduler: Scheduler, schedule: schedules.Schedule | None, **ours: Any
+    groups: Groups,
+    index: int,
+    scheduler: Scheduler,
+    schedule: schedules.Schedule | None,
+    jax_options: dict[str, object],
 ) -> Transformation:
+    """Return the optimizer of one group. `jax_options` are those of its options that torch does not have."""
     counterpart = groups.counterpart
-    options = counterpart.options(groups.optimizer.param_groups[index], **ours)
+    options = counterpart.options(groups.optimizer.param_groups[index], **jax_options)
     if is_plateau(scheduler):
         names = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")
         return schedules.reduce_lr_on_plateau(
@@ -36,7 +50,7 @@ def for_group(
         )
     if schedule is not None:
         options["lr"] = schedule
-        # A registered factory may not look for the momentum in the schedule, as ours do.
+        # A registered factory may not look for the momentum in the schedule, as those of `optim` do.
         if schedule.momentum is not None and "betas" in options:
             options["betas"] = (schedule.momentum, options["betas"][1])
         elif schedule.momentum is not None:
@@ -56,24 +70,23 @@ def _with_zeros(changes: Values, leaves: Values, grads: Values) -> Values:
 
 @dataclasses.dataclass
 class Ported:
-    """Decides who has a gradient, clips those, and steps each group."""
+    """Decides which leaves have a gradient, clips those, and steps each group.
+
+    Attributes:
+        rules: The optimizer of each group.
+        clippers: They are applied in this order, before any group is stepped.
+        zero_is_missing: The names of the tensors that are skipped when their gradient is all zero.
+        compact: Whether the state is a `CompactState`.
+    """
 
     groups: Groups
     rules: list[Transformation]
-    loop: Loop
+    clippers: list[Transformation]
     zero_is_missing: Collection[str]
     compact: bool
-    axis_name: Any
 
     def __post_init__(self) -> None:
         self._trained = {link.name for link, tensor in self.groups.all_members() if tensor.requires_grad}
-        self._clippers = []
-        if self.loop.max_norm is not None:
-            self._clippers.append(
-                optim.clip_grad_norm(self.loop.max_norm, self.loop.norm_type, axis_name=self.axis_name)
-            )
-        if self.loop.clip_value is not None:
-            self._clippers.append(optim.clip_grad_value(self.loop.clip_value))
         self._examples: list[GroupState | None] = [None] * len(self.rules)
 
     def transformation(self) -> Transformation:
@@ -82,7 +95,7 @@ class Ported:
 
         def update(
             updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: Any
-        ) -> tuple[PyTree, Any]:
+        ) -> tuple[PyTree, optax.OptState]:
             return self._update(updates, state, params, **extra)
 
         return Transformation(init, update)
@@ -94,7 +107,7 @@ class Ported:
         return fresh
 
     def _gradients(self, flat: Params, grads: PyTree) -> Values:
-        """By the paths of `flat`. Parameters that torch does not train need none."""
+        """Return the gradients by the paths of `flat`. Parameters that torch does not train need none."""
         needed = by_leaf(link for link in self.groups.outer_links if link.name in self._trained)
         paths = list(map(plain_keys, flat.paths))
         optional = {i for i, path in enumerate(paths) if path not in needed}
@@ -118,7 +131,7 @@ class Ported:
         stepped = [path for path, flag in flags.items() if flag is not False]
         active = [flags[path] for path in stepped]
         clipped = [grads[path] for path in stepped]
-        for clipper in self._clippers:
+        for clipper in self.clippers:
             clipped, _ = clipper.update(clipped, (), active=active)
         return grads | dict(zip(stepped, clipped, strict=True))
 

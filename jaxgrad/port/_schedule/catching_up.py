@@ -19,32 +19,33 @@ def _first_count(scheduler: Scheduler, loop: Loop, count: int, is_known: bool) -
         raise ValueError(
             f"this {type(scheduler).__name__} counts no steps: pass step_scheduler= as to resume"
         )
-    if (ahead := position(scheduler) - count // (loop.steps_per_epoch or 1) * loop.scheduler_steps) > 0:
+    ahead = position(scheduler) - loop.position_at(count)
+    if ahead > 0:
         raise ValueError(f"the scheduler is {ahead} steps ahead of the state: pass a new one")
     return loop.count_at(position(scheduler))
 
 
 def catch_up_from(scheduler: Scheduler, loop: Loop, count: int, rates: list[float], is_known: bool) -> int:
-    """The count from which the scheduler has to be moved on to `count`, after trying that on a copy.
+    """Return the count from which the scheduler has to be moved on to `count`, after trying that on a copy.
 
     Args:
-        rates: Of each group's latest update in JAX. They show whether the scheduler is stepped rightly.
+        rates: The rate of each group's latest update in JAX. They show whether the stepping is right.
         is_known: The scheduler is the one that was resumed, and not a new one built alike.
     """
     start = _first_count(scheduler, loop, count, is_known)
     trial = detached_copy(scheduler)
-    if start >= count or count <= loop.first_count:
+    if start >= count or count <= loop.history.first_count:
         loop.move(trial, start, count)  # OneCycleLR raises after its end.
         return start
     loop.move(trial, start, count - 1)
-    for g, (group, ours) in enumerate(zip(trial.optimizer.param_groups, rates, strict=True)):
-        theirs = float(group["lr"])
-        if math.isclose(theirs, ours, rel_tol=1e-3, abs_tol=1e-5 * float(group.get("initial_lr", 0))):
+    for g, (group, jax_rate) in enumerate(zip(trial.optimizer.param_groups, rates, strict=True)):
+        torch_rate = float(group["lr"])
+        if math.isclose(torch_rate, jax_rate, rel_tol=1e-3, abs_tol=1e-5 * float(group.get("initial_lr", 0))):
             continue
-        if is_known or not math.isclose(ours, _next_rate(trial, loop, count, g), rel_tol=1e-3):
+        if is_known or not math.isclose(jax_rate, _next_rate(trial, loop, count, g), rel_tol=1e-3):
             raise ValueError(
-                f"the scheduler would give group {g} the rate {theirs:g} at step {count}, where JAX used "
-                f"{ours:g}. Build it as for resume, and pass the same steps_per_epoch=, "
+                f"the scheduler would give group {g} the rate {torch_rate:g} at step {count}, where JAX used "
+                f"{jax_rate:g}. Build it as for resume, and pass the same steps_per_epoch=, "
                 "scheduler_steps= or step_scheduler="
             )
     loop.move(trial, count - 1, count)
