@@ -27,12 +27,12 @@ if TYPE_CHECKING:
     Tensors = collections.abc.Mapping[str, torch.Tensor]
 
 
-Model = TypeVar("Model")
+Model_co = TypeVar("Model_co", covariant=True)
 """The type of the JAX model."""
 
 
 @dataclasses.dataclass(repr=False, eq=False)
-class Mapping(Generic[Model]):
+class Mapping(Generic[Model_co]):
     """What `match` returns. Printing it lists the pairs.
 
     Attributes:
@@ -54,12 +54,12 @@ class Mapping(Generic[Model]):
     copied_from: Tensors | None = None
 
     @property
-    def flax_model(self) -> Model:
+    def flax_model(self) -> Model_co:
         """The JAX model. Unless it is an NNX module that is trained in place, assign to it after training."""
         return self.flax.model
 
     @flax_model.setter
-    def flax_model(self, model: Model) -> None:
+    def flax_model(self, model: PyTree) -> None:
         new = jax_model(model)
         old_values = self.flax.values()
         new_values = new.values()
@@ -107,7 +107,7 @@ class Mapping(Generic[Model]):
             raise ValueError("cannot copy the weights:\n  " + "\n  ".join(problems))
         return state_dict
 
-    def copy_weights(self, state_dict: Tensors | None = None) -> Model:
+    def copy_weights(self, state_dict: Tensors | None = None) -> Model_co:
         """Copy the torch model's weights and buffers into the JAX model. An error writes nothing.
 
         They take the JAX leaves' dtypes and shardings. The JAX model may come from `nnx.eval_shape`.

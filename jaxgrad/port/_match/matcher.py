@@ -8,8 +8,7 @@ It has two halves. For `match(model, net, {"fc": "head"})` and the tensor `fc.we
    have claimed the leaf. The result is the tensor's `Link`.
 
 Problems are collected, and raised together. If tensors and leaves are left over, `alignment` pairs those by
-the models' structure, and `advice` turns the pairs into a `rename=` for the error. A pairing is never
-guessed.
+the models' structure, and `advice` turns the pairs into a `rename=` for the error.
 """
 
 from __future__ import annotations
@@ -17,14 +16,14 @@ from __future__ import annotations
 import collections.abc
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from jaxgrad._bridge.adapters import adapter_of, owner
 from jaxgrad._bridge.adapters.base import Shape
 from jaxgrad._bridge.links import Link
-from jaxgrad._bridge.mapping import Mapping, Model
+from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import JaxModel, Path, Role, jax_model
 from jaxgrad._bridge.names import Patterns, join, loose
 from jaxgrad._bridge.tensors import named_tensors, require
@@ -39,6 +38,8 @@ from jaxgrad.port._match.trees import Tensor, torch_tree, tree_of
 
 if TYPE_CHECKING:
     import torch
+
+Model = TypeVar("Model")
 
 
 class MatchError(ValueError):
@@ -273,7 +274,7 @@ class _Matcher:
 def match(
     torch_model: torch.nn.Module,
     flax_model: Model,
-    rename: collections.abc.Mapping[str, Names] | collections.abc.Mapping[Names, Names] | None = None,
+    rename: collections.abc.Mapping[Any, Names] | None = None,
     *,
     layouts: collections.abc.Mapping[str, GivenLayout] | None = None,
     ignore: Iterable[str] = (),

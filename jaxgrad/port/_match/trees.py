@@ -2,8 +2,7 @@
 
 A layer is described by the roles and the sizes of its tensors, which no layout changes. A `Linear(4, 6)` is
 `{("weight", 24), ("bias", 6)}` whether JAX calls its matrix "kernel" or "w". A container's signature counts
-how often it holds each such kind of layer. Two subtrees can be counterparts only if their signatures are
-equal.
+how often it holds each such kind of layer. Only subtrees with equal signatures can be counterparts.
 """
 
 from __future__ import annotations

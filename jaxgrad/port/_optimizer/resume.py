@@ -26,7 +26,7 @@ from jaxgrad._bridge.devices import mesh_of
 from jaxgrad._bridge.history import History
 from jaxgrad._bridge.links import Link, flat_link
 from jaxgrad._bridge.loops import Scheduler, is_plateau, remember, torch_pair, unwrapped
-from jaxgrad._bridge.mapping import Mapping, Model, check_mapping
+from jaxgrad._bridge.mapping import Mapping, check_mapping
 from jaxgrad._bridge.models import PyTree
 from jaxgrad._bridge.tensors import dtype_of, named_tensors, require, to_numpy
 from jaxgrad._bridge.transformers_internals import only_reports_rates
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 
 
 NamedParameters: TypeAlias = "Iterable[tuple[str, torch.Tensor]] | collections.abc.Mapping[str, torch.Tensor]"
-NnxModule = TypeVar("NnxModule", bound=nnx.Module)
+Model = TypeVar("Model")
 
 
 def _jax_options(groups: Groups, options: ResumeOptions) -> dict[str, object]:
@@ -189,7 +189,7 @@ def _with_values(leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
 # The second overload is for every model but an NNX module, which Python's types cannot say.
 @overload
 def resume(  # type: ignore[overload-overlap]
-    mapping: Mapping[NnxModule],
+    mapping: Mapping[nnx.Module],
     torch_optimizer: torch.optim.Optimizer,
     scheduler: Scheduler = None,
     **options: Unpack[ResumeOptions],
