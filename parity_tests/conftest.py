@@ -1,6 +1,7 @@
 """Float64, four simulated CPU devices, and seeded property tests."""
 
 import gc
+import logging
 import os
 import sys
 
@@ -85,6 +86,21 @@ def _seed_torch():
     """A layer's first weights then do not depend on which tests have run before."""
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def search_errors():
+    """If the search for a line raises, a user still gets a verdict. A test fails, unless it empties this."""
+    errors = []
+    handler = logging.Handler()
+    handler.emit = lambda record: errors.append(record.exc_info[1])
+    logger = logging.getLogger("jaxgrad.parity._cause.guard")
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    yield errors
+    logger.removeHandler(handler)
+    if errors:
+        raise errors[0]
 
 
 @pytest.fixture

@@ -20,12 +20,14 @@ from jaxgrad._bridge.devices import on_host
 from jaxgrad._bridge.links import Link
 from jaxgrad._bridge.mapping import Mapping, pairing_of
 from jaxgrad._bridge.tensors import named_tensors
-from jaxgrad.parity._judge.finding import Finding, compare
-from jaxgrad.parity._judge.measured import Key, Measured
+from jaxgrad.parity._judge.finding import Finding, finding_on
+from jaxgrad.parity._judge.keys import WHOLE_MODEL, Key, Kind
+from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import epsilon, is_float, is_half
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.rules import judge
 from jaxgrad.parity._judge.tolerances import RESOLUTION, Sampling
+from jaxgrad.parity._judge.wording import compare
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.check import torch_weights
 from jaxgrad.parity._pipeline import exclusive, running
@@ -61,8 +63,8 @@ def score(first: np.ndarray, second: np.ndarray) -> float:
         return math.inf
     both /= np.abs(both).max() or 1
     highest = 0.0
-    for theirs, ours in _features(both):
-        gaps = theirs - ours
+    for of_first, of_second in _features(both):
+        gaps = of_first - of_second
         if size := np.linalg.norm(gaps):
             highest = max(highest, float(abs(gaps.sum()) / size))
     return highest
@@ -110,7 +112,7 @@ def is_patterned(x: np.ndarray, critical: float) -> bool:
     return False
 
 
-_OURS = "jaxgrad.nn.init"
+_INIT = "jaxgrad.nn.init"
 
 
 class Fans(NamedTuple):
@@ -147,14 +149,14 @@ def _candidates(x: np.ndarray, fans: Fans | None) -> Iterator[tuple[str, np.ndar
     normal = rng.standard_normal(x.size)
     uniform = rng.uniform(-1, 1, x.size)
     if fans is not None and fans.are_flaxs:
-        yield f"{_OURS}.default_kernel()", uniform / math.sqrt(fans.inputs)
+        yield f"{_INIT}.default_kernel()", uniform / math.sqrt(fans.inputs)
     elif fans is not None:
-        yield f"{_OURS}.default_bias({fans.inputs})", uniform / math.sqrt(fans.inputs)
-    yield f"{_OURS}.default_embedding()", normal
+        yield f"{_INIT}.default_bias({fans.inputs})", uniform / math.sqrt(fans.inputs)
+    yield f"{_INIT}.default_embedding()", normal
     if fans is not None and fans.are_flaxs:
         for arguments, fan in (("", fans.inputs), ('mode="fan_out"', fans.outputs)):
-            yield f"{_OURS}.kaiming_normal({arguments})", normal * math.sqrt(2 / fan)
-            yield f"{_OURS}.kaiming_uniform({arguments})", uniform * math.sqrt(6 / fan)
+            yield f"{_INIT}.kaiming_normal({arguments})", normal * math.sqrt(2 / fan)
+            yield f"{_INIT}.kaiming_uniform({arguments})", uniform * math.sqrt(6 / fan)
         yield "jax.nn.initializers.xavier_uniform()", uniform * math.sqrt(6 / (fans.inputs + fans.outputs))
     # The rest take their numbers from the tensor, with as few digits as will do.
     inside = normal[np.abs(normal) < 2]
@@ -164,12 +166,12 @@ def _candidates(x: np.ndarray, fans: Fans | None) -> Iterator[tuple[str, np.ndar
         bound = float(f"{np.abs(x).max():.{digits}g}")
         if inside.size:
             yield (
-                f"{_OURS}.trunc_normal(std={bound / 2:g}, a={-bound:g}, b={bound:g})",
+                f"{_INIT}.trunc_normal(std={bound / 2:g}, a={-bound:g}, b={bound:g})",
                 np.resize(inside, x.size) * bound / 2,
             )
     fan = round(np.abs(x).max() ** -2)
     if fan:
-        yield f"{_OURS}.default_bias({fan})", uniform / math.sqrt(fan)
+        yield f"{_INIT}.default_bias({fan})", uniform / math.sqrt(fan)
 
 
 def initializer_for(x: np.ndarray, fans: Fans | None) -> str | None:
@@ -189,7 +191,8 @@ def initializer_for(x: np.ndarray, fans: Fans | None) -> str | None:
     return None
 
 
-_WHAT = "initial values"
+def _key(name: str) -> Key:
+    return Key(name, "initial values", kind=Kind.WEIGHT)
 
 
 def _fans(mapping: Mapping, link: Link) -> Fans | None:
@@ -205,12 +208,12 @@ def _fans(mapping: Mapping, link: Link) -> Fans | None:
     return Fans(shape[1] * window, shape[0] * window, tensor == "weight" and is_whole_leaf and is_plain)
 
 
-def _in_one_dtype(theirs: np.ndarray, ours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _in_one_dtype(torch_x: np.ndarray, jax_x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Cast both to the coarser dtype, so that rounding makes no difference. Complex numbers become pairs."""
-    if np.iscomplexobj(theirs) or np.iscomplexobj(ours):
-        theirs, ours = (np.stack([x.real, x.imag], -1) for x in (theirs, ours))
-    dtype = max((x.dtype for x in (theirs, ours) if is_float(x)), key=epsilon, default=np.dtype(float))
-    return theirs.astype(dtype), ours.astype(dtype)
+    if np.iscomplexobj(torch_x) or np.iscomplexobj(jax_x):
+        torch_x, jax_x = (np.stack([x.real, x.imag], -1) for x in (torch_x, jax_x))
+    dtype = max((x.dtype for x in (torch_x, jax_x) if is_float(x)), key=epsilon, default=np.dtype(float))
+    return torch_x.astype(dtype), jax_x.astype(dtype)
 
 
 def _constant_part(x: np.ndarray) -> np.ndarray:
@@ -221,12 +224,12 @@ def _constant_part(x: np.ndarray) -> np.ndarray:
     return np.broadcast_to(is_fixed, x.shape)
 
 
-def _is_as_orthogonal(theirs: np.ndarray, ours: np.ndarray) -> bool:
+def _is_as_orthogonal(torch_x: np.ndarray, jax_x: np.ndarray) -> bool:
     """Return whether neither is orthogonal, or both are with one gain. Single elements cannot show that."""
-    their_gain, our_gain = orthogonal_gain(theirs), orthogonal_gain(ours)
-    if their_gain is None or our_gain is None:
-        return their_gain is our_gain
-    return math.isclose(their_gain, our_gain, rel_tol=RESOLUTION)
+    torch_gain, jax_gain = orthogonal_gain(torch_x), orthogonal_gain(jax_x)
+    if torch_gain is None or jax_gain is None:
+        return torch_gain is jax_gain
+    return math.isclose(torch_gain, jax_gain, rel_tol=RESOLUTION)
 
 
 @dataclasses.dataclass
@@ -239,46 +242,72 @@ class _Comparison:
     copied: list[bool] = dataclasses.field(default_factory=list)
     """For each parameter that looks random, whether both sides have the very same numbers."""
 
-    def _fault(self, link: Link, theirs: np.ndarray, ours: np.ndarray) -> Finding:
-        detail = f"They are {distribution(theirs)} in torch, but {distribution(ours)} in JAX."
-        if initializer := initializer_for(theirs, _fans(self.mapping, link)):
+    def _fault(self, link: Link, torch_x: np.ndarray, jax_x: np.ndarray) -> Finding:
+        detail = f"They are {distribution(torch_x)} in torch, but {distribution(jax_x)} in JAX."
+        if initializer := initializer_for(torch_x, _fans(self.mapping, link)):
             detail += f" torch's values fit {initializer}."
-        return Finding(link.name, _WHAT, "fault", detail=detail)
+        return finding_on(_key(link.name), "fault", detail=detail)
 
-    def finding(self, link: Link, theirs: np.ndarray, ours: np.ndarray, is_parameter: bool) -> Finding:
-        if not theirs.size:
-            return Finding(link.name, _WHAT, "empty")
-        is_exact = not is_float(theirs)
-        theirs, ours = _in_one_dtype(theirs, ours)
-        as_constants = compare(Key(link.name, _WHAT), Measured(theirs), Measured(ours))
-        is_fixed = _constant_part(theirs) | _constant_part(ours)
-        is_table = is_patterned(theirs, self.critical)
-        is_small = is_too_small(int(np.sum(~is_fixed)), self.critical)
-        if is_parameter and not (is_small or is_table) and len(np.unique(theirs)) > Sampling.REPEATS:
+    def finding(self, link: Link, torch_x: np.ndarray, jax_x: np.ndarray, is_parameter: bool) -> Finding:
+        key = _key(link.name)
+        if not torch_x.size:
+            return finding_on(key, "empty")
+        is_discrete = not is_float(torch_x)
+        torch_x, jax_x = _in_one_dtype(torch_x, jax_x)
+        as_constants = compare(key, Measured(torch_x), Measured(jax_x))
+        is_fixed = _constant_part(torch_x) | _constant_part(jax_x)
+        if is_parameter and self._looks_random(torch_x, is_fixed):
             self.copied.append(as_constants.status == "ok")
-        if as_constants.status == "ok" or is_exact:
+        if as_constants.status == "ok" or is_discrete:
             return as_constants
-        if is_fixed.all() or not _is_as_orthogonal(theirs, ours):
-            return self._fault(link, theirs, ours)
-        distinctness = score(theirs[~is_fixed], ours[~is_fixed])
+        if is_fixed.all() or not _is_as_orthogonal(torch_x, jax_x):
+            return self._fault(link, torch_x, jax_x)
+        return self._as_samples(link, torch_x, jax_x, is_fixed, as_constants)
+
+    def _is_too_small(self, is_fixed: np.ndarray) -> bool:
+        return is_too_small(int(np.sum(~is_fixed)), self.critical)
+
+    def _looks_random(self, x: np.ndarray, is_fixed: np.ndarray) -> bool:
+        if self._is_too_small(is_fixed) or is_patterned(x, self.critical):
+            return False
+        return len(np.unique(x)) > Sampling.REPEATS
+
+    def _as_samples(
+        self, link: Link, torch_x: np.ndarray, jax_x: np.ndarray, is_fixed: np.ndarray, as_constants: Finding
+    ) -> Finding:
+        """Compare two tensors that are not equal. Where `is_fixed` is true they have to be."""
+        key = _key(link.name)
+        distinctness = score(torch_x[~is_fixed], jax_x[~is_fixed])
         if distinctness > self.critical:
-            return self._fault(link, theirs[~is_fixed], ours[~is_fixed])
-        if is_fixed.any() and judge(Measured(theirs[is_fixed]), Measured(ours[is_fixed])).status == "fault":
-            row = int(np.argwhere(is_fixed & (theirs != ours))[0, 0])
-            detail = (
-                f"Row {row} is {distribution(theirs[row])} in torch, but {distribution(ours[row])} in JAX."
-            )
-            return Finding(link.name, _WHAT, "fault", detail=detail)
-        if is_table or is_patterned(ours, self.critical):
+            return self._fault(link, torch_x[~is_fixed], jax_x[~is_fixed])
+        if is_fixed.any() and judge(Measured(torch_x[is_fixed]), Measured(jax_x[is_fixed])).status == "fault":
+            row = int(np.argwhere(is_fixed & (torch_x != jax_x))[0, 0])
+            in_torch = distribution(torch_x[row])
+            in_jax = distribution(jax_x[row])
+            return finding_on(key, "fault", detail=f"Row {row} is {in_torch} in torch, but {in_jax} in JAX.")
+        if is_patterned(torch_x, self.critical) or is_patterned(jax_x, self.critical):
             detail = (
                 f"They look computed and not drawn, and they differ: {as_constants.detail} If both sides "
                 "compute them, that is a fault."
             )
-            return Finding(link.name, _WHAT, "noise", detail=detail)
-        if is_small:
+            return finding_on(key, "noise", detail=detail)
+        if self._is_too_small(is_fixed):
             self.too_small.append(link.name)
-            return Finding(link.name, _WHAT, "empty")
-        return Finding(link.name, _WHAT, "ok", distinctness, self.critical)
+            return finding_on(key, "empty")
+        return dataclasses.replace(finding_on(key, "ok"), error=distinctness, tolerance=self.critical)
+
+    def doubts(self, findings: list[Finding]) -> list[Finding]:
+        """Return the reason, if there is one, why the agreement of all tensors shows nothing."""
+        if self.copied and all(self.copied):
+            detail = (
+                "Both models have the very same numbers, so these were copied. Check two models that were "
+                "just built."
+            )
+        elif self.too_small and all(finding.status == "empty" for finding in findings):
+            detail = "All its tensors are too small to tell. Build both models wider for this check."
+        else:
+            return []
+        return [finding_on(_key(WHOLE_MODEL), "noise", detail=detail)]
 
 
 @exclusive
@@ -292,6 +321,13 @@ def check_init(mapping: Mapping) -> Report:
 
     Args:
         mapping: From `port.match` on two models that were just built. Do not copy the weights first.
+
+    Returns:
+        The report, with one finding for each tensor. It is inconclusive if the weights were copied.
+
+    Raises:
+        ValueError: One of the models is abstract or on the meta device, and so has no values.
+        MemoryError: It would need more memory than is free, or has run out of it.
 
     Examples:
         >>> mapping = port.match(torch.nn.Linear(64, 64), nnx.Linear(64, 64, rngs=nnx.Rngs(0)))
@@ -312,18 +348,10 @@ def check_init(mapping: Mapping) -> Report:
     with running("check_init", 10 * Sizes.of(weights.values()).largest) as show:
         for link in pairing.links:
             show(link.name)
-            ours = np.asarray(link.read({path: on_host(values[path]) for path in link.paths}))
-            theirs = sums.get(link.name, weights[link.name])
-            report.findings.append(comparison.finding(link, theirs, ours, link.name in pairing.parameters))
-    if comparison.copied and all(comparison.copied):
-        detail = (
-            "Both models have the very same numbers, so these were copied. Check two models that were "
-            "just built."
-        )
-        report.findings.append(Finding("the model", _WHAT, "noise", detail=detail))
-    elif comparison.too_small and all(finding.status == "empty" for finding in report.findings):
-        detail = "All its tensors are too small to tell. Build both models wider for this check."
-        report.findings.append(Finding("the model", _WHAT, "noise", detail=detail))
+            jax_x = np.asarray(link.read({path: on_host(values[path]) for path in link.paths}))
+            torch_x = sums.get(link.name, weights[link.name])
+            report.findings.append(comparison.finding(link, torch_x, jax_x, link.name in pairing.parameters))
+    report.findings += comparison.doubts(report.findings)
     report.unchecked += [
         f"{name}, which is too small to tell its distribution" for name in comparison.too_small
     ]

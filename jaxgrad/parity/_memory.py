@@ -38,7 +38,7 @@ _NO_KERNEL = re.compile(r"NOT_SUPPORTED|unable to find an engine")
 _COMPILER = 300 << 20  # What XLA takes to compile a large model.
 
 
-def _number(path: str, label: str = "") -> float:
+def _read_bytes(path: str, label: str = "") -> float:
     """Return the number after `label` in a file of Linux's, or infinity if there is none."""
     file = pathlib.Path(path)
     match = re.search(rf"^{label}\s*(\d+)( kB)?", file.read_text(), re.MULTILINE) if file.exists() else None
@@ -48,10 +48,10 @@ def _number(path: str, label: str = "") -> float:
 def free_memory() -> float:
     """Return the least of what the machine has, what the container may take, and what the process may."""
     limits = [
-        (_number("/proc/meminfo", "MemAvailable:"), 0.0),
-        (_number("/sys/fs/cgroup/memory.max"), _number("/sys/fs/cgroup/memory.stat", "anon")),
-        (_number("/proc/self/limits", "Max address space"), _number("/proc/self/status", "VmSize:")),
-        (_number("/proc/self/limits", "Max data size"), _number("/proc/self/status", "VmData:")),
+        (_read_bytes("/proc/meminfo", "MemAvailable:"), 0.0),
+        (_read_bytes("/sys/fs/cgroup/memory.max"), _read_bytes("/sys/fs/cgroup/memory.stat", "anon")),
+        (_read_bytes("/proc/self/limits", "Max address space"), _read_bytes("/proc/self/status", "VmSize:")),
+        (_read_bytes("/proc/self/limits", "Max data size"), _read_bytes("/proc/self/status", "VmData:")),
     ]
     return min((limit - used for limit, used in limits if limit < math.inf), default=math.inf)
 
@@ -83,11 +83,18 @@ def _gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
+def _with_advice(problem: str, advice: str) -> MemoryError:
+    """The error is marked, so that an enclosing `explaining_memory` leaves it as it is."""
+    error = MemoryError(f"{problem}. {advice}")
+    vars(error)["has_advice"] = True
+    return error
+
+
 def reserve(name: str, memory: float, disk: float) -> str:
     """Refuse a check that cannot fit. Return the title for its progress."""
     memory += min(memory, _COMPILER)
     if memory > (free := free_memory()):
-        raise MemoryError(f"{name} needs about {_gib(memory)} of memory, and {_gib(free)} is free. {_ADVICE}")
+        raise _with_advice(f"{name} needs about {_gib(memory)} of memory, and {_gib(free)} is free", _ADVICE)
     if disk > (free := shutil.disk_usage(tempfile.gettempdir()).free):
         raise DiskError(
             errno.ENOSPC,
@@ -138,7 +145,7 @@ def explaining_memory() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, DiskError) or _ADVICE in str(error):
+        if isinstance(error, DiskError) or getattr(error, "has_advice", False):
             raise
         if _is_of_class(error, "OutOfMemoryError"):  # torch's own, for a GPU, which programs may catch.
             _add_note_once(error, _SHARING)
@@ -147,7 +154,7 @@ def explaining_memory() -> Iterator[None]:
                 isinstance(error, jax.errors.JaxRuntimeError) and jax.default_backend() == "gpu"
             )
             advice = f"{_SHARING}. {_ADVICE}" if is_on_a_gpu else _ADVICE
-            raise MemoryError(f"the check ran out of memory. {advice}") from error
+            raise _with_advice("the check ran out of memory", advice) from error
         elif is_device_error(error):
             # cuBLAS and cuDNN also report a lack of memory as an internal error, or as a missing algorithm.
             _add_note_once(error, f"If the GPU is full: {_SHARING}")

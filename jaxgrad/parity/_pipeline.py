@@ -1,8 +1,8 @@
 """What all checks share. A check only says what to run, and hands each pair of results to a `Ledger`.
 
-The stages are: record torch, measure the port, compare, locate the faults, and report. This file owns the
-comparing, the report, the memory estimate, the progress and the lock. A check changes torch's global settings
-and the user's own model for a while, so only one runs at a time, and it undoes that even after Ctrl-C.
+The stages are: record torch, measure the port, compare, blame, and report. This file owns the comparing, the
+memory estimate, the progress and the lock. A check changes torch's global settings and the user's own model
+for a while, so only one runs at a time, and it undoes that even after Ctrl-C.
 """
 
 import contextlib
@@ -15,10 +15,13 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-from jaxgrad.parity._judge.finding import Finding, checked_tolerance, compare, note_on_products, notes_on
-from jaxgrad.parity._judge.measured import Key, Measured
+from jaxgrad._checks import NON_NEGATIVE
+from jaxgrad.parity._judge.finding import Finding, finding_on
+from jaxgrad.parity._judge.keys import Key, Kind
+from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import is_float, wide
 from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._judge.wording import compare, note_on_products, notes_on
 from jaxgrad.parity._memory import explaining_memory, reserve
 
 Arguments = ParamSpec("Arguments")
@@ -65,7 +68,7 @@ Show = Callable[[str], None]
 """Tells the user which stage a check has reached."""
 
 PROGRESS_DELAY = 3.0
-_WEIGHTS = Key("the weights", "update")
+_WEIGHTS = Key("the weights", "update", kind=Kind.UPDATE)
 _NOT_MOVED = (
     "No step has moved any of them, so nothing shows whether the optimizers agree. Take more steps, until "
     "the rate is above 0 and a loss scaler no longer skips them."
@@ -116,6 +119,12 @@ def _could_show_a_fault(values: np.ndarray) -> bool:
     return bool(values[finite].any() if np.isnan(values).any() else finite.any())
 
 
+def checked_tolerance(tolerance: float | None) -> float | None:
+    if tolerance is not None:
+        NON_NEGATIVE.check("tolerance", tolerance)
+    return tolerance
+
+
 class Ledger:
     """Compares results, and keeps account of what has been covered, so that a pass has to be earned.
 
@@ -141,46 +150,53 @@ class Ledger:
         """Say that some weight has to move, since all optimizers agree on a step of zero."""
         self.require(_WEIGHTS, _NOT_MOVED)
 
-    def compare(
-        self, key: Key, reference: Measured, port: Measured, subject: Key | None, *, is_output: bool = False
-    ) -> Finding:
-        """Judge one result. It counts towards `subject`, or towards nothing if that is None.
-
-        An empty output may hide a fault that other inputs would show. An empty weight or gradient cannot.
-        """
+    def compare(self, key: Key, reference: Measured, port: Measured, subject: Key | None) -> Finding:
+        """Judge one result. It counts towards `subject`, or towards nothing if that is None."""
         if reference.is_frozen and port.value.shape == reference.value.shape and not port.value.any():
             self.report.unchecked.append(f"{key.name}: {key.what}, since both sides have frozen the weight")
-            return Finding(key.name, key.what, "empty", step=key.step)
+            return finding_on(key, "empty")
         finding = compare(key, reference, port, self.tolerance)
+        self._add_notes(finding, reference, port)
+        # An empty output may hide a fault that other inputs would show. An empty weight or gradient cannot.
+        if subject is not None and (reference.value.size or key.kind is Kind.OUTPUT):
+            self._count_towards(subject, finding, reference)
+        return finding
+
+    def _add_notes(self, finding: Finding, reference: Measured, port: Measured) -> None:
         if not port.is_traced:
             self.report.notes.append("the port cannot be traced, so it will not run under jax.jit")
         if self.tolerance is None:
             self.report.notes += notes_on(finding, reference, port)
         if note := note_on_products(reference, port):
             self.report.notes.append(note)
-        if subject is None or not (reference.value.size or is_output):
-            return finding
+
+    def _count_towards(self, subject: Key, finding: Finding, reference: Measured) -> None:
         state = "is NaN or infinite" if reference.value.size else "is empty"
         self.require(subject, f"It {state} on both sides, so no fault could have shown in it. {_OTHERWISE}")
-        values = reference.value if reference.exact is None or self.tolerance is not None else reference.exact
-        if finding.status != "empty" and _could_show_a_fault(values):
-            self._covered.add(subject)
-            if key.what == "update" and values.any():
-                self._covered.add(_WEIGHTS)
-        return finding
+        compared = reference.value
+        if reference.exact is not None and self.tolerance is None:
+            compared = reference.exact
+        if finding.status == "empty" or not _could_show_a_fault(compared):
+            return
+        self._covered.add(subject)
+        if finding.kind is Kind.UPDATE and compared.any():
+            self._covered.add(_WEIGHTS)
+
+    def _uncovered(self) -> list[Key]:
+        """They keep the order of the findings. Weights that never moved come after what may explain that."""
+        positions: dict[str, int] = {}
+        for position, finding in enumerate(self.report.findings):
+            positions.setdefault(finding.name, position)
+        uncovered = [subject for subject in self._required if subject not in self._covered]
+        return sorted(uncovered, key=lambda subject: (subject == _WEIGHTS, positions.get(subject.name, -1)))
 
     def close(self) -> Report:
         """Return the report. Unless it has a fault, each subject that is not covered leaves it unresolved."""
         report = self.report
         if not report.failures:
-            # They keep the order of the findings. Weights that never moved come after what may explain that.
-            places = {finding.name: i for i, finding in reversed(list(enumerate(report.findings)))}
-            for subject in sorted(
-                self._required, key=lambda key: (key == _WEIGHTS, places.get(key.name, -1))
-            ):
-                if subject not in self._covered:
-                    detail = self._required[subject]
-                    report.findings.append(Finding(subject.name, subject.what, "noise", detail=detail))
+            for subject in self._uncovered():
+                advice = self._required[subject]
+                report.findings.append(finding_on(subject.at_any_step(), "noise", detail=advice))
         report.notes = list(dict.fromkeys(report.notes))
         report.unchecked = list(dict.fromkeys(report.unchecked))
         return report

@@ -9,11 +9,10 @@ from typing import Any
 from jaxgrad.parity._function.check import memory_for, replay_function
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
 from jaxgrad.parity._io.verdict import replayed
-from jaxgrad.parity._judge.finding import checked_tolerance
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._model.check import replay_model
 from jaxgrad.parity._optimizer.check import replay_optimizer
-from jaxgrad.parity._pipeline import exclusive, running
+from jaxgrad.parity._pipeline import checked_tolerance, exclusive, running
 
 
 @exclusive
@@ -34,6 +33,14 @@ def replay(
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
         save: A path for the JAX side's own recording, which `diff` can compare with any other.
         flax_fn: For a model, as in `check_model`.
+
+    Returns:
+        The report that `check`, `check_optimizer` or `check_model` would give.
+
+    Raises:
+        RecordingError: The file is damaged or no recording.
+        TypeError: `subject` is not the kind of thing that was recorded, or the recording is of a watched run.
+        MemoryError: It would need more memory than is free, or has run out of it.
     """
     checked_tolerance(tolerance)
     reference = opened(recording)

@@ -14,7 +14,7 @@ from jaxgrad._bridge.tensors import to_numpy
 from jaxgrad._params import PyTree
 from jaxgrad.parity._judge.numbers import is_float
 
-# Users draw their inputs from default_rng(seed). With this beside the seed, ours are other numbers.
+# Users draw their inputs from default_rng(seed). With this beside the seed, the check draws other numbers.
 _OWN_STREAM = 0x6A617867
 _KEY = "jax.random.key "
 """NumPy has no random keys, so one that is an input is kept as a text that starts with this."""

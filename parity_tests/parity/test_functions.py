@@ -120,7 +120,7 @@ def test_a_bias_in_torchs_own_rounding_is_no_fault():
     """Each small term is lost in torch's running sum, however the inputs are jittered."""
     x = np.float32([1.1, *[5e-8] * 400])
     assert parity.check(sum, lambda x: x[0] + x[1:].sum(), x, order=0).ok
-    assert not parity.check(sum, lambda x: x[0] + 20 * x[1:].sum(), x, order=0).ok
+    assert parity.check(sum, lambda x: x[0] + 20 * x[1:].sum(), x, order=0).verdict == "fail"
 
 
 @pytest.mark.parametrize("limits", [(0, None), (None, 0)])

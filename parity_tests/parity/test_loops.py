@@ -14,6 +14,7 @@ from torch import nn
 import jaxgrad
 from benchmarks import loops
 from jaxgrad import optim, parity, port
+from jaxgrad.parity._io.fields import loop_from
 from jaxgrad.parity._loop import expected
 from parity_tests.helpers import assert_equal, normal
 
@@ -259,4 +260,4 @@ def test_a_fused_step_gets_its_counts_in_float32():
     with Spy():
         run = watched(model, torch.optim.Adam(model.parameters(), fused=True), 1)
     assert set(seen) == {(torch.float32, torch.float32), (torch.float64, torch.float32)}
-    assert run.twin["rough"] == ""
+    assert loop_from(run.given).float64.fallback_reason == ""

@@ -122,7 +122,7 @@ def test_keywords_and_masked_positions():
         return jnp.where(keep[..., None], scale * m.a(x), jnp.nan)
 
     mapping, kwargs = two(lambda m, x, keep, scale: scale * m.a(x), ours), {"keep": X[..., 0] > 0, "scale": 2}
-    assert not parity.check_model(mapping, X, kwargs=kwargs, modes=("eval",)).ok
+    assert parity.check_model(mapping, X, kwargs=kwargs, modes=("eval",)).verdict == "fail"
     report = parity.check_model(mapping, X, kwargs=kwargs, mask=kwargs["keep"], modes=("eval",))
     assert report.ok and "train mode" in report.unchecked
     with pytest.raises(ValueError, match=r"^mask has the shape"):

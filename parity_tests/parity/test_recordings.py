@@ -33,7 +33,7 @@ def test_version_1_opens_and_replays_without_torch():
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=STORED.parents[1])
     parity.replay(OPTIMIZER, optim.adamw(amsgrad=True)).assert_ok()
-    assert not parity.replay(OPTIMIZER, optax.adamw(1e-3)).ok
+    assert parity.replay(OPTIMIZER, optax.adamw(1e-3)).verdict == "fail"
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("recording-*.zip")), ids=lambda path: path.stem)

@@ -146,10 +146,8 @@ def test_a_saved_run_needs_only_the_jax_model(seen, tmp_path):
     with pytest.raises(TypeError, match=r"run\.save\(path, mapping\)"):
         check(tmp_path / "bare", mapping.flax_model)
     run.save(tmp_path / "whole", mapping)
-    assert (
-        check(tmp_path / "whole", mapping.flax_model).ok
-        and not check(tmp_path / "whole", mapping.flax_model, 2e-2).ok
-    )
+    check(tmp_path / "whole", mapping.flax_model).assert_ok()
+    assert check(tmp_path / "whole", mapping.flax_model, 2e-2).verdict == "fail"
 
 
 @pytest.mark.parametrize(("dtype", "rate", "verdict"), [("float32", 0.1, "pass"), ("bfloat16", 1e-5, "pass")])

@@ -1,29 +1,34 @@
-"""Putting the place where the sides part into a finding."""
+"""From a wrong result to the lines that are at fault, and from those to the finding that names them.
 
+A `Search` compares the two traces and returns a `Parting`: the first value on each side that the other side
+does not compute. A value goes by its index in its trace. One result may be wrong for several reasons, so
+`divergences` then puts torch's value in place of JAX's, and searches again. Take a block with two faults:
+
+    h = gelu(x @ w)      # The first search ends here. `h` is replaced with torch's.
+    y = layer_norm(h)    # The second search ends here, since `y` still differs.
+
+`located` writes one such place into a finding, with the hints that it gives.
+"""
+
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 
 from jaxgrad.parity._cause import fixes
 from jaxgrad.parity._cause.jax_side import JaxTrace
-from jaxgrad.parity._cause.repairs import Repairs
+from jaxgrad.parity._cause.repairs import Repair, Repairs
 from jaxgrad.parity._cause.search import Parting, Search
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._judge.finding import Finding, Location, with_hint
+from jaxgrad.parity._judge.keys import Kind
 from jaxgrad.parity._judge.tolerances import Locating
-from jaxgrad.parity._memory import is_exhaustion
 
 NOT_RECORDED = "the recording has no trace of torch's lines (record it again)"
-_BEHIND = "With torch's values in place of the faults before it, the sides part here too."
 UNTRACEABLE = "the port cannot be traced"
 
 
-def unknown(finding: Finding, reason: str | Exception) -> Finding:
-    if isinstance(reason, Exception) and is_exhaustion(reason):
-        reason = "there was too little memory or disk space to look for it"
-    elif isinstance(reason, Exception):
-        first_line, _, _ = str(reason).partition("\n")
-        reason = f"the search for it raised {type(reason).__name__}: {first_line}"
+def unknown(finding: Finding, reason: str) -> Finding:
     return with_hint(finding, f"The line is unknown, since {reason}.")
 
 
@@ -31,75 +36,12 @@ def needs_real_values(finding: Finding) -> bool:
     return finding.question in ("precision", "value")
 
 
-def _as_one(search: Search, ours: JaxTrace, first: Parting, second: Parting) -> Parting | None:
-    """Return one place for two that follow each other, if a single operation makes both."""
-    if first.theirs is None or second.theirs is None or first.ours is None or second.ours is None:
-        return None
-    theirs = search.theirs
-    # One call may have several results, which JAX computes one by one.
-    is_one_call = theirs.values[first.theirs].site == theirs.values[second.theirs].site
-    if is_one_call and len(_each_line_once(map(ours.location, (first.ours, second.ours)))) == 1:
-        return first
-    # What only JAX has at first is what only torch has later, if both apply the same mask.
-    masks = (theirs.partners.get(n, ()) for n in second.suspects[0] if not theirs.values[n].is_activation)
-    is_one_mask = not set(first.suspects[1]).isdisjoint(itertools.chain(*masks))
-    if (first.only_in, second.only_in) == ("JAX", "torch") and is_one_mask:
-        return first._replace(theirs=second.theirs, only_in="", is_moved=True, is_tested=False)
-    return None
-
-
-def partings(
-    finding: Finding, theirs: Trace, ours: JaxTrace, their_result: int, our_results: Collection[int]
-) -> list[Parting | None]:
-    """Return where the sides part, and where they do so again once torch's values are put in place.
-
-    `ours` has been evaluated up to `our_results`. The first is None if there is no such place.
-    """
-    result = theirs.values[their_result]
-    order = max(result.order, *(ours.values[number].order for number in our_results))
-    search = Search(theirs, ours, [their_result], our_results, order)
-    if finding.question == "precision" or (finding.question == "value" and search.has_same_results()):
-        return [search.precision()]
-    is_same_shape = all(ours.values[number].shape == result.shape for number in our_results)
-    parting = search.formula(is_same_dtype=finding.question == "form" and is_same_shape)
-    if parting is None or finding.question != "formula":
-        return [parting]
-    repairs = Repairs(theirs, ours)
-    places: list[Parting] = []
-    seen: set[Hashable] = set()
-    earlier: set[int] = set()
-    sketches = [value.sketch for value in ours.values]
-    for _ in range(Locating.MOST_FAULTS):
-        if not repairs.replaced.keys().isdisjoint(parting.suspects[1]):
-            break  # The repair has only seemed to work.
-        parting, repair = repairs.tested(search, parting)
-        # One wrong table, or one wrong helper, shows in several places.
-        is_new = parting.ours is not None and ours.origin(parting.ours) not in seen
-        shared = [n for n in earlier.intersection(parting.suspects[1]) if ours.values[n].is_activation]
-        if places and (both := _as_one(search, ours, places[-1], parting)):
-            places[-1] = both
-        elif not places or (is_new and not shared):
-            places.append(parting)
-        tables = [n for n in parting.suspects[1] if not ours.values[n].sources]
-        seen.update(ours.origin(n) for n in (parting.ours, *tables) if n is not None)
-        earlier.update(n for n in parting.suspects[1] if repair is None or n <= repair.ours)
-        # Once the order of the elements is wrong, likeness no longer shows how to lay torch's value out.
-        if repair is None or parting.roots[1] is None or parting.is_reordered:
-            break
-        repairs.go_on(search, parting.roots[1], repair)
-        search = Search(theirs, ours, [their_result], our_results, order)
-        if search.has_same_results() or (parting := search.formula(has_wrong_results=False)) is None:
-            break
-    for value, sketch in zip(ours.values, sketches, strict=True):  # Other results are searched as they are.
-        value.sketch = sketch
-    return [*places]
-
-
-def _their_location(theirs: Trace, number: int | None) -> Location | None:
-    if number is None or theirs.values[number].site < 0:
-        return None
-    call = theirs.calls[theirs.values[number].site]
-    return call.location and dataclasses.replace(call.location, arguments=fixes.arguments_of(call))
+def further_fault(finding: Finding) -> Finding:
+    """Return the finding for another fault on the way to the same result. It has no figures of its own."""
+    detail = "With torch's values in place of the faults before it, the sides part here too."
+    return Finding(
+        finding.name, finding.what, "fault", detail=detail, question="formula", kind=Kind.FURTHER_FAULT
+    )
 
 
 def _each_line_once(locations: Iterable[Location | None]) -> list[Location]:
@@ -109,78 +51,225 @@ def _each_line_once(locations: Iterable[Location | None]) -> list[Location]:
     return list(lines.values())
 
 
-def _our_suspects(ours: JaxTrace, parting: Parting) -> list[Location]:
+# Finding the places
+
+
+def _as_one(search: Search, jax_trace: JaxTrace, first: Parting, second: Parting) -> Parting | None:
+    """Return one place for two that follow each other, if a single operation makes both."""
+    if first.theirs is None or second.theirs is None or first.ours is None or second.ours is None:
+        return None
+    torch_values = search.theirs.values
+    # One call may have several results, which JAX computes one by one.
+    is_one_call = torch_values[first.theirs].site == torch_values[second.theirs].site
+    if is_one_call and len(_each_line_once(map(jax_trace.location, (first.ours, second.ours)))) == 1:
+        return first
+    # What only JAX has at first is what only torch has later, if both apply the same mask.
+    if (first.only_in, second.only_in) != ("JAX", "torch"):
+        return None
+    torch_masks = [index for index in second.suspects[0] if not torch_values[index].is_activation]
+    same_masks_in_jax = itertools.chain(*(search.theirs.partners.get(index, ()) for index in torch_masks))
+    if set(first.suspects[1]).isdisjoint(same_masks_in_jax):
+        return None
+    return first._replace(theirs=second.theirs, only_in="", is_moved=True, is_tested=False)
+
+
+@dataclasses.dataclass
+class _DistinctPlaces:
+    """The places that the searches have found, without those that only show an earlier fault again.
+
+    Attributes:
+        origins: Of the JAX values that were blamed. One wrong table or helper shows in several places.
+        suspects: The JAX values among which the earlier faults lie.
+    """
+
+    jax_trace: JaxTrace
+    found: list[Parting] = dataclasses.field(default_factory=list)
+    origins: set[Hashable] = dataclasses.field(default_factory=set)
+    suspects: set[int] = dataclasses.field(default_factory=set)
+
+    def add(self, search: Search, place: Parting, repair: Repair | None) -> None:
+        if not self.found:
+            self.found.append(place)
+        elif (both := _as_one(search, self.jax_trace, self.found[-1], place)) is not None:
+            self.found[-1] = both
+        elif self._is_new(place):
+            self.found.append(place)
+        if place.ours is not None:
+            self.origins.add(self.jax_trace.origin(place.ours))
+        for index in place.suspects[1]:
+            is_table = not self.jax_trace.values[index].sources
+            if is_table:
+                self.origins.add(self.jax_trace.origin(index))
+            if repair is None or index <= repair.ours:  # The repair has cleared those after it.
+                self.suspects.add(index)
+
+    def _is_new(self, place: Parting) -> bool:
+        if place.ours is None or self.jax_trace.origin(place.ours) in self.origins:
+            return False
+        shared = self.suspects.intersection(place.suspects[1])
+        return not any(self.jax_trace.values[index].is_activation for index in shared)
+
+
+@contextlib.contextmanager
+def _keeping_sketches(jax_trace: JaxTrace) -> Iterator[None]:
+    """A repair sketches the later values anew. The searches for other results need them as they were."""
+    sketches = [value.sketch for value in jax_trace.values]
+    try:
+        yield
+    finally:
+        for value, sketch in zip(jax_trace.values, sketches, strict=True):
+            value.sketch = sketch
+
+
+def divergences(
+    finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, torch_result: int, jax_results: Collection[int]
+) -> list[Parting | None]:
+    """Return where the traces diverge, and where they do so again once torch's values are put in place.
+
+    `jax_trace` has been evaluated up to `jax_results`. The first is None if there is no such place.
+    """
+    result = torch_trace.values[torch_result]
+    order = max(result.order, *(jax_trace.values[index].order for index in jax_results))
+
+    def new_search() -> Search:
+        return Search(torch_trace, jax_trace, [torch_result], jax_results, order)
+
+    search = new_search()
+    if finding.question == "precision" or (finding.question == "value" and search.has_same_results()):
+        return [search.precision()]
+    is_same_shape = all(jax_trace.values[index].shape == result.shape for index in jax_results)
+    place = search.formula(is_same_dtype=finding.question == "form" and is_same_shape)
+    if place is None or finding.question != "formula":
+        return [place]
+    with _keeping_sketches(jax_trace):
+        return [*_past_each_fault(Repairs(torch_trace, jax_trace), jax_trace, search, place, new_search)]
+
+
+def _past_each_fault(
+    repairs: Repairs, jax_trace: JaxTrace, search: Search, first: Parting, new_search: Callable[[], Search]
+) -> list[Parting]:
+    """Repair the place that `search` has found and search again, until the results agree."""
+    places = _DistinctPlaces(jax_trace)
+    place: Parting | None = first
+    for _ in range(Locating.MOST_FAULTS):
+        # If a replaced value is a suspect again, its repair has only seemed to work.
+        if place is None or not repairs.replaced.keys().isdisjoint(place.suspects[1]):
+            break
+        place, repair = repairs.tested(search, place)
+        places.add(search, place, repair)
+        # Once the order of the elements is wrong, likeness no longer shows how to lay torch's value out.
+        if repair is None or place.roots[1] is None or place.is_reordered:
+            break
+        repairs.go_on(search, place.roots[1], repair)
+        search = new_search()
+        if search.has_same_results():
+            break
+        place = search.formula(has_wrong_results=False)
+    return places.found
+
+
+# Writing a place into a finding
+
+
+def _torch_location(torch_trace: Trace, index: int | None) -> Location | None:
+    if index is None or torch_trace.values[index].site < 0:
+        return None
+    call = torch_trace.calls[torch_trace.values[index].site]
+    return call.location and dataclasses.replace(call.location, arguments=fixes.arguments_of(call))
+
+
+def _jax_suspects(jax_trace: JaxTrace, place: Parting) -> list[Location]:
     """A wrong argument comes from a caller, or from a value that agrees with another one of torch's."""
-    numbers = [n for n in (parting.ours, *parting.suspects[1]) if n is not None]
-    inside = _each_line_once(map(ours.location, numbers))
-    if parting.is_tested and len(inside) == 1:
-        return _each_line_once([*inside, *ours.callers(numbers[0])[1:2]])
-    root = parting.roots[1]
-    callers = [ours.callers(n)[1:] for n in (parting.ours, root) if n is not None]
-    around = [*(own[0] for own in callers if own), *map(ours.location, parting.border)]
-    further = [at for own in callers for at in own[1:]]
-    return _each_line_once([*inside[:5], *around[:3], *inside[5:], *around[3:], *further])[
-        : Locating.SUSPECTS
-    ]
+    indices = [index for index in (place.ours, *place.suspects[1]) if index is not None]
+    inside = _each_line_once(map(jax_trace.location, indices))
+    if place.is_tested and len(inside) == 1:
+        return _each_line_once([*inside, *jax_trace.callers(indices[0])[1:2]])
+    around: list[Location | None] = []
+    further_out: list[Location | None] = []
+    for index in (place.ours, place.roots[1]):
+        if index is not None:
+            callers = jax_trace.callers(index)  # The first is the value's own line.
+            around += callers[1:2]
+            further_out += callers[2:]
+    around += map(jax_trace.location, place.border)
+    # The list is cut off, so the best of each group comes before the rest of any.
+    ranked = [*inside[:5], *around[:3], *inside[5:], *around[3:], *further_out]
+    return _each_line_once(ranked)[: Locating.SUSPECTS]
 
 
-def _one_sided(theirs: Trace, ours: JaxTrace, parting: Parting) -> str:
+def _torch_suspects(torch_trace: Trace, place: Parting) -> list[Location]:
+    locations = [_torch_location(torch_trace, index) for index in (place.theirs, *place.suspects[0])]
+    return _each_line_once(locations)[: Locating.SUSPECTS]
+
+
+def _what_differs(torch_trace: Trace, jax_trace: JaxTrace, place: Parting) -> str:
     """Say what only one side has there, if anything."""
-    if parting.factor is not None:
-        return (
-            f"From this line on, JAX's values are torch's times {parting.factor:.6g}: one side has a "
-            f"factor more."
-        )
-    if parting.is_reordered:
+    if place.factor is not None:
+        factor = f"{place.factor:.6g}"
+        return f"From this line on, JAX's values are torch's times {factor}: one side has a factor more."
+    if place.is_reordered:
         return "At this line JAX has torch's numbers in another order."
-    if parting.is_moved:
+    if place.is_moved:
         return "JAX applies this mask earlier than torch does."
-    trace, number = (theirs, parting.theirs) if parting.only_in == "torch" else (ours, parting.ours)
-    if not parting.only_in or number is None:
+    if place.only_in == "torch" and place.theirs is not None:
+        value = torch_trace.values[place.theirs]
+    elif place.only_in == "JAX" and place.ours is not None:
+        value = jax_trace.values[place.ours]
+    else:
         return ""
-    if trace.values[number].action == "stop":
-        return f"Only {parting.only_in} cuts the gradient off here."
-    return f"Only {parting.only_in} has this operation, and the other side's line is the nearest."
+    if value.action == "stop":
+        return f"Only {place.only_in} cuts the gradient off here."
+    return f"Only {place.only_in} has this operation, and the other side's line is the nearest."
 
 
-def located(finding: Finding, theirs: Trace, ours: JaxTrace, parting: Parting | None) -> Finding:
-    if parting is None:
+def _may_be_a_mask(jax_trace: JaxTrace, place: Parting) -> bool:
+    """Return whether a boolean constant is used on the way to a fault that nothing else explains."""
+    root = place.roots[1]
+    if root is None or jax_trace.values[root].order or place.factor is not None or place.is_moved:
+        return False
+    for index in place.suspects[1]:
+        value = jax_trace.values[index]
+        if index > root or not value.is_activation:
+            continue
+        operands = [jax_trace.values[parent] for parent in value.parents]
+        if any(x.dtype == "bool" and not x.is_activation for x in operands):
+            return True
+    return False
+
+
+def _with_hints_and_fix(finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, place: Parting) -> Finding:
+    finding = with_hint(finding, _what_differs(torch_trace, jax_trace, place))
+    if _may_be_a_mask(jax_trace, place):
+        finding = with_hint(finding, "A mask is applied on the way here: compare what True means in it.")
+    if place.theirs is None:
+        return finding
+    torch_value = torch_trace.values[place.theirs]
+    fix = ""
+    if finding.torch_at is not None and place.only_in != "JAX":
+        fix = fixes.fix_for(torch_trace.calls[torch_value.site])
+    if place.ours is None:
+        return dataclasses.replace(finding, fix=fix)
+    jax_value = jax_trace.values[place.ours]
+    if jax_value.order or torch_value.order:
+        finding = with_hint(finding, "The sides part in the backward pass.")
+    if finding.question != "formula" and torch_value.dtype != jax_value.dtype:
+        finding = with_hint(finding, f"torch has {torch_value.dtype} there, and JAX {jax_value.dtype}.")
+        fix = fixes.cast(torch_value.dtype)
+    elif finding.question == "precision":  # The table of traps is about formulas, and this one is right.
+        fix = ""
+    return dataclasses.replace(finding, fix=fix)
+
+
+def located(finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, place: Parting | None) -> Finding:
+    """Return the finding with the lines of this place, or with the reason why it has none."""
+    if place is None:
         return unknown(
             finding, "the difference grows from rounding errors, with no single step that makes it"
         )
-    jax_at = None if parting.ours is None else ours.location(parting.ours)
-    torch_at = _their_location(theirs, parting.theirs)
+    jax_at = None if place.ours is None else jax_trace.location(place.ours)
+    torch_at = _torch_location(torch_trace, place.theirs)
     if jax_at is None and torch_at is None:
         return unknown(finding, "neither side has an operation that makes it")
-    fix = ""
-    if parting.theirs is not None and torch_at is not None and parting.only_in != "JAX":
-        fix = fixes.fix_for(theirs.calls[theirs.values[parting.theirs].site])
-    finding = with_hint(finding, _one_sided(theirs, ours, parting))
-    is_explained = parting.factor is not None or parting.is_moved
-    if (root := parting.roots[1]) is not None and not ours.values[root].order and not is_explained:
-        before = [n for n in parting.suspects[1] if n <= root and ours.values[n].is_activation]
-        operands = (ours.values[parent] for number in before for parent in ours.values[number].parents)
-        if any(x.dtype == "bool" and not x.is_activation for x in operands):
-            finding = with_hint(finding, "A mask is applied on the way here: compare what True means in it.")
-    if parting.ours is not None and parting.theirs is not None:
-        their_value = theirs.values[parting.theirs]
-        our_value = ours.values[parting.ours]
-        if our_value.order or their_value.order:
-            finding = with_hint(finding, "The sides part in the backward pass.")
-        if finding.question != "formula" and their_value.dtype != our_value.dtype:
-            finding = with_hint(finding, f"torch has {their_value.dtype} there, and JAX {our_value.dtype}.")
-            fix = fixes.cast(their_value.dtype)
-        elif finding.question == "precision":
-            fix = ""
-    in_torch = _each_line_once([torch_at, *(_their_location(theirs, n) for n in parting.suspects[0])])
-    suspects = (*_our_suspects(ours, parting), *in_torch[: Locating.SUSPECTS])
-    return dataclasses.replace(finding, torch_at=torch_at, jax_at=jax_at, fix=fix, suspects=suspects)
-
-
-def behind(finding: Finding) -> Finding:
-    """Return the finding for a further fault on the way to the same result. It has no figures of its own."""
-    return Finding(finding.name, finding.what, "fault", detail=_BEHIND, question="formula")
-
-
-def is_behind(finding: Finding) -> bool:
-    return finding.detail.startswith(_BEHIND)
+    suspects = (*_jax_suspects(jax_trace, place), *_torch_suspects(torch_trace, place))
+    finding = dataclasses.replace(finding, torch_at=torch_at, jax_at=jax_at, suspects=suspects)
+    return _with_hints_and_fix(finding, torch_trace, jax_trace, place)

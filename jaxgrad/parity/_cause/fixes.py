@@ -3,6 +3,9 @@
 Each row is a function with torch's own arguments, in which a tensor stands as its shape, in a list. It
 returns the code, or nothing where there is no trap. The manual's page and the tests are made from the
 examples.
+
+For `F.gelu(x)` on a tensor of shape (2, 8), the row `_gelu` is called as `_gelu([2, 8])`. It returns
+"jax.nn.gelu(x, approximate=False)", which the report shows under the two lines.
 """
 
 import inspect
@@ -12,6 +15,8 @@ from typing import Any, NamedTuple
 from jaxgrad.parity._cause.trace import TorchCall
 
 Writer = Callable[..., str]
+Shape = list[int]
+"""A tensor, as a row gets it."""
 _F = "jaxgrad.nn.functional"
 
 
@@ -36,7 +41,7 @@ def _trap(usual: str, *examples: str, channels_last: bool = False) -> Callable[[
     return add
 
 
-def _is_tensor(argument: Any) -> bool:
+def _is_tensor(argument: object) -> bool:
     return isinstance(argument, list)
 
 
@@ -50,7 +55,7 @@ def _namesake(name: str, parameters: str, usual: str, example: str) -> None:
     """Add the fix for a function that `jaxgrad.nn.functional` has too, with the channels last."""
     names = parameters.split()
 
-    def write(input: Any, *args: Any, **kwargs: Any) -> str:
+    def write(input: Shape, *args: Any, **kwargs: Any) -> str:
         given = dict(zip(names, args, strict=False)) | kwargs
         changed = {key: x for key, x in given.items() if x is not False or key == "count_include_pad"}
         return _code(f"{_F}.{name}", "x", **changed)
@@ -65,44 +70,44 @@ def _namesake(name: str, parameters: str, usual: str, example: str) -> None:
 
 
 @_trap("`jax.nn.gelu` approximates by default", "F.gelu(x)")
-def _gelu(input: Any, approximate: str = "none") -> str:
+def _gelu(input: Shape, approximate: str = "none") -> str:
     return _code("jax.nn.gelu", "x", approximate=approximate == "tanh")
 
 
 @_trap("its slope at 0 is 1", "F.leaky_relu(x, 0.2)")
-def _leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> str:
+def _leaky_relu(input: Shape, negative_slope: float = 0.01, inplace: bool = False) -> str:
     return f"jnp.where(x > 0, x, {negative_slope} * x)"
 
 
 @_trap("`jnp.maximum(x, 0)` has the slope 0.5 at 0", "F.relu(x)")
-def _relu(input: Any, inplace: bool = False) -> str:
+def _relu(input: Shape, inplace: bool = False) -> str:
     return "jax.nn.relu(x)"
 
 
 @_trap("a gated layer may have another activation", "F.silu(x)")
-def _silu(input: Any, inplace: bool = False) -> str:
+def _silu(input: Shape, inplace: bool = False) -> str:
     return "jax.nn.silu(x)"
 
 
 @_trap("it has no `beta`, and no threshold", "F.softplus(x, 2, 3)")
-def _softplus(input: Any, beta: float = 1, threshold: float = 20) -> str:
+def _softplus(input: Shape, beta: float = 1, threshold: float = 20) -> str:
     return f"jnp.where({beta} * x > {threshold}, x, jax.nn.softplus({beta} * x) / {beta})"
 
 
 @_trap("its slope at the edges is 1", "F.hardtanh(x, -1, 0.5)")
-def _hardtanh(input: Any, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> str:
+def _hardtanh(input: Shape, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> str:
     return f"jnp.where(x <= {min_val}, {min_val}, jnp.where(x >= {max_val}, {max_val}, x))"
 
 
 @_trap("its slope at 0 is 1", "torch.abs(x)")
-def _abs(input: Any) -> str:
+def _abs(input: Shape) -> str:
     return "jnp.sign(x) * x"
 
 
 # Norms and statistics
 
 
-def _affine(code: str, weight: Any, bias: Any = None) -> str:
+def _affine(code: str, weight: Shape | None, bias: Shape | None = None) -> str:
     return code + " * weight" * _is_tensor(weight) + " + bias" * _is_tensor(bias)
 
 
@@ -112,7 +117,11 @@ def _last_axes(shape: Any) -> tuple[int, ...]:
 
 @_trap("Flax's `epsilon` is 1e-6", "F.layer_norm(x, (8,), weight, bias)")
 def _layer_norm(
-    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    input: Shape,
+    normalized_shape: Any,
+    weight: Shape | None = None,
+    bias: Shape | None = None,
+    eps: float = 1e-5,
 ) -> str:
     axes = _last_axes(normalized_shape)
     return _affine(
@@ -121,7 +130,9 @@ def _layer_norm(
 
 
 @_trap("Flax's `epsilon` is 1e-6, and torch's follows the dtype", "F.rms_norm(x, (8,), weight)")
-def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> str:
+def _rms_norm(
+    input: Shape, normalized_shape: Any, weight: Shape | None = None, eps: float | None = None
+) -> str:
     epsilon = "jnp.finfo(jnp.promote_types(x.dtype, 'float32')).eps" if eps is None else eps
     return _affine(
         f"x / jnp.sqrt(jnp.mean(x**2, {_last_axes(normalized_shape)}, keepdims=True) + {epsilon})", weight
@@ -129,7 +140,9 @@ def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float 
 
 
 @_trap("Flax's has 32 groups and an `epsilon` of 1e-6", "F.group_norm(x, 2)", channels_last=True)
-def _group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> str:
+def _group_norm(
+    input: Shape, num_groups: int, weight: Shape | None = None, bias: Shape | None = None, eps: float = 1e-5
+) -> str:
     options = {"use_scale": _is_tensor(weight), "use_bias": _is_tensor(bias), "use_fast_variance": False}
     return _code("nnx.GroupNorm", str(input[1]), str(num_groups), "rngs=rngs", epsilon=eps, **options) + "(x)"
 
@@ -140,11 +153,11 @@ def _group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = Non
     channels_last=True,
 )
 def _batch_norm(
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
+    input: Shape,
+    running_mean: Shape | None,
+    running_var: Shape | None,
+    weight: Shape | None = None,
+    bias: Shape | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -154,13 +167,13 @@ def _batch_norm(
 
 
 @_trap("the epsilon is often added, or put under the root", "F.normalize(x, dim=-1, eps=2.5)")
-def _normalize(input: Any, p: float = 2, dim: Any = 1, eps: float = 1e-12, out: Any = None) -> str:
+def _normalize(input: Shape, p: float = 2, dim: Any = 1, eps: float = 1e-12, out: Shape | None = None) -> str:
     return f"x / jnp.maximum(jnp.linalg.vector_norm(x, ord={p}, axis={dim}, keepdims=True), {eps})"
 
 
 def _spread(name: str) -> None:
     def write(
-        input: Any,
+        input: Shape,
         dim: Any = None,
         unbiased: bool = True,
         keepdim: bool = False,
@@ -188,7 +201,7 @@ _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", 
 @_trap(
     "torch lists the last axis first, and names the modes otherwise", "F.pad(x, (2, 0, 1, 1), 'replicate')"
 )
-def _pad(input: Any, pad: tuple[int, ...], mode: str = "constant", value: float | None = None) -> str:
+def _pad(input: Shape, pad: tuple[int, ...], mode: str = "constant", value: float | None = None) -> str:
     widths = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
     widths = [(0, 0)] * (len(input) - len(widths)) + widths
     if min(pad) < 0:
@@ -201,9 +214,9 @@ def _convolution(count: int, example: str, transposed_example: str) -> None:
         return setting if isinstance(setting, tuple) else (setting,) * count
 
     def plain(
-        input: Any,
-        weight: Any,
-        bias: Any = None,
+        input: Shape,
+        weight: Shape,
+        bias: Shape | None = None,
         stride: Any = 1,
         padding: Any = 0,
         dilation: Any = 1,
@@ -215,9 +228,9 @@ def _convolution(count: int, example: str, transposed_example: str) -> None:
         return _code("nnx.Conv", *sizes, "rngs=rngs", use_bias=_is_tensor(bias), **options) + "(x)"
 
     def transposed(
-        input: Any,
-        weight: Any,
-        bias: Any = None,
+        input: Shape,
+        weight: Shape,
+        bias: Shape | None = None,
         stride: Any = 1,
         padding: Any = 0,
         output_padding: Any = 0,
@@ -270,7 +283,11 @@ _namesake(
     channels_last=True,
 )
 def _grid_sample(
-    input: Any, grid: Any, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: Any = None
+    input: Shape,
+    grid: Shape,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
 ) -> str:
     options = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
     return _code(f"{_F}.grid_sample", "x", "grid", **options)
@@ -280,7 +297,7 @@ def _grid_sample(
     "`jnp.linspace(-1, 1, n)` is `align_corners=True`, and our `size` has the channels last",
     "F.affine_grid(x[:, 0, :2, :3], (2, 4, 5, 3), align_corners=False)",
 )
-def _affine_grid(theta: Any, size: Any, align_corners: Any = None) -> str:
+def _affine_grid(theta: Shape, size: Any, align_corners: bool | None = None) -> str:
     batch, channels, *spatial = size
     return _code(f"{_F}.affine_grid", "x", repr((batch, *spatial, channels)), align_corners=align_corners)
 
@@ -290,8 +307,8 @@ def _affine_grid(theta: Any, size: Any, align_corners: Any = None) -> str:
 
 @_trap("`padding_idx` keeps that row's gradient at zero", "F.embedding(ids, x[0, 0], padding_idx=0)")
 def _embedding(
-    input: Any,
-    weight: Any,
+    input: Shape,
+    weight: Shape,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
@@ -307,12 +324,12 @@ def _embedding(
 
 def _loss(name: str, example: str) -> None:
     def write(
-        input: Any,
-        target: Any,
-        weight: Any = None,
-        size_average: Any = None,
+        input: Shape,
+        target: Shape,
+        weight: Shape | None = None,
+        size_average: bool | None = None,
         ignore_index: int = -100,
-        reduce: Any = None,
+        reduce: bool | None = None,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
     ) -> str:
@@ -338,10 +355,10 @@ _loss("nll_loss", "F.nll_loss(x, target, ignore_index=0)")
     "F.scaled_dot_product_attention(x, key, value, is_causal=True, scale=0.5, enable_gqa=True)",
 )
 def _scaled_dot_product_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
+    query: Shape,
+    key: Shape,
+    value: Shape,
+    attn_mask: Shape | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -357,12 +374,12 @@ def _scaled_dot_product_attention(
 
 
 @_trap("a rotary embedding pairs either halves or neighbours", "x.chunk(2, -1)")
-def _chunk(input: Any, chunks: int, dim: int = 0) -> str:
+def _chunk(input: Shape, chunks: int, dim: int = 0) -> str:
     return "" if input[dim] % chunks else f"jnp.split(x, {chunks}, axis={dim})"
 
 
 @_trap("a rotary embedding pairs either halves or neighbours", "x[..., :4]", "x[..., 1::2]")
-def _getitem(input: Any, index: Any) -> str:
+def _getitem(input: Shape, index: Any) -> str:
     if not (
         isinstance(index, tuple) and len(index) == 2 and index[0] == "..." and isinstance(index[1], dict)
     ):
@@ -371,7 +388,7 @@ def _getitem(input: Any, index: Any) -> str:
 
 
 @_trap("`jnp.tile` repeats the whole, and not each head", "x.repeat_interleave(2, 1)")
-def _repeat_interleave(input: Any, repeats: Any, dim: int | None = None) -> str:
+def _repeat_interleave(input: Shape, repeats: Any, dim: int | None = None) -> str:
     return "" if _is_tensor(repeats) else _code("jnp.repeat", "x", str(repeats), axis=dim)
 
 

@@ -1,12 +1,20 @@
-"""Tracing torch's float64 run. This module imports torch."""
+"""Tracing torch's float64 run. This module imports torch.
+
+The trace is a graph with one `Value` for each tensor that an operator makes. A value has no elements, only a
+small sketch by which the same tensor can be recognised in JAX's trace. It also points to the user's call that
+made it. One call is often several operators: `F.linear(x, w, b)` gives a value for the transpose of `w` and
+one for the product, and both point to that line. A gradient points to the call that it is the gradient of.
+
+`Tracer` builds the graph, and `CallLog` the list of calls.
+"""
 
 import bisect
 import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,9 +46,10 @@ from jaxgrad.parity._float64.reference import Float64Lens, Lens, Widen, in_float
 from jaxgrad.parity._float64.shadows import Operation, Shadows
 from jaxgrad.parity._judge.numbers import epsilon, is_float
 from jaxgrad.parity._judge.tolerances import Locating
+from jaxgrad.parity._modules import ModuleCall, ModuleTracker, hookable_modules
 from jaxgrad.parity._pipeline import undone_by
 
-_SITE = "jaxgrad site"
+_CALL_INDEX = "jaxgrad call"
 _PRODUCTS = ("mul", "div", "mm", "bmm", "addmm", "baddbmm", "convolution")
 _REARRANGEMENTS = ("roll", "flip", "repeat", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle")
 _RESHAPES = ("view", "_unsafe_view", "t", "transpose", "permute", "expand", "clone", "detach", "alias")
@@ -49,7 +58,7 @@ _SELECTIONS = ("index", "index_select", "gather", "masked_select")
 _FUSED = ("norm", "softmax", "nll_loss")
 
 
-def _described(argument: Any) -> Any:
+def _described(argument: object) -> Any:
     """Return an argument in the form that `TorchCall` keeps."""
     if torch.is_tensor(argument):
         return list(argument.shape) if is_dense(argument) else []
@@ -71,6 +80,13 @@ def _action(operator: Operator) -> Action:
     return "sum" if name == "add" else "other"
 
 
+def _note_errors(value: Value, real: np.ndarray, exact: np.ndarray) -> None:
+    value.error = rounding_error(real, exact)
+    is_constant = value.action == "leaf" and not value.sources
+    if is_constant and constant(real).perturbed is not None:
+        value.constant_error = epsilon(real.dtype)
+
+
 class _Enough(Exception):
     """The rest of a run is not needed."""
 
@@ -86,11 +102,123 @@ class _Results(OperatorMode):
         return result
 
 
-class Tracer:
-    """Notes each operation of `shadows`, which calls it.
+class UserCall(NamedTuple):
+    """A call as the user wrote it. Its arguments are None if they are unknown."""
+
+    name: str
+    args: Any
+    kwargs: Any
+
+
+class CallLog:
+    """Finds the user's call that each operator belongs to, and adds it to the trace.
 
     Attributes:
-        call: The name and the arguments of the user's call that is under way, if something reports those.
+        running: The call that is under way, if something reports those.
+        paired_layers: The model's layers that have a counterpart in JAX.
+        modules: Says which layer is running, once it has been attached to a model.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.running: UserCall | None = None
+        self.paired_layers: Collection[str] = ()
+        self.modules = ModuleTracker(self._on_enter, self._on_leave)
+        self._position = 0
+        """As in `TorchCall`."""
+        self._latest_added: UserCall | None = None
+        self._differentiated = 0
+        """The call whose gradient the backward pass has last been seen to take."""
+        self._forward: list[tuple[int, int]] = []
+        """For each operation, how many of autograd's nodes there were after it, and its call."""
+        self._thread = threading.get_ident()
+        self._unlabelled: tuple[list[torch.Tensor], int] = [], 0
+        """The latest results on another thread, with their call.
+
+        On a GPU autograd has a thread of its own, which numbers its nodes by itself. So those are labelled,
+        which is possible only once their operation has returned.
+        """
+
+    def _on_enter(self, call: ModuleCall) -> None:
+        # A checkpointed layer runs again in the backward pass.
+        if call.name in self.paired_layers and torch_internals.running_node() is None:
+            self.trace.layers.append(call.name)
+            self._position = 2 * len(self.trace.layers) - 1
+
+    def _on_leave(self, name: str) -> None:
+        if name in self.paired_layers:
+            self._position = 2 * len(self.trace.layers)
+
+    def label_latest_nodes(self) -> None:
+        outputs, call_index = self._unlabelled
+        self._unlabelled = [], 0
+        nodes: list[Any] = [y.grad_fn for y in outputs if y.grad_fn is not None]
+        for node in nodes:
+            node.metadata[_CALL_INDEX] = call_index
+
+    def note_differentiable(self, outputs: list[torch.Tensor], call_index: int) -> None:
+        """Remember this call, so that the nodes which autograd has made for it can be led back to it."""
+        if threading.get_ident() == self._thread:
+            self._forward.append((torch_internals.count_of_nodes(), call_index))
+        else:
+            self._unlabelled = outputs, call_index
+
+    def index_for(self, operator: Operator, args: Any, kwargs: Any) -> int:
+        """Return the index in `Trace.calls` of the call that this operator belongs to."""
+        call = UserCall(operator.name, args, kwargs)
+        node = torch_internals.running_node()
+        if node is not None:
+            return self._in_backward_pass(node, call)
+        if self.running is not None and self.running is self._latest_added:
+            return len(self.trace.calls) - 1
+        stack = Stack.of(current_frames())
+        return self._add(self.running or call, stack, self._position, self.modules.current)
+
+    def _in_backward_pass(self, node: int, call: UserCall) -> int:
+        """A gradient belongs to the call that it is of, unless the user has written its formula."""
+        stack = Stack.of(current_frames())
+        position = self._position
+        layer = self.modules.current
+        label = torch_internals.notes_of_running_node().get(_CALL_INDEX)
+        if label is not None:
+            self._differentiated = label
+        elif self._forward:
+            place = bisect.bisect(self._forward, node, key=lambda entry: entry[0])
+            if place < len(self._forward):
+                _, self._differentiated = self._forward[place]
+                position = self.trace.calls[self._differentiated].position
+            else:  # The nodes that fill in `.grad` have the last number.
+                position = -1
+            location = self.trace.calls[self._differentiated].location
+            layer = location.layer if location else ""
+        else:  # No forward pass has been traced.
+            return self._add(call, stack, position, layer)
+        if stack.user is None:
+            return self._differentiated
+        return self._add(call, stack, position, layer)
+
+    def _add(self, call: UserCall, stack: Stack, position: int, layer: str) -> int:
+        if self.running is None and stack.called:
+            # Nothing reports the calls, as in a loop. But the stack still shows a function of `functional`.
+            frame = stack.called[0]
+            is_functional = frame.file.endswith("functional.py") and frame.function.isidentifier()
+            if is_functional and frame.function != call.name:
+                call = UserCall(frame.function, None, None)
+        location = stack.location(call.name)
+        if location is not None:
+            location = dataclasses.replace(location, layer=layer)
+        kwargs = None
+        if call.args is not None:
+            kwargs = {key: _described(x) for key, x in call.kwargs.items()}
+        self._latest_added = self.running
+        self.trace.calls.append(TorchCall(location, _described(call.args or ()), kwargs, position))
+        return len(self.trace.calls) - 1
+
+
+class Tracer:
+    """Notes each operation of `shadows`, which calls it. A value goes by its index in the trace.
+
+    Attributes:
         largest: A tensor with more elements gets no sketch.
         wanted: If set, nothing is sketched. These values are kept in `kept`, and then the run is ended.
         masked: Gives a value without the positions that are not compared.
@@ -99,28 +227,15 @@ class Tracer:
     def __init__(self, shadows: Shadows) -> None:
         self.shadows = shadows
         self.trace = Trace()
-        self.call: tuple[str, Any, Any] | None = None
+        self.calls = CallLog(self.trace)
         self.largest = np.inf
         self.wanted: Collection[int] | None = None
         self.kept: dict[int, Any] = {}
-        self._disk = Disk()
         self.masked: Callable[[np.ndarray], np.ndarray] | None = None
-        self._modules = [""]
-        self._position = 0
-        self._latest_gradient = 0
-        self._latest_call: object = None
+        self._disk = Disk()
         self._by_tensor = WeakIdKeyDictionary()
         """Each tensor's value, with the last write to its memory that this includes."""
         self._by_memory = WeakIdKeyDictionary()
-        self._forward: list[tuple[int, int]] = []
-        """For each operation, how many of autograd's nodes there were after it, and its call."""
-        self._thread = threading.get_ident()
-        self._without_node: tuple[list[torch.Tensor], int] = [], 0
-        """The latest results on another thread, with their call.
-
-        On a GPU autograd has a thread of its own, which numbers its nodes by itself. So those are labelled,
-        which is possible only once their operation has returned.
-        """
 
     # Values
 
@@ -129,22 +244,30 @@ class Tracer:
 
     def _add(self, value: Value, exact: np.ndarray, original: Value | None = None) -> int:
         """`original` has the same elements, which saves sorting them."""
-        number = self.trace.add(value)
+        index = self.trace.add(value)
         if self.wanted is not None:
-            if number in self.wanted:
-                self.kept[number] = self._disk.keep(exact)
+            if index in self.wanted:
+                self.kept[index] = self._disk.keep(exact)
             if len(self.kept) == len(self.wanted):
                 raise _Enough
-            return number
+            return index
         if value.is_activation and self.masked is not None:
             exact = self.masked(exact)
         if original is not None and original.sketch and self.masked is None:
             value.sketch = sketches.rearranged(original.sketch, exact)
-            return number
+            return index
         value.sketch = sketches.sketch(exact, sketches.in_order(exact))
         if value.sketch and value.error > Locating.CANCELLED:
             value.sketch = value.sketch._replace(is_telling=False)
-        return number
+        return index
+
+    def _needs_elements(self, tensor: torch.Tensor, sources: int) -> bool:
+        """Return whether the next value, which is no weight, is to be sketched or kept."""
+        if self.wanted is not None and len(self.trace.values) not in self.wanted:
+            return False
+        if sources & COTANGENTS and tensor.numel() in self.trace.weight_sizes:
+            return False  # It is taken for the gradient of a large weight.
+        return is_dense(tensor) and not tensor.is_quantized and tensor.numel() <= self.largest
 
     def _new(
         self,
@@ -152,105 +275,53 @@ class Tracer:
         parents: tuple[int, ...],
         sources: int,
         action: Action,
-        site: int,
+        call_index: int,
         is_view: bool = False,
     ) -> int:
         dtype = str(tensor.dtype).removeprefix("torch.")
-        value = Value(parents, sources, action, site, tuple(_described(tensor)), dtype)
+        value = Value(parents, sources, action, call_index, tuple(_described(tensor)), dtype)
         for parent in parents:
             sources |= self.trace.values[parent].sources
-        is_weight = self.trace.is_weight(parents, sources, action)
-        if is_weight and action == "leaf":
-            self.trace.note_weight(value)
-        is_too_large = sources & COTANGENTS and tensor.numel() in self.trace.weight_sizes
-        is_unwanted = self.wanted is not None and len(self.trace.values) not in self.wanted
-        if (
-            is_weight
-            or is_too_large
-            or is_unwanted
-            or not is_dense(tensor)
-            or tensor.is_quantized
-            or tensor.numel() > self.largest
-        ):
+        if self.trace.is_weight(parents, sources, action):
+            if action == "leaf":
+                self.trace.note_weight(value)
+            return self.trace.add(value)
+        if not self._needs_elements(tensor, sources):
             return self.trace.add(value)
         exact = self._exact(tensor)
         if is_view and len(parents) == 1 and (original := self.trace.values[parents[0]]).size == value.size:
             value.error = original.error
             return self._add(value, exact, original)
         if is_inexact(tensor.dtype):
-            real = to_numpy(tensor)
-            value.error = rounding_error(real, exact)
-            if action == "leaf" and not sources and constant(real).perturbed is not None:
-                value.constant_error = epsilon(real.dtype)
+            _note_errors(value, to_numpy(tensor), exact)
         return self._add(value, exact)
 
-    def _remember(self, tensor: torch.Tensor, number: int, is_written: bool) -> None:
+    def _remember(self, tensor: torch.Tensor, index: int, is_written: bool) -> None:
         memory = tensor.untyped_storage() if is_dense(tensor) else tensor
         if is_written or memory not in self._by_memory:
-            self._by_memory[memory] = number
-        self._by_tensor[tensor] = number, self._by_memory[memory]
+            self._by_memory[memory] = index
+        self._by_tensor[tensor] = index, self._by_memory[memory]
 
     def declare(self, tensor: torch.Tensor, sources: int) -> int:
         """Make it a leaf: an input, a weight, a cotangent or, with no sources, a constant."""
-        number = self._new(tensor, (), sources, "leaf", -1)
-        self._remember(tensor, number, is_written=bool(sources))
-        return number
+        index = self._new(tensor, (), sources, "leaf", -1)
+        self._remember(tensor, index, is_written=bool(sources))
+        return index
 
     def declare_input(self, tensor: torch.Tensor) -> None:
         self.declare(tensor, INPUTS if is_inexact(tensor.dtype) else INDICES)
 
-    def number_of(self, tensor: torch.Tensor) -> int:
+    def index_of(self, tensor: torch.Tensor) -> int:
         last_write = self._by_memory.get(tensor.untyped_storage() if is_dense(tensor) else tensor)
         if last_write is None:
             return self.declare(tensor, 0)
-        number, included = self._by_tensor.get(tensor, (last_write, last_write))
-        return number if included == last_write else last_write
+        index, included = self._by_tensor.get(tensor, (last_write, last_write))
+        return index if included == last_write else last_write
 
-    # Calls
-
-    def _site(self, operator: Operator, args: Any, kwargs: Any) -> int:
-        node = torch_internals.running_node()
-        if node is None and self.call is not None and self.call is self._latest_call:
-            return len(self.trace.calls) - 1
-        stack = Stack.of(current_frames())
-        name, args, kwargs = self.call if node is None and self.call else (operator.name, args, kwargs)
-        position = self._position
-        layer = self._modules[-1]
-        if node is not None and (noted := torch_internals.notes_of_running_node().get(_SITE)) is not None:
-            self._latest_gradient = noted
-            if stack.user is None:
-                return noted
-        elif node is not None and self._forward:
-            # A gradient belongs to the call that it is of, unless the user has written its formula.
-            index = bisect.bisect(self._forward, node, key=lambda entry: entry[0])
-            is_at_a_weight = index == len(
-                self._forward
-            )  # The nodes that fill in `.grad` have the last number.
-            if not is_at_a_weight:
-                _, self._latest_gradient = self._forward[index]
-            if stack.user is None:
-                return self._latest_gradient
-            forward = self.trace.calls[self._latest_gradient]
-            position = -1 if is_at_a_weight else forward.position
-            layer = forward.location.layer if forward.location else ""
-        if self.call is None and stack.called and stack.called[0].function.isidentifier():
-            called = stack.called[0].function
-            if stack.called[0].file.endswith("functional.py") and called != name:
-                name, args, kwargs = called, None, None
-        location = stack.location(name)
-        self._latest_call = self.call
-        self.trace.calls.append(
-            TorchCall(
-                location and dataclasses.replace(location, layer=layer),
-                _described(args or ()),
-                None if args is None else {key: _described(x) for key, x in kwargs.items()},
-                position,
-            )
-        )
-        return len(self.trace.calls) - 1
+    # Operations
 
     def _inside(
-        self, operator: Operator, args: Any, kwargs: Any, parents: tuple[int, ...], site: int
+        self, operator: Operator, args: Any, kwargs: Any, parents: tuple[int, ...], call_index: int
     ) -> None:
         spelled_out = torch_internals.decomposition(operator.func)
         if spelled_out is None:
@@ -263,57 +334,55 @@ class Tracer:
             spelled_out(*args, **kwargs)
         for y in results.found:
             if is_inexact(y.dtype):
-                self._add(Value(parents, 0, "other", site, tuple(y.shape), "float64"), to_numpy(y))
+                self._add(Value(parents, 0, "other", call_index, tuple(y.shape), "float64"), to_numpy(y))
 
-    def __call__(self, operation: Operation, args: Any, kwargs: Any) -> None:
-        operator = operation.operator
-        outputs, site = self._without_node
-        self._without_node = [], 0
-        nodes: list[Any] = [y.grad_fn for y in outputs if y.grad_fn is not None]
-        for node in nodes:
-            node.metadata[_SITE] = site
-        if not operation.changed:
-            return
-        is_gradient = torch_internals.running_node() is not None and not torch.is_grad_enabled()
-        site = self._site(operator, args, kwargs)
-        if not is_gradient and threading.get_ident() == self._thread:
-            self._forward.append((torch_internals.count_of_nodes(), site))
-        elif not is_gradient:
-            self._without_node = operation.outputs, site
-        inputs = operation.inputs if operator.reads_values({}) else []
+    def _parents(self, operation: Operation) -> tuple[list[torch.Tensor], tuple[int, ...]]:
+        """Return the tensors whose elements the operation reads, and their values."""
+        inputs = operation.inputs if operation.operator.reads_values({}) else []
         if operation.drawn is not None:  # It overwrites what was there.
             inputs = [x for x in inputs if not any(x is y for y in operation.written)]
-        parents = tuple(dict.fromkeys(map(self.number_of, inputs)))
-        sources = COTANGENTS if is_gradient else 0
-        if operator.name in _SELECTIONS and all(self.trace.values[n].is_activation for n in parents):
+        return inputs, tuple(dict.fromkeys(map(self.index_of, inputs)))
+
+    def _is_spelled_out(self, operator: Operator, inputs: list[torch.Tensor]) -> bool:
+        is_fused = any(word in operator.name for word in _FUSED)
+        return is_fused and all(x.numel() <= self.largest for x in inputs)
+
+    def __call__(self, operation: Operation, args: Any, kwargs: Any) -> None:
+        self.calls.label_latest_nodes()
+        if not operation.changed:
+            return
+        operator = operation.operator
+        call_index = self.calls.index_for(operator, args, kwargs)
+        inputs, parents = self._parents(operation)
+        is_gradient = torch_internals.running_node() is not None and not torch.is_grad_enabled()
+        if is_gradient:
+            # Batch norm's backward pass takes the running statistics too, and leaves them as they are.
+            self._add_results(operator, operation.outputs, parents, COTANGENTS, call_index)
+            return
+        self.calls.note_differentiable(operation.outputs, call_index)
+        if self._is_spelled_out(operator, inputs):
+            self._inside(operator, args, kwargs, parents, call_index)
+        self._add_results(operator, operation.changed, parents, 0, call_index)
+
+    def _add_results(
+        self,
+        operator: Operator,
+        results: list[torch.Tensor],
+        parents: tuple[int, ...],
+        sources: int,
+        call_index: int,
+    ) -> None:
+        if operator.name in _SELECTIONS and all(self.trace.values[i].is_activation for i in parents):
             sources |= ROUTED
-        action = _action(operator)
-        if self.call is not None and self.call[0] == "detach":
-            action = "stop"
-        is_small = all(x.numel() <= self.largest for x in inputs)
-        if any(word in operator.name for word in _FUSED) and is_small and not is_gradient:
-            self._inside(operator, args, kwargs, parents, site)
-        # Batch norm's backward pass takes the running statistics too, and leaves them as they are.
-        for tensor in operation.outputs if is_gradient else operation.changed:
+        # autograd calls the operator `detach` too, so only the user's own call cuts a gradient off.
+        is_stop = self.calls.running is not None and self.calls.running.name == "detach"
+        action = "stop" if is_stop else _action(operator)
+        for tensor in results:
             if operator.is_allocation:  # Whatever its memory holds is no value.
-                number = self.trace.add(Value((), 0, "leaf", site, (), "bool"))
+                index = self.trace.add(Value((), 0, "leaf", call_index, (), "bool"))
             else:
-                number = self._new(tensor, parents, sources, action, site, operator.name in _RESHAPES)
-            self._remember(tensor, number, is_written=not operator.is_view)
-
-    # Layers
-
-    def enter(self, name: str, is_paired: bool) -> None:
-        self._modules.append(name)
-        if is_paired and torch_internals.running_node() is None:
-            self.trace.layers.append(name)
-            self._position = 2 * len(self.trace.layers) - 1
-
-    def leave(self, is_paired: bool) -> None:
-        if len(self._modules) > 1:
-            self._modules.pop()
-        if is_paired:
-            self._position = 2 * len(self.trace.layers)
+                index = self._new(tensor, parents, sources, action, call_index, operator.name in _RESHAPES)
+            self._remember(tensor, index, is_written=not operator.is_view)
 
 
 class _Calls(TorchFunctionMode):
@@ -329,15 +398,15 @@ class _Calls(TorchFunctionMode):
             return func(*args, **kwargs)
         # An attribute, such as `.mT`, comes as its descriptor's `__get__`.
         named = func.__self__ if getattr(func, "__name__", "") == "__get__" else func
-        self.tracer.call = getattr(named, "__name__", str(func)).strip("_"), args, kwargs
+        self.tracer.calls.running = UserCall(getattr(named, "__name__", str(func)).strip("_"), args, kwargs)
         try:
             return func(*args, **kwargs)
         finally:
-            self.tracer.call = None
+            self.tracer.calls.running = None
 
 
 class TracingLens(Float64Lens):
-    """It reads a tensor as its number in the trace."""
+    """It reads a tensor as its index in the trace."""
 
     def __init__(self, shadows: Shadows, widen: Widen) -> None:
         super().__init__(shadows, widen)
@@ -357,23 +426,7 @@ class TracingLens(Float64Lens):
 
     def read(self, tensor: torch.Tensor, copy: bool = True) -> np.ndarray:
         with self.aside():
-            return np.array(self.tracer.number_of(tensor))
-
-
-@contextlib.contextmanager
-def _following(tracer: Tracer, model: torch.nn.Module, paired: Collection[str]) -> Iterator[None]:
-    def hook(method: Callable[..., None], *arguments: Any) -> Callable[..., None]:
-        return lambda *_: None if torch.compiler.is_compiling() else method(*arguments)
-
-    with contextlib.ExitStack() as stack:
-        for name, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                # Last before and first after, so that the user's own hooks belong to the gaps.
-                before = module.register_forward_pre_hook(hook(tracer.enter, name, name in paired))
-                after = module.register_forward_hook(hook(tracer.leave, name in paired), prepend=True)
-                stack.enter_context(undone_by(before.remove))
-                stack.enter_context(undone_by(after.remove))
-        yield
+            return np.array(self.tracer.index_of(tensor))
 
 
 def torch_trace(
@@ -394,13 +447,17 @@ def torch_trace(
         tracer = lens.tracer
         tracer.masked = masked
         tracer.wanted = wanted
-        if model is not None:
-            tracer.largest = Locating.LARGEST_SKETCHED
-        modules = _following(tracer, torch.nn.Module() if model is None else model, paired)
-        with contextlib.suppress(_Enough), modules, _Calls(tracer):
-            numbers: Mapping[Hashable, np.ndarray] = in_float64(run, lens)
+        tracer.calls.paired_layers = paired
+        modules = tracer.calls.modules
+        with contextlib.suppress(_Enough), undone_by(modules.detach):
+            if model is not None:
+                tracer.largest = Locating.LARGEST_SKETCHED
+                # The user's own hooks belong to the gaps between the layers.
+                modules.attach(hookable_modules(model), includes_hooks=False)
+            with _Calls(tracer):
+                indices: Mapping[Hashable, np.ndarray] = in_float64(run, lens)
             tracer.trace.results = {
-                key: int(x) for key, x in numbers.items() if x.dtype == int and not x.ndim
+                key: int(x) for key, x in indices.items() if x.dtype == int and not x.ndim
             }
         return tracer
 
@@ -408,5 +465,5 @@ def torch_trace(
     trace = once(first).trace
     if deliberate := first.use.deliberate():
         trace = once(Shadows(deliberate=deliberate, room=room)).trace
-    trace.fetch = lambda numbers: once(Shadows(deliberate=deliberate, room=room), set(numbers)).kept
+    trace.fetch = lambda indices: once(Shadows(deliberate=deliberate, room=room), set(indices)).kept
     return trace

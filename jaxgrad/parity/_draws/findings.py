@@ -1,4 +1,9 @@
-"""What the pairing of the draws says about a port."""
+"""What the pairing of the draws says about a port.
+
+`Replay` has paired each *request*, which is a draw of JAX's, with a draw of torch's where it could. A port is
+at fault if a pair has different parameters, if it uses a key twice, or if a draw that matters has no partner.
+Randomness that cannot be replayed at all leaves the results unresolved, unless they agree anyway.
+"""
 
 import collections
 import dataclasses
@@ -11,12 +16,14 @@ from jaxgrad.parity._draws.draw import COMPILED, UNREPEATABLE, Draw, outcomes
 from jaxgrad.parity._draws.jax_side import Site
 from jaxgrad.parity._draws.partners import Request, shape_for
 from jaxgrad.parity._draws.replay import Replay
-from jaxgrad.parity._judge.finding import Finding, as_consequence, with_hint
+from jaxgrad.parity._judge.finding import Finding, with_hint
+from jaxgrad.parity._judge.keys import WHOLE_MODEL, Kind
 from jaxgrad.parity._judge.report import Report
 
 UsedKeys = dict[bytes, tuple[Request, Draw | None]]
 """The keys of a loop's earlier steps, each with what torch drew in its place."""
 _NEW_KEY = "Split the key, or fold a counter into it."
+_DRAW_WITH_TORCH = "Draw it with torch's own functions, or pass it in as an input."
 _MATH_ATTENTION = "Run it inside `with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)`."
 _NO_CUDNN = "Run it with `torch.backends.cudnn.enabled = False`."
 # For the kernels that draw inside, the setting with which torch draws in the open.
@@ -29,15 +36,23 @@ _IN_THE_OPEN = {
     "miopen_rnn": _NO_CUDNN,
     COMPILED: "Run it without `torch.compile` and without CUDA graphs.",
 }
+_PARAMETERS = {
+    "probabilities": "A category's probability",
+    "low": "Its range's start",
+    "high": "Its range's end",
+}
+
+
+def _is_dropout(draw: Draw | None) -> bool:
+    return draw is not None and draw.location is not None and "dropout" in draw.location.operation
 
 
 def _fault(detail: str, draw: Draw | None, site: Site | None, fix: str = "") -> Finding:
     torch_at = None if draw is None else draw.location
     jax_at = None if site is None else site.location
-    is_dropout = torch_at is not None and "dropout" in torch_at.operation
     return Finding(
         torch_at.layer if torch_at else "",
-        "dropout" if is_dropout else "a random draw",
+        "dropout" if _is_dropout(draw) else "a random draw",
         "fault",
         detail=detail,
         question="form",
@@ -45,6 +60,7 @@ def _fault(detail: str, draw: Draw | None, site: Site | None, fix: str = "") -> 
         jax_at=jax_at,
         fix=fix,
         suspects=tuple(at for at in (jax_at, torch_at) if at),
+        kind=Kind.DRAW,
     )
 
 
@@ -60,14 +76,13 @@ def _wrong_parameters(replay: Replay) -> Iterator[Finding]:
     for request, partner in replay.partners.items():
         if partner.difference is None:
             continue
-        name, theirs, ours = partner.difference
-        subject = {"probabilities": "A category's probability", "low": "Its range's start"}.get(
-            name, "Its range's end" if name == "high" else f"Its {name}"
-        )
-        location = partner.draw.location
-        if name == "probability" and location is not None and "dropout" in location.operation:
-            subject, theirs, ours = "Its rate", 1 - theirs, 1 - ours
-        detail = f"{subject} is {theirs:.5g} in torch, but {ours:.5g} in JAX."
+        name, in_torch, in_jax = partner.difference
+        subject = _PARAMETERS.get(name, f"Its {name}")
+        if name == "probability" and _is_dropout(partner.draw):  # Its rate is the chance of dropping.
+            subject = "Its rate"
+            in_torch = 1 - in_torch
+            in_jax = 1 - in_jax
+        detail = f"{subject} is {in_torch:.5g} in torch, but {in_jax:.5g} in JAX."
         yield _fault(detail, partner.draw, request.site)
 
 
@@ -76,18 +91,31 @@ def _keys_of(request: Request) -> list[bytes]:
     return [row.tobytes() for row in request.key.reshape(-1, request.key.shape[-1])]
 
 
-def _reused_keys(replay: Replay, earlier: UsedKeys | None) -> Iterator[Finding]:
+def _drawn_again(request: Request, unpaired: list[Draw]) -> Iterator[Finding]:
+    """Drawing the same again is right if torch uses one draw twice, and then none of its draws is left."""
+    if not request.again:
+        return
+    for draw in unpaired:
+        if math.prod(shape_for(draw, request.distribution) or [0]) == _size(request):
+            elsewhere = [again for again in request.again if again.callers != request.site.callers]
+            yield _fault(_used_twice(request), draw, (elsewhere or request.again)[0])
+            return
+
+
+def _repeats_an_earlier_step(key: bytes, draw: Draw, earlier: UsedKeys) -> bool:
+    if key not in earlier:
+        return False
+    _, earlier_draw = earlier[key]
+    # A torch loop that seeds each step anew draws the same again too.
+    return earlier_draw is None or not np.array_equal(earlier_draw.values, draw.values)
+
+
+def _reused_keys(replay: Replay, earlier: UsedKeys) -> Iterator[Finding]:
     unpaired, _ = replay.unpaired()
     first_use: dict[bytes, Request] = {}
     for request in replay.requests:
+        yield from _drawn_again(request, unpaired)
         draw = replay.partners[request].draw if request in replay.partners else None
-        # Drawing the same again is right where torch draws once and uses that twice.
-        alike = (
-            x for x in unpaired if math.prod(shape_for(x, request.distribution) or [0]) == _size(request)
-        )
-        if request.again and (other := next(alike, None)) is not None:
-            site = next((x for x in request.again if x.callers != request.site.callers), request.again[0])
-            yield _fault(_used_twice(request), other, site)
         keys = _keys_of(request)
         if len(set(keys)) < len(keys):
             yield _fault(f"The members of a `vmap` draw with the same key. {_NEW_KEY}", draw, request.site)
@@ -96,9 +124,7 @@ def _reused_keys(replay: Replay, earlier: UsedKeys | None) -> Iterator[Finding]:
         for key in keys:
             if first_use.setdefault(key, request) is not request:
                 yield _fault(_used_twice(first_use[key]), draw, request.site)
-            before = None if earlier is None else earlier.get(key)
-            # A torch loop that seeds each step anew draws the same again too.
-            if before and not (before[1] is not None and np.array_equal(before[1].values, draw.values)):
+            if _repeats_an_earlier_step(key, draw, earlier):
                 detail = f"JAX draws with the key of an earlier step, and so repeats its numbers. {_NEW_KEY}"
                 yield _fault(detail, draw, request.site)
 
@@ -148,32 +174,48 @@ def _mismatch(draw: Draw, request: Request) -> Finding:
     return _fault(detail, draw, request.site, "broadcast_dropout=False" if is_flaxs_default else "")
 
 
-def _without_partner(replay: Replay, do_results_differ: bool, is_data_given: bool) -> Iterator[Finding]:
-    """Where the results agree, a draw that took several values has shown that it changes nothing."""
-    theirs, ours = replay.unpaired()
+def _suspicious_leftovers(
+    replay: Replay, do_results_differ: bool, is_data_given: bool
+) -> tuple[list[Draw], list[Request]]:
+    """Return those of torch's and of JAX's draws without a partner that may matter."""
+    draws, requests = replay.unpaired()
     if replay.are_extras_idle:
-        ours = []
-    if not do_results_differ:
-        theirs = [x for x in theirs if _shows_one_outcome(x.distribution, x, x.values)]
-        theirs = [x for x in theirs if not x.is_data or (x.is_branch and not is_data_given)]
-        ours = [x for x in ours if _shows_one_outcome(x.distribution, x, x.own_values())]
-    for request in ours:
-        likely = sorted(
-            theirs,
-            key=lambda x: (
-                x.is_data,
-                x.values.size != _size(request),
-                not shape_for(x, request.distribution),
-            ),
-        )
-        if likely and (likely[0].values.size == _size(request) or shape_for(likely[0], request.distribution)):
-            theirs.remove(likely[0])
-            yield _mismatch(likely[0], request)
+        requests = []
+    if do_results_differ:
+        return draws, requests
+    # The results agree, so a draw that took several values has shown that it changes nothing.
+    doubtful = []
+    for draw in draws:
+        is_in_the_batch = draw.is_data and (is_data_given or not draw.is_branch)
+        if not is_in_the_batch and _shows_one_outcome(draw.distribution, draw, draw.values):
+            doubtful.append(draw)
+    return doubtful, [x for x in requests if _shows_one_outcome(x.distribution, x, x.own_values())]
+
+
+def _meant_for(request: Request, draws: list[Draw]) -> Draw | None:
+    """Return the draw that the request was probably meant to be: one of its size, or of its distribution."""
+
+    def unlikeness(draw: Draw) -> tuple[bool, bool, bool]:
+        return draw.is_data, draw.values.size != _size(request), not shape_for(draw, request.distribution)
+
+    if not draws:
+        return None
+    likeliest = min(draws, key=unlikeness)
+    _, has_other_size, has_other_distribution = unlikeness(likeliest)
+    return None if has_other_size and has_other_distribution else likeliest
+
+
+def _without_partner(replay: Replay, do_results_differ: bool, is_data_given: bool) -> Iterator[Finding]:
+    draws, requests = _suspicious_leftovers(replay, do_results_differ, is_data_given)
+    for request in requests:
+        if (meant := _meant_for(request, draws)) is not None:
+            draws.remove(meant)
+            yield _mismatch(meant, request)
         else:
             request = _earliest_extra(replay, request)
             yield _fault(f"Only JAX draws here: {_described(request)}.", None, request.site)
-    for draw in theirs:
-        if not (draw.is_data and do_results_differ):
+    for draw in draws:
+        if not (draw.is_data and do_results_differ):  # `_hints` mentions those.
             draw = _earliest_in_doubt(replay, draw)
             yield _fault(f"Only torch draws here: {_described(draw)}.", draw, None)
 
@@ -181,10 +223,10 @@ def _without_partner(replay: Replay, do_results_differ: bool, is_data_given: boo
 def _hints(replay: Replay, is_data_given: bool) -> Iterator[str]:
     """Yield what may be right, and yet may be why the results differ."""
     for request, partner in replay.partners.items():
-        theirs = partner.draw.scaling
+        torch_scaling = partner.draw.scaling
         where = partner.draw.location or "a draw"
-        if theirs and request.scaling and not np.allclose(theirs, request.scaling):
-            ranges = [f"{low:.5g} to {low + scale:.5g}" for low, scale in (theirs, request.scaling)]
+        if torch_scaling and request.scaling and not np.allclose(torch_scaling, request.scaling):
+            ranges = [f"{low:.5g} to {low + scale:.5g}" for low, scale in (torch_scaling, request.scaling)]
             yield f"The range of {where} is {ranges[0]} in torch, and {ranges[1]} in JAX."
         if partner.is_mirrored:
             yield f"At {where}, JAX's probability is 1 minus torch's, so its mask was taken as the opposite."
@@ -195,30 +237,35 @@ def _hints(replay: Replay, is_data_given: bool) -> Iterator[str]:
             )
 
 
-def _obstacle(replay: Replay, sites: Sequence[Site] | None) -> Finding | None:
-    """Return the randomness that keeps the two sides from being given the same numbers."""
-    advice = "Draw it with torch's own functions, or pass it in as an input."
-    # Such a kernel comes first, since it may be what has drawn the others, as cuDNN draws its seed.
+def _hidden_in_torch(replay: Replay) -> Finding | None:
+    # A kernel that draws inside comes first. It may have made the other draws too, as cuDNN draws its seed.
     hidden = [draw for draw in replay.unknown if draw.source in _IN_THE_OPEN]
     hidden += [draw for draw in replay.unknown if not draw.is_data]
-    if hidden:
-        source = hidden[0].source
-        detail = f"torch's side takes random numbers from {source}, which cannot be replayed."
-        return _fault(f"{detail} {_IN_THE_OPEN.get(source, advice)}", hidden[0], None)
-    unpaired, _ = replay.unpaired()
-    if sites is None and unpaired:
+    if not hidden:
+        return None
+    source = hidden[0].source
+    detail = f"torch's side takes random numbers from {source}, which cannot be replayed."
+    return _fault(f"{detail} {_IN_THE_OPEN.get(source, _DRAW_WITH_TORCH)}", hidden[0], None)
+
+
+def _obstacle(replay: Replay, sites: Sequence[Site] | None) -> Finding | None:
+    """Return the randomness that keeps the two sides from being given the same numbers."""
+    if (hidden := _hidden_in_torch(replay)) is not None:
+        return hidden
+    draws, requests = replay.unpaired()
+    if sites is None and draws:
         detail = "The port cannot be traced, so it cannot be given torch's draws. Make it work under jax.jit."
-        return _fault(detail, unpaired[0], None)
-    for site in sites or ():
-        if not site.distribution and (unpaired or replay.unknown):
-            detail = (
-                "This draw of JAX's cannot be given torch's numbers. Use another function of jax.random, "
-                "outside any shard_map, or pass the numbers in as an input."
-            )
-            return _fault(detail, None, site)
-    if replay.unknown and replay.unpaired()[1]:
+        return _fault(detail, draws[0], None)
+    unknown_sites = [site for site in sites or () if not site.distribution]
+    if unknown_sites and (draws or replay.unknown):
+        detail = (
+            "This draw of JAX's cannot be given torch's numbers. Use another function of jax.random, "
+            "outside any shard_map, or pass the numbers in as an input."
+        )
+        return _fault(detail, None, unknown_sites[0])
+    if replay.unknown and requests:
         detail = f"The loop takes random numbers from {replay.unknown[0].source}, which cannot be replayed."
-        return _fault(f"{detail} {advice}", replay.unknown[0], None)
+        return _fault(f"{detail} {_DRAW_WITH_TORCH}", replay.unknown[0], None)
     return None
 
 
@@ -234,19 +281,54 @@ def _each_line_once(faults: list[Finding]) -> list[Finding]:
     return once
 
 
+def _is_in_doubt(replay: Replay, findings: list[Finding]) -> bool:
+    """Return whether randomness that was not replayed may have changed a result."""
+    if any(finding.status in ("fault", "noise") for finding in findings):
+        return True
+    return any(draw.distribution == UNREPEATABLE for draw in replay.unknown)
+
+
+def _faults(replay: Replay, findings: list[Finding], earlier: UsedKeys, is_data_given: bool) -> list[Finding]:
+    faults = [*_reused_keys(replay, earlier), *_wrong_parameters(replay)]
+    if faults:  # A key that is used twice leaves a draw of torch's over, which is no second fault.
+        return faults
+    do_results_differ = any(finding.status == "fault" for finding in findings)
+    return list(_without_partner(replay, do_results_differ, is_data_given))
+
+
+def _note_what_was_replayed(replay: Replay, report: Report) -> None:
+    for request, partner in replay.partners.items():
+        draw = partner.draw
+        if draw.is_branch and "probability" in request.parameters.keys() - draw.parameters.keys():
+            report.unchecked.append(f"the threshold of the draw at {draw.location}, which only Python sees")
+    if replay.partners:
+        report.notes.append("the port was given torch's random draws")
+
+
+def _with_hints(replay: Replay, findings: list[Finding], is_data_given: bool) -> list[Finding]:
+    """The first fault gets the first two hints."""
+    findings = list(findings)
+    for i, finding in enumerate(findings):
+        if finding.status == "fault":
+            hints = list(dict.fromkeys(_hints(replay, is_data_given)))
+            findings[i] = with_hint(finding, " ".join(hints[:2]))
+            break
+    return findings
+
+
 def judge_draws(
     replay: Replay,
     sites: Sequence[Site] | None,
     findings: list[Finding],
     report: Report,
     *,
-    name: str = "the model",
+    name: str = WHOLE_MODEL,
     where: str = "",
     step: int | None = None,
     earlier: UsedKeys | None = None,
     is_data_given: bool = False,
 ) -> tuple[list[Finding], list[Finding]]:
-    """Return what is wrong with the draws, and the findings on the results in the light of that.
+    """Return what is wrong with the draws, and `findings` with any hint that the draws give.
 
     Args:
         replay: Of the pass or the step.
@@ -259,35 +341,23 @@ def judge_draws(
         earlier: The keys of a loop's earlier steps. Those of this step are added.
         is_data_given: The port gets the model's own inputs, with all that the loop has drawn into them.
     """
-    do_results_differ = any(finding.status == "fault" for finding in findings)
-    is_in_doubt = any(finding.status == "noise" for finding in findings) or any(
-        draw.distribution == UNREPEATABLE for draw in replay.unknown
-    )
-    faults: list[Finding] = []
-    if (obstacle := _obstacle(replay, sites)) is None:
-        faults += _reused_keys(replay, earlier)
-        faults += _wrong_parameters(replay)
-        # A key that is used twice leaves a draw of torch's over, which is no second fault.
-        faults = faults or list(_without_partner(replay, do_results_differ, is_data_given))
-    elif do_results_differ or is_in_doubt:
-        faults = [dataclasses.replace(obstacle, what="randomness", status="noise")]
+    wrong = []
+    obstacle = _obstacle(replay, sites)
+    if obstacle is None:
+        wrong = _faults(replay, findings, earlier or {}, is_data_given)
+    elif _is_in_doubt(replay, findings):
+        wrong = [dataclasses.replace(obstacle, what="randomness", status="noise", kind=Kind.RANDOMNESS)]
     else:
         report.unchecked.append(f"randomness{where} that changed no result this time. {obstacle.detail}")
     if earlier is not None:
         for request, partner in replay.partners.items():
             earlier.update(dict.fromkeys(_keys_of(request), (request, partner.draw)))
-    if faults:
-        faults = [
+    if not wrong:
+        _note_what_was_replayed(replay, report)
+        return [], _with_hints(replay, findings, is_data_given)
+    labelled = []
+    for fault in _each_line_once(wrong):
+        labelled.append(
             dataclasses.replace(fault, name=fault.name or name, what=fault.what + where, step=step)
-            for fault in _each_line_once(faults)
-        ]
-        return faults, list(map(as_consequence, findings))
-    for request, partner in replay.partners.items():
-        draw = partner.draw
-        if draw.is_branch and "probability" in request.parameters.keys() - draw.parameters.keys():
-            report.unchecked.append(f"the threshold of the draw at {draw.location}, which only Python sees")
-    if replay.partners:
-        report.notes.append("the port was given torch's random draws")
-    hint = " ".join(list(dict.fromkeys(_hints(replay, is_data_given)))[:2])
-    first = next((finding for finding in findings if finding.status == "fault"), None)
-    return [], [with_hint(finding, hint) if finding is first else finding for finding in findings]
+        )
+    return labelled, findings

@@ -1,7 +1,6 @@
 """What a function is tried on: the user's inputs, the probes, and the cotangents for each."""
 
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
 
 import jax
 import numpy as np
@@ -9,12 +8,13 @@ import numpy as np
 from jaxgrad._params import PyTree
 from jaxgrad.parity._io.fields import Case, differentiable_inputs
 from jaxgrad.parity._judge.numbers import is_float, largest, wide
+from jaxgrad.parity._judge.tolerances import Measuring
 from jaxgrad.parity._trees import as_numpy, float_leaves, named_leaves, random_like
 
 _KINKS = np.array([0.0, 1.0, -1.0, 0.5, -0.5, 2.5, 6.0, 3.0, -3.0])
 _POWERS_OF_TWO = (-24, -8, 4, 10)
 _LEAST_FLOAT16_POWER = -14  # Below it, float16 has only subnormal numbers.
-_LARGE = 2.0**12  # Times a normal draw, it still fits float16.
+_LARGE = Measuring.LARGE_COTANGENT
 
 PLAIN = {"gradient": 1.0}
 BOTH_SIGNS = PLAIN | {"gradient for the negated cotangent": -1.0}
@@ -22,10 +22,6 @@ _MAGNITUDES = {
     "gradient for a large negated cotangent": -_LARGE,
     "gradient for a small cotangent": 1 / _LARGE,
 }
-
-
-def scaled(cotangent: np.ndarray, factor: float) -> np.ndarray:
-    return cotangent if factor == 1 else np.asarray(cotangent * cotangent.dtype.type(factor))
 
 
 def all_factors(outputs: dict[str, np.ndarray]) -> dict[str, float]:
@@ -86,7 +82,7 @@ def new_case(
     return case
 
 
-def _map_floats(fn: Any, inputs: PyTree) -> PyTree:
+def _map_floats(fn: Callable[[np.ndarray], np.ndarray], inputs: PyTree) -> PyTree:
     return jax.tree.map(lambda x: np.asarray(fn(x)).astype(x.dtype) if is_float(x) else x, inputs)
 
 

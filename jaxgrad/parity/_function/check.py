@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -16,28 +15,36 @@ from jaxgrad._bridge.disk import Disk
 from jaxgrad._bridge.tensors import require
 from jaxgrad._checks import check_choice
 from jaxgrad._params import PyTree
+from jaxgrad.parity import _blame
 from jaxgrad.parity._cause import explain
+from jaxgrad.parity._cause.guard import searching
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.trace import COTANGENTS, DIRECTIONS, INPUTS, Trace
 from jaxgrad.parity._draws.draw import draws_from
 from jaxgrad.parity._draws.findings import judge_draws
 from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._float64.inputs import widen_input
+from jaxgrad.parity._float64.interpreter import Pair
 from jaxgrad.parity._float64.jax_settings import real_precision
 from jaxgrad.parity._float64.program import Program
-from jaxgrad.parity._function.cases import scaled
-from jaxgrad.parity._io.fields import Case, derivative_keys, gradient_key, second_derivative_key, value_key
+from jaxgrad.parity._io.fields import Case, derivative_keys
 from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._io.verdict import replayed
-from jaxgrad.parity._judge.finding import Finding, as_consequence, checked_tolerance
-from jaxgrad.parity._judge.measured import Key, Measured
-from jaxgrad.parity._judge.numbers import is_float
+from jaxgrad.parity._judge.finding import Finding, key_of
+from jaxgrad.parity._judge.keys import Key, gradient_key, output_key, second_derivative_key
+from jaxgrad.parity._judge.measured import Measured
+from jaxgrad.parity._judge.numbers import is_float, scaled
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._memory import Sizes
-from jaxgrad.parity._pipeline import exclusive, running
+from jaxgrad.parity._pipeline import checked_tolerance, exclusive, running
 from jaxgrad.parity._trees import float_leaves, named_leaves, with_keys, with_leaves
 
+if TYPE_CHECKING:
+    import torch
+
 Arrays = dict[str, Any]
+Causes = dict[Key, list[Finding]]
+"""For each wrong result, the faults that lead to it."""
 Traces = Callable[[Case, str], Trace | None]
 """Gives torch's trace of a case and a backward pass."""
 
@@ -66,15 +73,15 @@ class _Derivatives:
         self.inputs = jax.tree.map(
             lambda x: jnp.array(x) if isinstance(x, np.ndarray) and not is_float(x) else x, with_keys(inputs)
         )
-        self.numbers: Arrays = {}
+        self.python_numbers: Arrays = {}
         """The outputs that are Python numbers, which tracing would turn into arrays."""
         self.names: list[str] = []
 
     def outputs(self, xs: Arrays) -> Arrays:
         outputs = named_leaves(self.fn(*with_leaves(self.inputs, "inputs", xs)), "output")
         self.names = list(outputs)
-        self.numbers = {name: np.asarray(y) for name, y in outputs.items() if not hasattr(y, "dtype")}
-        return {name: jnp.asarray(y) for name, y in outputs.items() if name not in self.numbers}
+        self.python_numbers = {name: np.asarray(y) for name, y in outputs.items() if not hasattr(y, "dtype")}
+        return {name: jnp.asarray(y) for name, y in outputs.items() if name not in self.python_numbers}
 
     def _free(self, xs: Arrays) -> Arrays:
         return {name: x for name, x in xs.items() if name not in self.frozen}
@@ -93,7 +100,9 @@ class _Derivatives:
         self, xs: Arrays, cotangents: Arrays, curvatures: Arrays, directions: Arrays
     ) -> list[Arrays]:
         values = self.outputs(xs)
-        if not cotangents or not fits(values, {n: c for n, c in cotangents.items() if n not in self.numbers}):
+        if not cotangents or not fits(
+            values, {n: c for n, c in cotangents.items() if n not in self.python_numbers}
+        ):
             return [values, {}, {}]
         first = self.gradient(xs, cotangents, lambda name, y: cotangents[name])
         if not directions:
@@ -120,11 +129,11 @@ def _arguments(case: Case, backward_pass: str) -> tuple[Arrays, ...]:
 
 def _named(port: _Derivatives, case: Case, backward_pass: str, outputs: list[Arrays]) -> dict[Key, Any]:
     values, first, second = outputs
-    results = {gradient_key(case, backward_pass, name): g for name, g in first.items()}
+    results = {gradient_key(case["label"], backward_pass, name): g for name, g in first.items()}
     if case["factors"][backward_pass] == 1:
-        values = values | port.numbers
-        results |= {value_key(case, name): values[name] for name in port.names}
-        results |= {second_derivative_key(case, name): g for name, g in second.items()}
+        values = values | port.python_numbers
+        results |= {output_key(case["label"], name): values[name] for name in port.names}
+        results |= {second_derivative_key(case["label"], name): g for name, g in second.items()}
     return results
 
 
@@ -137,7 +146,7 @@ class FunctionReplay:
         self.recording = recording
         self.is_kept = is_kept
         self.fn = fn
-        self._programs: dict[Any, tuple[_Derivatives, Program]] = {}
+        self._programs: dict[tuple[tuple[int, ...], ...], tuple[_Derivatives, Program]] = {}
         self._replays = {
             case["label"]: Replay(draws_from(case["draws"])) for case in recording.given["cases"]
         }
@@ -182,77 +191,92 @@ class FunctionReplay:
             _, program = self._program(case, "gradient")
             replay = self._replays[case["label"]]
             wrong, others = judge_draws(replay, program.sites, report.findings, report, name="the function")
-            report.findings = wrong + others
             if wrong:
+                report.findings = _blame.after_unequal_conditions(wrong, others)
                 break
+            report.findings = others
         report.notes = list(dict.fromkeys(report.notes))
         report.unchecked = list(dict.fromkeys(report.unchecked))
         return report
 
-    def _located(
-        self, faults: dict[Key, Finding], case: Case, backward_pass: str, trace_of: Traces
-    ) -> dict[Key, list[Finding]]:
-        """Return what replaces those of `faults` that are results of this pass."""
+    def _causes(
+        self, faults: Mapping[Key, Finding], case: Case, backward_pass: str, trace_of: Traces
+    ) -> Causes:
+        """Return the causes of those of `faults` that are results of this pass."""
         port, program = self._program(case, backward_pass)
-        names = [dict.fromkeys(port.names), *[dict.fromkeys(float_leaves(case["inputs"], "inputs"))] * 2]
-        own = [key for key in _named(port, case, backward_pass, names) if key in faults]
+        outputs = dict.fromkeys(port.names)
+        inputs = dict.fromkeys(float_leaves(case["inputs"], "inputs"))
+        keys = _named(port, case, backward_pass, [outputs, inputs, inputs])
+        own = {key: faults[key] for key in keys if key in faults}
         if not own:
             return {}
-        theirs = None if program.jaxpr is None else trace_of(case, backward_pass)
-        if theirs is None:
-            reason = explain.UNTRACEABLE if program.jaxpr is None else explain.NOT_RECORDED
-            return {key: [explain.unknown(faults[key], reason)] for key in own}
+        if program.jaxpr is None:
+            return _without_lines(own, explain.UNTRACEABLE)
+        torch_trace = trace_of(case, backward_pass)
+        if torch_trace is None:
+            return _without_lines(own, explain.NOT_RECORDED)
         arguments = _arguments(case, backward_pass)
-        kinds = zip(arguments, (INPUTS, COTANGENTS, COTANGENTS, DIRECTIONS), strict=True)
-        ours = JaxTrace(program, [sources for arrays, sources in kinds for _ in arrays], theirs)
-        numbers = _named(port, case, backward_pass, ours.result_numbers())
-        own = [key for key in own if key in theirs.results and isinstance(numbers.get(key), int)]
-        follow = any(explain.needs_real_values(faults[key]) for key in own)
-        # A gradient that the port cuts off is a plain zero, so the other results have to show how far it got.
-        is_backward = not derivative_keys([case]).isdisjoint(own)
-        wanted = [n for key, n in numbers.items() if isinstance(n, int) and (is_backward or key in own)]
-        ours.evaluate(program.pairs(arguments, follow=follow), wanted)
-        located = {}
-        for key in own:
-            first, *later = explain.partings(faults[key], theirs, ours, theirs.results[key], [numbers[key]])
-            located[key] = [explain.located(faults[key], theirs, ours, first)]
-            located[key] += [explain.located(explain.behind(faults[key]), theirs, ours, x) for x in later]
-        return located
+        jax_trace = JaxTrace(program, _sources(arguments), torch_trace)
+        results = _named(port, case, backward_pass, jax_trace.result_numbers())
+        return _search(own, torch_trace, jax_trace, results, functools.partial(program.pairs, arguments))
+
+    def _search_pass(
+        self, case: Case, backward_pass: str, trace_of: Traces, faults: Mapping[Key, Finding]
+    ) -> Causes:
+        with searching() as attempt, real_precision(case | {"draws": []}):
+            return self._causes(faults, case, backward_pass, trace_of)
+        return _without_lines(faults, attempt.failure)  # The later passes would fail in the same way.
 
     def with_lines(self, report: Report, trace_of: Traces) -> Report:
-        """Give each fault its lines. What comes from the same lines as an earlier one is its consequence."""
-        faults = {Key(f.name, f.what): f for f in report.failures if not f.lines}
-        located: dict[Key, list[Finding]] = {}
+        """Give each cause its lines."""
+        faults = [key_of(fault) for fault in report.failures]
+        of_wrong_outputs: set[Key] = set()
         for case in self.recording.given["cases"]:
-            derivatives = derivative_keys([case])
-            outputs = {key for key in faults if key.what == value_key(case, "").what}
-            # Wrong values make wrong gradients, and one wrong gradient is wrong for other cotangents too.
-            for key in faults.keys() & derivatives if outputs else ():
-                located[key] = [as_consequence(faults.pop(key))]
-        for case, backward_pass in self.passes():
-            blamed = {key.name for key, (first, *_) in located.items() if first.status == "fault"}
-            for key in [key for key in faults if key.name in blamed]:
-                located[key] = [as_consequence(faults.pop(key))]
-            try:
-                with real_precision(case | {"draws": []}):
-                    located |= self._located(faults, case, backward_pass, trace_of)
-            except Exception as error:  # The verdict stands without it.
-                located = {key: [explain.unknown(fault, error)] for key, fault in faults.items()} | located
-                break
-            faults = {key: fault for key, fault in faults.items() if key not in located}
-        findings = [x for f in report.findings for x in located.get(Key(f.name, f.what), [f])]
-        seen = set()
-        report.findings = []
-        for finding in findings:
-            is_said = finding.lines in seen and not explain.is_behind(finding)
-            report.findings.append(as_consequence(finding) if is_said else finding)
-            if finding.status == "fault" and finding.lines:
-                seen.add(finding.lines)
+            if any(key == output_key(case["label"], key.name) for key in faults):
+                of_wrong_outputs |= derivative_keys(case)
+        searches = [functools.partial(self._search_pass, *one, trace_of) for one in self.passes()]
+        report.findings = _blame.in_function(report.findings, of_wrong_outputs, searches)
         return report
 
 
-if TYPE_CHECKING:
-    import torch
+def _without_lines(faults: Mapping[Key, Finding], reason: str) -> Causes:
+    return {key: [explain.unknown(fault, reason)] for key, fault in faults.items()}
+
+
+def _sources(arguments: tuple[Arrays, ...]) -> list[int]:
+    """Return what each array of `_arguments` is to the trace. A curvature counts as a cotangent."""
+    sources = []
+    for arrays, source in zip(arguments, (INPUTS, COTANGENTS, COTANGENTS, DIRECTIONS), strict=True):
+        sources += [source] * len(arrays)
+    return sources
+
+
+def _search(
+    faults: Mapping[Key, Finding],
+    torch_trace: Trace,
+    jax_trace: JaxTrace,
+    jax_results: dict[Key, Any],
+    arguments: Callable[..., list[Pair]],
+) -> Causes:
+    """`jax_results` has each result's index in the trace, or its value if that is a Python number."""
+    indices = {key: index for key, index in jax_results.items() if isinstance(index, int)}
+    traced = [key for key in faults if key in indices and key.stored() in torch_trace.results]
+    if any(key.kind.is_derivative for key in traced):
+        # A gradient that the port cuts off is a plain zero, so the other results have to show how far it got.
+        wanted = list(indices.values())
+    else:
+        wanted = [indices[key] for key in traced]
+    follow = any(explain.needs_real_values(faults[key]) for key in traced)
+    jax_trace.evaluate(arguments(follow=follow), wanted)
+    causes = {}
+    for key in traced:
+        fault = faults[key]
+        torch_result = torch_trace.results[key.stored()]
+        first, *later = explain.divergences(fault, torch_trace, jax_trace, torch_result, [indices[key]])
+        causes[key] = [explain.located(fault, torch_trace, jax_trace, first)]
+        for place in later:
+            causes[key].append(explain.located(explain.further_fault(fault), torch_trace, jax_trace, place))
+    return causes
 
 
 def memory_for(inputs: PyTree) -> int:
@@ -318,6 +342,14 @@ def record(
         cotangents: A nest like the float outputs, in torch's convention. The default is random ones.
         device: Where `torch_fn` gets its inputs, with the same default as in `check`.
 
+    Returns:
+        The recording, which `save` writes to a file.
+
+    Raises:
+        TypeError: A function is not callable, or torch's returns something that is no array or number.
+        ValueError: `order` is not 0, 1 or 2, or `cotangents` does not fit the outputs.
+        MemoryError: It would need more memory than is free, or has run out of it.
+
     Examples:
         >>> recording = parity.record(torch.tanh, np.linspace(-2, 2, 8, dtype=np.float32))
         >>> parity.replay(recording, jnp.tanh).verdict
@@ -329,7 +361,7 @@ def record(
         for case in recording.given["cases"]:
             for backward_pass in case["factors"]:
                 # Without a trace the verdict stands, and says that it has no line.
-                with contextlib.suppress(Exception):
+                with searching():
                     trace = trace_of(case, backward_pass)
                     recording.traces[case["label"], backward_pass] = trace.stored(disk)
     return recording
@@ -349,8 +381,8 @@ def check(
 ) -> Report:
     """Compare two functions in structure, shapes, dtypes, values and derivatives.
 
-    A failure names the line on each side at which they part. The port gets torch's random draws in place of
-    its own.
+    A failure names the line on each side at which the results first differ. The port gets torch's random
+    draws in place of its own.
 
     Args:
         torch_fn: The reference.
@@ -368,6 +400,14 @@ def check(
         device: Where `torch_fn` gets its inputs. The default is the device of an input that is a tensor, or
             else that of `torch_fn`'s weights if it is a module, or else the CPU. What torch needs on the CPU,
             such as the lengths of sequences, stays there.
+
+    Returns:
+        The report, which is true if the two agree in everything.
+
+    Raises:
+        TypeError: A function is not callable, or torch's returns something that is no array or number.
+        ValueError: `order` is not 0, 1 or 2, or `cotangents` does not fit the outputs.
+        MemoryError: It would need more memory than is free, or has run out of it.
 
     Examples:
         >>> x = np.linspace(-2, 2, 8, dtype=np.float32)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
@@ -26,17 +26,11 @@ from jaxgrad.parity._float64.reference import (
 )
 from jaxgrad.parity._float64.settings import grad_mode, plain_kernels, same_random_state
 from jaxgrad.parity._function import cases
-from jaxgrad.parity._io.fields import (
-    Case,
-    derivative_keys,
-    differentiable_inputs,
-    gradient_key,
-    second_derivative_key,
-    value_key,
-)
+from jaxgrad.parity._io.fields import Case, differentiable_inputs
 from jaxgrad.parity._io.recording import Recording
-from jaxgrad.parity._judge.measured import Key, Results
-from jaxgrad.parity._judge.numbers import is_float, largest, wide
+from jaxgrad.parity._judge.keys import Key, gradient_key, output_key, second_derivative_key
+from jaxgrad.parity._judge.measured import Results
+from jaxgrad.parity._judge.numbers import is_float, largest, scaled, wide
 from jaxgrad.parity._judge.rules import is_asked_only_its_formula
 from jaxgrad.parity._memory import explaining_memory, raise_if_fatal
 from jaxgrad.parity._placement import Placement, device_for, with_placement
@@ -49,6 +43,8 @@ from jaxgrad.parity._trees import (
     random_like,
     with_leaves,
 )
+
+Tensors = dict[str, torch.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,25 +102,32 @@ def _one_pass(fn: Function, case: Case, backward_pass: str, lens: Lens) -> dict[
     xs, outputs = _forward(fn, case["inputs"], lens, differentiable_inputs(case))
     results = {}
     if factor == 1:
-        results = {value_key(case, name): y for name, y in _read(outputs, lens).items()}
+        results = {output_key(case["label"], name): y for name, y in _read(outputs, lens).items()}
     if not case["cotangents"]:
         return results
     ys = {name: torch.as_tensor(outputs[name]) for name in case["cotangents"]}
     cotangents = {}
     for name, y in ys.items():
-        cotangents[name] = lens.tensor(cases.scaled(case["cotangents"][name], factor), y.device, order=1)
+        cotangents[name] = lens.tensor(scaled(case["cotangents"][name], factor), y.device, order=1)
     for name, grad in gradients(ys, cotangents, xs).items():
-        results[gradient_key(case, backward_pass, name)] = lens.read(grad)
+        results[gradient_key(case["label"], backward_pass, name)] = lens.read(grad)
     if factor == 1 and case["directions"]:
-        # The cotangent depends on the output, so that the second pass goes through the function again.
-        for name, y in ys.items():
-            curvature = lens.tensor(case["curvatures"][name], y.device, order=1)
-            cotangents[name] = cotangents[name] + curvature * y.masked_fill(~y.isfinite(), 0)
-        directions = {name: lens.tensor(x, order=2) for name, x in case["directions"].items()}
-        first = gradients(ys, cotangents, xs, again=True)
-        for name, grad in gradients(first, directions, xs).items():
-            results[second_derivative_key(case, name)] = lens.read(grad)
+        results |= _second_derivatives(case, xs, ys, cotangents, lens)
     return results
+
+
+def _second_derivatives(
+    case: Case, xs: Tensors, ys: Tensors, cotangents: Tensors, lens: Lens
+) -> dict[Key, np.ndarray]:
+    # The cotangent depends on the output, so that the second pass goes through the function again.
+    moving = {}
+    for name, y in ys.items():
+        curvature = lens.tensor(case["curvatures"][name], y.device, order=1)
+        moving[name] = cotangents[name] + curvature * y.masked_fill(~y.isfinite(), 0)
+    directions = {name: lens.tensor(x, order=2) for name, x in case["directions"].items()}
+    first = gradients(ys, moving, xs, again=True)
+    second = gradients(first, directions, xs)
+    return {second_derivative_key(case["label"], name): lens.read(x) for name, x in second.items()}
 
 
 def _drawn_pass(
@@ -138,18 +141,20 @@ def _drawn_pass(
     return results
 
 
-Pass = Callable[[str, Lens], dict[Key, np.ndarray]]
+RunPass = Callable[[str, Lens], dict[Key, np.ndarray]]
 """Takes one backward pass of a case."""
 
 
-def _measure_case(run: Pass, case: Case, is_rescaled: bool = False) -> Results:
+def _measure_case(
+    run: RunPass, case: Case, *, is_users_own: bool = False, is_rescaled: bool = False
+) -> Results:
+    """`is_users_own` says that the inputs and the draws are as the user has them, and not made up."""
     results: Results = {}
-    derivatives = derivative_keys([case])
     cotangent_size = max(map(largest, case["cotangents"].values()), default=0) or 1
     for backward_pass, factor in case["factors"].items():
-        is_made_up = bool(case["label"]) or abs(factor) != 1
+        is_made_up = not is_users_own or abs(factor) != 1
         for key, result in measure(functools.partial(run, backward_pass)).items():
-            unit = float(abs(factor) * cotangent_size) if key in derivatives else 1.0
+            unit = float(abs(factor) * cotangent_size) if key.kind.is_derivative else 1.0
             formula_only = is_asked_only_its_formula(
                 result.coarsest, is_rescaled=is_rescaled, is_made_up=is_made_up
             )
@@ -169,7 +174,7 @@ class _Recorder:
     cotangents: PyTree | None
     seed: int
     rng: np.random.Generator
-    passes: dict[str, Pass] = dataclasses.field(default_factory=dict)
+    passes: dict[str, RunPass] = dataclasses.field(default_factory=dict)
     frozen: list[str] = dataclasses.field(default_factory=list)
     recorded: list[Case] = dataclasses.field(default_factory=list)
     results: Results = dataclasses.field(default_factory=dict)
@@ -190,13 +195,16 @@ class _Recorder:
             return _values(self.fn, inputs, self.frozen)
 
     def trace(self, case: Case, backward_pass: str) -> Trace:
-        def run(lens: Lens) -> dict[Key, np.ndarray]:
+        def run(lens: Lens) -> dict[Hashable, np.ndarray]:
             with grad_mode(True), plain_kernels():
-                return self.passes[case["label"]](backward_pass, lens)
+                results = self.passes[case["label"]](backward_pass, lens)
+            return {key.stored(): x for key, x in results.items()}
 
         return torch_trace(run, widen_input)
 
-    def _case(self, label: str, inputs: PyTree, forced: Forced | None = None) -> Case:
+    def _case(
+        self, label: str, inputs: PyTree, forced: Forced | None = None, is_users_own: bool = False
+    ) -> Case:
         outputs = self.values(inputs, forced)
         floats = {}
         if self.order and _free(inputs, self.frozen):
@@ -207,18 +215,18 @@ class _Recorder:
             drawn = {name: random_like(y, self.rng) for name, y in floats.items()}
         if self.cotangents is not None or not floats:
             factors = cases.PLAIN
-        elif label:  # A probe.
-            factors = cases.BOTH_SIGNS
-        else:
+        elif is_users_own:
             factors = cases.all_factors(floats)
+        else:
+            factors = cases.BOTH_SIGNS
         case = cases.new_case(label, inputs, drawn, factors, outputs, self.order, self.frozen, self.rng)
         self.passes[label] = lambda name, lens: _drawn_pass(self.fn, case, name, self.seed, forced, lens)
         return case
 
     def record_inputs(self, inputs: PyTree) -> None:
-        case = self._case("", inputs)
+        case = self._case("", inputs, is_users_own=True)
         self.recorded.append(case)
-        self.results |= _measure_case(self.passes[""], case)
+        self.results |= _measure_case(self.passes[""], case, is_users_own=True)
         if is_unrepeatable(lambda: self.values(inputs)):
             case["draws"].append(UNREPEATABLE_DRAW.stored())
         for name, forced in forced_passes(draws_from(case["draws"])).items():

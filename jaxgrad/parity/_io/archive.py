@@ -39,13 +39,13 @@ class RecordingError(ValueError):
 
 
 def _encode(node: Any, arrays: dict[object, tuple[int, Any]]) -> Any:
-    """`arrays` gets each array with its number.
+    """`arrays` gets each array with its index.
 
     One on disk that comes again, as a frozen weight does, has one.
     """
     if isinstance(node, np.ndarray | OnDisk) and node.dtype.name in _DTYPES:
-        number, _ = arrays.setdefault(node if isinstance(node, OnDisk) else object(), (len(arrays), node))
-        return {"array": number, "dtype": node.dtype.name, "shape": node.shape}
+        index, _ = arrays.setdefault(node if isinstance(node, OnDisk) else object(), (len(arrays), node))
+        return {"array": index, "dtype": node.dtype.name, "shape": node.shape}
     if type(node) is dict:
         return {"dict": [[_encode(key, arrays), _encode(value, arrays)] for key, value in node.items()]}
     if type(node) in (list, tuple):

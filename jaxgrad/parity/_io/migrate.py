@@ -93,21 +93,29 @@ def _from_version_3(fields: Fields) -> None:
         case.setdefault("frozen", [])
         case["draws"] = []
     if fields["kind"] == "run":
-        given["unwatched"] = []
-        for step in given["steps"]:
-            unknown = Draw(UNKNOWN, source="a loop that was recorded without its draws (watch it again)")
-            step["draws"] = [unknown.stored()] if step.pop("is_random") else []
-            step |= {"optimizers": [list(given["steps"][0]["before"])], "losses": [], "clipped_from": []}
+        _run_from_version_3(given)
+    _passes_from_version_3(fields)
+
+
+def _run_from_version_3(given: Fields) -> None:
+    given["unwatched"] = []
+    for step in given["steps"]:
+        unknown = Draw(UNKNOWN, source="a loop that was recorded without its draws (watch it again)")
+        step["draws"] = [unknown.stored()] if step.pop("is_random") else []
+        step |= {"optimizers": [list(given["steps"][0]["before"])], "losses": [], "clipped_from": []}
+
+
+def _passes_from_version_3(fields: Fields) -> None:
     results = {}
     for (name, what, _, value, _), evidence in zip(fields["entries"], fields["evidence"], strict=True):
         results[name, what] = with_evidence(value, evidence)
-    for mode, stored in given.get("passes", {}).items():
+    for mode, stored in fields["given"].get("passes", {}).items():
         if draws := stored["given"]["draws"]:
             fields["unchecked"].append("where exactly dropout acts, since the recording drops nothing")
             stored["given"]["draws"] = [_pinned(*draw).stored() for draw in draws if draw[2] != 1]
         if "activations" in stored:
             parts = {(role, name): results[name, f"{role} in {mode} mode"] for role, name in stored["parts"]}
-            traces[mode] = _trace_of_activations(stored, parts).stored(Disk())
+            fields["traces"][mode] = _trace_of_activations(stored, parts).stored(Disk())
 
 
 def _from_version_4(fields: Fields) -> None:

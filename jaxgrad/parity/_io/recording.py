@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxgrad.parity._cause.trace import as_imported, without_folders
 from jaxgrad.parity._io import archive
-from jaxgrad.parity._io.fields import evidence_of, is_sound_evidence, with_evidence
+from jaxgrad.parity._io.fields import evidence_of, is_sound_evidence, key_from, with_evidence
 from jaxgrad.parity._io.migrate import migrate, version_of_pickle
-from jaxgrad.parity._judge.measured import Key, Results
+from jaxgrad.parity._judge.measured import Results
 
 PathLike = str | os.PathLike[str]
 Subject = Literal["function", "optimizer", "model", "run"]
@@ -66,15 +66,24 @@ class Recording:
         results: Results,
         unchecked: Iterable[str] = (),
     ) -> Recording:
+        """Make a recording of one side's results. The checks call this.
+
+        Returns:
+            A recording in the newest format, without traces.
+        """
         entries = [Entry(key.name, key.what, key.step, result.value, 0.0) for key, result in results.items()]
         evidence = [evidence_of(result) for result in results.values()]
         return cls(kind, source, given, entries, evidence, list(unchecked))
 
     def results(self) -> Results:
-        """Return the entries with their evidence, as the judge takes them."""
+        """Join the entries with their evidence.
+
+        Returns:
+            Each result by its key, as the judge takes it.
+        """
         results = {}
         for entry, evidence in zip(self.entries, self.evidence, strict=True):
-            results[Key(entry.name, entry.what, entry.step)] = with_evidence(entry.value, evidence)
+            results[key_from(entry.name, entry.what, entry.step)] = with_evidence(entry.value, evidence)
         return results
 
     def save(self, path: PathLike) -> None:
@@ -82,6 +91,10 @@ class Recording:
 
         Args:
             path: The file to write.
+
+        Raises:
+            TypeError: An input is not made of arrays, numbers, strings, dicts, lists and tuples.
+            OSError: The file cannot be written. One that was there is left as it was.
         """
         content = {
             "kind": self.kind,
@@ -154,8 +167,12 @@ def load(path: PathLike, *, max_bytes: int = archive.MAX_BYTES) -> Recording:
         path: A file that `Recording.save` wrote.
         max_bytes: A file that would take more memory than this (2 GiB) is refused before it is unpacked.
 
+    Returns:
+        The recording, for `replay`, `diff` or `check_run`. One of an earlier version has been migrated.
+
     Raises:
         RecordingError: The file is damaged, too large, from a newer version, or no recording.
+        OSError: The file cannot be opened.
     """
     content, version = archive.read(path, max_bytes)
     # A field can hold anything.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxgrad._params import PyTree
 from jaxgrad.parity._io.archive import MAX_BYTES
-from jaxgrad.parity._io.fields import derivative_keys
 from jaxgrad.parity._io.recording import PathLike, Recording, load, opened
-from jaxgrad.parity._judge.finding import absent
-from jaxgrad.parity._judge.measured import Key, Measured
+from jaxgrad.parity._judge.finding import Finding, absent
+from jaxgrad.parity._judge.keys import Key
+from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._pipeline import Ledger
 from jaxgrad.parity._trees import named_leaves
@@ -34,8 +34,7 @@ def report_on(
     if reference.kind == "optimizer":
         ledger.require_a_step()
     expected = reference.results()
-    derivatives = derivative_keys(reference.given.get("cases", []))
-    judged = {}
+    compared = {}
     findings = {}
     for key, result in results:
         if key not in expected:
@@ -43,20 +42,27 @@ def report_on(
             continue
         # One probe, backward pass or step is enough to cover a result, but one mode of a model is not.
         subject = key if reference.kind == "model" else Key(key.name, "every comparison")
-        is_output = key.name.startswith("output")
-        judged[key] = ledger.compare(key, expected[key], result, subject, is_output=is_output)
+        compared[key] = ledger.compare(key, expected[key], result, subject)
     for key in expected:
-        findings[key] = judged.get(key) or absent(key, reference.source)
-    is_form_wrong = any(
-        finding.question == "form" for key, finding in findings.items() if key not in derivatives
-    )
-    not_taken = (derivatives & findings.keys()) - judged.keys()
-    if is_form_wrong and not_taken:
-        # Without outputs of torch's form there are no gradients, which is no fault of its own.
-        findings = {key: finding for key, finding in findings.items() if key not in not_taken}
-        report.unchecked.append("gradients, since the outputs differ in form")
+        findings[key] = compared.get(key) or absent(key, reference.source)
+    if reference.kind == "function":
+        _leave_out_impossible_derivatives(findings, compared.keys(), report)
     report.findings += findings.values()
     return ledger.close()
+
+
+def _leave_out_impossible_derivatives(
+    findings: dict[Key, Finding], compared: Collection[Key], report: Report
+) -> None:
+    """Without outputs of torch's form the port has no gradients, which is no fault of its own."""
+    outputs = [finding for key, finding in findings.items() if not key.kind.is_derivative]
+    if all(output.question != "form" for output in outputs):
+        return
+    not_taken = [key for key in findings if key.kind.is_derivative and key not in compared]
+    for key in not_taken:
+        del findings[key]
+    if not_taken:
+        report.unchecked.append("gradients, since the outputs differ in form")
 
 
 def replayed(
@@ -100,8 +106,12 @@ def diff(a: Recording | PathLike, b: Recording | PathLike, *, tolerance: float |
         b: The other side, as `replay(..., save=)` writes it.
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
 
+    Returns:
+        The report. Its faults name results, and no lines.
+
     Raises:
-        ValueError: They were not given the same inputs, so they cannot be compared.
+        ValueError: They were not given the same inputs, or one is of a watched run.
+        RecordingError: A file is damaged or no recording.
     """
     first = opened(a)
     second = opened(b)

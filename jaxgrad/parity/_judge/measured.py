@@ -8,24 +8,17 @@ shifts every result the same way, so it is reported.
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, TypeVar
 
 import ml_dtypes
 import numpy as np
 
+from jaxgrad.parity._judge.keys import Key
 from jaxgrad.parity._judge.numbers import is_half, largest, typical_rounding
 from jaxgrad.parity._judge.tolerances import FLOOR
 
 Products = Literal["float32", "cudnn_tf32", "matmul_tf32", "global_tf32"]
 """How an accelerator has multiplied float32: with all its digits, or in TF32 under a setting of torch's."""
-
-
-class Key(NamedTuple):
-    """Which result this is, under a name that both sides agree on."""
-
-    name: str
-    what: str
-    step: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Floating-point arrays in NumPy: their dtypes, their distances, and large ones in little memory."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 
 import ml_dtypes
@@ -41,6 +40,11 @@ def wide(x: ArrayLike) -> np.ndarray:
     return np.asarray(x, complex if np.iscomplexobj(x) else float)
 
 
+def scaled(x: np.ndarray, factor: float) -> np.ndarray:
+    """Return the product in the dtype of `x`."""
+    return x if factor == 1 else np.asarray(x * x.dtype.type(factor))
+
+
 def in_parts(fn: Callable[..., np.ndarray], dtype: DTypeLike, *arrays: np.ndarray) -> np.ndarray:
     """Return an elementwise `fn` of flat arrays, applied so that its temporaries stay small."""
     flat = [x.reshape(-1) for x in arrays]
@@ -64,22 +68,6 @@ def distance(a: ArrayLike, b: ArrayLike, dtype: DTypeLike = float) -> np.ndarray
         return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))
 
     return in_parts(gap, dtype, np.asarray(a), np.asarray(b))
-
-
-def carried_over(a: np.ndarray, b: np.ndarray, *sources: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    """Return `b - a`, cut off in each element at the largest share by which a pair of `sources` differs."""
-
-    def share(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        x = wide(x)
-        y = wide(y)
-        return np.nan_to_num(abs(y - x) / np.maximum(abs(x), abs(y)))
-
-    def cut_off(x: np.ndarray, y: np.ndarray, *flat: np.ndarray) -> np.ndarray:
-        # `flat` holds the two sides of each source in turn.
-        limit = np.max(list(map(share, flat[::2], flat[1::2])), axis=0)
-        return np.nan_to_num((wide(y) - wide(x)) * np.minimum(limit / share(x, y), 1))
-
-    return in_parts(cut_off, np.result_type(a, np.float32), a, b, *itertools.chain(*sources))
 
 
 def is_half(dtype: DTypeLike) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -77,28 +76,34 @@ def imprecision(reference: Measured, port: Measured) -> Judgement | None:
     def relative(error: np.ndarray | float) -> np.ndarray:
         return np.where(counted, np.maximum(error - flushed(reference), 0) / (sizes + typical), 0)
 
+    allowed = allowed_imprecision(reference, port) * _torch_error(reference, relative)
+    errors = relative(distance(port.value, port.exact) if port.error is None else port.error)
+    if reference.is_trained and is_cancelled:
+        errors = np.where(np.isinf(errors), errors, 0)  # Each side has scaled up its own rounding of a zero.
+    elif reference.is_trained:
+        errors = _without_flips(errors)
+    if rms(errors) <= allowed:
+        return None
+    status: Status = "noise" if port.may_have_jumped else "fault"
+    return Judgement(status, "precision", rms(errors), allowed, int(errors.argmax()))
+
+
+def _torch_error(reference: Measured, relative: Callable[[np.ndarray | float], np.ndarray]) -> float:
+    """Return the largest estimate of torch's rounding error. `relative` scales an error by each element."""
+    assert reference.exact is not None
+    estimate = typical_rounding(reference.kept_in)
     # torch's own error is one sample, which says little if it has few elements or is ruled by a few.
-    may_be_lucky = sizes.size <= FEW or reference.is_trained
-    theirs = typical_rounding(reference.kept_in)
+    may_be_lucky = reference.exact.size <= FEW or reference.is_trained
     if may_be_lucky:
-        theirs = max(theirs, typical_rounding(reference.fewest_digits))
+        estimate = max(estimate, typical_rounding(reference.fewest_digits))
     for error in (
         distance(reference.value, reference.exact),
         total(reference.error),
         input_rounding(reference),
         reference.weight_rounding,
     ):
-        theirs = max(theirs, rms(np.nan_to_num(relative(error), posinf=0)))
-    allowed = allowed_imprecision(reference, port) * theirs
-    ours = relative(distance(port.value, port.exact) if port.error is None else port.error)
-    if reference.is_trained and is_cancelled:
-        ours = np.where(np.isinf(ours), ours, 0)  # Each side has scaled up its own rounding of a zero.
-    elif reference.is_trained:
-        ours = _without_flips(ours)
-    if rms(ours) <= allowed:
-        return None
-    status: Status = "noise" if port.may_have_jumped else "fault"
-    return Judgement(status, "precision", rms(ours), allowed, int(ours.argmax()))
+        estimate = max(estimate, rms(np.nan_to_num(relative(error), posinf=0)))
+    return estimate
 
 
 def own_error(side: Measured, weight_rounding: float) -> np.ndarray:
@@ -146,10 +151,10 @@ def may_round_on_purpose(reference: Measured, port: Measured) -> bool:
     def errors(side: Measured) -> np.ndarray:
         return np.where(finite, np.minimum(own_error(side, reference.weight_rounding) / scale, 1), 0)
 
-    def is_only_torch_far(statistic: Callable[[np.ndarray], Any], least: float) -> bool:
-        theirs = statistic(errors(reference))
-        is_far = theirs > max(least, FAR * epsilon(reference.fewest_digits))
-        return bool(is_far and allowed_imprecision(reference, port) * statistic(errors(port)) < theirs)
+    def is_only_torch_far(statistic: Callable[[np.ndarray], float | np.floating], least: float) -> bool:
+        torch_error = statistic(errors(reference))
+        is_far = torch_error > max(least, FAR * epsilon(reference.fewest_digits))
+        return bool(is_far and allowed_imprecision(reference, port) * statistic(errors(port)) < torch_error)
 
     # One flipped ReLU moves all of a model's earlier gradients a little. Only those have a dtype of their
     # own.

@@ -8,15 +8,17 @@ import math
 import textwrap
 from collections.abc import Iterable
 from html import escape
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from jaxgrad.parity._judge.finding import Finding
+from jaxgrad.parity._judge.plot import COLOURS, plot
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Sections = dict[str, list[str]]
 """The lines under each title."""
 _SHOWN = 6
-_COLOURS = {"pass": "#1a7f37", "fail": "#cf222e", "inconclusive": "#9a6700"}
-_PLOTTED_ZERO = 1e-17  # A logarithmic axis has no place for 0.
 
 
 def _shortened(findings: list[Finding]) -> list[str]:
@@ -62,7 +64,7 @@ def _row(tag: str, *cells: str) -> str:
 
 
 def _html(verdict: str, headline: str, sections: Sections, findings: list[Finding]) -> str:
-    parts = [f'<div><p style="color:{_COLOURS[verdict]}"><b>{escape(headline)}</b></p>']
+    parts = [f'<div><p style="color:{COLOURS[verdict]}"><b>{escape(headline)}</b></p>']
     for title, items in sections.items():
         parts.append(f"<p>{title}</p><ul>" if title else "<ul>")
         for item in items:
@@ -76,53 +78,6 @@ def _html(verdict: str, headline: str, sections: Sections, findings: list[Findin
             _row("td", finding.label, finding.status, f"{finding.error:.1e}", f"{finding.tolerance:.1e}")
         )
     return "".join(parts) + "</table></details></div>"
-
-
-def _share_of_tolerance(finding: Finding) -> float:
-    if finding.tolerance:
-        return finding.error / finding.tolerance
-    return math.inf if finding.error else 0
-
-
-def _plot(title: str, findings: list[Finding], ax: Any) -> Any:
-    try:
-        import matplotlib.pyplot as plt
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("plot needs matplotlib: install jaxgrad with its [plot] extra") from error
-    if ax is None:
-        _, ax = plt.subplots(figsize=(7, 3.5), layout="constrained")
-    findings = [
-        f for f in findings if f.status == "fault" or (f.status != "empty" and math.isfinite(f.error))
-    ]
-    by_step = any(finding.step is not None for finding in findings)
-    groups: dict[Any, list[Finding]] = {}
-    for finding in findings:
-        place = (finding.step or 0) if by_step else finding.name
-        groups.setdefault(place, []).append(finding)
-    worst = [
-        max(group, key=lambda f: (f.status == "fault", _share_of_tolerance(f))) for group in groups.values()
-    ]
-    xs = list(groups) if by_step else list(range(len(groups)))
-    # A wrong setting has no figure, and `max` keeps a NaN that comes first.
-    errors = [max(finding.error, _PLOTTED_ZERO) for finding in worst]
-    allowed = [max(finding.tolerance, _PLOTTED_ZERO) for finding in worst]
-    ax.semilogy(xs, errors, "o", markersize=4, label="error")
-    ax.semilogy(xs, allowed, "k_", markersize=10, label="allowed")
-    faults = [(x, finding) for x, finding in zip(xs, worst, strict=True) if finding.status == "fault"]
-    for i, (x, fault) in enumerate(faults):
-        ax.axvline(x, color=_COLOURS["fail"], linewidth=1, label=None if i else "fault")
-        label = (fault.name if by_step else fault.what).replace("$", r"\$")
-        ax.annotate(
-            label, (x, 0.5), xycoords=ax.get_xaxis_transform(), rotation=90, ha="right", va="center", size=8
-        )
-    if by_step:
-        ax.set_xlabel("step")
-    else:
-        # matplotlib would read a name with dollar signs as a formula.
-        ax.set_xticks(xs, [name.replace("$", r"\$") for name in groups], rotation=45, ha="right")
-    ax.set(ylabel="relative error", title=title)
-    ax.legend()
-    return ax
 
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -175,29 +130,44 @@ class Report:
         return self.verdict == "pass"
 
     def assert_ok(self) -> None:
-        """Raise an `AssertionError` with the report as its message, unless it is `ok`."""
+        """Do nothing if the report is `ok`, and otherwise fail as an `assert` does.
+
+        Raises:
+            AssertionError: The verdict is "fail" or "inconclusive". The message is the report.
+        """
         __tracebackhide__ = True
         if not self.ok:
             raise AssertionError(str(self))
 
     def to_json(self) -> str:
-        """Strict JSON: numbers that are not finite become null."""
+        """Write the report as strict JSON, in which numbers that are not finite become null.
+
+        Returns:
+            The text of one object, with `ok`, `verdict` and the report's attributes.
+        """
         fields = dataclasses.asdict(self)
         for finding in fields["findings"]:
+            del finding["kind"]
             for key in ("error", "tolerance"):
                 if not math.isfinite(finding[key]):
                     finding[key] = None
         return json.dumps({"ok": self.ok, "verdict": self.verdict, **fields}, indent=1, allow_nan=False)
 
-    def plot(self, ax: Any = None) -> Any:
-        """Draw the errors over the steps, or else over the layers, and return the matplotlib axes.
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draw the errors over the steps, or else over the layers.
 
         Each fault that the text names is marked and labelled.
 
         Args:
             ax: The axes to draw on. The default is a new figure.
+
+        Returns:
+            The matplotlib axes.
+
+        Raises:
+            ModuleNotFoundError: matplotlib is not installed.
         """
-        return _plot(self.title, self.findings, ax)
+        return plot(self.title, self.findings, ax)
 
     def __bool__(self) -> bool:
         return self.ok

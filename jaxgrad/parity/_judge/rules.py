@@ -8,7 +8,6 @@ import dataclasses
 import itertools
 import math
 import operator
-from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -104,9 +103,9 @@ def _discrete(reference: Measured, port: Measured) -> Judgement:
         return _mismatch("fault", "value", off)
     if np.any(reference.exact != port.exact):
         return _mismatch("fault", "formula", reference.exact != port.exact)
-    their_flips = np.count_nonzero(reference.value != reference.exact)
-    our_flips = np.count_nonzero(port.value != port.exact)
-    if our_flips <= IMPRECISION_16 * their_flips:
+    torch_flips = np.count_nonzero(reference.value != reference.exact)
+    jax_flips = np.count_nonzero(port.value != port.exact)
+    if jax_flips <= IMPRECISION_16 * torch_flips:
         return Judgement("ok", "precision", 0.0, 0.0)
     return _mismatch("noise", "precision", off)
 
@@ -123,9 +122,9 @@ def is_repeatable(first: np.ndarray, second: np.ndarray) -> bool:
     return judge(Measured(first), Measured(second), min(rounding, RESOLUTION)).status != "fault"
 
 
-def is_roughly(theirs: np.ndarray, ours: np.ndarray) -> bool:
+def is_roughly(expected: np.ndarray, actual: np.ndarray) -> bool:
     """Return whether two results are the same but for rounding or a small fault."""
-    return judge(Measured(theirs), Measured(ours), Measuring.SAME_LAYOUT).status != "fault"
+    return judge(Measured(expected), Measured(actual), Measuring.SAME_LAYOUT).status != "fault"
 
 
 def is_settled_without_noise(reference: Measured, port: Measured) -> bool:
@@ -146,25 +145,19 @@ def is_settled_without_noise(reference: Measured, port: Measured) -> bool:
     return bool(rms(distance(reference.exact, port.exact)) > Measuring.CERTAIN * max(rounding, least))
 
 
-def is_close(theirs: np.ndarray, ours: np.ndarray) -> bool:
+def is_close(expected: np.ndarray, actual: np.ndarray) -> bool:
     """Return whether two real results differ by no more than a deep model's rounding."""
-    tolerance = Measuring.CLOSE * epsilon(theirs.dtype) if is_float(theirs) else 0
-    return judge(Measured(theirs), Measured(ours), min(tolerance, RESOLUTION)).status != "fault"
+    tolerance = Measuring.CLOSE * epsilon(expected.dtype) if is_float(expected) else 0
+    return judge(Measured(expected), Measured(actual), min(tolerance, RESOLUTION)).status != "fault"
 
 
-def is_same_setting(theirs: float, ours: float) -> bool:
-    return math.isclose(theirs, ours, rel_tol=FLOOR)
+def is_same_setting(expected: float, actual: float) -> bool:
+    return math.isclose(expected, actual, rel_tol=FLOOR)
 
 
 def is_asked_only_its_formula(coarsest: str, *, is_rescaled: bool, is_made_up: bool) -> bool:
     """Nobody needs precision far from their own inputs, and half precision has no room for our probes."""
     return is_rescaled or (is_made_up and is_half(coarsest))
-
-
-def state_nudge(dtypes: Iterable[np.dtype]) -> float:
-    """Return how well an optimizer's state is known, once each side has rounded its own for some steps."""
-    is_narrow = any(bits(dtype) < 64 for dtype in dtypes)
-    return epsilon(np.float32 if is_narrow else float)
 
 
 def _floats(reference: Measured, port: Measured, bound: float | None) -> Judgement:
@@ -173,27 +166,40 @@ def _floats(reference: Measured, port: Measured, bound: float | None) -> Judgeme
         return worst("value", reference.value, gap, np.full_like(gap, bound))
     if reference.exact is None or port.exact is None:
         return _without_float64(reference, port)
+    formula = _formula(reference, port)
+    if formula.status == "empty":
+        return formula
+    if formula.status == "ok":
+        return formula if reference.formula_only else _precision(reference, port, formula)
+    # The float64 results differ. That counts only if both can be trusted.
+    if is_float64_to_blame(reference, port):
+        return _despite_float64(reference, port)
+    if reference.fallback_reason or port.fallback_reason:
+        return _without_float64(reference, port)
+    return formula
+
+
+def _formula(reference: Measured, port: Measured) -> Judgement:
+    """Ask the first question: whether the two float64 results are the same."""
+    assert reference.exact is not None and port.exact is not None
     noise = total(reference.constant_error, port.constant_error, reference.noise)
     formula = elementwise("formula", reference, reference.exact, port.exact, noise)
     size = reference.value.size
     few = max(min(FLIPS, MOST * size), FLIPPED_SHARE * size)
     if formula.status == "noise" and reference.is_trained and formula.count <= few:
         # They are within their noise, which the optimizer has scaled up. Its state shows their gradients.
-        formula = dataclasses.replace(formula, status="ok")
-    if formula.status == "empty" or (formula.status == "ok" and reference.formula_only):
-        return formula
-    if formula.status == "ok":
-        if may_round_on_purpose(reference, port):
-            judgement = _despite_float64(reference, port)
-            return (
-                dataclasses.replace(judgement, status="noise") if judgement.status == "fault" else judgement
-            )
-        return imprecision(reference, port) or formula
-    if is_float64_to_blame(reference, port):
-        return _despite_float64(reference, port)
-    if reference.fallback_reason or port.fallback_reason:
-        return _without_float64(reference, port)
+        return dataclasses.replace(formula, status="ok")
     return formula
+
+
+def _precision(reference: Measured, port: Measured, formula: Judgement) -> Judgement:
+    """Ask the second question, once `formula` has shown that both sides compute the same function."""
+    if not may_round_on_purpose(reference, port):
+        return imprecision(reference, port) or formula
+    judgement = _despite_float64(reference, port)
+    if judgement.status == "fault":  # Nothing shows whether torch's rounding is meant.
+        return dataclasses.replace(judgement, status="noise")
+    return judgement
 
 
 def _least_noise(reference: Measured, port: Measured) -> np.ndarray:

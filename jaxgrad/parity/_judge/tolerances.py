@@ -64,6 +64,10 @@ class Measuring:
     """Outputs that differ by so few epsilons are judged only together with the gradients."""
     CERTAIN = MARGIN * HEAVY_TAIL
     """Float64 results that are so many times further apart than from the real ones need no noise measured."""
+    LARGE_COTANGENT = 2.0**12
+    """The factor on cotangents that shows clipping. Times a normal draw, it still fits float16."""
+    LINEAR = 1e-3
+    """Gradients that follow that factor to this share of their largest element are linear in it."""
     JITTER = 2
     """By how many epsilons a result that has no float64 is in doubt."""
     ROUNDING_TRIALS = 2
@@ -112,14 +116,14 @@ class Sampling:
 
 
 class Locating:
-    """What decides at which line the sides are said to part. None of it changes a verdict."""
+    """What decides at which line the results are said to first differ. None of it changes a verdict."""
 
     EQUAL = 1e-12
     """Values that are this close differ only by float64's rounding."""
     UNRELATED = 1e-2
     """Values that are this far apart are not the same one with a small fault."""
     JUMP = 10
-    """The sides part where their distance grows so many times at once."""
+    """Two traces diverge where their distance grows so many times at once."""
     AMPLIFIED = 1e3
     """A difference that would have to grow more than this does not account for a failure."""
     HIT = 3e-3

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxgrad._bridge.devices import mesh_of
 from jaxgrad._bridge.mapping import Mapping, pairing_of
@@ -13,21 +13,33 @@ from jaxgrad._bridge.models import JaxModel, jax_model
 from jaxgrad._bridge.pairing import Pairing
 from jaxgrad._bridge.tensors import require
 from jaxgrad._checks import check_count
+from jaxgrad._params import PyTree
 from jaxgrad.parity._float64.jax_settings import real_precision
+from jaxgrad.parity._io.fields import loop_from
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._loop.findings import RunReport
+from jaxgrad.parity._loop.float64_run import Float64Run
 from jaxgrad.parity._loop.jax_side import Port
 from jaxgrad.parity._loop.optimizer_state import has_average
-from jaxgrad.parity._loop.run import Cut, Run, rounds
+from jaxgrad.parity._loop.real_run import take_steps
+from jaxgrad.parity._loop.run import Run, rounds
 from jaxgrad.parity._memory import Sizes
-from jaxgrad.parity._model.passes import pairing_from, stored_pairing
+from jaxgrad.parity._model.stored import pairing_from, stored_pairing
 from jaxgrad.parity._pipeline import Ledger, Show, exclusive, running
+
+if TYPE_CHECKING:
+    import torch
 
 
 @contextlib.contextmanager
 def watch(
-    torch_model: Any, steps: int = 4, *, float64: bool = True, average: Any = None, scaler: Any = None
+    torch_model: torch.nn.Module | Mapping,
+    steps: int = 4,
+    *,
+    float64: bool = True,
+    average: object = None,
+    scaler: torch.amp.GradScaler | None = None,
 ) -> Iterator[Run]:
     """Observe the first steps of any torch loop inside the block, for `check_run`. It changes no number.
 
@@ -45,7 +57,12 @@ def watch(
             `optim.swa`.
         scaler: The loop's `GradScaler`, to compare its scale with `optim.grad_scaler`'s.
 
+    Returns:
+        A context manager that gives the `Run`.
+
     Raises:
+        TypeError: `torch_model` is neither a module nor a mapping.
+        ValueError: `average` is not an average of this model.
         MemoryError: It would need more memory than is free. Or the float64 run ran out of it, which is raised
             once the loop has ended.
 
@@ -75,7 +92,7 @@ def watch(
         run.unchecked.append(f"steps after {len(run.steps)}, where the loop ended")
 
 
-def _batches(run: Run, batches: Iterable[Any] | None) -> list[Any]:
+def checked_batches(run: Run, batches: Iterable[PyTree] | None) -> list[PyTree]:
     count = len(run.steps)
     if not count:
         raise ValueError(
@@ -94,23 +111,21 @@ def _batches(run: Run, batches: Iterable[Any] | None) -> list[Any]:
     return given
 
 
-def port_for(
-    run: Run, pairing: Pairing, flax: JaxModel, optimizer: Any, train_step: Callable[..., Any], batches: Any
-) -> Port:
-    given = _batches(run, batches)
-    before = run.given["steps"][0]["before"]
-    if missing := [link.name for link in pairing.links if link.name not in before]:
-        raise ValueError(f"the watched model has no {missing[0]}: watch the module that the mapping is of")
-    pairing.check_fits(flax, before)
-    cut = Cut(run.given["steps"], run.twin, tuple(run.given["products"]))
-    return Port(cut, pairing, flax, optimizer, train_step, given, may_recut=batches is not None)
+def _pairing_and_model(run: Run, mapping: Mapping | PyTree) -> tuple[Pairing, JaxModel]:
+    if isinstance(mapping, Mapping):
+        return pairing_of(mapping), mapping.flax
+    if run.given["pairing"] is None:
+        raise TypeError(
+            "mapping must come from port.match, unless the run was saved with run.save(path, mapping)"
+        )
+    return pairing_from(run.given["pairing"]), jax_model(mapping)
 
 
 @contextlib.contextmanager
 def running_loop(name: str, port: Port) -> Iterator[Show]:
     values = port.flax.values()
     sizes = Sizes.of(values.values())
-    trained = Sizes.of(port.run.phases[0]["grads"].values())
+    trained = Sizes.of(port.loop.phases[0].grads.values())
     # The real step has its results beside its arguments. The float64 one has a few of the largest tensor.
     memory = max(
         sizes.total + 7 * trained.total, sizes.working_room + 4 * sizes.largest + 8 * trained.largest
@@ -126,10 +141,10 @@ def running_loop(name: str, port: Port) -> Iterator[Show]:
 @exclusive
 def check_run(
     run: Run | Recording | PathLike,
-    mapping: Any,
-    optimizer: Any,
-    train_step: Callable[..., Any],
-    batches: Iterable[Any] | None = None,
+    mapping: Mapping | PyTree,
+    optimizer: PyTree,
+    train_step: Callable[..., object],
+    batches: Iterable[PyTree] | None = None,
     *,
     tolerance: float | None = None,
 ) -> Report:
@@ -150,32 +165,39 @@ def check_run(
         batches: One for each call of `train_step`, which may take fewer or more of torch's optimizer steps
             than one round. The default is `run.inputs`.
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
+
+    Returns:
+        The report. Its first failure names the step and the tensor at which the two loops first differ.
+
+    Raises:
+        TypeError: `run` is not from `watch`, `mapping` is only a model and the run was saved without a
+            mapping, or `train_step` does not return the model and the optimizer.
+        ValueError: The run has no steps, it is of another model, or there are too few batches.
+        MemoryError: It would need more memory than is free, or has run out of it.
     """
     recording = opened(run)
     if recording.kind != "run":
         raise TypeError(f"run must come from parity.watch, but it is the recording of a {recording.kind}")
     watched = Run(**vars(recording))
-    if isinstance(mapping, Mapping):
-        pairing = pairing_of(mapping)
-        flax = mapping.flax
-    elif watched.given["pairing"] is None:
-        raise TypeError(
-            "mapping must come from port.match, unless the run was saved with run.save(path, mapping)"
-        )
-    else:
-        pairing = pairing_from(watched.given["pairing"])
-        flax = jax_model(mapping)
+    pairing, flax = _pairing_and_model(watched, mapping)
     ledger = Ledger(f"run in JAX against {watched.source}", tolerance)
     ledger.report.unchecked += watched.unchecked
-    port = port_for(watched, pairing, flax, optimizer, train_step, batches)
-    findings = RunReport(port.run, watched, pairing, ledger, is_data_given=batches is None, used_keys={})
+    given = checked_batches(watched, batches)
+    loop = loop_from(watched.given)
+    port = Port(loop, pairing, flax, optimizer, train_step)
+    findings = RunReport(loop, watched.traces, pairing, ledger, is_data_given=batches is None, used_keys={})
     with running_loop("check_run", port) as show:
-        for step in port.measure(show):
-            findings.add_step(*step)
-    count = len(watched.steps)
-    if len(port.batches) < count and port.run.ranges == rounds(port.run.phases)[: len(port.batches)]:
+        # The run's own inputs come one round at a time, so only the user's batches can be cut otherwise.
+        real_run = take_steps(port, given, may_recut=batches is not None, show=show)
+        for step in Float64Run(port, real_run.steps).measured_steps(show):
+            findings.add_step(step)
+
+    all_rounds = rounds(loop.phases)
+    spans = [step.span for step in real_run.torch_steps]
+    if len(given) < len(all_rounds) and spans == all_rounds[: len(given)]:
         raise ValueError(
-            f"batches has {len(port.batches)} entries, but the run has {count} steps, skipped ones included"
+            f"batches has {len(given)} entries, but the run has {len(all_rounds)} steps, skipped ones "
+            "included"
         )
-    ledger.report.title += f", over {len(port.steps)} steps"
-    return findings.finished(has_average(optimizer), port.unstepped)
+    ledger.report.title += f", over {len(real_run.steps)} steps"
+    return findings.finished(real_run, has_average(optimizer))

@@ -2,34 +2,24 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
 
 import numpy as np
 
 from jaxgrad._bridge.disk import loaded
 from jaxgrad._bridge.models import Values
 from jaxgrad._bridge.pairing import Pairing
-from jaxgrad.parity._io.fields import AVERAGE, SCALER, Arrays, WatchedStep
+from jaxgrad.parity._io.fields import AVERAGE, Arrays, NoFloat64, WatchedLoop, WatchedStep
 from jaxgrad.parity._judge.elementwise import magnitudes
-from jaxgrad.parity._judge.measured import Key, Measured, Results, Scalars, as_update, with_scalars
+from jaxgrad.parity._judge.keys import Key, Kind, loss_key, loss_scale_key, state_key, step_key
+from jaxgrad.parity._judge.measured import Measured, Results, Scalars, as_update, with_scalars
 from jaxgrad.parity._judge.numbers import folded, folded_change, is_float, largest, wide
 from jaxgrad.parity._judge.rules import gradient_error
 from jaxgrad.parity._judge.tolerances import AMPLIFIED
-from jaxgrad.parity._loop.run import Cut
+from jaxgrad.parity._loop.run import TorchStep
 
 
-def exact_weights(run: Cut, number: int) -> Arrays:
-    """Return the weights of the float64 run after step `number`, or else the real ones. 0 is the start."""
-    if not number:
-        return run.steps[0]["before"]
-    step = run.steps[number - 1]
-    if "twin" in step:
-        return step["after"] | step["twin"]["after"]
-    return step["after"]
-
-
-def change_key(pairing: Pairing, name: str, number: int) -> Key:
-    return Key(name, "update" if name in pairing.parameters else "statistic", number)
+def change_key(pairing: Pairing, name: str, step: int) -> Key:
+    return step_key(Kind.UPDATE if name in pairing.parameters else Kind.STATISTIC, name, step)
 
 
 def result_of(before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -38,19 +28,47 @@ def result_of(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 
 
 def _gradient_errors(step: WatchedStep) -> dict[str, float]:
-    sizes = {name: float(magnitudes(grad).mean()) for name, grad in step["grads"].items() if grad.size}
+    sizes = {name: float(magnitudes(grad).mean()) for name, grad in step.grads.items() if grad.size}
     top = max(sizes.values(), default=0)
+    errors = {}
+    for name, size in sizes.items():
+        errors[name] = gradient_error(size, top, step.autocast or step.grads[name].dtype)
+    return errors
+
+
+def _with_units(results: Results) -> Results:
+    """Whether a tensor has cancelled to nothing shows beside the largest of its kind."""
+    units: dict[tuple[Kind, str], float] = collections.defaultdict(float)
+    for key, result in results.items():
+        size = largest(result.value if result.exact is None else result.exact)
+        if key.kind is Kind.UPDATE:
+            size *= AMPLIFIED
+        units[key.kind, key.slot] = max(units[key.kind, key.slot], size)
     return {
-        name: gradient_error(size, top, step["autocast"] or step["grads"][name].dtype)
-        for name, size in sizes.items()
+        key: dataclasses.replace(result, unit=units[key.kind, key.slot] or result.unit)
+        for key, result in results.items()
     }
 
 
-@dataclasses.dataclass
+def _without_float64(step: WatchedStep, results: Results, reason: str) -> Results:
+    """In place of measured noise, each result gets the share of its gradient that may be rounding."""
+    errors = _gradient_errors(step)
+    for key, result in results.items():
+        if is_float(result.value) and result.value.size:
+            sizes = magnitudes(result.value)
+            constant_error = np.asarray(errors.get(key.name, 0) * (sizes + sizes.mean()))
+            coarsest = step.autocast or result.kept_in.name
+            results[key] = dataclasses.replace(
+                result, constant_error=constant_error, fallback_reason=reason, coarsest=coarsest
+            )
+    return results
+
+
+@dataclasses.dataclass(frozen=True)
 class Expected:
     """`like` has the shapes of the JAX model's leaves."""
 
-    run: Cut
+    loop: WatchedLoop
     pairing: Pairing
     like: Values
 
@@ -59,98 +77,77 @@ class Expected:
             return tensors
         return tensors | self.pairing.as_sums(tensors, self.like)
 
-    def _changes(self, number: int) -> Iterator[tuple[Key, Measured]]:
-        step = self.run.steps[number - 1]
-        before = self._with_sums(step["before"])
-        after = self._with_sums(step["after"])
-        float64 = step.get("twin")
-        if float64 is not None:
-            exact_before = self._with_sums(exact_weights(self.run, number - 1))
-            exact_after = self._with_sums(exact_weights(self.run, number))
+    def _changes(self, step: TorchStep) -> Results:
+        watched = step.whole
+        before = self._with_sums(watched.before)
+        after = self._with_sums(watched.after)
+        if watched.float64 is not None:
+            exact_before = self._with_sums(step.exact_before)
+            exact_after = self._with_sums(watched.exact_after)
+        results = {}
         for link in self.pairing.links:
             name = link.name
             result = Measured(result_of(before[name], after[name]))
-            if float64 is not None:
+            if watched.float64 is not None:
                 exact = result_of(exact_before[name], exact_after[name])
-                result = dataclasses.replace(
-                    result, exact=exact, constant_error=loaded(float64["doubt"].get(name))
-                )
+                error = loaded(watched.float64.after_error.get(name))
+                result = dataclasses.replace(result, exact=exact, constant_error=error)
             if is_float(after[name]):
-                result = as_update(result, step["after"][name].dtype, largest(folded(after[name])))
-            yield change_key(self.pairing, name, number), result
+                result = as_update(result, watched.after[name].dtype, largest(folded(after[name])))
+            results[change_key(self.pairing, name, step.number)] = result
+        return results
 
-    def _states(self, number: int) -> Iterator[tuple[Key, Measured]]:
-        step = self.run.steps[number - 1]
+    def _states(self, step: TorchStep) -> Results:
+        """Return the optimizers' state, slot by slot, and the averages."""
+        watched = step.whole
+        results = {}
         for link in self.pairing.parameter_links():
-            for key, value in step["state"].get(link.name, {}).items():
+            for slot, value in watched.state.get(link.name, {}).items():
                 dtype = value.dtype.name if is_float(value) else "float64"
                 result = Measured(wide(folded(value)), dtype=dtype)
-                if "twin" in step:
-                    exact = wide(step["twin"]["state"][link.name][key])
-                    result = dataclasses.replace(
-                        result,
-                        exact=exact,
-                        constant_error=loaded(step["twin"]["state_doubt"][link.name][key]),
-                    )
-                yield Key(link.name, key, number), result
+                if watched.float64 is not None:
+                    exact = wide(watched.float64.state[link.name][slot])
+                    error = loaded(watched.float64.state_error[link.name][slot])
+                    result = dataclasses.replace(result, exact=exact, constant_error=error)
+                if slot == AVERAGE:
+                    results[step_key(Kind.AVERAGE, link.name, step.number)] = result
+                else:
+                    results[state_key(link.name, slot, step.number)] = result
+        return dict(sorted(results.items(), key=lambda item: item[0].slot))
 
-    def _passes(self, number: int) -> Iterator[tuple[Key, Measured]]:
-        step = self.run.steps[number - 1]
-        seen = {Key("loss", "value", number): loss for loss in step["losses"]}
-        dtypes = {}
+    def _loss_and_gradients(self, step: TorchStep) -> Results:
+        watched = step.whole
+        assert watched.gradients is not None
+        results = {}
+        if watched.losses:
+            real, exact, error = watched.losses[-1]
+            loss = Measured(real, exact, constant_error=error)
+            results[loss_key(step.number)] = loss.map(lambda x: x.reshape(()))
         for link in reversed(self.pairing.parameter_links()):
-            if link.name in step["gradients"]:
-                seen[Key(link.name, "gradient", number)] = step["gradients"][link.name]
-                dtypes[link.name] = step["before"][link.name].dtype.name
-        for key, (real, exact, error) in seen.items():
-            if key.name == "loss":
-                real, exact, error = (x if x is None else x.reshape(()) for x in (real, exact, error))  # type: ignore[assignment]
-            yield key, Measured(real, exact, constant_error=error, dtype=dtypes.get(key.name))
-
-    def results(self, number: int) -> Results:
-        """Return them in the order in which a fault spreads: the state, the changes, and the average."""
-        if "gradients" in self.run.steps[number - 1]:  # They say directly what the state would hint at.
-            states = list(self._passes(number))
-        else:
-            states = sorted(self._states(number), key=lambda pair: pair[0].what)
-        results = dict(sorted([*states, *self._changes(number)], key=lambda pair: pair[0].what == AVERAGE))
-        # Whether a tensor has cancelled to nothing shows beside the largest of its kind.
-        units: dict[str, float] = collections.defaultdict(float)
-        for key, result in results.items():
-            units[key.what] = max(
-                units[key.what], largest(result.value if result.exact is None else result.exact)
-            )
-        units["update"] *= AMPLIFIED
-        for key, result in results.items():
-            results[key] = dataclasses.replace(
-                result,
-                unit=units[key.what] or result.unit,
-                is_trained=key.what not in ("value", "gradient"),
-                products=self.run.products,
-            )
-        if (scale := self.run.steps[number - 1].get("scale")) is not None:
-            results[Key(SCALER, "scale", number)] = Measured(
-                np.array(scale), np.array(scale), dtype="float32"
-            )
-        if isinstance(self.run.float64, str):
-            return self._without_float64(self.run.steps[number - 1], results, self.run.float64)
-        float64 = self.run.float64
-        for key, result in results.items():
-            results[key] = dataclasses.replace(
-                result, fallback_reason=float64["rough"], coarsest=float64["coarsest"]
-            )
-        return with_scalars(
-            results, Scalars(set(float64["kept"]), set(float64["rounded"])), float64["coarsest"]
-        )
-
-    def _without_float64(self, step: WatchedStep, results: Results, reason: str) -> Results:
-        errors = _gradient_errors(step)
-        for key, result in results.items():
-            if is_float(result.value) and result.value.size:
-                sizes = magnitudes(result.value)
-                constant_error = np.asarray(errors.get(key.name, 0) * (sizes + sizes.mean()))
-                coarsest = step["autocast"] or result.kept_in.name
-                results[key] = dataclasses.replace(
-                    result, constant_error=constant_error, fallback_reason=reason, coarsest=coarsest
-                )
+            if link.name in watched.gradients:
+                real, exact, error = watched.gradients[link.name]
+                dtype = watched.before[link.name].dtype.name
+                key = step_key(Kind.GRADIENT, link.name, step.number)
+                results[key] = Measured(real, exact, constant_error=error, dtype=dtype)
         return results
+
+    def results(self, step: TorchStep) -> Results:
+        """Return them in the order in which a fault spreads: the state, the changes, and the average."""
+        has_gradients = step.whole.gradients is not None  # They say directly what the state would hint at.
+        results = self._loss_and_gradients(step) if has_gradients else self._states(step)
+        results |= self._changes(step)
+        results = dict(sorted(results.items(), key=lambda item: item[0].kind is Kind.AVERAGE))
+        for key, result in _with_units(results).items():
+            is_trained = key.kind not in (Kind.LOSS, Kind.GRADIENT)
+            results[key] = dataclasses.replace(result, is_trained=is_trained, products=self.loop.products)
+        if (scale := step.whole.loss_scale) is not None:
+            results[loss_scale_key(step.number)] = Measured(np.array(scale), np.array(scale), dtype="float32")
+
+        facts = self.loop.float64
+        if isinstance(facts, NoFloat64):
+            return _without_float64(step.whole, results, facts.reason)
+        for key, result in results.items():
+            results[key] = dataclasses.replace(
+                result, fallback_reason=facts.fallback_reason, coarsest=facts.coarsest
+            )
+        return with_scalars(results, Scalars(set(facts.kept), set(facts.rounded)), facts.coarsest)

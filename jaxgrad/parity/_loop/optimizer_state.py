@@ -15,18 +15,18 @@ from jaxgrad._bridge.links import Link, Piece, flat_link, read_on_host
 from jaxgrad._bridge.models import JaxModel, Values, by_keys, plain_keys
 from jaxgrad._bridge.pairing import Pairing
 from jaxgrad._params import PyTree
-from jaxgrad.parity._io.fields import AVERAGE, SCALER
+from jaxgrad.parity._judge.keys import Key, Kind, loss_scale_key, state_key, step_key
 
 _FACTORS = {"row_var": "col_var", "exp_avg_sq_row": "exp_avg_sq_col"}
 _OTHER_AXIS = _FACTORS | {column: row for row, column in _FACTORS.items()}
 
 
-def _is_around(node: Any) -> bool:
+def _is_scaler_or_average(node: object) -> bool:
     return isinstance(node, optim.GradScalerState) or hasattr(node, "n_averaged")
 
 
-def _is_nnx_or_around(node: Any) -> bool:
-    return isinstance(node, nnx.Optimizer) or _is_around(node)
+def _is_nnx_scaler_or_average(node: object) -> bool:
+    return isinstance(node, nnx.Optimizer) or _is_scaler_or_average(node)
 
 
 def overflow_flags(optimizers: PyTree) -> list[Any]:
@@ -81,27 +81,41 @@ def _fits(slots: dict[str, Values], params: Values) -> bool:
     return True
 
 
+def _has_whole_shape(link: Link, leaves: Values, params: Values) -> bool:
+    return all(np.shape(leaves[path]) == params[path].shape for path in link.paths)
+
+
+def _smaller_state(link: Link, slot: str, leaves: Values, params: Values) -> tuple[str, np.ndarray] | None:
+    """Return torch's slot and value for a state that is smaller than its parameter, such as Adafactor's."""
+    (piece, *others) = link.pieces
+    if np.shape(leaves[piece.path]) == params[piece.path].shape:
+        return None
+    value = on_host(leaves[piece.path])
+    if not value.ndim:  # One number, such as a count, has no layout.
+        return slot, value
+    if others or piece != Piece(piece.path, piece.layout):  # The leaf is fused, split or stacked.
+        return None
+    if piece.layout.name == "same":
+        return slot, value
+    if piece.layout.name == "transpose" and slot in _OTHER_AXIS:
+        return _OTHER_AXIS[slot], value.T
+    return None
+
+
 def _in_torchs_layout(
-    links: list[Link], key: str, leaves: Values, params: Values
+    links: list[Link], slot: str, leaves: Values, params: Values
 ) -> Iterator[tuple[str, str, np.ndarray]]:
-    """Yield each tensor's name, key and value.
+    """Yield each tensor's name, slot and value.
 
     One is left out if torch has no such, as for factors of other axes.
     """
     links = [link for link in links if all(path in leaves for path in link.paths)]
-    whole = [link for link in links if all(np.shape(leaves[p]) == params[p].shape for p in link.paths)]
+    whole = [link for link in links if _has_whole_shape(link, leaves, params)]
     for link, value in read_on_host(whole, leaves):
-        yield link.name, key, value
+        yield link.name, slot, value
     for link in links:
-        (piece, *others) = link.pieces
-        if np.shape(leaves[piece.path]) == params[piece.path].shape:
-            continue
-        first = on_host(leaves[piece.path])
-        is_plain = not others and piece == Piece(piece.path, piece.layout)
-        if not first.ndim or (is_plain and piece.layout.name == "same"):  # Or one number, such as a count.
-            yield link.name, key, first
-        elif is_plain and piece.layout.name == "transpose" and key in _OTHER_AXIS:
-            yield link.name, _OTHER_AXIS[key], first.T
+        if (smaller := _smaller_state(link, slot, leaves, params)) is not None:
+            yield link.name, *smaller
 
 
 class StateReader:
@@ -116,7 +130,7 @@ class StateReader:
             }
         )
 
-    def _named(self, state: Any, params: PyTree) -> tuple[dict[str, Values], list[Link], Values]:
+    def _named(self, state: PyTree, params: PyTree) -> tuple[dict[str, Values], list[Link], Values]:
         """Return the state's leaves by torch's keys, the links that lead to them, and the parameters."""
         is_adam = isinstance(state, optax.ScaleByAdamState)
         trees = {"exp_avg": state.mu, "exp_avg_sq": state.nu} if is_adam else state.slots
@@ -135,33 +149,31 @@ class StateReader:
                 return {key: by_keys(column) for key, column in named.items()}, links, by_keys(tree)
         return {}, [], {}
 
-    def _around(self, optimizers: PyTree) -> Iterator[tuple[str, str, np.ndarray]]:
+    def _scale_and_average(self, optimizers: PyTree, step: int) -> Iterator[tuple[Key, np.ndarray]]:
         """Yield the average of the weights, and the loss scaler's numbers."""
         states = [
             nnx.as_pure(x.opt_state) if isinstance(x, nnx.Optimizer) else x
-            for x in jax.tree.leaves(optimizers, _is_nnx_or_around)
+            for x in jax.tree.leaves(optimizers, _is_nnx_scaler_or_average)
         ]
-        for node in jax.tree.leaves(states, _is_around):
+        for node in jax.tree.leaves(states, _is_scaler_or_average):
             if isinstance(node, optim.GradScalerState):
-                yield SCALER, "scale", on_host(node.scale)
-                yield from self._around(node.inner_state)
-            elif _is_around(node):
+                yield loss_scale_key(step), on_host(node.scale)
+                yield from self._scale_and_average(node.inner_state, step)
+            elif _is_scaler_or_average(node):
                 params = by_keys(self.flax.params())
-                yield from _in_torchs_layout(self.links, AVERAGE, by_keys(node.params), params)
+                for name, _, value in _in_torchs_layout(self.links, "", by_keys(node.params), params):
+                    yield step_key(Kind.AVERAGE, name, step), value
 
-    def read(self, optimizers: PyTree) -> Iterator[tuple[str, str, np.ndarray]]:
-        """Yield each parameter's name, with each of torch's keys and its state there.
-
-        "lr" is its latest rate.
-        """
-        yield from self._around(optimizers)
+    def read(self, optimizers: PyTree, step: int) -> Iterator[tuple[Key, np.ndarray]]:
+        """Yield what can be read after this step: each parameter's state, rate and average, and the scale."""
+        yield from self._scale_and_average(optimizers, step)
         for state, params in _states(optimizers, self.flax):
             named, links, shapes = self._named(state, params)
-            for key, leaves in named.items():
-                for name, torchs_key, value in _in_torchs_layout(links, key, leaves, shapes):
-                    yield name, torchs_key, value
-                    if key == "step":
-                        yield name, "lr", on_host(state.lr)
+            for slot, leaves in named.items():
+                for name, torch_slot, value in _in_torchs_layout(links, slot, leaves, shapes):
+                    yield state_key(name, torch_slot, step), value
+                    if slot == "step":  # Only `jaxgrad.optim` has this slot, and its state has the rate too.
+                        yield step_key(Kind.RATE, name, step), on_host(state.lr)
 
 
 def _has_structure_of(slots: PyTree, params: PyTree) -> bool:

@@ -2,6 +2,12 @@
 
 A *phase* lasts from a forward pass, over the optimizers' steps that follow it, up to the next forward pass.
 In a *round* every optimizer steps, and some may do so several times. A JAX step is mostly one round.
+
+With one optimizer, each phase is a round. A GAN that trains its critic twice for each step of its generator
+has three phases in a round:
+
+    phases:  critic  critic  generator  critic  critic  generator
+    rounds:  [           1           ]  [           2           ]
 """
 
 from __future__ import annotations
@@ -9,16 +15,16 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxgrad._bridge.mapping import Mapping, pairing_of
-from jaxgrad.parity._io.fields import Call, Float64Facts, Float64Step, WatchedStep
+from jaxgrad.parity._io.fields import Arrays, Call, Float64Step, WatchedStep, phases_from, stored_step
 from jaxgrad.parity._io.recording import PathLike, Recording
-from jaxgrad.parity._judge.measured import Products
 from jaxgrad.parity._judge.tolerances import Watching
-from jaxgrad.parity._model.passes import stored_pairing
+from jaxgrad.parity._model.stored import stored_pairing
 
 Optimizer = frozenset[str]
 """The names of its parameters."""
@@ -26,42 +32,55 @@ Optimizer = frozenset[str]
 
 def optimizers_of(*phases: WatchedStep) -> list[Optimizer]:
     """Return each one once, in the order in which they first step."""
-    return list(dict.fromkeys(frozenset(names) for phase in phases for names in phase["optimizers"]))
+    optimizers = []
+    for phase in phases:
+        optimizers += [frozenset(names) for names in phase.optimizers]
+    return list(dict.fromkeys(optimizers))
+
+
+def _joined_float64(first: Float64Step | None, second: Float64Step | None) -> Float64Step | None:
+    if first is None or second is None:
+        return None
+    after_error = dict(first.after_error)
+    for name, error in second.after_error.items():
+        after_error[name] = np.asarray(np.add(after_error.get(name, 0), error))
+    return Float64Step(
+        after=second.after,
+        after_error=after_error,
+        state=first.state | second.state,
+        state_error=first.state_error | second.state_error,
+    )
 
 
 def _joined(first: WatchedStep, second: WatchedStep) -> WatchedStep:
-    step = WatchedStep(
-        calls=first["calls"] + second["calls"],
-        before=first["before"],
-        after=second["after"],
-        grads=first["grads"] | second["grads"],
-        norms=first["norms"] | second["norms"],
-        state=first["state"] | second["state"],
-        groups=first["groups"] | second["groups"],
-        skipped=False,
-        optimizers=first["optimizers"] + second["optimizers"],
-        draws=first["draws"] + second["draws"],
-        losses=first["losses"] + second["losses"],
-        clipped_from=first["clipped_from"] + second["clipped_from"],
-        autocast=first["autocast"] or second["autocast"],
+    return WatchedStep(
+        before=first.before,
+        after=second.after,
+        calls=first.calls + second.calls,
+        grads=first.grads | second.grads,
+        norms=first.norms | second.norms,
+        state=first.state | second.state,
+        groups=first.groups | second.groups,
+        optimizers=first.optimizers + second.optimizers,
+        draws=first.draws + second.draws,
+        losses=first.losses + second.losses,
+        clipped_from=first.clipped_from + second.clipped_from,
+        autocast=first.autocast or second.autocast,
+        float64=_joined_float64(first.float64, second.float64),
+        loss_scale=second.loss_scale,
     )
-    if "scale" in second:
-        step["scale"] = second["scale"]
-    if "twin" in first and "twin" in second:
-        constant_error = dict(first["twin"]["doubt"])
-        for name, x in second["twin"]["doubt"].items():
-            constant_error[name] = np.asarray(np.add(constant_error.get(name, 0), x))
-        step["twin"] = Float64Step(
-            after=second["twin"]["after"],
-            doubt=constant_error,
-            state=first["twin"]["state"] | second["twin"]["state"],
-            state_doubt=first["twin"]["state_doubt"] | second["twin"]["state_doubt"],
-        )
-    return step
 
 
 def joined(phases: Sequence[WatchedStep]) -> WatchedStep:
     return functools.reduce(_joined, phases)
+
+
+def _begins_a_round(phase: WatchedStep, current: Sequence[WatchedStep], everyone: frozenset[str]) -> bool:
+    """`current` are the phases of the round so far, and `everyone` the parameters of all optimizers."""
+    if phase.skipped or current[0].skipped or len(current) == Watching.LONGEST_ROUND:
+        return True
+    stepped = optimizers_of(*current)
+    return everyone <= frozenset().union(*stepped) and stepped[0] in optimizers_of(phase)
 
 
 def rounds(phases: Sequence[WatchedStep], awaited: Collection[str] = ()) -> list[range]:
@@ -70,16 +89,13 @@ def rounds(phases: Sequence[WatchedStep], awaited: Collection[str] = ()) -> list
     A round ends when all have stepped and its first steps again. A phase that was skipped is one by itself.
     """
     everyone = frozenset(awaited).union(*optimizers_of(*phases))
-    starts: list[int] = []
-    for i, phase in enumerate(phases):
-        current = phases[starts[-1] : i] if starts else []
-        if not current or phase["skipped"] or current[0]["skipped"] or len(current) == Watching.LONGEST_ROUND:
-            starts.append(i)
-            continue
-        stepped = optimizers_of(*current)
-        if everyone <= frozenset().union(*stepped) and stepped[0] in optimizers_of(phase):
-            starts.append(i)
-    return [range(start, stop) for start, stop in zip(starts, [*starts[1:], len(phases)], strict=False)]
+    found = []
+    start = 0
+    for stop in range(1, len(phases) + 1):
+        if stop == len(phases) or _begins_a_round(phases[stop], phases[start:stop], everyone):
+            found.append(range(start, stop))
+            start = stop
+    return found
 
 
 def stepped_twice(phases: Sequence[WatchedStep]) -> set[str]:
@@ -88,105 +104,47 @@ def stepped_twice(phases: Sequence[WatchedStep]) -> set[str]:
     return {name for name, count in counts.items() if count > 1}
 
 
-@dataclasses.dataclass
-class Cut:
-    """A watched loop, cut into the steps that the port takes.
+@dataclasses.dataclass(frozen=True)
+class TorchStep:
+    """The stretch of torch's loop that corresponds to one call of the JAX step.
 
     Attributes:
-        products: How its float32 products were computed.
-        ranges: The phases of each step so far.
-        steps: The same, joined.
+        number: Which call that is, from 1.
+        span: The indices of its phases in the whole loop.
+        phases: Those phases.
+        whole: The same, joined.
+        exact_before: The weights that the float64 run began it with, or else the real ones.
     """
 
+    number: int
+    span: range
     phases: list[WatchedStep]
-    float64: Float64Facts | str
-    products: tuple[Products, ...]
-    ranges: list[range] = dataclasses.field(default_factory=list)
-    steps: list[WatchedStep] = dataclasses.field(default_factory=list)
+    whole: WatchedStep
+    exact_before: Arrays
 
-    @property
-    def position(self) -> int:
-        return self.ranges[-1].stop if self.ranges else 0
-
-    def push(self, stop: int) -> None:
-        """Add the step that ends before this phase."""
-        self.steps.append(joined(self.phases[self.position : stop]))
-        self.ranges.append(range(self.position, stop))
-
-    def pop(self) -> None:
-        del self.steps[-1], self.ranges[-1]
-
-    def end_of_round(self) -> int:
-        return next(phases.stop for phases in rounds(self.phases) if phases.stop > self.position)
-
-    def _moved(self, stop: int) -> set[Optimizer]:
-        """Return the optimizers that change a weight between the present position and `stop`."""
-        before = self.phases[self.position]["before"]
-        after = self.phases[stop - 1]["after"]
-        return {
-            optimizer
-            for optimizer in optimizers_of(*self.phases[self.position : stop])
-            if any(not np.array_equal(before[name], after[name]) for name in optimizer)
-        }
-
-    def fitting_end(
-        self, changed: Collection[str], updates: int, distance: Callable[[int], float]
-    ) -> tuple[int, bool]:
-        """Return where the port's step ends, and whether it moves the same optimizers as torch does by then.
-
-        Args:
-            changed: The parameters that the step has changed.
-            updates: How often its busiest optimizer has stepped, or 0 if none counts.
-            distance: Of its result from torch's, for a step that ends at a given phase.
-        """
-        default = self.end_of_round()
-        everyone = optimizers_of(*self.phases)
-        if self.phases[self.position]["skipped"] or (len(everyone) == 1 and updates <= 1):
-            return default, True
-        ours = {optimizer for optimizer in everyone if not optimizer.isdisjoint(changed)}
-        stops = []
-        for stop in range(self.position + 1, len(self.phases) + 1):
-            if self.phases[stop - 1]["skipped"]:
-                break
-            # A target network that an optimizer does not step is in none of these.
-            if self._moved(stop) == ours:
-                stops.append(stop)
-        if not stops:
-            return default, False
-
-        def miscount(stop: int) -> int:
-            counts = collections.Counter(
-                frozenset(names)
-                for phase in self.phases[self.position : stop]
-                for names in phase["optimizers"]
-            )
-            return abs(max(counts.values(), default=0) - updates) if updates else 0
-
-        likeliest = default if default in stops else min(stops, key=miscount)
-        distances = {stop: distance(stop) for stop in stops} if len(stops) > 1 else {likeliest: 0.0}
-        nearest = min(distances, key=distances.__getitem__)
-        is_clearly_nearer = distances[nearest] < Watching.CLEARLY_NEARER * distances[likeliest]
-        return nearest if is_clearly_nearer else likeliest, True
-
-    def left_out(self) -> list[Optimizer]:
-        """Return the optimizers that step only after the last step."""
-        covered = optimizers_of(*self.phases[: self.position])
-        return [optimizer for optimizer in optimizers_of(*self.phases) if optimizer not in covered]
+    @classmethod
+    def of(cls, loop: list[WatchedStep], number: int, start: int, stop: int) -> TorchStep:
+        phases = loop[start:stop]
+        exact_before = loop[start - 1].exact_after if start else loop[0].before
+        return cls(number, range(start, stop), phases, joined(phases), exact_before)
 
 
 class Run(Recording):
     """What `watch` saw. `check_run` takes it, or the path that it was saved to."""
 
+    def _rounds(self) -> list[WatchedStep]:
+        phases = phases_from(self.given)
+        return [joined(phases[span.start : span.stop]) for span in rounds(phases)]
+
     @property
-    def steps(self) -> list[WatchedStep]:
-        """What was seen in each round of the loop's optimizers."""
-        phases = self.given["steps"]
-        return [joined(phases[one.start : one.stop]) for one in rounds(phases)]
+    def steps(self) -> list[dict[str, Any]]:
+        """What was seen in each round of the loop's optimizers, with the fields that a file has."""
+        return list(map(stored_step, self._rounds()))
 
     @property
     def inputs(self) -> list[list[Call]]:
         """For each step the model's calls, as `(args, kwargs)` in NumPy. Accumulation makes several."""
-        return [step["calls"] for step in self.steps]
+        return [step.calls for step in self._rounds()]
 
     def save(self, path: PathLike, mapping: Mapping | None = None) -> None:
         """Write the file atomically. With `mapping`, `check_run` needs only the JAX model, and no torch.
@@ -194,15 +152,13 @@ class Run(Recording):
         Args:
             path: The file to write.
             mapping: From `port.match`, for the watched model.
+
+        Raises:
+            OSError: The file cannot be written. One that was there is left as it was.
         """
         if mapping is not None:
             self.given["pairing"] = stored_pairing(pairing_of(mapping))
         super().save(path)
-
-    @property
-    def twin(self) -> Float64Facts | str:
-        """What holds for its float64 run, or why it has none."""
-        return self.given["twin"]
 
     def __repr__(self) -> str:
         return f"Run({len(self.steps)} steps, from {self.source})"

@@ -4,7 +4,6 @@ Such a loop cannot be run again, so the run that measures the noise goes beside 
 must not be disturbed: it gets the real result of every operation, also of `.item()`.
 """
 
-import contextlib
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -16,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from jaxgrad._bridge.tensors import shared_tensor, to_numpy, to_tensor
 from jaxgrad._bridge.torch_internals import running_node
+from jaxgrad.parity._cause.guard import searching
 from jaxgrad.parity._cause.torch_side import Tracer
 from jaxgrad.parity._cause.trace import COTANGENTS, WEIGHTS
 from jaxgrad.parity._float64.inputs import moved
@@ -26,6 +26,7 @@ from jaxgrad.parity._judge.measured import Scalars
 from jaxgrad.parity._judge.numbers import DtypeUse, epsilon
 from jaxgrad.parity._judge.tolerances import Locating, Measuring
 from jaxgrad.parity._memory import is_fatal
+from jaxgrad.parity._modules import ModuleTracker
 
 PLAIN = 0
 PERTURBED = 1
@@ -39,18 +40,18 @@ class LoopShadows(Shadows):
     """The two float64 runs of a loop.
 
     Attributes:
-        depth: How many calls of the model's modules are under way.
-        is_stepping: Whether an optimizer's step is.
+        modules: Says whether the loop is inside its model.
+        is_stepping: Whether it is inside an optimizer's step.
         lost: Why the float64 run had to be given up, or empty.
         failure: The error, if that was for a lack of memory or of disk space, or since a device failed.
     """
 
-    def __init__(self, room: float) -> None:
+    def __init__(self, room: float, modules: ModuleTracker) -> None:
         super().__init__(
             [Perturbation(), Perturbation(nudge=Measuring.NUDGE, perturb_constants=True)], _BELOW_HALF, room
         )
         self.failure: Exception | None = None
-        self.depth = 0
+        self.modules = modules
         self.is_stepping = False
         self.lost = ""
         self._of_the_model = WeakIdKeyDictionary()
@@ -105,8 +106,9 @@ class LoopShadows(Shadows):
             grad, PERTURBED, constant_error.clamp_(min=typical).masked_fill_(plain == 0, 0).add_(plain)
         )
 
-    def end_leak(self) -> None:
+    def set_stepping(self, is_stepping: bool) -> None:
         """Numbers that the loop has read do not reach into an optimizer's step, nor out of it."""
+        self.is_stepping = is_stepping
         self._leak = 0.0
 
     # Data
@@ -123,7 +125,7 @@ class LoopShadows(Shadows):
             self.copy_of(tensor, PLAIN)
 
     def constants(self, memory: torch.Tensor) -> list[torch.Tensor]:
-        if self.depth or self.is_stepping:
+        if self.modules.is_inside or self.is_stepping:
             return super().constants(memory)
         # The port is given the same data, bit for bit. It may also have it as a constant with more digits.
         values = to_numpy(memory)
@@ -137,7 +139,7 @@ class LoopShadows(Shadows):
         the loop's rounded data, and the perturbed run computes it again.
         """
         reads_the_model = any(self._memory(x) in self._of_the_model for x in operation.inputs)
-        if self.depth or self.is_stepping or reads_the_model:
+        if self.modules.is_inside or self.is_stepping or reads_the_model:
             for tensor in operation.changed:
                 self._mark(tensor)
             return
@@ -200,8 +202,13 @@ def has_values(tensor: torch.Tensor) -> bool:
     return is_plain and not tensor.is_meta
 
 
+def begins_backward(operator: Operator, args: Any) -> bool:
+    """Return whether this makes the cotangent of a loss, which is how `loss.backward()` begins."""
+    return operator.name == "ones_like" and args[0].requires_grad and args[0].numel() == 1
+
+
 class StepTracer(Tracer):
-    """From a step's first forward pass to its last backward pass. The results are the losses, by number."""
+    """From a step's first forward pass to its last backward pass. The results are the losses, in order."""
 
     def __init__(self, shadows: Shadows, model: torch.nn.Module) -> None:
         super().__init__(shadows)
@@ -212,18 +219,17 @@ class StepTracer(Tracer):
 
     def take_inputs(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
-            if not self.trace.values[self.number_of(tensor)].is_activation:
+            if not self.trace.values[self.index_of(tensor)].is_activation:
                 self.declare_input(tensor)
 
     def _note(self, operation: Operation, args: Any, kwargs: Any) -> None:
-        inputs = list(map(self.number_of, operation.inputs))
+        inputs = list(map(self.index_of, operation.inputs))
         if running_node() is not None:
             super().__call__(operation, args, kwargs)
-        elif operation.operator.name == "ones_like" and args[0].requires_grad and args[0].numel() == 1:
-            # That is how `loss.backward()` begins.
+        elif begins_backward(operation.operator, args):
             self.trace.results[len(self.trace.results)] = inputs[0]
             self.declare(operation.outputs[0], COTANGENTS)
-        elif not any(self.trace.values[number].order for number in inputs):  # Clipping is no part of a pass.
+        elif not any(self.trace.values[index].order for index in inputs):  # Clipping is no part of a pass.
             super().__call__(operation, args, kwargs)
 
     def __call__(self, operation: Operation, args: Any, kwargs: Any) -> None:
@@ -231,6 +237,6 @@ class StepTracer(Tracer):
         was_whole = self.is_whole
         self.is_whole = False
         if was_whole:
-            with contextlib.suppress(Exception):
+            with searching():
                 self._note(operation, args, kwargs)
                 self.is_whole = True

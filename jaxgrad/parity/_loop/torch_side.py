@@ -1,22 +1,27 @@
-"""Observing any torch training loop through hooks, which change none of its numbers. It imports torch."""
+"""Observing any torch training loop through hooks, which change none of its numbers. It imports torch.
+
+The loop is the user's own, so nothing says where its steps begin and end. `Observer` reads that off a few
+events. In the plainest loop they are:
+
+    loss = model(x)      # The outermost call of a module begins a phase. Its arguments are kept.
+    loss.backward()      # `BackwardWatcher` keeps the loss, and the norm of each gradient.
+    optimizer.step()     # This ends the phase. `Copier` keeps the weights and the optimizer's state.
+
+`Phases` has the state that these events move, and `LoopShadows` repeats every operation in float64 meanwhile.
+"""
 
 import contextlib
 import dataclasses
-import functools
-import gc
 import math
 import threading
-import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from jaxgrad._bridge.averages import read_average
-from jaxgrad._bridge.disk import Disk, as_bytes
-from jaxgrad._bridge.tensors import named_tensors, numpy_dtype, to_numpy
+from jaxgrad._bridge.tensors import numpy_dtype
 from jaxgrad._bridge.torch_internals import is_capturing, running_node
 from jaxgrad.parity._cause.frames import current_frames
 from jaxgrad.parity._draws.draw import COMPILED, UNKNOWN, Draw
@@ -24,476 +29,330 @@ from jaxgrad.parity._draws.torch_side import DrawRecorder, OtherGenerators
 from jaxgrad.parity._float64.operators import Operator, tensors_in
 from jaxgrad.parity._float64.settings import RandomState
 from jaxgrad.parity._float64.tf32 import MULTIPLYING, ProductProbe
-from jaxgrad.parity._io.fields import AVERAGE, Arrays, Float64Facts, Float64Step, Seen, WatchedStep
-from jaxgrad.parity._judge.numbers import distance, folded, is_float
+from jaxgrad.parity._io.fields import (
+    Float64Facts,
+    Float64Step,
+    NoFloat64,
+    WatchedLoop,
+    WatchedStep,
+    stored_loop,
+)
 from jaxgrad.parity._judge.report import listed
-from jaxgrad.parity._loop.run import Run, optimizers_of, rounds, stepped_twice
-from jaxgrad.parity._loop.shadows import PERTURBED, PLAIN, LoopShadows, StepTracer, has_values
+from jaxgrad.parity._loop.backward import BackwardWatcher
+from jaxgrad.parity._loop.copies import Copier, parameters_of, plain_copy
+from jaxgrad.parity._loop.phases import Phases, State, has_enough_rounds
+from jaxgrad.parity._loop.run import Optimizer, Run, optimizers_of, rounds, stepped_twice
+from jaxgrad.parity._loop.shadows import LoopShadows, StepTracer, begins_backward, has_values
 from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
-
-
-def _plain(value: Any) -> Any:
-    """Copy tensors into arrays and containers into plain ones. The rest, such as a cache, becomes None."""
-    if torch.is_tensor(value):
-        return np.array(to_numpy(value))
-    if isinstance(value, Mapping):
-        return {key: _plain(x) for key, x in value.items()}
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    if isinstance(value, tuple):
-        return tuple(map(_plain, value))
-    return value if isinstance(value, int | float | str | np.ndarray) else None
-
-
-def _with_names(tensors: Mapping[str, Any]) -> Iterable[tuple[Any, list[str]]]:
-    """Return each tensor once, though it be tied."""
-    by_id: dict[int, tuple[Any, list[str]]] = {}
-    for name, tensor in tensors.items():
-        by_id.setdefault(id(tensor), (tensor, []))[1].append(name)
-    return by_id.values()
-
-
-class _LoopRecorder(DrawRecorder):
-    """Beside the draws, it reports what no hook sees: the losses, the norms from clipping, and TF32."""
-
-    def __init__(self, observer: "Observer") -> None:
-        super().__init__(observer.aside)
-        self.observer = observer
-        self.is_data = True
-        self._previous = ""
-
-    def handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
-        if self.observer.is_done or not all(map(has_values, tensors_in((args, kwargs)))):
-            return operator.func(*args, **kwargs)
-        result = super().handle(operator, args, kwargs)
-        if operator.name in MULTIPLYING:
-            with self.aside():
-                self.observer.probe.note(operator, args, kwargs)
-        previous = self._previous
-        if operator.name == "ones_like" and args[0].requires_grad and args[0].numel() == 1:
-            # That is how `loss.backward()` begins. `autograd.grad` fills in no gradient of a weight.
-            if running_node() is None and _is_called_by("autograd", "backward"):
-                self.observer.on_loss(args[0], is_further=previous == "ones_like")
-        elif operator.name == "linalg_vector_norm" and previous == "stack" and _is_called_by("clip_grad.py"):
-            self.observer.on_total_norm(result)
-        self._previous = operator.name
-        return result
+from jaxgrad.parity._modules import ModuleCall, ModuleTracker, hookable_modules, with_names
 
 
 def _is_called_by(file: str, function: str | None = None) -> bool:
     return any(file in frame.file and function in (None, frame.function) for frame in current_frames())
 
 
-class Observer:
-    """Each `on_` method is a hook."""
+class _GeneratorsAtCall(NamedTuple):
+    """The state of all random generators when the model was called, and how many draws there were."""
 
-    def __init__(self, model: torch.nn.Module, limit: int, shadows: LoopShadows | None) -> None:
-        self.model = model
-        self.limit = limit
-        self.shadows = shadows
-        self.phases: list[WatchedStep] = []
-        self.current: WatchedStep | None = None
-        self.traces: dict[int, dict[str, Any]] = {}
-        """Of the passes of each phase, by its number from 1."""
-        self.recorder = _LoopRecorder(self)
+    torch_state: RandomState
+    others: OtherGenerators
+    draw_count: int
+
+
+class _LoopRecorder(DrawRecorder):
+    """Sees each operation of the loop. Beside the draws, it finds the losses, clipping's norms, and TF32."""
+
+    def __init__(self, modules: ModuleTracker, backward: BackwardWatcher) -> None:
+        super().__init__(backward.copier.aside, modules)
+        self.backward = backward
         self.probe = ProductProbe()
-        self.unchecked: dict[str, None] = {}
-        self.is_done = False
-        self.scaler: Any = None
-        self.averages: dict[str, torch.Tensor] = {}
-        self.disk = Disk()
-        self._checksums: dict[int, object] = {}
-        """Of each copy of a weight, by its `id`."""
-        self._weight_hooks: list[torch.utils.hooks.RemovableHandle] = []
-        self._had_backward = False
-        self._changed_late: set[str] = set()
-        """The tensors that the loop has changed between an optimizer's step and the next forward pass."""
-        self._known_optimizers: set[frozenset[str]] = set()
-        self.stepped: dict[int, frozenset[str]] = {}
-        """The parameters of each optimizer that has stepped in the block, by its `id`."""
-        self._depth = 0
-        self._names = {id(module): name for name, module in model.named_modules()}
-        self._tracer: StepTracer | None = None
-        self._at_call: tuple[RandomState, int, OtherGenerators] | None = None
+        self._previous_operator = ""
+        self._at_call: _GeneratorsAtCall | None = None
         self._at_last_step = OtherGenerators()
-        self._loss: list[Seen] = []
-        """That of the backward pass which has begun, until it reaches a weight of the model."""
 
     @property
-    def _float64(self) -> LoopShadows | None:
-        return None if self.shadows is None or self.shadows.lost else self.shadows
+    def is_data(self) -> bool:
+        return not self.modules.is_inside
 
-    def aside(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.shadows is None else self.shadows.paused()
+    def handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        if self.backward.phases.state is State.DONE or not all(map(has_values, tensors_in((args, kwargs)))):
+            return operator.func(*args, **kwargs)
+        result = super().handle(operator, args, kwargs)
+        if operator.name in MULTIPLYING:
+            with self.aside():
+                self.probe.note(operator, args, kwargs)
+        if begins_backward(operator, args):
+            # `autograd.grad` begins so too, but it fills in no gradient of a weight.
+            if running_node() is None and _is_called_by("autograd", "backward"):
+                self.backward.on_loss(args[0], is_further=self._previous_operator == operator.name)
+        elif self._is_total_norm(operator):
+            self.backward.on_total_norm(result)
+        self._previous_operator = operator.name
+        return result
+
+    def _is_total_norm(self, operator: Operator) -> bool:
+        """`clip_grad_norm_` stacks the norms of all gradients, and takes the norm of that."""
+        is_norm_of_stack = operator.name == "linalg_vector_norm" and self._previous_operator == "stack"
+        return is_norm_of_stack and _is_called_by("clip_grad.py")
+
+    def begin_call(self) -> None:
+        self._at_call = _GeneratorsAtCall(RandomState(), OtherGenerators(), len(self.draws))
+
+    def end_call(self) -> None:
+        """List the randomness in a call of the model that has moved a generator, but was no operation."""
+        at_call = self._at_call
+        self._at_call = None
+        if at_call is None:
+            return
+        with self.aside():
+            has_moved = at_call.torch_state.has_moved()
+        if has_moved and len(self.draws) == at_call.draw_count and running_node() is None:
+            self.draws.append(Draw(UNKNOWN, source=COMPILED))
+        self.draws += at_call.others.moved()
+
+    def end_phase(self) -> list[Draw]:
+        """Return the draws since the last phase ended."""
+        for draw in self._at_last_step.moved():
+            self.draws.append(dataclasses.replace(draw, is_data=True))
+        self._at_last_step = OtherGenerators()
+        return self.take()
+
+
+class Observer:
+    """Turns the hooks of the model and of the optimizers into the transitions of `Phases`.
+
+    Attributes:
+        traces: Of the passes of each phase, by its number from 1.
+        stepped: The parameters of each optimizer that has stepped in the block, by its `id`.
+    """
+
+    def __init__(self, copier: Copier, modules: ModuleTracker, wanted_rounds: int) -> None:
+        self.model = copier.model
+        self.copier = copier
+        self.modules = modules
+        self.wanted_rounds = wanted_rounds
+        self.phases = Phases()
+        self.backward = BackwardWatcher(self.model, self.phases, copier)
+        self.recorder = _LoopRecorder(modules, self.backward)
+        self.traces: dict[int, dict[str, Any]] = {}
+        self.stepped: dict[int, Optimizer] = {}
+        self._known: set[Optimizer] = set()
+        """The optimizers whose state the float64 run has."""
+        self._tracer: StepTracer | None = None
+        self._changed_late: set[str] = set()
+        """The tensors that the loop has changed between an optimizer's step and the next forward pass."""
+        modules.on_enter = self._on_call
+        modules.on_leave = self._on_return
+
+    # Transitions
+
+    def _begin_first_phase(self) -> None:
+        # Only now, since a trainer that moves the model to a device in the block may give it new parameters.
+        self.backward.attach()
+        if self.copier.float64 is not None:
+            self.copier.float64.begin([*self._model_tensors(), *self.copier.averages.values()])
+        self._begin_phase(WatchedStep(before=self.copier.weights({})))
+
+    def _begin_next_phase(self) -> None:
+        """Or stop, if there are enough."""
+        last = self.phases.ended[-1]
+        # What the loop did after its step, such as clamping weights or averaging them, belongs to that.
+        self._changed_late |= self.copier.take_weights(last)
+        self.copier.take_average_and_scale(last)
+        if has_enough_rounds(self.phases.ended, self.wanted_rounds, self.model):
+            self.phases.stop()
+            return
+        if self.copier.float64 is not None:
+            self.copier.float64.nudge_anew(self._model_tensors())
+        self._begin_phase(WatchedStep(before=last.after))
+
+    def _model_tensors(self) -> list[torch.Tensor]:
+        return [x for x in self.model.state_dict(keep_vars=True).values() if torch.is_tensor(x)]
+
+    def _begin_phase(self, phase: WatchedStep) -> None:
+        if (shadows := self.copier.float64) is not None:
+            phase.float64 = Float64Step()
+            self._tracer = StepTracer(shadows, self.model)
+            shadows.on_operation = self._tracer
+        self.phases.begin(phase)
+
+    def _end_trace(self) -> None:
+        """The trace has the passes of a phase, and not the optimizer's step."""
+        shadows = self.copier.float64
+        if shadows is None or self._tracer is None:
+            return
+        if self._tracer.is_whole:
+            self.traces[len(self.phases.ended) + 1] = self._tracer.trace.stored(self.copier.disk)
+        self._tracer = None
+        shadows.on_operation = None
+
+    def _end_phase(self, skipped: bool) -> None:
+        phase = self.phases.current
+        self._end_trace()
+        phase.skipped = skipped
+        self.copier.take_weights(phase)
+        for draw in self.recorder.end_phase():
+            phase.draws.append(draw.stored(self.copier.disk.keep))
+        self.backward.end_phase()
+        self.phases.end()
 
     def _stop_if_capturing(self) -> None:
         """Reading a tensor would break the capture of a CUDA graph, and no hook sees that graph run."""
-        if self.is_done or not is_capturing():
+        if self.phases.state is State.DONE or not is_capturing():
             return
-        self.is_done = True
-        self.current = None
-        self.unchecked["the loop from where it captures a CUDA graph, in which no step can be seen"] = None
-        if self.shadows is not None:
-            self.shadows.stop()
-
-    def _descend(self, levels: int) -> None:
-        self._depth = max(self._depth + levels, 0)
-        if self.shadows is not None:
-            self.shadows.depth = self._depth
-        self.recorder.is_data = not self._depth
-
-    def _kept(self, tensor: torch.Tensor) -> Any:
-        return self.disk.keep(to_numpy(tensor))
-
-    def _weights(self, latest: Arrays) -> Arrays:
-        """A tensor that has not changed since `latest` shares its copy with that, so a frozen one has one."""
-        found: Arrays = {}
-        for tensor, names in _with_names(named_tensors(self.model)):
-            now = to_numpy(tensor)
-            checksum = now.shape, now.dtype, zlib.crc32(as_bytes(now))
-            kept = latest.get(names[0])
-            if kept is None or self._checksums[id(kept)] != checksum:
-                kept = self.disk.keep(now)
-                self._checksums[id(kept)] = checksum
-            found |= dict.fromkeys(names, kept)
-        return found
-
-    def _take_weights(self, step: WatchedStep, names: Collection[str] | None = None) -> set[str]:
-        """Make the model's tensors, or those of `names`, the step's result. Return which have changed."""
-        latest = step["after"] or step["before"]
-        now = self._weights(latest)
-        changed = {name for name in now if now[name] is not latest.get(name)}
-        taken = {name: x for name, x in named_tensors(self.model).items() if names is None or name in names}
-        step["after"] = latest | {name: now[name] for name in taken}
-        if self._float64 is None:
-            return changed
-        in_float64 = step["twin"]
-        for tensor, tied in _with_names(taken):
-            exact = None if self._float64.is_untouched(tensor) else self._float64.read(tensor, PLAIN)
-            # In a loop that runs in float64 the two are equal, and the perturbed run still shows the noise.
-            is_stepped = tied[0] in changed and tensor.dtype == torch.float64
-            if (
-                exact is not None
-                and is_float(exact)
-                and (is_stepped or not np.array_equal(exact, to_numpy(tensor)))
-            ):
-                constant_error = distance(folded(exact), folded(self._float64.read(tensor, PERTURBED)))
-                in_float64["after"] |= dict.fromkeys(tied, self.disk.keep(exact))
-                in_float64["doubt"] |= dict.fromkeys(tied, self.disk.keep(constant_error))
-            else:
-                for name in tied:
-                    in_float64["after"].pop(name, None)
-        return changed
-
-    def _awaited(self) -> set[str]:
-        """Return the parameters that no optimizer has stepped so far, though one exists that holds them."""
-        stepped = frozenset().union(*optimizers_of(*self.phases))
-        others = {name for name, p in self.model.named_parameters() if p.requires_grad} - stepped
-        if not others:
-            return others
-        # torch keeps no list of its optimizers, and a delayed one shows in no hook until it steps.
-        alive = [x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer)]
-        held = (self._own(optimizer) for optimizer in alive if "param_groups" in vars(optimizer))
-        return {name for names in held if stepped.isdisjoint(names) for name in names} & others
-
-    def _is_finished(self) -> bool:
-        """Return whether there are enough rounds, and no further phase can belong to the last."""
-        if len(self.phases) < self.limit:
-            return False
-        awaited = self._awaited()
-        done = [self.phases[one.start : one.stop] for one in rounds(self.phases, awaited)]
-        if len(done) != self.limit:
-            return len(done) > self.limit
-        if done[-1][0]["skipped"]:
-            return True
-        orders = [[phase["optimizers"] for phase in phases] for phases in done[-2:]]
-        is_like_the_last = len(done) > 1 and orders[0] == orders[1]
-        return not awaited and (len(optimizers_of(*self.phases)) == 1 or is_like_the_last)
-
-    def _hook_weights(self) -> None:
-        """A trainer that moves the model to a device inside the block may give it new parameters."""
-        for name, param in self.model.named_parameters():
-            if param.requires_grad:
-                hook = functools.partial(self.on_gradient, name)
-                self._weight_hooks.append(param.register_post_accumulate_grad_hook(hook))
-
-    def unhook_weights(self) -> None:
-        while self._weight_hooks:
-            self._weight_hooks.pop().remove()
-
-    def _begin_phase(self) -> None:
-        weights = list(self.model.state_dict(keep_vars=True).values())
-        weights = [x for x in weights if torch.is_tensor(x)]
-        if self.phases:
-            # What the loop did after its step, such as clamping weights or averaging them, belongs to that.
-            self._changed_late |= self._take_weights(self.phases[-1])
-            self._take_what_is_around(self.phases[-1])
-            if self._is_finished():
-                self.is_done = True
-                return
-        if not self.phases:
-            self._hook_weights()
-        if self._float64 is not None and self.phases:
-            self._float64.nudge_anew(weights)
-        elif self._float64 is not None:
-            self._float64.begin([*weights, *self.averages.values()])
-        step = WatchedStep(
-            calls=[],
-            before=self.phases[-1]["after"] if self.phases else self._weights({}),
-            after={},
-            grads={},
-            state={},
-            groups={},
-            norms={},
-            skipped=False,
-            optimizers=[],
-            draws=[],
-            losses=[],
-            clipped_from=[],
-            autocast=None,
+        self.phases.stop()
+        self.copier.unchecked.append(
+            "the loop from where it captures a CUDA graph, in which no step can be seen"
         )
-        if self._float64 is not None:
-            step["twin"] = Float64Step(after={}, doubt={}, state={}, state_doubt={})
-            self._float64.on_operation = self._tracer = StepTracer(self._float64, self.model)
-        self.current = step
+        self._stop_float64_if_done()
 
-    def _end_trace(self) -> None:
-        if self._float64 is not None and self._tracer is not None and self.current is not None:
-            if self._tracer.is_whole:
-                self.traces[len(self.phases) + 1] = self._tracer.trace.stored(self.disk)
-            self._float64.on_operation = self._tracer = None
+    def _stop_float64_if_done(self) -> None:
+        """Call this outside `aside`, which would start the float64 runs again as it ends."""
+        if self.phases.state is State.DONE and self.copier.shadows is not None:
+            self.copier.shadows.stop()
 
-    def _end_phase(self, skipped: bool) -> None:
-        assert self.current is not None
-        self._end_trace()
-        self.current["skipped"] = skipped
-        self._take_weights(self.current)
-        for draw in self._at_last_step.moved():
-            self.recorder.draws.append(dataclasses.replace(draw, is_data=True))
-        self._at_last_step = OtherGenerators()
-        self.current["draws"] += [draw.stored(self.disk.keep) for draw in self.recorder.take()]
-        self.phases.append(self.current)
-        self.current = None
-        self._had_backward = False
+    # The model's hooks
 
-    def _are_gradients_thrown_away(self) -> bool:
-        """Return whether the loop has dropped its gradients, as a loss scaler does after an overflow."""
-        grads = [p.grad for p in self.model.parameters() if p.grad is not None]
-        return self._had_backward and not any(grad.to_dense().any() for grad in grads)
-
-    def _has_overflowed(self) -> bool:
-        """Return whether the last backward pass of the loop was for a step that a loss scaler skipped."""
-        assert self.current is not None
-        return not all(map(math.isfinite, self.current["norms"].values()))
-
-    def _on_outermost_call(self, module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool) -> None:
-        if has_grad and self._are_gradients_thrown_away():
-            self._end_phase(skipped=True)
-        # Evaluation is no part of a step. A call without gradients in train mode is: it may move statistics.
-        if self.current is None and (has_grad or module.training):
-            self._begin_phase()
-        if self._float64 is not None:
-            self._float64.take_as_data(tensors_in((args, kwargs)))
-        if self.current is None:
-            return
-        if self._tracer is not None:
-            self._tracer.take_inputs(tensors_in((args, kwargs)))
-        self._at_call = RandomState(), len(self.recorder.draws), OtherGenerators()
-        if has_grad and module is self.model:
-            self.current["calls"].append(_plain((args, kwargs)))
-
-    def on_call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
+    def _on_call(self, call: ModuleCall) -> None:
         self._stop_if_capturing()
-        if self.is_done:
+        if self.phases.state is State.DONE:
             return
         has_grad = torch.is_grad_enabled()
-        device = next((p.device.type for p in module.parameters()), "cpu")
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        if not self._depth:
-            with self.aside():
-                self._on_outermost_call(module, args, kwargs, has_grad)
-        if self.is_done and self.shadows is not None:
-            self.shadows.stop()
-        if self.current is not None and has_grad and autocast is not None:
-            self.current["autocast"] = numpy_dtype(autocast).name
-        self._descend(1)
-        self.recorder.layers.append(self._names.get(id(module), ""))
+        if not self.modules.is_inside:
+            with self.copier.aside():
+                self._move_on(is_training=has_grad or call.module.training, has_grad=has_grad)
+                self._take_arguments(call, has_grad)
+            self._stop_float64_if_done()
+        if has_grad and self.phases.state is State.IN_PHASE:
+            device = next((param.device.type for param in call.module.parameters()), "cpu")
+            if torch.is_autocast_enabled(device):
+                self.phases.current.autocast = numpy_dtype(torch.get_autocast_dtype(device)).name
 
-    def on_return(self, module: torch.nn.Module, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or self.is_done:
+    def _move_on(self, is_training: bool, has_grad: bool) -> None:
+        """Make the transitions for an outermost call."""
+        if has_grad and self.backward.are_gradients_thrown_away():
+            self._end_phase(skipped=True)
+        # Evaluation is no part of a step. A call without gradients in train mode is: it may move statistics.
+        if self.phases.state is not State.BETWEEN_PHASES or not is_training:
             return
-        self._descend(-1)
-        del self.recorder.layers[max(len(self.recorder.layers) - 1, 1) :]
-        if self._depth or self._at_call is None:
+        if self.phases.ended:
+            self._begin_next_phase()
+        else:
+            self._begin_first_phase()
+
+    def _take_arguments(self, call: ModuleCall, has_grad: bool) -> None:
+        tensors = tensors_in((call.args, call.kwargs))
+        if self.copier.float64 is not None:
+            self.copier.float64.take_as_data(tensors)
+        if self.phases.state is not State.IN_PHASE:
             return
-        state, count, others = self._at_call
-        self._at_call = None
-        with self.aside():
-            if state.has_moved() and len(self.recorder.draws) == count and running_node() is None:
-                self.recorder.draws.append(Draw(UNKNOWN, source=COMPILED))
-        self.recorder.draws += others.moved()
+        if self._tracer is not None:
+            self._tracer.take_inputs(tensors)
+        self.recorder.begin_call()
+        if has_grad and call.module is self.model:
+            self.phases.current.calls.append(plain_copy((call.args, call.kwargs)))
+
+    def _on_return(self, name: str) -> None:
+        if self.phases.state is not State.DONE and not self.modules.is_inside:
+            self.recorder.end_call()
 
     @contextlib.contextmanager
-    def calling(self, *args: Any) -> Iterator[None]:
+    def calling(self, *args: object) -> Iterator[None]:
         """Take the block for one call of the model, which it need not make."""
-        self.on_call(self.model, args, {})
+        self.modules.enter(self.model, args, {})
         try:
             yield
         finally:
-            self.on_return(self.model, args, None)
+            self.modules.leave()
 
-    def _seen(self, tensor: torch.Tensor) -> Seen:
-        with self.aside():
-            real = np.array(folded(to_numpy(tensor)))
-            if self._float64 is None:
-                return real, None, None
-            exact = np.array(folded(self._float64.read(tensor, PLAIN)))
-            return real, exact, np.asarray(distance(exact, folded(self._float64.read(tensor, PERTURBED))))
+    # The optimizers' hooks
 
-    def on_loss(self, loss: torch.Tensor, is_further: bool) -> None:
-        """`is_further` says that the same backward pass starts from the previous one too."""
-        if self.current is not None:
-            self._loss = [*(self._loss if is_further else ()), self._seen(loss)]
-
-    def on_total_norm(self, norm: torch.Tensor) -> None:
-        if self.current is not None:
-            self.current["clipped_from"].append(self._seen(norm))
-
-    def keep_gradients(self) -> None:
-        """Keep those of all trained weights as they are now."""
-        assert self.current is not None
-        self.current["gradients"] = {}
-        for name, weight in self.model.named_parameters(remove_duplicate=False):
-            if weight.requires_grad:
-                with self.aside():
-                    grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                self.current["gradients"][name] = self._seen(grad)
-
-    def on_gradient(self, name: str, param: torch.Tensor) -> None:
-        if self.current is None or param.grad is None:
-            return
-        self._had_backward = True
-        self.current["losses"] += self._loss
-        self._loss = []
-        with self.aside():
-            dtype = torch.float32 if param.element_size() < 4 else None
-            self.current["norms"][name] = float(param.grad.detach().to_dense().norm(dtype=dtype))
-
-    def _own(self, optimizer: torch.optim.Optimizer) -> dict[str, torch.nn.Parameter]:
-        held = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        return {name: p for name, p in self.model.named_parameters(remove_duplicate=False) if id(p) in held}
-
-    def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._stop_if_capturing()
-        if self.is_done or self._float64 is None or not (own := self._own(optimizer)):
+        shadows = self.copier.float64
+        if self.phases.state is State.DONE or shadows is None:
             return
-        self._end_trace()
-        with self.aside():
-            if frozenset(own) not in self._known_optimizers:
-                self._float64.adopt_all(tensors_in([optimizer.state.get(p) for p in own.values()]))
-            for param, _ in _with_names(own):
-                if param.grad is not None:
-                    self._float64.level_noise(param.grad)
-        self._float64.end_leak()
-        self._float64.is_stepping = True
-
-    def _take_state(self, step: WatchedStep, names: list[str], state: dict[str, Any]) -> None:
-        real: Arrays = {}
-        exact: Arrays = {}
-        constant_error: Arrays = {}
-        for key, value in state.items():
-            if isinstance(value, int | float):
-                value = torch.tensor(float(value), dtype=torch.float64)
-            if not torch.is_tensor(value):
-                if value is not None:
-                    self.unchecked[f"the optimizer's {key}, which is no tensor"] = None
-                continue
-            real[key] = self._kept(value)
-            if self._float64 is not None:
-                plain = folded(self._float64.read(value, PLAIN))
-                exact[key] = self.disk.keep(plain)
-                constant_error[key] = self.disk.keep(
-                    distance(plain, folded(self._float64.read(value, PERTURBED)))
-                )
-        for name in names:
-            step["state"].setdefault(name, {}).update(real)
-            if exact:
-                step["twin"]["state"].setdefault(name, {}).update(exact)
-                step["twin"]["state_doubt"].setdefault(name, {}).update(constant_error)
-
-    def _take_what_is_around(self, step: WatchedStep) -> None:
-        for tensor, names in _with_names(self.averages):
-            self._take_state(step, names, {AVERAGE: tensor})
-        if self.scaler is not None:
-            step["scale"] = self.scaler.get_scale()
-
-    def after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if self.current is None and not self.phases:
-            return
-        if id(optimizer) not in self.stepped:
-            self.stepped[id(optimizer)] = frozenset(self._own(optimizer))
-        if self.is_done:
-            return
-        own = self._own(optimizer)
-        if len(set(map(id, own.values()))) < sum(len(group["params"]) for group in optimizer.param_groups):
-            self.unchecked[
-                f"the parameters of the {type(optimizer).__name__} that are not in the watched model"
-            ] = None
+        own = parameters_of(optimizer, self.model)
         if not own:
             return
-        if self._float64 is not None:
-            self._float64.end_leak()
-            self._float64.is_stepping = False
-        if self.current is None:  # A second optimizer, with no forward pass in between.
-            self.current = self.phases.pop()
-        self.current["optimizers"].append(list(own))
-        self._known_optimizers.add(frozenset(own))
-        step = self.current
-        groups = {id(param): group for group in optimizer.param_groups for param in group["params"]}
-        with self.aside():
-            for param, names in _with_names(own):
-                group = groups[id(param)]
-                options = _plain({key: x for key, x in group.items() if key not in ("params", "param_names")})
-                step["groups"] |= dict.fromkeys(names, options)
-                self._take_state(step, names, optimizer.state.get(param, {}))
+        self._end_trace()
+        with self.copier.aside():
+            if frozenset(own) not in self._known:  # Its state so far is an input of the float64 run.
+                shadows.adopt_all(tensors_in([optimizer.state.get(param) for param in own.values()]))
+            for param, _ in with_names(own):
                 if param.grad is not None:
-                    step["grads"] |= dict.fromkeys(names, self._kept(param.grad))
+                    shadows.level_noise(param.grad)
+        shadows.set_stepping(True)
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.phases.state is not State.IN_PHASE and not self.phases.ended:
+            return  # The model has not been called yet.
+        if self.phases.state is State.DONE and id(optimizer) in self.stepped:
+            return
+        own = parameters_of(optimizer, self.model)
+        self.stepped.setdefault(id(optimizer), frozenset(own))
+        if self.phases.state is State.DONE:
+            return
+        self._note_foreign_parameters(optimizer, own)
+        if not own:
+            return
+        if self.copier.float64 is not None:
+            self.copier.float64.set_stepping(False)
+        if self.phases.state is State.BETWEEN_PHASES:
+            self.phases.reopen()
+        self.phases.current.optimizers.append(list(own))
+        self._known.add(frozenset(own))
+        with self.copier.aside():
+            self.copier.take_optimizer(self.phases.current, optimizer)
             # A fused optimizer is called even after an overflow, and told so.
             self._end_phase(skipped=bool(getattr(optimizer, "found_inf", False)))
 
+    def _note_foreign_parameters(
+        self, optimizer: torch.optim.Optimizer, own: dict[str, torch.Tensor]
+    ) -> None:
+        held = sum(len(group["params"]) for group in optimizer.param_groups)
+        if len(set(map(id, own.values()))) < held:
+            self.copier.unchecked.append(
+                f"the parameters of the {type(optimizer).__name__} that are not in the watched model"
+            )
+
+    # The end of the block
+
     def finish(self) -> None:
-        """The loop has ended.
-
-        Code after it may have changed the model too, as by loading the best weights.
-        """
-        with self.aside():
-            if not self.is_done and self.current is not None and self._has_overflowed():
+        with self.copier.aside():
+            if self.phases.state is State.IN_PHASE and _has_overflowed(self.phases.current):
                 self._end_phase(skipped=True)
-        if self.is_done or self.current is not None or not self.phases:
-            return
-        expected = self._changed_late if len(self.phases) > 1 else None
-        with self.aside():
-            changed = self._take_weights(self.phases[-1], expected)
-            self._take_what_is_around(self.phases[-1])
+            if self.phases.state is State.BETWEEN_PHASES and self.phases.ended:
+                self._take_what_followed_the_last_step()
+
+    def _take_what_followed_the_last_step(self) -> None:
+        """Code after the loop may have changed the model too, as by loading the best weights.
+
+        So only those tensors count which the loop has also changed after its earlier steps.
+        """
+        last = self.phases.ended[-1]
+        expected = self._changed_late if len(self.phases.ended) > 1 else None
+        changed = self.copier.take_weights(last, only=expected)
+        self.copier.take_average_and_scale(last)
         if expected is not None and (others := sorted(changed - expected)):
-            self.unchecked[f"what happened to {listed(others)} after the last step"] = None
+            self.copier.unchecked.append(f"what happened to {listed(others)} after the last step")
 
 
-def _float64_facts(shadows: LoopShadows | None) -> Float64Facts | str:
-    """Return what holds for the float64 run, or why there is none."""
+def _has_overflowed(phase: WatchedStep) -> bool:
+    """Return whether its backward pass was for a step that a loss scaler skips."""
+    return not all(map(math.isfinite, phase.norms.values()))
+
+
+def _float64_facts(shadows: LoopShadows | None) -> Float64Facts | NoFloat64:
     if shadows is None:
-        return "the run was watched with float64=False"
+        return NoFloat64("the run was watched with float64=False")
     if shadows.lost:
-        return shadows.lost
+        return NoFloat64(shadows.lost)
     if round_trips := shadows.use.deliberate() - shadows.deliberate:
-        return (
-            f"the loop rounds to {min(round_trips, key=str)} and back, which a float64 run cannot "
-            f"know in advance"
-        )
+        dtype = min(round_trips, key=str)
+        return NoFloat64(f"the loop rounds to {dtype} and back, which a float64 run cannot know in advance")
     return Float64Facts(
-        rough=shadows.fallback_reason,
+        fallback_reason=shadows.fallback_reason,
         coarsest=shadows.use.coarsest(),
         kept=sorted(shadows.scalars.kept),
         rounded=sorted(shadows.scalars.rounded),
@@ -501,66 +360,88 @@ def _float64_facts(shadows: LoopShadows | None) -> Float64Facts | str:
 
 
 def _fill(run: Run, observer: Observer) -> None:
-    kept = rounds(observer.phases)[: observer.limit]
-    phases = observer.phases[: kept[-1].stop] if kept else []
-    run.given["twin"] = _float64_facts(observer.shadows)
-    run.given["products"] = sorted(observer.probe.seen)
-    unwatched = set(observer.stepped.values()) - set(optimizers_of(*phases))
-    run.given["unwatched"] = sorted(set().union(*unwatched))
+    kept = rounds(observer.phases.ended)[: observer.wanted_rounds]
+    phases = observer.phases.ended[: kept[-1].stop] if kept else []
+    float64 = _float64_facts(observer.copier.shadows)
     shared = stepped_twice(phases)
     for number, phase in enumerate(phases, 1):
-        if isinstance(run.given["twin"], str):
-            phase.pop("twin", None)
         for name in shared:
-            phase["state"].pop(name, None)
-        if number in observer.traces and "twin" in phase:
+            phase.state.pop(name, None)
+        if isinstance(float64, NoFloat64):
+            phase.float64 = None
+        elif number in observer.traces:
             run.traces[number] = observer.traces[number]
-    run.given["steps"] = phases
-    run.unchecked += observer.unchecked
+    late_optimizers = set(observer.stepped.values()) - set(optimizers_of(*phases))
+    unwatched = sorted(set().union(*late_optimizers))
+    products = tuple(sorted(observer.recorder.probe.seen))
+    run.given |= stored_loop(WatchedLoop(phases, float64, products, unwatched))
+    run.unchecked += dict.fromkeys(observer.copier.unchecked)
     if shared:
         run.unchecked.append(f"the optimizers' state of {listed(sorted(shared))}, which several of them step")
 
 
-@contextlib.contextmanager
-def observing(
-    model: torch.nn.Module, run: Run, steps: int, float64: bool, average: Any, scaler: Any
-) -> Iterator[Observer]:
-    """Fill `run` with what the block does."""
+def _reserve(model: torch.nn.Module, steps: int, float64: bool) -> None:
     sizes = Sizes.of(model.parameters())
-    trained = Sizes.of(p for p in model.parameters() if p.requires_grad)
-    # A step has the weights, the gradients and two moments. For one tensor, all their float64 copies are in
-    # memory together.
-    memory = sizes.working_room + 5 * sizes.largest + 20 * trained.largest if float64 else sizes.largest
-    reserve("watch", memory, disk=sizes.total + trained.total * (16 + 6 * steps if float64 else 4 * steps))
-    shadows = LoopShadows(sizes.working_room) if float64 else None
-    observer = Observer(model, steps, shadows)
-    observer.scaler = scaler
-    if average is not None:
-        copies = read_average(average, model).tensors
-        trained_names = [
-            name for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad
-        ]
-        if missing := [name for name in trained_names if name not in copies]:
-            raise ValueError(f"average has no {missing[0]}: is it an average of this model?")
-        observer.averages = {name: copies[name] for name in trained_names}
+    trained = Sizes.of(param for param in model.parameters() if param.requires_grad)
+    # A step has the weights, the gradients and two moments.
+    if float64:
+        # For one tensor, all their float64 copies are in memory together.
+        memory = sizes.working_room + 5 * sizes.largest + 20 * trained.largest
+        copies = 16 + 6 * steps
+    else:
+        memory = sizes.largest
+        copies = 4 * steps
+    reserve("watch", memory, disk=sizes.total + copies * trained.total)
+
+
+def _averages(average: object, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the tensor that holds the running average of each trained parameter."""
+    if average is None:
+        return {}
+    copies = read_average(average, model).tensors
+    averages = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        if not param.requires_grad:
+            continue
+        if name not in copies:
+            raise ValueError(f"average has no {name}: is it an average of this model?")
+        averages[name] = copies[name]
+    return averages
+
+
+def _in_this_thread(hook: Callable[[torch.optim.Optimizer], None]) -> Callable[..., None]:
+    """The optimizers' hooks are global, and another thread may be training something else."""
     thread = threading.get_ident()
 
-    def in_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
-        """The optimizers' hooks are global."""
-        return lambda *args: hook(*args) if threading.get_ident() == thread else None
+    def filtered(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if threading.get_ident() == thread:
+            hook(optimizer)
 
+    return filtered
+
+
+@contextlib.contextmanager
+def observing(
+    model: torch.nn.Module,
+    run: Run,
+    steps: int,
+    float64: bool,
+    average: object,
+    scaler: torch.amp.GradScaler | None,
+) -> Iterator[Observer]:
+    """Fill `run` with what the block does."""
+    _reserve(model, steps, float64)
+    modules = ModuleTracker()
+    shadows = LoopShadows(Sizes.of(model.parameters()).working_room, modules) if float64 else None
+    observer = Observer(Copier(model, shadows, _averages(average, model), scaler), modules, steps)
     with contextlib.ExitStack() as stack:
         stack.callback(_fill, run, observer)
-        stack.enter_context(register_optimizer_step_pre_hook(in_this_thread(observer.before_step)))
-        stack.enter_context(register_optimizer_step_post_hook(in_this_thread(observer.after_step)))
+        stack.enter_context(register_optimizer_step_pre_hook(_in_this_thread(observer.before_step)))
+        stack.enter_context(register_optimizer_step_post_hook(_in_this_thread(observer.after_step)))
+        stack.callback(modules.detach)
         # The children too: a Lightning module's training_step may never call the module itself.
-        for module in model.modules():
-            if module is model or not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(
-                    module.register_forward_pre_hook(observer.on_call, with_kwargs=True, prepend=True)
-                )
-                stack.enter_context(module.register_forward_hook(observer.on_return, always_call=True))
-        stack.callback(observer.unhook_weights)
+        modules.attach({"": model} | hookable_modules(model), includes_hooks=True)
+        stack.callback(observer.backward.detach)
         if shadows is not None:
             stack.callback(shadows.forget)
             stack.enter_context(shadows)

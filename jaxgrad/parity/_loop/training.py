@@ -18,19 +18,25 @@ from jaxgrad._bridge.disk import Disk
 from jaxgrad._bridge.links import by_leaf
 from jaxgrad._bridge.loops import Loop, is_plateau, position, recall, torch_pair
 from jaxgrad._bridge.mapping import Mapping, pairing_of
-from jaxgrad._bridge.models import PyTree, Values, by_keys, jax_model, replaced
-from jaxgrad._bridge.pairing import Pairing, Weights
+from jaxgrad._bridge.models import PyTree, by_keys, jax_model, replaced
+from jaxgrad._bridge.pairing import Pairing
 from jaxgrad._bridge.snapshots import ModelState, OptimizerSnapshot
 from jaxgrad._bridge.tensors import require, to_tensor
 from jaxgrad._checks import check_count
+from jaxgrad.parity._io.fields import loop_from
 from jaxgrad.parity._judge.elementwise import has_cancelled
+from jaxgrad.parity._judge.keys import Kind
+from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.numbers import folded, folded_change, is_float, largest
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.tolerances import RESOLUTION
-from jaxgrad.parity._loop.check import port_for, running_loop
+from jaxgrad.parity._loop.check import checked_batches, running_loop
 from jaxgrad.parity._loop.findings import RunReport
-from jaxgrad.parity._loop.jax_side import Reported
+from jaxgrad.parity._loop.float64_run import Float64Run
+from jaxgrad.parity._loop.jax_side import JaxStep, Port
+from jaxgrad.parity._loop.real_run import free_run, take_steps
 from jaxgrad.parity._loop.run import Run
+from jaxgrad.parity._loop.user_step import Reported
 from jaxgrad.parity._memory import explaining_memory
 from jaxgrad.parity._model.check import torch_weights
 from jaxgrad.parity._model.settings import wrong_weights
@@ -39,17 +45,42 @@ from jaxgrad.parity._pipeline import Ledger, exclusive, undone_by
 from jaxgrad.parity._trees import as_numpy, with_keys
 
 if TYPE_CHECKING:
+    import torch
+
     from jaxgrad.parity._placement import Placement
 
 _DRIFTS_SHOWN = 3
 
 
-def _drift(pairing: Pairing, start: Weights, end: Values, free: Values, cancelled: set[str]) -> list[str]:
-    """Return where the free run has left torch's, although every single step is right."""
+def _with_cancelled_gradients(torch_results: Results) -> set[str]:
+    """Return the parameters whose gradient is nothing but rounding."""
+    names = set()
+    for key, result in torch_results.items():
+        if (
+            key.kind is Kind.GRADIENT
+            and result.exact is not None
+            and has_cancelled(result, np.abs(result.exact))
+        ):
+            names.add(key.name)
+    return names
+
+
+def _drift(port: Port, steps: list[JaxStep]) -> dict[str, float]:
+    """Return how far a free run ends from torch's, as a share of how far each parameter has moved."""
+    pairing = port.pairing
+    values = port.flax.values()
+    start = pairing.leaves(port.loop.phases[0].before, values)
+    end = pairing.leaves(port.loop.phases[-1].after, values)
+    free = dict(zip(port.paths, free_run(port, steps), strict=True))
     shares = {}
-    for link in pairing.links:
-        if link.name in start and (moved := largest(folded(link.read(end)) - start[link.name])):
+    for link in pairing.parameter_links():
+        if moved := largest(folded(link.read(end)) - folded(link.read(start))):
             shares[link.name] = largest(folded_change(link.read(end), link.read(free))) / moved
+    return shares
+
+
+def _notes_on_drift(shares: dict[str, float], cancelled: set[str]) -> list[str]:
+    """Return where the free run has left torch's, although every single step is right."""
     drifting = [name for name, share in shares.items() if share > RESOLUTION]
     # Those whose gradient has cancelled come first, since their drift has a known cause.
     drifting.sort(key=lambda name: (name not in cancelled, -shares[name]))
@@ -91,12 +122,12 @@ def _loop(optimizer: Any, scheduler: Any, steps_per_epoch: int | None) -> Loop:
 
 @explaining_memory()
 def _watched(
-    model: Any,
-    optimizer: Any,
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
     scheduler: Any,
     loop: Loop,
-    loss: Any,
-    before_step: Any,
+    loss: Callable[[Any, PyTree], torch.Tensor],
+    before_step: Callable[[Any], object] | None,
     batches: list[PyTree],
     placement: Placement,
 ) -> Run:
@@ -117,13 +148,13 @@ def _watched(
             observing(model, run, len(batches), float64=True, average=None, scaler=None) as observer,
         ):
             for count, batch in enumerate(batches, loop.count):
-                with observer.aside():
+                with observer.copier.aside():
                     batch = jax.tree.map(lambda x: to_tensor(x) if isinstance(x, np.ndarray) else x, batch)
                     batch = placement.moved(batch)
                 with observer.calling(batch):
                     value = loss(model, batch)
                 value.backward()
-                observer.keep_gradients()
+                observer.backward.keep_gradients()
                 if before_step is not None:
                     before_step(model)
                 optimizer.step()
@@ -213,6 +244,14 @@ def check_training(
         active: From a batch to the flags for `mapping.active`, if the JAX loop passes `active=`.
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
         steps_per_epoch: The steps per `scheduler.step()`, for an optimizer that does not come from `resume`.
+
+    Returns:
+        The report. Its first failure names the step and the tensor at which the two loops first differ.
+
+    Raises:
+        TypeError: `optimizer` is neither an `nnx.Optimizer` nor `(tx, state)`.
+        ValueError: `steps_per_epoch` comes without a scheduler, or the scheduler has no plain `step()`.
+        MemoryError: It would need more memory than is free, or has run out of it.
     """
     from jaxgrad.parity._placement import device_of, with_placement
 
@@ -224,7 +263,7 @@ def check_training(
     loop = _loop(optimizer, scheduler, steps_per_epoch)
     flax = mapping.flax
     weights = torch_weights(mapping)
-    report.findings += wrong_weights(pairing, weights, pairing.leaves(weights, flax.values()), flax)
+    report.findings += wrong_weights(pairing, weights, pairing.leaves(weights, flax.values()), flax).values()
     first_batch, batches = _first_and_arrays(batches)
     if not batches:
         ledger.require_a_step()
@@ -235,25 +274,20 @@ def check_training(
     )
     run = with_placement(watched, first_batch, device_of(model))
     extras = [{} if active is None else {"active": mapping.active(active(batch))} for batch in batches]
-    given = list(zip(with_keys(batches), jax.tree.map(np.asarray, extras), strict=True))
-    port = port_for(run, pairing, flax, state, _plain_step(pairing, optimizer, flax_loss), given)
-    port.may_recut = False
+    given = checked_batches(run, zip(with_keys(batches), jax.tree.map(np.asarray, extras), strict=True))
+    port = Port(loop_from(run.given), pairing, flax, state, _plain_step(pairing, optimizer, flax_loss))
     # The loss is given no key, so it may well use the same one in each step.
-    findings = RunReport(port.run, run, pairing, ledger, is_data_given=True, used_keys=None)
+    findings = RunReport(port.loop, run.traces, pairing, ledger, is_data_given=True, used_keys=None)
     cancelled = set()
     with running_loop("check_training", port) as show:
-        for step, theirs, ours, trace in port.measure(show):
-            findings.add_step(step, theirs, ours, trace)
-            for key, x in theirs.items():
-                if key.what == "gradient" and x.exact is not None and has_cancelled(x, np.abs(x.exact)):
-                    cancelled.add(key.name)
+        real_run = take_steps(port, given, may_recut=False, show=show)
+        for step in Float64Run(port, real_run.steps).measured_steps(show):
+            findings.add_step(step)
+            cancelled |= _with_cancelled_gradients(step.torch_results)
         if report.ok:
             show("a free run")
-            start, end = (
-                pairing.leaves(x, flax.values()) for x in (run.steps[0]["before"], run.steps[-1]["after"])
-            )
-            first = {link.name: folded(link.read(start)) for link in pairing.parameter_links()}
-            report.notes[:0] = _drift(pairing, first, end, port.free_run(), cancelled)
+            report.notes[:0] = _notes_on_drift(_drift(port, real_run.steps), cancelled)
     if is_plateau(scheduler):
         report.unchecked.append("ReduceLROnPlateau, which neither side was given a metric for")
-    return findings.finished(has_average=False, unstepped=[])
+    # The step is the check's own, so it has not forgotten to step an optimizer.
+    return findings.finished(dataclasses.replace(real_run, unstepped=[]), has_average=False)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import collections.abc
 import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxgrad._bridge.disk import Disk, OnDisk
 from jaxgrad._bridge.mapping import Mapping, pairing_of
@@ -19,24 +21,30 @@ from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import named_tensors, require, to_numpy
 from jaxgrad._checks import check_choice
 from jaxgrad._params import PyTree
+from jaxgrad.parity._cause.guard import searching
 from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
 from jaxgrad.parity._io.recording import PathLike, Recording
-from jaxgrad.parity._judge.finding import checked_tolerance
 from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.comparison import ModelCheck
-from jaxgrad.parity._model.passes import (
-    Pass,
-    Reference,
+from jaxgrad.parity._model.passes import Mode, Parts, PassInputs, Reference, outputs_among
+from jaxgrad.parity._model.stored import (
+    Stored,
     pairing_from,
     reference_from,
     stored_key,
     stored_pairing,
-    stored_reference,
+    stored_pass,
+    trace_key,
 )
-from jaxgrad.parity._pipeline import Show, exclusive, running
+from jaxgrad.parity._pipeline import Show, checked_tolerance, exclusive, running
 from jaxgrad.parity._trees import as_numpy
+
+if TYPE_CHECKING:
+    import torch
+
+    StateDict = collections.abc.Mapping[str, torch.Tensor]
 
 
 def torch_weights(mapping: Mapping) -> Weights:
@@ -48,13 +56,13 @@ def torch_weights(mapping: Mapping) -> Weights:
 class _TorchModel(NamedTuple):
     """Ready to run."""
 
-    model: Any
+    model: torch.nn.Module
     weights: Weights
     snapshot: Callable[[], ModelState]
 
 
 @contextlib.contextmanager
-def _ready(mapping: Mapping, state_dict: Any) -> Iterator[_TorchModel]:
+def _ready(mapping: Mapping, state_dict: StateDict | None) -> Iterator[_TorchModel]:
     model = mapping.torch_model
     if state_dict is None and any(x.is_meta for x in model.parameters()):
         state_dict = mapping.copied_from
@@ -82,7 +90,7 @@ def _running(
 def _references(
     ready: _TorchModel,
     pairing: Pairing,
-    torch_fn: Callable[..., Any],
+    torch_fn: Callable[..., PyTree],
     inputs: tuple[tuple[PyTree, ...], dict[str, PyTree]],
     mask: np.ndarray | None,
     modes: Sequence[str],
@@ -104,34 +112,37 @@ def _references(
 
     arrays = as_numpy(inputs)
 
-    def reference(placement: Placement, mode: str, forced: Forced | None = None) -> Reference:
-        given = Pass(arrays, mask)
+    def reference(placement: Placement, mode: Mode, forced: Forced | None = None) -> Reference:
+        given = PassInputs(arrays, mask)
         one = TorchPass(
             ready.model, snapshot, pairing, torch_fn, given, placement, mode, order, seed, unchecked, forced
         )
-        outputs = [y for part, y in one.real(0).items() if part.role == "output"]
+        outputs = outputs_among(one.real(0)).values()
         if mask is not None and all(given.mask_for(y) is None for y in outputs):
             raise ValueError(f"mask has the shape {mask.shape}, which no output's shape starts with")
         return one
 
     def references(placement: Placement) -> list[Reference]:
         found = []
-        for mode in dict.fromkeys(modes):
-            found.append(plain := reference(placement, mode))
+        for name in dict.fromkeys(modes):
+            mode = Mode(is_train=name == "train")
+            plain = reference(placement, mode)
+            found.append(plain)
+            # A random branch, such as LayerDrop's, has to be seen both ways.
             for side, forced in forced_passes(plain.given.draws).items():
-                found.append(reference(placement, f"{side}-draw {mode}", forced))
+                found.append(reference(placement, mode._replace(forced_draws=side), forced))
         return found
 
     return with_placement(references, inputs, device_of(ready.model))
 
 
-def _checked_mask(mask: Any) -> np.ndarray | None:
+def _checked_mask(mask: ArrayLike | torch.Tensor | None) -> np.ndarray | None:
     if mask is None:
         return None
-    mask = np.asarray(as_numpy(mask)) != 0
-    if not mask.any():
+    flags = np.asarray(as_numpy(mask)) != 0
+    if not flags.any():
         raise ValueError("mask must be true at the positions to compare, but it is true nowhere")
-    return mask
+    return flags
 
 
 @exclusive
@@ -140,20 +151,21 @@ def check_model(
     *inputs: PyTree,
     kwargs: dict[str, PyTree] | None = None,
     modes: Sequence[str] = ("eval", "train"),
-    mask: Any = None,
-    torch_fn: Callable[..., Any] = call_model,
-    flax_fn: Callable[..., Any] | None = None,
+    mask: ArrayLike | torch.Tensor | None = None,
+    torch_fn: Callable[..., PyTree] = call_model,
+    flax_fn: Callable[..., PyTree] | None = None,
     channels_last: bool | None = None,
     tolerance: float | None = None,
     seed: int = 0,
-    state_dict: Any = None,
+    state_dict: StateDict | None = None,
     order: int = 1,
 ) -> Report:
     """Compare two models' weights, settings, outputs, statistics, gradients and randomness.
 
     The gradients are taken only once the outputs agree. A failure names the layer, or the gap between two,
-    and the line on each side at which they part. The port gets torch's random draws in place of its own. Both
-    models end as they began.
+    and the line on each side at which the results first differ. A large cotangent is tried too, which shows
+    a gradient clip that one side lacks. The port gets torch's random draws in place of its own. Both models
+    end as they began.
 
     Args:
         mapping: From `port.match`, with the weights copied.
@@ -172,7 +184,12 @@ def check_model(
         state_dict: Weights for the torch model, as in `record_model`.
         order: 0 for the forward pass only, and 1 for the gradients too.
 
+    Returns:
+        The report. It has one failure for each layer or gap that is at fault.
+
     Raises:
+        ValueError: A model has no weights to run on, `mask` fits no output, or `modes` or `order` is not one
+            of the choices.
         MemoryError: It would need more memory than is free, or has run out of it.
 
     Examples:
@@ -183,7 +200,7 @@ def check_model(
     """
     pairing = pairing_of(mapping)
     given = inputs, dict(kwargs or {})
-    mask = _checked_mask(mask)
+    flags = _checked_mask(mask)
     checked_tolerance(tolerance)
     mapping.flax.function(flax_fn)
     with (
@@ -193,8 +210,38 @@ def check_model(
         flax = jax_model(mapping.flax_model)
         check = ModelCheck(pairing, ready.weights, flax, flax_fn, channels_last, tolerance, show)
         return check.run(
-            _references(ready, pairing, torch_fn, given, mask, modes, order, seed, check.report.unchecked)
+            _references(ready, pairing, torch_fn, given, flags, modes, order, seed, check.report.unchecked)
         )
+
+
+@dataclasses.dataclass
+class _Recorder:
+    """Takes all that a replay could ask of a live model."""
+
+    disk: Disk = dataclasses.field(default_factory=Disk)
+    passes: dict[str, Stored] = dataclasses.field(default_factory=dict)
+    traces: dict[str, Stored] = dataclasses.field(default_factory=dict)
+    results: Results = dataclasses.field(default_factory=dict)
+
+    def _take(self, reference: Reference) -> Parts:
+        parts, add_noise = reference.measured(reference.order)
+        add_noise()
+        self.results |= {stored_key(part, reference.mode): x for part, x in parts.items()}
+        with searching():  # Without a trace the verdict stands, and says that it has no line.
+            if trace := reference.trace(reference.order):
+                self.traces[trace_key(reference.mode)] = trace.stored(self.disk)
+        return parts
+
+    def add(self, reference: Reference) -> None:
+        parts = self._take(reference)
+        is_linear = None
+        if reference.is_unrepeatable():
+            reference.given.draws.append(UNREPEATABLE_DRAW)
+        elif reference.order:
+            is_linear = reference.is_linear()
+        # The gradients of a linear backward pass follow from the plain ones, and need no room.
+        large_parts = self._take(reference.with_large_cotangents()) if is_linear is False else {}
+        self.passes[reference.mode.name] = stored_pass(reference.given, parts, is_linear, large_parts)
 
 
 @exclusive
@@ -203,11 +250,11 @@ def record_model(
     *inputs: PyTree,
     kwargs: dict[str, PyTree] | None = None,
     modes: Sequence[str] = ("eval", "train"),
-    mask: Any = None,
-    torch_fn: Callable[..., Any] = call_model,
+    mask: ArrayLike | torch.Tensor | None = None,
+    torch_fn: Callable[..., PyTree] = call_model,
     channels_last: bool | None = None,
     seed: int = 0,
-    state_dict: Any = None,
+    state_dict: StateDict | None = None,
     order: int = 1,
 ) -> Recording:
     """Run the torch side of `check_model`, for `replay` to compare with later.
@@ -229,45 +276,44 @@ def record_model(
             is used, so the model may be on the meta device. There the default is what `copy_weights` was
             given.
         order: 0 for the forward pass only, and 1 for the gradients too.
+
+    Returns:
+        The recording, which `save` writes to a file.
+
+    Raises:
+        ValueError: A model has no weights to run on, `mask` fits no output, or `modes` or `order` is not one
+            of the choices.
+        MemoryError: It would need more memory than is free, or has run out of it.
     """
     pairing = pairing_of(mapping)
-    passes = {}
-    traces = {}
-    results = Results()
     unchecked: list[str] = []
     with (
         _running("record_model", mapping.torch_model.parameters(), has_jax_side=False) as show,
         _ready(mapping, state_dict) as ready,
     ):
-        disk = Disk()
-        weights = {name: x if isinstance(x, OnDisk) else disk.keep(x) for name, x in ready.weights.items()}
+        recorder = _Recorder()
+        weights = {
+            name: x if isinstance(x, OnDisk) else recorder.disk.keep(x) for name, x in ready.weights.items()
+        }
         given = inputs, dict(kwargs or {})
-        mask = _checked_mask(mask)
-        for reference in _references(ready, pairing, torch_fn, given, mask, modes, order, seed, unchecked):
-            show(f"{reference.mode} mode")
-            parts, add_noise = reference.measured(order)
-            add_noise()
-            if reference.is_unrepeatable():
-                reference.given.draws.append(UNREPEATABLE_DRAW)
-            passes[reference.mode] = stored_reference(reference.given, parts)
-            # Without a trace the verdict stands, and says that it has no line.
-            with contextlib.suppress(Exception):
-                traces[reference.mode] = trace.stored(disk) if (trace := reference.trace(order)) else {}
-            results |= {stored_key(part, reference.mode): x for part, x in parts.items()}
+        flags = _checked_mask(mask)
+        for reference in _references(ready, pairing, torch_fn, given, flags, modes, order, seed, unchecked):
+            show(f"{reference.mode.name} mode")
+            recorder.add(reference)
     content = {
         "pairing": stored_pairing(pairing),
         "weights": weights,
         "channels_last": channels_last,
-        "passes": passes,
+        "passes": recorder.passes,
     }
-    recording = Recording.of("model", f"torch {require().__version__}", content, results, unchecked)
-    return dataclasses.replace(recording, traces=traces)
+    recording = Recording.of("model", f"torch {require().__version__}", content, recorder.results, unchecked)
+    return dataclasses.replace(recording, traces=recorder.traces)
 
 
 def replay_model(
     recording: Recording,
-    model: Any,
-    flax_fn: Callable[..., Any] | None,
+    model: PyTree,
+    flax_fn: Callable[..., PyTree] | None,
     tolerance: float | None,
     save: PathLike | None,
 ) -> Report:
@@ -282,8 +328,8 @@ def replay_model(
         check.report.unchecked += recording.unchecked
         results = recording.results()
         references: list[Reference] = [
-            reference_from(stored, mode, results, recording.traces.get(mode))
-            for mode, stored in given["passes"].items()
+            reference_from(name, stored, results, recording.traces)
+            for name, stored in given["passes"].items()
         ]
         report = check.run(references, may_be_fresh=True)
     if save is not None:

@@ -1,97 +1,111 @@
-"""The JAX side of `check_model`: the forward pass first, and the gradients only if that agrees."""
+"""The JAX side of `check_model`. It asks the cheap questions first, and stops where an answer is no.
+
+1. The weights and the layers' settings, without running anything.
+2. The forward pass of each mode, in the real dtypes. Only one that is not close is measured in float64.
+3. The gradients of each mode whose forward pass agrees, with the outputs again, in float64.
+4. The gradients for a large cotangent, if one side's backward pass is not linear (see `passes.py`).
+
+Each stage returns what it has found, and `run` alone decides what comes next.
+"""
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from jaxgrad._bridge.devices import mesh_of
 from jaxgrad._bridge.disk import as_bytes
 from jaxgrad._bridge.models import JaxModel
 from jaxgrad._bridge.pairing import Pairing, Weights
+from jaxgrad._params import PyTree
+from jaxgrad.parity import _blame
 from jaxgrad.parity._cause import explain
+from jaxgrad.parity._cause.guard import searching
 from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
 from jaxgrad.parity._draws.findings import judge_draws
-from jaxgrad.parity._draws.replay import Replay, agreement
+from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._float64.jax_settings import real_precision
 from jaxgrad.parity._float64.program import Program
-from jaxgrad.parity._judge.finding import Finding, absent, as_consequence, with_hint
-from jaxgrad.parity._judge.measured import Key, Measured, Results
+from jaxgrad.parity._judge.finding import Finding, absent, with_hint
+from jaxgrad.parity._judge.keys import WHOLE_MODEL, Key, Kind
+from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.report import Report
-from jaxgrad.parity._judge.rules import is_close, is_roughly
-from jaxgrad.parity._memory import raise_if_fatal
-from jaxgrad.parity._model.jax_side import Channels, JaxPass, assumptions, has_channels
-from jaxgrad.parity._model.passes import Part, Parts, Reference, stored_key
-from jaxgrad.parity._model.places import Places, until_the_error
-from jaxgrad.parity._model.settings import with_advice, wrong_settings, wrong_weights
+from jaxgrad.parity._judge.rules import is_close
+from jaxgrad.parity._model.forward import Forward, ForwardRunner, Traced
+from jaxgrad.parity._model.jax_side import JaxPass
+from jaxgrad.parity._model.passes import Mode, Part, Parts, Reference, are_linear, outputs_among, part_key
+from jaxgrad.parity._model.places import Places
+from jaxgrad.parity._model.settings import advice_on, wrong_settings, wrong_weights
+from jaxgrad.parity._model.stored import stored_key
 from jaxgrad.parity._pipeline import Ledger, Show
 
 _NO_GRADIENTS = (
     "torch has taken none of them, so none was compared. To check only the forward pass, pass order=0."
 )
+_PICK_OUTPUTS = "To compare only what both have, pick it out with torch_fn= or flax_fn=."
+_LARGE_NOT_RECORDED = "the recording has no trace for this cotangent (use check_model)"
 
 
-def _key(pairing: Pairing, mode: str, part: Part) -> Key:
-    if part.role in ("output", "input gradient"):
-        name = "the model"
-        what = part.name
-    else:
-        name, what = pairing.owners[part.name]
-    if part.is_gradient:
-        what = f"the gradient of {what}"
-    return Key(name, f"{what} in {mode} mode")
+def _has_fault(findings: list[Finding]) -> bool:
+    return any(finding.status == "fault" for finding in findings)
 
 
-def _absent(part: Part, key: Key, side: str) -> Finding:
-    hint = "To compare only what both have, pick it out with torch_fn= or flax_fn=."
-    return with_hint(absent(key, side), hint if part.role == "output" else "")
+def _do_all_agree(findings: list[Finding]) -> bool:
+    return not any(finding.status in ("fault", "noise") for finding in findings)
 
 
-def compare_parts(
-    theirs: Parts,
-    ours: Parts,
-    key_of: Callable[[Part], Key],
-    pairing: Pairing,
-    ledger: Ledger,
-) -> list[Finding]:
-    findings = [
-        _absent(part, key_of(part), "JAX") for part in ours if part.role == "output" and part not in theirs
-    ]
-    for part, reference in theirs.items():
-        if part not in ours:
-            # After a fault in the outputs, it is no news that gradients are missing.
-            if part.role == "output" or not any(f.status == "fault" for f in findings):
-                findings.append(_absent(part, key_of(part), "torch"))
-            continue
-        key = key_of(part)
-        subject = key._replace(step=None)
-        finding = ledger.compare(key, reference, ours[part], subject, is_output=part.role == "output")
-        if part.role == "statistic":
-            finding = with_advice(finding, pairing, part.name)
-        findings.append(finding)
-    return findings
+class _ForwardOutcome(NamedTuple):
+    """What the forward stage has found in one mode.
+
+    Attributes:
+        findings: Empty if the gradient stage is to follow, since that compares the outputs too.
+        with_gradients: The pass for the gradient stage, or None if this mode is settled.
+        has_wrong_output: An output is at fault by more than rounding, and would be in every other mode.
+        skips_gradients: torch has gradients, which there is no use in comparing.
+    """
+
+    findings: list[Finding]
+    with_gradients: JaxPass | None = None
+    has_wrong_output: bool = False
+    skips_gradients: bool = False
 
 
-class _Forward(NamedTuple):
-    """The port's forward pass, with its real results."""
+class _ComparedMode(NamedTuple):
+    """A mode whose gradients have been compared, so that another need not be if it computes the same.
 
-    whole: JaxPass
+    Attributes:
+        torch_digest: Of torch's results.
+        is_linear: Both sides' gradients were shown to be linear in the cotangents.
+    """
+
+    mode: Mode
     program: Program
-    replay: Replay
-    real: dict[Part, np.ndarray]
+    torch_digest: bytes
+    is_linear: bool
+
+
+def _digest(reference: Reference) -> bytes:
+    digest = hashlib.sha256()
+    for x in reference.real(1).values():
+        digest.update(as_bytes(x))
+    return digest.digest()
 
 
 @dataclasses.dataclass
 class ModelCheck:
+    """One check of a JAX model, which runs on torch's `weights`.
+
+    Attributes:
+        keeps_results: All of the port's results are measured and kept in `results`, to be saved.
+    """
+
     pairing: Pairing
     weights: Weights
     flax: JaxModel
-    flax_fn: Callable[..., Any] | None
+    flax_fn: Callable[..., PyTree] | None
     channels_last: bool | None
     tolerance: float | None
     show: Show
@@ -106,252 +120,272 @@ class ModelCheck:
             for path in self.pairing.by_leaf
         }
         self.results: Results = {}
-        self._layout: Channels | None = None
-        self._is_output_wrong = False
-        self._is_left_for_later = False
-        self._gradient_passes: dict[str, tuple[Program, bytes]] = {}
-        """For each mode that has been taken, the port's program and a digest of torch's results."""
-
-    def _forward_run(self, whole: JaxPass, reference: Reference) -> _Forward:
-        program = whole.program(self.leaves)
-        theirs = {part: Measured(x) for part, x in reference.real(0).items()}
-        replay = Replay(reference.given.draws)
-        program.play(replay)
-        ours = replay.settle(
-            lambda: whole.results(program.real(*whole.arguments(self.leaves))),
-            functools.partial(agreement, theirs),
-        )
-        return _Forward(whole, program, replay, ours)
-
-    def _in_its_layout(self, reference: Reference) -> _Forward | Finding:
-        """Run the model in the layout that it takes, or else return the wrong shape that breaks it."""
-        how = self.flax, self.flax.function(self.flax_fn), reference.mode.endswith("train")
-        outputs = {part: y for part, y in reference.real(0).items() if part.role == "output"}
-        shapes = {part.name: y.shape for part, y in outputs.items()}
-        failed = []
-        accepted = []
-        layouts = assumptions(self.pairing, self.flax, reference.given.inputs, self.channels_last)
-        if self._layout is not None:
-            layouts = [self._layout]
-        # Without a layer that has channels, agreeing only on moved axes is a fault and not a convention.
-        has_choice = len(layouts) > 1 and has_channels(self.pairing)
-        for channels in layouts:
-            whole = JaxPass(*how, self.pairing, reference.given, shapes, channels, order=0)
-            try:
-                forward = self._forward_run(whole, reference)
-            except Exception as error:  # The user's model can raise anything.
-                raise_if_fatal(error)
-                failed.append((whole, error))
-                continue
-            # In a wrong layout the outputs are nowhere near torch's.
-            if not has_choice or all(
-                x in forward.real and is_roughly(y, forward.real[x]) for x, y in outputs.items()
-            ):
-                # The next mode keeps this layout, since a port has only one.
-                self._layout = channels if has_choice else None
-                return forward
-            accepted.append(forward)
-        if accepted:
-            return accepted[0]
-        # The layout with which the model gets furthest is most likely the one that was meant.
-        best: tuple[int, Finding | Exception] = -1, failed[0][1]
-        for whole, raised in failed:
-            with contextlib.suppress(Exception):  # The model's own error says more than one from the search.
-                if theirs := reference.trace(0):
-                    places = Places(whole, until_the_error(whole, self.leaves), self.leaves, theirs)
-                    matched, wrong_shape = places.before_the_error(reference.mode)
-                    best = max(best, (matched, wrong_shape or raised), key=lambda attempt: attempt[0])
-        if isinstance(best[1], Exception):
-            raise best[1]
-        return best[1]
-
-    def _blamed(
-        self, findings: list[Finding], parts: Parts, whole: JaxPass, program: Program, reference: Reference
-    ) -> list[Finding]:
-        """Return the faults with their places. One from the same place as another is its consequence."""
-        by_key = {_key(self.pairing, reference.mode, part): part for part in parts}
-        faults = {}
-        others = []
-        for finding in findings:
-            if finding.status == "fault" and Key(finding.name, finding.what) in by_key:
-                faults[by_key[Key(finding.name, finding.what)]] = finding
-            else:
-                others.append(finding)
-        if not faults:
-            return findings
-        self.show(f"{reference.mode} mode, looking for the line")
-        reason: str | Exception = explain.UNTRACEABLE if program.jaxpr is None else explain.NOT_RECORDED
-        order = int(not any(part.role == "output" for part in faults) and any(x.is_gradient for x in faults))
-        try:
-            if program.jaxpr is not None and (theirs := reference.trace(order)):
-                return [*Places(whole, program, self.leaves, theirs).blamed(faults), *others]
-        except Exception as error:  # The verdict stands without it.
-            reason = error
-        return [*(explain.unknown(fault, reason) for fault in faults.values()), *others]
-
-    def _wrong_draws(
-        self, program: Program, replay: Replay, mode: str, findings: list[Finding]
-    ) -> tuple[list[Finding], list[Finding]]:
-        wrong, findings = judge_draws(replay, program.sites, findings, self.report, where=f" in {mode} mode")
-        if any(finding.status == "fault" for finding in wrong):
-            # Where the layers have the same name, their settings say it more exactly.
-            wrong = [*wrong_settings(self.pairing, self.flax, random=True), *wrong]
-        return wrong, findings
-
-    def _compared(
-        self, reference: Reference, whole: JaxPass, program: Program, replay: Replay
-    ) -> list[Finding]:
-        self.show(f"{reference.mode} mode, {'the gradients' if whole.order else 'the forward pass'}")
-        parts, add_noise = reference.measured(whole.order)
-        ours = program.measure(
-            whole.arguments(self.leaves),
-            parts,
-            whole.results,
-            real_only=self.tolerance is not None,
-            is_kept=self.keeps_results,
-            replay=replay,
-            refine=add_noise,
-        )
-        if self.keeps_results:
-            self.results |= {stored_key(part, reference.mode): x for part, x in ours.items()}
-        key_of = functools.partial(_key, self.pairing, reference.mode)
-        findings = compare_parts(parts, ours, key_of, self.pairing, self.ledger)
-        if any(finding.status in ("fault", "noise") for finding in findings) and reference.is_unrepeatable():
-            replay.unknown.append(UNREPEATABLE_DRAW)
-        wrong, findings = self._wrong_draws(program, replay, reference.mode, findings)
-        return wrong + self._blamed(findings, parts, whole, program, reference)
-
-    def _only_the_draws(self, reference: Reference) -> list[Finding]:
-        """Behind a fault in another mode's outputs, a mode's draws are all that can be judged cheaply."""
-        self.report.unchecked.append(f"{reference.mode} mode, until the outputs agree")
-        with contextlib.suppress(Exception):  # The error will come again once the fault is mended.
-            if reference.given.draws and isinstance(forward := self._in_its_layout(reference), _Forward):
-                # The results are known to differ, so any draw without a partner counts.
-                differs = Finding("the model", "output", "fault")
-                wrong, _ = self._wrong_draws(forward.program, forward.replay, reference.mode, [differs])
-                return [finding for finding in wrong if finding.status == "fault"]
-        return []
-
-    def _forward_stage(self, reference: Reference) -> tuple[list[Finding], JaxPass | None]:
-        """Return the findings if the forward pass settles the mode, or else the pass with gradients."""
-        self.show(f"{reference.mode} mode, the forward pass")
-        forward = self._in_its_layout(reference)
-        if isinstance(forward, Finding):
-            self.report.unchecked.append(
-                f"the rest of {reference.mode} mode, since the JAX model raised an error"
-            )
-            return [forward], None
-        self.report.notes += forward.whole.channels.notes_on_model()
-        self.report.unchecked += [f"{name}, which is no tensor" for name in reference.given.left_out]
-        whole = dataclasses.replace(forward.whole, order=1)
-        theirs = reference.real(0)
-        # What is too small to show here is still found with the gradients, whose pass has the outputs too.
-        is_near = theirs.keys() == forward.real.keys() and all(
-            is_close(x, forward.real[part]) for part, x in theirs.items()
-        )
-        if reference.order and (is_near or self.keeps_results):
-            return [], whole
-        findings = self._compared(reference, *forward[:3])
-        is_settled = any(x.status == "fault" or x.what.startswith("randomness") for x in findings)
-        if reference.order and not is_settled:
-            return [], whole
-        if reference.order:
-            self._is_left_for_later = True
-        self._is_output_wrong |= any(
-            x.role == "output" and (x not in forward.real or not is_close(y, forward.real[x]))
-            for x, y in theirs.items()
-        ) and any(finding.status == "fault" for finding in findings)
-        return findings, None
-
-    def _gradient_stage(self, reference: Reference, whole: JaxPass) -> list[Finding]:
-        program = whole.program(self.leaves)
-        has_gradients = any(part.is_gradient for part in reference.real(1))
-        if self.pairing.parameters and reference.given.cotangents and not has_gradients:
-            self.ledger.require(Key("the model", f"its gradients in {reference.mode} mode"), _NO_GRADIENTS)
-        # A model without dropout or batch norm does the same in both modes.
-        if not (reference.given.draws or self.keeps_results) and program.jaxpr is not None:
-            digest = hashlib.sha256()
-            for x in reference.real(1).values():
-                digest.update(as_bytes(x))
-            for mode, (earlier, theirs) in self._gradient_passes.items():
-                if theirs == digest.digest() and earlier.fingerprint == program.fingerprint:
-                    self.report.notes.append(f"{reference.mode} mode computes the same as {mode} mode")
-                    return []
-            self._gradient_passes[reference.mode] = program, digest.digest()
-        return self._compared(reference, whole, program, Replay(reference.given.draws))
-
-    def _weights(self, may_be_fresh: bool) -> list[Finding]:
-        """In a replay the model may be abstract or freshly made, since it runs on torch's weights."""
-        wrong = []
-        if any(isinstance(x, jax.ShapeDtypeStruct) for x in self.flax.values().values()):
-            if not may_be_fresh:
-                raise ValueError("the JAX model is abstract: call mapping.copy_weights() first")
-            is_fresh = True
-        else:
-            wrong = list(wrong_weights(self.pairing, self.weights, self.leaves, self.flax))
-            # Biases and scales may well start equal on both sides. Matrices do not.
-            matrices = {self.pairing.owners[name] for name, x in self.weights.items() if x.ndim > 1}
-            is_fresh = bool(matrices) and matrices <= {(f.name, f.what) for f in wrong}
-        if may_be_fresh and is_fresh:
-            self.report.unchecked.append("the JAX model's own weights, none of which are the recorded ones")
-            return [finding for finding in wrong if finding.question == "form"]
-        return wrong
+        fn = self.flax.function(self.flax_fn)
+        self._forward = ForwardRunner(self.flax, fn, self.pairing, self.leaves, self.channels_last)
 
     def run(self, references: list[Reference], *, may_be_fresh: bool = False) -> Report:
-        """Ask the cheap questions first: the weights and settings, the forward passes, and the gradients.
+        """Return the report. `references` is emptied, so that each mode's results can be freed in turn.
 
         The model runs on torch's weights, so a wrong one is a fault of its own and of nothing else.
         """
         report = self.report
-        report.findings += self._weights(may_be_fresh)
+        report.findings += self._wrong_weights(may_be_fresh)
         report.findings += wrong_settings(self.pairing, self.flax, random=False)
         modes = [reference.mode for reference in references]
         if not any(reference.order for reference in references):
             report.unchecked.append("the gradients")
-        inputs = references[0].given.inputs
-        with real_precision(self.leaves, inputs), mesh_of(list(self.leaves.values())):
-            waiting = []
-            while references:
-                reference = references.pop(0)
-                if self._is_output_wrong:
-                    report.findings += self._only_the_draws(reference)
-                    continue
-                findings, whole = self._forward_stage(reference)
-                report.findings += findings
-                if whole is not None:
-                    waiting.append((reference, whole))
-            while waiting:
-                reference, whole = waiting.pop(0)  # Each is as large as the gradients, once it has run.
-                report.findings += self._gradient_stage(reference, whole)
-        if self._is_left_for_later:
-            report.unchecked.insert(0, "the gradients of a forward pass that differs")
-        report.findings = _each_place_once(report.findings)
-        report.unchecked += [f"{mode} mode" for mode in ("eval", "train") if mode not in modes]
+        with real_precision(self.leaves, references[0].given.inputs), mesh_of(list(self.leaves.values())):
+            self._all_gradients(self._all_forward_passes(references))
+        report.findings = _blame.each_layer_once(report.findings)
+        for mode in (Mode(is_train=False), Mode(is_train=True)):
+            if mode not in modes:
+                report.unchecked.append(f"{mode.name} mode")
         report.unchecked += [f"{name}, which the mapping ignores" for name in self.pairing.ignored]
         return self.ledger.close()
 
+    # 1. The weights
 
-def _with_lines_of(other: Finding | None, finding: Finding) -> Finding:
-    if other is None or finding.torch_at or finding.jax_at:
-        return finding
-    return dataclasses.replace(
-        finding, torch_at=other.torch_at, jax_at=other.jax_at, fix=other.fix, suspects=other.suspects
-    )
+    def _wrong_weights(self, may_be_fresh: bool) -> list[Finding]:
+        """In a replay the model may be abstract or freshly made, since it runs on torch's weights."""
+        wrong: dict[str, Finding] = {}
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in self.flax.values().values()):
+            if not may_be_fresh:
+                raise ValueError("the JAX model is abstract: call mapping.copy_weights() first")
+        else:
+            wrong = wrong_weights(self.pairing, self.weights, self.leaves, self.flax)
+            if not may_be_fresh or not self._are_all_matrices(wrong.keys()):
+                return list(wrong.values())
+        self.report.unchecked.append("the JAX model's own weights, none of which are the recorded ones")
+        return [finding for finding in wrong.values() if finding.question == "form"]
 
+    def _are_all_matrices(self, names: Collection[str]) -> bool:
+        """Biases and scales may well start equal on both sides. Matrices do not."""
+        matrices = [name for name, x in self.weights.items() if x.ndim > 1]
+        return bool(matrices) and all(name in names for name in matrices)
 
-def _each_place_once(findings: list[Finding]) -> list[Finding]:
-    """A place that is at fault shows it in its settings, in both modes and in several of its results."""
-    blamed: dict[str, int] = {}
-    result: list[Finding] = []
-    for finding in findings:
-        first = result[blamed[finding.name]] if finding.name in blamed else None
-        # One gap between two layers can hold several faults.
-        is_further = first is not None and bool(first.lines) and explain.is_behind(finding)
-        if finding.status == "fault" and (first is None or is_further):
-            blamed.setdefault(finding.name, len(result))
-        elif first is not None:
-            if finding.status == "fault" and finding.name != "the model":
-                result[blamed[finding.name]] = _with_lines_of(finding, first)
-            finding = as_consequence(finding)
-        result.append(finding)
-    return result
+    # 2. The forward passes
+
+    def _all_forward_passes(self, references: list[Reference]) -> list[tuple[Reference, JaxPass]]:
+        """Return the modes whose gradients are to be compared."""
+        waiting = []
+        while references:
+            reference = references.pop(0)
+            outcome = self._forward_stage(reference)
+            self.report.findings += outcome.findings
+            if outcome.with_gradients is not None:
+                waiting.append((reference, outcome.with_gradients))
+            if outcome.skips_gradients:
+                self.report.unchecked.insert(0, "the gradients of a forward pass that differs")
+            if outcome.has_wrong_output:
+                break
+        while references:  # A wrong output would show again in every later mode.
+            self.report.findings += self._only_the_draws(references.pop(0))
+        return waiting
+
+    def _forward_stage(self, reference: Reference) -> _ForwardOutcome:
+        mode = reference.mode.name
+        self.show(f"{mode} mode, the forward pass")
+        forward = self._forward.run(reference)
+        if isinstance(forward, Finding):
+            self.report.unchecked.append(f"the rest of {mode} mode, since the JAX model raised an error")
+            return _ForwardOutcome([forward])
+        self.report.notes += forward.traced.jax_pass.channels.notes_on_model()
+        self.report.unchecked += [f"{name}, which is no tensor" for name in reference.given.left_out]
+
+        go_on = _ForwardOutcome([], with_gradients=dataclasses.replace(forward.traced.jax_pass, order=1))
+        expected = reference.real(0)
+        # What is too small to show here is still found with the gradients, whose pass has the outputs too.
+        is_near = expected.keys() == forward.real.keys() and forward.has(expected, is_close)
+        if reference.order and (is_near or self.keeps_results):
+            return go_on
+        findings, _ = self._compared(reference, forward.traced)
+        if reference.order and not _blame.has_diverged(findings):
+            return go_on
+        has_wrong_output = _has_fault(findings) and not forward.has(outputs_among(expected), is_close)
+        return _ForwardOutcome(findings, None, has_wrong_output, skips_gradients=bool(reference.order))
+
+    def _only_the_draws(self, reference: Reference) -> list[Finding]:
+        """Behind a fault in another mode's outputs, a mode's draws are all that can be judged cheaply."""
+        self.report.unchecked.append(f"{reference.mode.name} mode, until the outputs agree")
+        forward = None
+        if reference.given.draws:
+            with contextlib.suppress(
+                Exception
+            ):  # The model's error will come again once the fault is mended.
+                forward = self._forward.run(reference)
+        if not isinstance(forward, Forward):
+            return []
+        # The results are known to differ, so any draw without a partner counts.
+        differs = Finding(WHOLE_MODEL, "output", "fault", kind=Kind.OUTPUT)
+        wrong, _ = self._wrong_draws(forward.traced, reference.mode, [differs])
+        return [finding for finding in wrong if finding.status == "fault"]
+
+    # 3. The gradients
+
+    def _all_gradients(self, waiting: list[tuple[Reference, JaxPass]]) -> None:
+        compared: list[_ComparedMode] = []
+        while waiting:
+            reference, jax_pass = waiting.pop(0)  # Each is as large as the gradients, once it has run.
+            has_gradients = any(part.is_gradient for part in reference.real(1))
+            if self.pairing.parameters and reference.given.cotangents and not has_gradients:
+                subject = Key(WHOLE_MODEL, f"its gradients {reference.mode.conditions}")
+                self.ledger.require(subject, _NO_GRADIENTS)
+            traced = Traced(jax_pass, jax_pass.program(self.leaves), Replay(reference.given.draws))
+            self.report.findings += self._gradient_stage(reference, traced, compared)
+
+    def _gradient_stage(
+        self, reference: Reference, traced: Traced, compared: list[_ComparedMode]
+    ) -> list[Finding]:
+        """Return the findings of one mode, and add it to `compared` if another could be the same."""
+        # A model without dropout or batch norm does the same in both modes.
+        may_repeat = not reference.given.draws and not self.keeps_results and traced.program.jaxpr is not None
+        digest = _digest(reference) if may_repeat else None
+        for earlier in compared:
+            if earlier.torch_digest == digest and earlier.program.fingerprint == traced.program.fingerprint:
+                return self._as_in(earlier, reference, traced)
+
+        findings, jax_parts = self._compared(reference, traced)
+        is_linear = False
+        if self.keeps_results and reference.is_linear() is False:  # The recording has that pass too.
+            findings += self._for_large_cotangents(reference, traced)
+        elif _do_all_agree(findings) and reference.is_linear() is not None:
+            is_linear = bool(reference.is_linear()) and self._is_port_linear(traced, jax_parts)
+            if not is_linear:
+                findings += self._for_large_cotangents(reference, traced)
+        if digest is not None:
+            compared.append(_ComparedMode(reference.mode, traced.program, digest, is_linear))
+        return findings
+
+    def _as_in(self, earlier: _ComparedMode, reference: Reference, traced: Traced) -> list[Finding]:
+        """The port is the same program as in an earlier mode, and torch has given the same results.
+
+        Yet torch may clip in only one of the two, which those results are too small to show.
+        """
+        findings = []
+        may_differ = _do_all_agree(self.report.findings) and reference.is_linear() is not None
+        if may_differ and not (earlier.is_linear and reference.is_linear()):
+            findings = self._for_large_cotangents(reference, traced._replace(program=earlier.program))
+        if _do_all_agree(findings):
+            self.report.notes.append(
+                f"{reference.mode.name} mode computes the same as {earlier.mode.name} mode"
+            )
+        return findings
+
+    # 4. The gradients for a large cotangent
+
+    def _is_port_linear(self, traced: Traced, plain: Parts) -> bool:
+        """This takes one more run of a program that has been compiled already, in the real dtypes."""
+        jax_pass = dataclasses.replace(traced.jax_pass, given=traced.jax_pass.given.with_large_cotangents())
+        large = jax_pass.results(traced.program.real(*jax_pass.arguments(self.leaves)))
+        return are_linear({part: x.value for part, x in plain.items()}, large)
+
+    def _for_large_cotangents(self, plain: Reference, traced: Traced) -> list[Finding]:
+        reference = plain.with_large_cotangents()
+        traced = traced._replace(jax_pass=dataclasses.replace(traced.jax_pass, given=reference.given))
+        torch_parts, jax_parts = self._measured(reference, traced)
+        if self.keeps_results and plain.is_linear() is False:
+            self._keep(reference.mode, {part: x for part, x in jax_parts.items() if part in torch_parts})
+        findings = {}
+        for part, expected in torch_parts.items():
+            if part.is_gradient and part in jax_parts:
+                # The plain cotangents have to cover each gradient by themselves, so this counts for nothing.
+                key = part_key(self.pairing, reference.mode, part)
+                findings[part] = self.ledger.compare(key, expected, jax_parts[part], subject=None)
+        return self._blamed(findings, torch_parts, reference, traced)
+
+    # Comparing one pass
+
+    def _keep(self, mode: Mode, jax_parts: Parts) -> None:
+        self.results |= {stored_key(part, mode): x for part, x in jax_parts.items()}
+
+    def _measured(self, reference: Reference, traced: Traced) -> tuple[Parts, Parts]:
+        """Return torch's results and the port's, with their float64 runs."""
+        jax_pass = traced.jax_pass
+        self.show(f"{reference.mode.name} mode, {'the gradients' if jax_pass.order else 'the forward pass'}")
+        torch_parts, add_noise = reference.measured(jax_pass.order)
+        # Measuring torch's noise takes more float64 runs, and only a close call needs it. So it is left to
+        # `measure`, which sees both sides, to call `add_noise`. That changes `torch_parts` in place.
+        jax_parts = traced.program.measure(
+            jax_pass.arguments(self.leaves),
+            torch_parts,
+            jax_pass.results,
+            real_only=self.tolerance is not None,
+            is_kept=self.keeps_results,
+            replay=traced.replay,
+            refine=add_noise,
+        )
+        return torch_parts, jax_parts
+
+    def _compared(self, reference: Reference, traced: Traced) -> tuple[list[Finding], Parts]:
+        """Return the findings of a pass, with their causes first, and the port's results."""
+        torch_parts, jax_parts = self._measured(reference, traced)
+        if self.keeps_results:
+            self._keep(reference.mode, jax_parts)
+        by_part = self._judged(reference.mode, torch_parts, jax_parts)
+        findings = list(by_part.values())
+        if not _do_all_agree(findings) and reference.is_unrepeatable():
+            traced.replay.unknown.append(UNREPEATABLE_DRAW)
+        wrong_draws, findings = self._wrong_draws(traced, reference.mode, findings)
+        if wrong_draws:
+            return _blame.after_unequal_conditions(wrong_draws, findings), jax_parts
+        by_part = dict(zip(by_part, findings, strict=True))
+        return self._blamed(by_part, torch_parts, reference, traced), jax_parts
+
+    def _judged(self, mode: Mode, torch_parts: Parts, jax_parts: Parts) -> dict[Part, Finding]:
+        findings = {}
+        for part in outputs_among(jax_parts):
+            if part not in torch_parts:
+                findings[part] = with_hint(absent(part_key(self.pairing, mode, part), "JAX"), _PICK_OUTPUTS)
+        for part, expected in torch_parts.items():
+            key = part_key(self.pairing, mode, part)
+            if part in jax_parts:
+                findings[part] = self.ledger.compare(key, expected, jax_parts[part], subject=key)
+                if key.kind is Kind.STATISTIC:
+                    findings[part] = with_hint(findings[part], advice_on(self.pairing, part.name))
+            elif key.kind is Kind.OUTPUT:
+                findings[part] = with_hint(absent(key, "torch"), _PICK_OUTPUTS)
+            elif not _has_fault(
+                list(findings.values())
+            ):  # Otherwise it is no news that gradients are missing.
+                findings[part] = absent(key, "torch")
+        return findings
+
+    def _wrong_draws(
+        self, traced: Traced, mode: Mode, findings: list[Finding]
+    ) -> tuple[list[Finding], list[Finding]]:
+        wrong, findings = judge_draws(
+            traced.replay, traced.program.sites, findings, self.report, where=f" {mode.conditions}"
+        )
+        if _has_fault(wrong):
+            # Where the layers have the same name, their settings say it more exactly.
+            wrong = [*wrong_settings(self.pairing, self.flax, random=True), *wrong]
+        return wrong, findings
+
+    def _blamed(
+        self, findings: dict[Part, Finding], torch_parts: Parts, reference: Reference, traced: Traced
+    ) -> list[Finding]:
+        """Return the faults with their places, and then all other findings."""
+        faults = {}
+        others = []
+        for part, finding in findings.items():
+            if finding.status == "fault" and part in torch_parts:
+                faults[part] = finding
+            else:
+                others.append(finding)
+        if not faults:
+            return others
+        self.show(f"{reference.mode.name} mode, looking for the line")
+        return [*self._located(faults, reference, traced), *others]
+
+    def _located(self, faults: dict[Part, Finding], reference: Reference, traced: Traced) -> list[Finding]:
+        if traced.program.jaxpr is None:
+            return [explain.unknown(fault, explain.UNTRACEABLE) for fault in faults.values()]
+        searched = {part: faults[part] for part in _blame.possible_causes(faults)}
+        order = int(any(part.is_gradient for part in searched))
+        with searching() as attempt:
+            if torch_trace := reference.trace(order):
+                places = Places(traced.jax_pass, traced.program, self.leaves, torch_trace, reference.mode)
+                places.evaluate_for(searched)
+                return _blame.in_model_pass(faults, places.locate)
+        no_trace = _LARGE_NOT_RECORDED if reference.mode.has_large_cotangents else explain.NOT_RECORDED
+        return [explain.unknown(fault, attempt.failure or no_trace) for fault in faults.values()]

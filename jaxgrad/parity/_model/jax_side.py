@@ -13,13 +13,14 @@ from jaxgrad._bridge.devices import on_host
 from jaxgrad._bridge.links import Link, by_leaf, read_on_host
 from jaxgrad._bridge.models import JaxModel, Path, Values
 from jaxgrad._bridge.pairing import Pairing
+from jaxgrad._params import PyTree
 from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._judge.numbers import folded, is_float
-from jaxgrad.parity._model.passes import Part, PartKind, Pass, input_name
+from jaxgrad.parity._model.passes import Part, PassInputs, Role, input_name
 from jaxgrad.parity._trees import float_leaves, named_leaves, with_keys, with_leaves
 
 
-def _may_be_image(x: Any) -> bool:
+def _may_be_image(x: jax.Array) -> bool:
     """With only a batch and a channel axis, all arrangements are the same."""
     return x.ndim > 2
 
@@ -37,12 +38,12 @@ class Channels:
     may_end_last: bool = False
     moved_outputs: dict[str, None] = dataclasses.field(default_factory=dict)
 
-    def input_for_jax(self, x: Any) -> Any:
+    def input_for_jax(self, x: jax.Array) -> jax.Array:
         if self.are_last and is_float(x) and _may_be_image(x):
             return jnp.moveaxis(x, 1, -1)
         return x
 
-    def output_for_torch(self, name: str, y: Any, in_torch: Shape | None) -> Any:
+    def output_for_torch(self, name: str, y: jax.Array, in_torch: Shape | None) -> jax.Array:
         if not _may_be_image(y) or (y.shape[0], y.shape[-1], *y.shape[1:-1]) != in_torch:
             return y
         if not (self.are_last or (self.may_end_last and y.shape != in_torch)):
@@ -71,7 +72,9 @@ def _has_flax_convolutions(pairing: Pairing, flax: JaxModel) -> bool:
     return False
 
 
-def assumptions(pairing: Pairing, flax: JaxModel, inputs: Any, channels_last: bool | None) -> list[Channels]:
+def assumptions(
+    pairing: Pairing, flax: JaxModel, inputs: PyTree, channels_last: bool | None
+) -> list[Channels]:
     """Return the layouts to try, the likeliest first. `channels_last` is what the user said."""
     if channels_last is not None:
         return [Channels(are_last=channels_last)]
@@ -84,12 +87,12 @@ def assumptions(pairing: Pairing, flax: JaxModel, inputs: Any, channels_last: bo
 
 
 Arrays = dict[str, Any]
-# The leaves go by their number, since paths with both strings and integers cannot be sorted.
-Numbered = dict[int, Any]
-Outputs = tuple[Arrays, Numbered, Arrays, Numbered]
+# The leaves go by their index, since paths with both strings and integers cannot be sorted.
+Indexed = dict[int, Any]
+Outputs = tuple[Arrays, Indexed, Arrays, Indexed]
 
 
-def arrays_of(inputs: Any) -> Arrays:
+def arrays_of(inputs: PyTree) -> Arrays:
     return {
         jax.tree_util.keystr(p): x for p, x in jax.tree.leaves_with_path(inputs) if isinstance(x, np.ndarray)
     }
@@ -103,7 +106,7 @@ class JaxPass:
     fn: Callable[..., Any]
     train: bool
     pairing: Pairing
-    given: Pass
+    given: PassInputs
     outputs: dict[str, tuple[int, ...]]
     """torch's, with their shapes."""
     channels: Channels = dataclasses.field(default_factory=Channels)
@@ -114,7 +117,7 @@ class JaxPass:
         trained = by_leaf(self.pairing.parameter_links())
         self._trained = {i for i, path in enumerate(self.paths) if path in trained}
 
-    def arguments(self, leaves: Values) -> tuple[Numbered, Arrays, Arrays]:
+    def arguments(self, leaves: Values) -> tuple[Indexed, Arrays, Arrays]:
         given = self.given
         return (
             {i: leaves[path] for i, path in enumerate(self.paths)},
@@ -122,10 +125,10 @@ class JaxPass:
             given.cotangents if self.order else {},
         )
 
-    def by_path(self, numbered: Numbered) -> dict[Path, Any]:
-        return {self.paths[i]: x for i, x in numbered.items()}
+    def by_path(self, indexed: Indexed) -> dict[Path, Any]:
+        return {self.paths[i]: x for i, x in indexed.items()}
 
-    def _named(self, result: Any) -> Arrays:
+    def _named(self, result: PyTree) -> Arrays:
         """Return the outputs under torch's names, where the containers differ but leave no doubt."""
         outputs = {
             name: y for name, y in named_leaves(result, "output").items() if name not in self.given.left_out
@@ -136,12 +139,12 @@ class JaxPass:
             return dict.fromkeys(self.outputs, outputs["output"])
         return outputs
 
-    def _as_in_torch(self, name: str, y: Any) -> Any:
+    def _as_in_torch(self, name: str, y: jax.typing.ArrayLike) -> jax.Array:
         y = self.channels.output_for_torch(name, jnp.asarray(y), self.outputs.get(name))
         mask = self.given.mask_for(y)
         return y if mask is None else jnp.where(mask, y, jnp.zeros((), y.dtype))
 
-    def forward(self, leaves: Numbered, arrays: Arrays) -> tuple[Arrays, Numbered]:
+    def forward(self, leaves: Indexed, arrays: Arrays) -> tuple[Arrays, Indexed]:
         arrays = {name: self.channels.input_for_jax(x) for name, x in arrays.items()}
         args, kwargs = with_keys(with_leaves(self.given.inputs, "", arrays))
         result, after = self.flax.call(self.fn, self.by_path(leaves), self.train, args, kwargs)
@@ -149,11 +152,11 @@ class JaxPass:
         statistics = {i: after[path] for i, path in enumerate(self.paths) if i not in self._trained}
         return outputs, statistics
 
-    def __call__(self, leaves: Numbered, arrays: Arrays, cotangents: Arrays) -> Outputs:
+    def __call__(self, leaves: Indexed, arrays: Arrays, cotangents: Arrays) -> Outputs:
         if not self.order:
             return *self.forward(leaves, arrays), {}, {}
 
-        def differentiable(weights: Numbered, floats: Arrays) -> tuple[Arrays, tuple[Arrays, Numbered]]:
+        def differentiable(weights: Indexed, floats: Arrays) -> tuple[Arrays, tuple[Arrays, Indexed]]:
             outputs, statistics = self.forward(leaves | weights, arrays | floats)
             ys = {name: y for name, y in outputs.items() if name in cotangents and is_float(y)}
             return ys, (outputs, statistics)
@@ -180,7 +183,7 @@ class JaxPass:
         yield from self._linked("statistic", self.by_path(statistics))
         yield from self._linked("gradient", self.by_path(by_weight))
 
-    def _linked(self, role: PartKind, leaves: Values) -> Iterator[tuple[Part, list[Any], Link]]:
+    def _linked(self, role: Role, leaves: Values) -> Iterator[tuple[Part, list[Any], Link]]:
         for link in self.pairing.links:
             if link.paths[0] in leaves:
                 yield Part(role, link.name), [leaves[path] for path in link.paths], link

@@ -1,42 +1,102 @@
-"""One pass of a model: what both sides are given, how their results are named, and how a recording holds it.
+"""One pass of a model: what both sides are given, and how their results are named.
 
-The keys of the stored pass and of the stored pairing are a format: see docs/formats.md.
+A backward pass is nearly always linear in its cotangents: for cotangents that are 4096 times as large, each
+gradient is too. A gradient clip is not, and it may do nothing for cotangents of the ordinary size. So each
+side takes one more backward pass in its real dtypes, with large cotangents of the other sign. If both sides'
+gradients just follow that factor, the plain comparison holds for large cotangents as well. Only otherwise is
+that pass measured in float64 and compared.
 """
 
 import dataclasses
-import os
-import types
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
+import jax
 import numpy as np
 
-from jaxgrad._bridge import adapters, layouts
-from jaxgrad._bridge.adapters.base import Adapter, Axes
-from jaxgrad._bridge.links import Link, Piece, Rows
-from jaxgrad._bridge.pairing import Layer, Pairing
+from jaxgrad._bridge.pairing import Pairing
 from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._draws.draw import Draw, draws_from
-from jaxgrad.parity._judge.measured import Key, Measured, Results
+from jaxgrad.parity._draws.draw import Draw
+from jaxgrad.parity._judge.keys import WHOLE_MODEL, Key, Kind, model_key
+from jaxgrad.parity._judge.measured import Measured
+from jaxgrad.parity._judge.numbers import largest, scaled, wide
+from jaxgrad.parity._judge.rules import is_asked_only_its_formula
+from jaxgrad.parity._judge.tolerances import Measuring
 
-PartKind = Literal["output", "statistic", "input gradient", "gradient"]
+T = TypeVar("T")
+LARGE_FACTOR = -Measuring.LARGE_COTANGENT
+"""A power of two, so that multiplying by it rounds nothing."""
+
+Role = Literal["output", "statistic", "input gradient", "gradient"]
+_KINDS: dict[Role, Kind] = {
+    "output": Kind.OUTPUT,
+    "statistic": Kind.STATISTIC,
+    "input gradient": Kind.GRADIENT,
+    "gradient": Kind.GRADIENT,
+}
 
 
 class Part(NamedTuple):
     """A result of the whole model, by the name of its output, input or tensor."""
 
-    role: PartKind
+    role: Role
     name: str
 
     @property
+    def kind(self) -> Kind:
+        return _KINDS[self.role]
+
+    @property
     def is_gradient(self) -> bool:
-        return self.role in ("gradient", "input gradient")
+        return self.kind is Kind.GRADIENT
+
+    @property
+    def is_of_a_layer(self) -> bool:
+        """Whether its name is that of a parameter or a buffer."""
+        return self.role in ("gradient", "statistic")
+
+
+def outputs_among(results: Mapping[Part, T]) -> dict[Part, T]:
+    return {part: x for part, x in results.items() if part.kind is Kind.OUTPUT}
+
+
+class Mode(NamedTuple):
+    """The conditions of a pass.
+
+    Attributes:
+        is_train: The models are in train mode.
+        forced_draws: "low" or "high" if some random draws are put on that side of their threshold.
+        has_large_cotangents: The cotangents are those of the plain pass times `LARGE_FACTOR`.
+    """
+
+    is_train: bool
+    forced_draws: str = ""
+    has_large_cotangents: bool = False
+
+    @property
+    def name(self) -> str:
+        """Such as "eval", or "low-draw train"."""
+        name = "train" if self.is_train else "eval"
+        return f"{self.forced_draws}-draw {name}" if self.forced_draws else name
+
+    @property
+    def conditions(self) -> str:
+        """The end of a result's label."""
+        if self.has_large_cotangents:
+            return f"for a large negated cotangent in {self.name} mode"
+        return f"in {self.name} mode"
+
+
+def part_key(pairing: Pairing, mode: Mode, part: Part) -> Key:
+    """Return the key of a result, under the name of the layer that owns it."""
+    layer, tensor = pairing.owners[part.name] if part.is_of_a_layer else (WHOLE_MODEL, part.name)
+    return model_key(part.kind, layer, tensor, mode.conditions)
 
 
 @dataclasses.dataclass
-class Pass:
-    """The given side of a pass, with what torch was seen to do in it.
+class PassInputs:
+    """What both sides are given in a pass, with what torch was seen to do in it.
 
     Attributes:
         inputs: `(args, kwargs)`, in NumPy.
@@ -51,7 +111,11 @@ class Pass:
     draws: list[Draw] = dataclasses.field(default_factory=list)
     left_out: list[str] = dataclasses.field(default_factory=list)
 
-    def mask_for(self, x: Any) -> np.ndarray | None:
+    def with_large_cotangents(self) -> "PassInputs":
+        cotangents = {name: scaled(x, LARGE_FACTOR) for name, x in self.cotangents.items()}
+        return dataclasses.replace(self, cotangents=cotangents)
+
+    def mask_for(self, x: np.ndarray | jax.Array) -> np.ndarray | None:
         if self.mask is None or tuple(x.shape[: self.mask.ndim]) != self.mask.shape:
             return None
         return self.mask.reshape(self.mask.shape + (1,) * (len(x.shape) - self.mask.ndim))
@@ -89,12 +153,11 @@ class Reference(Protocol):
     """torch's side of one mode. A live model runs only as far as it is asked to.
 
     Attributes:
-        mode: Such as "train", or "low-draw train" for a pass in which some random draws were forced.
         order: 0 if it has no gradients to give.
     """
 
-    mode: str
-    given: Pass
+    mode: Mode
+    given: PassInputs
     order: int
 
     def real(self, order: int) -> dict[Part, np.ndarray]:
@@ -109,135 +172,36 @@ class Reference(Protocol):
     def is_unrepeatable(self) -> bool:
         """Return whether another run gives other outputs. A recording has that among its draws."""
 
+    def is_linear(self) -> bool | None:
+        """Return whether its gradients are linear in the cotangents, or None if that is unknown."""
 
-@dataclasses.dataclass
-class Recorded:
-    """A `Reference` from a recording."""
-
-    mode: str
-    given: Pass
-    parts: Parts
-    stored_trace: dict[str, Any] | None
-
-    def __post_init__(self) -> None:
-        self.order = int(any(part.is_gradient for part in self.parts))
-
-    def real(self, order: int) -> dict[Part, np.ndarray]:
-        return {part: x.value for part, x in self.measured(order)[0].items()}
-
-    def measured(self, order: int) -> tuple[Parts, Callable[[], object]]:
-        return {part: x for part, x in self.parts.items() if order or not part.is_gradient}, lambda: None
-
-    def trace(self, order: int) -> Trace | None:
-        return Trace.from_stored(self.stored_trace) if self.stored_trace else None
-
-    def is_unrepeatable(self) -> bool:
-        return False
+    def with_large_cotangents(self) -> "Reference":
+        """Return the same pass for large cotangents. `is_linear` must be known."""
 
 
-def stored_key(part: Part, mode: str) -> Key:
-    return Key(part.name, f"{part.role} in {mode} mode")
+def are_linear(plain: Mapping[Part, np.ndarray], large: Mapping[Part, np.ndarray]) -> bool:
+    """Return whether each gradient for the large cotangents is the plain one times their factor."""
+    for part, gradient in plain.items():
+        if not part.is_gradient:
+            continue
+        if part not in large or large[part].shape != gradient.shape:
+            return False
+        with np.errstate(invalid="ignore", over="ignore"):
+            expected = LARGE_FACTOR * wide(gradient)
+            gap = wide(large[part]) - expected
+        # `largest` passes over what is not finite. An overflow, as in float16, is no sign of a clip.
+        if largest(gap) > Measuring.LINEAR * largest(expected):
+            return False
+    return True
 
 
-Stored = dict[str, Any]
-
-
-def _stored_rows(rows: Rows) -> tuple[tuple[int, int], ...] | None:
-    return None if rows is None else tuple((run.start, run.stop) for run in rows)
-
-
-def _rows(stored: Any) -> Rows:
-    return None if stored is None else tuple(range(start, stop) for start, stop in stored)
-
-
-def _stored_piece(piece: Piece) -> tuple[Any, ...]:
-    layout = piece.layout.name, piece.layout.arguments
-    return piece.path, layout, _stored_rows(piece.rows), _stored_rows(piece.into), piece.at, piece.is_added
-
-
-def _piece(stored: tuple[Any, ...]) -> Piece:
-    path, (layout, arguments), rows, into, at, is_added = stored
-    return Piece(path, layouts.rebuilt(layout, arguments), _rows(rows), _rows(into), at, is_added)
-
-
-_AXES = {"SAME": Axes.SAME, "CHANNELS_LAST": Axes.CHANNELS_LAST, "BATCH_FIRST": Axes.BATCH_FIRST}
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_plain, value))
-    if type(value) is str and os.path.isabs(value):
-        return False  # transformers' models know the folder that they were loaded from.
-    return type(value) in (bool, int, float, str, type(None))
-
-
-def _stored_layer(layer: Layer) -> Stored:
-    adapter = getattr(layer.adapter, "inner", layer.adapter)  # Without `weight_norm` and the like.
-    axes_names = {axes: name for name, axes in _AXES.items()}
-    return {
-        "twin": layer.counterpart,
-        "adapter": next((key for key, known in adapters.BUILT_IN.items() if known is adapter), None),
-        "module": {name: value for name, value in vars(layer.module).items() if _is_plain(value)},
-        "axes": layer.axes and tuple(axes_names[axes] for axes in layer.axes),
-        "is_isolated": layer.is_isolated,
-    }
-
-
-def _layer(stored: Stored) -> Layer:
-    return Layer(
-        counterpart=stored["twin"],
-        adapter=adapters.BUILT_IN.get(stored["adapter"], Adapter()),
-        module=types.SimpleNamespace(**stored["module"]),
-        axes=stored["axes"] and tuple(_AXES[name] for name in stored["axes"]),
-        is_isolated=stored["is_isolated"],
-    )
-
-
-def stored_pairing(pairing: Pairing) -> Stored:
-    return {
-        "links": [(link.names, list(map(_stored_piece, link.pieces)), link.axis) for link in pairing.links],
-        "parameters": pairing.parameters,
-        "owners": pairing.owners,
-        "layers": {name: _stored_layer(layer) for name, layer in pairing.layers.items()},
-        "ignored": pairing.ignored,
-    }
-
-
-def pairing_from(stored: Stored) -> Pairing:
-    return Pairing(
-        links=[Link(names, tuple(map(_piece, pieces)), axis) for names, pieces, axis in stored["links"]],
-        parameters=stored["parameters"],
-        owners=stored["owners"],
-        layers={name: _layer(layer) for name, layer in stored["layers"].items()},
-        ignored=stored["ignored"],
-    )
-
-
-def stored_reference(given: Pass, parts: Iterable[Part]) -> Stored:
-    """Return all of a pass but its results, which are the recording's entries."""
-    return {
-        "given": {
-            "inputs": given.inputs,
-            "mask": given.mask,
-            "cotangents": given.cotangents,
-            "draws": [draw.stored() for draw in given.draws],
-            "left_out": given.left_out,
-        },
-        "parts": [(part.role, part.name) for part in parts],
-    }
-
-
-def reference_from(stored: Stored, mode: str, results: Results, stored_trace: Stored | None) -> Recorded:
-    fields = stored["given"]
-    given = Pass(
-        inputs=fields["inputs"],
-        mask=fields["mask"],
-        cotangents=fields["cotangents"],
-        draws=draws_from(fields["draws"]),
-        left_out=fields["left_out"],
-    )
-    parts = {}
-    for role, name in stored["parts"]:
-        part = Part(role, name)
-        parts[part] = results[stored_key(part, mode)]
-    return Recorded(mode, given, parts, stored_trace)
+def adapt_to_large_cotangents(parts: Parts) -> None:
+    """Tell the judge how large these gradients are meant to be, and drop those that have overflowed."""
+    for part, result in list(parts.items()):
+        if not part.is_gradient:
+            continue
+        if np.isfinite(wide(result.value)).all():
+            formula_only = is_asked_only_its_formula(result.coarsest, is_rescaled=False, is_made_up=True)
+            parts[part] = dataclasses.replace(result, unit=abs(LARGE_FACTOR), formula_only=formula_only)
+        else:
+            del parts[part]

@@ -1,54 +1,60 @@
-"""From the results of a model that differ to their causes: the lines, and the layers that those are in."""
+"""From a wrong result of a model to its place: the lines, and the layer or the gap that those are in.
+
+`_cause` finds the first value on each side that the other lacks. torch's trace also says which layer was
+running when its value was made. If JAX made its own in that layer's counterpart, the finding is named after
+the layer, such as "encoder.norm". Otherwise it is named after a gap, such as "between fc1 and fc2".
+"""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import functools
 
 import jax
-import numpy as np
 from flax import nnx
 
 from jaxgrad._bridge.models import Values
+from jaxgrad.parity._blame import Located
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._cause.frames import frames_of
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.search import Parting, Search
 from jaxgrad.parity._cause.trace import COTANGENTS, INDICES, INPUTS, WEIGHTS, Trace
 from jaxgrad.parity._float64.program import Program
-from jaxgrad.parity._judge.finding import Finding, as_consequence, with_hint
+from jaxgrad.parity._judge.finding import Finding, with_hint
+from jaxgrad.parity._judge.keys import WHOLE_MODEL, Kind, model_key
 from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.tolerances import Locating
-from jaxgrad.parity._model.jax_side import JaxPass
-from jaxgrad.parity._model.passes import Part
+from jaxgrad.parity._model.jax_side import Arrays, Indexed, JaxPass
+from jaxgrad.parity._model.passes import Mode, Part
 
 _FLATTENED = "After flattening a feature map, match with layouts={...: port.after_flatten(channels)}."
 
 
 @dataclasses.dataclass
 class Places:
-    """The two traces of one pass."""
+    """The two traces of one pass. A value goes by its index in its trace."""
 
-    whole: JaxPass
+    jax_pass: JaxPass
     program: Program
     leaves: Values
-    theirs: Trace
+    torch_trace: Trace
+    mode: Mode
 
     def __post_init__(self) -> None:
-        self.arguments = self.whole.arguments(self.leaves)
+        self.arguments = self.jax_pass.arguments(self.leaves)
         weights, arrays, cotangents = self.arguments
         sources = [WEIGHTS] * len(weights)
         sources += [INPUTS if is_float(x) else INDICES for x in jax.tree.leaves(arrays)]
-        self.ours = JaxTrace(self.program, sources + [COTANGENTS] * len(cotangents), self.theirs)
+        self.jax_trace = JaxTrace(self.program, sources + [COTANGENTS] * len(cotangents), self.torch_trace)
 
     def _evaluate(self, wanted: list[int], follow: bool = False) -> None:
-        masked = None if self.whole.given.mask is None else self.whole.given.masked_inside
-        self.ours.evaluate(
+        masked = None if self.jax_pass.given.mask is None else self.jax_pass.given.masked_inside
+        self.jax_trace.evaluate(
             self.program.pairs(self.arguments, follow=follow), wanted, masked, Locating.LARGEST_SKETCHED
         )
 
-    def _counterpart(self, layer: str) -> Any:
-        return self.whole.flax.objects.get(self.whole.pairing.layers[layer].counterpart)
+    def _counterpart(self, layer: str) -> object:
+        return self.jax_pass.flax.objects.get(self.jax_pass.pairing.layers[layer].counterpart)
 
     def _is_layer(self, name: str) -> bool:
         """In a `Sequential`, the counterpart of an activation may be a plain function."""
@@ -59,129 +65,150 @@ class Places:
             or dataclasses.is_dataclass(counterpart)
         )
 
-    def _is_inside(self, layer: str, number: int | None) -> bool:
+    def _is_inside(self, layer: str, index: int | None) -> bool:
         """Return whether JAX made this value in that layer's counterpart, and not in code beside it."""
-        if number is None or self.ours.values[number].site < 0:
+        if index is None or self.jax_trace.values[index].site < 0:
             return True
-        value = self.ours.values[number]
+        value = self.jax_trace.values[index]
         counterpart = self._counterpart(layer)
         if not callable(counterpart):  # There are only arrays, so it is by their use that the layer shows.
-            location = self.ours.location(number)
-            reads_weights = any(self.ours.values[parent].sources == WEIGHTS for parent in value.parents)
+            location = self.jax_trace.location(index)
+            reads_weights = any(self.jax_trace.values[parent].sources == WEIGHTS for parent in value.parents)
             return reads_weights or (location is not None and location.operation[0].isupper())
-        instruction = self.ours.instructions[value.site]
+        instruction = self.jax_trace.instructions[value.site]
         functions = {frame.function for frame in frames_of(instruction.eqn, *instruction.context.callers)}
         return any(f"{cls.__qualname__}.__call__" in functions for cls in type(counterpart).__mro__)
 
-    def _is_flattened_image(self, number: int) -> bool:
-        value = self.theirs.values[number]
-        return len(value.shape) == 2 and any(len(self.theirs.values[p].shape) > 2 for p in value.parents)
+    def _is_flattened_image(self, index: int) -> bool:
+        value = self.torch_trace.values[index]
+        return len(value.shape) == 2 and any(len(self.torch_trace.values[p].shape) > 2 for p in value.parents)
 
-    def _named(self, finding: Finding, parting: Parting | None) -> Finding:
-        """Name the finding after the layer where the sides part, or after the gap between two."""
-        finding = explain.located(finding, self.theirs, self.ours, parting)
-        if parting is None or parting.theirs is None or (site := self.theirs.values[parting.theirs].site) < 0:
+    def _named(self, finding: Finding, place: Parting | None) -> Finding:
+        """Return the finding with its lines, named after the layer or the gap that they are in."""
+        finding = explain.located(finding, self.torch_trace, self.jax_trace, place)
+        if place is None or place.theirs is None:
             return finding
-        if self.theirs.calls[site].position < 0:
-            return finding
-        layers = self.theirs.layers
-        index, is_in_call = divmod(self.theirs.calls[site].position, 2)
-        if is_in_call and self._is_layer(layers[index]):
-            name = layers[index]
-            if self._is_inside(name, parting.ours):
-                layer = self.whole.pairing.layers[name]
-                if callable(self._counterpart(name)) and not self.theirs.values[parting.theirs].order:
-                    finding = with_hint(
-                        finding, " ".join(layer.adapter.suspects(layer.module, self._counterpart(name)))
-                    )
-                return dataclasses.replace(finding, name=name)
-            # JAX has an operation more. torch's value is the one before that, or else the one after it.
-            index += (self.theirs.values[parting.theirs].order > 0) != (parting.only_in == "JAX")
+        torch_value = self.torch_trace.values[place.theirs]
+        if torch_value.site < 0 or self.torch_trace.calls[torch_value.site].position < 0:
+            return finding  # No call has made it, or one in a weight's hook has.
+        layers_before, is_in_next_layer = divmod(self.torch_trace.calls[torch_value.site].position, 2)
+        if is_in_next_layer and self._is_layer(self.torch_trace.layers[layers_before]):
+            layer = self.torch_trace.layers[layers_before]
+            if self._is_inside(layer, place.ours):
+                return self._in_layer(finding, layer, is_forward=not torch_value.order)
+            # JAX has an operation more, beside the layer. torch's value is the one before that operation, or
+            # else the one after it. The backward pass meets the two in the other order.
+            is_after_the_layer = (torch_value.order > 0) != (place.only_in == "JAX")
+            if is_after_the_layer:
+                layers_before += 1
             finding = dataclasses.replace(finding, fix="")
-        if parting.is_reordered and self._is_flattened_image(parting.theirs):
+        if place.is_reordered and self._is_flattened_image(place.theirs):
             finding = with_hint(finding, _FLATTENED)
-        before = ["the input", *filter(self._is_layer, layers[:index])]
-        after = [*filter(self._is_layer, layers[index:]), "the output"]
-        if len(before) == len(after) == 1:
+        return self._in_gap(finding, layers_before)
+
+    def _in_layer(self, finding: Finding, name: str, is_forward: bool) -> Finding:
+        counterpart = self._counterpart(name)
+        if callable(counterpart) and is_forward:
+            layer = self.jax_pass.pairing.layers[name]
+            finding = with_hint(finding, " ".join(layer.adapter.suspects(layer.module, counterpart)))
+        return dataclasses.replace(finding, name=name)
+
+    def _in_gap(self, finding: Finding, layers_before: int) -> Finding:
+        before = list(filter(self._is_layer, self.torch_trace.layers[:layers_before]))
+        after = list(filter(self._is_layer, self.torch_trace.layers[layers_before:]))
+        if not before and not after:
             return finding
-        return dataclasses.replace(finding, name=f"between {before[-1]} and {after[0]}")
+        start = before[-1] if before else "the input"
+        end = after[0] if after else "the output"
+        return dataclasses.replace(finding, name=f"between {start} and {end}")
 
-    def _below(self, number: int | None) -> set[int]:
-        """Return torch's values that come from the call which made this one."""
-        site = None if number is None else self.theirs.values[number].site
-        below: set[int] = set()
-        for i, value in enumerate(self.theirs.values):
-            is_start = number is None or (
-                value.site == site and value.order == self.theirs.values[number].order
-            )
-            if is_start or not below.isdisjoint(value.parents):
-                below.add(i)
-        return below
+    def _downstream(self, place: Parting | None) -> set[int]:
+        """Return torch's values that come from the call at this place. Without a place, any may."""
+        values = self.torch_trace.values
+        if place is None or place.theirs is None:
+            return set(range(len(values)))
+        start = values[place.theirs]
+        downstream: set[int] = set()
+        for index, value in enumerate(values):
+            is_of_that_call = value.site == start.site and value.order == start.order
+            if is_of_that_call or not downstream.isdisjoint(value.parents):
+                downstream.add(index)
+        return downstream
 
-    def blamed(self, faults: dict[Part, Finding]) -> Iterator[Finding]:
-        """Yield one fault for each place, and the results that come from such a place as its consequences."""
-        numbers = {part: own for part, own, _ in self.whole.parts(self.ours.result_numbers())}
-        known = [part for part in faults if part in numbers and part in self.theirs.results]
-        has_wrong_output = any(part.role == "output" for part in faults)
-        searched = [part for part in known if not (part.is_gradient and has_wrong_output)]
-        follow = any(explain.needs_real_values(faults[part]) for part in searched)
-        # A gradient that the port cuts off is a plain zero, so the others have to show how far it got.
-        others = list(numbers) if any(part.is_gradient for part in searched) else []
-        self._evaluate([number for part in (*searched, *others) for number in numbers[part]], follow)
-        explained: set[int] = set()
-        for part, finding in faults.items():
-            if part.is_gradient and has_wrong_output:
-                yield as_consequence(finding)
-            elif part not in known:
-                yield finding
-            elif (result := self.theirs.results[part]) in explained:
-                yield as_consequence(finding)
-            else:
-                parting, *later = explain.partings(finding, self.theirs, self.ours, result, numbers[part])
-                explained |= self._below(parting and parting.theirs)
-                named = self._named(finding, parting)
-                if part.role in ("gradient", "statistic") and named.name != finding.name:
-                    named = dataclasses.replace(
-                        named, what=finding.what.replace(part.name.split(".")[-1], part.name)
-                    )
-                elif part.role == "output" and named.name != finding.name:
-                    finding = dataclasses.replace(finding, what=f"the model's {finding.what}")
-                    named = dataclasses.replace(named, what=finding.what)
-                yield named
-                yield from (self._named(explain.behind(finding), other) for other in later)
+    @functools.cached_property
+    def _jax_results(self) -> dict[Part, list[int]]:
+        """The values that hold each result. A tensor that JAX splits is in several."""
+        return {part: indices for part, indices, _ in self.jax_pass.parts(self.jax_trace.result_numbers())}
 
-    def before_the_error(self, mode: str) -> tuple[int, Finding | None]:
-        """Return how many values are torch's before the model raises, and where it has parted from them."""
-        computed = [number for number, x in enumerate(self.ours.values) if x.site >= 0 and x.is_activation]
+    def _is_traced(self, part: Part) -> bool:
+        return part in self._jax_results and part in self.torch_trace.results
+
+    def evaluate_for(self, faults: dict[Part, Finding]) -> None:
+        """Compute JAX's values as far as the search for these faults needs them."""
+        parts = list(filter(self._is_traced, faults))
+        follow = any(explain.needs_real_values(faults[part]) for part in parts)
+        if any(part.is_gradient for part in parts):
+            # A gradient that the port cuts off is a plain zero, so the others have to show how far it got.
+            parts += self._jax_results
+        self._evaluate([index for part in parts for index in self._jax_results[part]], follow)
+
+    def locate(self, part: Part, fault: Finding) -> Located[Part]:
+        """Return the causes of one of the faults that `evaluate_for` was given."""
+        if not self._is_traced(part):
+            return Located([fault], set())
+        first, *later = explain.divergences(
+            fault, self.torch_trace, self.jax_trace, self.torch_trace.results[part], self._jax_results[part]
+        )
+        cause = self._named(fault, first)
+        if cause.name != fault.name:  # Under another layer's name, the label has to say whose result it is.
+            cause = dataclasses.replace(cause, what=self._in_full(part))
+            if part.kind is Kind.OUTPUT:
+                fault = dataclasses.replace(fault, what=cause.what)
+        further = [self._named(explain.further_fault(fault), place) for place in later]
+        values = self._downstream(first)
+        downstream = {other for other in self._jax_results if self.torch_trace.results.get(other) in values}
+        return Located([cause, *further], downstream)
+
+    def _in_full(self, part: Part) -> str:
+        tensor = f"the model's {part.name}" if part.kind is Kind.OUTPUT else part.name
+        return model_key(part.kind, WHOLE_MODEL, tensor, self.mode.conditions).what
+
+    def before_the_error(self) -> tuple[int, Finding | None]:
+        """Return how many values are torch's before the model raises, and its first wrong shape."""
+        computed = [
+            i for i, value in enumerate(self.jax_trace.values) if value.site >= 0 and value.is_activation
+        ]
         self._evaluate(computed)
-        outputs = [number for key, number in self.theirs.results.items() if Part(*key).role == "output"]  # type: ignore[misc]
-        search = Search(self.theirs, self.ours, outputs, computed, 0)
-        parting = search.formula()
-        matched = sum(number in search.ours.partners for number in computed)
-        if (
-            parting is None
-            or parting.ours is None
-            or parting.theirs is None
-            or parting.ours in search.ours.partners
-        ):
+        outputs = [i for key, i in self.torch_trace.results.items() if Part(*key).kind is Kind.OUTPUT]  # type: ignore[misc]
+        search = Search(self.torch_trace, self.jax_trace, outputs, computed, 0)
+        place = search.formula()
+        matched_values = search.ours.partners
+        matched = sum(index in matched_values for index in computed)
+        if place is None or place.ours in matched_values:
             return matched, None
-        shapes = self.ours.values[parting.ours].shape, self.theirs.values[parting.theirs].shape
-        if np.prod(shapes[0]) == np.prod(shapes[1]):
-            return matched, None
-        detail = "The shape is {}, and {} in torch. Further on, the JAX model raises an error.".format(
-            *shapes
+        return matched, self._wrong_shape(place)
+
+    def _wrong_shape(self, place: Parting) -> Finding | None:
+        if place.ours is None or place.theirs is None:
+            return None
+        in_jax = self.jax_trace.values[place.ours]
+        in_torch = self.torch_trace.values[place.theirs]
+        if in_jax.size == in_torch.size:
+            return None
+        detail = (
+            f"The shape is {in_jax.shape}, and {in_torch.shape} in torch. Further on, the JAX model raises "
+            "an error."
         )
-        return matched, self._named(
-            Finding("the model", f"a shape in {mode} mode", "fault", detail=detail, question="form"), parting
-        )
+        what = f"a shape {self.mode.conditions}"
+        return self._named(Finding(WHOLE_MODEL, what, "fault", detail=detail, question="form"), place)
 
 
-def until_the_error(whole: JaxPass, leaves: Values) -> Program:
+def until_the_error(jax_pass: JaxPass, leaves: Values) -> Program:
     """Return the operations of a model that raises, as far as it gets."""
 
-    def forward(weights: Any, arrays: Any, cotangents: Any) -> None:
+    def forward(weights: Indexed, arrays: Arrays, cotangents: Arrays) -> None:
         # An inner `jit` or `scan` would take its operations with it. The caller has the error already.
         with jax.disable_jit(), contextlib.suppress(Exception):
-            whole.forward(weights, arrays)
+            jax_pass.forward(weights, arrays)
 
-    return Program(forward, *whole.arguments(leaves))
+    return Program(forward, *jax_pass.arguments(leaves))

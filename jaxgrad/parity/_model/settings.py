@@ -1,89 +1,96 @@
 """What can be compared without running the models: their weights, and their layers' settings."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable
 
 import numpy as np
 
 from jaxgrad._bridge.adapters.base import LayerSetting
 from jaxgrad._bridge.devices import on_host
+from jaxgrad._bridge.links import Link
 from jaxgrad._bridge.models import JaxModel, Values
 from jaxgrad._bridge.pairing import Pairing, Weights
-from jaxgrad.parity._judge.finding import Finding, as_consequence, compare, with_hint
-from jaxgrad.parity._judge.measured import Key, Measured
+from jaxgrad.parity import _blame
+from jaxgrad.parity._judge.finding import Finding, finding_on, with_hint
+from jaxgrad.parity._judge.keys import WHOLE_MODEL, Key, Kind
+from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.rules import is_same_setting
+from jaxgrad.parity._judge.wording import compare
 
 
-def wrong_weights(pairing: Pairing, weights: Weights, leaves: Values, flax: JaxModel) -> Iterator[Finding]:
-    """`leaves` are `weights` in JAX's layout."""
+def wrong_weights(pairing: Pairing, weights: Weights, leaves: Values, flax: JaxModel) -> dict[str, Finding]:
+    """Return the faults by torch's names. `leaves` are `weights` in JAX's layout."""
     own = flax.values()
     summed = pairing.summed()
+    faults = {}
     for link in pairing.links:
-        if all(
-            leaves[path] is own[path] and own[path].dtype == weights[link.name].dtype for path in link.paths
-        ):
+        dtype = weights[link.name].dtype
+        # `Pairing.leaf_like` has handed back the model's own leaf wherever that has torch's values.
+        if all(leaves[path] is own[path] and own[path].dtype == dtype for path in link.paths):
             continue
-        ours = {path: on_host(own[path]) for path in link.paths}
-        expected = np.asarray(weights[link.name])
-        if link.name in summed:
-            expected = link.read({path: on_host(leaves[path]) for path in link.paths})
-        actual = link.read(ours)
-        if expected.dtype != actual.dtype or not np.array_equal(expected, actual):
-            finding = compare(
-                Key(*pairing.owners[link.name]), Measured(np.asarray(expected)), Measured(np.asarray(actual))
-            )
-            if finding.status == "fault":
-                yield with_hint(
-                    finding, _rounding(expected, actual) or "The models do not start from the same weights."
-                )
+        # Where JAX has one leaf for the sum of two tensors, only that sum can be compared.
+        expected = _read(link, leaves) if link.name in summed else np.asarray(weights[link.name])
+        actual = _read(link, own)
+        if expected.dtype == actual.dtype and np.array_equal(expected, actual):
+            continue
+        layer, tensor = pairing.owners[link.name]
+        finding = compare(Key(layer, tensor, kind=Kind.WEIGHT), Measured(expected), Measured(actual))
+        if finding.status == "fault":
+            faults[link.name] = with_hint(finding, _why_other_weights(expected, actual))
+    return faults
 
 
-def _rounding(theirs: np.ndarray, ours: np.ndarray) -> str:
-    """Say so if one side's weights are the other's in half precision."""
+def _read(link: Link, leaves: Values) -> np.ndarray:
+    return np.asarray(link.read({path: on_host(leaves[path]) for path in link.paths}))
+
+
+def _is_rounded_from(x: np.ndarray, original: np.ndarray, dtype: str) -> bool:
+    return is_float(original) and not np.iscomplexobj(original) and np.array_equal(original.astype(dtype), x)
+
+
+def _why_other_weights(in_torch: np.ndarray, in_jax: np.ndarray) -> str:
     for dtype in ("bfloat16", "float16"):
-        for side, rounded, other in (("torch's", theirs, ours), ("JAX's", ours, theirs)):
-            if (
-                is_float(other)
-                and not np.iscomplexobj(other)
-                and np.array_equal(other.astype(dtype), rounded)
-            ):
-                return f"{side} weights are the other side's, rounded to {dtype}."
-    return ""
+        if _is_rounded_from(in_torch, in_jax, dtype):
+            return f"torch's weights are the other side's, rounded to {dtype}."
+        if _is_rounded_from(in_jax, in_torch, dtype):
+            return f"JAX's weights are the other side's, rounded to {dtype}."
+    return "The models do not start from the same weights."
 
 
 def _difference(setting: LayerSetting) -> str:
     """Return a sentence on the two values, or nothing if they agree or cannot be compared."""
-    theirs = setting.in_torch
-    ours = setting.in_jax
-    if theirs is None or ours is None:
+    in_torch = setting.in_torch
+    in_jax = setting.in_jax
+    if in_torch is None or in_jax is None:
         return ""
-    if isinstance(theirs, int | float) and isinstance(ours, int | float):
-        if is_same_setting(theirs, ours):
+    if isinstance(in_torch, int | float) and isinstance(in_jax, int | float):
+        if is_same_setting(in_torch, in_jax):
             return ""
-        theirs = f"{theirs:g}"
-        ours = f"{ours:g}"
-    elif hasattr(theirs, "shape") or hasattr(ours, "shape") or theirs == ours:
+        in_torch = f"{in_torch:g}"
+        in_jax = f"{in_jax:g}"
+    elif hasattr(in_torch, "shape") or hasattr(in_jax, "shape") or in_torch == in_jax:
         return ""
-    return f"It is {theirs} in torch, but {ours} in Flax. {setting.hint}".strip()
+    return f"It is {in_torch} in torch, but {in_jax} in Flax. {setting.hint}".strip()
 
 
-def wrong_settings(pairing: Pairing, flax: JaxModel, *, random: bool) -> Iterator[Finding]:
-    """Compare the rates of dropout, or else all other settings. The layers of a stack share theirs."""
-    said = set()
+def wrong_settings(pairing: Pairing, flax: JaxModel, *, random: bool) -> list[Finding]:
+    """Compare the rates of dropout, or else all other settings."""
+    faults: list[tuple[Hashable, Finding]] = []
     for name, layer in pairing.layers.items():
         counterpart = flax.objects.get(layer.counterpart)
         if counterpart is None:
             continue
         for setting in layer.adapter.settings(layer.module, counterpart):
-            if setting.is_random != random or not (detail := _difference(setting)):
-                continue
-            finding = Finding(name or "the model", setting.name, "fault", detail=detail, question="form")
-            yield as_consequence(finding) if (layer.counterpart, setting.name) in said else finding
-            said.add((layer.counterpart, setting.name))
+            if setting.is_random == random and (detail := _difference(setting)):
+                key = Key(name or WHOLE_MODEL, setting.name, kind=Kind.SETTING)
+                source = layer.counterpart, setting.name  # The layers of a stack share theirs.
+                faults.append((source, finding_on(key, "fault", "form", detail)))
+    return _blame.each_source_once(faults)
 
 
-def with_advice(finding: Finding, pairing: Pairing, statistic: str) -> Finding:
+def advice_on(pairing: Pairing, statistic: str) -> str:
+    """Return what its layer's adapter says about a running statistic that differs, if anything."""
     layer, tensor = pairing.owners[statistic]
     if layer not in pairing.layers:
-        return finding
-    return with_hint(finding, pairing.layers[layer].adapter.advice(tensor))
+        return ""
+    return pairing.layers[layer].adapter.advice(tensor)

@@ -18,6 +18,7 @@ from jaxgrad._bridge.tensors import dtype_of, named_tensors, shared_tensor, to_n
 from jaxgrad._bridge.transformers_internals import buffer_initializer
 from jaxgrad.parity._float64.memory import is_dense
 from jaxgrad.parity._float64.operators import Operator, OperatorMode, tensors_in
+from jaxgrad.parity._modules import with_names
 from jaxgrad.parity._pipeline import undone_by
 
 
@@ -77,33 +78,37 @@ def _computed_buffer(model: torch.nn.Module, name: str) -> None:
             )
 
 
+def _stand_in(old: torch.Tensor, kept: OnDisk | np.ndarray, streaming: Streaming) -> torch.Tensor:
+    """Return a tensor with these values, to take the place of `old` in the model."""
+    if not isinstance(old, torch.nn.Parameter):  # A run may change a buffer.
+        return to_tensor(np.asarray(kept))
+    if not isinstance(kept, OnDisk):
+        return torch.nn.Parameter(to_tensor(kept), old.requires_grad)
+    mapped = torch.nn.Parameter(streaming.mapped(kept), old.requires_grad)
+    streaming.tensors.append(mapped)
+    return mapped
+
+
+def _load(model: torch.nn.Module, state_dict: Mapping[str, torch.Tensor], streaming: Streaming) -> None:
+    disk = Disk()
+    for old, names in with_names(named_tensors(model)):
+        saved = next((name for name in names if name in state_dict), None)
+        if saved is None:
+            continue
+        kept = disk.keep(np.asarray(to_numpy(state_dict[saved]), dtype_of(old)))
+        streaming.weights |= dict.fromkeys(names, kept)
+        new = _stand_in(old, kept, streaming)
+        for name in names:
+            layer, _, last = name.rpartition(".")
+            setattr(model.get_submodule(layer), last, new)
+
+
 @contextlib.contextmanager
 def with_weights(model: torch.nn.Module, state_dict: Mapping[str, torch.Tensor]) -> Iterator[Streaming]:
     """Give the model these weights for the block, in its own dtypes. Each is read once, and then mapped."""
     streaming = Streaming()
-    disk = Disk()
-    own = named_tensors(model)
-    tied: dict[int, list[str]] = {}
-    for name, tensor in own.items():
-        tied.setdefault(id(tensor), []).append(name)
-    with undone_by(ModelState(model, unchanging=own.values()).restore):
-        for names in tied.values():
-            old = own[names[0]]
-            saved = next((name for name in names if name in state_dict), None)
-            if saved is None:
-                continue
-            kept = disk.keep(np.asarray(to_numpy(state_dict[saved]), dtype_of(old)))
-            streaming.weights |= dict.fromkeys(names, kept)
-            if not isinstance(old, torch.nn.Parameter):  # A run may change a buffer.
-                new = to_tensor(kept)
-            elif isinstance(kept, OnDisk):
-                new = torch.nn.Parameter(streaming.mapped(kept), old.requires_grad)
-                streaming.tensors.append(new)
-            else:
-                new = torch.nn.Parameter(to_tensor(kept), old.requires_grad)
-            for name in names:
-                layer, _, last = name.rpartition(".")
-                setattr(model.get_submodule(layer), last, new)
+    with undone_by(ModelState(model, unchanging=named_tensors(model).values()).restore):
+        _load(model, state_dict, streaming)
         for name, _ in list(model.named_buffers()):
             if model.get_buffer(name).is_meta:
                 _computed_buffer(model, name)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,14 +13,25 @@ from jaxgrad._bridge.models import call_model
 from jaxgrad._bridge.pairing import Pairing
 from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import dtype_of, named_tensors
+from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._draws.torch_side import DrawRecorder, Forced, drawing
+from jaxgrad.parity._draws.torch_side import Forced, drawing
 from jaxgrad.parity._float64.reference import Lens, Measurement, is_unrepeatable, not_differentiable
 from jaxgrad.parity._float64.settings import grad_mode, plain_kernels
 from jaxgrad.parity._judge.numbers import UNFOLDED, folded, is_float, wide
-from jaxgrad.parity._memory import Sizes
-from jaxgrad.parity._model.passes import Part, Parts, Pass, input_name
+from jaxgrad.parity._memory import Sizes, raise_if_fatal
+from jaxgrad.parity._model.passes import (
+    Mode,
+    Part,
+    Parts,
+    PassInputs,
+    adapt_to_large_cotangents,
+    are_linear,
+    input_name,
+    outputs_among,
+)
+from jaxgrad.parity._modules import hookable_modules
 from jaxgrad.parity._pipeline import undone_by
 from jaxgrad.parity._placement import Placement
 from jaxgrad.parity._trees import (
@@ -39,41 +49,12 @@ Found = dict[Part, np.ndarray]
 _WEIGHTS = "the weights"
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: object) -> bool:
     return torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())
-
-
-def _outputs(results: Found) -> Found:
-    return {part: x for part, x in results.items() if part.role == "output"}
 
 
 def _folded_gradient(x: torch.Tensor, lens: Lens) -> np.ndarray:
     return folded(lens.read(torch.zeros_like(x) if x.grad is None else x.grad, copy=False))
-
-
-@contextlib.contextmanager
-def _hooks(model: torch.nn.Module, recorder: DrawRecorder) -> Iterator[None]:
-    def enter(name: str, *_: Any) -> None:
-        if not torch.compiler.is_compiling():  # A branch of `torch.cond` is traced, and may change nothing.
-            recorder.layers.append(name)
-
-    def leave(*_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            recorder.layers.pop()
-
-    handles: list[torch.utils.hooks.RemovableHandle] = []
-
-    def remove() -> None:
-        for handle in handles:
-            handle.remove()
-
-    with undone_by(remove):
-        for name, module in model.named_modules():
-            if isinstance(module, torch.jit.ScriptModule):
-                continue
-            handles.append(module.register_forward_pre_hook(functools.partial(enter, name)))
-            handles.append(module.register_forward_hook(leave))
-        yield
 
 
 @dataclasses.dataclass
@@ -91,10 +72,10 @@ class TorchPass:
     model: torch.nn.Module
     snapshot: Callable[[], ModelState]
     pairing: Pairing
-    fn: Callable[..., Any]
-    given: Pass
+    fn: Callable[..., PyTree]
+    given: PassInputs
     placement: Placement
-    mode: str
+    mode: Mode
     order: int
     seed: int
     unchecked: list[str]
@@ -106,54 +87,74 @@ class TorchPass:
         self._real: dict[int, Found] = {}
         self._traces: dict[int, Trace] = {}
 
-    def _run(self, order: int, lens: Lens) -> Found:
-        model = self.model
-        given = self.given
-        results = Found()
-        tensors = named_tensors(model)
-        model.train(self.mode.endswith("train"))
-        for tensor in model.parameters():
+    def _prepare_model(self, lens: Lens) -> None:
+        tensors = named_tensors(self.model)
+        self.model.train(self.mode.is_train)
+        for tensor in self.model.parameters():
             tensor.grad = None
             if _is_float(tensor):
                 # Also for order 0, since torch's layers take other paths if nothing needs a gradient.
                 tensor.requires_grad_(_WEIGHTS not in self.frozen)
         for link in self.pairing.links:
             lens.weight(tensors[link.name])
-        floats = float_leaves(given.inputs, "")
-        xs = {path: lens.tensor(x, self.placement.device_at(path)) for path, x in floats.items()}
-        for name, x in xs.items():
-            x.requires_grad_(input_name(name) not in self.frozen)
-        copies = {name: x.clone() for name, x in xs.items()}  # The model may change them in place.
+
+    def _inputs(self, lens: Lens) -> tuple[dict[Part, torch.Tensor], PyTree]:
+        """Return the float inputs, by the gradient that each is to get, and the model's `(args, kwargs)`."""
+        floats = {}
+        for path, x in float_leaves(self.given.inputs, "").items():
+            floats[path] = lens.tensor(x, self.placement.device_at(path))
+            floats[path].requires_grad_(input_name(path) not in self.frozen)
+        copies = {path: x.clone() for path, x in floats.items()}  # The model may change them in place.
         inputs = jax.tree.map(
             lambda x: lens.tensor(x) if isinstance(x, np.ndarray) else x,
-            with_leaves(given.inputs, "", copies),
+            with_leaves(self.given.inputs, "", copies),
         )
         with lens.aside():
-            args, kwargs = self.placement.moved(inputs)
-        call = model if self.fn is call_model else functools.partial(self.fn, model)
+            inputs = self.placement.moved(inputs)
+        return {Part("input gradient", input_name(path)): x for path, x in floats.items()}, inputs
+
+    def _run(self, order: int, lens: Lens) -> Found:
+        self._prepare_model(lens)
+        float_inputs, (args, kwargs) = self._inputs(lens)
+        call = self.model if self.fn is call_model else functools.partial(self.fn, self.model)
         with (
             drawing(self.seed, lens.aside, self.forced) as recorder,
-            _hooks(model, recorder),
+            undone_by(recorder.modules.detach),
             plain_kernels(),
-            self._folding(lens) as sums,
+            self._folding(lens) as folded_gradients,
         ):
+            recorder.modules.attach(hookable_modules(self.model), includes_hooks=True)
             outputs = named_leaves(call_without_keys(call, *args, **kwargs), "output")
-            self._backward(
-                {name: y for name, y in outputs.items() if torch.is_tensor(y)}, order, lens, results
-            )
+            tensors = {name: y for name, y in outputs.items() if torch.is_tensor(y)}
+            results = self._read_outputs(tensors, lens)
+            if order:
+                self._backward(tensors, lens)
         if not lens.is_exact:
-            given.draws = recorder.take()
-            given.left_out = [name for name, y in outputs.items() if not torch.is_tensor(y)]
-        tensors = named_tensors(model)
-        for link in self.pairing.links:
-            if link.name not in self.pairing.parameters:
-                results[Part("statistic", link.name)] = lens.read(tensors[link.name])
-        wrt = {Part("input gradient", input_name(name)): x for name, x in xs.items()}
-        wrt |= {Part("gradient", name): tensors[name] for name in reversed(self.pairing.parameters)}
-        for part, x in wrt.items():
-            if order and x.requires_grad and given.cotangents:
-                results[part] = sums[id(x)] if id(x) in sums else _folded_gradient(x, lens)
+            self.given.draws = recorder.take()
+            self.given.left_out = [name for name in outputs if name not in tensors]
+        results |= self._statistics(lens)
+        if order and self.given.cotangents:
+            results |= self._gradients(float_inputs, folded_gradients, lens)
         return results
+
+    def _statistics(self, lens: Lens) -> Found:
+        tensors = named_tensors(self.model)
+        buffers = [link.name for link in self.pairing.links if link.name not in self.pairing.parameters]
+        return {Part("statistic", name): lens.read(tensors[name]) for name in buffers}
+
+    def _gradients(
+        self, float_inputs: dict[Part, torch.Tensor], already_folded: dict[int, np.ndarray], lens: Lens
+    ) -> Found:
+        """Return those of the inputs, and then those of the weights, in the order of the backward pass."""
+        tensors = named_tensors(self.model)
+        weights = {Part("gradient", name): tensors[name] for name in reversed(self.pairing.parameters)}
+        gradients = {}
+        for part, x in (float_inputs | weights).items():
+            if x.requires_grad:
+                gradients[part] = (
+                    already_folded[id(x)] if id(x) in already_folded else _folded_gradient(x, lens)
+                )
+        return gradients
 
     @contextlib.contextmanager
     def _folding(self, lens: Lens) -> Iterator[dict[int, np.ndarray]]:
@@ -172,18 +173,24 @@ class TorchPass:
                     stack.enter_context(undone_by(weight.register_post_accumulate_grad_hook(fold).remove))
             yield sums
 
-    def _backward(self, outputs: dict[str, torch.Tensor], order: int, lens: Lens, results: Found) -> None:
+    def _read_outputs(self, outputs: dict[str, torch.Tensor], lens: Lens) -> Found:
+        """The first run also draws a cotangent for each float output."""
         given = self.given
+        results = {}
         for name, y in outputs.items():
-            value = results[Part("output", name)] = given.masked(lens.read(y))
+            value = given.masked(lens.read(y))
+            results[Part("output", name)] = value
             if is_float(value) and name not in given.cotangents:
                 given.cotangents[name] = given.masked(random_like(value, self._rng))
+        return results
+
+    def _backward(self, outputs: dict[str, torch.Tensor], lens: Lens) -> None:
         ys = {name: y for name, y in outputs.items() if y.requires_grad}
-        if ys and order:
-            # Not `autograd.grad`, which reentrant checkpointing refuses, and which skips hooks on the
-            # weights.
-            cotangents = [lens.tensor(given.cotangents[name], y.device, order=1) for name, y in ys.items()]
-            torch.autograd.backward(list(ys.values()), cotangents)
+        if not ys:
+            return
+        cotangents = [lens.tensor(self.given.cotangents[name], y.device, order=1) for name, y in ys.items()]
+        # Not `autograd.grad`, which reentrant checkpointing refuses, and which skips hooks on the weights.
+        torch.autograd.backward(list(ys.values()), cotangents)
 
     @functools.cached_property
     def _state(self) -> ModelState:
@@ -215,7 +222,32 @@ class TorchPass:
         return self._real[order]
 
     def is_unrepeatable(self) -> bool:
-        return is_unrepeatable(lambda: _outputs(self._from_the_start(0, Lens())), _outputs(self.real(0)))
+        return is_unrepeatable(
+            lambda: outputs_among(self._from_the_start(0, Lens())), outputs_among(self.real(0))
+        )
+
+    def with_large_cotangents(self) -> "TorchPass":
+        mode = self.mode._replace(has_large_cotangents=True)
+        # The plain pass has already said what torch cannot differentiate.
+        return dataclasses.replace(self, given=self.given.with_large_cotangents(), mode=mode, unchecked=[])
+
+    @functools.cached_property
+    def _is_linear(self) -> bool | None:
+        plain = self.real(1)
+        if not any(part.is_gradient for part in plain):
+            return None
+        try:
+            large = self.with_large_cotangents()._from_the_start(1, Lens())
+        except Exception as error:  # The model may refuse gradients that overflow, as anomaly detection does.
+            raise_if_fatal(error)
+            self.unchecked.append(
+                f"the gradients for a large cotangent, where torch raises {type(error).__name__}"
+            )
+            return None
+        return are_linear(plain, large)
+
+    def is_linear(self) -> bool | None:
+        return self._is_linear
 
     @property
     def _room(self) -> int:
@@ -245,4 +277,6 @@ class TorchPass:
             is_frozen = part.role == "gradient" and not tensors[part.name].requires_grad
             # A folded gradient no longer shows its dtype.
             results[part] = dataclasses.replace(results[part], dtype=dtypes[part].name, is_frozen=is_frozen)
+        if self.mode.has_large_cotangents:
+            adapt_to_large_cotangents(results)
         return results, measurement.add_noise

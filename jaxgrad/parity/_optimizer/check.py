@@ -19,15 +19,19 @@ from jaxgrad.parity._float64.jax_settings import real_precision
 from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._io.recording import Recording
 from jaxgrad.parity._io.verdict import replayed
-from jaxgrad.parity._judge.finding import checked_tolerance
-from jaxgrad.parity._judge.measured import Key, Measured
+from jaxgrad.parity._judge.keys import Key, Kind, step_key
+from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import is_float, wide
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._memory import Sizes
-from jaxgrad.parity._pipeline import exclusive, running
+from jaxgrad.parity._pipeline import checked_tolerance, exclusive, running
 from jaxgrad.parity._trees import as_numpy
 
+if TYPE_CHECKING:
+    import torch
+
 Arrays = Mapping[str, Any]
+"""Arrays or tensors of any framework, by name."""
 
 
 def update_with_extras(tx: optax.GradientTransformation) -> Callable[..., Any]:
@@ -108,17 +112,15 @@ def replay_optimizer(
     def changes(trajectory: Arrays) -> dict[Key, np.ndarray]:
         with np.errstate(invalid="ignore"):
             moves = {name: np.diff(wide(weights), axis=0) for name, weights in trajectory.items()}
-        return {
-            Key(name, "update", t + 1): moves[name][t, ...] for t in range(len(sequence)) for name in params
-        }
+        updates = {}
+        for t in range(len(sequence)):
+            for name in params:
+                updates[step_key(Kind.UPDATE, name, t + 1)] = moves[name][t, ...]
+        return updates
 
     with real_precision(recording.given):
         program = Program(lambda *xs: _trajectory(tx, *xs), *arguments, widen=widen_input)
         return program.measure(arguments, recording.results(), changes, real_only=real_only).items()
-
-
-if TYPE_CHECKING:
-    import torch
 
 
 def _are_float_arrays(params: object) -> bool:
@@ -127,15 +129,33 @@ def _are_float_arrays(params: object) -> bool:
     return all(is_float(as_numpy(p)) for p in params.values())
 
 
+def _check_steps(grads: Sequence[Arrays] | None, steps: int | None, missing: bool) -> None:
+    if steps is not None:
+        check_count("steps", steps)
+    if grads is not None and (missing or steps not in (None, len(grads))):
+        raise ValueError("steps= and missing= are for random gradients: leave them out beside grads=")
+
+
+def _check_params(params: Arrays | None, dtype: DTypeLike | None) -> None:
+    if params is not None and not _are_float_arrays(params):
+        raise TypeError("params must be a dict of float arrays")
+    if dtype is None:
+        return
+    if params is not None and any(as_numpy(p).dtype != dtype for p in params.values()):
+        raise ValueError("dtype= is for the default parameters: leave it out, and cast params= instead")
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype must be a float dtype, got {dtype!r}")
+
+
 @exclusive
 def record_optimizer(
-    make_optimizer: Callable[[list[Any]], Any],
+    make_optimizer: Callable[[list[torch.Tensor]], Any],
     *,
     params: Arrays | None = None,
     grads: Sequence[Arrays] | None = None,
     steps: int | None = None,
     missing: bool = False,
-    before_step: Callable[[list[Any]], object] | None = None,
+    before_step: Callable[[list[torch.Tensor]], object] | None = None,
     seed: int = 0,
     dtype: DTypeLike | None = None,
     like: optax.GradientTransformation | None = None,
@@ -157,6 +177,13 @@ def record_optimizer(
         dtype: Of the default parameters. The default is float64.
         like: The transformation that will be replayed, if it may have labels for the three matrices only.
         device: Of torch's parameters.
+
+    Returns:
+        The parameters, the gradients, and each parameter's change at each step.
+
+    Raises:
+        TypeError: `make_optimizer` does not make a torch optimizer, or `params` or `dtype` is not of floats.
+        ValueError: `grads` does not fit `params`, or two options contradict each other.
     """
     require()
     from jaxgrad.parity._optimizer.torch_side import record_steps
@@ -165,17 +192,8 @@ def record_optimizer(
         raise TypeError(
             f"make_optimizer must be a function of the parameters, got {type(make_optimizer).__name__}"
         )
-    if steps is not None:
-        check_count("steps", steps)
-    if params is not None and not _are_float_arrays(params):
-        raise TypeError("params must be a dict of float arrays")
-    if grads is not None and (missing or steps not in (None, len(grads))):
-        raise ValueError("steps= and missing= are for random gradients: leave them out beside grads=")
-    if params is not None and dtype is not None and any(as_numpy(p).dtype != dtype for p in params.values()):
-        raise ValueError("dtype= is for the default parameters: leave it out, and cast params= instead")
-    dtype = "float64" if dtype is None else dtype
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"dtype must be a float dtype, got {dtype!r}")
+    _check_steps(grads, steps, missing)
+    _check_params(params, dtype)
     return record_steps(
         make_optimizer,
         params=params,
@@ -184,7 +202,7 @@ def record_optimizer(
         missing=missing,
         before_step=before_step,
         seed=seed,
-        dtype=jnp.dtype(dtype),
+        dtype=jnp.dtype("float64" if dtype is None else dtype),
         device=device,
         port_takes=lambda defaults: like is None or takes(like, defaults),
     )
@@ -192,19 +210,44 @@ def record_optimizer(
 
 @exclusive
 def check_optimizer(
-    make_optimizer: Callable[[list[Any]], Any],
+    make_optimizer: Callable[[list[torch.Tensor]], Any],
     tx: optax.GradientTransformation,
     *,
+    params: Arrays | None = None,
+    grads: Sequence[Arrays] | None = None,
+    steps: int | None = None,
+    missing: bool = False,
+    before_step: Callable[[list[torch.Tensor]], object] | None = None,
+    seed: int = 0,
+    dtype: DTypeLike | None = None,
+    device: torch.device | str = "cpu",
     tolerance: float | None = None,
-    **options: Any,
 ) -> Report:
     """Feed both optimizers the same gradients, and compare every parameter's change at every step.
 
     Args:
         make_optimizer: From a list of parameters to a torch optimizer, or to `(optimizer, scheduler)`.
         tx: The port.
+        params: Arrays by name. The default is seven small ones of 0 to 4 dimensions, or only the three
+            matrices among them for an optimizer that does not take the rest.
+        grads: For each step, torch's gradients by name, None for a missing one. The default is random.
+        steps: The number of random steps. The default is 30, or 5 past the scheduler's milestones up to step
+            300. The report says how far a schedule was followed.
+        missing: Leave out every third random gradient of one parameter: `"rare"`, or the last of `params`.
+            JAX gets zeros and `active=`.
+        before_step: Called with the parameters before each torch step, for clipping.
+        seed: For the random numbers.
+        dtype: Of the default parameters. The default is float64.
+        device: Of torch's parameters.
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
-        **options: Those of `record_optimizer`, such as `steps`, `dtype` and `missing`.
+
+    Returns:
+        The report. Its first failure names the step and the parameter at which the two first differ.
+
+    Raises:
+        TypeError: `make_optimizer` does not make a torch optimizer, or `params` or `dtype` is not of floats.
+        ValueError: `grads` does not fit `params`, or two options contradict each other.
+        MemoryError: It would need more memory than is free, or has run out of it.
 
     Examples:
         >>> parity.check_optimizer(torch.optim.RMSprop, optim.rmsprop()).ok
@@ -214,11 +257,21 @@ def check_optimizer(
     """
     check_transformation("tx", tx)
     checked_tolerance(tolerance)
-    params = options.get("params")
     # Each step keeps its gradients, and each side's change with its float64 run and its noise.
     memory = 8 * Sizes.of(params.values()).total if params and _are_float_arrays(params) else 0
     with running("check_optimizer", memory) as show:
         show("torch")
-        recording = record_optimizer(make_optimizer, like=tx, **options)
+        recording = record_optimizer(
+            make_optimizer,
+            params=params,
+            grads=grads,
+            steps=steps,
+            missing=missing,
+            before_step=before_step,
+            seed=seed,
+            dtype=dtype,
+            like=tx,
+            device=device,
+        )
         show("JAX")
         return replayed(recording, functools.partial(replay_optimizer, recording, tx), tolerance)

@@ -13,13 +13,15 @@ from jaxgrad._bridge.loops import milestones
 from jaxgrad.parity._float64.reference import Lens, measure
 from jaxgrad.parity._float64.settings import default_dtype
 from jaxgrad.parity._io.recording import Recording
-from jaxgrad.parity._judge.measured import Key, as_update
+from jaxgrad.parity._judge.keys import Key, Kind, step_key
+from jaxgrad.parity._judge.measured import as_update
 from jaxgrad.parity._judge.numbers import bits, largest, wide
 from jaxgrad.parity._memory import raise_if_fatal
 from jaxgrad.parity._trees import as_numpy, own_generator, random_like
 
 Arrays = Mapping[str, Any]
 Maker = Callable[[list[torch.Tensor]], Any]
+BeforeStep = Callable[[list[torch.Tensor]], object]
 Device = torch.device | str
 _STEPS = 30
 _MOST_STEPS = 300
@@ -50,7 +52,7 @@ def _built(make: Maker, params: list[torch.Tensor]) -> tuple[torch.optim.Optimiz
 
 
 def _run(
-    make: Maker, given: dict[str, Any], before_step: Any, device: Device, lens: Lens
+    make: Maker, given: dict[str, Any], before_step: BeforeStep | None, device: Device, lens: Lens
 ) -> dict[Key, np.ndarray]:
     leaves: dict[str, torch.Tensor] = {
         name: torch.nn.Parameter(lens.tensor(p, device)) for name, p in given["params"].items()
@@ -72,7 +74,7 @@ def _run(
             before = latest[name]
             latest[name] = wide(lens.read(leaf))
             with np.errstate(invalid="ignore"):
-                results[Key(name, "update", step)] = np.asarray(latest[name] - before)
+                results[step_key(Kind.UPDATE, name, step)] = np.asarray(latest[name] - before)
     return results
 
 
@@ -85,6 +87,13 @@ def _takes_any_shape(make: Maker, params: Arrays, device: Device) -> bool:
         raise_if_fatal(error)
         return False
     return sum(len(group["params"]) for group in optimizer.param_groups) == len(leaves)
+
+
+def _default_params(rng: np.random.Generator, dtype: DTypeLike) -> Arrays:
+    params = {}
+    for name, default in (_MATRICES | _OTHERS).items():
+        params[name] = np.asarray(rng.standard_normal(default.shape), dtype)
+    return params
 
 
 def _gradients(
@@ -136,7 +145,7 @@ def record_steps(
     grads: Sequence[Arrays] | None,
     steps: int | None,
     missing: bool,
-    before_step: Callable[[list[torch.Tensor]], object] | None,
+    before_step: BeforeStep | None,
     seed: int,
     dtype: DTypeLike,
     device: Device,
@@ -146,14 +155,13 @@ def record_steps(
     rng = own_generator(seed)
     unchecked = []
     if params is None:
-        params = {
-            name: np.asarray(rng.standard_normal(p.shape), dtype) for name, p in (_MATRICES | _OTHERS).items()
-        }
+        params = _default_params(rng, dtype)
         rare = "rare"
         with warnings.catch_warnings(action="ignore"):
-            if grads is not None or not (_takes_any_shape(make, params, device) and port_takes(params)):
-                params = {name: params[name] for name in _MATRICES}
-                unchecked.append("parameters that are not matrices: pass params= to try others")
+            takes_all = grads is None and _takes_any_shape(make, params, device) and port_takes(params)
+        if not takes_all:
+            params = {name: params[name] for name in _MATRICES}
+            unchecked.append("parameters that are not matrices: pass params= to try others")
     else:
         params = {name: as_numpy(p) for name, p in params.items()}
         rare = list(params)[-1]

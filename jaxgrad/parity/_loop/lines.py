@@ -1,0 +1,149 @@
+"""The line at which one phase of a training step goes wrong.
+
+The user's step returns neither its loss nor its gradients, so nothing marks them in its trace. The loss is
+taken to be a float scalar that no other is computed from, and the gradients to be the last values of the
+backward pass. The search goes back from the losses first, and from the gradients if those agree.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from jaxgrad.parity._cause import explain, sketches
+from jaxgrad.parity._cause.jax_side import JaxTrace
+from jaxgrad.parity._cause.search import Parting, Search
+from jaxgrad.parity._cause.trace import WEIGHTS, Trace
+from jaxgrad.parity._float64.interpreter import Pair
+from jaxgrad.parity._judge.finding import Finding, with_hint
+from jaxgrad.parity._judge.tolerances import FLOOR, MARGIN, Explaining, Locating
+from jaxgrad.parity._loop.causes import is_loss_scale
+
+
+def _scalar(trace: Trace, index: int) -> float:
+    """Return the value of a scalar, which its sketch holds."""
+    sketch = trace.values[index].sketch
+    return math.nan if sketch is None else float(sketch.numbers[-1])
+
+
+def _last_of(trace: Trace, indices: Iterable[int]) -> list[int]:
+    """Return the values that none of the others is computed from."""
+    chosen = set(indices)
+    used: set[int] = set()
+    for index in reversed(range(len(trace.values))):
+        if index in chosen or index in used:
+            used.update(trace.values[index].parents)
+    return sorted(chosen - used)
+
+
+def _possible_losses(jax_trace: JaxTrace) -> list[int]:
+    scalars = []
+    for index, value in enumerate(jax_trace.values):
+        is_computed = value.is_activation and bool(value.parents)  # A batch may hold scalars too.
+        if is_computed and not value.order and not value.shape and "float" in value.dtype:
+            scalars.append(index)
+    return _last_of(jax_trace, scalars)
+
+
+def _unscaled(trace: Trace, loss: int) -> int:
+    """Return the loss before a loss scaler multiplied it."""
+    for parent in trace.values[loss].parents:
+        before = _scalar(trace, parent)
+        if trace.values[parent].is_activation and before and is_loss_scale(_scalar(trace, loss) / before):
+            return parent
+    return loss
+
+
+def _add_total(trace: Trace, losses: list[int]) -> int:
+    """Add a value for the sum of the losses, which accumulation never computes, and return its index."""
+    total = np.array(sum(_scalar(trace, loss) for loss in losses))
+    sketch = sketches.sketch(total, sketches.in_order(total))
+    return trace.add(
+        dataclasses.replace(trace.values[losses[-1]], parents=tuple(losses), action="sum", sketch=sketch)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Traces:
+    """Those of one phase, with the indices of their losses. torch has one for each micro-batch."""
+
+    torch: Trace
+    jax: JaxTrace
+    torch_losses: list[int]
+    jax_losses: list[int]
+
+    def at_the_loss(self, finding: Finding, gradient_factor: float | None) -> Finding | None:
+        """Return the finding with its line, or None if the two sides compute the same loss."""
+        total = _add_total(self.torch, self.torch_losses)
+        place = Search(self.torch, self.jax, [total], self.jax_losses, 0).formula(has_wrong_results=False)
+        expected = _scalar(self.torch, total)
+        candidates = [_scalar(self.jax, index) for index in self.jax_losses]
+        count = len(self.torch_losses)
+        # A step may compute other scalars too, such as an accuracy, and then their sum means nothing.
+        actual = sum(candidates) if len(candidates) in (1, count) else math.nan
+        is_same_loss = any(math.isclose(x, expected, rel_tol=FLOOR / MARGIN) for x in (actual, *candidates))
+        if place is None or is_same_loss:
+            return None
+        if not math.isnan(actual):
+            finding = with_hint(finding, f"The loss is {expected:.9g} in torch, and {actual:.9g} in JAX.")
+        if self._is_sum_against_mean(place, expected, actual):
+            if not _is_same_factor(gradient_factor, actual / expected):
+                return with_hint(
+                    finding, "A later factor on the gradients, or clipping, may make up for that."
+                )
+            cause = (
+                f"The losses of the {count} micro-batches agree: one side sums them, and the other takes "
+                "their mean."
+            )
+            finding = with_hint(finding, cause)
+        return explain.located(finding, self.torch, self.jax, place)
+
+    def _is_sum_against_mean(self, place: Parting, expected: float, actual: float) -> bool:
+        """Return whether the losses differ by the number of micro-batches, and only from a scalar on."""
+        count = len(self.torch_losses)
+        if count == 1 or not np.isclose(actual, [expected * count, expected / count], FLOOR, 0).any():
+            return False
+        if place.theirs is not None and self.torch.values[place.theirs].shape:
+            return False
+        return place.ours is None or not self.jax.values[place.ours].shape
+
+    def in_the_backward_pass(self, jax_gradients: list[int], is_scaled: bool) -> Parting | None:
+        """`is_scaled` says that a loss scaler has put a factor on all of torch's gradients."""
+        backward = [index for index, value in enumerate(self.torch.values) if value.order]
+        search = Search(self.torch, self.jax, _last_of(self.torch, backward), jax_gradients, 1)
+        place = search.formula(has_wrong_results=False, but_for_a_factor=is_scaled)
+        if place is None or place.theirs is None or place.only_in == "torch":
+            return None
+        # It is no fault that the sides add up their micro-batches in different places, or fuse their weights.
+        torch_value = self.torch.values[place.theirs]
+        is_of_a_weight = any(x.sources == WEIGHTS and x.size == torch_value.size for x in self.torch.values)
+        has_same_size = place.ours is not None and self.jax.values[place.ours].size == torch_value.size
+        if torch_value.action == "sum" or (is_of_a_weight and not has_same_size):
+            return None
+        return place
+
+
+def _is_same_factor(factor: float | None, other: float) -> bool:
+    return factor is not None and math.isclose(factor, other, rel_tol=Explaining.SAME_FACTOR)
+
+
+def line_in_phase(
+    finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, arguments: list[Pair], factor: float | None
+) -> Finding | None:
+    """Return the finding with what the traces show, or None if they show nothing.
+
+    `factor` is the one between the two sides' gradients, if there is one.
+    """
+    jax_losses = _possible_losses(jax_trace)
+    jax_gradients = _last_of(jax_trace, jax_trace.in_backward_pass)
+    if not torch_trace.results or not jax_losses:
+        return None
+    jax_trace.evaluate(arguments, jax_losses + jax_gradients, largest=Locating.LARGEST_WATCHED)
+    differentiated = list(torch_trace.results.values())
+    torch_losses = [_unscaled(torch_trace, loss) for loss in differentiated]
+    traces = _Traces(torch_trace, jax_trace, torch_losses, jax_losses)
+    if located := traces.at_the_loss(finding, factor):
+        return located
+    place = traces.in_the_backward_pass(jax_gradients, is_scaled=torch_losses != differentiated)
+    return None if place is None else explain.located(finding, torch_trace, jax_trace, place)

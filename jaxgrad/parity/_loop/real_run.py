@@ -1,0 +1,271 @@
+"""Taking the user's JAX steps in their real dtypes, and finding the phases of torch's that each one covers.
+
+Mostly one JAX step is one round of torch's optimizers. But a user who passes `batches=` may have cut the loop
+otherwise. For a GAN whose round is (critic, critic, generator), one call may be all three, or only one of
+them. Nothing in the JAX step says which, so it is read off what the step does:
+
+1. It is run as if it covered the rest of the round.
+2. The candidates for its end are the phases by which torch has moved the same optimizers as the step has.
+3. The end of the round is preferred, unless another candidate is clearly nearer to the step's updates.
+4. If the step ends elsewhere and draws random numbers, it is run again with the draws of its own phases.
+
+If such steps do not fit in the end, the port is probably wrong, and all steps are taken again as rounds.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgrad._bridge.devices import is_key, on_host
+from jaxgrad._params import PyTree
+from jaxgrad.parity._draws.draw import Draw, draws_from
+from jaxgrad.parity._draws.replay import Replay, agreement
+from jaxgrad.parity._io.fields import WatchedStep
+from jaxgrad.parity._judge.keys import Kind
+from jaxgrad.parity._judge.numbers import is_float, wide
+from jaxgrad.parity._judge.tolerances import Watching
+from jaxgrad.parity._loop.jax_side import Found, JaxStep, Port
+from jaxgrad.parity._loop.optimizer_state import step_counts, update_counts
+from jaxgrad.parity._loop.run import Optimizer, TorchStep, optimizers_of, rounds
+from jaxgrad.parity._loop.user_step import Carried, Leaves, Skeleton, UserStep
+from jaxgrad.parity._pipeline import Show
+
+
+@dataclasses.dataclass
+class RealRun:
+    """The port's steps, once they have run in the real dtypes.
+
+    Attributes:
+        torch_steps: torch's loop, as it has been cut. It includes skipped steps that the port does not take.
+        steps: Those that the port has taken.
+        unstepped: The JAX optimizers that have never stepped.
+    """
+
+    torch_steps: list[TorchStep] = dataclasses.field(default_factory=list)
+    steps: list[JaxStep] = dataclasses.field(default_factory=list)
+    unstepped: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def phase_count(self) -> int:
+        """How many of torch's phases the steps cover."""
+        return self.torch_steps[-1].span.stop if self.torch_steps else 0
+
+
+def _is_in_batch(draw: Draw, batch: list[np.ndarray]) -> bool:
+    if is_float(draw.values) and draw.values.size:
+        floats = [x for x in batch if is_float(x) and x.size]
+        return any(np.isin(wide(x).flat[:4], wide(draw.values)).all() for x in floats)
+    return draw.values.size > 2 and any(np.array_equal(x, draw.values) for x in batch)
+
+
+def _replay_of(phases: Sequence[WatchedStep], batch: Leaves) -> Replay:
+    """Return their draws, but for those that the port is handed in its batch."""
+    draws = draws_from(draw for phase in phases for draw in phase.draws)
+    if not draws:
+        return Replay(draws)
+    arrays = [on_host(x) for x in batch if not is_key(x)]
+    return Replay(draw for draw in draws if not _is_in_batch(draw, arrays))
+
+
+class _Outcome(NamedTuple):
+    """Of one run of a step."""
+
+    results: Found
+    carried: Carried
+    replay: Replay
+
+
+class _StepRunner:
+    """One call of the user's step, which can be run several times, with other draws of torch's."""
+
+    def __init__(self, port: Port, batch: PyTree, carried: Carried, rest_of_round: TorchStep) -> None:
+        self.port = port
+        self.carried = carried
+        self.number = rest_of_round.number
+        batch_skeleton, self.batch = Skeleton.split(batch)
+        self.call = UserStep(port.train_step, port.paths, carried.skeleton, batch_skeleton)
+        self.weights = port.real_leaves(rest_of_round)
+        self.program = port.program(self.call, self.weights, carried.arrays, self.batch)
+
+    def run(self, replay: Replay) -> _Outcome:
+        self.program.play(replay)
+        if self.program.jaxpr is not None:
+            self.program.host.take_numbers()  # Any are of an earlier run.
+        outputs = self.program.real(self.weights, self.carried.arrays, self.batch)
+        skeleton = self.call.carried_after
+        assert skeleton is not None
+        results = self.port.results(self.number, self.program, skeleton, self.weights, outputs)
+        return _Outcome(results, Carried(skeleton, outputs[1]), replay)
+
+    def run_as(self, torch_step: TorchStep) -> _Outcome:
+        """Run it with these phases' draws, paired with its own in the way that comes nearest to torch."""
+        replay = _replay_of(torch_step.phases, self.batch)
+        return replay.settle(
+            lambda: self.run(replay),
+            lambda outcome: agreement(self.port.expected.results(torch_step), outcome.results),
+        )
+
+    def finished(self, torch_step: TorchStep, outcome: _Outcome) -> JaxStep:
+        skeleton = outcome.carried.skeleton
+        return JaxStep(torch_step, self.program, self.batch, skeleton, outcome.replay, outcome.results)
+
+    def update_count(self, outcome: _Outcome) -> int:
+        """Return how often its busiest optimizer has stepped, or 0 if none counts."""
+        before = update_counts(self.carried.optimizer(), self.port.flax)
+        after = update_counts(outcome.carried.optimizer(), self.port.flax)
+        return int(np.max(after - before, initial=0)) if len(before) == len(after) else 0
+
+
+def _moved_optimizers(phases: Sequence[WatchedStep]) -> set[Optimizer]:
+    """Return the optimizers that change a weight in these phases."""
+    before = phases[0].before
+    after = phases[-1].after
+    moved = set()
+    for optimizer in optimizers_of(*phases):
+        if any(not np.array_equal(before[name], after[name]) for name in optimizer):
+            moved.add(optimizer)
+    return moved
+
+
+def _possible_ends(loop: list[WatchedStep], start: int, changed: Collection[str]) -> list[int]:
+    """Return each end by which torch has moved just the optimizers that hold the `changed` parameters."""
+    # A target network that no optimizer steps is in none of these.
+    moved_in_jax = {optimizer for optimizer in optimizers_of(*loop) if not optimizer.isdisjoint(changed)}
+    ends = []
+    for end in range(start + 1, len(loop) + 1):
+        if loop[end - 1].skipped:
+            break
+        if _moved_optimizers(loop[start:end]) == moved_in_jax:
+            ends.append(end)
+    return ends
+
+
+def _most_updates(phases: Sequence[WatchedStep]) -> int:
+    counts = collections.Counter(frozenset(names) for phase in phases for names in phase.optimizers)
+    return max(counts.values(), default=0)
+
+
+def _nearest_end(ends: list[int], likeliest: int, distance: Callable[[int], float]) -> int:
+    if len(ends) == 1:
+        return likeliest
+    distances = {end: distance(end) for end in ends}
+    nearest = min(ends, key=distances.__getitem__)
+    if distances[nearest] < Watching.CLEARLY_NEARER * distances[likeliest]:
+        return nearest
+    return likeliest
+
+
+def _fitting_step(
+    port: Port, rest_of_round: TorchStep, results: Found, update_count: int
+) -> TorchStep | None:
+    """Return the phases that a step with these results covers, or None if it fits no stretch of the loop."""
+    loop = port.loop.phases
+    start = rest_of_round.span.start
+    is_plain_loop = len(optimizers_of(*loop)) == 1 and update_count <= 1
+    if is_plain_loop or rest_of_round.whole.skipped:
+        return rest_of_round
+    updates = {key: x for key, x in results.items() if key.kind is Kind.UPDATE}
+    ends = _possible_ends(loop, start, {key.name for key, x in updates.items() if np.any(x)})
+    if not ends:
+        return None
+
+    def ending_at(end: int) -> TorchStep:
+        return TorchStep.of(loop, rest_of_round.number, start, end)
+
+    def distance(end: int) -> float:
+        return agreement(port.expected.results(ending_at(end)), updates).distance
+
+    if rest_of_round.span.stop in ends:
+        likeliest = rest_of_round.span.stop
+    elif update_count:
+        likeliest = min(ends, key=lambda end: abs(_most_updates(loop[start:end]) - update_count))
+    else:
+        likeliest = ends[0]
+    return ending_at(_nearest_end(ends, likeliest, distance))
+
+
+def _recut(
+    runner: _StepRunner, rest_of_round: TorchStep, outcome: _Outcome
+) -> tuple[TorchStep, _Outcome, bool]:
+    """Return the phases that the step really covers, its outcome with their draws, and whether it fits.
+
+    `outcome` is of a run as the rest of the round. A step that fits nowhere is taken for that.
+    """
+    loop = runner.port.loop.phases
+    update_count = runner.update_count(outcome)
+    _, unanswered = outcome.replay.unpaired()
+    if unanswered and rest_of_round.span.stop < len(loop):
+        # The step may go on past the round, and then it needs the later draws to be recognised.
+        outcome = runner.run(_replay_of(loop[rest_of_round.span.start :], runner.batch))
+    fitting = _fitting_step(runner.port, rest_of_round, outcome.results, update_count)
+    torch_step = fitting or rest_of_round
+    ends_elsewhere = torch_step.span != rest_of_round.span
+    if runner.program.sites and (ends_elsewhere or not outcome.replay.is_settled):
+        outcome = runner.run_as(torch_step)
+    elif ends_elsewhere:
+        outcome = outcome._replace(replay=_replay_of(torch_step.phases, runner.batch))
+    return torch_step, outcome, fitting is not None
+
+
+def _rest_of_round(loop: list[WatchedStep], run: RealRun) -> TorchStep:
+    start = run.phase_count
+    stop = next(span.stop for span in rounds(loop) if span.stop > start)
+    return TorchStep.of(loop, len(run.torch_steps) + 1, start, stop)
+
+
+def _unstepped(first: Carried, last: Carried) -> list[str]:
+    at_the_end = step_counts(last.optimizer())
+    return [name for name, counts in step_counts(first.optimizer()).items() if counts == at_the_end.get(name)]
+
+
+def _try_steps(port: Port, batches: Sequence[PyTree], may_recut: bool, show: Show) -> tuple[RealRun, bool]:
+    """Return the steps, and whether some were taken for other than rounds and that has led nowhere."""
+    loop = port.loop.phases
+    run = RealRun()
+    carried = port.start
+    is_recut = False
+    has_misfit = False
+    for batch in batches:
+        if run.phase_count == len(loop):
+            break
+        rest_of_round = _rest_of_round(loop, run)
+        if rest_of_round.whole.skipped and not port.has_loss_scaler:
+            run.torch_steps.append(rest_of_round)
+            continue
+        show(f"step {rest_of_round.number}")
+        runner = _StepRunner(port, batch, carried, rest_of_round)
+        torch_step = rest_of_round
+        outcome = runner.run_as(rest_of_round)
+        if may_recut:
+            torch_step, outcome, does_fit = _recut(runner, rest_of_round, outcome)
+            if not does_fit and is_recut and torch_step.span.stop == len(loop):
+                break  # The watch has ended in the middle of this step.
+            is_recut |= torch_step.span != rest_of_round.span
+            has_misfit |= not does_fit
+        run.torch_steps.append(torch_step)
+        run.steps.append(runner.finished(torch_step, outcome))
+        carried = outcome.carried
+        del runner  # It has a copy of the weights, which the next step should not have to share memory with.
+    run.unstepped = _unstepped(port.start, carried)
+    return run, is_recut and has_misfit
+
+
+def take_steps(port: Port, batches: Sequence[PyTree], may_recut: bool, show: Show) -> RealRun:
+    """Take one step for each batch. `may_recut` allows a step to be other than one round."""
+    run, has_led_nowhere = _try_steps(port, batches, may_recut, show)
+    if has_led_nowhere:
+        run, _ = _try_steps(port, batches, False, show)
+    return run
+
+
+def free_run(port: Port, steps: list[JaxStep]) -> Leaves:
+    """Return the weights after the same steps, with only the first started from torch's weights."""
+    weights = port.real_leaves(TorchStep.of(port.loop.phases, 1, 0, 1))
+    carried = port.start.arrays
+    for step in steps:
+        step.program.play(step.replay)
+        weights, carried, _ = step.program.real(weights, carried, step.batch)
+    return weights
