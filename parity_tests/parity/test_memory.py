@@ -79,7 +79,7 @@ def test_a_check_that_cannot_fit_is_refused_before_the_model_runs(mapping, monke
 
 def test_a_limit_on_the_process_counts_as_what_is_free():
     before = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = int(_memory._number("/proc/self/status", "VmData:")) + 2**28
+    limit = int(_memory._read_bytes("/proc/self/status", "VmData:")) + 2**28
     resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
     try:
         assert 0 < _memory.free_memory() < 2**29

@@ -353,7 +353,7 @@ def heeding_ctrl_c():
 
 
 @pytest.mark.usefixtures("heeding_ctrl_c")
-@pytest.mark.parametrize("function", ["restore", "_settle", "remove", "leave_mode", "enable_backend"])
+@pytest.mark.parametrize("function", ["restore", "_settle", "detach", "leave_mode", "enable_backend"])
 @pytest.mark.parametrize("call", [1, 4])
 def test_ctrl_c_during_the_undoing_leaves_all_as_it_was(function, call):
     model = torch.nn.Sequential(torch.nn.Linear(6, 4), torch.nn.BatchNorm1d(4)).eval()

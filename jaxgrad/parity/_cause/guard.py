@@ -9,6 +9,7 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 
+from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._memory import is_exhaustion
 
 _LOGGER = logging.getLogger(__name__)
@@ -16,9 +17,20 @@ _LOGGER = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class Attempt:
-    """`failure` says why the search has ended early. It is empty if it has not."""
+    """One part of the search.
+
+    Attributes:
+        failure: Why it has ended early. Empty if it has not.
+        known_limit: What the search is known not to manage in this program. An error is then no bug.
+    """
 
     failure: str = ""
+    known_limit: str = ""
+
+    def note_limits_of(self, program: Program) -> None:
+        # The search runs the program piece by piece, and a mutable array cannot pass between two pieces.
+        if program.jaxpr is not None and program.unrolled.has_refs:
+            self.known_limit = "the port has a mutable array, which the search cannot follow"
 
 
 @contextlib.contextmanager
@@ -30,6 +42,8 @@ def searching() -> Iterator[Attempt]:
     except Exception as error:
         if is_exhaustion(error):
             attempt.failure = "there was too little memory or disk space to look for it"
+        elif attempt.known_limit:
+            attempt.failure = attempt.known_limit
         else:
             _LOGGER.debug("The search for a line has failed.", exc_info=True)
             first_line, _, _ = str(error).partition("\n")

@@ -224,6 +224,8 @@ class FunctionReplay:
         self, case: Case, backward_pass: str, trace_of: Traces, faults: Mapping[Key, Finding]
     ) -> Causes:
         with searching() as attempt, real_precision(case | {"draws": []}):
+            _, program = self._program(case, backward_pass)
+            attempt.note_limits_of(program)
             return self._causes(faults, case, backward_pass, trace_of)
         return _without_lines(faults, attempt.failure)  # The later passes would fail in the same way.
 

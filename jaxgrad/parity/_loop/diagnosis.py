@@ -92,6 +92,7 @@ class Diagnoser:
             if index + 1 not in self.torch_traces or (is_parameter and not is_stepped):
                 continue
             with searching() as attempt:
+                attempt.note_limits_of(self.step.jax.program)
                 torch_trace = Trace.from_stored(self.torch_traces[index + 1])
                 jax_trace, arguments = self.step.trace(torch_trace)
                 if located := line_in_phase(finding, torch_trace, jax_trace, arguments, factor):

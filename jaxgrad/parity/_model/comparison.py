@@ -246,9 +246,7 @@ class ModelCheck:
 
         findings, jax_parts = self._compared(reference, traced)
         is_linear = False
-        if self.keeps_results and reference.is_linear() is False:  # The recording has that pass too.
-            findings += self._for_large_cotangents(reference, traced)
-        elif _do_all_agree(findings) and reference.is_linear() is not None:
+        if self._can_try_large_cotangents(reference, findings):
             is_linear = bool(reference.is_linear()) and self._is_port_linear(traced, jax_parts)
             if not is_linear:
                 findings += self._for_large_cotangents(reference, traced)
@@ -262,7 +260,7 @@ class ModelCheck:
         Yet torch may clip in only one of the two, which those results are too small to show.
         """
         findings = []
-        may_differ = _do_all_agree(self.report.findings) and reference.is_linear() is not None
+        may_differ = self._can_try_large_cotangents(reference, self.report.findings)
         if may_differ and not (earlier.is_linear and reference.is_linear()):
             findings = self._for_large_cotangents(reference, traced._replace(program=earlier.program))
         if _do_all_agree(findings):
@@ -272,6 +270,12 @@ class ModelCheck:
         return findings
 
     # 4. The gradients for a large cotangent
+
+    def _can_try_large_cotangents(self, reference: Reference, findings: list[Finding]) -> bool:
+        """After `findings` with a difference they show nothing new. But saved results need all of torch's."""
+        if self.keeps_results and reference.is_linear() is False:
+            return True
+        return _do_all_agree(findings) and reference.is_linear() is not None
 
     def _is_port_linear(self, traced: Traced, plain: Parts) -> bool:
         """This takes one more run of a program that has been compiled already, in the real dtypes."""
@@ -383,6 +387,7 @@ class ModelCheck:
         searched = {part: faults[part] for part in _blame.possible_causes(faults)}
         order = int(any(part.is_gradient for part in searched))
         with searching() as attempt:
+            attempt.note_limits_of(traced.program)
             if torch_trace := reference.trace(order):
                 places = Places(traced.jax_pass, traced.program, self.leaves, torch_trace, reference.mode)
                 places.evaluate_for(searched)

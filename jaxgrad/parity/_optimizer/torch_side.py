@@ -139,6 +139,13 @@ def _checked_grads(params: Arrays, grads: Sequence[Arrays]) -> list[dict[str, An
     return sequence
 
 
+def _default_dtype_for(params: Arrays) -> contextlib.AbstractContextManager[None]:
+    """NAdam and ASGD keep numbers in torch's default dtype."""
+    if any(bits(p.dtype) == 64 for p in params.values()):
+        return default_dtype(torch.float64)
+    return contextlib.nullcontext()
+
+
 def record_steps(
     make: Maker,
     params: Arrays | None,
@@ -165,9 +172,7 @@ def record_steps(
     else:
         params = {name: as_numpy(p) for name, p in params.items()}
         rare = list(params)[-1]
-    # NAdam and ASGD keep numbers in torch's default dtype.
-    is_float64 = any(bits(p.dtype) == 64 for p in params.values())
-    with default_dtype(torch.float64) if is_float64 else contextlib.nullcontext():
+    with _default_dtype_for(params):
         _, scheduler = _built(make, [torch.nn.Parameter(Lens().tensor(p, device)) for p in params.values()])
         if grads is None:
             sequence = _gradients(params, steps or _steps_for(scheduler), rare if missing else None, rng)
