@@ -147,6 +147,7 @@ distilgpt2: $(DEV)
 figures: $(DEV)
 	$(BIN)/python -m scripts.op_gallery
 	$(BIN)/python -m scripts.traps
+	$(BIN)/python -m scripts.manual
 
 docs: $(DEV)
 	$(BIN)/mkdocs build --strict

@@ -21,22 +21,31 @@ plugins:
             separate_signature: true
 nav:
   - index.md
-  - ops.md
-  - optimizers.md
-  - lookahead.md
-  - layers.md
-  - low-precision.md
-  - extending.md
-  - translating.md
-  - porting.md
-  - checking.md
-  - verdicts.md
-  - limits.md
-  - performance.md
-  - formats.md
-  - API reference:
+  - Tutorials:
+      - tutorials/all-of-jaxgrad.md
+      - tutorials/gradient-tricks.md
+      - tutorials/port-a-model.md
+      - tutorials/continue-a-run.md
+  - Guides:
+      - ops.md
+      - layers.md
+      - optimizers.md
+      - low-precision.md
+      - lookahead.md
+      - translating.md
+      - matching.md
+      - porting.md
+      - checkpoints.md
+      - checking.md
+      - extending.md
+  - Explanations:
+      - verdicts.md
+      - limits.md
+      - performance.md
+  - Reference:
       - api/ops.md
       - api/optim.md
       - api/nn.md
       - api/port.md
       - api/torch_ref.md
+      - formats.md

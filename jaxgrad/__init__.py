@@ -1,4 +1,17 @@
-"""PyTorch's gradient tricks and optimizers in JAX, with the tools to check a port."""
+"""PyTorch's gradient tricks and optimizers in JAX, with the tools to check a port.
+
+Training code that moves from PyTorch to JAX often gets other gradients and other optimizer steps, and nothing
+raises an error. This package gives you torch's numbers in JAX, and finds where your own code does not.
+
+- The ops, such as `jaxgrad.reverse_gradient` and `jaxgrad.quantize`, have a gradient rule of their own.
+- `jaxgrad.optim` and `jaxgrad.schedules` have torch's optimizers and schedulers, for use with optax.
+- `jaxgrad.lookahead` previews an optimizer's next step, and `jaxgrad.unroll` differentiates through many.
+- `jaxgrad.nn` has Flax layers, functions and initializers that behave like torch's.
+- `jaxgrad.port` moves weights, optimizers and checkpoints between the two frameworks.
+- `jaxgrad.parity` runs a function, a model or a training loop in both, and names the line that differs.
+
+Only the last two need torch. The package `torch_ref` has the ops and the lookaheads for PyTorch.
+"""
 
 import importlib as _importlib
 import typing as _typing

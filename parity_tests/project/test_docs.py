@@ -12,13 +12,9 @@ import torch
 
 import jaxgrad
 import torch_ref
-from scripts import op_gallery, traps
+from scripts import manual, op_gallery, traps
 
 ROOT = pathlib.Path(__file__).parents[2]
-
-
-def examples(path):
-    return re.findall(r"^```python\n(.*?)^```", path.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def doctests():
@@ -40,20 +36,19 @@ def imports(float32, tmp_path, monkeypatch):
     """What the manual's first page says that all examples assume."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    exec(examples(ROOT / "docs" / "index.md")[0], namespace := {"__name__": "example"})
-    return namespace
+    return manual.assumed_imports()
+
+
+def wording(text):
+    """Return the words. The numbers depend on the processor and the versions, and the examples assert theirs."""
+    return re.sub(r"[-+]?\d[\w.+-]*", "0", text).split()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "path",
-    [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(p)],
-    ids=lambda p: p.name,
-)
-def test_pages(path, imports):
-    namespace = {} if path.name == "README.md" else imports
-    for i, code in enumerate(examples(path), 1):
-        exec(compile(code, f"{path.name}, example {i}", "exec"), namespace)
+@pytest.mark.parametrize("page", manual.pages(), ids=lambda page: page.name)
+def test_pages(page, imports):
+    for output in manual.run(page):
+        assert wording(output.printed) == wording(output.shown), "run `make figures`"
 
 
 def test_the_changelog_has_this_version():
@@ -79,6 +74,12 @@ def test_help_shows_short_types_and_explains_every_argument():
             where = f"{function.__module__}.{function.__name__}({argument.name})"
             assert len(inspect.formatannotation(argument.annotation)) < 100, where
             assert re.search(rf"^ +\**{argument.name}: ", function.__doc__, re.MULTILINE), where
+
+
+def test_help_says_what_every_function_returns():
+    for function in public_functions():
+        if inspect.signature(function).return_annotation not in (None, "None"):
+            assert re.search(r"^ +(Returns|Yields):$", function.__doc__, re.MULTILINE), function.__name__
 
 
 def test_the_generated_sections_follow_their_tables():
