@@ -51,7 +51,7 @@ from jaxgrad.ops import (
 )
 from jaxgrad.ops._custom import gradient_op
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "binarize",
