@@ -90,11 +90,11 @@ def _seed_torch():
 
 @pytest.fixture(autouse=True)
 def search_errors():
-    """If the search for a line raises, a user still gets a verdict. A test fails, unless it empties this."""
+    """A check logs an error of its own that it can go on from. A test then fails, unless it empties this."""
     errors = []
     handler = logging.Handler()
     handler.emit = lambda record: errors.append(record.exc_info[1])
-    logger = logging.getLogger("jaxgrad.parity._cause.guard")
+    logger = logging.getLogger("jaxgrad.parity")
     logger.setLevel(logging.DEBUG)
     logger.addHandler(handler)
     yield errors
