@@ -6,7 +6,8 @@ from jaxgrad._bridge.mapping import Mapping
 from jaxgrad.port._checkpoint.files import CheckpointError
 from jaxgrad.port._checkpoint.reading import Checkpoint, read_checkpoint
 from jaxgrad.port._checkpoint.writing import write_checkpoint
-from jaxgrad.port._match.matcher import MatchError, match
+from jaxgrad.port._match.error import MatchError
+from jaxgrad.port._match.matcher import match
 from jaxgrad.port._match.register import register_layer
 from jaxgrad.port._optimizer.counterparts import register_optimizer
 from jaxgrad.port._optimizer.hand_back import hand_back, to_torch

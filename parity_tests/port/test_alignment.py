@@ -224,3 +224,37 @@ def test_property_no_wrong_pair_is_offered(inner, seed, is_sorted):
     with torch.device("meta"):
         share = assert_no_wrong_pair(layers(net=inner, head=nn.Linear(3, 3)), seed, is_sorted)
     assert is_sorted or share == 1
+
+
+def opening_of(model, ours, **options):
+    with pytest.raises(port.MatchError) as raised:
+        port.match(model, ours, **options)
+    return str(raised.value).splitlines()[0]
+
+
+def test_the_error_opens_and_ends_with_the_fix_and_shows_few_tensors():
+    sizes = dict(zip("abcdefghij", range(1, 11), strict=True))
+    model = layers(model=layers(**{name: nn.Linear(4, size) for name, size in sizes.items()}))
+    ours = {name: {"kernel": np.zeros((4, size)), "bias": np.zeros(size)} for name, size in sizes.items()}
+    with pytest.raises(port.MatchError) as raised:
+        port.match(model, ours)
+    text = str(raised.value)
+    assert text.startswith("Pass rename={'model': ''} to match. Without that")
+    assert len(text.splitlines()) <= 10 and "and 32 more" in text and len(raised.value.problems) == 40
+    ending = re.search(r"^(rename|layouts)=.*", text, re.DOTALL | re.MULTILINE)
+    assert eval(f"dict({ending[0]})") == {"rename": {"model": ""}}
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "expected"),
+    [
+        ("xy", {"rename": {"a": "x"}}, r"Pass rename=\{'b': 'y'\} to match, merged with .* Without that"),
+        ("ay", {"ignore": ["typo"]}, r"Pass rename=\{'b': 'y'\} to match. That does not settle all"),
+        ("xy", {}, "Pass the rename= at the end .* fill in each"),
+        ("a", {}, "The models do not match. Give each tensor .* ignore="),
+    ],
+)
+def test_the_opening_says_whether_its_advice_is_enough(names, options, expected):
+    model = layers(a=nn.Linear(4, 4), b=nn.Linear(4, 4))
+    ours = {name: {"bias": np.zeros(4), "kernel": np.zeros((4, 4))} for name in names}
+    assert re.match(expected, opening_of(model, ours, **options))

@@ -201,3 +201,9 @@ def test_flaxs_weight_norm_is_loaded_and_its_refusal_says_what_to_write():
     frozen = copy.deepcopy(model)
     frozen.parametrizations.weight.original0.requires_grad_(False)
     port.resume(port.match(frozen, net), torch.optim.Adam(frozen.parameters()))
+
+
+def test_a_magnitude_without_a_counterpart_is_not_to_be_ignored():
+    model = WEIGHT_NORMS["parametrization"](nn.Linear(4, 6))
+    with pytest.raises(port.MatchError, match=r"original0 .* do not ignore it"):
+        port.match(model, {"kernel": np.zeros((4, 6)), "bias": np.zeros(6)})

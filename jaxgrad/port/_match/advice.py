@@ -1,5 +1,6 @@
-"""A `MatchError` in few lines, with arguments to paste."""
+"""The `rename=` and `layouts=` that a `MatchError` offers, with as few keys as will do."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
@@ -11,6 +12,36 @@ from jaxgrad.port._match.shortening import Rules, by_prefixes, starred
 _NUMBER = re.compile(r"(?<=\.)\d+(?=[.:' ]|$)|(?<=_)\d+(?=\.)|^\d+(?=\.|$)")
 
 
+@dataclasses.dataclass
+class Advice:
+    """What to add to the arguments of `match`.
+
+    Attributes:
+        rename: The rules that follow from the models' structure.
+        blanks: The keys of `rename=` that the structure does not decide, each with its candidates.
+        fitting_layouts: For each key of `layouts=`, those that fit its shape, the likeliest first.
+    """
+
+    rename: Rules = dataclasses.field(default_factory=dict)
+    blanks: dict[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    fitting_layouts: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def layouts(self) -> dict[str, str]:
+        return {key: fitting[0] for key, fitting in self.fitting_layouts.items()}
+
+    def lines(self) -> list[str]:
+        """Return both arguments as Python. Comments list the other choices."""
+        rules = [f"    {key!r}: {target!r}," for key, target in self.rename.items()]
+        for key, candidates in self.blanks.items():
+            rules.append(f"    {key!r}: ...,  # Fill in one of {', '.join(map(repr, candidates))}.")
+        layouts = []
+        for key, (first, *others) in self.fitting_layouts.items():
+            comment = f"  # A guess: {', '.join(map(repr, others[:3]))} would fit too." if others else ""
+            layouts.append(f"    {key!r}: {first!r},{comment}")
+        return _as_argument("rename", rules) + _as_argument("layouts", layouts)
+
+
 def numbers_starred(text: str) -> str:
     return _NUMBER.sub("*", text)
 
@@ -20,15 +51,6 @@ def _by(key: Callable[[str], str], items: Iterable[str]) -> dict[str, list[str]]
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups
-
-
-def grouped(problems: list[str], without_hints: Mapping[str, str]) -> list[str]:
-    """Return one line for the problems that differ only in their hints and in the numbers of their layers."""
-    groups = _by(lambda problem: numbers_starred(without_hints.get(problem, problem)), problems)
-    lines = []
-    for first, *others in groups.values():
-        lines.append(f"{first} (and {len(others)} more like it)" if others else first)
-    return lines
 
 
 def _say_the_same(rules: Rules, given: Renames, pairs: Rules, matched: Collection[str]) -> bool:
@@ -83,28 +105,17 @@ def _as_argument(argument: str, lines: list[str]) -> list[str]:
     return [f"{argument}={{", *lines, "},"]
 
 
-def renames_to_paste(alignment: Alignment, given: Renames, matched: Collection[str]) -> list[str]:
-    """Return the lines of the shortest `rename=`. `matched` are the tensors that need no rule."""
-    lines = []
-    for key, target in _shortest_rules(alignment, given, matched).items():
-        lines.append(f"    {key!r}: {target!r},")
-    for key, candidates in _blanks(alignment.open).items():
-        lines.append(f"    {key!r}: ...,  # Fill in one of {', '.join(map(repr, candidates))}.")
-    return _as_argument("rename", lines)
+def advised_renames(alignment: Alignment, given: Renames, matched: Collection[str]) -> Advice:
+    """Return the shortest `rename=`. `matched` are the tensors that need no rule."""
+    return Advice(_shortest_rules(alignment, given, matched), _blanks(alignment.open))
 
 
-def to_paste(argument: str, choices: Mapping[str, list[str]]) -> list[str]:
-    """Each key has its first choice. A comment lists the others, since only `check_model` can tell."""
+def advised_layouts(fitting: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """Return the layouts that fit each weight, with one key for the layers of a list if those agree."""
     by_key = {}
-    for pattern, names in _by(numbers_starred, choices).items():
-        if len(names) > 1 and all(choices[name] == choices[names[0]] for name in names):
-            by_key[pattern] = choices[names[0]]
+    for pattern, names in _by(numbers_starred, fitting).items():
+        if len(names) > 1 and all(fitting[name] == fitting[names[0]] for name in names):
+            by_key[pattern] = fitting[names[0]]
         else:
-            by_key |= {name: choices[name] for name in names}
-    lines = []
-    for key, fitting in by_key.items():
-        if fitting:
-            first, *others = fitting
-            comment = f"  # A guess: {', '.join(map(repr, others[:3]))} would fit too." if others else ""
-            lines.append(f"    {key!r}: {first!r},{comment}")
-    return _as_argument(argument, lines)
+            by_key |= {name: fitting[name] for name in names}
+    return {key: layouts for key, layouts in by_key.items() if layouts}

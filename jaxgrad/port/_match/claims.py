@@ -35,7 +35,7 @@ class Claim:
     input_axes: InputAxes | None
     choices: tuple[Layout, ...]
     along: Along | None
-    """With the other tensor's full name."""
+    """For a vector that broadcasts against another tensor, as `weight_g` does: that tensor's full name."""
 
     @property
     def paths(self) -> list[Path]:
@@ -154,7 +154,10 @@ class Finder:
             if by_alias.pattern != renamed.pattern and not renamed.is_whole:
                 tensor = alias[1]
                 renamed = by_alias
-        for option in filter(None, (renamed, self.renames.then_stacked(renamed))):
+        options = [renamed]
+        if stacked := self.renames.then_stacked(renamed):
+            options.append(stacked)
+        for option in options:
             if spelling.is_transposed_leaf:
                 option = option._replace(is_whole=True)
             if found := self._claim(name, shape, layer, tensor, option):
@@ -162,5 +165,8 @@ class Finder:
         return None
 
     def claim(self, name: str, shape: Shape) -> Claim | None:
-        found = (self._claim_as(name, shape, spelling) for spelling in spellings(name, self.adapters))
-        return next(filter(None, found), None)
+        """Return the claim under the first of the tensor's spellings that leads to leaves."""
+        for spelling in spellings(name, self.adapters):
+            if found := self._claim_as(name, shape, spelling):
+                return found
+        return None

@@ -8,15 +8,16 @@ It has two halves. For `match(model, net, {"fc": "head"})` and the tensor `fc.we
    have claimed the leaf. The result is the tensor's `Link`.
 
 Problems are collected, and raised together. If tensors and leaves are left over, `alignment` pairs those by
-the models' structure, and `advice` turns the pairs into a `rename=` for the error.
+the models' structure, and `advice` turns the pairs into a `rename=`. The models are matched once more with
+that, so that the error can say whether it is enough.
 """
 
 from __future__ import annotations
 
 import collections.abc
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,10 +28,11 @@ from jaxgrad._bridge.mapping import Mapping
 from jaxgrad._bridge.models import JaxModel, Path, Role, jax_model
 from jaxgrad._bridge.names import Patterns, join, loose
 from jaxgrad._bridge.tensors import named_tensors, require
-from jaxgrad.port._match.advice import grouped, numbers_starred, renames_to_paste, to_paste
+from jaxgrad.port._match.advice import Advice, advised_layouts, advised_renames, numbers_starred
 from jaxgrad.port._match.alignment import Alignment
 from jaxgrad.port._match.claims import Claim, Finder
 from jaxgrad.port._match.describing import DeclarationOrder, jax_tensor, torch_tensors
+from jaxgrad.port._match.error import Leftover, MatchError, match_error
 from jaxgrad.port._match.joins import GivenLayout, Joiner, Misfit
 from jaxgrad.port._match.renames import Names, Renames
 from jaxgrad.port._match.spellings import Spelling, is_replaced, spellings
@@ -42,32 +44,11 @@ if TYPE_CHECKING:
 Model = TypeVar("Model")
 
 
-class MatchError(ValueError):
-    """Two models do not pair up.
-
-    Attributes:
-        problems: Every reason.
-        advice: The lines of a `rename=` and a `layouts=`, to add to those that were given. A `...` stands
-            where the structure does not decide.
-    """
-
-    def __init__(self, problems: list[str], advice: Sequence[str] = ()) -> None:
-        super().__init__(problems, advice)
-        self._without_hints: dict[str, str] = {}
-        self.problems = problems
-        self.advice = advice
-
-    def __str__(self) -> str:
-        lines = [
-            "the models do not match:",
-            *(f"  - {problem}" for problem in grouped(self.problems, self._without_hints)),
-        ]
-        if self.advice:
-            lines += [
-                "These follow from the structure. Add them to match(...), and confirm them with check_model:",
-                *self.advice,
-            ]
-        return "\n".join(lines)
+class _Arguments(NamedTuple):
+    rename: dict[Any, Names]
+    layouts: dict[str, GivenLayout]
+    ignore: list[str]
+    interleave: dict[str, int]
 
 
 def _tied_names(model: torch.nn.Module) -> list[list[str]]:
@@ -81,18 +62,19 @@ def _tied_names(model: torch.nn.Module) -> list[list[str]]:
 
 
 class _Matcher:
-    def __init__(
-        self, model: torch.nn.Module, flax: JaxModel, renames: Renames, ignore: Iterable[str]
-    ) -> None:
+    """One attempt to match two models. Making it finds the `links`, and all the `problems`."""
+
+    def __init__(self, model: torch.nn.Module, flax: JaxModel, arguments: _Arguments) -> None:
         self.model = model
         self.flax = flax
-        self.renames = renames
-        self.ignore = Patterns("ignore", ignore)
+        self.arguments = arguments
+        self.renames = Renames(arguments.rename)
+        self.ignore = Patterns("ignore", arguments.ignore)
         self.tensors = named_tensors(model)
         self.problems = list[str]()
-        self.finder = Finder(model, flax, renames, self.problems)
-        self.without_hints: dict[str, str] = {}
-        """For each of the problems that lists candidates, its text without them."""
+        self.finder = Finder(model, flax, self.renames, self.problems)
+        self.leftovers: dict[str, Leftover] = {}
+        """The problems that are about a tensor without a counterpart."""
         self.ignored: list[str] = []
         self.unmatched: list[str] = []
         """The tensors that need a counterpart and have none."""
@@ -102,7 +84,32 @@ class _Matcher:
         self.counterparts: dict[str, str] = {}
         """The JAX layer of each torch layer that has tensors."""
 
-    def claims(self) -> Iterator[tuple[Claim, list[str]]]:
+        named_claims = list(self._find_claims())
+        self.claims = [claim for claim, _ in named_claims]
+        self.joiner = Joiner(flax, self.claims, arguments.layouts, arguments.interleave)
+        self.links = self._join(named_claims)
+        self.unmatched_leaves = self._unmatched_leaves()
+        self._report_unmatched_tensors()
+        self._report_unmatched_leaves()
+        self.layers = self._pair_layers()
+        self._report_unused_arguments()
+
+    def _join(self, named_claims: list[tuple[Claim, list[str]]]) -> list[Link]:
+        links = []
+        for claim, names in named_claims:
+            try:
+                links.append(Link(tuple(names), self.joiner.pieces(claim), claim.axis))
+            except Misfit as misfit:
+                self.problems.append(str(misfit))
+        return links
+
+    def _report_unused_arguments(self) -> None:
+        self.problems += self.renames.patterns.unused() + self.ignore.unused()
+        self.problems += [f"rename still has a blank for {key!r}" for key in self.renames.blanks]
+        if not self.problems:  # An earlier problem may be why these were never reached.
+            self.problems += self.joiner.laid_out.unused() + self.joiner.interleaved.unused()
+
+    def _find_claims(self) -> Iterator[tuple[Claim, list[str]]]:
         """Yield a claim for each tensor that has one, with all its names."""
         saved = self.model.state_dict(keep_vars=True).keys()
         for tied in _tied_names(self.model):
@@ -193,47 +200,66 @@ class _Matcher:
                 shapes[path] = np.shape(self.finder.values[path])
         return shapes
 
-    def _report_unmatched_tensors(self, leaves: dict[Path, Shape]) -> None:
+    def _report_unmatched_tensors(self) -> None:
         by_size: dict[int, list[str]] = {}
-        for path, shape in leaves.items():
+        for path, shape in self.unmatched_leaves.items():
             by_size.setdefault(math.prod(shape), []).append(self.flax.name(path))
         for name in self.unmatched:
             tensor = self.tensors[name]
             problem = f"torch's {name} of shape {tuple(tensor.shape)} has no counterpart in Flax"
             alike = by_size.get(tensor.numel(), [])
-            hint = f"; of its size are {', '.join(alike[:3])}" if alike else ""
-            line = f"{problem}{hint}: use rename=, or ignore= if nothing reads it"
-            self.problems.append(line)
-            self.without_hints[line] = problem
+            hint = ""
+            if alike:
+                hint = f"; of its size are {', '.join(alike[:3])}"
+            elif self._stands_for_weight(name):
+                hint = (
+                    "; do not ignore it, since torch computes the layer's weight from it. Give the JAX "
+                    "layer the same normalization, or remove torch's before matching"
+                )
+            self._report_leftover(problem + hint, "torch", owner(self.model, name)[0] or name)
+
+    def _report_unmatched_leaves(self) -> None:
+        for path, shape in self.unmatched_leaves.items():
+            if self._needs_counterpart(path):
+                name = self.flax.name(path)
+                problem = f"Flax's {name} of shape {shape} has no counterpart in torch"
+                self._report_leftover(problem, "jax", name.rpartition(".")[0] or name)
+
+    def _report_leftover(self, problem: str, side: str, layer: str) -> None:
+        self.problems.append(problem)
+        self.leftovers[problem] = Leftover(side, layer)
 
     def _needs_counterpart(self, path: Path) -> bool:
         return self.flax.leaves[path].role is not Role.OTHER and path[-1] != "num_batches_tracked"
 
-    def report_unmatched(self, claims: list[Claim]) -> list[str]:
-        """Add a problem for each tensor and leaf that is left over, and return a `rename=` for them."""
-        leaves = self._unmatched_leaves()
-        self._report_unmatched_tensors(leaves)
-        torch_shapes = {tuple(self.tensors[name].shape) for name in self.unmatched + self.optional}
-        offered = []
-        for path, shape in leaves.items():
-            if self._needs_counterpart(path):
-                self.problems.append(
-                    f"Flax's {self.flax.name(path)} of shape {shape} has no counterpart in torch"
-                )
-                offered.append(path)
-            elif shape and shape in torch_shapes:  # It needs none, but one of torch's tensors could be it.
-                offered.append(path)
-        if not torch_shapes or not offered:
-            return []
-        return self._advice(offered, claims)
+    def error(self) -> MatchError:
+        """Return the error for the problems, with advice that has been tried."""
+        advice = self._advised_renames()
+        advice.fitting_layouts = advised_layouts(self.joiner.open_layouts)
+        unsettled = self.problems
+        if advice.rename or advice.layouts:
+            advised = self.arguments._replace(
+                rename=self.arguments.rename | advice.rename, layouts=self.arguments.layouts | advice.layouts
+            )
+            unsettled = _Matcher(self.model, self.flax, advised).problems
+        given = [name for name, value in self.arguments._asdict().items() if value]
+        return match_error(list(dict.fromkeys(self.problems)), self.leftovers, advice, set(unsettled), given)
 
-    def _advice(self, paths: list[Path], claims: list[Claim]) -> list[str]:
-        """Return the lines of a `rename=` that pairs the unmatched tensors with the leaves at `paths`."""
+    def _advised_renames(self) -> Advice:
+        """Return a `rename=` that pairs the unmatched tensors with the unmatched leaves."""
+        torch_shapes = {tuple(self.tensors[name].shape) for name in self.unmatched + self.optional}
+        paths = []
+        for path, shape in self.unmatched_leaves.items():
+            # A leaf that needs no counterpart could still be that of one of torch's tensors.
+            if self._needs_counterpart(path) or (shape and shape in torch_shapes):
+                paths.append(path)
+        if not torch_shapes or not paths:
+            return Advice()
+
         # torch's `Sequential` counts its activations, so layers may have matched under wrong numbers.
         in_lists = {numbers_starred(name) for name in self.unmatched}
         names = set(self.unmatched)
-        paths = list(paths)
-        for claim in claims:
+        for claim in self.claims:
             if claim.renamed.pattern is None and numbers_starred(claim.name) in in_lists:
                 names.add(claim.name)
                 paths += claim.paths
@@ -251,8 +277,8 @@ class _Matcher:
 
         declared = DeclarationOrder(self.flax)
         alignment = Alignment(torch_tree(torch_side), tree_of(jax_side, declared), declared)
-        matched = [self._plainest(claim.name).name for claim in claims if claim.name not in names]
-        return renames_to_paste(alignment, self.renames, matched)
+        matched = [self._plainest(claim.name).name for claim in self.claims if claim.name not in names]
+        return advised_renames(alignment, self.renames, matched)
 
     def _plainest(self, name: str) -> Spelling:
         """Return the name to write a rule for. One under a rule of the user's has to be longer than that."""
@@ -260,7 +286,7 @@ class _Matcher:
             return Spelling(name)
         return min(spellings(name, self.finder.adapters), key=lambda spelling: len(spelling.name))
 
-    def layers(self) -> dict[str, str]:
+    def _pair_layers(self) -> dict[str, str]:
         """The pairs of layers: those that own paired tensors, and JAX layers that just have the name."""
         objects = {loose(name): name for name, node in self.flax.objects.items() if callable(node)}
         pairs: dict[str, str] = {}
@@ -303,8 +329,8 @@ def match(
             Printing it lists the pairs.
 
     Raises:
-        MatchError: If the models do not pair up. It lists everything that is unmatched or ambiguous, and ends
-            with arguments to paste.
+        MatchError: If the models do not pair up. It opens with what to do, and ends with arguments to paste.
+            Its `problems` list everything that is unmatched or ambiguous.
         TypeError: If a model is of the wrong kind, or `rename` has something other than names.
 
     Examples:
@@ -314,24 +340,11 @@ def match(
     """
     if not isinstance(torch_model, require().nn.Module):
         raise TypeError(f"torch_model must be a torch.nn.Module, got {type(torch_model).__name__}")
-    matcher = _Matcher(torch_model, jax_model(flax_model), Renames(rename or {}), ignore)
-    claims = list(matcher.claims())
-    links = []
-    joiner = Joiner(matcher.flax, [claim for claim, _ in claims], layouts or {}, interleave or {})
-    for claim, names in claims:
-        try:
-            links.append(Link(tuple(names), joiner.pieces(claim), claim.axis))
-        except Misfit as misfit:
-            matcher.problems.append(str(misfit))
-    advice = matcher.report_unmatched([claim for claim, _ in claims])
-    layers = matcher.layers()
-    problems = matcher.problems + matcher.renames.patterns.unused() + matcher.ignore.unused()
-    problems += [f"rename still has a blank for {key!r}" for key in matcher.renames.blanks]
-    if not problems:  # An earlier problem may be why these were never reached.
-        problems = joiner.laid_out.unused() + joiner.interleaved.unused()
-    if problems:
-        advice += to_paste("layouts", joiner.open_layouts)
-        error = MatchError(list(dict.fromkeys(problems)), advice)
-        error._without_hints = matcher.without_hints
-        raise error
-    return Mapping(torch_model, matcher.flax, links, layers, list(dict.fromkeys(matcher.ignored)))
+    ignored = [ignore] if isinstance(ignore, str) else list(ignore)
+    arguments = _Arguments(dict(rename or {}), dict(layouts or {}), ignored, dict(interleave or {}))
+    matcher = _Matcher(torch_model, jax_model(flax_model), arguments)
+    if matcher.problems:
+        raise matcher.error()
+    return Mapping(
+        torch_model, matcher.flax, matcher.links, matcher.layers, list(dict.fromkeys(matcher.ignored))
+    )

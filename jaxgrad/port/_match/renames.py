@@ -69,11 +69,16 @@ class Renames:
             for star in stars:
                 target = target.replace("*", star, 1)
             targets.append(join(target, rest))
-        stack = tuple(int(star) for star in stars[templates[0].count("*") :] if star.isdecimal())
+        stars_left_over = stars[templates[0].count("*") :]
+        stack = tuple(int(star) for star in stars_left_over if star.isdecimal())
         return Renamed(tuple(targets), pattern, not rest, part, stack)
 
     def then_stacked(self, renamed: Renamed) -> Renamed | None:
-        """For a target that keeps a star, such as `blocks.*.qkv`, beside a rule that stacks `blocks.*`."""
+        """Apply a rule that stacks layers to the result of another rule, or return None if there is none.
+
+        With `{"blocks.*.attn": "blocks.*.qkv", "blocks.*": "blocks"}`, the first rule gives `blocks.3.qkv`.
+        The second makes that the place 3 in the stack `blocks.qkv`.
+        """
         again = [self(target) for target in renamed.targets]
         if renamed.stack or not all(found.stack and len(found.targets) == 1 for found in again):
             return None

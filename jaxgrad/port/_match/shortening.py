@@ -57,9 +57,14 @@ def starred(pairs: Rules, others: Collection[str]) -> Rules:
 
 
 def _without_suffix(target: str, rest: str) -> str | None:
-    if not rest or target == rest:
-        return "" if rest else target
-    return target.removesuffix(f".{rest}") if target.endswith(f".{rest}") else None
+    """Return the part of `target` before `rest`, or None if it does not end with that."""
+    if not rest:
+        return target
+    if target == rest:
+        return ""
+    if target.endswith(f".{rest}"):
+        return target.removesuffix(f".{rest}")
+    return None
 
 
 def by_prefixes(
@@ -69,13 +74,20 @@ def by_prefixes(
 
     `implied` is what the rules so far make of the prefix. It gets a rule of its own if that saves others.
     """
+    # Each pair votes for what the prefix would have to become, for that pair to need no rule of its own.
     votes = collections.Counter(_without_suffix(target, rest) for rest, target in pairs.items())
     del votes[None]
+    prefix_is_a_layer = "" in pairs
+    best = pairs[""] if prefix_is_a_layer else max(votes, key=votes.__getitem__, default=None)
+    saves_rules = votes[best] - votes[implied] > 1
     rules = {}
-    best = pairs[""] if "" in pairs else max(votes, key=votes.__getitem__, default=None)
-    saves = votes[best] - votes[implied] > 1
-    if best is not None and best != implied and ("" in pairs or (saves and may_have_rule(prefix))):
-        implied = rules[prefix] = best
+    if (
+        best is not None
+        and best != implied
+        and (prefix_is_a_layer or (saves_rules and may_have_rule(prefix)))
+    ):
+        rules[prefix] = best
+        implied = best
     children: dict[str, Rules] = {}
     for rest, target in pairs.items():
         if rest:

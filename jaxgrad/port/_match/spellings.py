@@ -35,7 +35,9 @@ def _without_peft(name: str, adapters: list[str]) -> Iterator[Spelling]:
 def spellings(name: str, adapters: list[str]) -> list[Spelling]:
     """Its own first. `adapters` are the names of the model's, from peft."""
     names = name, _WRAPPERS.sub("", name)
-    found = [*map(Spelling, names), *(other for one in names for other in _without_peft(one, adapters))]
+    found = [Spelling(one) for one in names]
+    for one in names:
+        found += _without_peft(one, adapters)
     return list(dict.fromkeys(found))
 
 
