@@ -231,13 +231,29 @@ class UnfinishedWrite:
         to_remove = ", ".join(["that folder", *self.added])
         return f"move what is in its folder {UNFINISHED} up into it, and remove {to_remove}"
 
+    def _overwritten_backups(self) -> list[str]:
+        """A backup is a hard link, so a program that saves into the old file changes the backup too."""
+        digests = self._listing(_DIGESTS)
+        overwritten = []
+        for name in self.replaced:
+            if name in digests and _digest(self._backups / name) != digests[name][0]:
+                overwritten.append(name)
+        return overwritten
+
+    def _way_back(self) -> str:
+        if overwritten := self._overwritten_backups():
+            return (
+                "The one from before that write cannot be restored, since the backup of "
+                f"{', '.join(overwritten)} has been overwritten too"
+            )
+        return f"To get back the one from before that write instead, {self.how_to_restore()}"
+
     def check_is_untouched(self) -> None:
         if changed := self.changed_since():
             raise ChangedSinceError(
                 f"a write into {self.folder} was cut short, and {', '.join(changed)} may have been saved or "
                 "removed by something else since, so nothing was changed. If the folder now has the "
-                f"checkpoint that you want, remove its folder {UNFINISHED}. To get back the one from before "
-                f"that write instead, {self.how_to_restore()}"
+                f"checkpoint that you want, remove its folder {UNFINISHED}. {self._way_back()}"
             )
 
 

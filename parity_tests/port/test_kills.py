@@ -257,3 +257,12 @@ def test_a_full_disk_says_so(name, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert files_of(tmp_path) == before
+
+
+def test_a_backup_that_has_been_overwritten_is_not_offered(tmp_path):
+    folders, _ = killed_while_replacing(tmp_path)
+    old = (tmp_path / "source" / "optimizer.pt").read_bytes()
+    folder = next(folder for folder in folders if (folder / "optimizer.pt").read_bytes() == old)
+    save_optimizer_in_place(folder)
+    with pytest.raises(port.CheckpointError, match=r"cannot be restored, since the backup of optimizer\.pt"):
+        port.read_checkpoint(folder)
