@@ -47,7 +47,10 @@ class _Converted(Mapping[str, "torch.Tensor"]):
                     first, lambda name: require().empty(shapes[name], device="meta")
                 )
             except (RuntimeError, ValueError, KeyError, IndexError) as error:
-                raise ValueError(f"transformers cannot make {first} of the saved tensors: {error}") from error
+                raise ValueError(
+                    f"transformers cannot make {first} of the saved tensors: make the model with the "
+                    "checkpoint's config.json"
+                ) from error
             self._found |= {name: (first, tuple(x.shape)) for name, x in abstract.items()}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:

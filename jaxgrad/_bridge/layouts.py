@@ -119,7 +119,10 @@ def from_function(fn: Callable[[Array], Array], shape: tuple[int, ...]) -> Layou
     size = math.prod(shape)
     # The smallest signed dtype that holds the indices, since the weight may be large.
     indices = np.arange(size, dtype=np.min_scalar_type(-size - 1))
-    order = np.asarray(fn(indices.reshape(shape)))
+    try:
+        order = np.asarray(fn(indices.reshape(shape)))
+    except (ValueError, TypeError, IndexError) as error:
+        raise ValueError("it must take a NumPy array of that shape, and it fails on one") from error
     inverse = np.argsort(order, axis=None).astype(np.min_scalar_type(size))
     if order.dtype.kind != "i" or not np.array_equal(order.ravel()[inverse], np.arange(size)):
         raise ValueError("it must only rearrange the elements")

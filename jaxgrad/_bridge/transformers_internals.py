@@ -75,6 +75,8 @@ def only_reports_rates(scheduler: Any) -> bool:
 
 def reported_rates(optimizer: Any) -> list[float]:
     """Return what an `AdafactorSchedule` reports after the latest step."""
-    groups = optimizer.param_groups
-    states = [optimizer.state.get(group["params"][0]) for group in groups]
-    return [float(optimizer._get_lr(*pair)) if pair[1] else 0.0 for pair in zip(groups, states, strict=True)]
+    rates = []
+    for group in optimizer.param_groups:
+        state = optimizer.state.get(group["params"][0])
+        rates.append(float(optimizer._get_lr(group, state)) if state else 0.0)
+    return rates

@@ -94,6 +94,13 @@ def test_without_the_trainers_arguments_the_norm_is_asked_for(trainer_runs, tmp_
     assert_close(continued(*run, 2, max_norm=1.0), expected, TRAJECTORY["float32"])
 
 
+def test_the_norm_is_read_without_the_trainers_state_too(trainer_runs, tmp_path):
+    folder, expected = trainer_runs[1.0]
+    copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("trainer_state.json"))
+    run = loaded(copy, with_a_branching_schedule())
+    assert_close(continued(*run, 2, total_steps=4), expected, TRAJECTORY["float32"])
+
+
 def with_one_cycle():
     model = Weight()
     optimizer = torch.optim.Adam(model.parameters(), 0.1)

@@ -197,6 +197,7 @@ HARMLESS = {
     "a subclass with an option of its own": (Run(Tagged), {}),
     "a scheduler that keeps a note": (Run(make_scheduler=lambda o: Counting(o, 0.8)), {"total_steps": TOTAL}),
     "a norm of 0, which trainers have for no clipping": (Run(), {"max_norm": 0}),
+    "a value of 0, which means the same": (Run(), {"clip_value": 0}),
 }
 
 

@@ -127,8 +127,9 @@ def load_adapter(model: torch.nn.Module, adapter: str, saved: Mapping[str, torch
         require("peft").set_peft_model_state_dict(
             getattr(model, "_orig_mod", model), own, adapter_name=adapter
         )
-    except (RuntimeError, KeyError, ValueError) as error:
-        return [*_misfits(saved, saved_form(model, adapter, saved)), f"peft cannot load it: {error}"]
+    except (RuntimeError, KeyError, ValueError):
+        misfits = list(_misfits(saved, saved_form(model, adapter, saved)))
+        return misfits or ["peft cannot load it: make the model with the saved adapter_config.json"]
     # peft passes over names that it does not know, so only saving again shows that all have arrived.
     loaded = saved_form(model, adapter, saved)
     return [*_misfits(saved, loaded), *_not_restored(saved, loaded)]

@@ -58,6 +58,10 @@ class File(NamedTuple):
     """A safetensors file's."""
 
 
+def _damaged(path: pathlib.Path, sign: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: copy or download it again. {sign}")
+
+
 def _survey_archive(path: pathlib.Path, stand_ins: StandIns) -> int:
     """Return the pickle's protocol, after verifying the checksums.
 
@@ -71,15 +75,18 @@ def _survey_archive(path: pathlib.Path, stand_ins: StandIns) -> int:
             raise CheckpointError(f"{path} is a zip archive (a NumPy .npz?), but not one from torch.save")
         for member in archive.infolist():
             if member.external_attr & 0x10 and member.file_size:  # torch would leave the tensor unfilled.
-                raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
+                raise _damaged(path, f"Its part {member.filename} is marked as a folder")
             with archive.open(member) as stream:
                 # torch can be told to write none, and zipfile has no way to skip the test.
                 if not member.CRC:
                     vars(stream)["_expected_crc"] = None
-                if member is members["data.pkl"]:
-                    pickled = stream.read()
-                while stream.read(1 << 22):
-                    pass
+                try:
+                    if member is members["data.pkl"]:
+                        pickled = stream.read()
+                    while stream.read(1 << 22):
+                        pass
+                except zipfile.BadZipFile as error:
+                    raise _damaged(path, f"Bad CRC checksum in its part {member.filename}") from error
     stand_ins.survey(io.BytesIO(pickled), 1)
     return pickled[1]
 
@@ -157,7 +164,7 @@ def _load_pickle(path: pathlib.Path, is_archive: bool) -> File:
     except (CheckpointError, MemoryError):
         raise
     except (zipfile.BadZipFile, zlib.error) as error:
-        raise CheckpointError(f"{path} is truncated or damaged ({error})") from error
+        raise CheckpointError(f"{path} is truncated or damaged: copy or download it again") from error
     except Exception as error:  # A damaged pickle can raise nearly anything.
         if is_archive and stand_ins.classes:
             raise CheckpointError(
@@ -174,7 +181,10 @@ def _naming_damage(path: pathlib.Path) -> Iterator[None]:
     try:
         yield
     except require("safetensors").SafetensorError as error:
-        raise CheckpointError(f"{path} is a truncated or damaged safetensors file ({error})") from error
+        raise CheckpointError(
+            f"{path} is a truncated or damaged safetensors file, or one from a newer safetensors: copy or "
+            "download it again, or upgrade that package"
+        ) from error
 
 
 @contextlib.contextmanager
@@ -241,8 +251,10 @@ def load_file(path: pathlib.Path) -> File:
     if kind is None and path.suffix == ".json":
         try:
             return File(json.loads(path.read_bytes()), "json", StandIns())
+        except json.JSONDecodeError as error:
+            raise CheckpointError(f"{path} is not valid JSON from line {error.lineno} on") from error
         except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"{path} is not valid JSON ({error})") from error
+            raise CheckpointError(f"{path} is not valid JSON") from error
     raise CheckpointError(f"{path} is {kind or 'neither from torch.save nor a safetensors file'}")
 
 

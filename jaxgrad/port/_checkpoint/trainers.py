@@ -21,7 +21,7 @@ def _loop_of_trainer(content: counters.Content) -> SavedLoop:
             why_unknown="the checkpoint is from transformers' Trainer, which clips the gradients by default, "
             "but it has no training_args.bin with their max_grad_norm"
         )
-    state = content[TRAINER_STATE]
+    state = content.get(TRAINER_STATE, {})
     counts = Counts(steps=state.get("global_step"))
     return SavedLoop(Writer.TRAINER, clipping, counts, planned_steps=state.get("max_steps") or None)
 
@@ -60,9 +60,14 @@ def _clipping_of_timm(content: object) -> Clipping:
     return Clipping(why_unknown=f"the run had timm's clip_mode={mode!r}, which cannot be carried over")
 
 
+def _has_trainers_clipping(form: Form) -> bool:
+    """A checkpoint that was copied in part, as to a model hub, may have this without the Trainer's state."""
+    return "training_args.bin" in form.files and "max_grad_norm" in counters.training_arguments(form.content)
+
+
 def saved_loop(form: Form) -> SavedLoop:
     """Return all that the checkpoint says about its loop."""
-    if TRAINER_STATE in form.files:
+    if TRAINER_STATE in form.files or _has_trainers_clipping(form):
         return _loop_of_trainer(form.content)
     # accelerate saves under this name only a scheduler that it has wrapped.
     if "scheduler.bin" in form.files:

@@ -36,6 +36,8 @@ def _add_clipping(options: ResumeOptions, saved: Clipping) -> None:
     # The Trainer's and Lightning's settings have a 0 for no clipping, and users pass those on.
     if options["max_norm"] == 0:
         options["max_norm"] = None
+    if options["clip_value"] == 0:
+        options["clip_value"] = None
 
 
 def _stepping_of_lightning(saved: SavedLoop, stepped: int) -> ResumeOptions:

@@ -65,7 +65,8 @@ def check_options(options: ResumeOptions) -> None:
             check_count(name, options.get(name), least)
     for part, whole in (("steps_into_epoch", "steps_per_epoch"), ("steps_since_average", "average_every")):
         done: Any = options.get(part) or 0
-        if done >= (length := options.get(whole) or 1):
+        length = options.get(whole) or 1
+        if done >= length:
             raise ValueError(f"{part} must be below {whole}={length}, got {done}")
 
 

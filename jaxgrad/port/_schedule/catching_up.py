@@ -6,7 +6,7 @@ from jaxgrad._bridge.loops import Loop, Scheduler, detached_copy, position
 
 
 def _next_rate(scheduler: Scheduler, loop: Loop, count: int, group: int) -> float:
-    """A state that has not been updated since `resume` has the rate of its next update instead."""
+    """Return the rate of the update after `count`. A state that is fresh from `resume` holds that one."""
     trial = detached_copy(scheduler)
     loop.move(trial, count - 1, count)
     return float(trial.optimizer.param_groups[group]["lr"])

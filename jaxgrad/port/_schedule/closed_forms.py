@@ -44,7 +44,8 @@ class Untranslatable(Exception):
 def _last_defined_step(fn: Factor, defined: int, undefined: int) -> int:
     """Return the step between the two after which Python cannot compute `fn`, by bisection."""
     steps = range(defined, undefined)
-    return steps[bisect.bisect(steps, False, key=lambda step: _in_python(fn, step) is None) - 1]
+    first_undefined = bisect.bisect_left(steps, True, key=lambda step: _in_python(fn, step) is None)
+    return steps[first_undefined - 1]
 
 
 def _in_python(fn: Factor, step: int) -> float | None:
@@ -146,7 +147,10 @@ class Translator:
         try:
             return self._translate(scheduler, group)
         except (TypeError, ValueError) as error:
-            raise Untranslatable(str(error)) from error
+            kind = type(scheduler).__name__
+            raise Untranslatable(
+                f"jaxgrad.schedules has no formula for a {kind} with these settings"
+            ) from error
 
     def _translate(self, scheduler: Scheduler, group: int) -> Schedule:
         kind = type(scheduler).__name__
