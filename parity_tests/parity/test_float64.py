@@ -14,6 +14,7 @@ import jaxgrad
 import torch_ref
 from jaxgrad import optim, parity, schedules
 from jaxgrad.parity._float64 import reference
+from jaxgrad.parity._float64.interpreter import Interpreter
 from jaxgrad.parity._judge.tolerances import Measuring
 from parity_tests.helpers import normal
 from parity_tests.ops.cases import CASES
@@ -79,13 +80,13 @@ def test_our_own_ops_pass(case):
 
 
 def test_an_eps_that_is_right_only_in_float64_fails():
-    assert not parity.check(lambda x: F.rms_norm(x, (8,)), lambda x: rms(x, 2.0**-52), X * 3e-4).ok
+    assert parity.check(lambda x: F.rms_norm(x, (8,)), lambda x: rms(x, 2.0**-52), X * 3e-4).verdict == "fail"
 
 
 def test_an_input_on_a_threshold_that_float32_rounds():
     x = np.float32([0.1, 0.3, -0.7])
     assert parity.check(lambda x: x * (x > 0.1), lambda x: x * (x > 0.1), x).ok
-    assert not parity.check(lambda x: x * (x > 0.1), lambda x: x * (x >= 0.1), x).ok
+    assert parity.check(lambda x: x * (x > 0.1), lambda x: x * (x >= 0.1), x).verdict == "fail"
 
 
 def test_a_branch_that_rounding_flips_is_no_imprecision():
@@ -148,6 +149,18 @@ def test_without_float64_the_report_says_so_and_half_precision_is_inconclusive(m
         report.assert_ok()
 
 
+def test_a_slip_of_ours_in_a_float64_run_is_logged_and_the_ports_own_error_is_not(monkeypatch, caplog):
+    def only_float32(x):
+        return {np.dtype("float32"): jnp.tanh}[x.dtype](np.asarray(x))
+
+    caplog.set_level("DEBUG", "jaxgrad.parity._float64")
+    assert "raised KeyError" in parity.check(torch.tanh, only_float32, X, order=0).notes[0]
+    assert not caplog.records
+    monkeypatch.delattr(Interpreter, "_in_float64")
+    assert "raised AttributeError" in parity.check(torch.tanh, jnp.tanh, X, order=0).notes[0]
+    assert caplog.records[0].exc_info[0] is AttributeError
+
+
 def masked(x, mask):
     return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & mask, jnp.float32)
 
@@ -174,7 +187,7 @@ def test_masking_bits_has_a_float64_unless_it_keeps_the_lowest():
     x = np.float32([1.5, 3.0, 5.3])
     report = parity.check(lambda x: eleven_bits(x - 1e-9), lambda x: masked(x - 1e-9, -(2**13)), x, order=0)
     assert report.ok and not report.notes, report
-    assert not parity.check(eleven_bits, lambda x: masked(x, -(2**14)), X, order=0).ok
+    assert parity.check(eleven_bits, lambda x: masked(x, -(2**14)), X, order=0).verdict == "fail"
     report = parity.check(lambda x: (x + 99).abs() - 99, lambda x: masked(x + 99, 2**31 - 1) - 99, X, order=0)
     assert report.ok and "own dtype" in report.notes[0]
 
@@ -182,9 +195,10 @@ def test_masking_bits_has_a_float64_unless_it_keeps_the_lowest():
 def test_cotangents_are_independent_of_the_inputs_and_can_be_given():
     for seed in (0, 1):
         x = np.random.default_rng(seed).standard_normal((6, 8)).astype("f")
-        assert not parity.check(
+        report = parity.check(
             F.normalize, lambda x: stop(x / jnp.linalg.norm(x, axis=1)[:, None]), x, seed=seed
-        ).ok
+        )
+        assert report.verdict == "fail"
     recording = parity.record(lambda x: {"y": x * x, "n": x.argmax()}, X, cotangents={"y": W[:6]})
     np.testing.assert_array_equal(recording.entries[-1].value, 2 * X * W[:6])
     for cotangents, message in [
@@ -213,7 +227,8 @@ def test_optimizers_in_lower_precision(dtype):
 
 def test_muons_rate_is_resolved_and_its_shapes_are_named():
     recording = parity.record_optimizer(torch.optim.Muon, steps=4)
-    assert parity.replay(recording, optim.muon()).ok and not parity.replay(recording, optim.muon(1.005e-3)).ok
+    assert parity.replay(recording, optim.muon()).ok
+    assert parity.replay(recording, optim.muon(1.005e-3)).verdict == "fail"
     assert "not matrices" in recording.unchecked[0]
 
 
@@ -269,8 +284,9 @@ def test_a_steps_tensors_keep_their_digits_however_they_are_written(layout, thir
     def step(lens):
         with lens.aside():
             weight, grad = LAYOUTS[layout]()
-        lens.operand(weight, X.astype(float) + 1e-10)
-        lens.operand(grad, is_nudged=False)
+        if lens.is_exact:  # As a watched loop does before its optimizer's step.
+            lens.shadows.adopt(weight, X.astype(float) + 1e-10, lazily=True)
+            lens.shadows.adopt(grad, is_nudged=False, lazily=True)
         weight.addcmul_(grad, grad)
         THIRDS[third](grad)
         weight.sub_(grad)

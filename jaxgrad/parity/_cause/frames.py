@@ -1,4 +1,14 @@
-"""Telling the user's own lines from the frameworks', in a stack of calls."""
+"""Separating the user's own lines from the frameworks', in a stack of calls.
+
+From the innermost frame outwards, the stack of an operation in a model looks like this:
+
+    jax/_src/lax/lax.py      dot_general       a framework
+    flax/nnx/nn/linear.py    Linear.__call__   a framework: its outermost frame names the operation
+    model.py                 Block.__call__    the user's line, which a report shows
+    model.py                 Model.__call__    the user's too: a caller
+    jaxgrad/parity/...                         the check, which has started the model
+    test_port.py             test_port         the user's, but outside the model
+"""
 
 import functools
 import importlib.util
@@ -7,10 +17,12 @@ import linecache
 import os
 import pathlib
 import sysconfig
+import types
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxgrad._bridge.torch_internals import ENGINE
+from jaxgrad.parity._jax_internals import Equation, source_instructions, source_lines
 from jaxgrad.parity._judge.finding import Location
 
 # Libraries of models, such as transformers, are not among them: their lines are what is being ported.
@@ -27,7 +39,9 @@ _FRAMEWORKS = (
     "torch_ref",
 )
 _CHECKS = str(pathlib.Path(__file__).parents[1]) + os.sep
+# A frame in these has called the user's model, unless it is also in `_TRACERS`.
 _STARTERS = _CHECKS, str(pathlib.Path(__file__).parents[2] / "_bridge" / "models.py")
+# These are called from inside the model, by hooks and dispatch modes.
 _TRACERS = tuple(
     os.path.join(_CHECKS, *name)
     for name in (
@@ -40,30 +54,30 @@ _TRACERS = tuple(
 )
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     file: str
     line: int
     function: str
     """With its class."""
 
 
-def current_frames() -> Iterator[Frame]:
+def current_frames() -> Iterator[StackFrame]:
     """Yield the stack, the innermost frame first, and up to autograd's engine if that is running."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != ENGINE:
-        yield Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname)
+        yield StackFrame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname)
         frame = frame.f_back
 
 
-def frames_of(*eqns: Any) -> Iterator[Frame]:
+def frames_of(*eqns: Equation | None) -> Iterator[StackFrame]:
     """Yield the frames of a JAX equation and of its callers. Each ends at the `jit` or `scan` around it."""
     for eqn in filter(None, eqns):
-        for frame in getattr(eqn.source_info.traceback, "frames", ()):
-            yield Frame(frame.file_name, frame.line_num, frame.function_name)
+        for file, line, function in source_lines(eqn):
+            yield StackFrame(file, line, function)
 
 
 @functools.cache
-def folder_of(package: str) -> str | None:
+def _folder_of(package: str) -> str | None:
     try:
         spec = importlib.util.find_spec(package)
     except ValueError:  # The program has blocked its import.
@@ -71,25 +85,29 @@ def folder_of(package: str) -> str | None:
     return os.path.dirname(spec.origin) + os.sep if spec and spec.origin else None
 
 
+def is_in_packages(file: str, packages: Iterable[str]) -> bool:
+    return file.startswith(tuple(filter(None, map(_folder_of, packages))))
+
+
 @functools.cache
 def is_users(file: str) -> bool:
     is_standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen ")) and "-packages" not in file
-    return not (is_standard or file.startswith(tuple(filter(None, map(folder_of, _FRAMEWORKS)))))
+    return not is_standard and not is_in_packages(file, _FRAMEWORKS)
 
 
 class Stack(NamedTuple):
     """A stack of calls, cut at the innermost line of the user's."""
 
-    user: Frame | None
-    called: list[Frame]
+    user: StackFrame | None
+    called: list[StackFrame]
     """The frameworks' frames inside the model, the outermost first."""
     is_outside: bool
     """The line only started the check: the model has none of the user's here."""
 
     @classmethod
-    def of(cls, frames: Iterable[Frame]) -> "Stack":
+    def of(cls, frames: Iterable[StackFrame]) -> "Stack":
         """`frames` has the innermost first."""
-        called: list[Frame] = []
+        called: list[StackFrame] = []
         is_outside = False
         for frame in frames:
             if is_users(frame.file):
@@ -108,7 +126,7 @@ class Stack(NamedTuple):
         return Location(file, line, function.rpartition(".")[2], operation, code)
 
 
-def callers_in(frames: Iterable[Frame]) -> list[Location]:
+def callers_in(frames: Iterable[StackFrame]) -> list[Location]:
     """Return the user's lines around their innermost one, up to where the check calls their code."""
     own = []
     for frame in frames:
@@ -122,13 +140,12 @@ def callers_in(frames: Iterable[Frame]) -> list[Location]:
     ]
 
 
-def code_of(*eqns: Any) -> tuple[tuple[Any, int], ...]:
+def code_of(*eqns: Equation) -> tuple[tuple[types.CodeType, int], ...]:
     """Return the instructions of Python that made a JAX equation, out to the user's innermost one."""
-    code = []
+    instructions = []
     for eqn in eqns:
-        if eqn.source_info.traceback is not None:
-            for function, offset in zip(*eqn.source_info.traceback.raw_frames(), strict=True):
-                code.append((function, offset))
-                if is_users(function.co_filename):
-                    return tuple(code)
-    return tuple(code)
+        for code, offset in source_instructions(eqn):
+            instructions.append((code, offset))
+            if is_users(code.co_filename):
+                return tuple(instructions)
+    return tuple(instructions)

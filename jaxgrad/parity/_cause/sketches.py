@@ -1,4 +1,9 @@
-"""A few numbers that stand for a tensor, by which the other side can recognise it."""
+"""A few statistics that stand for a tensor, by which the other side can recognise it.
+
+A model has too many values to keep, and the two sides order their axes differently. So each value is reduced
+to statistics of its sorted elements: an image has the same ones with its channels first or last. Those cannot
+show that a port has mixed the elements up, as by a wrong reshape. The `arrangement` is for that.
+"""
 
 from typing import NamedTuple
 
@@ -8,8 +13,8 @@ from jaxgrad.parity._float64.inputs import is_plain
 from jaxgrad.parity._judge.tolerances import Locating, Measuring
 
 MEAN_MAGNITUDE = 0
-RMS = 1
-SAMPLES = slice(3, None)
+_RMS = 1
+_SAMPLES = slice(3, None)
 _QUANTILES = np.array([0, 1, 3, 8, 16, 24, 32, 40, 48, 56, 61, 63, 64]) / 64
 LENGTH = 3 + len(_QUANTILES)
 
@@ -18,17 +23,21 @@ class Sketch(NamedTuple):
     """No transpose changes any of this.
 
     Attributes:
-        numbers: The mean magnitude, the root mean square, the mean, and the elements at some quantiles. No
-            reshaping or repeating changes these either.
+        numbers: The mean magnitude, the root mean square, the mean, and the elements at some quantiles.
+            No reshaping or repeating changes these either.
         arrangement: For each axis, how each element goes with its neighbour. They are sorted.
-        is_telling: Finding these numbers on the other side is no coincidence, as it would be for a mask.
-        is_plain: The numbers have so few digits that they are positions or the like.
+        is_telling: Finding these statistics on the other side is no coincidence, as it would be for a mask.
+        is_plain: The elements have so few digits that they are positions or the like.
     """
 
     numbers: np.ndarray
     arrangement: tuple[float, ...]
     is_telling: bool
     is_plain: bool
+
+    @property
+    def rms(self) -> float:
+        return self.numbers[_RMS]
 
 
 def _real(x: np.ndarray) -> np.ndarray:
@@ -44,12 +53,13 @@ def in_order(x: np.ndarray) -> np.ndarray:
 
 
 def _arrangement(x: np.ndarray, rms: float) -> tuple[float, ...]:
+    """Return for each axis the mean of an element times the square of the next one along it."""
     if x.size > Locating.LARGEST_ARRANGED:
         return ()
     if not max(x.max(), -x.min()) < Locating.MASKED:
         x = np.where(np.abs(x) < Locating.MASKED, x, 0)
     x = x / (rms or 1)
-    sizes = x * x
+    squares = x * x
     statistics = []
     for axis, length in enumerate(x.shape):
         if length > 1:
@@ -57,30 +67,35 @@ def _arrangement(x: np.ndarray, rms: float) -> tuple[float, ...]:
             # Not symmetric in the two neighbours, so that a reversal shows.
             first = x[*before, :-1]
             axes = list(range(x.ndim))
-            total = np.einsum(first, axes, sizes[*before, 1:], axes, [])
+            total = np.einsum(first, axes, squares[*before, 1:], axes, [])
             statistics.append(float(total) / first.size)
     return tuple(sorted(statistics))
 
 
+def _is_distinctive(x: np.ndarray, ordered: np.ndarray, samples: np.ndarray) -> bool:
+    if x.dtype.kind in "biu":
+        return False
+    if x.size <= 2:  # So few elements prove something only by their many digits.
+        return not is_plain(samples, Measuring.PLAIN_BITS).all()
+    # Unlike a mask, it has a third value between its least and its greatest.
+    return bool(np.searchsorted(ordered, ordered[0], "right") < np.searchsorted(ordered, ordered[-1]))
+
+
 def sketch(x: np.ndarray, ordered: np.ndarray) -> Sketch | None:
-    """`ordered` is `in_order(x)`."""
+    """Return the sketch of `x`, or None if it has no finite element. `ordered` is `in_order(x)`."""
     if not ordered.size:
         return None
     samples = ordered[np.minimum((_QUANTILES * ordered.size).astype(int), ordered.size - 1)]
     with np.errstate(all="ignore"):
         rms = float(np.sqrt(np.einsum("i,i", ordered, ordered) / ordered.size))
         negative, positive = np.split(ordered, [np.searchsorted(ordered, 0)])
-        sums = np.array([positive.sum() - negative.sum(), positive.sum() + negative.sum()]) / ordered.size
+        mean_magnitude = (positive.sum() - negative.sum()) / ordered.size
+        mean = (positive.sum() + negative.sum()) / ordered.size
         arrangement = _arrangement(_real(x), rms)
-    if x.size == 1:
-        is_telling = not is_plain(samples, Measuring.PLAIN_BITS).all()
-    else:  # It has a third value between its least and its greatest.
-        is_telling = np.searchsorted(ordered, ordered[0], "right") < np.searchsorted(ordered, ordered[-1])
-        is_telling |= x.size == 2 and not is_plain(samples, Measuring.PLAIN_BITS).all()
     return Sketch(
-        np.array([sums[0], rms, sums[1], *samples]),
+        np.array([mean_magnitude, rms, mean, *samples]),
         arrangement,
-        bool(is_telling and x.dtype.kind not in "biu"),
+        _is_distinctive(x, ordered, samples),
         bool(is_plain(samples, Locating.POSITION_BITS).all()),
     )
 
@@ -88,14 +103,18 @@ def sketch(x: np.ndarray, ordered: np.ndarray) -> Sketch | None:
 def rearranged(original: Sketch, x: np.ndarray) -> Sketch:
     """Return the sketch of `x`, which has the same elements as the tensor of `original`."""
     with np.errstate(all="ignore"):
-        return original._replace(arrangement=_arrangement(_real(x), original.numbers[RMS]))
+        return original._replace(arrangement=_arrangement(_real(x), original.rms))
 
 
-def distances(rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """Return the distance to each row, which is another sketch's numbers, as a share of their size."""
-    scale = np.abs(numbers) + numbers[MEAN_MAGNITUDE]
+def distances(rows: np.ndarray, statistics: np.ndarray) -> np.ndarray:
+    """Return the distance to each row, which is another sketch's statistics, as a share of their size."""
+    scale = np.abs(statistics) + statistics[MEAN_MAGNITUDE]
     with np.errstate(over="ignore"):
-        return np.max(np.abs(rows - numbers) / np.maximum(scale, np.finfo(float).tiny), axis=-1)
+        return np.max(np.abs(rows - statistics) / np.maximum(scale, np.finfo(float).tiny), axis=-1)
+
+
+def distance(first: Sketch, second: Sketch) -> float:
+    return float(distances(first.numbers, second.numbers))
 
 
 def distances_into(rows: np.ndarray, ordered: np.ndarray) -> np.ndarray:
@@ -103,7 +122,7 @@ def distances_into(rows: np.ndarray, ordered: np.ndarray) -> np.ndarray:
 
     Infinite if chance could put them so.
     """
-    samples = rows[:, SAMPLES]
+    samples = rows[:, _SAMPLES]
     places = np.searchsorted(ordered, samples)
 
     def element(offset: int) -> np.ndarray:

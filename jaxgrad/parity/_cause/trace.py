@@ -1,4 +1,14 @@
-"""What one side computed, value by value. torch's trace is a stored format: see docs/formats.md."""
+"""What one side computed, value by value. torch's trace is a stored format: see docs/formats.md.
+
+A trace is a graph. Each tensor is a `Value`, which names the values that it was computed from by their ids,
+and has a sketch in place of its elements. For `y = relu(x @ w)` it is
+
+    id  parents  sources  action
+    0            INPUTS   leaf      x
+    1            WEIGHTS  leaf      w
+    2   0, 1     INPUTS   product   x @ w
+    3   2        INPUTS   other     y
+"""
 
 import dataclasses
 import functools
@@ -16,6 +26,10 @@ from jaxgrad.parity._cause.sketches import LENGTH, Sketch
 from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.numbers import distance, largest
 from jaxgrad.parity._judge.tolerances import Locating
+
+ValueId = int
+"""The index of a value in its trace. The two sides' ids have nothing to do with each other."""
+NO_CALL = -1
 
 # What a value depends on, as bits.
 INDICES = 1
@@ -48,13 +62,15 @@ class Value:
     """One tensor.
 
     Attributes:
-        site: The number of the call that made it, or -1.
+        parents: The values that it is computed from.
+        sources: The bits of all that it depends on, such as `WEIGHTS`.
+        site: The index of the call that made it. An input, a weight or a constant has `NO_CALL`.
         sketch: None for a weight, and for what is too large.
         constant_error: The share by which the constants that went into it may have been rounded.
         error: The real value's distance from its float64 run, as a share of its size.
     """
 
-    parents: tuple[int, ...]
+    parents: tuple[ValueId, ...]
     sources: int
     action: Action
     site: int
@@ -67,6 +83,29 @@ class Value:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def has_call(self) -> bool:
+        return self.site != NO_CALL
+
+    @property
+    def is_distinctive(self) -> bool:
+        """Whether a match of it would be no coincidence."""
+        return self.sketch is not None and self.sketch.is_telling
+
+    # The dtype is a name, since NumPy lacks some of torch's.
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.dtype
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    @property
+    def is_complex(self) -> bool:
+        return "complex" in self.dtype
 
     @property
     def order(self) -> int:
@@ -82,6 +121,7 @@ class Value:
 
 
 def rounding_error(real: np.ndarray, exact: np.ndarray) -> float:
+    """Return the largest distance between the two, as a share of the largest element."""
     if real.dtype == np.float32 and real.size and exact.dtype == float:
         with np.errstate(invalid="ignore"):
             difference = np.asarray(real - exact)
@@ -99,7 +139,7 @@ class Trace:
     Attributes:
         calls: torch's, by the `site` of the values.
         layers: The layers that have a counterpart, in the order in which torch called them.
-        results: The number of each value that the check compares, by its key there.
+        results: The id of each value that the check compares, by its key there.
         weight_sizes: Of the large weights. Their gradients get no sketch, since that would take long.
         fetch: For a live torch model, runs it again and returns the float64 arrays of some values.
     """
@@ -107,25 +147,25 @@ class Trace:
     values: list[Value] = dataclasses.field(default_factory=list)
     calls: list[TorchCall] = dataclasses.field(default_factory=list)
     layers: list[str] = dataclasses.field(default_factory=list)
-    results: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+    results: dict[Hashable, ValueId] = dataclasses.field(default_factory=dict)
 
     weight_sizes: set[int] = dataclasses.field(default_factory=set)
-    fetch: Callable[[Collection[int]], dict[int, Any]] | None = None
+    fetch: Callable[[Collection[ValueId]], dict[ValueId, Any]] | None = None
 
     def note_weight(self, value: Value) -> None:
-        if (size := math.prod(value.shape)) >= Locating.LARGE_WEIGHT:
-            self.weight_sizes.add(size)
+        if value.size >= Locating.LARGE_WEIGHT:
+            self.weight_sizes.add(value.size)
 
-    def is_weight(self, parents: Iterable[int], sources: int, action: Action) -> bool:
+    def is_weight(self, parents: Iterable[ValueId], sources: int, action: Action) -> bool:
         """Return whether such a value is a weight, perhaps rearranged. Rows that were looked up are none."""
         if sources != WEIGHTS or action not in ("leaf", "move"):
             return False
         operands = (self.values[parent] for parent in parents)
         return all(self.is_weight(x.parents, x.sources, x.action) for x in operands if x.sources)
 
-    def add(self, value: Value) -> int:
-        """Add a value, which inherits its parents' sources and constant error, and return its number."""
-        parents = [self.values[number] for number in value.parents]
+    def add(self, value: Value) -> ValueId:
+        """Add a value, which inherits its parents' sources and constant error, and return its id."""
+        parents = [self.values[parent] for parent in value.parents]
         for parent in parents:
             value.sources |= parent.sources
             if not parent.is_activation:
@@ -136,8 +176,8 @@ class Trace:
     def stored(self, disk: Disk) -> dict[str, Any]:
         """It has thousands of small records, which take far less room as one text."""
         values = []
-        numbers = np.full((len(self.values), LENGTH), np.nan)
-        for row, x in zip(numbers, self.values, strict=True):
+        statistics = np.full((len(self.values), LENGTH), np.nan)
+        for row, x in zip(statistics, self.values, strict=True):
             sketch = None
             if x.sketch is not None:
                 row[:] = x.sketch.numbers
@@ -150,10 +190,10 @@ class Trace:
             location = at and (at.file, at.line, at.function, at.operation, at.code, at.layer)
             calls.append((location, args, kwargs, position))
         text = json.dumps(values).encode()
-        results = {_as_tuple(key): number for key, number in self.results.items()}
+        results = {_as_tuple(key): value_id for key, value_id in self.results.items()}
         return {
             "values": disk.keep(np.frombuffer(text, np.uint8)),
-            "numbers": disk.keep(numbers),
+            "numbers": disk.keep(statistics),
             "calls": calls,
             "layers": self.layers,
             "results": results,
@@ -202,6 +242,6 @@ def without_folders(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {"calls": calls}
 
 
-def _as_tuple(key: Any) -> Any:
+def _as_tuple(key: Hashable) -> Hashable:
     """A named tuple equals the plain one, which is what a file can hold."""
     return tuple(key) if isinstance(key, tuple) else key

@@ -62,7 +62,7 @@ class Draw:
     def is_replayable(self) -> bool:
         return self.distribution not in (UNKNOWN, UNREPEATABLE)
 
-    def stored(self, keep: Callable[[np.ndarray], Any] = np.asarray) -> StoredDraw:
+    def stored(self, keep: Callable[[np.ndarray], object] = np.asarray) -> StoredDraw:
         """`keep` may put the values on disk. A mask takes one bit for each element."""
         is_mask = self.values.dtype == bool
         at = self.location
@@ -119,7 +119,9 @@ def is_certain(distribution: str, parameters: Parameters, size: int) -> bool:
         return bool((probability <= 0).all() or (probability >= 1).all())
     if distribution == "integer":
         return bool((parameters["high"] - parameters["low"] <= 1).all())
-    return size <= (distribution == "permutation")
+    if distribution == "permutation":
+        return size <= 1
+    return size == 0
 
 
 def outcomes(distribution: str, parameters: Parameters, values: np.ndarray) -> np.ndarray | None:
@@ -149,7 +151,8 @@ def unseen_sides(draws: Iterable[Draw]) -> dict[bool, list[Location]]:
 
 def one_sided(draws: list[Draw]) -> list[Location]:
     """Return the places at which all of these draws, taken together, were on one side of their threshold."""
-    places = collections.Counter(draw.location for draw in draws)
-    return [
-        at for unseen in unseen_sides(draws).values() for at in set(unseen) if unseen.count(at) == places[at]
-    ]
+    draws_at = collections.Counter(draw.location for draw in draws)
+    places = []
+    for unseen in unseen_sides(draws).values():
+        places += [at for at in set(unseen) if unseen.count(at) == draws_at[at]]
+    return places

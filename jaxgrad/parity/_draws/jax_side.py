@@ -1,42 +1,52 @@
 """Finding the draws in a traced JAX program, and asking the host for their values.
 
-The functions of `jax.random` are jitted, so a trace has them by name. Differentiation may have moved parts of
-their bodies out of a loop, so their parameters are read off the operations inside, and not off their
-operands.
-"""
+The functions of `jax.random` are jitted, so each call is one equation, with a name that tells its
+distribution. The interpreter runs a callback in its place, and the host answers with one of torch's draws.
 
-from __future__ import annotations
+To choose that draw, the host is also told the call's surroundings. In
+
+    keep = jax.random.uniform(key, x.shape) < 0.9
+    y = jnp.where(keep, x / 0.9, 0)
+
+those are the range from 0 to 1, the threshold 0.9, and the operand `x / 0.9`. The program computes the
+operand only after the draw, so the equations that make it are run once more, ahead of their time.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, Literal, Var
 
 from jaxgrad._bridge.devices import is_key
-from jaxgrad.parity._cause.frames import Frame, Stack, current_frames, frames_of, is_users
-from jaxgrad.parity._float64.jaxprs import AnyJaxpr, Equation, body_and_constants, equations, inner_programs
+from jaxgrad.parity import _jax_internals as internals
+from jaxgrad.parity._cause.frames import Stack, StackFrame, current_frames, frames_of, is_users
+from jaxgrad.parity._float64.jaxprs import Visit, equations_inside, needed_for, reads, variables, walk
+from jaxgrad.parity._jax_internals import AnyJaxpr, Atom, Equation, body_of, inner_programs, type_of
 from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.numbers import is_float
 
-_DISTRIBUTIONS = {"_randint": "integer", "_shuffle": "permutation"} | {
-    f"_{name}": name
-    for name in (
-        *("bernoulli", "uniform", "normal", "gumbel", "exponential", "laplace"),
-        *("poisson", "gamma", "beta", "dirichlet"),
-    )
-}
 _COMPARISONS = ("lt", "le", "gt", "ge")
-Values = dict[Any, Any]
+# The float operands of these are their parameters.
+_WITH_SHAPE_PARAMETERS = ("poisson", "gamma", "beta", "dirichlet")
+
+Values = dict[Var, Array]
 """The arrays of a program's variables."""
 Evaluate = Callable[[Sequence[Equation], Values], Values]
-"""Runs equations in their real dtypes, and returns the variables with theirs added."""
+"""Runs equations in their real dtypes, and returns the variables with the new ones added."""
+
+
+class LaterValue(NamedTuple):
+    """A value that the program may compute only after a draw, and the equations that are still missing."""
+
+    atom: Atom
+    eqns: list[Equation]
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,209 +58,297 @@ class Site:
         callers: The user's frames, which are equal for the same draw in each layer.
         is_repeat: `remat` makes this draw a second time.
         is_attention: It is in Flax's attention.
-        threshold: The variable that a uniform draw is compared with, and the later equations that make it.
-        operand: Likewise for the first tensor of its size that it meets. For Gumbel noise those are logits.
+        threshold: What a uniform draw is compared with.
+        operand: The first tensor of its size that it meets. For Gumbel noise those are the logits.
     """
 
     eqn: Equation
     distribution: str
     location: Location | None
-    callers: tuple[Frame, ...]
+    callers: tuple[StackFrame, ...]
     is_repeat: bool
     is_attention: bool
-    threshold: tuple[Any, list[Equation]] | None = None
-    operand: tuple[Any, list[Equation]] | None = None
+    threshold: LaterValue | None = None
+    operand: LaterValue | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.eqn.outvars[0].aval.shape
+        return type_of(self.eqn.outvars[0]).shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return type_of(self.eqn.outvars[0]).dtype
+
+    @property
+    def program(self) -> AnyJaxpr:
+        """The function of `jax.random` that it calls."""
+        return inner_programs(self.eqn)[0]
 
 
-Answer = Callable[[Site, np.ndarray, dict[str, np.ndarray]], np.ndarray]
-"""Gives the values for a site, a key and, in the real run, what the program has computed around the draw."""
+class Surroundings(NamedTuple):
+    """What the real run has computed around a draw. The arrays are JAX's there, and NumPy's on the host.
+
+    Attributes:
+        parameters: Those of the distribution, under the names that `Draw.parameters` has.
+        limits: The two ends of a uniform draw's range.
+        threshold: What a uniform draw is compared with.
+        operand: The first tensor of its size that the draw meets.
+    """
+
+    parameters: dict[str, Any]
+    limits: tuple[Any, Any] | None = None
+    threshold: Any = None
+    operand: Any = None
+
+
+Answer = Callable[[Site, np.ndarray, Surroundings], np.ndarray]
+"""Gives the values that a call draws with a key."""
+
+
+# Finding the calls
 
 
 def _draws(eqn: Equation) -> bool:
-    inside = (inner for program in inner_programs(eqn) for inner in equations(program))
-    return any(x.primitive.name in ("random_bits", "random_gamma") for x in (eqn, *inside))
+    return any(x.primitive.name in internals.RANDOM_SOURCES for x in (eqn, *equations_inside(eqn)))
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
+def _used_draws(body: Jaxpr) -> list[Equation]:
+    return list(filter(_draws, needed_for(body.outvars, body.eqns)))
 
 
-def _needed_for(atoms: Sequence[Any], eqns: Sequence[Equation]) -> list[Equation]:
-    wanted = set(_variables(atoms))
-    needed = []
-    for eqn in reversed(eqns):
-        if not wanted.isdisjoint(eqn.outvars) or eqn.effects:
-            wanted.update(_variables(eqn.invars))
-            needed.append(eqn)
-    return needed[::-1]
+def _is_one_draw(eqn: Equation) -> bool:
+    """Return whether an equation that draws is the draw itself, and not a call or a loop around some."""
+    return internals.jitted_name(eqn) in internals.DISTRIBUTIONS or not inner_programs(eqn)
 
 
-def _ahead_of_time(atom: Any, later: Sequence[Equation]) -> tuple[Any, list[Equation]] | None:
-    """Return how to compute `atom` before the draw, unless it needs another one."""
-    needed = _needed_for([atom], [eqn for eqn in later if not eqn.effects])
-    with_effects = {var for eqn in later if eqn.effects for var in eqn.outvars}
-    reads = {var for eqn in needed for var in _variables(eqn.invars)} | set(_variables([atom]))
-    return None if any(map(_draws, needed)) or reads & with_effects else (atom, needed)
+def random_calls_in(jaxpr: AnyJaxpr) -> Iterator[Site]:
+    """Yield the calls whose values are used, in the program's order."""
+    for visit in walk(jaxpr, select=_used_draws, enters=lambda eqn: not _is_one_draw(eqn)):
+        if _is_one_draw(visit.eqn):
+            yield _random_call(visit)
 
 
-def _follow(site: Site, body: AnyJaxpr) -> None:
-    """Note what the draw is compared with, and what it meets first."""
-    index = next(i for i, eqn in enumerate(body.eqns) if eqn is site.eqn)
-    later = body.eqns[index:]
-    (drawn,) = site.eqn.outvars
-    # A filled array, such as the zeros of dropout, says nothing about the place.
-    filled = {
-        eqn.outvars[0]
-        for eqn in body.eqns
-        if eqn.primitive.name == "broadcast_in_dim" and eqn.invars[0].aval.size == 1
-    }
+def _called_function(eqn: Equation, stack: Stack) -> str:
+    """Return the function of `jax.random` that the user has called, such as "categorical"."""
+    for frame in stack.called:
+        if internals.is_in_jax_random(frame.file):
+            return frame.function
+    return internals.jitted_name(eqn).strip("_") or "bits"
+
+
+def _replayable_distribution(visit: Visit, function: str) -> str:
+    """Return the draw's distribution, or nothing if torch's values cannot be put in its place."""
+    eqn = visit.eqn
+    distribution = internals.DISTRIBUTIONS.get(internals.jitted_name(eqn), "")
+    # A host has no way into another process, nor into a `shard_map`.
+    if jax.process_count() > 1 or any(caller.primitive.name == "shard_map" for caller in visit.callers):
+        return ""
+    # `choice` with probabilities searches their running sum, which torch's result does not determine.
+    if distribution == "uniform" and function == "choice":
+        return ""
+    # Differentiation can split a call in two, or give it further results.
+    operand_types: list[Any] = [atom.aval for atom in eqn.invars]
+    if len(eqn.outvars) != 1 or not any(map(is_key, operand_types)):
+        return ""
+    return distribution
+
+
+def _random_call(visit: Visit) -> Site:
+    eqn, body, callers = visit
+    frames = [*frames_of(eqn, *callers), *current_frames()]
+    stack = Stack.of(frames)
+    function = _called_function(eqn, stack)
+    location = stack.location(function)
+    call = Site(
+        eqn,
+        distribution=_replayable_distribution(visit, function),
+        location=location and dataclasses.replace(location, side="JAX"),
+        callers=tuple(frame for frame in frames if is_users(frame.file)),
+        is_repeat=any(internals.transformations_of(x).is_recomputed for x in (eqn, *callers)),
+        is_attention=any(frame.function == "dot_product_attention_weights" for frame in stack.called),
+    )
+    if call.distribution:
+        _find_threshold_and_operand(call, body)
+    return call
+
+
+# Following a draw to what it meets
+
+
+def _later_value(atom: Atom, later: Sequence[Equation]) -> LaterValue | None:
+    """Return how to compute `atom` before the `later` equations. None if it needs a draw or a side effect."""
+    needed = needed_for([atom], [eqn for eqn in later if not eqn.effects])
+    if any(map(_draws, needed)):
+        return None
+    read = set(variables([atom]))
+    for eqn in needed:
+        read.update(variables(eqn.invars))
+    if any(eqn.effects and not read.isdisjoint(eqn.outvars) for eqn in later):
+        return None
+    return LaterValue(atom, needed)
+
+
+def _uses(drawn: Var, later: Sequence[Equation]) -> Iterator[tuple[Equation, list[Atom]]]:
+    """Yield each equation that reads the draw or something made from it, with its other operands."""
     derived = {drawn}
-    for eqn in later[1:]:
-        if derived.isdisjoint(_variables(eqn.invars)):
+    for eqn in later:
+        if derived.isdisjoint(variables(eqn.invars)):
             continue
         if eqn.primitive.name == "transpose":  # What it meets from here on is in another layout.
             return
-        others = [atom for atom in eqn.invars if isinstance(atom, Literal) or atom not in derived]
-        arrays = [x for x in _variables(others) if x.aval.size > 1 and x not in filled]
-        is_direct = any(atom is drawn for atom in eqn.invars)
-        if eqn.primitive.name in _COMPARISONS and is_direct and site.distribution == "uniform" and others:
-            site.threshold = site.threshold or _ahead_of_time(others[0], later)
-        elif site.distribution == "gumbel" and eqn.primitive.name == "add" and is_direct and others:
-            site.operand = _ahead_of_time(others[0], later)
-            return
-        elif arrays:
-            met = [x for x in arrays if is_float(x.aval) and x.aval.size == drawn.aval.size]
-            site.operand = _ahead_of_time(met[0], later) if met else None
-            return
+        yield eqn, [atom for atom in eqn.invars if isinstance(atom, Literal) or atom not in derived]
         derived.update(eqn.outvars)
 
 
-def _site(eqn: Equation, callers: tuple[Equation, ...], body: AnyJaxpr) -> Site:
-    frames = [*frames_of(eqn, *callers), *current_frames()]
-    stack = Stack.of(frames)
-    name = eqn.params.get("name", "")
-    distribution = _DISTRIBUTIONS.get(name, "")
-    of_jax = [frame.function for frame in stack.called if "random" in frame.file]
-    operation = of_jax[0] if of_jax else name.strip("_") or "bits"
-    # A host has no way into a `shard_map`, nor into another process. `choice` with probabilities searches
-    # their running sum, which torch's result does not determine.
-    is_out_of_reach = (
-        jax.process_count() > 1
-        or any(caller.primitive.name == "shard_map" for caller in callers)
-        or (distribution == "uniform" and operation == "choice")
-    )
-    operands: list[Any] = [atom.aval for atom in eqn.invars]
-    if is_out_of_reach or len(eqn.outvars) != 1 or not any(map(is_key, operands)):
-        distribution = ""
-    is_repeat = any("rematted_computation" in str(x.source_info.name_stack) for x in (eqn, *callers))
-    users = tuple(frame for frame in frames if is_users(frame.file))
-    is_attention = any(frame.function == "dot_product_attention_weights" for frame in stack.called)
-    location = stack.location(operation)
-    site = Site(
-        eqn,
-        distribution,
-        location and dataclasses.replace(location, side="JAX"),
-        users,
-        is_repeat,
-        is_attention,
-    )
-    if distribution:
-        _follow(site, body)
-    return site
+def _filled_arrays(body: Jaxpr) -> set[Var]:
+    """Return the arrays of one repeated value, such as the zeros of dropout. They identify no place."""
+    filled = set()
+    for eqn in body.eqns:
+        if eqn.primitive.name == "broadcast_in_dim" and type_of(eqn.invars[0]).size == 1:
+            filled.add(eqn.outvars[0])
+    return filled
 
 
-def sites_in(jaxpr: AnyJaxpr, callers: tuple[Equation, ...] = ()) -> Iterator[Site]:
-    """Yield those whose values are used, in the program's order."""
-    body, _ = body_and_constants(jaxpr)
-    for eqn in filter(_draws, _needed_for(body.outvars, body.eqns)):
-        if eqn.params.get("name") in _DISTRIBUTIONS or not inner_programs(eqn):
-            yield _site(eqn, callers, body)
-        else:
-            for program in inner_programs(eqn):
-                yield from sites_in(program, (eqn, *callers))
+def _first_of_its_size(drawn: Var, arrays: Sequence[Var], later: Sequence[Equation]) -> LaterValue | None:
+    for array in arrays:
+        if is_float(array.aval) and type_of(array).size == type_of(drawn).size:
+            return _later_value(array, later)
+    return None
 
 
-def read(values: Values, atom: Any) -> Any:
-    dtype = atom.aval.dtype
-    return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
+def _find_threshold_and_operand(call: Site, body: Jaxpr) -> None:
+    """Follow the draw until it first meets another array, and fill in these two fields of `call`."""
+    position = next(i for i, eqn in enumerate(body.eqns) if eqn is call.eqn)
+    later = body.eqns[position:]
+    (drawn,) = call.eqn.outvars
+    filled = _filled_arrays(body)
+    for eqn, others in _uses(drawn, later):
+        if not others:
+            continue
+        name = eqn.primitive.name
+        if call.distribution == "uniform" and name in _COMPARISONS and reads(eqn, drawn):
+            call.threshold = call.threshold or _later_value(others[0], later)
+        elif call.distribution == "gumbel" and name == "add" and reads(eqn, drawn):
+            call.operand = _later_value(others[0], later)
+            return
+        elif arrays := _informative(others, filled):
+            call.operand = _first_of_its_size(drawn, arrays, later)
+            return
 
 
-def body_of(site: Site) -> AnyJaxpr:
-    return body_and_constants(inner_programs(site.eqn)[0])[0]
+def _informative(atoms: Sequence[Atom], filled: set[Var]) -> list[Var]:
+    """Return the arrays whose values could tell one place in a model from another."""
+    return [var for var in variables(atoms) if type_of(var).size > 1 and var not in filled]
 
 
-def _last(site: Site, primitive: str) -> Equation:
-    return next(eqn for eqn in reversed(body_of(site).eqns) if eqn.primitive.name == primitive)
+# While the program runs
 
 
-def standard_uniform(site: Site) -> tuple[Any, list[Equation]]:
+def read(values: Values, atom: Atom) -> Array | np.ndarray:
+    if isinstance(atom, Literal):
+        return np.asarray(atom.val, type_of(atom).dtype)
+    return values[atom]
+
+
+def uniform_scaling(call: Site) -> tuple[Var, list[Equation]]:
     """Return the variable that is uniform between 0 and 1, and the equations that scale it to the range."""
-    eqns = body_of(site).eqns
-    (between_1_and_2,) = _last(site, "bitcast_convert_type").outvars
-    (standard,) = next(eqn for eqn in eqns if any(x is between_1_and_2 for x in eqn.invars)).outvars
-    others = [eqn for eqn in eqns if eqn.outvars[0] is not standard]
-    return standard, _needed_for(body_of(site).outvars, others)
+    body = body_of(call.program)
+    standard = internals.standard_uniform(body)
+    others = [eqn for eqn in body.eqns if eqn.outvars[0] is not standard]
+    return standard, needed_for(body.outvars, others)
 
 
-def permuted(site: Site, operands: Sequence[Any], order: Array) -> Array:
-    shuffled = next(x for x, var in zip(operands, site.eqn.invars, strict=True) if not is_key(var.aval))
-    axis = _last(site, "sort").params["dimension"]
-    return jnp.take_along_axis(jnp.broadcast_to(shuffled, site.shape), order, axis)
+def permuted(call: Site, operands: Sequence[Array], order: Array) -> Array:
+    """Return what a call that shuffles gives, if it draws this `order`."""
+    operand_types: list[Any] = [atom.aval for atom in call.eqn.invars]
+    shuffled = next(x for x, aval in zip(operands, operand_types, strict=True) if not is_key(aval))
+    axis = internals.shuffled_axis(body_of(call.program))
+    return jnp.take_along_axis(jnp.broadcast_to(shuffled, call.shape), order, axis)
 
 
-def surroundings(site: Site, operands: Sequence[Any], values: Values, evaluate: Evaluate) -> dict[str, Any]:
-    """Return the draw's parameters and its operand. `values` are those of the program before the draw."""
-    body, consts = body_and_constants(inner_programs(site.eqn)[0])
-    given = dict(zip([*body.constvars, *body.invars], [*consts, *operands], strict=True))
-
-    def inside(atom: Any) -> Any:
-        return read(evaluate(_needed_for([atom], body.eqns), given), atom)
-
-    seen = {}
-    if site.distribution == "bernoulli":
-        seen["probability"] = inside(body.eqns[-1].invars[-1])
-    elif site.distribution == "integer":
-        seen["low"] = inside(_last(site, "add").invars[0]).astype(jnp.float32)
-        seen["high"] = seen["low"] + inside(_last(site, "rem").invars[1]).astype(jnp.float32)
-    elif site.distribution == "uniform":
-        standard, scaling = standard_uniform(site)
-        for name, end in (("from", 0), ("to", 1)):
-            ends = evaluate(scaling, given | {standard: jnp.full(site.shape, end, standard.aval.dtype)})
-            seen[name] = ends[body.outvars[0]]
-    elif site.distribution in ("poisson", "gamma", "beta", "dirichlet"):
-        seen.update(zip(("parameter", "second parameter"), filter(is_float, operands), strict=False))
-    for name, ahead in (("threshold", site.threshold), ("operand", site.operand)):
-        if ahead is not None:
-            atom, eqns = ahead
-            seen[name] = read(evaluate(eqns, values), atom)
-    return {name: jnp.asarray(x).astype(jnp.float32) for name, x in seen.items()}
+def _values_on_entry(call: Site, operands: Sequence[Array]) -> Values:
+    body, consts = internals.body_and_constants(call.program)
+    return dict(zip([*body.constvars, *body.invars], [*consts, *operands], strict=True))
 
 
-def _on_host(answer: Answer, site: Site, dtype: Any, key: Any, seen: dict[str, Any]) -> np.ndarray:
-    values = answer(site, np.asarray(key), {name: np.asarray(x) for name, x in seen.items()})
+def _parameters(call: Site, operands: Sequence[Array], evaluate: Evaluate) -> dict[str, Array | np.ndarray]:
+    """Return the parameters of the distribution.
+
+    Differentiation may have moved parts of the function's body out of a loop, which changes its operands. So
+    where it is possible, a parameter is read off the operation inside that uses it.
+    """
+    body = body_of(call.program)
+
+    def inside(atom: Atom) -> Array | np.ndarray:
+        return read(evaluate(needed_for([atom], body.eqns), _values_on_entry(call, operands)), atom)
+
+    if call.distribution == "bernoulli":
+        return {"probability": inside(internals.bernoulli_probability(body))}
+    if call.distribution == "integer":
+        low, count = (inside(atom).astype(jnp.float32) for atom in internals.integer_range(body))
+        return {"low": low, "high": low + count}
+    if call.distribution in _WITH_SHAPE_PARAMETERS:
+        return dict(zip(("parameter", "second parameter"), filter(is_float, operands), strict=False))
+    return {}
+
+
+def _uniform_limits(call: Site, operands: Sequence[Array], evaluate: Evaluate) -> tuple[Array, Array]:
+    """Return what the call makes of a standard draw of 0, and of 1."""
+    standard, scaling = uniform_scaling(call)
+    (result,) = variables(body_of(call.program).outvars)
+
+    def scaled(end: int) -> Array:
+        drawn = jnp.full(call.shape, end, type_of(standard).dtype)
+        return evaluate(scaling, _values_on_entry(call, operands) | {standard: drawn})[result]
+
+    return scaled(0), scaled(1)
+
+
+def surroundings(call: Site, operands: Sequence[Array], values: Values, evaluate: Evaluate) -> Surroundings:
+    """Return them in float32. `values` are those of the program before the draw."""
+
+    def ahead_of_time(later: LaterValue | None) -> Array | np.ndarray | None:
+        return None if later is None else read(evaluate(later.eqns, values), later.atom)
+
+    around = Surroundings(
+        _parameters(call, operands, evaluate),
+        _uniform_limits(call, operands, evaluate) if call.distribution == "uniform" else None,
+        ahead_of_time(call.threshold),
+        ahead_of_time(call.operand),
+    )
+    return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.float32), around)
+
+
+def _dtype_of_answer(call: Site) -> np.dtype:
+    if call.distribution == "bernoulli" and call.dtype.kind == "b":
+        return np.dtype(bool)
+    if call.distribution == "permutation" or not is_float(call.eqn.outvars[0].aval):
+        return np.dtype(np.int32)
+    return jax.dtypes.canonicalize_dtype(np.float64)  # That is float32 without x64.
+
+
+def _on_host(answer: Answer, call: Site, dtype: np.dtype, key: Array, around: Surroundings) -> np.ndarray:
+    values = answer(call, np.asarray(key), jax.tree.map(np.asarray, around))
     values = np.array(values, dtype, order="C")
     return values[..., None].view(np.uint32) if dtype == np.float64 else values
 
 
-def asked(answer: Answer, site: Site, operands: Sequence[Any], seen: dict[str, Any] | None) -> Array:
-    """Return the standard values that the host gives. With `seen`, it is asked in the program's order."""
+def ask_host(answer: Answer, call: Site, operands: Sequence[Array], around: Surroundings | None) -> Array:
+    """Return the values that the host gives, which are those of the standard distribution.
+
+    The real run passes `around`, and asks in the program's order. Later runs only look their keys up.
+    """
     key = jax.random.key_data(next(filter(is_key, operands)))
-    own = site.eqn.outvars[0].aval.dtype
-    dtype: Any = np.float64 if jax.config.jax_enable_x64 else np.float32  # type: ignore[attr-defined]
-    if site.distribution == "permutation" or not is_float(site.eqn.outvars[0].aval):
-        dtype = bool if site.distribution == "bernoulli" and own.kind == "b" else np.int32
+    dtype = _dtype_of_answer(call)
     # A callback may run in a thread without x64, so float64 travels as its bits.
-    is_wide = dtype == np.float64
-    result = jax.ShapeDtypeStruct(
-        (*site.shape, 2) if is_wide else site.shape, np.uint32 if is_wide else dtype
-    )
-    callback = functools.partial(_on_host, answer, site, dtype)
-    if seen is None:
-        values = jax.pure_callback(callback, result, key, {})
+    is_bits = dtype == np.float64
+    if is_bits:
+        result = jax.ShapeDtypeStruct((*call.shape, 2), np.uint32)
     else:
-        values = io_callback(callback, result, key, seen, ordered=True)
-    return lax.bitcast_convert_type(values, dtype) if is_wide else values
+        result = jax.ShapeDtypeStruct(call.shape, dtype)
+    callback = functools.partial(_on_host, answer, call, dtype)
+    if around is None:
+        values = jax.pure_callback(callback, result, key, Surroundings({}))
+    else:
+        values = io_callback(callback, result, key, around, ordered=True)
+    return lax.bitcast_convert_type(values, dtype) if is_bits else values

@@ -2,9 +2,14 @@
 
 Each keeps the distribution: it rearranges independent numbers, mirrors them, or applies an exact identity
 between two distributions. So if the results agree under any of them, the two sides are equally random.
+
+Say torch's dropout draws a mask of shape (batch, channels, length), true with probability 0.9. The port draws
+uniform numbers of shape (batch, length, channels), and drops where they are below 0.1. torch's mask can stand
+for them: it is turned into uniform numbers by an identity, transposed, and mirrored.
 """
 
 import dataclasses
+import enum
 import functools
 import itertools
 import math
@@ -14,12 +19,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad.parity._draws.draw import Draw, Parameters, samples_of
-from jaxgrad.parity._draws.jax_side import Site
+from jaxgrad.parity._draws.draw import Draw, Parameters, is_certain, samples_of
+from jaxgrad.parity._draws.jax_side import Site, Surroundings
 from jaxgrad.parity._judge.tolerances import Replaying
 
 # Gumbel noise of this size makes a category win, whatever its logit is.
 _WINNING = 1000.0
+
+
+def _is_constant(x: np.ndarray) -> bool:
+    return x.size > 0 and not np.ptp(x)
+
+
+def _collapsed(x: np.ndarray) -> np.ndarray:
+    """Return a scalar for a parameter that is the same everywhere."""
+    return np.array(x.flat[0]) if _is_constant(x) else x
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,19 +54,24 @@ class Request:
     again: list[Site] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def of(cls, site: Site, key: np.ndarray, seen: Parameters) -> "Request":
-        request = cls(site, key, {}, operand=seen.get("operand"))
-        if "from" in seen:
-            seen = seen | {"to": seen["to"] - seen["from"]}
-            if seen["to"].size and not (np.ptp(seen["from"]) or np.ptp(seen["to"])):
-                request.scaling = float(seen["from"].flat[0]), float(seen["to"].flat[0])
-            if "threshold" in seen:
+    def of(cls, call: Site, key: np.ndarray, around: Surroundings) -> "Request":
+        parameters = dict(around.parameters)
+        scaling = None
+        if around.limits is not None:
+            low, high = around.limits
+            width = high - low
+            if _is_constant(low) and _is_constant(width):
+                scaling = float(low.flat[0]), float(width.flat[0])
+            if around.threshold is not None:
                 with np.errstate(all="ignore"):
-                    seen["probability"] = (seen["threshold"] - seen["from"]) / seen["to"]
-        for name in seen.keys() - {"from", "to", "threshold", "operand"}:
-            x = seen[name].astype(float)
-            request.parameters[name] = np.array(x.flat[0]) if x.size and not np.ptp(x) else x
-        return request
+                    parameters["probability"] = (around.threshold - low) / width
+        parameters = {name: _collapsed(x.astype(float)) for name, x in parameters.items()}
+        return cls(call, key, parameters, scaling, around.operand)
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether it has only one possible outcome, and so needs no partner."""
+        return is_certain(self.distribution, self.parameters, math.prod(self.shape))
 
     @property
     def distribution(self) -> str:
@@ -63,7 +82,10 @@ class Request:
         return self.site.shape
 
     def own_values(self, is_turned: bool = False) -> np.ndarray:
-        """Return values for a draw without a partner. They only have to be possible, and to vary."""
+        """Return values for a draw without a partner. They only have to be possible, and to vary.
+
+        `is_turned` gives other ones, to see whether the draw changes any result.
+        """
         rng = np.random.default_rng(self.key.ravel())
         uniform = rng.uniform(0.01, 0.99, self.shape)
         if is_turned:
@@ -78,7 +100,7 @@ class Request:
         return np.asarray(uniform * 4 - 2 if self.distribution == "normal" else uniform)
 
 
-class Layout(NamedTuple):
+class Rearrangement(NamedTuple):
     """torch's values are reshaped to `shape`, transposed by `axes`, and reshaped as JAX has them."""
 
     shape: tuple[int, ...]
@@ -96,21 +118,34 @@ def _merges_into(fine: tuple[int, ...], coarse: tuple[int, ...]) -> bool:
     return set(itertools.accumulate(coarse, operator.mul)) <= set(itertools.accumulate(fine, operator.mul))
 
 
+def _swaps(axes: tuple[int, ...]) -> int:
+    return sum(a > b for a, b in itertools.combinations(axes, 2))
+
+
 @functools.cache
-def layouts(theirs: tuple[int, ...], ours: tuple[int, ...]) -> list[Layout]:
-    """Return the ways to get from torch's shape to JAX's, those that swap the fewest axes first."""
-    if math.prod(theirs) != math.prod(ours):
+def rearrangements(torch_shape: tuple[int, ...], jax_shape: tuple[int, ...]) -> list[Rearrangement]:
+    """Return the ways to get from torch's shape to JAX's, those that swap the fewest axes first.
+
+    The shape with more axes is transposed, in each way after which merging neighbours gives the other one.
+    """
+    if math.prod(torch_shape) != math.prod(jax_shape):
         return []
-    theirs, ours = (tuple(n for n in shape if n != 1) for shape in (theirs, ours))
-    fine, coarse = (theirs, ours) if len(theirs) >= len(ours) else (ours, theirs)
+    torch_shape = tuple(length for length in torch_shape if length != 1)
+    jax_shape = tuple(length for length in jax_shape if length != 1)
+    is_torch_finer = len(torch_shape) >= len(jax_shape)
+    fine, coarse = (torch_shape, jax_shape) if is_torch_finer else (jax_shape, torch_shape)
     orders = itertools.islice(itertools.permutations(range(len(fine))), Replaying.MOST_LAYOUTS)
     ways = []
-    for axes in sorted(orders, key=lambda axes: sum(a > b for a, b in itertools.combinations(axes, 2))):
-        shape = tuple(fine[axis] for axis in axes)
-        if _merges_into(shape, coarse):
+    for axes in sorted(orders, key=_swaps):
+        transposed = tuple(map(fine.__getitem__, axes))
+        if not _merges_into(transposed, coarse):
+            continue
+        if is_torch_finer:
+            ways.append(Rearrangement(fine, axes))
+        else:
             inverse = tuple(map(int, np.argsort(axes)))
-            ways.append(Layout(fine, axes) if fine is theirs else Layout(shape, inverse))
-    return ways or [Layout(theirs, tuple(range(len(theirs))))]
+            ways.append(Rearrangement(transposed, inverse))
+    return ways or [Rearrangement(torch_shape, tuple(range(len(torch_shape))))]
 
 
 def _winners(draw: Draw) -> np.ndarray:
@@ -188,13 +223,32 @@ def _like_draw(x: np.ndarray, request: Request) -> np.ndarray | None:
     return x.reshape(request.shape) if x.size == math.prod(request.shape) else None
 
 
-def _closeness(theirs: np.ndarray, ours: np.ndarray) -> int:
-    """Return 2 if the two operands are the same but for a scale, 1 if they are roughly so, and else 0."""
-    if len(np.unique(theirs)) < 4:
-        return 0
+class Closeness(enum.IntEnum):
+    """How alike the tensors are that two draws meet."""
+
+    UNRELATED = 0
+    """They differ, or one is not known."""
+    ALIKE = 1
+    SAME = 2
+    """They are equal but for a scale."""
+
+
+def _closeness(torch_samples: np.ndarray, jax_samples: np.ndarray) -> Closeness:
+    if len(np.unique(torch_samples)) < 4:  # So few values could correlate by chance.
+        return Closeness.UNRELATED
     with np.errstate(all="ignore"):
-        gap = 1 - abs(np.corrcoef(theirs, ours)[0, 1])
-    return int(gap < Replaying.SAME_OPERAND) + int(gap < Replaying.LIKE_OPERAND)
+        gap = 1 - abs(np.corrcoef(torch_samples, jax_samples)[0, 1])
+    if gap < Replaying.SAME_OPERAND:
+        return Closeness.SAME
+    return Closeness.ALIKE if gap < Replaying.LIKE_OPERAND else Closeness.UNRELATED
+
+
+class ParameterDifference(NamedTuple):
+    """A parameter of the distribution that differs, at the element where it does so most."""
+
+    name: str
+    in_torch: float
+    in_jax: float
 
 
 class Partner(NamedTuple):
@@ -202,30 +256,35 @@ class Partner(NamedTuple):
 
     Attributes:
         is_mirrored: One side draws what is kept, and the other what is dropped.
-        closeness: How surely the two draws meet the same tensor, from 0 to 2.
-        difference: The parameter that differs, with torch's value and JAX's.
+        closeness: How surely the two draws meet the same tensor.
         has_same_axes: No axes are merged or split.
     """
 
     draw: Draw
-    layout: Layout
+    rearrangement: Rearrangement
     is_mirrored: bool
-    closeness: int
-    difference: tuple[str, float, float] | None
+    closeness: Closeness
+    difference: ParameterDifference | None
     has_same_axes: bool
 
     @property
-    def strength(self) -> tuple[int, bool, bool]:
+    def strength(self) -> tuple[Closeness, bool, bool]:
+        """The evidence for this partner, to be compared with another's. The weightiest comes first."""
         return self.closeness, self.difference is None, self.has_same_axes
 
+    @property
+    def is_beyond_doubt(self) -> bool:
+        return self.closeness is Closeness.SAME and self.difference is None
+
     def values(self, request: Request) -> np.ndarray:
+        """Return torch's draw in the distribution and the shape that JAX has asked for."""
         draw = self.draw
         convert = _IDENTITIES.get((draw.distribution, request.distribution))
         values = draw.values if convert is None else convert(draw)
         if draw.distribution == "bernoulli" and convert and "probability" in request.parameters:
             # The thresholds are compared directly, so the values can be safe from any rounding.
             values = np.where(draw.values, 0.0, 1 - 2**-8)
-        values = self.layout.for_jax(values, request.shape)
+        values = self.rearrangement.for_jax(values, request.shape)
         if self.is_mirrored:
             values = ~values if values.dtype == bool else 1 - values.astype(float)
         if request.distribution == "bernoulli" and convert:
@@ -233,27 +292,53 @@ class Partner(NamedTuple):
         return values
 
 
+def _jax_parameter(
+    name: str, in_torch: np.ndarray, request: Request, way: Rearrangement, shape: tuple[int, ...]
+) -> np.ndarray | None:
+    """Return JAX's value of one of torch's parameters, in torch's order. None if it is not known."""
+    # JAX picks a category by adding Gumbel noise to logits, so those are the draw's operand.
+    is_from_logits = name == "probabilities"
+    x = request.operand if is_from_logits else request.parameters.get(name)
+    if x is None:
+        return None
+    if x.ndim or in_torch.ndim:
+        x = _like_draw(x, request)
+        if x is None:
+            return None
+        x = way.for_torch(x).reshape(shape)
+    if is_from_logits:
+        weights = np.exp(x - x.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True)
+    return x
+
+
 def _difference(
-    draw: Draw, request: Request, layout: Layout, is_mirrored: bool, shape: tuple[int, ...]
-) -> tuple[str, float, float] | None:
-    for name, theirs in _parameters_for(draw, request.distribution).items():
-        ours = request.operand if name == "probabilities" else request.parameters.get(name)
-        if ours is not None and (ours.ndim or theirs.ndim):
-            ours = _like_draw(ours, request)
-            ours = None if ours is None else layout.for_torch(ours).reshape(shape)
-        if ours is None:
+    draw: Draw, request: Request, way: Rearrangement, shape: tuple[int, ...], *, is_mirrored: bool
+) -> ParameterDifference | None:
+    """Return the first parameter that differs. `shape` is `shape_for` the draw."""
+    for name, in_torch in _parameters_for(draw, request.distribution).items():
+        in_jax = _jax_parameter(name, in_torch, request, way, shape)
+        if in_jax is None:
             continue
-        if name == "probabilities":
-            weights = np.exp(ours - ours.max(-1, keepdims=True))
-            ours = weights / weights.sum(-1, keepdims=True)
-        expected = 1 - theirs if is_mirrored else theirs
+        expected = 1 - in_torch if is_mirrored else in_torch
         # A computed parameter carries the rounding of the model, which a written one does not.
-        share = Replaying.SAME_COMPUTED if theirs.ndim else Replaying.SAME_WRITTEN
-        gaps = np.abs(ours - expected) - share * (np.abs(expected) + np.abs(expected).mean())
-        if (gaps > Replaying.SAME_WRITTEN / 4).any():
-            worst = gaps.argmax()
-            return name, *(float(np.broadcast_to(x, gaps.shape).flat[worst]) for x in (theirs, ours))  # type: ignore[return-value]
+        share = Replaying.SAME_COMPUTED if in_torch.ndim else Replaying.SAME_WRITTEN
+        excess = np.abs(in_jax - expected) - share * (np.abs(expected) + np.abs(expected).mean())
+        if (excess > Replaying.SAME_WRITTEN / 4).any():
+            worst = excess.argmax()
+            torch_value = float(np.broadcast_to(in_torch, excess.shape).flat[worst])
+            jax_value = float(np.broadcast_to(in_jax, excess.shape).flat[worst])
+            return ParameterDifference(name, torch_value, jax_value)
     return None
+
+
+def _can_mirror(draw: Draw, request: Request) -> bool:
+    has_threshold = "probability" in draw.parameters or "probability" in request.parameters
+    return has_threshold and {draw.distribution, request.distribution} <= {"bernoulli", "uniform"}
+
+
+def _lengths(shape: tuple[int, ...]) -> list[int]:
+    return sorted(length for length in shape if length > 1)
 
 
 def partners(draw: Draw, request: Request) -> Iterator[Partner]:
@@ -261,46 +346,68 @@ def partners(draw: Draw, request: Request) -> Iterator[Partner]:
     shape = shape_for(draw, request.distribution)
     if shape is None:
         return
-    has_threshold = "probability" in draw.parameters or "probability" in request.parameters
-    can_mirror = has_threshold and {draw.distribution, request.distribution} <= {"bernoulli", "uniform"}
-    operand = None if request.operand is None else _like_draw(request.operand, request)
-    ways = layouts(shape, request.shape)
-    has_same_axes = sorted(n for n in shape if n > 1) == sorted(n for n in request.shape if n > 1)
-    for layout in ways[:1] if draw.distribution == "permutation" else ways:
-        closeness = 0
-        if draw.operand is not None and operand is not None and shape == draw.shape:
-            closeness = _closeness(draw.operand, samples_of(layout.for_torch(operand)))
-        difference = _difference(draw, request, layout, False, shape)
-        yield Partner(draw, layout, False, closeness, difference, has_same_axes)
-        if can_mirror and _difference(draw, request, layout, True, shape) is None:
-            yield Partner(draw, layout, True, closeness, None, has_same_axes)
+    ways = rearrangements(shape, request.shape)
+    if draw.distribution == "permutation":  # Its elements are not independent.
+        ways = ways[:1]
+    has_same_axes = _lengths(shape) == _lengths(request.shape)
+    jax_operand = None
+    if request.operand is not None and shape == draw.shape:
+        jax_operand = _like_draw(request.operand, request)
+    for way in ways:
+        closeness = Closeness.UNRELATED
+        if draw.operand is not None and jax_operand is not None:
+            closeness = _closeness(draw.operand, samples_of(way.for_torch(jax_operand)))
+        difference = _difference(draw, request, way, shape, is_mirrored=False)
+        yield Partner(draw, way, False, closeness, difference, has_same_axes)
+        if _can_mirror(draw, request) and _difference(draw, request, way, shape, is_mirrored=True) is None:
+            yield Partner(draw, way, True, closeness, None, has_same_axes)
 
 
-def regrouped(theirs: list[Draw], ours: list[Request]) -> tuple[list[Draw], list[Draw]] | None:
-    """Return draws of torch's that JAX makes in more pieces or in fewer, and the same cut as JAX does.
+class Regrouping(NamedTuple):
+    """Some of torch's draws, and the same values as JAX cuts them."""
+
+    old: list[Draw]
+    new: list[Draw]
+
+
+def regrouped(draws: list[Draw], requests: list[Request]) -> Regrouping | None:
+    """Return draws of torch's that JAX makes in more pieces or in fewer, if there are any.
 
     A `scan` over time draws a mask in pieces, and a `vmap` over an ensemble draws several at once. Both lists
     have only draws without a partner.
     """
-    for draw, request in itertools.product(theirs, ours):
+    for draw, request in itertools.product(draws, requests):
         shape = shape_for(draw, request.distribution)
         if shape is None or shape[: draw.values.ndim] != draw.shape or draw.distribution == "permutation":
             continue
-        their_size = math.prod(shape)
-        our_size = math.prod(request.shape)
-        count = max(their_size, our_size) // min(their_size, our_size)
-        if (
-            their_size == count * our_size
-            and sum(x.site.callers == request.site.callers for x in ours) >= count
-        ):
-            fitting = [i for i, n in enumerate(draw.shape) if n % count == 0]
-            if fitting and count > 1:
-                axis = next((i for i in fitting if _without(shape, i) == request.shape), fitting[0])
-                return [draw], _split(draw, count, axis)
-        alike = [x for x in theirs if (x.distribution, x.shape) == (draw.distribution, draw.shape)][:count]
-        if our_size == count * their_size and len(alike) == count > 1:
-            return alike, [_stacked(alike)]
+        regrouping = _in_pieces(draw, shape, request, requests) or _joined(draw, shape, request, draws)
+        if regrouping is not None:
+            return regrouping
     return None
+
+
+def _in_pieces(
+    draw: Draw, shape: tuple[int, ...], request: Request, requests: list[Request]
+) -> Regrouping | None:
+    """Cut the draw, if the line of `request` draws often enough to use all the pieces."""
+    count, rest = divmod(math.prod(shape), math.prod(request.shape))
+    from_same_line = sum(other.site.callers == request.site.callers for other in requests)
+    if rest or not 1 < count <= from_same_line:
+        return None
+    axes = [axis for axis, length in enumerate(draw.shape) if length % count == 0]
+    if not axes:
+        return None
+    axis = next((axis for axis in axes if _without(shape, axis) == request.shape), axes[0])
+    return Regrouping([draw], _split(draw, count, axis))
+
+
+def _joined(draw: Draw, shape: tuple[int, ...], request: Request, draws: list[Draw]) -> Regrouping | None:
+    """Stack draws like this one, if there are enough of them to fill the request."""
+    count, rest = divmod(math.prod(request.shape), math.prod(shape))
+    alike = [other for other in draws if (other.distribution, other.shape) == (draw.distribution, draw.shape)]
+    if rest or not 1 < count <= len(alike):
+        return None
+    return Regrouping(alike[:count], [_stacked(alike[:count])])
 
 
 def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
@@ -318,7 +425,9 @@ def _split(draw: Draw, count: int, axis: int) -> list[Draw]:
     for i, values in enumerate(np.split(draw.values, count, axis)):
         parameters = dict(draw.parameters)
         for name, x in parameters.items():
-            if x.ndim > axis + (name == "probabilities"):
+            # The last axis of `probabilities` has the categories.
+            axes_of_draw = x.ndim - 1 if name == "probabilities" else x.ndim
+            if axis < axes_of_draw:
                 parameters[name] = np.split(_spread(draw, name), count, axis)[i]
         pieces.append(dataclasses.replace(draw, values=values, parameters=parameters, operand=None))
     return pieces
@@ -329,7 +438,7 @@ def _stacked(draws: list[Draw]) -> Draw:
     shared = set(first.parameters).intersection(*(draw.parameters for draw in draws))
     parameters = {name: np.stack([_spread(draw, name) for draw in draws]) for name in shared}
     for name, x in parameters.items():
-        if name != "probabilities" and not np.ptp(x):
-            parameters[name] = np.array(x.flat[0])
+        if name != "probabilities":
+            parameters[name] = _collapsed(x)
     values = np.stack([draw.values for draw in draws])
     return dataclasses.replace(first, values=values, parameters=parameters, operand=None)

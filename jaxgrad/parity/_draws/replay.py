@@ -3,43 +3,56 @@
 The real JAX run asks for its draws in order. Each gets the draw of torch's that fits best: the one that meets
 the same tensor and has the same parameters, or else the next of its form. From then on its key looks it up,
 so that `remat`, the backward pass and the float64 runs get the same values.
+
+Sometimes several fit equally well, as when two draws of noise have the same shape and meet no tensor. The
+first is taken. If the results then differ from torch's, the run is repeated with other choices, since the
+port may only draw in another order.
 """
 
+import collections
 import dataclasses
-import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxgrad.parity._draws.draw import Draw, is_certain
-from jaxgrad.parity._draws.jax_side import Site
+from jaxgrad.parity._draws.draw import Draw
+from jaxgrad.parity._draws.jax_side import Site, Surroundings
 from jaxgrad.parity._draws.partners import Partner, Request, partners, regrouped
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import epsilon, is_float, wide
 from jaxgrad.parity._judge.tolerances import Replaying
 
+K = TypeVar("K", bound=Hashable)
 Result = TypeVar("Result")
 Choices = dict[Hashable, int]
-"""Which of several equally good partners to take, for one request by its number or for all from one line."""
+"""Which of several equally good partners to take, for one request by its index or for all from one line."""
 
 
 class Agreement(NamedTuple):
-    """How near a run has come to torch's results. It only steers the pairing, and is no verdict."""
+    """How near a run has come to torch's results. It only steers the pairing, and is no verdict.
+
+    Attributes:
+        wrong: How many results are not near.
+        distance: The sum of their distances, each of which is below 1.
+    """
 
     wrong: int
     distance: float
 
 
-def agreement(theirs: Mapping[Any, Measured], ours: Mapping[Any, Any]) -> Agreement:
+def agreement(torch_results: Mapping[K, Measured], jax_results: Mapping[K, ArrayLike]) -> Agreement:
     wrong = 0
     total = 0.0
-    for key, reference in theirs.items():
-        if key not in ours or not is_float(reference.value) or np.shape(ours[key]) != reference.value.shape:
+    for key, reference in torch_results.items():
+        if key not in jax_results or not is_float(reference.value):
+            continue
+        if np.shape(jax_results[key]) != reference.value.shape:
             continue
         expected = wide(reference.value)
         with np.errstate(all="ignore"):
-            gap = np.linalg.norm(np.nan_to_num(wide(np.asarray(ours[key])) - expected))
+            gap = np.linalg.norm(np.nan_to_num(wide(np.asarray(jax_results[key])) - expected))
             size = np.linalg.norm(np.nan_to_num(expected, posinf=0, neginf=0))
             own = 0 if reference.exact is None else np.linalg.norm(np.nan_to_num(expected - reference.exact))
         allowed = max(Replaying.NEAR * size, 16 * (own + epsilon(reference.coarsest) * size))
@@ -49,32 +62,105 @@ def agreement(theirs: Mapping[Any, Measured], ours: Mapping[Any, Any]) -> Agreem
     return Agreement(wrong, total)
 
 
-@dataclasses.dataclass
-class _Pairs:
-    """What one run has made of the draws.
+class _OpenChoice(NamedTuple):
+    """A request that had several equally good partners.
 
     Attributes:
-        open_choices: The requests that had several equally good partners, each with their number. It ends at
-            the first request that meets another tensor than torch's, since the sides have parted by then.
+        position: Its index among the requests.
+        line: What is equal for all requests from its line of code.
+        options: How many partners it had.
+    """
+
+    position: int
+    line: Hashable
+    options: int
+
+
+@dataclasses.dataclass
+class _Assignment:
+    """Which of torch's draws each of JAX's has got, in one run.
+
+    Attributes:
+        choices: Those that this run is to make.
+        requests: By their key and their form.
+        holders: The request that has each draw.
+        open_choices: Those that another run could make otherwise.
+        has_diverged: A request has met another tensor than torch's draw. No later choice can mend that.
+        displaced: The requests that have lost their draw to one that it fits better.
     """
 
     choices: Choices
     requests: dict[Hashable, Request] = dataclasses.field(default_factory=dict)
     partners: dict[Request, Partner] = dataclasses.field(default_factory=dict)
     holders: dict[Draw, Request] = dataclasses.field(default_factory=dict)
-    open_choices: list[tuple[int, Hashable, int]] = dataclasses.field(default_factory=list)
-    has_parted: bool = False
+    open_choices: list[_OpenChoice] = dataclasses.field(default_factory=list)
+    has_diverged: bool = False
     displaced: list[Request] = dataclasses.field(default_factory=list)
 
     @property
-    def confirmed(self) -> int:
+    def evidence(self) -> int:
+        """A score for the operands and the parameters that agree."""
         return sum(partner.closeness + (partner.difference is None) for partner in self.partners.values())
+
+    def _available(self, draws: Iterable[Draw], request: Request) -> Iterator[Partner]:
+        """Yield the partners among the free draws, and among those that fit this request better."""
+        for draw in draws:
+            if draw not in self.holders:
+                yield from partners(draw, request)
+                continue
+            present = self.partners[self.holders[draw]]
+            if not present.is_beyond_doubt:
+                yield from (x for x in partners(draw, request) if x.strength > present.strength)
+
+    def _best_options(self, available: list[Partner]) -> list[Partner]:
+        best = max(partner.strength for partner in available)
+        strongest = [partner for partner in available if partner.strength == best]
+        strongest.sort(key=lambda partner: partner.draw in self.holders)  # Free draws come first.
+        # A `vmap` may transpose a draw on its way to its operand, so its other arrangements stay possible.
+        same_draw = [x for x in available if x.draw is strongest[0].draw and x.difference is None]
+        return strongest + [partner for partner in same_draw if partner.strength != best]
+
+    def _choose(self, request: Request, options: list[Partner]) -> Partner:
+        position = len(self.requests)
+        line = request.site.callers, request.shape
+        if len(options) > 1 and not self.has_diverged:
+            self.open_choices.append(_OpenChoice(position, line, len(options)))
+        choice = self.choices.get(position, self.choices.get(line, 0))
+        return options[choice % len(options)]
+
+    def assign(self, request: Request, draws: Iterable[Draw]) -> None:
+        """Give the request the draw that fits it best, if any fits."""
+        available = list(self._available(draws, request))
+        if not available:
+            return
+        partner = self._choose(request, self._best_options(available))
+        if request.operand is not None and partner.draw.operand is not None and not partner.closeness:
+            self.has_diverged = True
+        if (holder := self.holders.get(partner.draw)) is not None:
+            del self.partners[holder]
+            self.displaced.append(holder)
+        self.partners[request] = partner
+        self.holders[partner.draw] = request
+
+    def neighbours(self) -> Iterator[Choices]:
+        """Yield the choices that differ from these in one place."""
+        # A line mostly needs the same choice in every layer, so whole lines are changed first.
+        requests_from = collections.Counter(choice.line for choice in self.open_choices)
+        lines = [(choice.line, choice.options) for choice in self.open_choices]
+        singles = [(x.position, x.options) for x in self.open_choices if requests_from[x.line] > 1]
+        for places in (lines, singles):
+            for option in range(1, Replaying.MOST_OPTIONS):
+                for place, options in places:
+                    if option < options:
+                        yield self.choices | {place: option}
 
 
 class Replay:
     """torch's draws in one pass or step, and what JAX has asked for.
 
     Attributes:
+        theirs: The draws of torch's that can be replayed.
+        is_settled: The draws have been paired, so a run only looks them up.
         unknown: The randomness of torch's that cannot be replayed.
         are_extras_idle: JAX's draws without a partner have been shown to change nothing, as in a layer that
             LayerDrop skips.
@@ -87,97 +173,67 @@ class Replay:
         self.is_settled = False
         self.are_extras_idle = False
         self._is_turned = False
-        self._pairs = _Pairs({})
+        self._assignment = _Assignment({})
 
     @property
     def requests(self) -> list[Request]:
         """JAX's draws that can change a result, in order."""
-        return [
-            request
-            for request in self._pairs.requests.values()
-            if not is_certain(request.distribution, request.parameters, math.prod(request.shape))
-        ]
+        return [request for request in self._assignment.requests.values() if not request.is_certain]
 
     @property
     def partners(self) -> dict[Request, Partner]:
-        return self._pairs.partners
+        return self._assignment.partners
 
     def unpaired(self) -> tuple[list[Draw], list[Request]]:
-        theirs = [draw for draw in self.theirs if draw not in self._pairs.holders]
-        return theirs, [request for request in self.requests if request not in self.partners]
+        """Return torch's draws without a partner, and JAX's."""
+        draws = [draw for draw in self.theirs if draw not in self._assignment.holders]
+        return draws, [request for request in self.requests if request not in self.partners]
 
-    def answer(self, site: Site, key: np.ndarray, seen: dict[str, np.ndarray]) -> np.ndarray:
+    def answer(self, call: Site, key: np.ndarray, around: Surroundings) -> np.ndarray:
         """Return the values of a draw. The JAX program calls this as it runs."""
-        identity = key.tobytes(), site.distribution, site.shape
-        request = self._pairs.requests.get(identity)
+        identity = key.tobytes(), call.distribution, call.shape
+        request = self._assignment.requests.get(identity)
         if request is None:
-            request = Request.of(site, key, seen)
+            request = Request.of(call, key, around)
             if not self.is_settled:
-                self._pairs.requests[identity] = request
-                if not is_certain(site.distribution, request.parameters, math.prod(site.shape)):
-                    self._pair(request)
+                self._assignment.requests[identity] = request
+                if not request.is_certain:
+                    self._assignment.assign(request, self.theirs)
                 request.operand = None
-        elif not self.is_settled and not site.is_repeat:
-            again = Request.of(site, key, seen)
-            if is_certain(site.distribution, again.parameters, math.prod(site.shape)):
+        elif not self.is_settled and not call.is_repeat:
+            # The port uses a key twice. That does no harm in a draw that has only one outcome.
+            again = Request.of(call, key, around)
+            if again.is_certain:
                 return again.own_values()
-            request.again.append(site)
+            request.again.append(call)
         partner = self.partners.get(request)
         return request.own_values(self._is_turned) if partner is None else partner.values(request)
 
-    def _pair(self, request: Request) -> None:
-        pairs = self._pairs
-        options = []
-        for draw in self.theirs:
-            holder = pairs.holders.get(draw)
-            if holder is not None and pairs.partners[holder].strength >= (2, True):
-                continue
-            for partner in partners(draw, request):
-                if holder is None or partner.strength > pairs.partners[holder].strength:
-                    options.append(partner)
-        if not options:
-            return
-        best = max(partner.strength for partner in options)
-        strongest = sorted((x for x in options if x.strength == best), key=lambda x: x.draw in pairs.holders)
-        # A `vmap` may transpose a draw on its way to its operand, so the other layouts stay possible.
-        others = [x for x in options if x.draw is strongest[0].draw and x.difference is None]
-        options = strongest + [x for x in others if x.strength != best]
-        number = len(pairs.requests)
-        line = request.site.callers, request.shape
-        if len(options) > 1 and not pairs.has_parted:
-            pairs.open_choices.append((number, line, len(options)))
-        partner = options[pairs.choices.get(number, pairs.choices.get(line, 0)) % len(options)]
-        if request.operand is not None and partner.draw.operand is not None and not partner.closeness:
-            pairs.has_parted = True
-        if (holder := pairs.holders.get(partner.draw)) is not None:
-            del pairs.partners[holder]
-            pairs.displaced.append(holder)
-        pairs.partners[request] = partner
-        pairs.holders[partner.draw] = request
-
     def _attempt(self, run: Callable[[], Result], choices: Choices) -> Result:
-        self._pairs = _Pairs(choices)
+        """Pair the draws afresh with these choices, and return the result."""
+        self._assignment = _Assignment(choices)
         self.is_settled = False
         result = run()
         self.is_settled = True
-        if not self._pairs.displaced:
+        if not self._assignment.displaced:
             return result
         # That run has used some values twice, so it says nothing about the final pairs.
-        for request in list(self._pairs.displaced):
-            self._pair(request)
+        for request in list(self._assignment.displaced):
+            self._assignment.assign(request, self.theirs)
         return run()
 
     def _regroup(self) -> bool:
-        theirs, ours = self.unpaired()
+        """Cut or join torch's unpaired draws as JAX asks for them. Return whether there were any such."""
+        draws, requests = self.unpaired()
         has_changed = False
-        while change := regrouped(theirs, ours):
-            old, new = change
+        while regrouping := regrouped(draws, requests):
+            old, new = regrouping
             index = self.theirs.index(old[0])
-            self.theirs = [*self.theirs[:index], *new, *(x for x in self.theirs[index:] if x not in old)]
-            theirs = [draw for draw in theirs if draw not in old]
+            later = [draw for draw in self.theirs[index:] if draw not in old]
+            self.theirs = [*self.theirs[:index], *new, *later]
+            draws = [draw for draw in draws if draw not in old]
             for draw in new:
-                taken = next((x for x in ours if any(partners(draw, x))), None)
-                ours = [request for request in ours if request is not taken]
+                _remove_first_answered(requests, draw)
             has_changed = True
         return has_changed
 
@@ -185,53 +241,61 @@ class Replay:
         """Pair the draws in the real run, and return its result."""
         if self.is_settled:
             return run()
-        result = self._search(run, measure)
-        if self.unpaired()[1] and (first := measure(result)).wrong:
+        result = self._first_pairing(run, measure)
+        if (
+            self._assignment.open_choices
+            and (first := measure(result)).wrong
+            and self._improve(run, measure, first)
+        ):
+            result = run()
+        _, extras = self.unpaired()
+        if extras and (reached := measure(result)).wrong:
             self._is_turned = True
-            self.are_extras_idle = measure(run()) == first
+            self.are_extras_idle = measure(run()) == reached
             self._is_turned = False
         return result
 
-    def _search(self, run: Callable[[], Result], measure: Callable[[Result], Agreement]) -> Result:
-        """Return the result of the best pairing.
-
-        Where several pairings are equally good and the first gives other results than torch's, the others
-        are tried one choice at a time. A wrong port keeps the first, since that is the one to explain.
-        """
+    def _first_pairing(self, run: Callable[[], Result], measure: Callable[[Result], Agreement]) -> Result:
+        """Take the first option everywhere, with torch's draws regrouped if that helps."""
         result = self._attempt(run, {})
-        whole = self.theirs, self._pairs
-        if self._regroup():
-            in_pieces = self._attempt(run, {})
-            # Two layers that each share a mask over two heads are not one draw in two pieces.
-            if self.unpaired()[0] and measure(in_pieces).wrong:
-                self.theirs, self._pairs = whole
-            else:
-                result = in_pieces
-        if not self._pairs.open_choices or not (first := measure(result)).wrong:
+        as_drawn = self.theirs, self._assignment
+        if not self._regroup():
             return result
-        original = best = self._pairs
+        regrouped_result = self._attempt(run, {})
+        left_over, _ = self.unpaired()
+        # Two layers that each share a mask over two heads are not one draw in two pieces.
+        if left_over and measure(regrouped_result).wrong:
+            self.theirs, self._assignment = as_drawn
+            return result
+        return regrouped_result
+
+    def _improve(
+        self, run: Callable[[], Result], measure: Callable[[Result], Agreement], first: Agreement
+    ) -> bool:
+        """Try the other options, one choice at a time. Return whether a better pairing has been taken.
+
+        A wrong port keeps the first pairing, since that is the one to explain.
+        """
+        original = best = self._assignment
         nearest = first
         tried: list[Choices] = [{}]
         while nearest.wrong and len(tried) <= Replaying.MOST_ATTEMPTS:
-            choices = next((x for x in _neighbours(best) if x not in tried), None)
+            choices = next((x for x in best.neighbours() if x not in tried), None)
             if choices is None:
                 break
             tried.append(choices)
             reached = measure(self._attempt(run, choices))
-            is_nearer = (self._pairs.confirmed, -reached.distance) > (best.confirmed, -nearest.distance)
+            is_nearer = (self._assignment.evidence, -reached.distance) > (best.evidence, -nearest.distance)
             if is_nearer or not reached.wrong:
-                best = self._pairs
+                best = self._assignment
                 nearest = reached
-        is_better = best.confirmed > original.confirmed or nearest.wrong < first.wrong
-        self._pairs = best if is_better else original
-        return run() if is_better else result
+        is_better = best.evidence > original.evidence or nearest.wrong < first.wrong
+        self._assignment = best if is_better else original
+        return is_better
 
 
-def _neighbours(pairs: _Pairs) -> Iterable[Choices]:
-    """Yield the choices that differ in one place. A line mostly needs the same choice in every layer."""
-    for by_line in (True, False):
-        for option in range(1, Replaying.MOST_OPTIONS):
-            for number, line, count in pairs.open_choices:
-                is_alone = sum(other == line for _, other, _ in pairs.open_choices) == 1
-                if option < count and (by_line or not is_alone):
-                    yield pairs.choices | {line if by_line else number: option}
+def _remove_first_answered(requests: list[Request], draw: Draw) -> None:
+    for request in requests:
+        if any(partners(draw, request)):
+            requests.remove(request)
+            return

@@ -1,18 +1,24 @@
 """The inputs and constants of a float64 run.
 
 Each is widened to the number that it stood for before it was rounded, or is moved in its last bits.
+
+A port that multiplies by `0.1` has the float32 0.100000001490116 in its jaxpr, where torch keeps the Python
+number. Left so, the two float64 runs would differ in the eighth digit. The digits are restored from a second
+trace in float64, or else by taking a short decimal for what it looks like. A constant of which neither tells
+is `perturbed` in a further run, which shows how much its rounding matters.
 """
 
 import collections
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxgrad.parity._float64.jaxprs import AnyJaxpr, body_and_constants, inner_programs
+from jaxgrad.parity._float64.jaxprs import walk
+from jaxgrad.parity._jax_internals import AnyJaxpr, Atom, body_and_constants, inner_programs, type_of
 from jaxgrad.parity._judge.numbers import bits, distance, epsilon, in_parts, is_float, is_half, wide
 from jaxgrad.parity._judge.tolerances import Measuring
 
@@ -134,23 +140,28 @@ _WELL_KNOWN = np.array(
 )
 
 
-def float_constants(jaxpr: AnyJaxpr) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield them in order of use, each with the `id` of its literal or variable."""
+def _float_literals(atoms: Iterable[Atom]) -> Iterator[tuple[int, np.ndarray]]:
+    for atom in atoms:
+        if isinstance(atom, Literal) and is_float(atom.aval):
+            yield id(atom), np.asarray(atom.val, type_of(atom).dtype)
+
+
+def _outside_equations(jaxpr: AnyJaxpr) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the float arrays that a program closes over, and the literals that it returns."""
     body, consts = body_and_constants(jaxpr)
-
-    def literals(atoms: Any) -> Iterator[tuple[int, np.ndarray]]:
-        for atom in atoms:
-            if isinstance(atom, Literal) and is_float(atom.aval):
-                yield id(atom), np.asarray(atom.val, getattr(atom.aval, "dtype", None))
-
     for var, value in zip(body.constvars, consts, strict=False):
         if is_float(var.aval):
-            yield id(var), np.asarray(value, var.aval.dtype)
-    for eqn in body.eqns:
-        yield from literals(eqn.invars)
-        for program in inner_programs(eqn):
-            yield from float_constants(program)
-    yield from literals(body.outvars)
+            yield id(var), np.asarray(value, type_of(var).dtype)
+    yield from _float_literals(body.outvars)
+
+
+def float_constants(jaxpr: AnyJaxpr) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield them in the program's order, each with the `id` of its literal or variable."""
+    yield from _outside_equations(jaxpr)
+    for visit in walk(jaxpr):
+        yield from _float_literals(visit.eqn.invars)
+        for program in inner_programs(visit.eqn):
+            yield from _outside_equations(program)
 
 
 def _guessed(rounded: np.ndarray) -> Constant:
@@ -200,29 +211,42 @@ def _for_each_use(rounded: np.ndarray, uses: int, originals: list[np.ndarray]) -
     return [Constant(value, furthest)] * uses
 
 
-def unrounded_constants(jaxpr: AnyJaxpr, in_float64: AnyJaxpr | None) -> dict[int, Constant]:
-    """Tracing has rounded the constants to the real dtype. A trace on float64 inputs shows their digits.
+_Constants = list[tuple[int, np.ndarray]]
 
-    One that follows the dtype, such as `finfo(x.dtype).eps`, has no counterpart there, and stays as it is.
-    """
-    own = list(float_constants(jaxpr))
-    precise = [x for _, x in float_constants(in_float64)] if in_float64 else []
-    unrounded_by_id: dict[int, Constant] = {}
-    if len(own) == len(precise):  # The two traces are one program, so the constants pair by their places.
-        for (key, x), digits in zip(own, precise, strict=True):
+
+def _paired_by_place(rounded: _Constants, precise: list[np.ndarray]) -> dict[int, Constant]:
+    """If the two traces have equally many constants, they are taken to be one program."""
+    paired = {}
+    if len(rounded) == len(precise):
+        for (key, x), digits in zip(rounded, precise, strict=True):
             if _rounded_as(digits, x.dtype) == _identity(x):
-                unrounded_by_id[key] = Constant(digits)
-    # The rest pair by their values.
+                paired[key] = Constant(digits)
+    return paired
+
+
+def _paired_by_value(rounded: _Constants, precise: list[np.ndarray]) -> dict[int, Constant]:
     uses = collections.defaultdict(list)
-    for key, x in own:
+    for key, x in rounded:
         uses[_identity(x)].append((key, x))
     originals = collections.defaultdict(list)
-    for dtype in {x.dtype for _, x in own if bits(x.dtype) < 64}:
+    for dtype in {x.dtype for _, x in rounded if bits(x.dtype) < 64}:
         for x in precise:
             originals[_rounded_as(x, dtype)].append(x)
+    paired: dict[int, Constant] = {}
     for identity, places in uses.items():
-        _, rounded = places[0]
-        constants = _for_each_use(rounded, len(places), originals[identity])
+        _, value = places[0]
+        constants = _for_each_use(value, len(places), originals[identity])
         for (key, _), unrounded in zip(places, constants, strict=True):
-            unrounded_by_id.setdefault(key, unrounded)
-    return unrounded_by_id
+            paired.setdefault(key, unrounded)
+    return paired
+
+
+def unrounded_constants(jaxpr: AnyJaxpr, in_float64: AnyJaxpr | None) -> dict[int, Constant]:
+    """Return the float constants by the `id` of their literals or variables, with their digits restored.
+
+    Tracing has rounded them to the real dtype. A trace on float64 inputs shows their digits. One that follows
+    the dtype, such as `finfo(x.dtype).eps`, has no counterpart there, and stays as it is.
+    """
+    rounded = list(float_constants(jaxpr))
+    precise = [x for _, x in float_constants(in_float64)] if in_float64 else []
+    return _paired_by_value(rounded, precise) | _paired_by_place(rounded, precise)

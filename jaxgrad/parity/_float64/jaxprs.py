@@ -1,19 +1,26 @@
-"""Reading a traced JAX program: its inner programs, and what it does with each dtype."""
+"""Reading a traced JAX program: walking through its equations, and what it does with each dtype."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import Jaxpr, Literal, Var
 
+from jaxgrad._params import PyTree
+from jaxgrad.parity._jax_internals import (
+    AnyJaxpr,
+    Atom,
+    Equation,
+    body_of,
+    inner_programs,
+    type_of,
+    with_visible_programs,
+)
 from jaxgrad.parity._judge.numbers import DtypeUse, is_float
 
-# A `Jaxpr` or a `ClosedJaxpr`. Newer versions of JAX have one class for both.
-AnyJaxpr = Any
-Equation = Any
 MOVES = frozenset(
     [
         "convert_element_type",
@@ -31,72 +38,93 @@ MOVES = frozenset(
         "rev",
     ]
 )
+"""The operations that do no arithmetic."""
 STEPS = ("sign", "floor", "ceil", "round")
 """The operations whose float results jump."""
+_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+# By the bits of the exponent and of the mantissa.
 _FORMATS = {(8, 23): np.dtype(np.float32), (8, 7): np.dtype(jnp.bfloat16), (5, 10): np.dtype(np.float16)}
 
 
-def traced(fn: Callable[..., Any], *example: Any) -> tuple[AnyJaxpr, Any]:
+def traced(fn: Callable[..., PyTree], *example: PyTree) -> tuple[AnyJaxpr, PyTree]:
     """Return the program, and the shapes of its results."""
-    jaxpr, shapes = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(
-        *example
-    )  # JAX caches by function.
-    if body_and_constants(jaxpr)[0].is_high:
-        # The newer forms of `remat` and `custom_vjp` hide their programs in objects, until they are lowered.
-        jaxpr = jax.jit(jaxpr_as_fun(jaxpr)).trace(*jax.tree.leaves(example)).lojax.jaxpr
-    return jaxpr, shapes
+    # JAX caches traces by function. A new lambda makes it see what has changed in `fn` since an earlier one.
+    jaxpr, shapes = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*example)
+    return with_visible_programs(jaxpr, jax.tree.leaves(example)), shapes
 
 
-def body_and_constants(jaxpr: AnyJaxpr) -> tuple[AnyJaxpr, list[Any]]:
-    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+class Visit(NamedTuple):
+    """An equation, with its place in the nested program.
 
-
-def inner_programs(eqn: Equation) -> list[AnyJaxpr]:
-    programs = []
-    for param in eqn.params.values():
-        candidates = param if isinstance(param, tuple) else (param,)
-        programs += [x for x in candidates if hasattr(x, "eqns")]
-    return programs
-
-
-def rounds_to(eqn: Equation) -> np.dtype | None:
-    """Return the dtype that a `reduce_precision` imitates, if any."""
-    return _FORMATS.get((eqn.params["exponent_bits"], eqn.params["mantissa_bits"]))
-
-
-def reads_only_high_bits(eqn: Equation, body: AnyJaxpr) -> bool:
-    """Return whether this reads a float's bits only to drop the lowest, which float64 can do too.
-
-    `signbit` does that. From jax 0.12 on so does the derivative of `erf`, and with it every exact GELU's.
+    Attributes:
+        body: The program that has the equation.
+        callers: The equations around that program, such as a `jit` or a `scan`, the innermost first.
     """
-    if eqn.primitive.name != "bitcast_convert_type":
-        return False
-    (number,) = eqn.invars
-    (bits,) = eqn.outvars
-    if not is_float(number.aval) or number.aval.shape != bits.aval.shape:
-        return False
 
-    def drops_lowest_bit(user: Equation) -> bool:
-        operand = user.invars[-1]
-        if not isinstance(operand, Literal):
-            return False
-        if user.primitive.name == "and":
-            return int(operand.val) % 2 == 0
-        return user.primitive.name.startswith("shift_right") and int(operand.val) > 0
-
-    users = [other for other in body.eqns if any(atom is bits for atom in other.invars)]
-    return not any(atom is bits for atom in body.outvars) and all(map(drops_lowest_bit, users))
+    eqn: Equation
+    body: Jaxpr
+    callers: tuple[Equation, ...]
 
 
-def scan_operands(eqn: Equation) -> tuple[int, int]:
-    """Return how many operands of a scan are fixed, and how many carried.
+def walk(
+    jaxpr: AnyJaxpr,
+    *,
+    select: Callable[[Jaxpr], Iterable[Equation]] = lambda body: body.eqns,
+    enters: Callable[[Equation], bool] = lambda eqn: True,
+) -> Iterator[Visit]:
+    """Yield the equations in order. Each is followed by those of the programs inside it.
 
-    Its parameters differ by version.
+    Args:
+        jaxpr: The outermost program.
+        select: Gives those equations of a program that are to be visited.
+        enters: Says whether to go into the programs of an equation that has been visited.
     """
-    body, _ = body_and_constants(eqn.params["jaxpr"])
-    carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, body.outvars, strict=True))
-    unsliced = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.invars, body.invars, strict=True))
-    return unsliced - carried, carried
+
+    def visit(body: Jaxpr, callers: tuple[Equation, ...]) -> Iterator[Visit]:
+        for eqn in select(body):
+            yield Visit(eqn, body, callers)
+            programs = inner_programs(eqn)
+            if programs and enters(eqn):
+                for program in programs:
+                    yield from visit(body_of(program), (eqn, *callers))
+
+    return visit(body_of(jaxpr), ())
+
+
+def equations_inside(eqn: Equation) -> Iterator[Equation]:
+    """Yield the equations of the programs inside this one, at any depth."""
+    for program in inner_programs(eqn):
+        for visit in walk(program):
+            yield visit.eqn
+
+
+def _operations(jaxpr: AnyJaxpr) -> Iterator[Equation]:
+    """Yield the equations that compute something themselves."""
+    return (visit.eqn for visit in walk(jaxpr) if not inner_programs(visit.eqn))
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def reads(eqn: Equation, var: Var) -> bool:
+    return any(atom is var for atom in eqn.invars)
+
+
+def is_ref(atom: Atom) -> bool:
+    """Return whether it is a mutable array."""
+    return isinstance(atom.aval, jax.ref.AbstractRef)
+
+
+def needed_for(atoms: Sequence[Atom], eqns: Sequence[Equation]) -> list[Equation]:
+    """Return those of `eqns` that the atoms are computed by, or that have side effects, in order."""
+    wanted = set(variables(atoms))
+    needed = []
+    for eqn in reversed(eqns):
+        if not wanted.isdisjoint(eqn.outvars) or eqn.effects:
+            wanted.update(variables(eqn.invars))
+            needed.append(eqn)
+    return needed[::-1]
 
 
 def scan_order(eqn: Equation) -> range:
@@ -105,46 +133,69 @@ def scan_order(eqn: Equation) -> range:
     return indices[::-1] if eqn.params["reverse"] else indices
 
 
-def equations(jaxpr: AnyJaxpr) -> Iterator[Equation]:
-    for eqn in jaxpr.eqns:
-        if not (inner := inner_programs(eqn)):
-            yield eqn
-        for program in inner:
-            yield from equations(program)
+def rounds_to(eqn: Equation) -> np.dtype | None:
+    """Return the dtype that a `reduce_precision` imitates, if any."""
+    return _FORMATS.get((eqn.params["exponent_bits"], eqn.params["mantissa_bits"]))
+
+
+def _drops_lowest_bit(eqn: Equation) -> bool:
+    operand = eqn.invars[-1]
+    if not isinstance(operand, Literal):
+        return False
+    if eqn.primitive.name == "and":
+        return int(operand.val) % 2 == 0
+    return eqn.primitive.name.startswith("shift_right") and int(operand.val) > 0
+
+
+def reads_only_high_bits(eqn: Equation, body: Jaxpr) -> bool:
+    """Return whether this reads a float's bits only to drop the lowest, which float64 can do too.
+
+    `signbit` does that. From jax 0.12 on so does the derivative of `erf`, and with it every exact GELU's.
+    """
+    if eqn.primitive.name != "bitcast_convert_type":
+        return False
+    (operand,) = eqn.invars
+    (bits,) = eqn.outvars
+    if not is_float(operand.aval) or type_of(operand).shape != type_of(bits).shape:
+        return False
+    if any(atom is bits for atom in body.outvars):
+        return False
+    return all(_drops_lowest_bit(other) for other in body.eqns if reads(other, bits))
+
+
+def _float_dtypes(atoms: Iterable[Atom]) -> set[np.dtype]:
+    return {type_of(atom).dtype for atom in atoms if is_float(atom.aval)}
 
 
 def has_jumps(jaxpr: AnyJaxpr) -> bool:
     """Return whether a rounding could change a result by much, as by turning a comparison round."""
-    for eqn in equations(body_and_constants(jaxpr)[0]):
-        reads_floats = any(is_float(atom.aval) for atom in eqn.invars)
+    for eqn in _operations(jaxpr):
         is_discrete = eqn.primitive.name in STEPS or not all(is_float(var.aval) for var in eqn.outvars)
-        if reads_floats and is_discrete:
+        if is_discrete and _float_dtypes(eqn.invars):
             return True
     return False
 
 
 def float32_products(jaxpr: AnyJaxpr) -> list[bool]:
     """Return for each product and convolution of float32 whether it asks for all the digits."""
-    highest = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
+    highest = lax.Precision.HIGHEST
     found = []
-    for eqn in equations(body_and_constants(jaxpr)[0]):
-        is_product = eqn.primitive.name in ("dot_general", "ragged_dot_general", "conv_general_dilated")
-        if is_product and eqn.invars[0].aval.dtype in (np.float32, np.complex64):
-            found.append(eqn.params["precision"] in (highest, lax.Precision.HIGHEST))
+    for eqn in _operations(jaxpr):
+        if eqn.primitive.name in _PRODUCTS and type_of(eqn.invars[0]).dtype in (np.float32, np.complex64):
+            found.append(eqn.params["precision"] in (highest, (highest, highest)))
     return found
 
 
 def dtype_use(jaxpr: AnyJaxpr) -> DtypeUse:
-    def floats(atoms: Any) -> set[np.dtype]:
-        return {atom.aval.dtype for atom in atoms if is_float(atom.aval)}
-
-    body, _ = body_and_constants(jaxpr)
-    use = DtypeUse(given=floats([*body.invars, *body.outvars]))
-    for eqn in equations(body):
+    """Return which float dtypes the program takes or returns, computes in, and casts to."""
+    body = body_of(jaxpr)
+    use = DtypeUse(given=_float_dtypes([*body.invars, *body.outvars]))
+    for eqn in _operations(body):
+        operand_dtypes = _float_dtypes(eqn.invars)
         if eqn.primitive.name == "reduce_precision":
             use.cast.update(filter(None, [rounds_to(eqn)]))
         elif eqn.primitive.name not in MOVES:
-            use.computed |= floats(eqn.invars)
-        elif floats(eqn.invars):
-            use.cast |= floats(eqn.outvars) - floats(eqn.invars)
+            use.computed |= operand_dtypes
+        elif operand_dtypes:
+            use.cast |= _float_dtypes(eqn.outvars) - operand_dtypes
     return use

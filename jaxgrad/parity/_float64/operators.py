@@ -34,6 +34,10 @@ _WORKSPACES = ("reserve", "reserveSpace")
 # These compute with a Python number in float32, also beside a tensor in half precision.
 _ARITHMETIC = ("add", "sub", "mul", "div")
 
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+"""The arguments of an operator: tensors, lists of them, and settings of any type."""
+
 
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
@@ -106,7 +110,7 @@ class Operator:
         """Its real result is exact, and has to be the float64 run's too."""
         return self.name.startswith("_amp_update_scale")
 
-    def draws_unseen(self, args: Any, kwargs: Any) -> bool:
+    def draws_unseen(self, args: Args, kwargs: Kwargs) -> bool:
         """Return whether it draws from a state of its own, and so moves no generator, as cuDNN's RNN does."""
         if self.name not in _VENDOR_RNNS:
             return False
@@ -117,13 +121,13 @@ class Operator:
         """Return whether this result is bytes for the backward pass, whose size depends on the dtype."""
         return self.name.lstrip("_").startswith(("cudnn", "miopen")) and result.dtype == torch.uint8
 
-    def workspaces(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    def workspaces(self, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         """Return the arguments that are such bytes."""
         if not self.name.lstrip("_").startswith(("cudnn", "miopen")):
             return []
         return self._named(_WORKSPACES, args, kwargs)
 
-    def takes_lists(self, args: Any) -> bool:
+    def takes_lists(self, args: Args) -> bool:
         """Return whether it does the same to each tensor of some lists, as a fused step does."""
         is_listwise = self.name.startswith(("_foreach_", "_amp_foreach_", "_fused_ad", "_fused_sgd"))
         if not is_listwise or not isinstance(args[0], list | tuple) or len(args[0]) < 2:
@@ -134,27 +138,27 @@ class Operator:
     def _written(self) -> list[str]:
         return written_names(self.func) + [name for name in argument_names(self.func) if name in _STATISTICS]
 
-    def written(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    def written(self, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         return self._named(self._written, args, kwargs)
 
-    def only_in_float32(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    def only_in_float32(self, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         if not self.name.startswith(("_fused", "_amp")):
             return []
         return self._named(_FLOAT32_ARGUMENTS, args, kwargs)
 
-    def _named(self, names: Sequence[str], args: Any, kwargs: Any) -> list[torch.Tensor]:
+    def _named(self, names: Sequence[str], args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         if not names:
             return []
         given = named_arguments(self.func, args, kwargs)
         return tensors_in([given.get(name) for name in names])
 
-    def reads_values(self, kwargs: Any) -> bool:
+    def reads_values(self, kwargs: Kwargs) -> bool:
         """Return whether its result depends on what its first argument holds, and not only on its shape."""
         takes_only_the_form = self.name.endswith("_like") or self.name.startswith("new_")
         return not (takes_only_the_form or kwargs.get("beta") == 0)
 
     def in_float64(
-        self, args: Any, kwargs: Any, real_inputs: list[torch.Tensor], real_outputs: list[torch.Tensor]
+        self, args: Args, kwargs: Kwargs, real_inputs: list[torch.Tensor], real_outputs: list[torch.Tensor]
     ) -> Any:
         """Return the operation on arguments that have been widened."""
         args = list(args)
@@ -169,23 +173,28 @@ class Operator:
         elif self.name.startswith("_fused") and torch.is_tensor(kwargs.get("lr")):
             # CUDA's fused steps take a tensor for the learning rate only in float32.
             return self.func.overloadpacket.default(*args, **kwargs | {"lr": kwargs["lr"].item()})
-        makes_floats = any(is_inexact(y.dtype) for y in real_outputs)
-        if makes_floats and not any(is_inexact(x.dtype) for x in real_inputs):
-            # The result would take the default dtype, which is global, and so is not ours to change.
-            if "dtype" in argument_names(self.func) and "dtype" not in named_arguments(self.func, args, {}):
-                kwargs = kwargs | {"dtype": wide_dtype(real_outputs[0].dtype)}
-            else:
-                args = map_arguments(lambda x: x.double() if torch.is_tensor(x) else x, args)
+        if _has_floats(real_outputs) and not _has_floats(real_inputs):
+            return self._with_wide_result(args, kwargs, wide_dtype(real_outputs[0].dtype))
         return self.func(*args, **kwargs)
 
+    def _with_wide_result(self, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
+        """Without a float input, the result would take the default dtype, which is a global setting."""
+        if "dtype" in argument_names(self.func) and "dtype" not in named_arguments(self.func, args, {}):
+            return self.func(*args, **kwargs | {"dtype": dtype})
+        return self.func(*map_arguments(lambda x: x.double() if torch.is_tensor(x) else x, args), **kwargs)
 
-def one_by_one(args: Any) -> Iterator[list[Any]]:
+
+def _has_floats(tensors: list[torch.Tensor]) -> bool:
+    return any(is_inexact(x.dtype) for x in tensors)
+
+
+def one_by_one(args: Args) -> Iterator[list[Any]]:
     """Yield the arguments of an operator that `takes_lists`, with one entry in each list."""
     for i in range(len(args[0])):
         yield [x[i : i + 1] if isinstance(x, list | tuple) else x for x in args]
 
 
-def grouped_product(given: dict[str, Any]) -> torch.Tensor:
+def grouped_product(given: Kwargs) -> torch.Tensor:
     """Return what transformers' experts multiply with, forward and backward. It has no float64."""
     a = given["self"]
     b = given["mat2"]
@@ -199,7 +208,7 @@ def grouped_product(given: dict[str, Any]) -> torch.Tensor:
     return result
 
 
-def plain_attention(given: dict[str, Any], real_outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+def plain_attention(given: Kwargs, real_outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     """Return what a fused attention kernel or its backward pass returns. On a GPU those have no float64."""
     if given.get("dropout_p"):
         raise NotImplementedError("The kernel does not show which weights it has dropped.")
@@ -243,7 +252,7 @@ class OperatorMode(TorchDispatchMode):
             self.__enter__()
             yield
 
-    def handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+    def handle(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

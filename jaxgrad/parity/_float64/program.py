@@ -1,4 +1,13 @@
-"""Running JAX code in all the ways that the judge needs."""
+"""Running JAX code in all the ways that the judge needs.
+
+A `Program` traces the port once, and runs that trace in up to four ways. `measure` takes each only if the
+ones before it have left the judgement open.
+
+1. `real`: in the port's own dtypes, as the user would run it.
+2. `exact`: in float64. Its distance from torch's float64 run tells whether the formula is the same.
+3. `exact` with `perturb_constants`: how far the result moves is what rounded constants may account for.
+4. `followed`: in float64, but taking the real run's branches. That gives the rounding error alone.
+"""
 
 import contextlib
 import dataclasses
@@ -19,9 +28,10 @@ from jaxgrad._params import PyTree
 from jaxgrad.parity._draws.jax_side import Site
 from jaxgrad.parity._draws.replay import Replay, agreement
 from jaxgrad.parity._float64.compiling import by_content
+from jaxgrad.parity._float64.failures import note_if_slip, tolerate
 from jaxgrad.parity._float64.host import Host, Shown
 from jaxgrad.parity._float64.inputs import Constant, constant, float_constants, unrounded_constants
-from jaxgrad.parity._float64.interpreter import QUICK_TO_COMPILE, Interpreter, Pair, widened, wider
+from jaxgrad.parity._float64.interpreter import Interpreter, Pair, widened, wider
 from jaxgrad.parity._float64.jax_settings import (
     for_float64,
     has_chosen_precision,
@@ -31,12 +41,14 @@ from jaxgrad.parity._float64.jax_settings import (
     is_float64_on_host,
 )
 from jaxgrad.parity._float64.jaxprs import dtype_use, float32_products, has_jumps, traced
-from jaxgrad.parity._float64.stepwise import Stepwise, Unrolled
+from jaxgrad.parity._float64.stepwise import Stepwise, Stored
+from jaxgrad.parity._float64.unrolled import Unrolled
+from jaxgrad.parity._jax_internals import QUICK_TO_COMPILE, AnyJaxpr
 from jaxgrad.parity._judge.measured import Measured, Products, Scalars, with_scalars
 from jaxgrad.parity._judge.numbers import bits, distance, is_float, is_half, wide
 from jaxgrad.parity._judge.rules import is_settled_without_noise, judge
 from jaxgrad.parity._judge.tolerances import Measuring
-from jaxgrad.parity._memory import Sizes, raise_if_fatal, trim_heap
+from jaxgrad.parity._memory import Sizes, trim_heap
 
 K = TypeVar("K", bound=Hashable)
 
@@ -54,6 +66,13 @@ def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
 
 def _on_host(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x if stays_on_devices(x) else np.asarray(x), tree)
+
+
+def _real_argument(x: Stored, traced_dtype: np.dtype) -> Stored:
+    x = for_float64(x)
+    if stays_on_devices(x) or isinstance(x, OnDisk):
+        return x
+    return np.asarray(x, traced_dtype)
 
 
 class Program:
@@ -87,8 +106,8 @@ class Program:
         self._sizes = Sizes.of(jax.tree.leaves(self._shapes))
         self._may_use_disk = may_use_disk
         self._stepwise: dict[tuple[bool, bool], Stepwise] = {}
-        self.jaxpr: Any = None
-        self._outputs: Any
+        self.jaxpr: AnyJaxpr = None
+        self._outputs: Any  # The tree structure of the results.
         if is_traceable:
             with contextlib.suppress(*UNTRACEABLE):
                 self.jaxpr, outputs = traced(self.fn, *example)
@@ -107,14 +126,14 @@ class Program:
         self._real = by_content(self._with_host if self.host.is_needed else jaxpr_as_fun(self.jaxpr))
         self._wide = by_content(self._interpret, QUICK_TO_COMPILE)
 
-    def _with_host(self, *leaves: Any) -> list[Any]:
+    def _with_host(self, *leaves: jax.Array) -> list[jax.Array]:
         interpreter = Interpreter({}, frozenset(), wide=False, follow=True, host=self.host)
         return [x.real for x in interpreter(self.jaxpr, [Pair(None, x) for x in leaves])]
 
     @property
     def sites(self) -> list[Site] | None:
         """The places at which it draws, or None if it cannot be traced."""
-        return None if self.jaxpr is None else self.host.sites
+        return None if self.jaxpr is None else self.host.random_calls
 
     def play(self, replay: Replay) -> None:
         """Give all later runs these draws."""
@@ -122,16 +141,19 @@ class Program:
             self.host.replay = replay
 
     def takes(self, arguments: tuple[PyTree, ...]) -> bool:
-        def types(tree: PyTree) -> Any:
+        """Return whether the trace serves these arguments too."""
+
+        def types(tree: PyTree) -> tuple[object, ...]:
             return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
 
         return types(arguments) == types(self._shapes)
 
-    def unflatten(self, leaves: list[Any]) -> PyTree:
+    def unflatten(self, leaves: Sequence[object]) -> PyTree:
         """Return the leaves, nested as the function's outputs are."""
         return self._outputs.unflatten(leaves)
 
     def real(self, *arguments: PyTree) -> PyTree:
+        """Return the results in the port's own dtypes."""
         if self.jaxpr is None:
             return _on_host(self.fn(*jax.tree.map(jnp.asarray, arguments)))
         if self._may_use_disk:
@@ -140,24 +162,24 @@ class Program:
         jax.effects_barrier()
         return self._outputs.unflatten(outputs)
 
+    def _traced_in_float64(self) -> AnyJaxpr | None:
+        shapes = jax.tree.map(lambda x: x.update(dtype=wider(x.dtype)) if is_float(x) else x, self._shapes)
+        with in_float64_mode():
+            try:
+                with mesh_of(shapes), warnings.catch_warnings(action="ignore"):
+                    jaxpr, _ = traced(self.fn, *shapes)
+            except Exception as error:  # Code that insists on its dtype can raise anything.
+                note_if_slip(error)
+                return None
+        return jaxpr
+
     @functools.cached_property
     def constants(self) -> dict[int, Constant]:
-        in_float64 = None
-        if any(
+        """The float constants in float64, by the `id` of their literals or variables."""
+        may_lack_digits = any(
             bits(x.dtype) < 32 or constant(x).perturbed is not None for _, x in float_constants(self.jaxpr)
-        ):
-            shapes = jax.tree.map(
-                lambda x: x.update(dtype=wider(x.dtype)) if is_float(x) else x, self._shapes
-            )
-            # Code that insists on its dtype can raise anything. Its constants then keep their error.
-            with (
-                in_float64_mode(),
-                contextlib.suppress(Exception),
-                mesh_of(shapes),
-                warnings.catch_warnings(action="ignore"),
-            ):
-                in_float64, _ = traced(self.fn, *shapes)
-        return unrounded_constants(self.jaxpr, in_float64)
+        )
+        return unrounded_constants(self.jaxpr, self._traced_in_float64() if may_lack_digits else None)
 
     @functools.cached_property
     def _passed_in(self) -> dict[int, Constant]:
@@ -168,14 +190,16 @@ class Program:
             if known.perturbed is not None or known.value.ndim
         }
 
-    def _interpret(self, passed_in: list[Any], arguments: list[Pair]) -> tuple[PyTree, PyTree]:
-        constants = {key: known.value for key, known in self.constants.items()}
+    def _interpret(self, passed_in: list[jax.Array], arguments: list[Pair]) -> tuple[PyTree, PyTree]:
+        constants: dict[int, np.ndarray | jax.Array] = {
+            key: known.value for key, known in self.constants.items()
+        }
         constants.update(zip(self._passed_in, passed_in, strict=True))
         follow = any(x.real is not None for x in arguments)
         interpreter = Interpreter(constants, self.use.deliberate(), follow=follow, host=self.host)
         results = interpreter(self.jaxpr, [x._replace(wide=widened(x.wide)) for x in arguments])
         self.fallback_reason = interpreter.fallback_reason
-        return self._sides(results)
+        return self._by_precision(results)
 
     @functools.cached_property
     def fingerprint(self) -> str | None:
@@ -206,25 +230,28 @@ class Program:
                 scalars.kept.add(abs(x.item()))
         return scalars
 
+    def _wide_argument(self, x: Stored, traced_dtype: np.dtype) -> Stored:
+        x = for_float64(x)
+        if stays_on_devices(x):
+            return x
+        if not is_float(x):  # Without x64, JAX has narrowed the integers that it was traced with.
+            return np.asarray(x, traced_dtype)
+        if isinstance(x, OnDisk):
+            return x
+        return np.asarray(x) if self.widen is None else self.widen(np.asarray(x))
+
     def pairs(self, arguments: PyTree, precise: PyTree = None, follow: bool = False) -> list[Pair]:
-        """`precise` is like `arguments`, with more digits of some of them."""
+        """Return the leaves of `arguments` as the interpreter takes them.
+
+        `precise` is like `arguments`, with more digits of some. `follow` adds those in the real dtypes.
+        """
         leaves = jax.tree.leaves(arguments)
-        pairs = []
-        for x, better, aval in zip(
-            leaves, jax.tree.leaves(precise) or leaves, self.jaxpr.in_avals, strict=True
-        ):
-            better = for_float64(better)
-            if follow:
-                x = for_float64(x)
-            if not stays_on_devices(better) and not (isinstance(better, OnDisk) and is_float(better)):
-                # Without x64, JAX has narrowed the integers that it was traced with.
-                better = np.asarray(better, None if is_float(better) else aval.dtype)
-                if is_float(better) and self.widen is not None:
-                    better = self.widen(better)
-            if follow and not stays_on_devices(x) and not isinstance(x, OnDisk):
-                x = np.asarray(x, aval.dtype)
-            pairs.append(Pair(better, x if follow else None))
-        return pairs
+        precise_leaves = jax.tree.leaves(precise) or leaves
+        prepared = []
+        for x, precise_x, aval in zip(leaves, precise_leaves, self.jaxpr.in_avals, strict=True):
+            real = _real_argument(x, aval.dtype) if follow else None
+            prepared.append(Pair(self._wide_argument(precise_x, aval.dtype), real))
+        return prepared
 
     @functools.cached_property
     def unrolled(self) -> Unrolled:
@@ -251,24 +278,24 @@ class Program:
             results = stepwise.results(pairs)
             trim_heap()
             self.fallback_reason = self.fallback_reason or stepwise.interpreter.fallback_reason
-            return self._sides(results)
+            return self._by_precision(results)
 
     @property
     def _is_large(self) -> bool:
-        """A mutable array cannot pass from one piece to the next."""
+        """Whether to run it stepwise. A mutable array cannot pass from one segment to the next."""
         return (
             self._may_use_disk
             and self._sizes.total >= 4 * Measuring.STEPWISE_SIZE
             and not self.unrolled.has_refs
         )
 
-    def _sides(self, results: list[Pair]) -> tuple[PyTree, PyTree]:
-        exact, real = (self._outputs.unflatten(x[side] for x in results) for side in range(2))
-        return exact, real
+    def _by_precision(self, results: list[Pair]) -> tuple[PyTree, PyTree]:
+        return self.unflatten([x.wide for x in results]), self.unflatten([x.real for x in results])
 
     def exact(
         self, arguments: tuple[PyTree, ...], precise: PyTree = None, perturb_constants: bool = False
     ) -> PyTree:
+        """Return the results in float64. A port that cannot be traced is only given float64 inputs."""
         if self.jaxpr is not None:
             return self._run_wide(self.pairs(arguments, precise), perturb_constants)[0]
         with in_float64_mode():
@@ -315,7 +342,7 @@ class Program:
 
     def without_float64(self, real: Mapping[K, np.ndarray], error: Exception) -> dict[K, Measured]:
         """The port ran a moment ago, so it is the float64 run that failed."""
-        raise_if_fatal(error)
+        tolerate(error)
         first_line, _, _ = str(error).partition("\n")
         reason = f"JAX's float64 run raised {type(error).__name__}: {first_line}"
         return {key: self._measured(x, fallback_reason=reason) for key, x in real.items()}
@@ -331,11 +358,16 @@ class Program:
         replay: Replay | None = None,
         refine: Callable[[], object] = lambda: None,
     ) -> dict[K, Measured]:
-        """Run the function on `arguments`. `results` names its outputs, as `reference` names torch's.
+        """Run the function, and return its results with as much evidence as the judge needs.
 
-        Noise is measured only if it could change a judgement, and
-        then `refine` is called to add torch's to `reference`. Results that are kept, to be
-        judged against something else, always get theirs.
+        Args:
+            arguments: The function's.
+            reference: torch's results.
+            results: Names the function's outputs, as `reference` names torch's.
+            real_only: Leave out all float64 runs.
+            is_kept: The results will be judged against something else too, so they get all their evidence.
+            replay: torch's random draws.
+            refine: Adds torch's noise to `reference`. It is called only if that could change a judgement.
         """
 
         def gathered(outputs: PyTree) -> Mapping[K, np.ndarray]:
@@ -346,48 +378,59 @@ class Program:
         real = replay.settle(lambda: gathered(self.real(*arguments)), functools.partial(agreement, reference))
         if real_only:
             return {key: self._measured(x, fallback_reason="it was not asked for") for key, x in real.items()}
-        perturbed: Mapping[K, np.ndarray] = {}
-        try:
-            exact = gathered(self.exact(arguments))
-            ours = self.measured(real, exact, perturbed)
-            shared = [key for key in ours if key in reference]
-            if not is_kept and all(is_settled_without_noise(reference[key], ours[key]) for key in shared):
-                return ours
-            if self.has_rounded_constants:
-                perturbed = gathered(self.exact(arguments, perturb_constants=True))
-        except Exception as error:
+
+        def falling_back(error: Exception) -> dict[K, Measured]:
             refine()
             return self.without_float64(real, error)
+
+        try:
+            exact = gathered(self.exact(arguments))
+        except Exception as error:
+            return falling_back(error)
+        jax_results = self.measured(real, exact, {})
+        if not is_kept and _are_settled(reference, jax_results):
+            return jax_results
+
+        perturbed: Mapping[K, np.ndarray] = {}
+        if self.has_rounded_constants:
+            try:
+                perturbed = gathered(self.exact(arguments, perturb_constants=True))
+            except Exception as error:
+                return falling_back(error)
         refine()
-        ours = self.measured(real, exact, perturbed)
+        jax_results = self.measured(real, exact, perturbed)
         if self.jaxpr is None:
-            return ours
-        return self.without_jumps(reference, ours, lambda: tuple(map(gathered, self.followed(arguments))))
+            return jax_results
+        return self.without_jumps(
+            reference, jax_results, lambda: tuple(map(gathered, self.followed(arguments)))
+        )
 
     def without_jumps(
         self,
         reference: Mapping[K, Measured],
-        ours: dict[K, Measured],
+        jax_results: dict[K, Measured],
         followed: Callable[[], Sequence[Mapping[K, np.ndarray]]],
     ) -> dict[K, Measured]:
         """Where the port seems imprecise, measure its rounding again, without the branches that it flipped.
 
         `followed()` gives the results of `Program.followed`.
         """
-        suspects = [key for key in ours if key in reference and _is_imprecise(reference[key], ours[key])]
+        suspects = [
+            key for key in jax_results if key in reference and _is_imprecise(reference[key], jax_results[key])
+        ]
         if not suspects:
-            return ours
+            return jax_results
         exact, real = followed()
         for key in suspects:
-            first = ours[key]
+            first = jax_results[key]
             assert first.exact is not None  # Precision is asked only of a result that has one.
             # An overflow is no rounding, whichever branch led to it.
             overflowed = np.isinf(distance(first.value, first.exact))
             error = np.where(overflowed, np.inf, distance(real[key], exact[key]))
-            ours[key] = dataclasses.replace(first, error=error)
-            if is_float64_on_host() and not _is_imprecise(reference[key], ours[key]):
-                ours[key] = self._on_its_device(ours[key], real[key])
-        return ours
+            jax_results[key] = dataclasses.replace(first, error=error)
+            if is_float64_on_host() and not _is_imprecise(reference[key], jax_results[key]):
+                jax_results[key] = self._on_its_device(jax_results[key], real[key])
+        return jax_results
 
     def _on_its_device(self, result: Measured, on_the_host: np.ndarray) -> Measured:
         """`result` has the error of a real run on the host. Add how far the device's result is from that one.
@@ -398,6 +441,11 @@ class Program:
         error = result.error + distance(result.value, on_the_host)
         may_have_jumped = has_jumps(self.jaxpr) and all(float32_products(self.jaxpr))
         return dataclasses.replace(result, error=error, may_have_jumped=may_have_jumped)
+
+
+def _are_settled(reference: Mapping[K, Measured], jax_results: Mapping[K, Measured]) -> bool:
+    shared = [key for key in jax_results if key in reference]
+    return all(is_settled_without_noise(reference[key], jax_results[key]) for key in shared)
 
 
 def _is_imprecise(reference: Measured, port: Measured) -> bool:

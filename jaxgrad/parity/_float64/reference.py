@@ -1,4 +1,14 @@
-"""Running torch code in all the ways that the judge needs. This module imports torch."""
+"""Running torch code in all the ways that the judge needs. This module imports torch.
+
+The caller writes its pass once, as a function that makes its tensors and reads its results through a `Lens`:
+
+    def run(lens):
+        x = lens.tensor(array)
+        return {"output": lens.read(model(x))}
+
+`Measurement` calls that for the real results, and again under `Shadows` for those in float64. Further float64
+runs, each with a small perturbation, show how far a right port may be from these.
+"""
 
 import contextlib
 import dataclasses
@@ -12,6 +22,7 @@ import numpy as np
 import torch
 
 from jaxgrad._bridge.tensors import to_numpy, to_tensor
+from jaxgrad.parity._float64.failures import tolerate
 from jaxgrad.parity._float64.inputs import jittered, widen_input
 from jaxgrad.parity._float64.settings import float64_kernels, same_random_state
 from jaxgrad.parity._float64.shadows import Perturbation, Shadows
@@ -24,7 +35,6 @@ from jaxgrad.parity._memory import (
     explaining_memory,
     is_device_error,
     is_exhaustion,
-    raise_if_fatal,
     trim_heap,
 )
 from jaxgrad.parity._pipeline import undone_by
@@ -44,11 +54,6 @@ class Lens:
     def weight(self, tensor: torch.Tensor) -> None:
         """Take a tensor that exists as an input, which the port is given too."""
 
-    def operand(
-        self, tensor: torch.Tensor, precise: np.ndarray | None = None, is_nudged: bool = True
-    ) -> None:
-        """Take a tensor of an optimizer's step as an input. `precise` has more digits of it."""
-
     def read(self, tensor: torch.Tensor, copy: bool = True) -> np.ndarray:
         return np.array(to_numpy(tensor), copy=copy or None)
 
@@ -61,6 +66,8 @@ Widen = Callable[[np.ndarray], np.ndarray]
 
 
 class Float64Lens(Lens):
+    """It gives each input a shadow, and reads a result's shadow in its place."""
+
     is_exact = True
 
     def __init__(self, shadows: Shadows, widen: Widen) -> None:
@@ -76,11 +83,6 @@ class Float64Lens(Lens):
 
     def weight(self, tensor: torch.Tensor) -> None:
         self.shadows.adopt(tensor, lazily=tensor.numel() >= Measuring.LAZY_SIZE)
-
-    def operand(
-        self, tensor: torch.Tensor, precise: np.ndarray | None = None, is_nudged: bool = True
-    ) -> None:
-        self.shadows.adopt(tensor, precise, is_nudged=is_nudged, lazily=True)
 
     def read(self, tensor: torch.Tensor, copy: bool = True) -> np.ndarray:
         return np.array(self.shadows.read(tensor), copy=copy or None)
@@ -111,7 +113,7 @@ class Measurement(Generic[K]):
     """torch's results with their evidence, of which the noise can wait until it is needed.
 
     Args:
-        run: It has to take its inputs from the lens, and to read its results through it.
+        run: It has to take its inputs from its argument, and to read its results through it.
         widen: The port's inputs have to be widened in the same way.
         room: As for `Shadows`.
         real: The real results, if they are known already.
@@ -138,43 +140,53 @@ class Measurement(Generic[K]):
                 self._exact = self._run(Shadows(deliberate=deliberate, room=room))
             reason = first.fallback_reason
         except Exception as error:  # The user's code ran a moment ago, so it is the float64 run that failed.
-            raise_if_fatal(error)
+            tolerate(error)
             self._exact = {}
             reason = f"torch's float64 run raised {type(error).__name__}: {error}"
         coarsest = first.use.coarsest()
         results = {}
         for key, value in real.items():
-            exact = self._exact.get(key)
-            if exact is None or exact.shape != value.shape:
-                self._exact.pop(key, None)
-                other = reason or "torch's float64 run gives results of another shape"
-                results[key] = without_float64(value, other, coarsest)
-            else:
-                exact = wide(exact) if is_float(exact) else exact
-                results[key] = Measured(value, exact, fallback_reason=reason, coarsest=coarsest)
-        for key, result in results.items():
+            result = self._joined(key, value, reason, coarsest)
             results[key] = dataclasses.replace(result, products=tuple(sorted(probe.seen)))
         self.results = with_scalars(results, first.scalars, coarsest)
         self.has_rounded_constants = first.has_rounded_constants
+
+    def _joined(self, key: K, value: np.ndarray, fallback_reason: str, coarsest: str) -> Measured:
+        """Return a real result together with its float64 run's."""
+        exact = self._exact.get(key)
+        if exact is None or exact.shape != value.shape:
+            self._exact.pop(key, None)
+            reason = fallback_reason or "torch's float64 run gives results of another shape"
+            return without_float64(value, reason, coarsest)
+        if is_float(exact):
+            exact = wide(exact)
+        return Measured(value, exact, fallback_reason=fallback_reason, coarsest=coarsest)
 
     def _moved_by(self, perturbation: Perturbation, keys: Collection[K]) -> dict[K, np.ndarray]:
         shadows = Shadows([perturbation], self._first.use.deliberate(), self._first.pager.room)
         return _change({key: self._exact[key] for key in keys}, self._run(shadows))
 
+    def _rounding_errors(self) -> dict[K, np.ndarray]:
+        """Return how far rounding can move the results that are too small to show that by themselves."""
+        small = [key for key, x in self._exact.items() if is_float(x) and 0 < x.size <= FEW]
+        if not small:
+            return {}
+        errors: dict[K, np.ndarray] = {}
+        for salt in range(1, Measuring.ROUNDING_TRIALS + 1):
+            for key, error in self._moved_by(Perturbation(rounding=salt), small).items():
+                errors[key] = np.asarray(np.maximum(error, errors.get(key, error)))
+        return errors
+
     @explaining_memory()
-    def add_noise(self, nudge: float = Measuring.NUDGE) -> dict[K, Measured]:
-        """Add it to `results`, in place, unless that has been done."""
+    def add_noise(self) -> dict[K, Measured]:
+        """Add it to `results`, in place, unless that has been done. Return those."""
         if not self._exact:
             return self.results
-        noise = self._moved_by(Perturbation(nudge=nudge), self._exact)
+        noise = self._moved_by(Perturbation(nudge=Measuring.NUDGE), self._exact)
         constant_error = {}
         if self.has_rounded_constants:
             constant_error = self._moved_by(Perturbation(perturb_constants=True), self._exact)
-        errors: dict[K, np.ndarray] = {}
-        if small := [key for key, x in self._exact.items() if is_float(x) and 0 < x.size <= FEW]:
-            for salt in range(1, Measuring.ROUNDING_TRIALS + 1):
-                for key, error in self._moved_by(Perturbation(rounding=salt), small).items():
-                    errors[key] = np.asarray(np.maximum(error, errors.get(key, error)))
+        errors = self._rounding_errors()
         for key in self._exact.keys() & self.results.keys():
             self.results[key] = dataclasses.replace(
                 self.results[key],
@@ -186,11 +198,9 @@ class Measurement(Generic[K]):
         return self.results
 
 
-def measure(
-    run: Callable[[Lens], Mapping[K, np.ndarray]], widen: Widen = widen_input, nudge: float | None = None
-) -> dict[K, Measured]:
-    """Return the results with all their evidence. `nudge` replaces the judge's."""
-    return Measurement(run, widen).add_noise(nudge or Measuring.NUDGE)
+def measure(run: Callable[[Lens], Mapping[K, np.ndarray]], widen: Widen = widen_input) -> dict[K, Measured]:
+    """Return the results with all their evidence."""
+    return Measurement(run, widen).add_noise()
 
 
 def without_float64(value: np.ndarray, reason: str, coarsest: str) -> Measured:

@@ -2,6 +2,10 @@
 
 Feeding float64 inputs would not do: the code may cast, close over float32 tensors, or read constants off its
 dtype. So it runs as it is, and every operation is repeated on shadows: float64 copies of the tensors' memory.
+
+For `y = x.half().exp()`, torch casts and takes `exp` as always, and the code gets those results. Beside that,
+the shadow of `x` is copied without any rounding, and its `exp` in float64 becomes the shadow of `y`. A shadow
+belongs to the memory and not to the tensor, so views and operations in place need nothing more.
 """
 
 import contextlib
@@ -18,9 +22,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from jaxgrad._bridge.tensors import dtype_of, to_numpy, to_tensor
 from jaxgrad._bridge.torch_internals import named_arguments
 from jaxgrad.parity._draws.torch_side import Standard, standard_form
+from jaxgrad.parity._float64.failures import tolerate
 from jaxgrad.parity._float64.inputs import as_if_rounded, constant, jittered, moved
 from jaxgrad.parity._float64.memory import Pager, Shadow, fills_alike, flat, is_dense, is_whole
 from jaxgrad.parity._float64.operators import (
+    Args,
+    Kwargs,
     Operator,
     OperatorMode,
     is_inexact,
@@ -34,7 +41,6 @@ from jaxgrad.parity._float64.settings import RandomState
 from jaxgrad.parity._float64.tf32 import ProductProbe
 from jaxgrad.parity._judge.measured import Scalars
 from jaxgrad.parity._judge.numbers import DtypeUse, is_half
-from jaxgrad.parity._memory import raise_if_fatal
 
 _OUTSIDE = "some memory was written outside torch's operators, as by NumPy or a custom kernel"
 
@@ -108,7 +114,7 @@ class Shadows(OperatorMode):
         self.use = DtypeUse()
         self.scalars = Scalars()
         self.is_paused = False
-        self.on_operation: Callable[[Operation, Any, Any], None] | None = None
+        self.on_operation: Callable[[Operation, Args, Kwargs], None] | None = None
         self.probe: ProductProbe | None = None
         self._workspaces = WeakIdKeyDictionary()
         """What each float64 run has in place of a workspace of cuDNN's, by the real one's memory."""
@@ -312,37 +318,53 @@ class Shadows(OperatorMode):
 
     # One operation
 
-    def handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+    def handle(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         if self.is_paused or operator.func.namespace == "profiler":
             return operator.func(*args, **kwargs)
         inputs = tensors_in((args, kwargs))
-        if operator.is_view and all(map(is_dense, inputs)):
+        if operator.is_view and all(
+            map(is_dense, inputs)
+        ):  # It shares its operand's memory, and so its shadow.
             result = operator.func(*args, **kwargs)
-            if self.on_operation is not None:
-                self.on_operation(Operation(operator, inputs, [], tensors_in(result)), args, kwargs)
+            self._report(Operation(operator, inputs, [], tensors_in(result)), args, kwargs)
             return result
-        if operator.takes_lists(args) and 4 * sum(x.nbytes for x in inputs if is_dense(x)) > self.pager.room:
-            # A fused step would need the float64 copies of all weights and moments at once.
-            results = [self.handle(operator, one, kwargs) for one in one_by_one(args)]
-            return None if results[0] is None else [y for result in results for y in result]
+        if operator.takes_lists(args) and self._is_too_much_at_once(inputs):
+            return self._handle_one_by_one(operator, args, kwargs)
         operation = Operation(operator, inputs, operator.written(args, kwargs))
         # The arguments are widened first, since the real operation may overwrite what they are made from.
         widened = self._widened_arguments(operation, args, kwargs)
+        result = self._run_real(operation, args, kwargs)
+        result = self.repeat(operation, result, widened)
+        self._report(operation, args, kwargs)
+        self._unload(inputs)
+        return result
+
+    def _report(self, operation: Operation, args: Args, kwargs: Kwargs) -> None:
+        if self.on_operation is not None:
+            self.on_operation(operation, args, kwargs)
+
+    def _is_too_much_at_once(self, inputs: list[torch.Tensor]) -> bool:
+        """A fused step would need the float64 copies of all weights and moments at once."""
+        return 4 * sum(x.nbytes for x in inputs if is_dense(x)) > self.pager.room
+
+    def _handle_one_by_one(self, operator: Operator, args: Args, kwargs: Kwargs) -> list[torch.Tensor] | None:
+        results = [self.handle(operator, one, kwargs) for one in one_by_one(args)]
+        if results[0] is None:  # It works in place.
+            return None
+        return [y for result in results for y in result]
+
+    def _run_real(self, operation: Operation, args: Args, kwargs: Kwargs) -> Any:
+        """Return the real result, and note in `operation` what has happened."""
+        operator = operation.operator
         random_state = RandomState(kwargs.get("generator")) if operator.may_draw else None
         result = operator.func(*args, **kwargs)
         operation.outputs = tensors_in(result)
-        has_drawn = random_state is not None and (
-            random_state.has_moved() or operator.draws_unseen(args, kwargs)
-        )
+        if random_state is not None and (random_state.has_moved() or operator.draws_unseen(args, kwargs)):
+            operation.drawn = functools.partial(standard_form, operator, args, kwargs, result)
         if self.probe is not None:
             self.probe.note(operator, args, kwargs)
-        self._note_dtypes(operation, args)
-        if has_drawn:
-            operation.drawn = functools.partial(standard_form, operator, args, kwargs, result)
-        result = self.repeat(operation, result, widened)
-        if self.on_operation is not None:
-            self.on_operation(operation, args, kwargs)
-        self._unload(inputs)
+        self._note_dtypes(operation)
+        self._note_scalars(operation, args)
         return result
 
     def make_room(self, needed: list[torch.Tensor]) -> None:
@@ -356,7 +378,7 @@ class Shadows(OperatorMode):
             return self.copy_of(argument, run)
         return wide_dtype(argument) if isinstance(argument, torch.dtype) else argument
 
-    def _widened_arguments(self, operation: Operation, args: Any, kwargs: Any) -> list[Any] | None:
+    def _widened_arguments(self, operation: Operation, args: Args, kwargs: Kwargs) -> list[Any] | None:
         """Return `(args, kwargs)` for each float64 run, or None if they cannot be had."""
         in_float32 = operation.operator.only_in_float32(args, kwargs)
         workspaces = operation.operator.workspaces(args, kwargs)
@@ -381,7 +403,7 @@ class Shadows(OperatorMode):
                 self._renew_if_stale(x, is_read)
             return [map_arguments(functools.partial(widen, i), (args, kwargs)) for i in range(len(self.runs))]
         except (TypeError, RuntimeError) as error:
-            raise_if_fatal(error)
+            tolerate(error)
             return None  # Such as for bits that are read as another dtype, or a quantized tensor.
 
     def repeat(self, operation: Operation, result: Any, widened: list[Any] | None) -> Any:
@@ -398,16 +420,18 @@ class Shadows(OperatorMode):
         if copies is None:
             self._follow_real(operation, is_exact=operator.is_bookkeeping)
             return result
-        for output, *wide_outputs in zip(operation.outputs, *map(tensors_in, copies), strict=True):
-            if (
-                not _is_among(output, operation.written)
-                or not is_dense(output)
-                or self._known(output) is None
-            ):
-                self.keep(output, wide_outputs)
+        self._keep_outputs(operation, copies)
         for tensor in operation.changed:
             self._finish(operator, tensor, is_written=_is_among(tensor, operation.written))
         return result if operation.outputs else self.number(result, copies[0])
+
+    def _keep_outputs(self, operation: Operation, copies: list[Any]) -> None:
+        """`copies` has the result of each float64 run."""
+        for output, *wide_outputs in zip(operation.outputs, *map(tensors_in, copies), strict=True):
+            # An operation in place has written to the shadow itself.
+            is_in_place = _is_among(output, operation.written) and is_dense(output)
+            if not is_in_place or self._known(output) is None:
+                self.keep(output, wide_outputs)
 
     def _repeat_draw(self, operation: Operation, drawn: Standard | None, widened: list[Any] | None) -> None:
         """A draw is an input like any other. What the operation has computed from it is computed again."""
@@ -432,7 +456,7 @@ class Shadows(OperatorMode):
                 for args, kwargs in widened
             ]
         except Exception as error:  # Whatever float64 lacks. The real operation has just worked.
-            raise_if_fatal(error)
+            tolerate(error)
             return None
         for place, output in enumerate(operation.outputs):
             if operation.operator.is_workspace(output):
@@ -459,24 +483,23 @@ class Shadows(OperatorMode):
                 values = self.copy_of(tensor, i)
                 values.copy_(to_tensor(as_if_rounded(to_numpy(values), dtype_of(tensor), run.rounding)))
 
-    def _note_dtypes(self, operation: Operation, args: Any) -> None:
-        floats = [dtype_of(x) for x in operation.inputs if is_inexact(x.dtype)]
+    def _note_dtypes(self, operation: Operation) -> None:
         if not operation.operator.is_move:
-            self.use.computed.update(floats)
+            self.use.computed.update(dtype_of(x) for x in operation.inputs if is_inexact(x.dtype))
         elif operation.operator.is_cast and is_inexact(operation.inputs[-1].dtype):
             source = operation.inputs[-1]
-            self.use.cast.update(
-                dtype_of(y) for y in operation.outputs if is_inexact(y.dtype) and y.dtype != source.dtype
-            )
-        if operation.operator.keeps_numbers:
+            for y in operation.outputs:
+                if is_inexact(y.dtype) and y.dtype != source.dtype:
+                    self.use.cast.add(dtype_of(y))
+
+    def _note_scalars(self, operation: Operation, args: Args) -> None:
+        """Note which constants torch keeps whole, and which it rounds to half precision."""
+        operator = operation.operator
+        if operator.keeps_numbers:
             self.scalars.kept.update(map(abs, leaves_of(args, float)))
-        # A constant that the code has made in half precision, as with `torch.tensor(scale).to(x.dtype)`.
-        for y in operation.outputs:
-            is_made = operation.operator.is_cast or not operation.inputs
-            if (
-                is_made
-                and y.numel() == 1
-                and y.dtype in (torch.bfloat16, torch.float16)
-                and not operation.operator.is_allocation
-            ):
-                self.scalars.add_rounded(to_numpy(y))
+        # The code may make one in half precision itself, as with `torch.tensor(scale).to(x.dtype)`.
+        makes_constants = (operator.is_cast or not operation.inputs) and not operator.is_allocation
+        if makes_constants:
+            for y in operation.outputs:
+                if y.numel() == 1 and y.dtype in (torch.bfloat16, torch.float16):
+                    self.scalars.add_rounded(to_numpy(y))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from jaxgrad._bridge.torch_internals import named_arguments
-from jaxgrad.parity._float64.operators import Operator, tensors_in
+from jaxgrad.parity._float64.operators import Args, Kwargs, Operator, tensors_in
 from jaxgrad.parity._judge.measured import Products
 
 _JUST_ABOVE_ONE = 1 + 2**-12
@@ -38,7 +38,7 @@ def _allowed_tf32(operator: Operator) -> Products | None:
     return "matmul_tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else None
 
 
-def _drops_bits(operator: Operator, given: dict[str, Any]) -> bool:
+def _drops_bits(operator: Operator, given: Kwargs) -> bool:
     if operator.name == "_cudnn_rnn":  # Its gates saturate, and so would hide the difference.
         return True
     ones = {name: torch.ones_like(x) if torch.is_tensor(x) else x for name, x in given.items()}
@@ -59,7 +59,7 @@ class ProductProbe:
         self.seen: set[Products] = set()
         self._tried: set[Hashable] = set()
 
-    def note(self, operator: Operator, args: Any, kwargs: Any) -> None:
+    def note(self, operator: Operator, args: Args, kwargs: Kwargs) -> None:
         if operator.name not in MULTIPLYING:
             return
         tensors = tensors_in((args, kwargs))

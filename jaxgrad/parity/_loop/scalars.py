@@ -1,73 +1,126 @@
 """The loss and the gradients' norm before clipping, which the user's step does not return.
 
-Both are among the single numbers that its program computes, so those are read out, and torch's is looked for.
+Both are among the scalars that the step's program computes. So all scalars that could be one of them are read
+out while it runs, and torch's value is looked for among those. In
+
+    def loss_fn(params):
+        error = jnp.mean((model(params, x) - y) ** 2)
+        return error + 0.1 * jnp.sum(params**2)
+
+    grads = jax.grad(loss_fn)(params)
+    norm = optax.tree.norm(grads)
+
+the sum that `loss_fn` returns may be the loss, since it is computed under differentiation and nothing there
+uses it. `jnp.sum(params**2)` is on the way to it. `error` is left out, since it is only added to something: a
+port with a term too many would otherwise pass. `norm` may be the norm, since it is not differentiated.
 """
 
+import collections
 import dataclasses
+import enum
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, Var
 
-from jaxgrad.parity._float64.jaxprs import MOVES, AnyJaxpr, Equation, body_and_constants, inner_programs
+from jaxgrad.parity._float64.jaxprs import MOVES, Visit, variables, walk
 from jaxgrad.parity._io.fields import Seen
+from jaxgrad.parity._jax_internals import (
+    GRADIENT_SUM,
+    AnyJaxpr,
+    Equation,
+    inner_programs,
+    transformations_of,
+    type_of,
+)
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import epsilon, is_float, wide
 from jaxgrad.parity._judge.tolerances import FLOOR, IMPRECISION, MARGIN, RESOLUTION
 
-LOSS = "a loss"
-PART = "a number on the way to a loss"
-NORM = "a norm"
-_SUMS = ("add", "sub", "add_any")
+
+class ScalarRole(enum.StrEnum):
+    """What a scalar of the port's may be. It is the `name` in the key of that result."""
+
+    LOSS = "a loss"
+    BEFORE_LOSS = "a number on the way to a loss"
+    NORM = "a norm"
 
 
-def _is_only_a_term(var: Any, users: Sequence[Equation], others: Sequence[str] = ()) -> bool:
-    own = [eqn for eqn in users if any(atom is var for atom in eqn.invars)]
-    return bool(own) and all(eqn.primitive.name in (*_SUMS, *others) for eqn in own)
+_SUMS = frozenset(["add", "sub", GRADIENT_SUM])
+# The norm of one gradient is squared, stacked or added on its way into the norm of all.
+_INTO_A_TOTAL_NORM = _SUMS | MOVES | {"integer_pow"}
+
+Readers = Mapping[Var, Sequence[Equation]]
+"""For each variable of a program, the equations that have it as an operand."""
 
 
-def shown_scalars(jaxpr: AnyJaxpr, with_norms: bool, rank: int = 0) -> Iterator[tuple[Any, str]]:
-    """Yield the variables that may be the loss or the norm. `rank` is the number of `vmap`s around them.
-
-    A loss is computed under differentiation, and is more than a term of another. A norm is computed after it.
-    """
-    body, _ = body_and_constants(jaxpr)
-    names = {id(eqn): str(eqn.source_info.name_stack) for eqn in body.eqns}
-    forward = [eqn for eqn in body.eqns if "jvp(" in names[id(eqn)] and "transpose(" not in names[id(eqn)]]
-    users: dict[Any, list[Equation]] = {}
+def _readers_in(body: Jaxpr) -> Readers:
+    readers = collections.defaultdict(list)
     for eqn in body.eqns:
-        for atom in eqn.invars:
-            if not isinstance(atom, Literal) and atom.aval.ndim <= rank + 2:
-                users.setdefault(atom, []).append(eqn)
-    is_forward = set(map(id, forward))
-    for eqn in body.eqns:
-        name = names[id(eqn)]
-        own_rank = rank + name.partition("jvp(")[0].count("vmap(")
-        floats = [var for var in eqn.outvars if is_float(var.aval) and var.aval.dtype.kind != "c"]
-        is_computed = not all(isinstance(atom, Literal) for atom in eqn.invars)
-        if id(eqn) in is_forward:
-            for var in floats:
-                inside = [user for user in users.get(var, ()) if id(user) in is_forward]
-                if is_computed and var.aval.ndim <= own_rank and not _is_only_a_term(var, inside):
-                    yield var, PART if inside else LOSS
-        elif "jvp(" in name or "transpose(" in name or eqn.primitive.name == "shard_map":
-            continue
-        elif programs := inner_programs(eqn):
-            for program in programs:
-                yield from shown_scalars(program, with_norms, own_rank)
-        elif with_norms and is_computed and eqn.primitive.name not in MOVES:
-            for var in floats:
-                if not var.aval.ndim and not _is_only_a_term(
-                    var, users.get(var, ()), [*MOVES, "integer_pow"]
-                ):
-                    yield var, NORM
+        for var in variables(eqn.invars):
+            readers[var].append(eqn)
+    return readers
+
+
+def _is_forward_pass(eqn: Equation) -> bool:
+    applied = transformations_of(eqn)
+    return applied.is_differentiated and not applied.is_transposed
+
+
+def _is_outside_differentiation(eqn: Equation) -> bool:
+    """What is inside a `shard_map` does not count, since the host cannot be shown its values."""
+    applied = transformations_of(eqn)
+    return not (applied.is_differentiated or applied.is_transposed or eqn.primitive.name == "shard_map")
+
+
+def _is_only_read_by(primitives: Collection[str], readers: Sequence[Equation]) -> bool:
+    return bool(readers) and all(eqn.primitive.name in primitives for eqn in readers)
+
+
+def _real_results(eqn: Equation, most_axes: int) -> list[Var]:
+    """Return its results that are real floats. One that is computed from literals alone is a constant."""
+    if not variables(eqn.invars):
+        return []
+    floats = [var for var in eqn.outvars if is_float(var.aval)]
+    return [var for var in floats if type_of(var).dtype.kind != "c" and type_of(var).ndim <= most_axes]
+
+
+def _possible_losses(visit: Visit, readers: Readers) -> Iterator[tuple[Var, ScalarRole]]:
+    # A loss has an axis for each `vmap` around its `grad`.
+    vmaps = sum(transformations_of(eqn).outer_vmaps for eqn in (visit.eqn, *visit.callers))
+    for var in _real_results(visit.eqn, most_axes=vmaps):
+        forward_readers = list(filter(_is_forward_pass, readers.get(var, ())))
+        if not forward_readers:
+            yield var, ScalarRole.LOSS
+        elif not _is_only_read_by(_SUMS, forward_readers):
+            yield var, ScalarRole.BEFORE_LOSS
+
+
+def _possible_norms(eqn: Equation, readers: Readers) -> Iterator[tuple[Var, ScalarRole]]:
+    if inner_programs(eqn) or eqn.primitive.name in MOVES:  # Another equation has computed its results.
+        return
+    for var in _real_results(eqn, most_axes=0):
+        if not _is_only_read_by(_INTO_A_TOTAL_NORM, readers.get(var, ())):
+            yield var, ScalarRole.NORM
+
+
+def shown_scalars(jaxpr: AnyJaxpr, with_norms: bool) -> Iterator[tuple[Var, ScalarRole]]:
+    """Yield the variables that may be the loss, and `with_norms` those that may be the norm."""
+    readers_by_body: dict[int, Readers] = {}
+    for visit in walk(jaxpr, enters=_is_outside_differentiation):
+        if id(visit.body) not in readers_by_body:
+            readers_by_body[id(visit.body)] = _readers_in(visit.body)
+        readers = readers_by_body[id(visit.body)]
+        if _is_forward_pass(visit.eqn):
+            yield from _possible_losses(visit, readers)
+        elif with_norms and _is_outside_differentiation(visit.eqn):
+            yield from _possible_norms(visit.eqn, readers)
 
 
 @dataclasses.dataclass(frozen=True)
 class Number:
-    """A number, in float64 where that was computed, and how far it may be from the other side's."""
+    """A scalar, in float64 where that was computed, and how far it may be from the other side's."""
 
     value: float
     error: float
@@ -76,44 +129,51 @@ class Number:
         return Number(self.value + other.value, self.error + other.error)
 
     def equals(self, other: "Number", factor: float = 1.0) -> bool:
+        """Return whether this is `factor` times the other, as far as their errors let one tell."""
         allowed = FLOOR * abs(self.value) + MARGIN * (self.error + abs(factor) * other.error)
         return abs(self.value - factor * other.value) <= allowed
 
 
 def _rounding(value: float, dtype: str) -> float:
-    """Without float64, a number is taken to be what is left of terms that are at least of size 1."""
+    """Without float64, a scalar is taken to be what is left of terms that are at least of size 1."""
     return min(IMPRECISION * epsilon(dtype), 4 * RESOLUTION) * max(abs(value), 1) / MARGIN
 
 
 def their_number(seen: Seen, is_exact: bool, coarsest: str) -> Number:
+    """Return a scalar of torch's. `is_exact` says that both sides have their float64 results."""
     real, exact, error = seen
     if not is_exact or exact is None or error is None:
-        return Number(wide(real).item(), _rounding(wide(real).item(), coarsest))
+        value = wide(real).item()
+        return Number(value, _rounding(value, coarsest))
     # What float64 leaves of terms that cancel, as those of a normalised advantage do, is no difference.
     return Number(exact.item(), error.item() + FLOOR**2)
 
 
-def our_numbers(results: Mapping[Key, Measured], kind: str, is_exact: bool) -> list[Number]:
-    """Return each candidate, and for one that is computed many times also the sum."""
-    numbers = []
+def _each_time(result: Measured, is_exact: bool) -> list[Number]:
+    """Return the values that one variable has had during the step."""
+    if not is_exact or result.exact is None:
+        return [Number(float(x), 0.0) for x in wide(result.value)]
+    errors = np.zeros(result.exact.shape) if result.constant_error is None else result.constant_error
+    return [Number(float(x), float(error)) for x, error in zip(result.exact, errors, strict=True)]
+
+
+def jax_estimates(results: Mapping[Key, Measured], role: ScalarRole, is_exact: bool) -> list[Number]:
+    """Return each finite scalar that may have this role. One that is computed many times adds its sum."""
+    estimates = []
     for key, result in results.items():
-        if key.name != kind:
+        if key.name != role:
             continue
-        if is_exact and result.exact is not None:
-            errors = np.zeros(result.exact.shape) if result.constant_error is None else result.constant_error
-            own = [Number(float(x), float(error)) for x, error in zip(result.exact, errors, strict=True)]
-        else:
-            own = [Number(float(x), 0.0) for x in wide(result.value)]
-        numbers += own
-        if len(own) > 1:
-            numbers.append(sum(own[1:], own[0]))
-    return [number for number in numbers if math.isfinite(number.value)]
+        values = _each_time(result, is_exact)
+        estimates += values
+        if len(values) > 1:
+            estimates.append(sum(values[1:], values[0]))
+    return [estimate for estimate in estimates if math.isfinite(estimate.value)]
 
 
-def whole_factor(theirs: Number, ours: Number) -> float | None:
+def whole_factor(in_torch: Number, in_jax: Number) -> float | None:
     """Return the count or the loss scale by which the two differ, if it is one."""
-    if not theirs.value or not ours.value:
+    if not in_torch.value or not in_jax.value:
         return None
-    ratio = theirs.value / ours.value
+    ratio = in_torch.value / in_jax.value
     factor = round(ratio) if abs(ratio) >= 1 else 1 / round(1 / ratio)
-    return factor if factor > 0 and theirs.equals(ours, factor) else None
+    return factor if factor > 0 and in_torch.equals(in_jax, factor) else None

@@ -1,122 +1,179 @@
-"""What a step's result can hide: its loss, its gradients before clipping, and its optimizer's settings."""
+"""What a step's result can hide: its loss, its gradients before clipping, and its optimizer's settings.
 
+Adam takes nearly the same step for a loss that is twice as large, clipping removes any factor from the
+gradients, and a wrong `eps` shows only once the gradients are small. So these are compared directly.
+"""
+
+import collections
 import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
-from jaxgrad.parity._float64.jaxprs import AnyJaxpr, inner_programs
+from jaxgrad.parity._float64.jaxprs import walk
 from jaxgrad.parity._io.fields import WatchedStep
+from jaxgrad.parity._jax_internals import AnyJaxpr, scope_path
 from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.measured import Key, Results
 from jaxgrad.parity._judge.rules import is_same_setting
 from jaxgrad.parity._loop import causes
-from jaxgrad.parity._loop.scalars import LOSS, NORM, PART, Number, our_numbers, their_number, whole_factor
+from jaxgrad.parity._loop.scalars import Number, ScalarRole, jax_estimates, their_number, whole_factor
 
 # A link of an optax chain can stand in for a rate or a weight decay, but for none of these.
 _SETTINGS = ("eps", "beta1", "beta2", "alpha", "rho")
-_ANNOUNCED = re.compile(r"jaxgrad\.\w+\[(.*?)\]")
+# An optimizer of `jaxgrad.optim` steps in a scope such as "jaxgrad.adam[eps=1e-08,beta1=0.9]", since nothing
+# else of it is left in a jaxpr. A setting that is no plain number has no value there.
+_OPTIMIZER_SCOPE = re.compile(r"jaxgrad\.\w+\[(.*?)\]")
+# Sums of two losses are tried only among the first so many.
+_MOST_TERMS = 64
 
 
-def _announced(jaxpr: AnyJaxpr) -> set[str]:
-    """Return the settings that the optimizers of `jaxgrad.optim` have put in the names of their scopes."""
-    stacks = {str(eqn.source_info.name_stack) for eqn in jaxpr.eqns}
-    settings = {x for stack in stacks for text in _ANNOUNCED.findall(stack) for x in text.split(",")}
-    return settings.union(*(_announced(program) for eqn in jaxpr.eqns for program in inner_programs(eqn)))
+def _jax_settings(jaxpr: AnyJaxpr) -> dict[str, set[str]]:
+    """Return the values that the port's optimizers have, for each setting of which all are known."""
+    values = collections.defaultdict(set)
+    for path in {scope_path(visit.eqn) for visit in walk(jaxpr)}:
+        for settings in _OPTIMIZER_SCOPE.findall(path):
+            for setting in settings.split(","):
+                name, _, value = setting.partition("=")
+                values[name].add(value)
+    return {name: known for name, known in values.items() if all(known)}
 
 
-def wrong_settings(step: WatchedStep, jaxpr: AnyJaxpr, ours: Results, number: int) -> Iterator[Finding]:
+def _torch_settings(group: Mapping[str, Any]) -> dict[str, float]:
+    """Return those of `_SETTINGS` that a parameter group has as plain numbers."""
+    named = {**group, **dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))}
+    return {name: named[name] for name in _SETTINGS if isinstance(named.get(name), float)}
+
+
+def wrong_settings(
+    step: WatchedStep, jaxpr: AnyJaxpr, jax_results: Results, step_number: int
+) -> Iterator[Finding]:
     """Yield each setting of torch's that none of the port's optimizers has, if all of theirs are known."""
-    known: dict[str, set[str]] = {}
-    for setting in _announced(jaxpr):
-        name, _, value = setting.partition("=")
-        known.setdefault(name, set()).add(value)
-    said = set()
+    jax_settings = _jax_settings(jaxpr)
+    reported = set()
     for parameter, group in step["groups"].items():
-        if Key(parameter, "lr", number) not in ours:  # Another library's optimizer steps it.
+        if Key(parameter, "lr", step_number) not in jax_results:  # Another library's optimizer steps it.
             continue
-        group = group | dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
-        for name in _SETTINGS:
-            theirs = group.get(name)
-            values = known.get(name, {""})
-            if not isinstance(theirs, float) or "" in values or (name, theirs) in said:
+        for name, in_torch in _torch_settings(group).items():
+            if name not in jax_settings or (name, in_torch) in reported:
                 continue
-            if not any(is_same_setting(theirs, float(value)) for value in values):
-                said.add((name, theirs))
-                detail = f"It is {theirs:g} in torch, but {' or '.join(sorted(values))} in JAX."
-                name = f"the optimizer's {name}"
-                yield Finding(parameter, name, "fault", step=number, detail=detail, question="form")
+            in_jax = sorted(jax_settings[name])
+            if not any(is_same_setting(in_torch, float(value)) for value in in_jax):
+                reported.add((name, in_torch))
+                detail = f"It is {in_torch:g} in torch, but {' or '.join(in_jax)} in JAX."
+                what = f"the optimizer's {name}"
+                yield Finding(parameter, what, "fault", step=step_number, detail=detail, question="form")
+
+
+def _total(terms: Iterable[Number]) -> Number:
+    return sum(terms, Number(0.0, 0.0))
+
+
+def _first_equal(in_torch: Number, candidates: Iterable[Number]) -> Number | None:
+    return next(filter(in_torch.equals, candidates), None)
+
+
+def _relative_error(in_torch: Number, in_jax: Number) -> float:
+    return abs(in_jax.value - in_torch.value) / (abs(in_torch.value) or 1)
 
 
 @dataclasses.dataclass
 class StepNumbers:
-    """Looks for the losses and the norms of one step among the port's numbers.
+    """Looks for the losses and the norms of one step among the port's scalars.
 
     Attributes:
+        phases: The parts of torch's step, each of which ends with the step of an optimizer.
         is_exact: Both sides have their float64 results.
+        coarsest: The narrowest dtype that the step computes in.
         is_factor_visible: The optimizers' states or steps would show a factor on the gradients.
     """
 
     phases: Sequence[WatchedStep]
-    ours: Results
-    number: int
+    jax_results: Results
+    step_number: int
     is_exact: bool
     coarsest: str
     is_factor_visible: bool
 
-    def _finding(self, name: str, what: str, theirs: Number, ours: Number | None, detail: str) -> Finding:
-        error = math.nan if ours is None else abs(ours.value - theirs.value) / (abs(theirs.value) or 1)
-        question = "formula" if self.is_exact else "value"
-        if not detail:
-            return Finding(name, what, "ok", error, max(error, 0.0), self.number, question=question)  # type: ignore[arg-type]
-        return Finding(name, what, "fault", step=self.number, detail=detail, question=question)  # type: ignore[arg-type]
+    @property
+    def _question(self) -> Literal["formula", "value"]:
+        return "formula" if self.is_exact else "value"
 
-    def _losses(self, phase: WatchedStep) -> list[Number]:
+    def _passed(self, key: Key, error: float = math.nan) -> Finding:
+        """The `error` is unknown if the two sides agree only but for a factor."""
+        return Finding(key.name, key.what, "ok", error, error, key.step, question=self._question)
+
+    def _failed(self, key: Key, detail: str) -> Finding:
+        return Finding(key.name, key.what, "fault", step=key.step, detail=detail, question=self._question)
+
+    def _in_jax(self, role: ScalarRole) -> list[Number]:
+        return jax_estimates(self.jax_results, role, self.is_exact)
+
+    def _torch_losses(self, phase: WatchedStep) -> list[Number]:
+        """Return one loss for each backward pass."""
         return [their_number(seen, self.is_exact, self.coarsest) for seen in phase["losses"]]
 
-    def loss(self, phase: WatchedStep) -> Finding | None:
-        """Return None if there is no loss to compare."""
-        losses = our_numbers(self.ours, LOSS, self.is_exact)
+    def _equal_loss(self, total: Number, jax_losses: list[Number]) -> tuple[Number, Number] | None:
+        """Return a loss of torch's, and the scalar of the port's that equals it."""
         # The port may go on to scale its loss, or to compute a metric from it.
-        ours = our_numbers(self.ours, PART, self.is_exact) + losses
-        parts = self._losses(phase)
-        total = sum(parts, Number(0.0, 0.0))
-        if not parts or not losses or not math.isfinite(total.value):
+        scalars = self._in_jax(ScalarRole.BEFORE_LOSS) + jax_losses
+        # It may add up the losses of several phases, or take the terms of one apart.
+        of_all_phases = _total(loss for phase in self.phases for loss in self._torch_losses(phase))
+        sums_of_two = [a + b for a, b in itertools.combinations(jax_losses[:_MOST_TERMS], 2)]
+        for in_torch, candidates in ((total, scalars), (of_all_phases, scalars), (total, sums_of_two)):
+            if (in_jax := _first_equal(in_torch, candidates)) is not None:
+                return in_torch, in_jax
+        return None
+
+    def _differs_by_harmless_factor(self, torch_losses: list[Number], jax_losses: list[Number]) -> bool:
+        """The port may divide its gradients where torch divides the loss, and then those decide."""
+        for in_jax, in_torch in itertools.product(jax_losses, (_total(torch_losses), torch_losses[0])):
+            factor = whole_factor(in_torch, in_jax)
+            if factor is not None and (self.is_factor_visible or causes.is_loss_scale(factor)):
+                return True
+        return False
+
+    def loss(self, phase: WatchedStep) -> Finding | None:
+        """Return the finding on the loss of this phase, or None if there is no loss to compare."""
+        key = Key("loss", "value", self.step_number)
+        jax_losses = self._in_jax(ScalarRole.LOSS)
+        torch_losses = self._torch_losses(phase)
+        total = _total(torch_losses)
+        if not torch_losses or not jax_losses or not math.isfinite(total.value):
             return None
-        # The port may add up the losses of several phases, or take the terms of one apart.
-        whole = sum((x for other in self.phases for x in self._losses(other)), Number(0.0, 0.0))
-        pairs = [first + second for first, second in itertools.combinations(losses[:64], 2)]
-        for theirs, candidates in ((total, ours), (whole, ours), (total, pairs)):
-            if match := next((x for x in candidates if theirs.equals(x)), None):
-                return self._finding("loss", "value", theirs, match, "")
-        for candidate in losses:
-            for theirs in (total, parts[0]):
-                factor = whole_factor(theirs, candidate)
-                # The port may divide its gradients where torch divides the loss, and then those decide.
-                if factor is not None and (self.is_factor_visible or causes.is_loss_scale(factor)):
-                    return self._finding("loss", "value", theirs, None, "")
-        nearest = min(losses, key=lambda x: abs(x.value - total.value))
-        subject = "it is" if len(losses) == 1 else "the nearest that is differentiated is"
-        detail = f"It is {total.value:.9g} in torch. In JAX {subject} {nearest.value:.9g}."
-        return self._finding("loss", "value", total, nearest, detail)
+        if (equal := self._equal_loss(total, jax_losses)) is not None:
+            return self._passed(key, _relative_error(*equal))
+        if self._differs_by_harmless_factor(torch_losses, jax_losses):
+            return self._passed(key)
+        nearest = min(jax_losses, key=lambda x: abs(x.value - total.value))
+        subject = "it is" if len(jax_losses) == 1 else "the nearest that is differentiated is"
+        return self._failed(key, f"It is {total.value:.9g} in torch. In JAX {subject} {nearest.value:.9g}.")
+
+    def _norm(self, in_torch: Number, may_be_scaled: bool) -> Finding:
+        key = Key("the gradients", "their norm before clipping", self.step_number)
+        scalars = self._in_jax(ScalarRole.NORM)
+        # The port may compare the square of the norm with that of the limit.
+        roots = [Number(math.sqrt(x.value), 0.0) for x in scalars if x.value > 0]
+        if (in_jax := _first_equal(in_torch, scalars + roots)) is not None:
+            return self._passed(key, _relative_error(in_torch, in_jax))
+        if may_be_scaled and any(causes.is_loss_scale(whole_factor(in_torch, x) or 1) for x in scalars):
+            return self._passed(key)
+        detail = (
+            f"It is {in_torch.value:.7g} in torch, and the port computes no such number. Clipping hides "
+            "that until the norm falls below the limit."
+        )
+        return self._failed(key, detail)
 
     def norms(self, phase: WatchedStep) -> Iterator[Finding]:
         """Yield a finding for each norm that torch has clipped, since clipping hides any factor."""
         if not causes.has_clipped(phase):
             return
-        ours = our_numbers(self.ours, NORM, self.is_exact)
-        squares = [Number(math.sqrt(x.value), 0.0) for x in ours if x.value > 0]
-        norms = [their_number(seen, self.is_exact, self.coarsest) for seen in phase["clipped_from"]]
-        for theirs in norms or causes.norms_of_own_clipping(phase, self.coarsest):
-            match = next((x for x in (*ours, *squares) if theirs.equals(x)), None)
+        if phase["clipped_from"]:
+            for seen in phase["clipped_from"]:
+                yield self._norm(their_number(seen, self.is_exact, self.coarsest), may_be_scaled=False)
+        else:
             # The norm that the backward pass leaves still has any loss scale in it.
-            is_scaled = not norms and any(causes.is_loss_scale(whole_factor(theirs, x) or 1) for x in ours)
-            detail = ""
-            if match is None and not is_scaled:
-                detail = (
-                    f"It is {theirs.value:.7g} in torch, and the port computes no such number. Clipping "
-                    f"hides "
-                    "that until the norm falls below the limit."
-                )
-            yield self._finding("the gradients", "their norm before clipping", theirs, match, detail)
+            for norm in causes.norms_of_own_clipping(phase, self.coarsest):
+                yield self._norm(norm, may_be_scaled=True)
