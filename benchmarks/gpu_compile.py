@@ -24,7 +24,7 @@ from benchmarks.steps import AFTER_ADAMW
 from benchmarks.timing import print_table
 from jaxgrad import optim
 from jaxgrad.parity._float64.inputs import float_constants
-from jaxgrad.parity._float64.interpreter import Interpreter, Pair, widened
+from jaxgrad.parity._float64.interpreter import Interpreter, WideAndReal, widened
 from jaxgrad.parity._float64.jaxprs import dtype_use, traced
 from parity_tests.ops.cases import CASES
 
@@ -164,7 +164,7 @@ def in_float64(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
     def in_float64(*leaves: jax.Array) -> list[jax.Array]:
         constants = {key: np.asarray(x, float) for key, x in float_constants(jaxpr)}
         interpreter = Interpreter(constants, dtype_use(jaxpr).deliberate())
-        return [x.wide for x in interpreter(jaxpr, [Pair(widened(x)) for x in leaves])]
+        return [x.wide for x in interpreter(jaxpr, [WideAndReal(widened(x)) for x in leaves])]
 
     with jax.enable_x64(True):
         return counted(in_float64, tuple(jax.tree.leaves(arguments)), 1).kernels

@@ -149,16 +149,16 @@ def test_without_float64_the_report_says_so_and_half_precision_is_inconclusive(m
         report.assert_ok()
 
 
-def test_a_slip_of_ours_in_a_float64_run_is_logged_and_the_ports_own_error_is_not(monkeypatch, caplog):
+def test_a_slip_of_ours_in_a_float64_run_is_logged_and_the_ports_own_error_is_not(monkeypatch, search_errors):
     def only_float32(x):
         return {np.dtype("float32"): jnp.tanh}[x.dtype](np.asarray(x))
 
-    caplog.set_level("DEBUG", "jaxgrad.parity._float64")
     assert "raised KeyError" in parity.check(torch.tanh, only_float32, X, order=0).notes[0]
-    assert not caplog.records
+    assert not search_errors
     monkeypatch.delattr(Interpreter, "_in_float64")
     assert "raised AttributeError" in parity.check(torch.tanh, jnp.tanh, X, order=0).notes[0]
-    assert caplog.records[0].exc_info[0] is AttributeError
+    assert {type(error) for error in search_errors} == {AttributeError}
+    search_errors.clear()
 
 
 def masked(x, mask):
@@ -281,16 +281,16 @@ THIRDS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("third", THIRDS)
 def test_a_steps_tensors_keep_their_digits_however_they_are_written(layout, third):
-    def step(lens):
-        with lens.aside():
+    def step(io):
+        with io.aside():
             weight, grad = LAYOUTS[layout]()
-        if lens.is_exact:  # As a watched loop does before its optimizer's step.
-            lens.shadows.adopt(weight, X.astype(float) + 1e-10, lazily=True)
-            lens.shadows.adopt(grad, is_nudged=False, lazily=True)
+        if io.is_exact:  # As a watched loop does before its optimizer's step.
+            io.shadows.adopt(weight, X.astype(float) + 1e-10, lazily=True)
+            io.shadows.adopt(grad, is_nudged=False, lazily=True)
         weight.addcmul_(grad, grad)
         THIRDS[third](grad)
         weight.sub_(grad)
-        return {"weight": lens.read(weight)}
+        return {"weight": io.read(weight)}
 
     found, grad = reference.measure(step)["weight"], W[:6].astype(float)
     assert not found.fallback_reason

@@ -1,6 +1,6 @@
 """From a wrong result to the lines that are at fault, and from those to the finding that names them.
 
-A `Search` compares the two traces and returns a `Parting`: the first value on each side that the other side
+A `Search` compares the traces and returns a `Divergence`: the first value on each side that the other side
 does not compute. A value goes by its index in its trace. One result may be wrong for several reasons, so
 `divergences` then puts torch's value in place of JAX's, and searches again. Take a block with two faults:
 
@@ -10,15 +10,14 @@ does not compute. A value goes by its index in its trace. One result may be wron
 `located` writes one such place into a finding, with the hints that it gives.
 """
 
-import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable
 
 from jaxgrad.parity._cause import fixes
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.repairs import Repair, Repairs
-from jaxgrad.parity._cause.search import Parting, Search
+from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._judge.finding import Finding, Location, with_hint
 from jaxgrad.parity._judge.keys import Kind
@@ -54,23 +53,25 @@ def _each_line_once(locations: Iterable[Location | None]) -> list[Location]:
 # Finding the places
 
 
-def _as_one(search: Search, jax_trace: JaxTrace, first: Parting, second: Parting) -> Parting | None:
+def _as_one(search: Search, jax_trace: JaxTrace, first: Divergence, second: Divergence) -> Divergence | None:
     """Return one place for two that follow each other, if a single operation makes both."""
-    if first.theirs is None or second.theirs is None or first.ours is None or second.ours is None:
+    if first.torch_id is None or second.torch_id is None or first.jax_id is None or second.jax_id is None:
         return None
-    torch_values = search.theirs.values
+    torch_values = search.torch_graph.values
     # One call may have several results, which JAX computes one by one.
-    is_one_call = torch_values[first.theirs].site == torch_values[second.theirs].site
-    if is_one_call and len(_each_line_once(map(jax_trace.location, (first.ours, second.ours)))) == 1:
+    is_one_call = torch_values[first.torch_id].call_index == torch_values[second.torch_id].call_index
+    if is_one_call and len(_each_line_once(map(jax_trace.location, (first.jax_id, second.jax_id)))) == 1:
         return first
     # What only JAX has at first is what only torch has later, if both apply the same mask.
     if (first.only_in, second.only_in) != ("JAX", "torch"):
         return None
     torch_masks = [index for index in second.suspects[0] if not torch_values[index].is_activation]
-    same_masks_in_jax = itertools.chain(*(search.theirs.partners.get(index, ()) for index in torch_masks))
+    same_masks_in_jax = itertools.chain(
+        *(search.torch_graph.partners.get(index, ()) for index in torch_masks)
+    )
     if set(first.suspects[1]).isdisjoint(same_masks_in_jax):
         return None
-    return first._replace(theirs=second.theirs, only_in="", is_moved=True, is_tested=False)
+    return first._replace(torch_id=second.torch_id, only_in="", is_moved=True, is_tested=False)
 
 
 @dataclasses.dataclass
@@ -83,53 +84,45 @@ class _DistinctPlaces:
     """
 
     jax_trace: JaxTrace
-    found: list[Parting] = dataclasses.field(default_factory=list)
+    found: list[Divergence] = dataclasses.field(default_factory=list)
     origins: set[Hashable] = dataclasses.field(default_factory=set)
     suspects: set[int] = dataclasses.field(default_factory=set)
 
-    def add(self, search: Search, place: Parting, repair: Repair | None) -> None:
+    def add(self, search: Search, place: Divergence, repair: Repair | None) -> None:
         if not self.found:
             self.found.append(place)
         elif (both := _as_one(search, self.jax_trace, self.found[-1], place)) is not None:
             self.found[-1] = both
         elif self._is_new(place):
             self.found.append(place)
-        if place.ours is not None:
-            self.origins.add(self.jax_trace.origin(place.ours))
+        if place.jax_id is not None:
+            self.origins.add(self.jax_trace.origin(place.jax_id))
         for index in place.suspects[1]:
             is_table = not self.jax_trace.values[index].sources
             if is_table:
                 self.origins.add(self.jax_trace.origin(index))
-            if repair is None or index <= repair.ours:  # The repair has cleared those after it.
+            if repair is None or index <= repair.jax_id:  # The repair has cleared those after it.
                 self.suspects.add(index)
 
-    def _is_new(self, place: Parting) -> bool:
-        if place.ours is None or self.jax_trace.origin(place.ours) in self.origins:
+    def _is_new(self, place: Divergence) -> bool:
+        if place.jax_id is None or self.jax_trace.origin(place.jax_id) in self.origins:
             return False
         shared = self.suspects.intersection(place.suspects[1])
         return not any(self.jax_trace.values[index].is_activation for index in shared)
 
 
-@contextlib.contextmanager
-def _keeping_sketches(jax_trace: JaxTrace) -> Iterator[None]:
-    """A repair sketches the later values anew. The searches for other results need them as they were."""
-    sketches = [value.sketch for value in jax_trace.values]
-    try:
-        yield
-    finally:
-        for value, sketch in zip(jax_trace.values, sketches, strict=True):
-            value.sketch = sketch
-
-
 def divergences(
     finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, torch_result: int, jax_results: Collection[int]
-) -> list[Parting | None]:
+) -> list[Divergence | None]:
     """Return where the traces diverge, and where they do so again once torch's values are put in place.
 
     `jax_trace` has been evaluated up to `jax_results`. The first is None if there is no such place.
     """
     result = torch_trace.values[torch_result]
     order = max(result.order, *(jax_trace.values[index].order for index in jax_results))
+
+    # Repairs change the sketches, and other results are to be searched as they are.
+    jax_trace = jax_trace.copy()
 
     def new_search() -> Search:
         return Search(torch_trace, jax_trace, [torch_result], jax_results, order)
@@ -141,16 +134,15 @@ def divergences(
     place = search.formula(is_same_dtype=finding.question == "form" and is_same_shape)
     if place is None or finding.question != "formula":
         return [place]
-    with _keeping_sketches(jax_trace):
-        return [*_past_each_fault(Repairs(torch_trace, jax_trace), jax_trace, search, place, new_search)]
+    return [*_past_each_fault(Repairs(torch_trace, jax_trace), jax_trace, search, place, new_search)]
 
 
 def _past_each_fault(
-    repairs: Repairs, jax_trace: JaxTrace, search: Search, first: Parting, new_search: Callable[[], Search]
-) -> list[Parting]:
+    repairs: Repairs, jax_trace: JaxTrace, search: Search, first: Divergence, new_search: Callable[[], Search]
+) -> list[Divergence]:
     """Repair the place that `search` has found and search again, until the results agree."""
     places = _DistinctPlaces(jax_trace)
-    place: Parting | None = first
+    place: Divergence | None = first
     for _ in range(Locating.MOST_FAULTS):
         # If a replaced value is a suspect again, its repair has only seemed to work.
         if place is None or not repairs.replaced.keys().isdisjoint(place.suspects[1]):
@@ -172,21 +164,21 @@ def _past_each_fault(
 
 
 def _torch_location(torch_trace: Trace, index: int | None) -> Location | None:
-    if index is None or torch_trace.values[index].site < 0:
+    if index is None or not torch_trace.values[index].has_call:
         return None
-    call = torch_trace.calls[torch_trace.values[index].site]
+    call = torch_trace.calls[torch_trace.values[index].call_index]
     return call.location and dataclasses.replace(call.location, arguments=fixes.arguments_of(call))
 
 
-def _jax_suspects(jax_trace: JaxTrace, place: Parting) -> list[Location]:
+def _jax_suspects(jax_trace: JaxTrace, place: Divergence) -> list[Location]:
     """A wrong argument comes from a caller, or from a value that agrees with another one of torch's."""
-    indices = [index for index in (place.ours, *place.suspects[1]) if index is not None]
+    indices = [index for index in (place.jax_id, *place.suspects[1]) if index is not None]
     inside = _each_line_once(map(jax_trace.location, indices))
     if place.is_tested and len(inside) == 1:
         return _each_line_once([*inside, *jax_trace.callers(indices[0])[1:2]])
     around: list[Location | None] = []
     further_out: list[Location | None] = []
-    for index in (place.ours, place.roots[1]):
+    for index in (place.jax_id, place.roots[1]):
         if index is not None:
             callers = jax_trace.callers(index)  # The first is the value's own line.
             around += callers[1:2]
@@ -197,12 +189,12 @@ def _jax_suspects(jax_trace: JaxTrace, place: Parting) -> list[Location]:
     return _each_line_once(ranked)[: Locating.SUSPECTS]
 
 
-def _torch_suspects(torch_trace: Trace, place: Parting) -> list[Location]:
-    locations = [_torch_location(torch_trace, index) for index in (place.theirs, *place.suspects[0])]
+def _torch_suspects(torch_trace: Trace, place: Divergence) -> list[Location]:
+    locations = [_torch_location(torch_trace, index) for index in (place.torch_id, *place.suspects[0])]
     return _each_line_once(locations)[: Locating.SUSPECTS]
 
 
-def _what_differs(torch_trace: Trace, jax_trace: JaxTrace, place: Parting) -> str:
+def _what_differs(torch_trace: Trace, jax_trace: JaxTrace, place: Divergence) -> str:
     """Say what only one side has there, if anything."""
     if place.factor is not None:
         factor = f"{place.factor:.6g}"
@@ -211,10 +203,10 @@ def _what_differs(torch_trace: Trace, jax_trace: JaxTrace, place: Parting) -> st
         return "At this line JAX has torch's numbers in another order."
     if place.is_moved:
         return "JAX applies this mask earlier than torch does."
-    if place.only_in == "torch" and place.theirs is not None:
-        value = torch_trace.values[place.theirs]
-    elif place.only_in == "JAX" and place.ours is not None:
-        value = jax_trace.values[place.ours]
+    if place.only_in == "torch" and place.torch_id is not None:
+        value = torch_trace.values[place.torch_id]
+    elif place.only_in == "JAX" and place.jax_id is not None:
+        value = jax_trace.values[place.jax_id]
     else:
         return ""
     if value.action == "stop":
@@ -222,7 +214,7 @@ def _what_differs(torch_trace: Trace, jax_trace: JaxTrace, place: Parting) -> st
     return f"Only {place.only_in} has this operation, and the other side's line is the nearest."
 
 
-def _may_be_a_mask(jax_trace: JaxTrace, place: Parting) -> bool:
+def _may_be_a_mask(jax_trace: JaxTrace, place: Divergence) -> bool:
     """Return whether a boolean constant is used on the way to a fault that nothing else explains."""
     root = place.roots[1]
     if root is None or jax_trace.values[root].order or place.factor is not None or place.is_moved:
@@ -237,19 +229,21 @@ def _may_be_a_mask(jax_trace: JaxTrace, place: Parting) -> bool:
     return False
 
 
-def _with_hints_and_fix(finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, place: Parting) -> Finding:
+def _with_hints_and_fix(
+    finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, place: Divergence
+) -> Finding:
     finding = with_hint(finding, _what_differs(torch_trace, jax_trace, place))
     if _may_be_a_mask(jax_trace, place):
         finding = with_hint(finding, "A mask is applied on the way here: compare what True means in it.")
-    if place.theirs is None:
+    if place.torch_id is None:
         return finding
-    torch_value = torch_trace.values[place.theirs]
+    torch_value = torch_trace.values[place.torch_id]
     fix = ""
     if finding.torch_at is not None and place.only_in != "JAX":
-        fix = fixes.fix_for(torch_trace.calls[torch_value.site])
-    if place.ours is None:
+        fix = fixes.fix_for(torch_trace.calls[torch_value.call_index])
+    if place.jax_id is None:
         return dataclasses.replace(finding, fix=fix)
-    jax_value = jax_trace.values[place.ours]
+    jax_value = jax_trace.values[place.jax_id]
     if jax_value.order or torch_value.order:
         finding = with_hint(finding, "The sides part in the backward pass.")
     if finding.question != "formula" and torch_value.dtype != jax_value.dtype:
@@ -260,14 +254,14 @@ def _with_hints_and_fix(finding: Finding, torch_trace: Trace, jax_trace: JaxTrac
     return dataclasses.replace(finding, fix=fix)
 
 
-def located(finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, place: Parting | None) -> Finding:
+def located(finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, place: Divergence | None) -> Finding:
     """Return the finding with the lines of this place, or with the reason why it has none."""
     if place is None:
         return unknown(
             finding, "the difference grows from rounding errors, with no single step that makes it"
         )
-    jax_at = None if place.ours is None else jax_trace.location(place.ours)
-    torch_at = _torch_location(torch_trace, place.theirs)
+    jax_at = None if place.jax_id is None else jax_trace.location(place.jax_id)
+    torch_at = _torch_location(torch_trace, place.torch_id)
     if jax_at is None and torch_at is None:
         return unknown(finding, "neither side has an operation that makes it")
     suspects = (*_jax_suspects(jax_trace, place), *_torch_suspects(torch_trace, place))

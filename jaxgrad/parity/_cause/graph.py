@@ -111,11 +111,11 @@ class Graph:
 
     def forward_values(self, gradient: ValueId) -> list[ValueId]:
         """Return the activations that the call which this gradient belongs to has made on the way forward."""
-        call_index = self.values[gradient].site
+        call_index = self.values[gradient].call_index
         return [
             value_id
             for value_id, value in enumerate(self.values)
-            if value.site == call_index and not value.order and value.is_activation
+            if value.call_index == call_index and not value.order and value.is_activation
         ]
 
     # Single values
@@ -159,7 +159,7 @@ class Graph:
             if operand.sketch is None or not operand.is_distinctive or operand.size <= 1:
                 continue
             factor = own.rms / operand.sketch.rms
-            is_multiple = sketches.distances(factor * operand.sketch.numbers, own.numbers) < FLOOR
+            is_multiple = sketches.distances(factor * operand.sketch.statistics, own.statistics) < FLOOR
             if is_multiple and abs(factor - 1) > FLOOR:
                 return True
         return False

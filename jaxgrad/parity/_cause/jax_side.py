@@ -28,7 +28,7 @@ from jaxgrad.parity._cause.frames import (
 )
 from jaxgrad.parity._cause.parts import Chunks, RoutedValues, find_chunks
 from jaxgrad.parity._cause.trace import COTANGENTS, NO_CALL, Action, Trace, Value, ValueId, rounding_error
-from jaxgrad.parity._float64.interpreter import Pair
+from jaxgrad.parity._float64.interpreter import WideAndReal
 from jaxgrad.parity._float64.jax_settings import in_float64_mode
 from jaxgrad.parity._float64.jaxprs import MOVES
 from jaxgrad.parity._float64.program import Program
@@ -94,7 +94,7 @@ def _is_backward(instruction: Instruction) -> bool:
     return False
 
 
-def _unchanged(register: Register, value: Pair) -> Pair:
+def _unchanged(register: Register, value: WideAndReal) -> WideAndReal:
     """With an edit, a run takes the instructions one by one, and those have been compiled already."""
     return value
 
@@ -168,13 +168,13 @@ class JaxTrace(Trace):
             if sources:
                 self.in_backward_pass.append(self._ids[register])
 
-    def result_numbers(self) -> PyTree:
+    def result_ids(self) -> PyTree:
         """Return the ids of the results, nested as the function's outputs are."""
         return self.program.unflatten([self._ids[register] for register in self.program.unrolled.results])
 
     def _instruction_of(self, value_id: ValueId) -> Instruction | None:
         value = self.values[value_id]
-        return self.instructions[value.site] if value.has_call else None
+        return self.instructions[value.call_index] if value.has_call else None
 
     # Where a value comes from
 
@@ -205,7 +205,7 @@ class JaxTrace(Trace):
 
     def evaluate(
         self,
-        arguments: list[Pair],
+        arguments: list[WideAndReal],
         wanted: Collection[ValueId],
         masked: Callable[[np.ndarray], np.ndarray] | None = None,
         largest: float = math.inf,
@@ -241,14 +241,14 @@ class JaxTrace(Trace):
         self.wholes = {}
         self._waiting_chunks = {}
 
-        def edit(register: Register, computed: Pair) -> Pair:
+        def edit(register: Register, computed: WideAndReal) -> WideAndReal:
             value_id = self._ids[register]
             self._sketch(value_id, computed)
             replacement = replace(value_id, computed.wide)
             if replacement is None:
                 return computed
             self.values[value_id].sketch = self.sketch_of(replacement)
-            return Pair(replacement)
+            return WideAndReal(replacement)
 
         with in_float64_mode():
             for _ in self._stepwise.run(self._needed, self._arguments, self._sketched, edit):
@@ -281,7 +281,7 @@ class JaxTrace(Trace):
         original = self.values[value.parents[0]]
         return original.sketch if original.size == value.size else None
 
-    def _sketch(self, value_id: ValueId, computed: Pair) -> None:
+    def _sketch(self, value_id: ValueId, computed: WideAndReal) -> None:
         value = self.values[value_id]
         exact = on_host(computed.wide)
         if computed.real is not None and is_float(exact):
@@ -309,8 +309,8 @@ class JaxTrace(Trace):
 
     # Computing some values again
 
-    def _by_register(self, arrays: Mapping[ValueId, Stored]) -> dict[Register, Pair]:
-        return {self._registers[value_id]: Pair(x) for value_id, x in arrays.items()}
+    def _by_register(self, arrays: Mapping[ValueId, Stored]) -> dict[Register, WideAndReal]:
+        return {self._registers[value_id]: WideAndReal(x) for value_id, x in arrays.items()}
 
     def arrays(
         self, value_ids: Collection[ValueId], replaced: Mapping[ValueId, Stored]

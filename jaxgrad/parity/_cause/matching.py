@@ -40,9 +40,9 @@ def _table(trace: Trace, is_normalized: bool) -> tuple[np.ndarray, np.ndarray]:
         if value.sketch is None:
             continue
         if not is_normalized:
-            rows[value_id] = value.sketch.numbers
+            rows[value_id] = value.sketch.statistics
         elif value.is_distinctive and value.size > 1:  # Any scalar is a multiple of any other.
-            rows[value_id] = value.sketch.numbers / (value.sketch.rms or 1)
+            rows[value_id] = value.sketch.statistics / (value.sketch.rms or 1)
     return np.array(list(rows), int), np.reshape(list(rows.values()), (-1, sketches.LENGTH))
 
 
@@ -71,7 +71,7 @@ def _matches_in_chunks(torch_trace: Trace, jax_trace: JaxTrace) -> Iterator[Matc
     for chunks, whole in jax_trace.wholes.items():
         if whole is None:
             continue
-        distances = sketches.distances(torch_rows, whole.numbers)
+        distances = sketches.distances(torch_rows, whole.statistics)
         for i in np.flatnonzero(distances <= Locating.UNRELATED):
             for jax_id in chunks:
                 yield Match(int(torch_ids[i]), jax_id, float(distances[i]))

@@ -28,7 +28,7 @@ class RoutedValues:
             if value.sources & ROUTED and value.sketch and value.is_distinctive:
                 ids.append(value_id)
                 sizes.append(value.size)
-                rows.append(value.sketch.numbers)
+                rows.append(value.sketch.statistics)
         self._ids = np.array(ids, int)
         self._sizes = np.array(sizes)
         self._rows = np.array(rows)

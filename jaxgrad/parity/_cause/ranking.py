@@ -13,7 +13,7 @@ from jaxgrad.parity._cause.trace import ValueId
 from jaxgrad.parity._judge.tolerances import Locating
 
 
-class Rank(enum.IntEnum):
+class SuspectRank(enum.IntEnum):
     """Why a value is a suspect. A lower rank comes first."""
 
     WRONG_TABLE = enum.auto()
@@ -40,7 +40,13 @@ class Rank(enum.IntEnum):
 
 # A fault spreads forwards, so where there is evidence, the earliest value with it is the cause. Among the
 # others, the one that is nearest to the root comes first.
-_EARLIEST_FIRST = (Rank.WRONG_TABLE, Rank.REORDERED, Rank.SCALED, Rank.ROOT, Rank.AFTER_ROOT)
+_EARLIEST_FIRST = (
+    SuspectRank.WRONG_TABLE,
+    SuspectRank.REORDERED,
+    SuspectRank.SCALED,
+    SuspectRank.ROOT,
+    SuspectRank.AFTER_ROOT,
+)
 
 
 class _Ranking:
@@ -64,34 +70,34 @@ class _Ranking:
         is_product = graph.values[self._root].action == "product" and factors >= 2
         return not is_product or self._root in graph.multiples
 
-    def _of_table(self, value_id: ValueId, is_reordered: bool) -> Rank:
+    def _of_table(self, value_id: ValueId, is_reordered: bool) -> SuspectRank:
         value = self._graph.values[value_id]
         if value.sketch is None:
-            return Rank.WEIGHT
+            return SuspectRank.WEIGHT
         # Each side counts positions in its own way, so those need no match.
         is_missing = self._is_unmatched(value_id) and not value.sketch.is_plain
         if is_reordered or (is_missing and not self._reconverges(value_id)):
-            return Rank.WRONG_TABLE
-        return Rank.MOVED_TABLE if value.action == "move" else Rank.BUILT_TABLE
+            return SuspectRank.WRONG_TABLE
+        return SuspectRank.MOVED_TABLE if value.action == "move" else SuspectRank.BUILT_TABLE
 
-    def _of_activation(self, value_id: ValueId, is_reordered: bool) -> Rank:
+    def _of_activation(self, value_id: ValueId, is_reordered: bool) -> SuspectRank:
         if is_reordered:
-            return Rank.REORDERED
+            return SuspectRank.REORDERED
         is_lone_factor = self._is_unmatched(value_id) and self._graph.is_scaling(value_id)
         if is_lone_factor and self._can_a_factor_explain_the_root():
-            return Rank.SCALED
-        return Rank.ROOT if value_id == self._root else Rank.BEFORE_ROOT
+            return SuspectRank.SCALED
+        return SuspectRank.ROOT if value_id == self._root else SuspectRank.BEFORE_ROOT
 
-    def rank(self, value_id: ValueId) -> Rank:
+    def rank(self, value_id: ValueId) -> SuspectRank:
         is_activation = self._graph.values[value_id].is_activation
         is_reordered = bool(self._graph.is_reordered(value_id, self._within))
         if value_id not in self.up_to_root and not is_reordered:
-            return Rank.AFTER_ROOT if is_activation else Rank.LATER_TABLE
+            return SuspectRank.AFTER_ROOT if is_activation else SuspectRank.LATER_TABLE
         if is_activation:
             return self._of_activation(value_id, is_reordered)
         return self._of_table(value_id, is_reordered)
 
-    def sort_key(self, value_id: ValueId) -> tuple[Rank, int]:
+    def sort_key(self, value_id: ValueId) -> tuple[SuspectRank, int]:
         rank = self.rank(value_id)
         return rank, value_id if rank in _EARLIEST_FIRST else -value_id
 

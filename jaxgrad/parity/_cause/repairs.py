@@ -8,8 +8,8 @@ the wrong `eps` in a norm:
     z = norm(y)
 
 A *repair* gives JAX torch's `g`. If `y` then agrees with torch's, the repair works: the fault lies before
-`g`, and nowhere between `g` and `y`. With the repair left in place, here and in every layer that runs the same
-line, the next search finds the norm.
+`g`, and nowhere between `g` and `y`. With the repair left in place, here and in every layer that runs the
+same line, the next search finds the norm.
 
 Neither trace says which value of torch's stands for which of JAX's once they differ, nor how its axes are
 ordered. So the pairs that correlate best are tried first.
@@ -25,7 +25,7 @@ import numpy as np
 from jaxgrad.parity._cause import sketches
 from jaxgrad.parity._cause.graph import Graph
 from jaxgrad.parity._cause.jax_side import JaxTrace
-from jaxgrad.parity._cause.search import Parting, Search
+from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import Trace, Value, ValueId
 from jaxgrad.parity._draws.partners import Rearrangement, rearrangements
 from jaxgrad.parity._float64.stepwise import Stored
@@ -41,15 +41,15 @@ class Repair(NamedTuple):
     """A value of torch's that replaces one of JAX's.
 
     Attributes:
-        theirs: The value that is put in.
-        ours: The one that it replaces.
+        torch_id: The value that is put in.
+        jax_id: The one that it replaces.
         array: torch's elements, in JAX's shape and order.
         correlation: That of the two values, without its sign.
         rearrangement: How `array` was made from torch's.
     """
 
-    theirs: ValueId
-    ours: ValueId
+    torch_id: ValueId
+    jax_id: ValueId
     array: np.ndarray
     correlation: float
     rearrangement: Rearrangement | None
@@ -104,13 +104,15 @@ class _TorchActivations:
     """Tells whether torch has computed a value."""
 
     def __init__(self, trace: Trace) -> None:
-        rows = [x.sketch.numbers for x in trace.values if x.is_activation and x.sketch and x.is_distinctive]
+        rows = [
+            x.sketch.statistics for x in trace.values if x.is_activation and x.sketch and x.is_distinctive
+        ]
         self._rows = np.reshape(rows, (-1, sketches.LENGTH))
 
     def include(self, sketch: sketches.Sketch | None, within: float) -> bool:
-        if sketch is None or not sketch.is_telling:
+        if sketch is None or not sketch.is_distinctive:
             return False
-        return bool((sketches.distances(self._rows, sketch.numbers) <= within).any())
+        return bool((sketches.distances(self._rows, sketch.statistics) <= within).any())
 
 
 class _Experiment:
@@ -122,18 +124,20 @@ class _Experiment:
         self._torch_activations = repairs.torch_activations
         self._search = search
         self._jax_root = jax_root
-        self._torch_inputs = search.theirs.matched_inputs(torch_root)
-        self._jax_inputs = sorted(search.ours.matched_inputs(jax_root))
-        self._candidates = _candidates(search.ours, jax_root)
+        self._torch_inputs = search.torch_graph.matched_inputs(torch_root)
+        self._jax_inputs = sorted(search.jax_graph.matched_inputs(jax_root))
+        self._candidates = _candidates(search.jax_graph, jax_root)
 
         # A trial runs only the window of values after the root, from the activations that flow into it.
-        self._window = search.ours.descendants(jax_root)[: Locating.WINDOW]
-        into_window = search.ours.activations_into(self._window)
+        self._window = search.jax_graph.descendants(jax_root)[: Locating.WINDOW]
+        into_window = search.jax_graph.activations_into(self._window)
         wanted = {*into_window, *self._candidates, *self._jax_inputs}
         self._jax_arrays = self._jax_trace.arrays(wanted, repairs.replaced)
         self._known = repairs.replaced | {x: self._jax_arrays[x] for x in into_window}
 
-        fetched = repairs.torch_trace.fetch([*self._torch_inputs, *_candidates(search.theirs, torch_root)])
+        fetched = repairs.torch_trace.fetch(
+            [*self._torch_inputs, *_candidates(search.torch_graph, torch_root)]
+        )
         self._torch_arrays: Arrays = {value_id: x for value_id, x in fetched.items() if x.dtype == float}
 
     def _proposals(self, torch_ids: Sequence[ValueId], jax_ids: Sequence[ValueId]) -> Iterator[Repair]:
@@ -152,17 +156,17 @@ class _Experiment:
             yield Repair(torch_id, jax_id, array, fit.correlation, fit.rearrangement)
 
     def _could_come_to_agree(self, jax_id: ValueId) -> bool:
-        graph = self._search.ours
+        graph = self._search.jax_graph
         is_computed = graph.is_candidate(jax_id) and graph.values[jax_id].action != "move"
         return is_computed and jax_id not in graph.partners
 
     def _works(self, repair: Repair) -> bool:
         """Return whether one of the next values comes to agree with torch's through this repair."""
         within = self._search.within
-        affected = set(self._search.ours.descendants(repair.ours)) - {repair.ours}
+        affected = set(self._search.jax_graph.descendants(repair.jax_id)) - {repair.jax_id}
         watched = [x for x in self._window if x in affected and self._could_come_to_agree(x)]
         given = {value_id: x for value_id, x in self._known.items() if value_id not in affected}
-        given[repair.ours] = repair.array
+        given[repair.jax_id] = repair.array
         put_in = self._jax_trace.sketch_of(repair.array)
         for _, array in self._jax_trace.continued(given, watched[: Locating.CANDIDATES]):
             sketch = self._jax_trace.sketch_of(array)
@@ -181,14 +185,14 @@ class _Experiment:
         best = None
         tried = set()
         for _ in range(Locating.TRIALS):
-            untried = (x for x in self._proposals(torch_ids, jax_ids) if (x.theirs, x.ours) not in tried)
+            untried = (x for x in self._proposals(torch_ids, jax_ids) if (x.torch_id, x.jax_id) not in tried)
             if (repair := next(untried, None)) is None:
                 break
-            tried.add((repair.theirs, repair.ours))
+            tried.add((repair.torch_id, repair.jax_id))
             if self._works(repair):
                 best = repair
-                torch_ids = [x for x in torch_ids if x <= repair.theirs]
-                jax_ids = [x for x in jax_ids if x < repair.ours]
+                torch_ids = [x for x in torch_ids if x <= repair.torch_id]
+                jax_ids = [x for x in jax_ids if x < repair.jax_id]
             elif best is not None:
                 break
         return best
@@ -198,8 +202,8 @@ class _Experiment:
         repair = next(self._proposals(list(self._torch_arrays), self._candidates), None)
         if repair is None or repair.correlation < Locating.NEARLY_EQUAL:
             return None
-        in_torch = self._search.theirs.values[repair.theirs].sketch
-        in_jax = self._jax_trace.values[repair.ours].sketch
+        in_torch = self._search.torch_graph.values[repair.torch_id].sketch
+        in_jax = self._jax_trace.values[repair.jax_id].sketch
         if in_torch is None or in_jax is None:
             return None
         return repair if sketches.distance(in_torch, in_jax) < Locating.UNRELATED else None
@@ -207,7 +211,7 @@ class _Experiment:
     def has_same_inputs(self) -> bool:
         """Return whether the two roots are computed from the same values."""
         is_same_count = len(self._jax_inputs) == len(self._torch_inputs)
-        return is_same_count and self._search.ours.partners_of(self._jax_inputs) >= self._torch_inputs
+        return is_same_count and self._search.jax_graph.partners_of(self._jax_inputs) >= self._torch_inputs
 
     def _first_working(self, torch_ids: Sequence[ValueId], jax_ids: Sequence[ValueId]) -> Repair | None:
         likeliest = itertools.islice(self._proposals(torch_ids, jax_ids), _TRIALS_FOR_ONE_SIDE)
@@ -221,7 +225,7 @@ class _Experiment:
     def missing_operation(self) -> Repair | None:
         """Only torch has an operation, if JAX's next one is right once it is given that one's result."""
         # A mask that hides too little would pass this test too.
-        if any(map(_is_table, self._search.ours.operands(self._jax_root))):
+        if any(map(_is_table, self._search.jax_graph.operands(self._jax_root))):
             return None
         results = [x for x in self._torch_arrays if x not in self._torch_inputs]
         inputs = [x for x in self._jax_inputs if self._jax_arrays[x].dtype == float]
@@ -237,9 +241,9 @@ def _later_runs(trace: Trace, first: ValueId) -> list[ValueId]:
     origins: list[Hashable] = []
     made_by_call: collections.Counter[int] = collections.Counter()
     for value in trace.values:
-        made_by_call[value.site] += 1
-        at = trace.calls[value.site].location if value.has_call else None
-        origins.append(at and (at.file, at.line, at.operation, made_by_call[value.site]))
+        made_by_call[value.call_index] += 1
+        at = trace.calls[value.call_index].location if value.has_call else None
+        origins.append(at and (at.file, at.line, at.operation, made_by_call[value.call_index]))
     return [value_id for value_id in range(first, len(origins)) if origins[value_id] == origins[first]]
 
 
@@ -287,7 +291,7 @@ class _RepairedRun:
         self._repairs = repairs
         self._trace = repairs.jax_trace
         self._within = search.within
-        self._reconverges = search.ours.reconverges_at(search.ours.partners)
+        self._reconverges = search.jax_graph.reconverges_at(search.jax_graph.partners)
         # These two have only the values that are wrong.
         self._depths: dict[ValueId, int] = {}
         self._paths: dict[ValueId, set[Hashable]] = {}
@@ -336,7 +340,7 @@ class Repairs:
         self.recurrences: list[_Recurrence] = []
         self.replaced: Arrays = {}
 
-    def tested(self, search: Search, divergence: Parting) -> tuple[Parting, Repair | None]:
+    def tested(self, search: Search, divergence: Divergence) -> tuple[Divergence, Repair | None]:
         """Return the place with what the trials have shown, and the repair after which to go on, if any."""
         torch_root, jax_root = divergence.roots
         # A recording has only the sketches of torch's values, and a backward pass is never repaired.
@@ -348,7 +352,7 @@ class Repairs:
         if repair is None:
             repair = experiment.slightest()
         else:
-            divergence = search.narrowed(torch_root, jax_root, end=repair.ours)
+            divergence = search.narrowed(torch_root, jax_root, end=repair.jax_id)
             divergence = divergence._replace(is_tested=experiment.has_same_inputs())
             if repair.correlation <= Locating.CORRELATED:
                 repair = None  # Values that are hardly alike do not show how to order torch's axes.
@@ -356,25 +360,25 @@ class Repairs:
         if experiment.has_extra_operation():
             divergence = divergence._replace(only_in="JAX", factor=None)
         elif (missing := experiment.missing_operation()) is not None:
-            divergence = divergence.suspecting_first([missing.ours])
-            divergence = divergence._replace(theirs=missing.theirs, only_in="torch", is_tested=False)
+            divergence = divergence.suspecting_first([missing.jax_id])
+            divergence = divergence._replace(torch_id=missing.torch_id, only_in="torch", is_tested=False)
         return divergence, repair
 
     def _recurrence(self, search: Search, jax_root: ValueId, repair: Repair) -> _Recurrence:
         assert self.torch_trace.fetch is not None
         depths: dict[ValueId, int] = {}
-        for value_id in search.ours.relevant:
-            is_matched = value_id in search.ours.partners
+        for value_id in search.jax_graph.relevant:
+            is_matched = value_id in search.jax_graph.partners
             depths[value_id] = 0 if is_matched else _depth(self.jax_trace.values[value_id], depths)
-        runs = _later_runs(self.torch_trace, repair.theirs)
+        runs = _later_runs(self.torch_trace, repair.torch_id)
         unused = self.torch_trace.fetch(runs) if len(runs) > 1 else {}
-        unused.pop(repair.theirs, None)
+        unused.pop(repair.torch_id, None)
         start = self.jax_trace.origin(jax_root)
-        end = self.jax_trace.origin(repair.ours)
-        return _Recurrence(start, end, depths[repair.ours], unused, repair.rearrangement)
+        end = self.jax_trace.origin(repair.jax_id)
+        return _Recurrence(start, end, depths[repair.jax_id], unused, repair.rearrangement)
 
     def go_on(self, search: Search, jax_root: ValueId, repair: Repair) -> None:
         """Make the repair, and the same one wherever the fault recurs. JAX's values are sketched anew."""
         self.recurrences.append(self._recurrence(search, jax_root, repair))
-        self.replaced[repair.ours] = repair.array
+        self.replaced[repair.jax_id] = repair.array
         self.jax_trace.sketch_again(_RepairedRun(self, search).replacement)

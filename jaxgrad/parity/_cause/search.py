@@ -37,12 +37,12 @@ from jaxgrad.parity._judge.numbers import epsilon
 from jaxgrad.parity._judge.tolerances import FLOOR, IMPRECISION_COARSER, MARGIN, Locating
 
 
-class Parting(NamedTuple):
+class Divergence(NamedTuple):
     """A place where the two sides begin to differ.
 
     Attributes:
-        theirs: The value of torch's that is likeliest to be at fault.
-        ours: That of JAX's. If only one side has an operation there, the other's value is the nearest.
+        torch_id: The value of torch's that is likeliest to be at fault.
+        jax_id: That of JAX's. If only one side has an operation there, the other's value is the nearest.
         roots: torch's and JAX's, of those sides that have one.
         suspects: torch's and JAX's other values that could be at fault, the likeliest first.
         border: JAX's last values that agree.
@@ -53,8 +53,8 @@ class Parting(NamedTuple):
         is_tested: The fault has been shown to lie in the one operation, or line, of JAX's value.
     """
 
-    theirs: ValueId | None
-    ours: ValueId | None
+    torch_id: ValueId | None
+    jax_id: ValueId | None
     roots: tuple[ValueId | None, ValueId | None] = (None, None)
     suspects: tuple[Sequence[ValueId], Sequence[ValueId]] = ((), ())
     border: Sequence[ValueId] = ()
@@ -64,7 +64,7 @@ class Parting(NamedTuple):
     is_moved: bool = False
     is_tested: bool = False
 
-    def suspecting_first(self, jax_ids: Sequence[ValueId]) -> "Parting":
+    def suspecting_first(self, jax_ids: Sequence[ValueId]) -> "Divergence":
         """Return it with these values at the head of JAX's suspects."""
         torch_suspects, jax_suspects = self.suspects
         return self._replace(suspects=(torch_suspects, [*jax_ids, *jax_suspects]))
@@ -129,8 +129,8 @@ class Search:
         jax_results: Collection[ValueId],
         order: int,
     ) -> None:
-        self.theirs = Graph(torch_trace.values, jax_trace.values, torch_results, order)
-        self.ours = Graph(jax_trace.values, torch_trace.values, jax_results, order)
+        self.torch_graph = Graph(torch_trace.values, jax_trace.values, torch_results, order)
+        self.jax_graph = Graph(jax_trace.values, torch_trace.values, jax_results, order)
         self.order = order
         self.within = Locating.EQUAL
         self._traces = torch_trace, jax_trace
@@ -138,18 +138,18 @@ class Search:
 
     def has_same_results(self) -> bool:
         """Return whether the two sides' results are the same in float64."""
-        results = set(itertools.product(self.theirs.targets, self.ours.targets))
+        results = set(itertools.product(self.torch_graph.targets, self.jax_graph.targets))
         return any((x.torch_id, x.jax_id) in results and x.distance <= FLOOR for x in self._matches)
 
     def _pair_up(self, within: float) -> None:
         near = [match for match in self._matches if match.distance <= within]
-        self.theirs.partners, self.ours.partners = matching.partners_by_side(near)
+        self.torch_graph.partners, self.jax_graph.partners = matching.partners_by_side(near)
 
     # A wrong formula
 
     def formula(
         self, *, is_same_dtype: bool = False, but_for_a_factor: bool = False, has_wrong_results: bool = True
-    ) -> Parting | None:
+    ) -> Divergence | None:
         """Return where the sides first compute other values, or None if there is no single such place.
 
         Args:
@@ -159,8 +159,8 @@ class Search:
         """
         if not self._find_partners(is_same_dtype, but_for_a_factor):
             return None
-        torch_roots = _roots(self.theirs, but_for_a_factor)
-        jax_roots = _roots(self.ours, but_for_a_factor)
+        torch_roots = _roots(self.torch_graph, but_for_a_factor)
+        jax_roots = _roots(self.jax_graph, but_for_a_factor)
         # JAX's backward pass has many values that torch's lacks, so a root there alone proves nothing.
         has_evidence = bool(torch_roots) or (bool(jax_roots) and not self.order)
         if not has_wrong_results and not has_evidence:
@@ -168,8 +168,8 @@ class Search:
         if (
             not torch_roots and not jax_roots
         ):  # The results have the same elements, in another order or shape.
-            torch_roots = list(self.theirs.targets)[:1]
-            jax_roots = list(self.ours.targets)[:1]
+            torch_roots = list(self.torch_graph.targets)[:1]
+            jax_roots = list(self.jax_graph.targets)[:1]
         torch_root, jax_root = self._best_pair(torch_roots, jax_roots)
         other_roots = [] if self.order else [root for root in jax_roots if root != jax_root]
         return self._at_roots(torch_root, jax_root, other_roots)
@@ -178,26 +178,31 @@ class Search:
         """Fill in the graphs' partners and multiples. Return False if no distance tells which are equal."""
         if is_same_dtype:
             self._matches = list(filter(self._has_same_dtype, self._matches))
-        within = FLOOR if but_for_a_factor else matching.threshold(self.theirs, self.ours, self._matches)
+        within = (
+            FLOOR if but_for_a_factor else matching.threshold(self.torch_graph, self.jax_graph, self._matches)
+        )
         if within is None:
             return False
         self.within = within
         self._pair_up(within)
         if not is_same_dtype:
             multiples = matching.multiples(*self._traces, min(within, FLOOR))
-            self.theirs.multiples, self.ours.multiples = matching.partners_by_side(multiples)
+            self.torch_graph.multiples, self.jax_graph.multiples = matching.partners_by_side(multiples)
         return True
 
     def _has_same_dtype(self, match: matching.Match) -> bool:
-        return self.theirs.values[match.torch_id].dtype == self.ours.values[match.jax_id].dtype
+        return self.torch_graph.values[match.torch_id].dtype == self.jax_graph.values[match.jax_id].dtype
 
     def _torch_lineage(self, root: ValueId) -> _Lineage:
-        inputs = self.theirs.matched_inputs(root)
-        return _Lineage(inputs, self.theirs.with_origins(inputs))
+        inputs = self.torch_graph.matched_inputs(root)
+        return _Lineage(inputs, self.torch_graph.with_origins(inputs))
 
     def _jax_lineage(self, root: ValueId) -> _Lineage:
-        inputs = self.ours.matched_inputs(root)
-        return _Lineage(self.ours.partners_of(inputs), self.ours.partners_of(self.ours.with_origins(inputs)))
+        inputs = self.jax_graph.matched_inputs(root)
+        return _Lineage(
+            self.jax_graph.partners_of(inputs),
+            self.jax_graph.partners_of(self.jax_graph.with_origins(inputs)),
+        )
 
     def _best_pair(
         self, torch_roots: list[ValueId], jax_roots: list[ValueId]
@@ -217,8 +222,8 @@ class Search:
             in_jax = jax_lineages[jax_root]
             share_an_input = not in_jax.inputs.isdisjoint(in_torch.inputs)
             share_an_origin = not in_jax.origins.isdisjoint(in_torch.origins)
-            is_same_size = self.theirs.values[torch_root].size == self.ours.values[jax_root].size
-            is_sum = self.ours.is_gradient_sum(jax_root)
+            is_same_size = self.torch_graph.values[torch_root].size == self.jax_graph.values[jax_root].size
+            is_sum = self.jax_graph.is_gradient_sum(jax_root)
             return (
                 share_an_input and not is_sum,
                 share_an_input and is_same_size,
@@ -237,67 +242,69 @@ class Search:
 
     def _at_roots(
         self, torch_root: ValueId | None, jax_root: ValueId | None, other_roots: Sequence[ValueId]
-    ) -> Parting:
+    ) -> Divergence:
         """`other_roots` are JAX's further ones."""
         if jax_root is None:
             assert torch_root is not None
             divergence = self._only_in_torch(torch_root)
         else:
-            suspects = self._suspects(self.ours, jax_root, self._end_of_the_fault(torch_root, jax_root))
+            suspects = self._suspects(self.jax_graph, jax_root, self._end_of_the_fault(torch_root, jax_root))
             # The wrong root may have been picked, or this one may be only another way to write things.
-            following = list(filter(self.ours.is_candidate, self.ours.descendants(jax_root)))
+            following = list(filter(self.jax_graph.is_candidate, self.jax_graph.descendants(jax_root)))
             suspects = [suspects[0], *other_roots[:2], *suspects[1:], *following[: Locating.CANDIDATES]]
             divergence = self._with_jax_suspects(torch_root, jax_root, suspects)
         return self._blaming_a_stop(divergence) if self.order else divergence
 
-    def narrowed(self, torch_root: ValueId, jax_root: ValueId, end: ValueId) -> Parting:
+    def narrowed(self, torch_root: ValueId, jax_root: ValueId, end: ValueId) -> Divergence:
         """Return the place in a forward pass again, now that the fault is known to lie before JAX's `end`."""
-        return self._with_jax_suspects(torch_root, jax_root, self._suspects(self.ours, jax_root, end))
+        return self._with_jax_suspects(torch_root, jax_root, self._suspects(self.jax_graph, jax_root, end))
 
     def _end_of_the_fault(self, torch_root: ValueId | None, jax_root: ValueId) -> ValueId:
         """JAX may take several operations for torch's one. They end with the first value of its size."""
         if torch_root is not None:
-            for value_id in self.ours.descendants(jax_root)[: Locating.CANDIDATES]:
-                if self.ours.values[value_id].size == self.theirs.values[torch_root].size:
+            for value_id in self.jax_graph.descendants(jax_root)[: Locating.CANDIDATES]:
+                if self.jax_graph.values[value_id].size == self.torch_graph.values[torch_root].size:
                     return value_id
         return jax_root
 
-    def _only_in_torch(self, torch_root: ValueId) -> Parting:
-        torch_suspects = self._suspects(self.theirs, torch_root, torch_root)
-        nearest = self.theirs.counterpart(torch_suspects[0])
-        jax_suspects = [] if nearest is None else self.ours.children(nearest)
-        return Parting(
+    def _only_in_torch(self, torch_root: ValueId) -> Divergence:
+        torch_suspects = self._suspects(self.torch_graph, torch_root, torch_root)
+        nearest = self.torch_graph.counterpart(torch_suspects[0])
+        jax_suspects = [] if nearest is None else self.jax_graph.children(nearest)
+        return Divergence(
             torch_suspects[0],
             nearest,
             roots=(torch_root, None),
             suspects=(torch_suspects, jax_suspects),
-            border=self.ours.border(jax_suspects),
+            border=self.jax_graph.border(jax_suspects),
             only_in="torch",
         )
 
     def _with_jax_suspects(
         self, torch_root: ValueId | None, jax_root: ValueId, jax_suspects: list[ValueId]
-    ) -> Parting:
+    ) -> Divergence:
         likeliest = jax_suspects[0]
         torch_suspects = []
         if torch_root is not None:
-            if not self.ours.values[likeliest].is_activation:  # JAX's suspect is a table, so torch's is too.
-                torch_suspects = ranked_from_a_table(self.theirs, torch_root, self._order_tolerance)
-            torch_suspects = torch_suspects or self._suspects(self.theirs, torch_root, torch_root)
-        return Parting(
-            torch_suspects[0] if torch_suspects else self.ours.counterpart(likeliest),
+            if not self.jax_graph.values[
+                likeliest
+            ].is_activation:  # JAX's suspect is a table, so torch's is too.
+                torch_suspects = ranked_from_a_table(self.torch_graph, torch_root, self._order_tolerance)
+            torch_suspects = torch_suspects or self._suspects(self.torch_graph, torch_root, torch_root)
+        return Divergence(
+            torch_suspects[0] if torch_suspects else self.jax_graph.counterpart(likeliest),
             likeliest,
             roots=(torch_root, jax_root),
             suspects=(torch_suspects, jax_suspects),
-            border=self.ours.border(jax_suspects),
+            border=self.jax_graph.border(jax_suspects),
             only_in="JAX" if torch_root is None else "",
-            factor=self._lasting_factor(likeliest) if self.ours.is_scaling(likeliest) else None,
-            is_reordered=bool(self.ours.is_reordered(likeliest, self._order_tolerance)),
+            factor=self._lasting_factor(likeliest) if self.jax_graph.is_scaling(likeliest) else None,
+            is_reordered=bool(self.jax_graph.is_reordered(likeliest, self._order_tolerance)),
         )
 
     def _lasting_factor(self, start: ValueId) -> float | None:
         """Return the factor by which JAX's value ends up differing from torch's, after all their products."""
-        graph = self.ours
+        graph = self.jax_graph
 
         def is_only_a_multiple(value_id: ValueId) -> bool:
             return value_id in graph.multiples and value_id not in graph.partners
@@ -309,48 +316,48 @@ class Search:
         if not is_only_a_multiple(latest):
             return None
         in_jax = graph.values[latest].sketch
-        in_torch = self.theirs.values[graph.multiples[latest][-1]].sketch
+        in_torch = self.torch_graph.values[graph.multiples[latest][-1]].sketch
         if in_jax is None or in_torch is None:
             return None
         return float(in_jax.rms / in_torch.rms)
 
-    def _blaming_a_stop(self, divergence: Parting) -> Parting:
+    def _blaming_a_stop(self, divergence: Divergence) -> Divergence:
         """Move the blame to a `stop_gradient` or a `detach` that only one side has, if there is one.
 
         A gradient that one side cuts off shows on the other, as one that has no match.
         """
-        torch_id = divergence.theirs
-        jax_id = divergence.ours
-        if torch_id is not None and (stops := self.ours.lone_stops()):
+        torch_id = divergence.torch_id
+        jax_id = divergence.jax_id
+        if torch_id is not None and (stops := self.jax_graph.lone_stops()):
             divergence = divergence.suspecting_first(stops)
-            stop = _stop_near(self.ours, stops, self.theirs, torch_id)
+            stop = _stop_near(self.jax_graph, stops, self.torch_graph, torch_id)
             _, jax_root = divergence.roots
             if stop is None and jax_root is None:  # Nothing else in JAX is under suspicion.
                 stop = stops[-1]
             if stop is not None:
-                return divergence._replace(ours=stop, only_in="JAX")
-        if jax_id is not None and (stops := self.theirs.lone_stops()):
-            stop = _stop_near(self.theirs, stops, self.ours, jax_id)
+                return divergence._replace(jax_id=stop, only_in="JAX")
+        if jax_id is not None and (stops := self.torch_graph.lone_stops()):
+            stop = _stop_near(self.torch_graph, stops, self.jax_graph, jax_id)
             if stop is not None:
-                return divergence._replace(theirs=stop, only_in="torch")
+                return divergence._replace(torch_id=stop, only_in="torch")
         return divergence
 
     # A right formula that is computed with too few digits
 
-    def precision(self) -> Parting | None:
+    def precision(self) -> Divergence | None:
         """Return where JAX first is less precise than torch, or None if no value is."""
-        constant_errors = [x.constant_error for x in (*self.ours.values, *self.theirs.values)]
+        constant_errors = [x.constant_error for x in (*self.jax_graph.values, *self.torch_graph.values)]
         self._pair_up(max(FLOOR, MARGIN * max(constant_errors)))
         return self._at_a_narrow_dtype() or self._at_the_first_imprecise_value()
 
     def _is_matched_operation(self, jax_id: ValueId) -> bool:
         """A cast has the elements of its operand, so torch's line is that of the next true operation."""
-        return jax_id in self.ours.partners and self.ours.values[jax_id].action != "move"
+        return jax_id in self.jax_graph.partners and self.jax_graph.values[jax_id].action != "move"
 
-    def _at_a_narrow_dtype(self) -> Parting | None:
+    def _at_a_narrow_dtype(self) -> Divergence | None:
         """Later values may hide the rounding of a dtype that torch has nowhere, and yet carry it on."""
-        graph = self.ours
-        coarsest_in_torch = max(map(_rounding, self.theirs.values))
+        graph = self.jax_graph
+        coarsest_in_torch = max(map(_rounding, self.torch_graph.values))
         narrow = []
         for value_id in graph.relevant:
             value = graph.values[value_id]
@@ -360,20 +367,20 @@ class Search:
             return None
         first = narrow[0]
         operation = next(filter(self._is_matched_operation, graph.descendants(first)), first)
-        return Parting(graph.counterpart(operation), first, suspects=((), narrow))
+        return Divergence(graph.counterpart(operation), first, suspects=((), narrow))
 
     def _is_as_precise_as_torch(self, jax_id: ValueId) -> bool:
-        partners = [self.theirs.values[torch_id] for torch_id in self.ours.partners[jax_id]]
+        partners = [self.torch_graph.values[torch_id] for torch_id in self.jax_graph.partners[jax_id]]
         torch_error = min(max(x.error, _rounding(x)) for x in partners)
-        return self.ours.values[jax_id].error <= IMPRECISION_COARSER * torch_error
+        return self.jax_graph.values[jax_id].error <= IMPRECISION_COARSER * torch_error
 
     def _growth_of_error(self, jax_id: ValueId) -> float:
-        before = [operand.error for operand in self.ours.operands(jax_id)]
-        return self.ours.values[jax_id].error / max([*before, epsilon(np.float32)])
+        before = [operand.error for operand in self.jax_graph.operands(jax_id)]
+        return self.jax_graph.values[jax_id].error / max([*before, epsilon(np.float32)])
 
-    def _at_the_first_imprecise_value(self) -> Parting | None:
+    def _at_the_first_imprecise_value(self) -> Divergence | None:
         """Blame the operation on the way to that value which adds most to its error."""
-        graph = self.ours
+        graph = self.jax_graph
         matched = [x for x in graph.relevant if x in graph.partners and graph.is_candidate(x)]
         recovers = graph.reconverges_at(filter(self._is_as_precise_as_torch, matched))
         imprecise = list(itertools.filterfalse(recovers, matched))
@@ -383,4 +390,4 @@ class Search:
         region = sorted(graph.ancestors([first], lambda value_id: not recovers(value_id)))
         region.sort(key=self._growth_of_error, reverse=True)
         operation = next(filter(self._is_matched_operation, imprecise), first)
-        return Parting(graph.counterpart(operation), region[0], suspects=((), region))
+        return Divergence(graph.counterpart(operation), region[0], suspects=((), region))

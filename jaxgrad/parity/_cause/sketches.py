@@ -23,21 +23,21 @@ class Sketch(NamedTuple):
     """No transpose changes any of this.
 
     Attributes:
-        numbers: The mean magnitude, the root mean square, the mean, and the elements at some quantiles.
-            No reshaping or repeating changes these either.
+        statistics: The mean magnitude, the root mean square, the mean, and the elements at some
+            quantiles. No reshaping or repeating changes these either.
         arrangement: For each axis, how each element goes with its neighbour. They are sorted.
-        is_telling: Finding these statistics on the other side is no coincidence, as it would be for a mask.
+        is_distinctive: Finding these statistics on the other side is no coincidence, as it would be for a mask.
         is_plain: The elements have so few digits that they are positions or the like.
     """
 
-    numbers: np.ndarray
+    statistics: np.ndarray
     arrangement: tuple[float, ...]
-    is_telling: bool
+    is_distinctive: bool
     is_plain: bool
 
     @property
     def rms(self) -> float:
-        return self.numbers[_RMS]
+        return self.statistics[_RMS]
 
 
 def _real(x: np.ndarray) -> np.ndarray:
@@ -114,7 +114,7 @@ def distances(rows: np.ndarray, statistics: np.ndarray) -> np.ndarray:
 
 
 def distance(first: Sketch, second: Sketch) -> float:
-    return float(distances(first.numbers, second.numbers))
+    return float(distances(first.statistics, second.statistics))
 
 
 def distances_into(rows: np.ndarray, ordered: np.ndarray) -> np.ndarray:

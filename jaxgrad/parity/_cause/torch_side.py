@@ -42,7 +42,7 @@ from jaxgrad.parity._cause.trace import (
 from jaxgrad.parity._float64.inputs import constant
 from jaxgrad.parity._float64.memory import is_dense
 from jaxgrad.parity._float64.operators import Operator, OperatorMode, is_inexact, map_arguments, tensors_in
-from jaxgrad.parity._float64.reference import Float64Lens, Lens, Widen, in_float64
+from jaxgrad.parity._float64.reference import Float64IO, TensorIO, Widen, in_float64
 from jaxgrad.parity._float64.shadows import Operation, Shadows
 from jaxgrad.parity._judge.numbers import epsilon, is_float
 from jaxgrad.parity._judge.tolerances import Locating
@@ -258,7 +258,7 @@ class Tracer:
             return index
         value.sketch = sketches.sketch(exact, sketches.in_order(exact))
         if value.sketch and value.error > Locating.CANCELLED:
-            value.sketch = value.sketch._replace(is_telling=False)
+            value.sketch = value.sketch._replace(is_distinctive=False)
         return index
 
     def _needs_elements(self, tensor: torch.Tensor, sources: int) -> bool:
@@ -405,7 +405,7 @@ class _Calls(TorchFunctionMode):
             self.tracer.calls.running = None
 
 
-class TracingLens(Float64Lens):
+class TracingIO(Float64IO):
     """It reads a tensor as its index in the trace."""
 
     def __init__(self, shadows: Shadows, widen: Widen) -> None:
@@ -430,7 +430,7 @@ class TracingLens(Float64Lens):
 
 
 def torch_trace(
-    run: Callable[[Lens], Mapping[Any, np.ndarray]],
+    run: Callable[[TensorIO], Mapping[Any, np.ndarray]],
     widen: Widen,
     model: torch.nn.Module | None = None,
     paired: Collection[str] = (),
@@ -443,8 +443,8 @@ def torch_trace(
     """
 
     def once(shadows: Shadows, wanted: Collection[int] | None = None) -> Tracer:
-        lens = TracingLens(shadows, widen)
-        tracer = lens.tracer
+        io = TracingIO(shadows, widen)
+        tracer = io.tracer
         tracer.masked = masked
         tracer.wanted = wanted
         tracer.calls.paired_layers = paired
@@ -455,7 +455,7 @@ def torch_trace(
                 # The user's own hooks belong to the gaps between the layers.
                 modules.attach(hookable_modules(model), includes_hooks=False)
             with _Calls(tracer):
-                indices: Mapping[Hashable, np.ndarray] = in_float64(run, lens)
+                indices: Mapping[Hashable, np.ndarray] = in_float64(run, io)
             tracer.trace.results = {
                 key: int(x) for key, x in indices.items() if x.dtype == int and not x.ndim
             }

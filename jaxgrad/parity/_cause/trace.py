@@ -64,7 +64,7 @@ class Value:
     Attributes:
         parents: The values that it is computed from.
         sources: The bits of all that it depends on, such as `WEIGHTS`.
-        site: The index of the call that made it. An input, a weight or a constant has `NO_CALL`.
+        call_index: The index of the call that made it. An input, a weight or a constant has `NO_CALL`.
         sketch: None for a weight, and for what is too large.
         constant_error: The share by which the constants that went into it may have been rounded.
         error: The real value's distance from its float64 run, as a share of its size.
@@ -73,7 +73,7 @@ class Value:
     parents: tuple[ValueId, ...]
     sources: int
     action: Action
-    site: int
+    call_index: int
     shape: tuple[int, ...]
     dtype: str
     sketch: Sketch | None = None
@@ -86,12 +86,12 @@ class Value:
 
     @property
     def has_call(self) -> bool:
-        return self.site != NO_CALL
+        return self.call_index != NO_CALL
 
     @property
     def is_distinctive(self) -> bool:
         """Whether a match of it would be no coincidence."""
-        return self.sketch is not None and self.sketch.is_telling
+        return self.sketch is not None and self.sketch.is_distinctive
 
     # The dtype is a name, since NumPy lacks some of torch's.
 
@@ -137,7 +137,7 @@ class Trace:
     """Parents come before their children.
 
     Attributes:
-        calls: torch's, by the `site` of the values.
+        calls: torch's, by the `call_index` of the values.
         layers: The layers that have a counterpart, in the order in which torch called them.
         results: The id of each value that the check compares, by its key there.
         weight_sizes: Of the large weights. Their gradients get no sketch, since that would take long.
@@ -180,10 +180,20 @@ class Trace:
         for row, x in zip(statistics, self.values, strict=True):
             sketch = None
             if x.sketch is not None:
-                row[:] = x.sketch.numbers
-                sketch = x.sketch.arrangement, x.sketch.is_telling, x.sketch.is_plain
+                row[:] = x.sketch.statistics
+                sketch = x.sketch.arrangement, x.sketch.is_distinctive, x.sketch.is_plain
             values.append(
-                (x.parents, x.sources, x.action, x.site, x.shape, x.dtype, sketch, x.constant_error, x.error)
+                (
+                    x.parents,
+                    x.sources,
+                    x.action,
+                    x.call_index,
+                    x.shape,
+                    x.dtype,
+                    sketch,
+                    x.constant_error,
+                    x.error,
+                )
             )
         calls = []
         for at, args, kwargs, position in self.calls:
@@ -204,11 +214,19 @@ class Trace:
         trace = cls(layers=stored["layers"], results=stored["results"])
         values = json.loads(np.asarray(stored["values"]).tobytes())
         for row, fields in zip(np.asarray(stored["numbers"]), values, strict=True):
-            parents, sources, action, site, shape, dtype, sketch, constant_error, error = fields
+            parents, sources, action, call_index, shape, dtype, sketch, constant_error, error = fields
             sketch = sketch and Sketch(row, *sketch)
             trace.values.append(
                 Value(
-                    tuple(parents), sources, action, site, tuple(shape), dtype, sketch, constant_error, error
+                    tuple(parents),
+                    sources,
+                    action,
+                    call_index,
+                    tuple(shape),
+                    dtype,
+                    sketch,
+                    constant_error,
+                    error,
                 )
             )
             if sources == WEIGHTS and action == "leaf":

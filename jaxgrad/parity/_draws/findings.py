@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxgrad.parity._draws.draw import COMPILED, UNREPEATABLE, Draw, outcomes
-from jaxgrad.parity._draws.jax_side import Site
+from jaxgrad.parity._draws.jax_side import RandomCall
 from jaxgrad.parity._draws.partners import Request, shape_for
 from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._judge.finding import Finding, with_hint
@@ -47,9 +47,9 @@ def _is_dropout(draw: Draw | None) -> bool:
     return draw is not None and draw.location is not None and "dropout" in draw.location.operation
 
 
-def _fault(detail: str, draw: Draw | None, site: Site | None, fix: str = "") -> Finding:
+def _fault(detail: str, draw: Draw | None, call: RandomCall | None, fix: str = "") -> Finding:
     torch_at = None if draw is None else draw.location
-    jax_at = None if site is None else site.location
+    jax_at = None if call is None else call.location
     return Finding(
         torch_at.layer if torch_at else "",
         "dropout" if _is_dropout(draw) else "a random draw",
@@ -83,7 +83,7 @@ def _wrong_parameters(replay: Replay) -> Iterator[Finding]:
             in_torch = 1 - in_torch
             in_jax = 1 - in_jax
         detail = f"{subject} is {in_torch:.5g} in torch, but {in_jax:.5g} in JAX."
-        yield _fault(detail, partner.draw, request.site)
+        yield _fault(detail, partner.draw, request.call)
 
 
 def _keys_of(request: Request) -> list[bytes]:
@@ -97,7 +97,7 @@ def _drawn_again(request: Request, unpaired: list[Draw]) -> Iterator[Finding]:
         return
     for draw in unpaired:
         if math.prod(shape_for(draw, request.distribution) or [0]) == _size(request):
-            elsewhere = [again for again in request.again if again.callers != request.site.callers]
+            elsewhere = [again for again in request.again if again.callers != request.call.callers]
             yield _fault(_used_twice(request), draw, (elsewhere or request.again)[0])
             return
 
@@ -118,19 +118,19 @@ def _reused_keys(replay: Replay, earlier: UsedKeys) -> Iterator[Finding]:
         draw = replay.partners[request].draw if request in replay.partners else None
         keys = _keys_of(request)
         if len(set(keys)) < len(keys):
-            yield _fault(f"The members of a `vmap` draw with the same key. {_NEW_KEY}", draw, request.site)
+            yield _fault(f"The members of a `vmap` draw with the same key. {_NEW_KEY}", draw, request.call)
         if draw is None:
             continue
         for key in keys:
             if first_use.setdefault(key, request) is not request:
-                yield _fault(_used_twice(first_use[key]), draw, request.site)
+                yield _fault(_used_twice(first_use[key]), draw, request.call)
             if _repeats_an_earlier_step(key, draw, earlier):
                 detail = f"JAX draws with the key of an earlier step, and so repeats its numbers. {_NEW_KEY}"
-                yield _fault(detail, draw, request.site)
+                yield _fault(detail, draw, request.call)
 
 
 def _used_twice(first: Request) -> str:
-    where = f" at {first.site.location}" if first.site.location else ""
+    where = f" at {first.call.location}" if first.call.location else ""
     return f"JAX has already drawn with this key{where}, while torch draws independent numbers. {_NEW_KEY}"
 
 
@@ -147,7 +147,7 @@ def _shows_one_outcome(distribution: str, draw: Draw | Request, values: np.ndarr
 def _earliest_in_doubt(replay: Replay, draw: Draw) -> Draw:
     """Return the draw that JAX lacks. After it, each of JAX's draws has taken the one before its own."""
     partners = {partner.draw: partner for partner in replay.partners.values()}
-    for other in replay.theirs[: replay.theirs.index(draw)]:
+    for other in replay.torch_draws[: replay.torch_draws.index(draw)]:
         is_alike = (other.distribution, other.shape) == (draw.distribution, draw.shape)
         if is_alike and other.operand is not None and other in partners and not partners[other].closeness:
             return other
@@ -157,7 +157,7 @@ def _earliest_in_doubt(replay: Replay, draw: Draw) -> Draw:
 def _earliest_extra(replay: Replay, request: Request) -> Request:
     for other, partner in replay.partners.items():
         is_alike = (other.distribution, other.shape) == (request.distribution, request.shape)
-        if is_alike and partner.draw.operand is not None and other.site.operand and not partner.closeness:
+        if is_alike and partner.draw.operand is not None and other.call.operand and not partner.closeness:
             return min(other, request, key=replay.requests.index)
     return request
 
@@ -165,13 +165,13 @@ def _earliest_extra(replay: Replay, request: Request) -> Request:
 def _mismatch(draw: Draw, request: Request) -> Finding:
     shape = shape_for(draw, request.distribution)
     if shape is None:
-        return _fault(f"torch draws {_described(draw)}, and JAX {_described(request)}.", draw, request.site)
+        return _fault(f"torch draws {_described(draw)}, and JAX {_described(request)}.", draw, request.call)
     detail = f"It has the shape {shape} in torch, but {request.shape} in JAX."
     if max(math.prod(shape), _size(request)) % min(math.prod(shape), _size(request)) == 0:
         side = "JAX" if _size(request) < math.prod(shape) else "torch"
         detail += f" So {side} shares its numbers over an axis."
-    is_flaxs_default = request.site.is_attention and set(request.shape[:-2]) == {1}
-    return _fault(detail, draw, request.site, "broadcast_dropout=False" if is_flaxs_default else "")
+    is_flaxs_default = request.call.is_attention and set(request.shape[:-2]) == {1}
+    return _fault(detail, draw, request.call, "broadcast_dropout=False" if is_flaxs_default else "")
 
 
 def _suspicious_leftovers(
@@ -213,7 +213,7 @@ def _without_partner(replay: Replay, do_results_differ: bool, is_data_given: boo
             yield _mismatch(meant, request)
         else:
             request = _earliest_extra(replay, request)
-            yield _fault(f"Only JAX draws here: {_described(request)}.", None, request.site)
+            yield _fault(f"Only JAX draws here: {_described(request)}.", None, request.call)
     for draw in draws:
         if not (draw.is_data and do_results_differ):  # `_hints` mentions those.
             draw = _earliest_in_doubt(replay, draw)
@@ -248,21 +248,21 @@ def _hidden_in_torch(replay: Replay) -> Finding | None:
     return _fault(f"{detail} {_IN_THE_OPEN.get(source, _DRAW_WITH_TORCH)}", hidden[0], None)
 
 
-def _obstacle(replay: Replay, sites: Sequence[Site] | None) -> Finding | None:
+def _obstacle(replay: Replay, calls: Sequence[RandomCall] | None) -> Finding | None:
     """Return the randomness that keeps the two sides from being given the same numbers."""
     if (hidden := _hidden_in_torch(replay)) is not None:
         return hidden
     draws, requests = replay.unpaired()
-    if sites is None and draws:
+    if calls is None and draws:
         detail = "The port cannot be traced, so it cannot be given torch's draws. Make it work under jax.jit."
         return _fault(detail, draws[0], None)
-    unknown_sites = [site for site in sites or () if not site.distribution]
-    if unknown_sites and (draws or replay.unknown):
+    unknown_calls = [call for call in calls or () if not call.distribution]
+    if unknown_calls and (draws or replay.unknown):
         detail = (
             "This draw of JAX's cannot be given torch's numbers. Use another function of jax.random, "
             "outside any shard_map, or pass the numbers in as an input."
         )
-        return _fault(detail, None, unknown_sites[0])
+        return _fault(detail, None, unknown_calls[0])
     if replay.unknown and requests:
         detail = f"The loop takes random numbers from {replay.unknown[0].source}, which cannot be replayed."
         return _fault(f"{detail} {_DRAW_WITH_TORCH}", replay.unknown[0], None)
@@ -318,7 +318,7 @@ def _with_hints(replay: Replay, findings: list[Finding], is_data_given: bool) ->
 
 def judge_draws(
     replay: Replay,
-    sites: Sequence[Site] | None,
+    calls: Sequence[RandomCall] | None,
     findings: list[Finding],
     report: Report,
     *,
@@ -332,7 +332,7 @@ def judge_draws(
 
     Args:
         replay: Of the pass or the step.
-        sites: The port's, or None if it cannot be traced.
+        calls: The port's, or None if it cannot be traced.
         findings: On its results.
         report: It is told what could not be checked.
         name: Of a fault that is in no layer.
@@ -342,7 +342,7 @@ def judge_draws(
         is_data_given: The port gets the model's own inputs, with all that the loop has drawn into them.
     """
     wrong = []
-    obstacle = _obstacle(replay, sites)
+    obstacle = _obstacle(replay, calls)
     if obstacle is None:
         wrong = _faults(replay, findings, earlier or {}, is_data_given)
     elif _is_in_doubt(replay, findings):

@@ -50,7 +50,7 @@ class LaterValue(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Site:
+class RandomCall:
     """One place in a program that draws.
 
     Attributes:
@@ -101,7 +101,7 @@ class Surroundings(NamedTuple):
     operand: Any = None
 
 
-Answer = Callable[[Site, np.ndarray, Surroundings], np.ndarray]
+Answer = Callable[[RandomCall, np.ndarray, Surroundings], np.ndarray]
 """Gives the values that a call draws with a key."""
 
 
@@ -121,7 +121,7 @@ def _is_one_draw(eqn: Equation) -> bool:
     return internals.jitted_name(eqn) in internals.DISTRIBUTIONS or not inner_programs(eqn)
 
 
-def random_calls_in(jaxpr: AnyJaxpr) -> Iterator[Site]:
+def random_calls_in(jaxpr: AnyJaxpr) -> Iterator[RandomCall]:
     """Yield the calls whose values are used, in the program's order."""
     for visit in walk(jaxpr, select=_used_draws, enters=lambda eqn: not _is_one_draw(eqn)):
         if _is_one_draw(visit.eqn):
@@ -153,13 +153,13 @@ def _replayable_distribution(visit: Visit, function: str) -> str:
     return distribution
 
 
-def _random_call(visit: Visit) -> Site:
+def _random_call(visit: Visit) -> RandomCall:
     eqn, body, callers = visit
     frames = [*frames_of(eqn, *callers), *current_frames()]
     stack = Stack.of(frames)
     function = _called_function(eqn, stack)
     location = stack.location(function)
-    call = Site(
+    call = RandomCall(
         eqn,
         distribution=_replayable_distribution(visit, function),
         location=location and dataclasses.replace(location, side="JAX"),
@@ -216,7 +216,7 @@ def _first_of_its_size(drawn: Var, arrays: Sequence[Var], later: Sequence[Equati
     return None
 
 
-def _find_threshold_and_operand(call: Site, body: Jaxpr) -> None:
+def _find_threshold_and_operand(call: RandomCall, body: Jaxpr) -> None:
     """Follow the draw until it first meets another array, and fill in these two fields of `call`."""
     position = next(i for i, eqn in enumerate(body.eqns) if eqn is call.eqn)
     later = body.eqns[position:]
@@ -250,7 +250,7 @@ def read(values: Values, atom: Atom) -> Array | np.ndarray:
     return values[atom]
 
 
-def uniform_scaling(call: Site) -> tuple[Var, list[Equation]]:
+def uniform_scaling(call: RandomCall) -> tuple[Var, list[Equation]]:
     """Return the variable that is uniform between 0 and 1, and the equations that scale it to the range."""
     body = body_of(call.program)
     standard = internals.standard_uniform(body)
@@ -258,7 +258,7 @@ def uniform_scaling(call: Site) -> tuple[Var, list[Equation]]:
     return standard, needed_for(body.outvars, others)
 
 
-def permuted(call: Site, operands: Sequence[Array], order: Array) -> Array:
+def permuted(call: RandomCall, operands: Sequence[Array], order: Array) -> Array:
     """Return what a call that shuffles gives, if it draws this `order`."""
     operand_types: list[Any] = [atom.aval for atom in call.eqn.invars]
     shuffled = next(x for x, aval in zip(operands, operand_types, strict=True) if not is_key(aval))
@@ -266,12 +266,14 @@ def permuted(call: Site, operands: Sequence[Array], order: Array) -> Array:
     return jnp.take_along_axis(jnp.broadcast_to(shuffled, call.shape), order, axis)
 
 
-def _values_on_entry(call: Site, operands: Sequence[Array]) -> Values:
+def _values_on_entry(call: RandomCall, operands: Sequence[Array]) -> Values:
     body, consts = internals.body_and_constants(call.program)
     return dict(zip([*body.constvars, *body.invars], [*consts, *operands], strict=True))
 
 
-def _parameters(call: Site, operands: Sequence[Array], evaluate: Evaluate) -> dict[str, Array | np.ndarray]:
+def _parameters(
+    call: RandomCall, operands: Sequence[Array], evaluate: Evaluate
+) -> dict[str, Array | np.ndarray]:
     """Return the parameters of the distribution.
 
     Differentiation may have moved parts of the function's body out of a loop, which changes its operands. So
@@ -292,7 +294,7 @@ def _parameters(call: Site, operands: Sequence[Array], evaluate: Evaluate) -> di
     return {}
 
 
-def _uniform_limits(call: Site, operands: Sequence[Array], evaluate: Evaluate) -> tuple[Array, Array]:
+def _uniform_limits(call: RandomCall, operands: Sequence[Array], evaluate: Evaluate) -> tuple[Array, Array]:
     """Return what the call makes of a standard draw of 0, and of 1."""
     standard, scaling = uniform_scaling(call)
     (result,) = variables(body_of(call.program).outvars)
@@ -304,7 +306,9 @@ def _uniform_limits(call: Site, operands: Sequence[Array], evaluate: Evaluate) -
     return scaled(0), scaled(1)
 
 
-def surroundings(call: Site, operands: Sequence[Array], values: Values, evaluate: Evaluate) -> Surroundings:
+def surroundings(
+    call: RandomCall, operands: Sequence[Array], values: Values, evaluate: Evaluate
+) -> Surroundings:
     """Return them in float32. `values` are those of the program before the draw."""
 
     def ahead_of_time(later: LaterValue | None) -> Array | np.ndarray | None:
@@ -319,7 +323,7 @@ def surroundings(call: Site, operands: Sequence[Array], values: Values, evaluate
     return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.float32), around)
 
 
-def _dtype_of_answer(call: Site) -> np.dtype:
+def _dtype_of_answer(call: RandomCall) -> np.dtype:
     if call.distribution == "bernoulli" and call.dtype.kind == "b":
         return np.dtype(bool)
     if call.distribution == "permutation" or not is_float(call.eqn.outvars[0].aval):
@@ -327,13 +331,17 @@ def _dtype_of_answer(call: Site) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)  # That is float32 without x64.
 
 
-def _on_host(answer: Answer, call: Site, dtype: np.dtype, key: Array, around: Surroundings) -> np.ndarray:
+def _on_host(
+    answer: Answer, call: RandomCall, dtype: np.dtype, key: Array, around: Surroundings
+) -> np.ndarray:
     values = answer(call, np.asarray(key), jax.tree.map(np.asarray, around))
     values = np.array(values, dtype, order="C")
     return values[..., None].view(np.uint32) if dtype == np.float64 else values
 
 
-def ask_host(answer: Answer, call: Site, operands: Sequence[Array], around: Surroundings | None) -> Array:
+def ask_host(
+    answer: Answer, call: RandomCall, operands: Sequence[Array], around: Surroundings | None
+) -> Array:
     """Return the values that the host gives, which are those of the standard distribution.
 
     The real run passes `around`, and asks in the program's order. Later runs only look their keys up.

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgrad.parity._draws.draw import Draw, Parameters, is_certain, samples_of
-from jaxgrad.parity._draws.jax_side import Site, Surroundings
+from jaxgrad.parity._draws.jax_side import RandomCall, Surroundings
 from jaxgrad.parity._judge.tolerances import Replaying
 
 # Gumbel noise of this size makes a category win, whatever its logit is.
@@ -46,15 +46,15 @@ class Request:
         again: The other places that have drawn with this key.
     """
 
-    site: Site
+    call: RandomCall
     key: np.ndarray
     parameters: Parameters
     scaling: tuple[float, float] | None = None
     operand: np.ndarray | None = None
-    again: list[Site] = dataclasses.field(default_factory=list)
+    again: list[RandomCall] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def of(cls, call: Site, key: np.ndarray, around: Surroundings) -> "Request":
+    def of(cls, call: RandomCall, key: np.ndarray, around: Surroundings) -> "Request":
         parameters = dict(around.parameters)
         scaling = None
         if around.limits is not None:
@@ -75,11 +75,11 @@ class Request:
 
     @property
     def distribution(self) -> str:
-        return self.site.distribution
+        return self.call.distribution
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.site.shape
+        return self.call.shape
 
     def own_values(self, is_turned: bool = False) -> np.ndarray:
         """Return values for a draw without a partner. They only have to be possible, and to vary.
@@ -391,7 +391,7 @@ def _in_pieces(
 ) -> Regrouping | None:
     """Cut the draw, if the line of `request` draws often enough to use all the pieces."""
     count, rest = divmod(math.prod(shape), math.prod(request.shape))
-    from_same_line = sum(other.site.callers == request.site.callers for other in requests)
+    from_same_line = sum(other.call.callers == request.call.callers for other in requests)
     if rest or not 1 < count <= from_same_line:
         return None
     axes = [axis for axis, length in enumerate(draw.shape) if length % count == 0]

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxgrad.parity._draws.draw import Draw
-from jaxgrad.parity._draws.jax_side import Site, Surroundings
+from jaxgrad.parity._draws.jax_side import RandomCall, Surroundings
 from jaxgrad.parity._draws.partners import Partner, Request, partners, regrouped
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import epsilon, is_float, wide
@@ -122,7 +122,7 @@ class _Assignment:
 
     def _choose(self, request: Request, options: list[Partner]) -> Partner:
         position = len(self.requests)
-        line = request.site.callers, request.shape
+        line = request.call.callers, request.shape
         if len(options) > 1 and not self.has_diverged:
             self.open_choices.append(_OpenChoice(position, line, len(options)))
         choice = self.choices.get(position, self.choices.get(line, 0))
@@ -159,7 +159,7 @@ class Replay:
     """torch's draws in one pass or step, and what JAX has asked for.
 
     Attributes:
-        theirs: The draws of torch's that can be replayed.
+        torch_draws: The draws of torch's that can be replayed.
         is_settled: The draws have been paired, so a run only looks them up.
         unknown: The randomness of torch's that cannot be replayed.
         are_extras_idle: JAX's draws without a partner have been shown to change nothing, as in a layer that
@@ -168,7 +168,7 @@ class Replay:
 
     def __init__(self, draws: Iterable[Draw] = ()) -> None:
         draws = list(draws)
-        self.theirs = [draw for draw in draws if draw.is_replayable]
+        self.torch_draws = [draw for draw in draws if draw.is_replayable]
         self.unknown = [draw for draw in draws if not draw.is_replayable]
         self.is_settled = False
         self.are_extras_idle = False
@@ -186,10 +186,10 @@ class Replay:
 
     def unpaired(self) -> tuple[list[Draw], list[Request]]:
         """Return torch's draws without a partner, and JAX's."""
-        draws = [draw for draw in self.theirs if draw not in self._assignment.holders]
+        draws = [draw for draw in self.torch_draws if draw not in self._assignment.holders]
         return draws, [request for request in self.requests if request not in self.partners]
 
-    def answer(self, call: Site, key: np.ndarray, around: Surroundings) -> np.ndarray:
+    def answer(self, call: RandomCall, key: np.ndarray, around: Surroundings) -> np.ndarray:
         """Return the values of a draw. The JAX program calls this as it runs."""
         identity = key.tobytes(), call.distribution, call.shape
         request = self._assignment.requests.get(identity)
@@ -198,7 +198,7 @@ class Replay:
             if not self.is_settled:
                 self._assignment.requests[identity] = request
                 if not request.is_certain:
-                    self._assignment.assign(request, self.theirs)
+                    self._assignment.assign(request, self.torch_draws)
                 request.operand = None
         elif not self.is_settled and not call.is_repeat:
             # The port uses a key twice. That does no harm in a draw that has only one outcome.
@@ -219,7 +219,7 @@ class Replay:
             return result
         # That run has used some values twice, so it says nothing about the final pairs.
         for request in list(self._assignment.displaced):
-            self._assignment.assign(request, self.theirs)
+            self._assignment.assign(request, self.torch_draws)
         return run()
 
     def _regroup(self) -> bool:
@@ -228,9 +228,9 @@ class Replay:
         has_changed = False
         while regrouping := regrouped(draws, requests):
             old, new = regrouping
-            index = self.theirs.index(old[0])
-            later = [draw for draw in self.theirs[index:] if draw not in old]
-            self.theirs = [*self.theirs[:index], *new, *later]
+            index = self.torch_draws.index(old[0])
+            later = [draw for draw in self.torch_draws[index:] if draw not in old]
+            self.torch_draws = [*self.torch_draws[:index], *new, *later]
             draws = [draw for draw in draws if draw not in old]
             for draw in new:
                 _remove_first_answered(requests, draw)
@@ -258,14 +258,14 @@ class Replay:
     def _first_pairing(self, run: Callable[[], Result], measure: Callable[[Result], Agreement]) -> Result:
         """Take the first option everywhere, with torch's draws regrouped if that helps."""
         result = self._attempt(run, {})
-        as_drawn = self.theirs, self._assignment
+        as_drawn = self.torch_draws, self._assignment
         if not self._regroup():
             return result
         regrouped_result = self._attempt(run, {})
         left_over, _ = self.unpaired()
         # Two layers that each share a mask over two heads are not one draw in two pieces.
         if left_over and measure(regrouped_result).wrong:
-            self.theirs, self._assignment = as_drawn
+            self.torch_draws, self._assignment = as_drawn
             return result
         return regrouped_result
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.extend.core import Var
 from numpy.typing import ArrayLike
 
-from jaxgrad.parity._draws.jax_side import Site, Surroundings, random_calls_in
+from jaxgrad.parity._draws.jax_side import RandomCall, Surroundings, random_calls_in
 from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._float64.jaxprs import equations_inside
 from jaxgrad.parity._jax_internals import AnyJaxpr, Equation
@@ -43,7 +43,7 @@ class Host:
     def is_needed(self) -> bool:
         return bool(self._replayed or self.shown)
 
-    def replayed_call(self, eqn: Equation) -> Site | None:
+    def replayed_call(self, eqn: Equation) -> RandomCall | None:
         """Return the random call that this equation is, if the host gives it its values."""
         return self._replayed.get(id(eqn))
 
@@ -54,7 +54,7 @@ class Host:
                 return True
         return False
 
-    def answer(self, call: Site, key: np.ndarray, around: Surroundings) -> np.ndarray:
+    def answer(self, call: RandomCall, key: np.ndarray, around: Surroundings) -> np.ndarray:
         return self.replay.answer(call, key, around)
 
     def note(self, var: Var, value: ArrayLike) -> None:
@@ -73,7 +73,7 @@ class Host:
             sent.append(lax.bitcast_convert_type(x, jnp.uint32) if is_bits else x)
         jax.debug.callback(functools.partial(self._receive, list(values), are_bits), *sent)
 
-    def take_numbers(self) -> dict[tuple[str, int], np.ndarray]:
+    def take_scalars(self) -> dict[tuple[str, int], np.ndarray]:
         """Return what each variable has been since the last call, with one entry for each time."""
         jax.effects_barrier()
         scalars = {self.shown[var]: np.ravel(values) for var, values in self._received.items()}

@@ -61,7 +61,7 @@ Params = dict[str, Any]
 """The parameters of an equation."""
 
 
-class Pair(NamedTuple):
+class WideAndReal(NamedTuple):
     """One variable, in float64 and in its real dtype.
 
     Each is an array of JAX or NumPy, an `OnDisk`, or None if that precision is not computed.
@@ -181,7 +181,7 @@ class Interpreter:
 
     # A whole program
 
-    def __call__(self, jaxpr: AnyJaxpr, arguments: Sequence[Pair]) -> list[Pair]:
+    def __call__(self, jaxpr: AnyJaxpr, arguments: Sequence[WideAndReal]) -> list[WideAndReal]:
         body = body_of(jaxpr)
         values = self._initial_values(jaxpr, arguments)
         for eqn in body.eqns:
@@ -198,31 +198,33 @@ class Interpreter:
                 self.host.show(shown)
         return self._read(values, body.outvars)
 
-    def _initial_values(self, jaxpr: AnyJaxpr, arguments: Sequence[Pair]) -> dict[Var, Pair]:
+    def _initial_values(self, jaxpr: AnyJaxpr, arguments: Sequence[WideAndReal]) -> dict[Var, WideAndReal]:
         body, consts = body_and_constants(jaxpr)
         values = {var: self.constant(var, x) for var, x in zip(body.constvars, consts, strict=True)}
         values.update(zip(body.invars, arguments, strict=True))
         return values
 
-    def _read(self, values: Mapping[Var, Pair], atoms: Sequence[Atom]) -> list[Pair]:
+    def _read(self, values: Mapping[Var, WideAndReal], atoms: Sequence[Atom]) -> list[WideAndReal]:
         return [self.constant(x, x.val) if isinstance(x, Literal) else values[x] for x in atoms]
 
-    def constant(self, atom: Atom, value: ArrayLike) -> Pair:
+    def constant(self, atom: Atom, value: ArrayLike) -> WideAndReal:
         if not isinstance(value, Array):  # A Python number would take x64's default dtype.
             value = np.array(value, type_of(atom).dtype)
         return self._as_computed(self.constants.get(id(atom), value), value)
 
-    def _as_computed(self, wide: ArrayLike, real: ArrayLike) -> Pair:
+    def _as_computed(self, wide: ArrayLike, real: ArrayLike) -> WideAndReal:
         """Keep only the precisions that this interpreter computes."""
-        return Pair(wide if self.wide else None, real if self.follow else None)
+        return WideAndReal(wide if self.wide else None, real if self.follow else None)
 
     # One equation
 
-    def equation(self, eqn: Equation, inputs: list[Pair], truncates: bool = False) -> list[Pair]:
+    def equation(
+        self, eqn: Equation, inputs: list[WideAndReal], truncates: bool = False
+    ) -> list[WideAndReal]:
         """Return its results. `truncates` says that it `reads_only_high_bits`."""
         if self.wide and truncates:
             (operand,) = inputs
-            inputs = [Pair(_truncated(operand.wide, type_of(eqn.invars[0]).dtype), operand.real)]
+            inputs = [WideAndReal(_truncated(operand.wide, type_of(eqn.invars[0]).dtype), operand.real)]
         if (call := self._replayed_call(eqn)) is not None:
             return self._draw(call, inputs)
         if self._can_run_as_traced(eqn):
@@ -235,7 +237,7 @@ class Interpreter:
             return self._in_real_dtypes(eqn, inputs)
         if self.follow:
             return self._in_both_precisions(eqn, inputs)
-        return list(map(Pair, self._in_float64(eqn, [x.wide for x in inputs])))
+        return list(map(WideAndReal, self._in_float64(eqn, [x.wide for x in inputs])))
 
     def _can_run_as_traced(self, eqn: Equation) -> bool:
         """The real run looks into an equation only if something in there talks to the host."""
@@ -253,10 +255,10 @@ class Interpreter:
             return _bind_unsharded(eqn, operands, params)
         return _bind(eqn, operands, params)
 
-    def _in_real_dtypes(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
-        return [Pair(None, y) for y in self._bind(eqn, [x.real for x in inputs], eqn.params)]
+    def _in_real_dtypes(self, eqn: Equation, inputs: list[WideAndReal]) -> list[WideAndReal]:
+        return [WideAndReal(None, y) for y in self._bind(eqn, [x.real for x in inputs], eqn.params)]
 
-    def _in_both_precisions(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
+    def _in_both_precisions(self, eqn: Equation, inputs: list[WideAndReal]) -> list[WideAndReal]:
         wide_results = self._in_float64(eqn, [x.wide for x in inputs])
         real_results = self._bind(eqn, [x.real for x in inputs], eqn.params)
         results = []
@@ -264,7 +266,7 @@ class Interpreter:
             # What jumps is taken from the real run: comparisons, indices and roundings.
             if eqn.primitive.name in STEPS or not is_float(real):
                 wide = widened(real)
-            results.append(Pair(wide, real))
+            results.append(WideAndReal(wide, real))
         return results
 
     def _in_float64(self, eqn: Equation, operands: list[Array]) -> list[Array]:
@@ -320,18 +322,20 @@ class Interpreter:
 
     # Random draws
 
-    def _replayed_call(self, eqn: Equation) -> draws.Site | None:
+    def _replayed_call(self, eqn: Equation) -> draws.RandomCall | None:
         return None if self.host is None else self.host.replayed_call(eqn)
 
-    def _first_draw(self, call: draws.Site, inputs: list[Pair], values: Mapping[Var, Pair]) -> list[Pair]:
+    def _first_draw(
+        self, call: draws.RandomCall, inputs: list[WideAndReal], values: Mapping[Var, WideAndReal]
+    ) -> list[WideAndReal]:
         """The real run is the one in which the host pairs the draws, for which it needs to know more."""
         real_values = {var: value.real for var, value in values.items()}
         around = draws.surroundings(call, [x.real for x in inputs], real_values, _evaluate_as_traced)
         return self._draw(call, inputs, around)
 
     def _draw(
-        self, call: draws.Site, inputs: list[Pair], around: draws.Surroundings | None = None
-    ) -> list[Pair]:
+        self, call: draws.RandomCall, inputs: list[WideAndReal], around: draws.Surroundings | None = None
+    ) -> list[WideAndReal]:
         """Return the call's result, with the host's random numbers in place of its own."""
         assert self.host is not None
         standard = draws.ask_host(self.host.answer, call, [x.lead for x in inputs], around)
@@ -351,19 +355,21 @@ class Interpreter:
 
     # Equations with programs inside. Each is built again, around the interpreted programs.
 
-    def _call(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
+    def _call(self, eqn: Equation, inputs: list[WideAndReal]) -> list[WideAndReal]:
         return self(inner_programs(eqn)[0], inputs)
 
-    def _cond(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
+    def _cond(self, eqn: Equation, inputs: list[WideAndReal]) -> list[WideAndReal]:
         index, *operands = inputs
         branches = [lambda xs, branch=branch: self(branch, xs) for branch in eqn.params["branches"]]
         return lax.switch(index.lead, branches, operands)
 
-    def _scan(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
+    def _scan(self, eqn: Equation, inputs: list[WideAndReal]) -> list[WideAndReal]:
         fixed, carried = scan_operands(eqn)
         unsliced = fixed + carried
 
-        def step(carry: list[Pair], xs: list[Pair]) -> tuple[list[Pair], list[Pair]]:
+        def step(
+            carry: list[WideAndReal], xs: list[WideAndReal]
+        ) -> tuple[list[WideAndReal], list[WideAndReal]]:
             results = self(eqn.params["jaxpr"], inputs[:fixed] + carry + xs)
             return results[:carried], results[carried:]
 
@@ -371,15 +377,15 @@ class Interpreter:
         carry, ys = lax.scan(step, inputs[fixed:unsliced], inputs[unsliced:], **options)
         return carry + ys
 
-    def _while(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
+    def _while(self, eqn: Equation, inputs: list[WideAndReal]) -> list[WideAndReal]:
         # The operands are the condition's constants, then the body's, and then the carry.
         body_start = eqn.params["cond_nconsts"]
         carry_start = body_start + eqn.params["body_nconsts"]
 
-        def goes_on(carry: list[Pair]) -> Array:
+        def goes_on(carry: list[WideAndReal]) -> Array:
             return self(eqn.params["cond_jaxpr"], inputs[:body_start] + carry)[0].lead
 
-        def step(carry: list[Pair]) -> list[Pair]:
+        def step(carry: list[WideAndReal]) -> list[WideAndReal]:
             stepped = self(eqn.params["body_jaxpr"], inputs[body_start:carry_start] + carry)
             is_running = goes_on(carry)  # Under vmap there is one condition for each member of the batch.
             if not is_running.ndim:
@@ -388,12 +394,12 @@ class Interpreter:
 
         return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, inputs[carry_start:])
 
-    def _shard_map(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
+    def _shard_map(self, eqn: Equation, inputs: list[WideAndReal]) -> list[WideAndReal]:
         if self._is_on_host:
             raise NotImplementedError("a shard_map needs the devices of its mesh, and they have no float64")
         params = eqn.params
 
-        def on_shards(*shards: Pair) -> tuple[Pair, ...]:
+        def on_shards(*shards: WideAndReal) -> tuple[WideAndReal, ...]:
             return tuple(self(params["jaxpr"], shards))
 
         mapped = jax.shard_map(
@@ -406,7 +412,7 @@ class Interpreter:
         )
         return list(mapped(*inputs))
 
-    def _linear_solve(self, eqn: Equation, inputs: list[Pair]) -> list[Pair]:
+    def _linear_solve(self, eqn: Equation, inputs: list[WideAndReal]) -> list[WideAndReal]:
         # The operands are the constants of its four programs, and then the right-hand side.
         counts = eqn.params["const_lengths"]
         start = counts.matvec + counts.vecmat
@@ -414,7 +420,7 @@ class Interpreter:
         return self(eqn.params["jaxprs"].solve, constants + inputs[sum(counts) :])
 
 
-_RULES_WITH_PROGRAMS: dict[str, Callable[[Interpreter, Equation, list[Pair]], list[Pair]]] = {
+_RULES_WITH_PROGRAMS: dict[str, Callable[[Interpreter, Equation, list[WideAndReal]], list[WideAndReal]]] = {
     **dict.fromkeys(CALLS, Interpreter._call),
     "cond": Interpreter._cond,
     "scan": Interpreter._scan,

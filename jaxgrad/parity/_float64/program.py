@@ -25,13 +25,13 @@ from jax.extend.core import jaxpr_as_fun
 from jaxgrad._bridge.devices import is_sharded, mesh_of, on_host, stays_on_devices
 from jaxgrad._bridge.disk import OnDisk, loaded
 from jaxgrad._params import PyTree
-from jaxgrad.parity._draws.jax_side import Site
+from jaxgrad.parity._draws.jax_side import RandomCall
 from jaxgrad.parity._draws.replay import Replay, agreement
 from jaxgrad.parity._float64.compiling import by_content
 from jaxgrad.parity._float64.failures import note_if_slip, tolerate
 from jaxgrad.parity._float64.host import Host, Shown
 from jaxgrad.parity._float64.inputs import Constant, constant, float_constants, unrounded_constants
-from jaxgrad.parity._float64.interpreter import Interpreter, Pair, widened, wider
+from jaxgrad.parity._float64.interpreter import Interpreter, WideAndReal, widened, wider
 from jaxgrad.parity._float64.jax_settings import (
     for_float64,
     has_chosen_precision,
@@ -84,7 +84,7 @@ class Program:
         fn: The function.
         *example: Its arguments.
         widen: Turns a float argument into float64. By default XLA does, which needs no copy.
-        shown: Picks the variables inside it whose values `host.take_numbers` returns.
+        shown: Picks the variables inside it whose values `host.take_scalars` returns.
         is_traceable: False if `fn` is known not to be, which saves calling it to find out.
         may_use_disk: The caller takes float64 results that are `OnDisk`, as a large program's then are.
     """
@@ -128,10 +128,10 @@ class Program:
 
     def _with_host(self, *leaves: jax.Array) -> list[jax.Array]:
         interpreter = Interpreter({}, frozenset(), wide=False, follow=True, host=self.host)
-        return [x.real for x in interpreter(self.jaxpr, [Pair(None, x) for x in leaves])]
+        return [x.real for x in interpreter(self.jaxpr, [WideAndReal(None, x) for x in leaves])]
 
     @property
-    def sites(self) -> list[Site] | None:
+    def random_calls(self) -> list[RandomCall] | None:
         """The places at which it draws, or None if it cannot be traced."""
         return None if self.jaxpr is None else self.host.random_calls
 
@@ -190,7 +190,7 @@ class Program:
             if known.perturbed is not None or known.value.ndim
         }
 
-    def _interpret(self, passed_in: list[jax.Array], arguments: list[Pair]) -> tuple[PyTree, PyTree]:
+    def _interpret(self, passed_in: list[jax.Array], arguments: list[WideAndReal]) -> tuple[PyTree, PyTree]:
         constants: dict[int, np.ndarray | jax.Array] = {
             key: known.value for key, known in self.constants.items()
         }
@@ -240,7 +240,7 @@ class Program:
             return x
         return np.asarray(x) if self.widen is None else self.widen(np.asarray(x))
 
-    def pairs(self, arguments: PyTree, precise: PyTree = None, follow: bool = False) -> list[Pair]:
+    def pairs(self, arguments: PyTree, precise: PyTree = None, follow: bool = False) -> list[WideAndReal]:
         """Return the leaves of `arguments` as the interpreter takes them.
 
         `precise` is like `arguments`, with more digits of some. `follow` adds those in the real dtypes.
@@ -250,7 +250,7 @@ class Program:
         prepared = []
         for x, precise_x, aval in zip(leaves, precise_leaves, self.jaxpr.in_avals, strict=True):
             real = _real_argument(x, aval.dtype) if follow else None
-            prepared.append(Pair(self._wide_argument(precise_x, aval.dtype), real))
+            prepared.append(WideAndReal(self._wide_argument(precise_x, aval.dtype), real))
         return prepared
 
     @functools.cached_property
@@ -266,7 +266,7 @@ class Program:
             )
         return self._stepwise[follow, perturb_constants]
 
-    def _run_wide(self, pairs: list[Pair], perturb_constants: bool = False) -> tuple[PyTree, PyTree]:
+    def _run_wide(self, pairs: list[WideAndReal], perturb_constants: bool = False) -> tuple[PyTree, PyTree]:
         with in_float64_mode():
             if not self._is_large:
                 constants = [known.chosen(perturb_constants) for known in self._passed_in.values()]
@@ -289,7 +289,7 @@ class Program:
             and not self.unrolled.has_refs
         )
 
-    def _by_precision(self, results: list[Pair]) -> tuple[PyTree, PyTree]:
+    def _by_precision(self, results: list[WideAndReal]) -> tuple[PyTree, PyTree]:
         return self.unflatten([x.wide for x in results]), self.unflatten([x.real for x in results])
 
     def exact(

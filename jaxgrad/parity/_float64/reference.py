@@ -1,10 +1,10 @@
 """Running torch code in all the ways that the judge needs. This module imports torch.
 
-The caller writes its pass once, as a function that makes its tensors and reads its results through a `Lens`:
+The caller writes its pass once, as a function that makes and reads its tensors through a `TensorIO`:
 
-    def run(lens):
-        x = lens.tensor(array)
-        return {"output": lens.read(model(x))}
+    def run(io):
+        x = io.tensor(array)
+        return {"output": io.read(model(x))}
 
 `Measurement` calls that for the real results, and again under `Shadows` for those in float64. Further float64
 runs, each with a small perturbation, show how far a right port may be from these.
@@ -42,7 +42,7 @@ from jaxgrad.parity._pipeline import undone_by
 K = TypeVar("K", bound=Hashable)
 
 
-class Lens:
+class TensorIO:
     """How a run gets its inputs and hands back its results. This one changes nothing."""
 
     is_exact = False
@@ -65,7 +65,7 @@ class Lens:
 Widen = Callable[[np.ndarray], np.ndarray]
 
 
-class Float64Lens(Lens):
+class Float64IO(TensorIO):
     """It gives each input a shadow, and reads a result's shadow in its place."""
 
     is_exact = True
@@ -91,11 +91,11 @@ class Float64Lens(Lens):
         return self.shadows.paused()
 
 
-def in_float64(run: Callable[[Lens], Mapping[K, np.ndarray]], lens: Float64Lens) -> dict[K, np.ndarray]:
-    if lens.shadows.pager.room < math.inf:
+def in_float64(run: Callable[[TensorIO], Mapping[K, np.ndarray]], io: Float64IO) -> dict[K, np.ndarray]:
+    if io.shadows.pager.room < math.inf:
         trim_heap()
-    with float64_kernels(), undone_by(lens.shadows.forget), lens.shadows.active(), same_random_state():
-        results = dict(run(lens))
+    with float64_kernels(), undone_by(io.shadows.forget), io.shadows.active(), same_random_state():
+        results = dict(run(io))
     torch.cuda.empty_cache()  # torch would keep the float64 copies' memory, which JAX needs next.
     return results
 
@@ -122,15 +122,15 @@ class Measurement(Generic[K]):
     @explaining_memory()
     def __init__(
         self,
-        run: Callable[[Lens], Mapping[K, np.ndarray]],
+        run: Callable[[TensorIO], Mapping[K, np.ndarray]],
         widen: Widen = widen_input,
         room: float = math.inf,
         real: Mapping[K, np.ndarray] | None = None,
     ) -> None:
-        self._run = lambda shadows: in_float64(run, Float64Lens(shadows, widen))
+        self._run = lambda shadows: in_float64(run, Float64IO(shadows, widen))
         if real is None:
             with same_random_state():
-                real = run(Lens())
+                real = run(TensorIO())
         self._first = first = Shadows(room=room)
         first.probe = probe = ProductProbe()
         try:
@@ -198,7 +198,9 @@ class Measurement(Generic[K]):
         return self.results
 
 
-def measure(run: Callable[[Lens], Mapping[K, np.ndarray]], widen: Widen = widen_input) -> dict[K, Measured]:
+def measure(
+    run: Callable[[TensorIO], Mapping[K, np.ndarray]], widen: Widen = widen_input
+) -> dict[K, Measured]:
     """Return the results with all their evidence."""
     return Measurement(run, widen).add_noise()
 

@@ -13,7 +13,7 @@ import jax
 from jaxgrad._bridge.devices import on_host, stays_on_devices
 from jaxgrad._bridge.disk import loaded
 from jaxgrad.parity._float64.compiling import remembered
-from jaxgrad.parity._float64.interpreter import Interpreter, Pair, widened
+from jaxgrad.parity._float64.interpreter import Interpreter, WideAndReal, widened
 from jaxgrad.parity._float64.unrolled import Instruction, Register
 from jaxgrad.parity._jax_internals import QUICK_TO_COMPILE, Equation, parameters_as_text
 
@@ -89,7 +89,7 @@ class _Compiled:
             steps.append((instruction.equation, operands, outputs, instruction.truncates))
         results = [local[register] for register in wanted]
 
-        def compute(inputs: list[Pair]) -> list[Pair]:
+        def compute(inputs: list[WideAndReal]) -> list[WideAndReal]:
             values = {i: x._replace(wide=widened(x.wide)) for i, x in enumerate(inputs)}
             for eqn, operands, outputs, truncates in steps:
                 computed = interpreter.equation(eqn, [values[i] for i in operands], truncates)
@@ -109,8 +109,8 @@ class SegmentRunner:
         """The segments that have no description by which another program could recognise them."""
 
     def run(
-        self, segment: Segment, values: Mapping[Register, Pair], wanted: Sequence[Register]
-    ) -> list[Pair]:
+        self, segment: Segment, values: Mapping[Register, WideAndReal], wanted: Sequence[Register]
+    ) -> list[WideAndReal]:
         """Return the `wanted` results of the segment. `values` has its inputs."""
         made = outputs_of(segment)
         given = [register for register in dict.fromkeys(inputs_of(segment)) if register not in made]

@@ -423,7 +423,7 @@ class Shadows(OperatorMode):
         self._keep_outputs(operation, copies)
         for tensor in operation.changed:
             self._finish(operator, tensor, is_written=_is_among(tensor, operation.written))
-        return result if operation.outputs else self.number(result, copies[0])
+        return result if operation.outputs else self.item(result, copies[0])
 
     def _keep_outputs(self, operation: Operation, copies: list[Any]) -> None:
         """`copies` has the result of each float64 run."""
@@ -442,7 +442,7 @@ class Shadows(OperatorMode):
         for output, *results in zip(operation.outputs, *copies, strict=True):
             self.keep(output, results)
 
-    def number(self, real: Any, exact: Any) -> Any:
+    def item(self, real: Any, exact: Any) -> Any:
         """Return what `.item()` gives.
 
         Python code goes on with the float64 run's, so that nothing rounded comes back in.

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxgrad._bridge.devices import aligned_zeros, stays_on_devices
 from jaxgrad._bridge.disk import Disk, OnDisk, loaded
-from jaxgrad.parity._float64.interpreter import Interpreter, Pair
+from jaxgrad.parity._float64.interpreter import Interpreter, WideAndReal
 from jaxgrad.parity._float64.segments import (
     LARGE,
     Segment,
@@ -30,7 +30,7 @@ _WORTH_PAGING = LARGE // 16  # Elements. A smaller array always stays in memory.
 
 Stored = jax.Array | np.ndarray | OnDisk
 """An array, wherever it is."""
-Edit = Callable[[Register, Pair], Pair]
+Edit = Callable[[Register, WideAndReal], WideAndReal]
 """Sees a value as it is computed, and returns the one to go on with."""
 
 
@@ -38,11 +38,11 @@ def _can_go_to_disk(x: Stored) -> bool:
     return not isinstance(x, OnDisk) and not stays_on_devices(x)
 
 
-def _on_disk(value: Pair, disk: Disk) -> Pair:
+def _on_disk(value: WideAndReal, disk: Disk) -> WideAndReal:
     return jax.tree.map(lambda x: disk.keep(np.asarray(x)) if _can_go_to_disk(x) else x, value)
 
 
-def _pageable_bytes(value: Pair) -> int:
+def _pageable_bytes(value: WideAndReal) -> int:
     return sum(x.nbytes for x in value if x is not None and _can_go_to_disk(x) and x.size >= _WORTH_PAGING)
 
 
@@ -61,7 +61,7 @@ def _stacked(*layers: Stored) -> Stored:
     return stack
 
 
-def _sliced_or_stacked(instruction: Instruction, inputs: list[Pair]) -> Pair:
+def _sliced_or_stacked(instruction: Instruction, inputs: list[WideAndReal]) -> WideAndReal:
     """Run one of the two instructions that stand in for a scan."""
     if instruction.layer is None:
         return jax.tree.map(_stacked, *inputs)
@@ -71,7 +71,7 @@ def _sliced_or_stacked(instruction: Instruction, inputs: list[Pair]) -> Pair:
 class _Memory:
     """The values that a run still needs. Large ones stay in memory up to `room` bytes, the newest first."""
 
-    def __init__(self, given: dict[Register, Pair], room: float, disk: Disk) -> None:
+    def __init__(self, given: dict[Register, WideAndReal], room: float, disk: Disk) -> None:
         self.values = given
         self._room = room
         self._disk = disk
@@ -132,15 +132,15 @@ class Stepwise:
         self._runner = SegmentRunner(interpreter)
 
     @functools.cached_property
-    def constants(self) -> dict[Register, Pair]:
+    def constants(self) -> dict[Register, WideAndReal]:
         constants = {}
         for register, (atom, value) in self.unrolled.constants.items():
             constants[register] = self.interpreter.constant(atom, value)
         return constants
 
     def _compute(
-        self, segment: Segment, values: Mapping[Register, Pair], wanted: list[Register]
-    ) -> dict[Register, Pair]:
+        self, segment: Segment, values: Mapping[Register, WideAndReal], wanted: list[Register]
+    ) -> dict[Register, WideAndReal]:
         first = segment[0]
         if first.eqn is None:
             return {first.outputs[0]: _sliced_or_stacked(first, [values[x] for x in first.inputs])}
@@ -149,10 +149,10 @@ class Stepwise:
     def run(
         self,
         instructions: Sequence[Instruction],
-        known: Mapping[Register, Pair],
+        known: Mapping[Register, WideAndReal],
         shown: Collection[Register],
         edit: Edit | None = None,
-    ) -> Iterator[tuple[Register, Pair]]:
+    ) -> Iterator[tuple[Register, WideAndReal]]:
         """Yield the values that are to be `shown`, as they are computed.
 
         Args:
@@ -177,7 +177,7 @@ class Stepwise:
             memory.drop(dead)
             memory.make_room()
 
-    def results(self, arguments: Sequence[Pair]) -> list[Pair]:
+    def results(self, arguments: Sequence[WideAndReal]) -> list[WideAndReal]:
         """Return the program's results, on disk. An argument or a constant is returned as it is."""
         for_the_host = self.unrolled.shown
         wanted = {*self.unrolled.results, *for_the_host}

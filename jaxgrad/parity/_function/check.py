@@ -24,7 +24,7 @@ from jaxgrad.parity._draws.draw import draws_from
 from jaxgrad.parity._draws.findings import judge_draws
 from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._float64.inputs import widen_input
-from jaxgrad.parity._float64.interpreter import Pair
+from jaxgrad.parity._float64.interpreter import WideAndReal
 from jaxgrad.parity._float64.jax_settings import real_precision
 from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._io.fields import Case, derivative_keys
@@ -190,7 +190,9 @@ class FunctionReplay:
         for case in self.recording.given["cases"]:
             _, program = self._program(case, "gradient")
             replay = self._replays[case["label"]]
-            wrong, others = judge_draws(replay, program.sites, report.findings, report, name="the function")
+            wrong, others = judge_draws(
+                replay, program.random_calls, report.findings, report, name="the function"
+            )
             if wrong:
                 report.findings = _blame.after_unequal_conditions(wrong, others)
                 break
@@ -217,7 +219,7 @@ class FunctionReplay:
             return _without_lines(own, explain.NOT_RECORDED)
         arguments = _arguments(case, backward_pass)
         jax_trace = JaxTrace(program, _sources(arguments), torch_trace)
-        results = _named(port, case, backward_pass, jax_trace.result_numbers())
+        results = _named(port, case, backward_pass, jax_trace.result_ids())
         return _search(own, torch_trace, jax_trace, results, functools.partial(program.pairs, arguments))
 
     def _search_pass(
@@ -258,7 +260,7 @@ def _search(
     torch_trace: Trace,
     jax_trace: JaxTrace,
     jax_results: dict[Key, Any],
-    arguments: Callable[..., list[Pair]],
+    arguments: Callable[..., list[WideAndReal]],
 ) -> Causes:
     """`jax_results` has each result's index in the trace, or its value if that is a Python number."""
     indices = {key: index for key, index in jax_results.items() if isinstance(index, int)}

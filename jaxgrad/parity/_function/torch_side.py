@@ -17,7 +17,7 @@ from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW, draws_from
 from jaxgrad.parity._draws.torch_side import Forced, drawing, forced_passes
 from jaxgrad.parity._float64.inputs import widen_input
 from jaxgrad.parity._float64.reference import (
-    Lens,
+    TensorIO,
     gradients,
     is_unrepeatable,
     measure,
@@ -59,20 +59,20 @@ class Function:
 
 
 def _forward(
-    fn: Function, inputs: PyTree, lens: Lens, wrt: Collection[str] = ()
+    fn: Function, inputs: PyTree, io: TensorIO, wrt: Collection[str] = ()
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """Return the inputs that `wrt` names, and the outputs."""
     xs = {
-        name: lens.tensor(x).requires_grad_(name in wrt) for name, x in float_leaves(inputs, "inputs").items()
+        name: io.tensor(x).requires_grad_(name in wrt) for name, x in float_leaves(inputs, "inputs").items()
     }
     # The function gets copies, which it may change in place.
     arguments = with_leaves(inputs, "inputs", {name: x.clone() for name, x in xs.items()})
-    arguments = jax.tree.map(lambda x: lens.tensor(x) if isinstance(x, np.ndarray) else x, arguments)
+    arguments = jax.tree.map(lambda x: io.tensor(x) if isinstance(x, np.ndarray) else x, arguments)
     return {name: xs[name] for name in wrt}, named_leaves(fn(arguments), "output")
 
 
-def _read(outputs: dict[str, Any], lens: Lens) -> dict[str, np.ndarray]:
-    values = {name: lens.read(y) if torch.is_tensor(y) else np.asarray(y) for name, y in outputs.items()}
+def _read(outputs: dict[str, Any], io: TensorIO) -> dict[str, np.ndarray]:
+    values = {name: io.read(y) if torch.is_tensor(y) else np.asarray(y) for name, y in outputs.items()}
     for name, value in values.items():
         if value.dtype.kind in "OUS":
             raise TypeError(f"torch_fn's {name} is not an array or a number")
@@ -80,8 +80,8 @@ def _read(outputs: dict[str, Any], lens: Lens) -> dict[str, np.ndarray]:
 
 
 def _values(fn: Function, inputs: PyTree, frozen: Collection[str]) -> dict[str, np.ndarray]:
-    _, outputs = _forward(fn, inputs, Lens(), _free(inputs, frozen))
-    return _read(outputs, Lens())
+    _, outputs = _forward(fn, inputs, TensorIO(), _free(inputs, frozen))
+    return _read(outputs, TensorIO())
 
 
 def _free(inputs: PyTree, frozen: Collection[str]) -> list[str]:
@@ -89,59 +89,59 @@ def _free(inputs: PyTree, frozen: Collection[str]) -> list[str]:
 
 
 def _try_derivatives(fn: Function, inputs: PyTree, order: int, frozen: Collection[str]) -> None:
-    xs, outputs = _forward(fn, inputs, Lens(), _free(inputs, frozen))
+    xs, outputs = _forward(fn, inputs, TensorIO(), _free(inputs, frozen))
     ys = {name: y for name, y in outputs.items() if torch.is_tensor(y)}
     for _ in range(order):
         # As in a case, the cotangents depend on the outputs.
         ys = gradients(ys, ys, xs, again=order > 1)
 
 
-def _one_pass(fn: Function, case: Case, backward_pass: str, lens: Lens) -> dict[Key, np.ndarray]:
+def _one_pass(fn: Function, case: Case, backward_pass: str, io: TensorIO) -> dict[Key, np.ndarray]:
     """Take one gradient. The plain one comes with the values and the second derivatives."""
     factor = case["factors"][backward_pass]
-    xs, outputs = _forward(fn, case["inputs"], lens, differentiable_inputs(case))
+    xs, outputs = _forward(fn, case["inputs"], io, differentiable_inputs(case))
     results = {}
     if factor == 1:
-        results = {output_key(case["label"], name): y for name, y in _read(outputs, lens).items()}
+        results = {output_key(case["label"], name): y for name, y in _read(outputs, io).items()}
     if not case["cotangents"]:
         return results
     ys = {name: torch.as_tensor(outputs[name]) for name in case["cotangents"]}
     cotangents = {}
     for name, y in ys.items():
-        cotangents[name] = lens.tensor(scaled(case["cotangents"][name], factor), y.device, order=1)
+        cotangents[name] = io.tensor(scaled(case["cotangents"][name], factor), y.device, order=1)
     for name, grad in gradients(ys, cotangents, xs).items():
-        results[gradient_key(case["label"], backward_pass, name)] = lens.read(grad)
+        results[gradient_key(case["label"], backward_pass, name)] = io.read(grad)
     if factor == 1 and case["directions"]:
-        results |= _second_derivatives(case, xs, ys, cotangents, lens)
+        results |= _second_derivatives(case, xs, ys, cotangents, io)
     return results
 
 
 def _second_derivatives(
-    case: Case, xs: Tensors, ys: Tensors, cotangents: Tensors, lens: Lens
+    case: Case, xs: Tensors, ys: Tensors, cotangents: Tensors, io: TensorIO
 ) -> dict[Key, np.ndarray]:
     # The cotangent depends on the output, so that the second pass goes through the function again.
     moving = {}
     for name, y in ys.items():
-        curvature = lens.tensor(case["curvatures"][name], y.device, order=1)
+        curvature = io.tensor(case["curvatures"][name], y.device, order=1)
         moving[name] = cotangents[name] + curvature * y.masked_fill(~y.isfinite(), 0)
-    directions = {name: lens.tensor(x, order=2) for name, x in case["directions"].items()}
+    directions = {name: io.tensor(x, order=2) for name, x in case["directions"].items()}
     first = gradients(ys, moving, xs, again=True)
     second = gradients(first, directions, xs)
-    return {second_derivative_key(case["label"], name): lens.read(x) for name, x in second.items()}
+    return {second_derivative_key(case["label"], name): io.read(x) for name, x in second.items()}
 
 
 def _drawn_pass(
-    fn: Function, case: Case, backward_pass: str, seed: int, forced: Forced | None, lens: Lens
+    fn: Function, case: Case, backward_pass: str, seed: int, forced: Forced | None, io: TensorIO
 ) -> dict[Key, np.ndarray]:
     """Take a pass with the same random draws each time. The plain real one lists them in the case."""
-    with drawing(seed, lens.aside, forced) as recorder:
-        results = _one_pass(fn, case, backward_pass, lens)
-    if not lens.is_exact and case["factors"][backward_pass] == 1:
+    with drawing(seed, io.aside, forced) as recorder:
+        results = _one_pass(fn, case, backward_pass, io)
+    if not io.is_exact and case["factors"][backward_pass] == 1:
         case["draws"] = [draw.stored() for draw in recorder.take()]
     return results
 
 
-RunPass = Callable[[str, Lens], dict[Key, np.ndarray]]
+RunPass = Callable[[str, TensorIO], dict[Key, np.ndarray]]
 """Takes one backward pass of a case."""
 
 
@@ -195,9 +195,9 @@ class _Recorder:
             return _values(self.fn, inputs, self.frozen)
 
     def trace(self, case: Case, backward_pass: str) -> Trace:
-        def run(lens: Lens) -> dict[Hashable, np.ndarray]:
+        def run(io: TensorIO) -> dict[Hashable, np.ndarray]:
             with grad_mode(True), plain_kernels():
-                results = self.passes[case["label"]](backward_pass, lens)
+                results = self.passes[case["label"]](backward_pass, io)
             return {key.stored(): x for key, x in results.items()}
 
         return torch_trace(run, widen_input)
@@ -220,7 +220,7 @@ class _Recorder:
         else:
             factors = cases.BOTH_SIGNS
         case = cases.new_case(label, inputs, drawn, factors, outputs, self.order, self.frozen, self.rng)
-        self.passes[label] = lambda name, lens: _drawn_pass(self.fn, case, name, self.seed, forced, lens)
+        self.passes[label] = lambda name, io: _drawn_pass(self.fn, case, name, self.seed, forced, io)
         return case
 
     def record_inputs(self, inputs: PyTree) -> None:

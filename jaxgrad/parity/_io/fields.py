@@ -224,9 +224,6 @@ class WatchedStep:
             return self.after
         return self.after | self.float64.after
 
-    def __getitem__(self, field: str) -> Any:
-        return getattr(self, field)
-
 
 class Float64Facts(NamedTuple):
     """What holds for the float64 run of a whole loop. The fields are those of `Measured`."""

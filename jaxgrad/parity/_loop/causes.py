@@ -18,7 +18,7 @@ from jaxgrad.parity._judge.keys import Key, Kind
 from jaxgrad.parity._judge.numbers import folded, wide
 from jaxgrad.parity._judge.tolerances import FLOOR, RESOLUTION, Explaining
 from jaxgrad.parity._judge.wording import factor_between
-from jaxgrad.parity._loop.scalars import Number, their_number
+from jaxgrad.parity._loop.scalars import Estimate, torch_estimate
 
 FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
 
@@ -154,7 +154,7 @@ def has_clipped(step: WatchedStep) -> bool:
     return math.isfinite(raw) and raw > norm > 0 and not _is_unchanged(raw, norm)
 
 
-def norms_of_own_clipping(step: WatchedStep, coarsest: str) -> list[Number]:
+def norms_of_own_clipping(step: WatchedStep, coarsest: str) -> list[Estimate]:
     """Return the total norm, if the loop's own code has scaled all gradients down to a limit."""
     raw, norm = _norms(step)
     for name in step.norms.keys() & step.grads.keys():
@@ -163,7 +163,7 @@ def norms_of_own_clipping(step: WatchedStep, coarsest: str) -> list[Number]:
             return []
     # A limit is a short decimal. A division by the number of micro-batches or tokens ends anywhere.
     is_at_a_limit = math.isclose(norm, _rounded(norm, 2), rel_tol=16 * FLOOR)
-    return [their_number(Seen(np.array(raw)), False, coarsest)] if is_at_a_limit else []
+    return [torch_estimate(Seen(np.array(raw)), False, coarsest)] if is_at_a_limit else []
 
 
 def _other_eps(step: WatchedStep, name: str, gap: np.ndarray) -> float | None:

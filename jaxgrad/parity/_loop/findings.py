@@ -26,7 +26,7 @@ from jaxgrad.parity._loop.diagnosis import Diagnoser
 from jaxgrad.parity._loop.float64_run import MeasuredStep
 from jaxgrad.parity._loop.real_run import RealRun
 from jaxgrad.parity._loop.run import optimizers_of
-from jaxgrad.parity._loop.whole_step import StepNumbers, wrong_settings
+from jaxgrad.parity._loop.whole_step import StepScalars, wrong_settings
 from jaxgrad.parity._pipeline import Ledger
 
 
@@ -71,7 +71,7 @@ class RunReport:
 
         conditions, results = judge_draws(
             step.jax.replay,
-            program.sites,
+            program.random_calls,
             results,
             self.report,
             step=torch_step.number,
@@ -144,7 +144,7 @@ class RunReport:
         if torch_step.whole.skipped or torch_step.whole.gradients is not None:
             return []
         dtypes = [program.coarsest, *(x.fewest_digits for x in step.torch_results.values())]
-        scalars = StepNumbers(
+        scalars = StepScalars(
             torch_step.phases,
             step.jax_results,
             torch_step.number,

@@ -14,7 +14,7 @@ import numpy as np
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.trace import INDICES, INPUTS, WEIGHTS, Trace
 from jaxgrad.parity._float64.inputs import widen_input
-from jaxgrad.parity._float64.interpreter import Pair
+from jaxgrad.parity._float64.interpreter import WideAndReal
 from jaxgrad.parity._float64.jax_settings import in_float64_mode
 from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.numbers import is_float
@@ -35,7 +35,7 @@ class MeasuredStep(NamedTuple):
     jax: JaxStep
     torch_results: Results
     jax_results: Results
-    trace: Callable[[Trace], tuple[JaxTrace, list[Pair]]]
+    trace: Callable[[Trace], tuple[JaxTrace, list[WideAndReal]]]
 
 
 def _loaded(results: Found) -> Found:
@@ -105,7 +105,7 @@ class Float64Run:
     def _followed(self, index: int) -> list[Found]:
         return list(map(_loaded, self._on_the_real_branches[index]))
 
-    def _trace(self, step: JaxStep, torch_trace: Trace) -> tuple[JaxTrace, list[Pair]]:
+    def _trace(self, step: JaxStep, torch_trace: Trace) -> tuple[JaxTrace, list[WideAndReal]]:
         with in_float64_mode():
             before = self.port.exact_leaves(step.torch)
         step.program.play(step.replay)

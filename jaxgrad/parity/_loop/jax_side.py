@@ -148,7 +148,7 @@ class Port:
         after, carried, reported = outputs
         results = {}
         if program.jaxpr is not None:
-            for (role, index), values in program.host.take_numbers().items():
+            for (role, index), values in program.host.take_scalars().items():
                 results[Key(role, str(index), step, Kind.INTERMEDIATE)] = values
         if reported:
             results |= self._reported(step, reported)

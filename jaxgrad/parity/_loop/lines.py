@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxgrad.parity._cause import explain, sketches
 from jaxgrad.parity._cause.jax_side import JaxTrace
-from jaxgrad.parity._cause.search import Parting, Search
+from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import WEIGHTS, Trace
-from jaxgrad.parity._float64.interpreter import Pair
+from jaxgrad.parity._float64.interpreter import WideAndReal
 from jaxgrad.parity._judge.finding import Finding, with_hint
 from jaxgrad.parity._judge.tolerances import FLOOR, MARGIN, Explaining, Locating
 from jaxgrad.parity._loop.causes import is_loss_scale
@@ -24,7 +24,7 @@ from jaxgrad.parity._loop.causes import is_loss_scale
 def _scalar(trace: Trace, index: int) -> float:
     """Return the value of a scalar, which its sketch holds."""
     sketch = trace.values[index].sketch
-    return math.nan if sketch is None else float(sketch.numbers[-1])
+    return math.nan if sketch is None else float(sketch.statistics[-1])
 
 
 def _last_of(trace: Trace, indices: Iterable[int]) -> list[int]:
@@ -99,26 +99,26 @@ class _Traces:
             finding = with_hint(finding, cause)
         return explain.located(finding, self.torch, self.jax, place)
 
-    def _is_sum_against_mean(self, place: Parting, expected: float, actual: float) -> bool:
+    def _is_sum_against_mean(self, place: Divergence, expected: float, actual: float) -> bool:
         """Return whether the losses differ by the number of micro-batches, and only from a scalar on."""
         count = len(self.torch_losses)
         if count == 1 or not np.isclose(actual, [expected * count, expected / count], FLOOR, 0).any():
             return False
-        if place.theirs is not None and self.torch.values[place.theirs].shape:
+        if place.torch_id is not None and self.torch.values[place.torch_id].shape:
             return False
-        return place.ours is None or not self.jax.values[place.ours].shape
+        return place.jax_id is None or not self.jax.values[place.jax_id].shape
 
-    def in_the_backward_pass(self, jax_gradients: list[int], is_scaled: bool) -> Parting | None:
+    def in_the_backward_pass(self, jax_gradients: list[int], is_scaled: bool) -> Divergence | None:
         """`is_scaled` says that a loss scaler has put a factor on all of torch's gradients."""
         backward = [index for index, value in enumerate(self.torch.values) if value.order]
         search = Search(self.torch, self.jax, _last_of(self.torch, backward), jax_gradients, 1)
         place = search.formula(has_wrong_results=False, but_for_a_factor=is_scaled)
-        if place is None or place.theirs is None or place.only_in == "torch":
+        if place is None or place.torch_id is None or place.only_in == "torch":
             return None
         # It is no fault that the sides add up their micro-batches in different places, or fuse their weights.
-        torch_value = self.torch.values[place.theirs]
+        torch_value = self.torch.values[place.torch_id]
         is_of_a_weight = any(x.sources == WEIGHTS and x.size == torch_value.size for x in self.torch.values)
-        has_same_size = place.ours is not None and self.jax.values[place.ours].size == torch_value.size
+        has_same_size = place.jax_id is not None and self.jax.values[place.jax_id].size == torch_value.size
         if torch_value.action == "sum" or (is_of_a_weight and not has_same_size):
             return None
         return place
@@ -129,7 +129,11 @@ def _is_same_factor(factor: float | None, other: float) -> bool:
 
 
 def line_in_phase(
-    finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, arguments: list[Pair], factor: float | None
+    finding: Finding,
+    torch_trace: Trace,
+    jax_trace: JaxTrace,
+    arguments: list[WideAndReal],
+    factor: float | None,
 ) -> Finding | None:
     """Return the finding with what the traces show, or None if they show nothing.
 

@@ -93,7 +93,7 @@ class _StepRunner:
     def run(self, replay: Replay) -> _Outcome:
         self.program.play(replay)
         if self.program.jaxpr is not None:
-            self.program.host.take_numbers()  # Any are of an earlier run.
+            self.program.host.take_scalars()  # Any are of an earlier run.
         outputs = self.program.real(self.weights, self.carried.arrays, self.batch)
         skeleton = self.call.carried_after
         assert skeleton is not None
@@ -203,7 +203,7 @@ def _recut(
     fitting = _fitting_step(runner.port, rest_of_round, outcome.results, update_count)
     torch_step = fitting or rest_of_round
     ends_elsewhere = torch_step.span != rest_of_round.span
-    if runner.program.sites and (ends_elsewhere or not outcome.replay.is_settled):
+    if runner.program.random_calls and (ends_elsewhere or not outcome.replay.is_settled):
         outcome = runner.run_as(torch_step)
     elif ends_elsewhere:
         outcome = outcome._replace(replay=_replay_of(torch_step.phases, runner.batch))

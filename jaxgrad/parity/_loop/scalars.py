@@ -119,16 +119,16 @@ def shown_scalars(jaxpr: AnyJaxpr, with_norms: bool) -> Iterator[tuple[Var, Scal
 
 
 @dataclasses.dataclass(frozen=True)
-class Number:
+class Estimate:
     """A scalar, in float64 where that was computed, and how far it may be from the other side's."""
 
     value: float
     error: float
 
-    def __add__(self, other: "Number") -> "Number":
-        return Number(self.value + other.value, self.error + other.error)
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value + other.value, self.error + other.error)
 
-    def equals(self, other: "Number", factor: float = 1.0) -> bool:
+    def equals(self, other: "Estimate", factor: float = 1.0) -> bool:
         """Return whether this is `factor` times the other, as far as their errors let one tell."""
         allowed = FLOOR * abs(self.value) + MARGIN * (self.error + abs(factor) * other.error)
         return abs(self.value - factor * other.value) <= allowed
@@ -139,25 +139,25 @@ def _rounding(value: float, dtype: str) -> float:
     return min(IMPRECISION * epsilon(dtype), 4 * RESOLUTION) * max(abs(value), 1) / MARGIN
 
 
-def their_number(seen: Seen, is_exact: bool, coarsest: str) -> Number:
+def torch_estimate(seen: Seen, is_exact: bool, coarsest: str) -> Estimate:
     """Return a scalar of torch's. `is_exact` says that both sides have their float64 results."""
     real, exact, error = seen
     if not is_exact or exact is None or error is None:
         value = wide(real).item()
-        return Number(value, _rounding(value, coarsest))
+        return Estimate(value, _rounding(value, coarsest))
     # What float64 leaves of terms that cancel, as those of a normalised advantage do, is no difference.
-    return Number(exact.item(), error.item() + FLOOR**2)
+    return Estimate(exact.item(), error.item() + FLOOR**2)
 
 
-def _each_time(result: Measured, is_exact: bool) -> list[Number]:
+def _each_time(result: Measured, is_exact: bool) -> list[Estimate]:
     """Return the values that one variable has had during the step."""
     if not is_exact or result.exact is None:
-        return [Number(float(x), 0.0) for x in wide(result.value)]
+        return [Estimate(float(x), 0.0) for x in wide(result.value)]
     errors = np.zeros(result.exact.shape) if result.constant_error is None else result.constant_error
-    return [Number(float(x), float(error)) for x, error in zip(result.exact, errors, strict=True)]
+    return [Estimate(float(x), float(error)) for x, error in zip(result.exact, errors, strict=True)]
 
 
-def jax_estimates(results: Mapping[Key, Measured], role: ScalarRole, is_exact: bool) -> list[Number]:
+def jax_estimates(results: Mapping[Key, Measured], role: ScalarRole, is_exact: bool) -> list[Estimate]:
     """Return each finite scalar that may have this role. One that is computed many times adds its sum."""
     estimates = []
     for key, result in results.items():
@@ -170,7 +170,7 @@ def jax_estimates(results: Mapping[Key, Measured], role: ScalarRole, is_exact: b
     return [estimate for estimate in estimates if math.isfinite(estimate.value)]
 
 
-def whole_factor(in_torch: Number, in_jax: Number) -> float | None:
+def whole_factor(in_torch: Estimate, in_jax: Estimate) -> float | None:
     """Return the count or the loss scale by which the two differ, if it is one."""
     if not in_torch.value or not in_jax.value:
         return None

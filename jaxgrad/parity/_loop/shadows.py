@@ -149,7 +149,7 @@ class LoopShadows(Shadows):
 
     # Numbers that pass through Python
 
-    def number(self, real: Any, exact: Any) -> Any:
+    def item(self, real: Any, exact: Any) -> Any:
         if isinstance(real, float) and real and math.isfinite(real - exact):
             self._leak = max(self._leak, abs(exact / real - 1))
         return real

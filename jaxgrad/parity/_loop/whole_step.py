@@ -16,10 +16,11 @@ from jaxgrad.parity._float64.jaxprs import walk
 from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._jax_internals import AnyJaxpr, scope_path
 from jaxgrad.parity._judge.finding import Finding
-from jaxgrad.parity._judge.measured import Key, Results
+from jaxgrad.parity._judge.keys import Key, Kind, loss_key, step_key
+from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.rules import is_same_setting
 from jaxgrad.parity._loop import causes
-from jaxgrad.parity._loop.scalars import Number, ScalarRole, jax_estimates, their_number, whole_factor
+from jaxgrad.parity._loop.scalars import Estimate, ScalarRole, jax_estimates, torch_estimate, whole_factor
 
 # A link of an optax chain can stand in for a rate or a weight decay, but for none of these.
 _SETTINGS = ("eps", "beta1", "beta2", "alpha", "rho")
@@ -53,9 +54,9 @@ def wrong_settings(
     """Yield each setting of torch's that none of the port's optimizers has, if all of theirs are known."""
     jax_settings = _jax_settings(jaxpr)
     reported = set()
-    for parameter, group in step["groups"].items():
-        if Key(parameter, "lr", step_number) not in jax_results:  # Another library's optimizer steps it.
-            continue
+    for parameter, group in step.groups.items():
+        if step_key(Kind.RATE, parameter, step_number) not in jax_results:
+            continue  # Another library's optimizer steps it.
         for name, in_torch in _torch_settings(group).items():
             if name not in jax_settings or (name, in_torch) in reported:
                 continue
@@ -64,23 +65,31 @@ def wrong_settings(
                 reported.add((name, in_torch))
                 detail = f"It is {in_torch:g} in torch, but {' or '.join(in_jax)} in JAX."
                 what = f"the optimizer's {name}"
-                yield Finding(parameter, what, "fault", step=step_number, detail=detail, question="form")
+                yield Finding(
+                    parameter,
+                    what,
+                    "fault",
+                    step=step_number,
+                    detail=detail,
+                    question="form",
+                    kind=Kind.SETTING,
+                )
 
 
-def _total(terms: Iterable[Number]) -> Number:
-    return sum(terms, Number(0.0, 0.0))
+def _total(terms: Iterable[Estimate]) -> Estimate:
+    return sum(terms, Estimate(0.0, 0.0))
 
 
-def _first_equal(in_torch: Number, candidates: Iterable[Number]) -> Number | None:
+def _first_equal(in_torch: Estimate, candidates: Iterable[Estimate]) -> Estimate | None:
     return next(filter(in_torch.equals, candidates), None)
 
 
-def _relative_error(in_torch: Number, in_jax: Number) -> float:
+def _relative_error(in_torch: Estimate, in_jax: Estimate) -> float:
     return abs(in_jax.value - in_torch.value) / (abs(in_torch.value) or 1)
 
 
 @dataclasses.dataclass
-class StepNumbers:
+class StepScalars:
     """Looks for the losses and the norms of one step among the port's scalars.
 
     Attributes:
@@ -103,19 +112,23 @@ class StepNumbers:
 
     def _passed(self, key: Key, error: float = math.nan) -> Finding:
         """The `error` is unknown if the two sides agree only but for a factor."""
-        return Finding(key.name, key.what, "ok", error, error, key.step, question=self._question)
+        return Finding(
+            key.name, key.what, "ok", error, error, key.step, question=self._question, kind=key.kind
+        )
 
     def _failed(self, key: Key, detail: str) -> Finding:
-        return Finding(key.name, key.what, "fault", step=key.step, detail=detail, question=self._question)
+        return Finding(
+            key.name, key.what, "fault", step=key.step, detail=detail, question=self._question, kind=key.kind
+        )
 
-    def _in_jax(self, role: ScalarRole) -> list[Number]:
+    def _in_jax(self, role: ScalarRole) -> list[Estimate]:
         return jax_estimates(self.jax_results, role, self.is_exact)
 
-    def _torch_losses(self, phase: WatchedStep) -> list[Number]:
+    def _torch_losses(self, phase: WatchedStep) -> list[Estimate]:
         """Return one loss for each backward pass."""
-        return [their_number(seen, self.is_exact, self.coarsest) for seen in phase["losses"]]
+        return [torch_estimate(seen, self.is_exact, self.coarsest) for seen in phase.losses]
 
-    def _equal_loss(self, total: Number, jax_losses: list[Number]) -> tuple[Number, Number] | None:
+    def _equal_loss(self, total: Estimate, jax_losses: list[Estimate]) -> tuple[Estimate, Estimate] | None:
         """Return a loss of torch's, and the scalar of the port's that equals it."""
         # The port may go on to scale its loss, or to compute a metric from it.
         scalars = self._in_jax(ScalarRole.BEFORE_LOSS) + jax_losses
@@ -127,7 +140,7 @@ class StepNumbers:
                 return in_torch, in_jax
         return None
 
-    def _differs_by_harmless_factor(self, torch_losses: list[Number], jax_losses: list[Number]) -> bool:
+    def _differs_by_harmless_factor(self, torch_losses: list[Estimate], jax_losses: list[Estimate]) -> bool:
         """The port may divide its gradients where torch divides the loss, and then those decide."""
         for in_jax, in_torch in itertools.product(jax_losses, (_total(torch_losses), torch_losses[0])):
             factor = whole_factor(in_torch, in_jax)
@@ -137,7 +150,7 @@ class StepNumbers:
 
     def loss(self, phase: WatchedStep) -> Finding | None:
         """Return the finding on the loss of this phase, or None if there is no loss to compare."""
-        key = Key("loss", "value", self.step_number)
+        key = loss_key(self.step_number)
         jax_losses = self._in_jax(ScalarRole.LOSS)
         torch_losses = self._torch_losses(phase)
         total = _total(torch_losses)
@@ -151,11 +164,11 @@ class StepNumbers:
         subject = "it is" if len(jax_losses) == 1 else "the nearest that is differentiated is"
         return self._failed(key, f"It is {total.value:.9g} in torch. In JAX {subject} {nearest.value:.9g}.")
 
-    def _norm(self, in_torch: Number, may_be_scaled: bool) -> Finding:
-        key = Key("the gradients", "their norm before clipping", self.step_number)
+    def _norm(self, in_torch: Estimate, may_be_scaled: bool) -> Finding:
+        key = Key("the gradients", "their norm before clipping", self.step_number, Kind.GRADIENT_NORM)
         scalars = self._in_jax(ScalarRole.NORM)
         # The port may compare the square of the norm with that of the limit.
-        roots = [Number(math.sqrt(x.value), 0.0) for x in scalars if x.value > 0]
+        roots = [Estimate(math.sqrt(x.value), 0.0) for x in scalars if x.value > 0]
         if (in_jax := _first_equal(in_torch, scalars + roots)) is not None:
             return self._passed(key, _relative_error(in_torch, in_jax))
         if may_be_scaled and any(causes.is_loss_scale(whole_factor(in_torch, x) or 1) for x in scalars):
@@ -170,9 +183,9 @@ class StepNumbers:
         """Yield a finding for each norm that torch has clipped, since clipping hides any factor."""
         if not causes.has_clipped(phase):
             return
-        if phase["clipped_from"]:
-            for seen in phase["clipped_from"]:
-                yield self._norm(their_number(seen, self.is_exact, self.coarsest), may_be_scaled=False)
+        if phase.clipped_from:
+            for seen in phase.clipped_from:
+                yield self._norm(torch_estimate(seen, self.is_exact, self.coarsest), may_be_scaled=False)
         else:
             # The norm that the backward pass leaves still has any loss scale in it.
             for norm in causes.norms_of_own_clipping(phase, self.coarsest):

@@ -17,7 +17,7 @@ from jaxgrad.parity._blame import Located
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._cause.frames import frames_of
 from jaxgrad.parity._cause.jax_side import JaxTrace
-from jaxgrad.parity._cause.search import Parting, Search
+from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import COTANGENTS, INDICES, INPUTS, WEIGHTS, Trace
 from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._judge.finding import Finding, with_hint
@@ -67,7 +67,7 @@ class Places:
 
     def _is_inside(self, layer: str, index: int | None) -> bool:
         """Return whether JAX made this value in that layer's counterpart, and not in code beside it."""
-        if index is None or self.jax_trace.values[index].site < 0:
+        if index is None or not self.jax_trace.values[index].has_call:
             return True
         value = self.jax_trace.values[index]
         counterpart = self._counterpart(layer)
@@ -75,7 +75,7 @@ class Places:
             location = self.jax_trace.location(index)
             reads_weights = any(self.jax_trace.values[parent].sources == WEIGHTS for parent in value.parents)
             return reads_weights or (location is not None and location.operation[0].isupper())
-        instruction = self.jax_trace.instructions[value.site]
+        instruction = self.jax_trace.instructions[value.call_index]
         functions = {frame.function for frame in frames_of(instruction.eqn, *instruction.context.callers)}
         return any(f"{cls.__qualname__}.__call__" in functions for cls in type(counterpart).__mro__)
 
@@ -83,18 +83,18 @@ class Places:
         value = self.torch_trace.values[index]
         return len(value.shape) == 2 and any(len(self.torch_trace.values[p].shape) > 2 for p in value.parents)
 
-    def _named(self, finding: Finding, place: Parting | None) -> Finding:
+    def _named(self, finding: Finding, place: Divergence | None) -> Finding:
         """Return the finding with its lines, named after the layer or the gap that they are in."""
         finding = explain.located(finding, self.torch_trace, self.jax_trace, place)
-        if place is None or place.theirs is None:
+        if place is None or place.torch_id is None:
             return finding
-        torch_value = self.torch_trace.values[place.theirs]
-        if torch_value.site < 0 or self.torch_trace.calls[torch_value.site].position < 0:
+        torch_value = self.torch_trace.values[place.torch_id]
+        if not torch_value.has_call or self.torch_trace.calls[torch_value.call_index].position < 0:
             return finding  # No call has made it, or one in a weight's hook has.
-        layers_before, is_in_next_layer = divmod(self.torch_trace.calls[torch_value.site].position, 2)
+        layers_before, is_in_next_layer = divmod(self.torch_trace.calls[torch_value.call_index].position, 2)
         if is_in_next_layer and self._is_layer(self.torch_trace.layers[layers_before]):
             layer = self.torch_trace.layers[layers_before]
-            if self._is_inside(layer, place.ours):
+            if self._is_inside(layer, place.jax_id):
                 return self._in_layer(finding, layer, is_forward=not torch_value.order)
             # JAX has an operation more, beside the layer. torch's value is the one before that operation, or
             # else the one after it. The backward pass meets the two in the other order.
@@ -102,7 +102,7 @@ class Places:
             if is_after_the_layer:
                 layers_before += 1
             finding = dataclasses.replace(finding, fix="")
-        if place.is_reordered and self._is_flattened_image(place.theirs):
+        if place.is_reordered and self._is_flattened_image(place.torch_id):
             finding = with_hint(finding, _FLATTENED)
         return self._in_gap(finding, layers_before)
 
@@ -122,15 +122,15 @@ class Places:
         end = after[0] if after else "the output"
         return dataclasses.replace(finding, name=f"between {start} and {end}")
 
-    def _downstream(self, place: Parting | None) -> set[int]:
+    def _downstream(self, place: Divergence | None) -> set[int]:
         """Return torch's values that come from the call at this place. Without a place, any may."""
         values = self.torch_trace.values
-        if place is None or place.theirs is None:
+        if place is None or place.torch_id is None:
             return set(range(len(values)))
-        start = values[place.theirs]
+        start = values[place.torch_id]
         downstream: set[int] = set()
         for index, value in enumerate(values):
-            is_of_that_call = value.site == start.site and value.order == start.order
+            is_of_that_call = value.call_index == start.call_index and value.order == start.order
             if is_of_that_call or not downstream.isdisjoint(value.parents):
                 downstream.add(index)
         return downstream
@@ -138,7 +138,7 @@ class Places:
     @functools.cached_property
     def _jax_results(self) -> dict[Part, list[int]]:
         """The values that hold each result. A tensor that JAX splits is in several."""
-        return {part: indices for part, indices, _ in self.jax_pass.parts(self.jax_trace.result_numbers())}
+        return {part: indices for part, indices, _ in self.jax_pass.parts(self.jax_trace.result_ids())}
 
     def _is_traced(self, part: Part) -> bool:
         return part in self._jax_results and part in self.torch_trace.results
@@ -176,23 +176,23 @@ class Places:
     def before_the_error(self) -> tuple[int, Finding | None]:
         """Return how many values are torch's before the model raises, and its first wrong shape."""
         computed = [
-            i for i, value in enumerate(self.jax_trace.values) if value.site >= 0 and value.is_activation
+            i for i, value in enumerate(self.jax_trace.values) if value.has_call and value.is_activation
         ]
         self._evaluate(computed)
         outputs = [i for key, i in self.torch_trace.results.items() if Part(*key).kind is Kind.OUTPUT]  # type: ignore[misc]
         search = Search(self.torch_trace, self.jax_trace, outputs, computed, 0)
         place = search.formula()
-        matched_values = search.ours.partners
+        matched_values = search.jax_graph.partners
         matched = sum(index in matched_values for index in computed)
-        if place is None or place.ours in matched_values:
+        if place is None or place.jax_id in matched_values:
             return matched, None
         return matched, self._wrong_shape(place)
 
-    def _wrong_shape(self, place: Parting) -> Finding | None:
-        if place.ours is None or place.theirs is None:
+    def _wrong_shape(self, place: Divergence) -> Finding | None:
+        if place.jax_id is None or place.torch_id is None:
             return None
-        in_jax = self.jax_trace.values[place.ours]
-        in_torch = self.torch_trace.values[place.theirs]
+        in_jax = self.jax_trace.values[place.jax_id]
+        in_torch = self.torch_trace.values[place.torch_id]
         if in_jax.size == in_torch.size:
             return None
         detail = (

@@ -17,7 +17,7 @@ from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._draws.torch_side import Forced, drawing
-from jaxgrad.parity._float64.reference import Lens, Measurement, is_unrepeatable, not_differentiable
+from jaxgrad.parity._float64.reference import Measurement, TensorIO, is_unrepeatable, not_differentiable
 from jaxgrad.parity._float64.settings import grad_mode, plain_kernels
 from jaxgrad.parity._judge.numbers import UNFOLDED, folded, is_float, wide
 from jaxgrad.parity._memory import Sizes, raise_if_fatal
@@ -53,8 +53,8 @@ def _is_float(x: object) -> bool:
     return torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())
 
 
-def _folded_gradient(x: torch.Tensor, lens: Lens) -> np.ndarray:
-    return folded(lens.read(torch.zeros_like(x) if x.grad is None else x.grad, copy=False))
+def _folded_gradient(x: torch.Tensor, io: TensorIO) -> np.ndarray:
+    return folded(io.read(torch.zeros_like(x) if x.grad is None else x.grad, copy=False))
 
 
 @dataclasses.dataclass
@@ -87,7 +87,7 @@ class TorchPass:
         self._real: dict[int, Found] = {}
         self._traces: dict[int, Trace] = {}
 
-    def _prepare_model(self, lens: Lens) -> None:
+    def _prepare_model(self, io: TensorIO) -> None:
         tensors = named_tensors(self.model)
         self.model.train(self.mode.is_train)
         for tensor in self.model.parameters():
@@ -96,54 +96,54 @@ class TorchPass:
                 # Also for order 0, since torch's layers take other paths if nothing needs a gradient.
                 tensor.requires_grad_(_WEIGHTS not in self.frozen)
         for link in self.pairing.links:
-            lens.weight(tensors[link.name])
+            io.weight(tensors[link.name])
 
-    def _inputs(self, lens: Lens) -> tuple[dict[Part, torch.Tensor], PyTree]:
+    def _inputs(self, io: TensorIO) -> tuple[dict[Part, torch.Tensor], PyTree]:
         """Return the float inputs, by the gradient that each is to get, and the model's `(args, kwargs)`."""
         floats = {}
         for path, x in float_leaves(self.given.inputs, "").items():
-            floats[path] = lens.tensor(x, self.placement.device_at(path))
+            floats[path] = io.tensor(x, self.placement.device_at(path))
             floats[path].requires_grad_(input_name(path) not in self.frozen)
         copies = {path: x.clone() for path, x in floats.items()}  # The model may change them in place.
         inputs = jax.tree.map(
-            lambda x: lens.tensor(x) if isinstance(x, np.ndarray) else x,
+            lambda x: io.tensor(x) if isinstance(x, np.ndarray) else x,
             with_leaves(self.given.inputs, "", copies),
         )
-        with lens.aside():
+        with io.aside():
             inputs = self.placement.moved(inputs)
         return {Part("input gradient", input_name(path)): x for path, x in floats.items()}, inputs
 
-    def _run(self, order: int, lens: Lens) -> Found:
-        self._prepare_model(lens)
-        float_inputs, (args, kwargs) = self._inputs(lens)
+    def _run(self, order: int, io: TensorIO) -> Found:
+        self._prepare_model(io)
+        float_inputs, (args, kwargs) = self._inputs(io)
         call = self.model if self.fn is call_model else functools.partial(self.fn, self.model)
         with (
-            drawing(self.seed, lens.aside, self.forced) as recorder,
+            drawing(self.seed, io.aside, self.forced) as recorder,
             undone_by(recorder.modules.detach),
             plain_kernels(),
-            self._folding(lens) as folded_gradients,
+            self._folding(io) as folded_gradients,
         ):
             recorder.modules.attach(hookable_modules(self.model), includes_hooks=True)
             outputs = named_leaves(call_without_keys(call, *args, **kwargs), "output")
             tensors = {name: y for name, y in outputs.items() if torch.is_tensor(y)}
-            results = self._read_outputs(tensors, lens)
+            results = self._read_outputs(tensors, io)
             if order:
-                self._backward(tensors, lens)
-        if not lens.is_exact:
+                self._backward(tensors, io)
+        if not io.is_exact:
             self.given.draws = recorder.take()
             self.given.left_out = [name for name in outputs if name not in tensors]
-        results |= self._statistics(lens)
+        results |= self._statistics(io)
         if order and self.given.cotangents:
-            results |= self._gradients(float_inputs, folded_gradients, lens)
+            results |= self._gradients(float_inputs, folded_gradients, io)
         return results
 
-    def _statistics(self, lens: Lens) -> Found:
+    def _statistics(self, io: TensorIO) -> Found:
         tensors = named_tensors(self.model)
         buffers = [link.name for link in self.pairing.links if link.name not in self.pairing.parameters]
-        return {Part("statistic", name): lens.read(tensors[name]) for name in buffers}
+        return {Part("statistic", name): io.read(tensors[name]) for name in buffers}
 
     def _gradients(
-        self, float_inputs: dict[Part, torch.Tensor], already_folded: dict[int, np.ndarray], lens: Lens
+        self, float_inputs: dict[Part, torch.Tensor], already_folded: dict[int, np.ndarray], io: TensorIO
     ) -> Found:
         """Return those of the inputs, and then those of the weights, in the order of the backward pass."""
         tensors = named_tensors(self.model)
@@ -152,17 +152,17 @@ class TorchPass:
         for part, x in (float_inputs | weights).items():
             if x.requires_grad:
                 gradients[part] = (
-                    already_folded[id(x)] if id(x) in already_folded else _folded_gradient(x, lens)
+                    already_folded[id(x)] if id(x) in already_folded else _folded_gradient(x, io)
                 )
         return gradients
 
     @contextlib.contextmanager
-    def _folding(self, lens: Lens) -> Iterator[dict[int, np.ndarray]]:
+    def _folding(self, io: TensorIO) -> Iterator[dict[int, np.ndarray]]:
         """Fold each large gradient as it arrives, and free it. Yield those, by the `id` of their weights."""
         sums: dict[int, np.ndarray] = {}
 
         def fold(weight: torch.Tensor) -> None:
-            new = _folded_gradient(weight, lens)
+            new = _folded_gradient(weight, io)
             is_again = id(weight) in sums and is_float(new)  # Reentrant checkpointing has several passes.
             sums[id(weight)] = sums[id(weight)] + new if is_again else new
             weight.grad = None
@@ -173,22 +173,22 @@ class TorchPass:
                     stack.enter_context(undone_by(weight.register_post_accumulate_grad_hook(fold).remove))
             yield sums
 
-    def _read_outputs(self, outputs: dict[str, torch.Tensor], lens: Lens) -> Found:
+    def _read_outputs(self, outputs: dict[str, torch.Tensor], io: TensorIO) -> Found:
         """The first run also draws a cotangent for each float output."""
         given = self.given
         results = {}
         for name, y in outputs.items():
-            value = given.masked(lens.read(y))
+            value = given.masked(io.read(y))
             results[Part("output", name)] = value
             if is_float(value) and name not in given.cotangents:
                 given.cotangents[name] = given.masked(random_like(value, self._rng))
         return results
 
-    def _backward(self, outputs: dict[str, torch.Tensor], lens: Lens) -> None:
+    def _backward(self, outputs: dict[str, torch.Tensor], io: TensorIO) -> None:
         ys = {name: y for name, y in outputs.items() if y.requires_grad}
         if not ys:
             return
-        cotangents = [lens.tensor(self.given.cotangents[name], y.device, order=1) for name, y in ys.items()]
+        cotangents = [io.tensor(self.given.cotangents[name], y.device, order=1) for name, y in ys.items()]
         # Not `autograd.grad`, which reentrant checkpointing refuses, and which skips hooks on the weights.
         torch.autograd.backward(list(ys.values()), cotangents)
 
@@ -196,16 +196,16 @@ class TorchPass:
     def _state(self) -> ModelState:
         return self.snapshot()
 
-    def _from_the_start(self, order: int, lens: Lens) -> Found:
-        with lens.aside():
+    def _from_the_start(self, order: int, io: TensorIO) -> Found:
+        with io.aside():
             state = self._state
 
         def restore() -> None:
-            with lens.aside():
+            with io.aside():
                 state.restore()
 
         with undone_by(restore), grad_mode(True):
-            return self._run(order, lens)
+            return self._run(order, io)
 
     def real(self, order: int) -> Found:
         if order in self._real:
@@ -213,7 +213,7 @@ class TorchPass:
 
         def run(frozen: Collection[str]) -> None:
             self.frozen = frozen
-            self._real[order] = self._from_the_start(order, Lens())
+            self._real[order] = self._from_the_start(order, TensorIO())
 
         inputs = [input_name(name) for name in float_leaves(self.given.inputs, "")]
         if refused := not_differentiable([_WEIGHTS, *inputs], run):
@@ -223,7 +223,7 @@ class TorchPass:
 
     def is_unrepeatable(self) -> bool:
         return is_unrepeatable(
-            lambda: outputs_among(self._from_the_start(0, Lens())), outputs_among(self.real(0))
+            lambda: outputs_among(self._from_the_start(0, TensorIO())), outputs_among(self.real(0))
         )
 
     def with_large_cotangents(self) -> "TorchPass":
@@ -237,7 +237,7 @@ class TorchPass:
         if not any(part.is_gradient for part in plain):
             return None
         try:
-            large = self.with_large_cotangents()._from_the_start(1, Lens())
+            large = self.with_large_cotangents()._from_the_start(1, TensorIO())
         except Exception as error:  # The model may refuse gradients that overflow, as anomaly detection does.
             raise_if_fatal(error)
             self.unchecked.append(

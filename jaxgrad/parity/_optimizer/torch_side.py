@@ -10,7 +10,7 @@ import torch
 from jax.typing import DTypeLike
 
 from jaxgrad._bridge.loops import milestones
-from jaxgrad.parity._float64.reference import Lens, measure
+from jaxgrad.parity._float64.reference import TensorIO, measure
 from jaxgrad.parity._float64.settings import default_dtype
 from jaxgrad.parity._io.recording import Recording
 from jaxgrad.parity._judge.keys import Key, Kind, step_key
@@ -52,17 +52,17 @@ def _built(make: Maker, params: list[torch.Tensor]) -> tuple[torch.optim.Optimiz
 
 
 def _run(
-    make: Maker, given: dict[str, Any], before_step: BeforeStep | None, device: Device, lens: Lens
+    make: Maker, given: dict[str, Any], before_step: BeforeStep | None, device: Device, io: TensorIO
 ) -> dict[Key, np.ndarray]:
     leaves: dict[str, torch.Tensor] = {
-        name: torch.nn.Parameter(lens.tensor(p, device)) for name, p in given["params"].items()
+        name: torch.nn.Parameter(io.tensor(p, device)) for name, p in given["params"].items()
     }
     optimizer, scheduler = _built(make, list(leaves.values()))
-    latest = {name: wide(lens.read(leaf)) for name, leaf in leaves.items()}
+    latest = {name: wide(io.read(leaf)) for name, leaf in leaves.items()}
     results = {}
     for step, grads in enumerate(given["grads"], 1):
         for name, leaf in leaves.items():
-            leaf.grad = None if grads[name] is None else lens.tensor(grads[name], device)
+            leaf.grad = None if grads[name] is None else io.tensor(grads[name], device)
             if leaf.grad is not None and isinstance(optimizer, torch.optim.SparseAdam):
                 leaf.grad = leaf.grad.to_sparse(1)
         if before_step is not None:
@@ -72,17 +72,17 @@ def _run(
             scheduler.step()
         for name, leaf in leaves.items():
             before = latest[name]
-            latest[name] = wide(lens.read(leaf))
+            latest[name] = wide(io.read(leaf))
             with np.errstate(invalid="ignore"):
                 results[step_key(Kind.UPDATE, name, step)] = np.asarray(latest[name] - before)
     return results
 
 
 def _takes_any_shape(make: Maker, params: Arrays, device: Device) -> bool:
-    leaves: list[torch.Tensor] = [torch.nn.Parameter(Lens().tensor(p, device)) for p in params.values()]
+    leaves: list[torch.Tensor] = [torch.nn.Parameter(TensorIO().tensor(p, device)) for p in params.values()]
     try:
         optimizer, _ = _built(make, leaves)
-        _run(make, {"params": params, "grads": [params]}, None, device, Lens())
+        _run(make, {"params": params, "grads": [params]}, None, device, TensorIO())
     except (ValueError, RuntimeError, IndexError, AssertionError) as error:
         raise_if_fatal(error)
         return False
@@ -173,13 +173,15 @@ def record_steps(
         params = {name: as_numpy(p) for name, p in params.items()}
         rare = list(params)[-1]
     with _default_dtype_for(params):
-        _, scheduler = _built(make, [torch.nn.Parameter(Lens().tensor(p, device)) for p in params.values()])
+        _, scheduler = _built(
+            make, [torch.nn.Parameter(TensorIO().tensor(p, device)) for p in params.values()]
+        )
         if grads is None:
             sequence = _gradients(params, steps or _steps_for(scheduler), rare if missing else None, rng)
         else:
             sequence = _checked_grads(params, grads)
         given = {"params": params, "grads": sequence}
-        results = measure(lambda lens: _run(make, given, before_step, device, lens))
+        results = measure(lambda io: _run(make, given, before_step, device, io))
     results = {
         key: as_update(change, params[key.name].dtype, largest(params[key.name]))
         for key, change in results.items()
