@@ -23,10 +23,10 @@ class Sketch(NamedTuple):
     """No transpose changes any of this.
 
     Attributes:
-        statistics: The mean magnitude, the root mean square, the mean, and the elements at some
-            quantiles. No reshaping or repeating changes these either.
+        statistics: The mean magnitude, the root mean square, the mean, and some quantiles.
+            No reshaping or repeating changes these either.
         arrangement: For each axis, how each element goes with its neighbour. They are sorted.
-        is_distinctive: Finding these statistics on the other side is no coincidence, as it would be for a mask.
+        is_distinctive: Finding these on the other side is no coincidence, as it would be for a mask.
         is_plain: The elements have so few digits that they are positions or the like.
     """
 
