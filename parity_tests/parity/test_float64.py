@@ -133,7 +133,7 @@ def test_no_setting_is_left_changed():
     assert settings() == before
 
 
-def test_without_float64_the_report_says_so_and_half_precision_is_inconclusive(monkeypatch):
+def test_without_float64_the_report_says_so_and_half_precision_is_inconclusive(monkeypatch, search_errors):
     def no_cpu(*_):
         raise RuntimeError("Unknown backend cpu")
 
@@ -147,16 +147,19 @@ def test_without_float64_the_report_says_so_and_half_precision_is_inconclusive(m
     assert (report.verdict, report.ok, report.failures) == ("inconclusive", False, [])
     with pytest.raises(AssertionError, match=r"(?s)INCONCLUSIVE.*wider inputs"):
         report.assert_ok()
+    # The search for a line needs float64 too, and says what is missing.
+    assert all("needs JAX's CPU device" in str(error) for error in search_errors)
+    search_errors.clear()
 
 
 def test_a_slip_of_ours_in_a_float64_run_is_logged_and_the_ports_own_error_is_not(monkeypatch, search_errors):
     def only_float32(x):
         return {np.dtype("float32"): jnp.tanh}[x.dtype](np.asarray(x))
 
-    assert "raised KeyError" in parity.check(torch.tanh, only_float32, X, order=0).notes[0]
+    assert "raised KeyError" in " ".join(parity.check(torch.tanh, only_float32, X, order=0).notes)
     assert not search_errors
     monkeypatch.delattr(Interpreter, "_in_float64")
-    assert "raised AttributeError" in parity.check(torch.tanh, jnp.tanh, X, order=0).notes[0]
+    assert "raised AttributeError" in " ".join(parity.check(torch.tanh, jnp.tanh, X, order=0).notes)
     assert {type(error) for error in search_errors} == {AttributeError}
     search_errors.clear()
 
