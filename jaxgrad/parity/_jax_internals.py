@@ -162,7 +162,7 @@ DISTRIBUTIONS = {
     "_uniform": "uniform",
 }
 """For each helper whose result torch's draw can replace, the distribution as `Draw` calls it."""
-RANDOM_SOURCES = ("random_bits", "random_gamma")
+RANDOM_SOURCES = ("random_bits", "random_gamma", "random_poisson")
 """The primitives that turn a key into numbers."""
 
 
