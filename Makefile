@@ -121,6 +121,7 @@ compare: $(DEV)
 bench: $(DEVICE_ENVIRONMENT) $(DEV) $(LIBRARIES) $(FLAX_MODELS)
 	$(DEVICE_PYTHON) -m benchmarks
 	$(ON_CPU) .venv-libraries/bin/python -m benchmarks.checks
+	$(ON_CPU) $(BIN)/python -m benchmarks.many_checks
 	$(ON_CPU) .venv-libraries/bin/python -m benchmarks.verdicts resnet
 	$(ON_CPU) .venv-libraries/bin/python -m benchmarks.verdicts wrong-resnet
 	$(ON_CPU) PYTHONPATH=$(FLAX_MODELS) $(BIN)/python -m benchmarks.verdicts whisper

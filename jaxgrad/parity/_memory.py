@@ -35,6 +35,7 @@ _OF_A_DEVICE = re.compile(
     re.IGNORECASE,
 )
 _NO_KERNEL = re.compile(r"NOT_SUPPORTED|unable to find an engine")
+_MOST_COPIES = 12  # No check needs more than so many times the weights.
 _COMPILER = 300 << 20  # What XLA takes to compile a large model.
 
 
@@ -68,9 +69,17 @@ class Sizes(NamedTuple):
         return cls(sum(sizes), max(sizes, default=0))
 
     @property
-    def working_room(self) -> int:
-        """How much of a float64 run stays in memory. The rest waits on disk."""
+    def least_room(self) -> int:
+        """How much of a float64 run stays in memory even if that is short. The rest waits on disk."""
         return max(self.total // 4, 32 << 20)
+
+    @property
+    def working_room(self) -> int:
+        """How much stays in memory now: a quarter of what the rest of a check could not need."""
+        spare = free_memory() - _MOST_COPIES * self.total
+        if not math.isfinite(spare):  # Only Linux says what is free.
+            return self.least_room
+        return max(self.least_room, int(spare / 4))
 
 
 def trim_heap() -> None:

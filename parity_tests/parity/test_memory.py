@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from jaxgrad import nn, optim, parity, port
 from jaxgrad._bridge.disk import Disk
 from jaxgrad.parity import _memory
+from jaxgrad.parity._float64 import compiling
 from jaxgrad.parity._float64.program import Program
 from parity_tests.helpers import assert_equal, normal
 
@@ -85,6 +86,26 @@ def test_a_limit_on_the_process_counts_as_what_is_free():
         assert 0 < _memory.free_memory() < 2**29
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def test_float64_copies_stay_in_memory_only_while_there_is_plenty(monkeypatch):
+    sizes = _memory.Sizes(total=2**30, largest=2**20)
+    for free, room in [(3, 0.25), (12, 0.25), (32, 5)]:
+        monkeypatch.setattr(_memory, "free_memory", lambda free=free: free * 2**30)
+        assert sizes.working_room == room * 2**30
+
+
+def test_finished_checks_keep_no_weights_and_a_bounded_number_of_programs(monkeypatch):
+    def programs_left_by(width, rows):
+        weight = normal(width, (width, rows), "float32")
+        parity.check(lambda x: x @ torch.tensor(weight), lambda x: x @ weight, normal(0, width, "float32"))
+        gc.collect()
+        return jax.devices()[0].client.live_executables()
+
+    monkeypatch.setattr(compiling, "_MOST_OPERATIONS", 400)
+    counts = [len(programs_left_by(width, 1)) for width in range(2, 6)]
+    assert counts[-1] <= counts[-2]
+    assert not any("f32[6,1000]" in x.hlo_modules()[0].to_string() for x in programs_left_by(6, 1000))
 
 
 def test_running_out_is_an_error_and_no_verdict(mapping):

@@ -40,7 +40,7 @@ def imports(float32, tmp_path, monkeypatch):
 
 
 def wording(text):
-    """Return the words. The numbers depend on the processor and the versions, and the examples assert theirs."""
+    """Return the words. The numbers depend on the machine, and the examples assert those that matter."""
     return re.sub(r"[-+]?\d[\w.+-]*", "0", text).split()
 
 

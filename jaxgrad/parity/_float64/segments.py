@@ -151,7 +151,7 @@ class SegmentRunner:
         if can_be_shared:
             # It must not keep this program's constants and host alive, and has no use for them.
             bare = Interpreter({}, interpreter.deliberate, follow=interpreter.follow)
-            return remembered(key, functools.partial(_Compiled, segment, local, wanted, bare))
+            return remembered(key, functools.partial(_Compiled, segment, local, wanted, bare), len(segment))
         if key not in self._unshared:
             self._unshared[key] = _Compiled(segment, local, wanted, interpreter)
         return self._unshared[key]

@@ -127,9 +127,7 @@ def running_loop(name: str, port: Port) -> Iterator[Show]:
     sizes = Sizes.of(values.values())
     trained = Sizes.of(port.loop.phases[0].grads.values())
     # The real step has its results beside its arguments. The float64 one has a few of the largest tensor.
-    memory = max(
-        sizes.total + 7 * trained.total, sizes.working_room + 4 * sizes.largest + 8 * trained.largest
-    )
+    memory = max(sizes.total + 7 * trained.total, sizes.least_room + 4 * sizes.largest + 8 * trained.largest)
     with (
         running(name, memory, disk=2 * sizes.total + 20 * trained.total) as show,
         real_precision(values),

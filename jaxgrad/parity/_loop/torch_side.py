@@ -386,7 +386,7 @@ def _reserve(model: torch.nn.Module, steps: int, float64: bool) -> None:
     # A step has the weights, the gradients and two moments.
     if float64:
         # For one tensor, all their float64 copies are in memory together.
-        memory = sizes.working_room + 5 * sizes.largest + 20 * trained.largest
+        memory = sizes.least_room + 5 * sizes.largest + 20 * trained.largest
         copies = 16 + 6 * steps
     else:
         memory = sizes.largest

@@ -83,7 +83,7 @@ def _running(
 ) -> contextlib.AbstractContextManager[Show]:
     """Reserve memory for JAX's gradients, and for three of the largest tensor with their float64 copies."""
     sizes = Sizes.of(weights)
-    memory = max(sizes.total * has_jax_side + 4 * sizes.largest, 10 * sizes.largest) + sizes.working_room
+    memory = max(sizes.total * has_jax_side + 4 * sizes.largest, 10 * sizes.largest) + sizes.least_room
     return running(name, memory, disk=4 * sizes.total)
 
 
