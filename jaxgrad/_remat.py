@@ -42,6 +42,7 @@ def scan_with_few_states(step: Step, carry: PyTree, batches: PyTree, steps: int)
     carry, outputs = _scan_in_levels(_loop_over(step, size), carry, head, blocks, levels - 1)
     outputs = jax.tree.map(lambda y: y.reshape(blocks * size, *y.shape[2:]), outputs)
     if rest:
+        # Skipping single steps would be slow, so the few that fill no block get a loop of their own.
         carry, tail = _loop_over(step, rest)(carry, jax.tree.map(lambda x: x[-rest:], batches))
         outputs = jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, tail)
     return carry, outputs
@@ -54,8 +55,8 @@ def _scan_in_levels(body: Step, carry: PyTree, xs: PyTree, count: int, levels: i
         lengths[lengths.index(min(lengths))] += 1
     slots = math.prod(lengths)
     if slots > count:
-        # The spare slots get copies of the first entries, and are skipped. A loop of their own for what is
-        # left over at each level would take much longer to compile.
+        # The spare slots get copies of the first entries, and are skipped. Skipping a whole block costs
+        # little, while a loop for what is left over at each level would take much longer to compile.
         carry, body = _skippable(body, carry, xs)
         xs = np.arange(slots) < count, jax.tree.map(lambda x: jnp.concatenate([x, x[: slots - count]]), xs)
 
@@ -139,6 +140,7 @@ class _Doubling:
         results = [Var(result.aval) for result in equation.outvars]
         inner = equation.replace(invars=list(body.invars), outvars=results)
         around = body.replace(eqns=[inner], outvars=results)
+        # A policy chooses among the operations in its body, and the outer checkpoint has only the inner one.
         return equation.replace(params=params | {"jaxpr": around, "policy": None})
 
 

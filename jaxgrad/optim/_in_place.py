@@ -33,9 +33,10 @@ def after_update(param: Array, update: Array) -> Array:
 def stored_as_offset(x: Array, near: Array) -> Array:
     """Return `x`, of which a CPU keeps only one byte for each element.
 
-    Both are float32 arrays of bfloat16 numbers, and `x` is either 0 or within a factor of two of `near`. The
-    byte counts the bfloat16 numbers between them. It has no room for the two smallest values that `x` can
-    have, which become the third smallest.
+    `kahan_sum` calls this with the step that a weight takes as `x`, and the step that it was meant to take as
+    `near`. Both are bfloat16 numbers in float32 arrays. `x` is either 0 or within a factor of two of `near`,
+    so a byte can count the bfloat16 numbers between them. Only if `x` is within 2% of half of `near` is the
+    byte too small, and `x` then changes by that much.
     """
 
     def through_a_byte(x: Array, near: Array) -> Array:
@@ -76,4 +77,5 @@ def uniform_noise(key: Array, shape: tuple[int, ...]) -> Array:
             right = left ^ ((right << distance) | (right >> (32 - distance)))
         left += keys[(block + 1) % 3]
         right += keys[(block + 2) % 3] + (block + 1)
+    # The upper 23 of the 32 random bits fill the mantissa of a float32.
     return ((left ^ right) >> 9).astype(jnp.float32) * 2.0**-23

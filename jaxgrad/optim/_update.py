@@ -35,14 +35,14 @@ class Update:
         grads: list[Array | BCOO | None],
         flags: list[Array | bool],
         options: Options,
-        layout: Packing,
+        packing: Packing,
     ) -> None:
         self.rule = rule
         self.state = state
         self.params = params
         self.grads = grads
         self.options = options
-        self.layout = layout
+        self.packing = packing
         self.rows = RowReader(state.step)
         self.rate = largest_rate(shares)
         # Whether each parameter takes a step. One without a gradient does not.
@@ -54,6 +54,7 @@ class Update:
         self.steps: list[LeafStep] = []
         self.step_of: dict[int, LeafStep] = {}
         for share in shares:
+            # A parameter with hyperparameters of its own needs no vector over all parameters.
             alone = len(share.members) == 1 and (len(params) > 1 or share.is_per_element)
             step = LeafStep(rule, share, state, self.rows, options, alone=alone)
             self.steps.append(step)
@@ -61,7 +62,7 @@ class Update:
 
     def __call__(self) -> tuple[optax.Updates, OptimizerState]:
         stacked_updates, packed = self._step_stacks()
-        slots = {name: list(arrays) for name, arrays in self.layout.slots.items()}
+        slots = {name: list(arrays) for name, arrays in self.packing.slots.items()}
         updates = []
         for i in range(len(self.params)):
             if i in stacked_updates:
@@ -72,6 +73,7 @@ class Update:
             for name, array in new_slots.items():
                 slots[name][i] = array
 
+        # The vectors of a state without parameters still have one entry.
         taken = _vector(self.flags or [False])
         state = OptimizerState(
             count=optax.safe_increment(self.state.count),
@@ -86,7 +88,7 @@ class Update:
         """Return the updates of the packed parameters by position, and the new packed state."""
         updates: dict[int, Array] = {}
         packed = {name: list(arrays) for name, arrays in self.state.packed.items()}
-        for k, group in enumerate(self.layout.stacks):
+        for k, group in enumerate(self.packing.stacks):
             old_slots = {name: arrays[k] for name, arrays in packed.items()}
             rows, new_slots = self._mixed_stack(group, old_slots)
             updates |= rows
@@ -96,17 +98,18 @@ class Update:
 
     def _slots_of(self, i: int) -> Slots:
         slots = {}
-        for name, arrays in self.layout.slots.items():
+        for name, arrays in self.packing.slots.items():
             array = arrays[i]
             if array is not None:
                 slots[name] = array
         return slots
 
     def _scalars(self, name: str, taken: Array) -> Array | tuple[Array, ...]:
+        """Return the new values of one of the state's scalars, for all parameters."""
         old = self.state.scalars[name]
-        if name not in self.rule.scalars:
+        if name not in self.rule.scalars:  # Another rule has made this state.
             return old
-        if len(self.steps) == 1 and not self.steps[0].alone:
+        if len(self.steps) == 1 and not self.steps[0].alone:  # All are in one vector already.
             return jnp.where(taken, self.steps[0].prepared(self.state.lr.dtype).scalars[name], old)
         column = []
         for i, step in sorted(self.step_of.items()):
@@ -139,7 +142,9 @@ class Update:
         return densify(self.rule, grad, self.step_of[i].weight_decay, self.params.where(i, "grads"))
 
     def _reads_param(self, i: int) -> bool:
-        may_be_rounded = self.params.name == "params" and is_half(self.params.leaves[i].dtype)
+        # If the caller has passed no params, the gradients stand in for them, to give the shapes.
+        has_weights = self.params.name == "params"
+        may_be_rounded = has_weights and is_half(self.params.leaves[i].dtype)
         return self.rule.reads_params or may_be_rounded or not is_zero(self.step_of[i].weight_decay)
 
     def _leaf(self, i: int, slots: Slots) -> tuple[Array, Slots]:

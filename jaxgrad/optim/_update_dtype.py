@@ -51,7 +51,8 @@ def _rounded(update: Array, weight: Array | None, dtype: np.dtype) -> Array:
     nearest = narrow(update, dtype)
     if weight is None:
         return nearest
-    # This distance is always between a half and one and a half of the way to the next number of `dtype`.
+    # `abs(nearest) * eps` is one to two times the gap to the next number. So 0.625 of that is more than
+    # half a gap and less than one and a half, and rounds to that neighbour.
     info = jnp.finfo(dtype)
     distance = jnp.maximum(jnp.abs(nearest) * (0.625 * float(info.eps)), float(info.smallest_subnormal))
     other = narrow(jnp.where(update > nearest, nearest + distance, nearest - distance), dtype)
@@ -61,7 +62,7 @@ def _rounded(update: Array, weight: Array | None, dtype: np.dtype) -> Array:
 
 
 @_rounded.defjvp
-def _unrounded(
+def _derivative_of_identity(
     dtype: np.dtype, primals: tuple[Array, Array | None], tangents: tuple[Array, Array | None]
 ) -> tuple[Array, Array]:
     return _rounded(*primals, dtype), tangents[0]

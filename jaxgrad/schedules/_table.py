@@ -54,12 +54,15 @@ class Table:
             return self._table[max(step, 0)]  # `optax.join_schedules` asks for steps before the first.
         try:
             value = float(self._fn(step))
-            if not math.isfinite(value):
-                raise ValueError(f"its function gives {value}")
         except Exception as error:
-            raise ValueError(
-                f"The run has reached step {step}, which is past total_steps={self._total_steps}, and the "
-                f"schedule has no learning rate there: {error}. Stop the run earlier, or let another "
-                "schedule take over with schedules.sequential_lr."
-            ) from error
+            raise self._no_rate_at(step) from error
+        if not math.isfinite(value):
+            raise self._no_rate_at(step)
         return value
+
+    def _no_rate_at(self, step: int) -> ValueError:
+        return ValueError(
+            f"The run has reached step {step}, which is past total_steps={self._total_steps}, and the "
+            "schedule has no learning rate there. Stop the run earlier, or let another schedule take over "
+            "with schedules.sequential_lr."
+        )

@@ -159,7 +159,7 @@ def test_a_function_without_a_later_rate_stops_the_run_unless_another_schedule_h
     warm_up = schedules.lambda_lr(1.0, rates.__getitem__, total_steps=2)
     with pytest.raises(Exception, match="step 3, which is past total_steps=2"):
         jax.block_until_ready(jax.jit(warm_up)(3))
-    with pytest.raises(ValueError, match=r"past total_steps=2.*gives nan"):
+    with pytest.raises(ValueError, match="past total_steps=2"):
         schedules.lambda_lr(1.0, lambda t: 1 if t < 3 else np.nan, total_steps=2)(3)
     assert warm_up(-8) == rates[0]
     both = schedules.sequential_lr([warm_up, schedules.exponential_lr(1.0, 0.5)], [3])

@@ -1,10 +1,11 @@
 """Several steps of an optimizer, on copies that autograd follows from one step to the next.
 
-A rehearsal takes one step and undoes it. Here the undoing waits until the end, so the optimizer keeps its
-state between the steps in whatever way it likes. That state holds handles, behind which `TrackedCopies` has
-the tensors that autograd follows.
+`rehearsal.py` previews one step: it runs the optimizer's own `step()` on copies of its tensors, and then
+undoes it. Here the undoing waits until the end, so the optimizer keeps its state between the steps in
+whatever way it likes. The tensors in that state are only placeholders. `TrackedCopies` knows the real tensor
+behind each, which autograd follows.
 
-As in a rehearsal, each step is taken twice. The first time uses the optimizer's own kernels and is undone at
+Each step is taken twice. The first time uses the optimizer's own kernels and is undone at
 once. It gives the weights their values, and shows whether the second, tracked one has missed anything.
 """
 
@@ -58,15 +59,16 @@ class Run(contextlib.ExitStack):
         self._params = parameters(optimizer)
         self._copies = TrackedCopies()
         self._has_stepped = False
-        # Autograd cannot follow torch's steps on sparse tensors, so these optimizers get dense ones.
+        # Autograd cannot follow torch's steps on sparse tensors, so SparseAdam gets a formula. SGD and
+        # Adagrad take the same step on a dense gradient.
         self._is_sparse_adam = isinstance(optimizer, SparseAdam) and steps_as(optimizer, SparseAdam)
-        self._is_same_if_dense = any(
+        self._gets_dense_grads = any(
             isinstance(optimizer, kind) and steps_as(optimizer, kind) for kind in (SGD, Adagrad)
         )
 
     def __enter__(self) -> Self:
         self.enter_context(objects_undone(*roots_of(self._optimizer)))
-        if self._is_same_if_dense:
+        if self._gets_dense_grads:
             for state in self._optimizer.state.values():
                 for key, value in state.items():
                     if isinstance(value, Tensor):
@@ -88,7 +90,7 @@ class Run(contextlib.ExitStack):
         self._has_stepped = True
         for param in self._params:
             grad = grads.get(param)
-            if grad is not None and self._is_same_if_dense:
+            if grad is not None and self._gets_dense_grads:
                 grad = grad.to_dense()
             # A step may overwrite its gradient.
             snapshot.set_grad(param, None if grad is None else grad.detach().clone())
@@ -105,9 +107,10 @@ class Run(contextlib.ExitStack):
             raise cannot_differentiate(self._optimizer, error) from error
 
     def _tracked_step(self) -> None:
+        """Take the step that autograd follows, which needs other options for as long as it runs."""
         groups = self._optimizer.param_groups
         restored = (*KERNEL_CHOICES, *_SKIPPED_AT_ZERO)
-        given = [{key: group[key] for key in restored if key in group} for group in groups]
+        before = [{key: group[key] for key in restored if key in group} for group in groups]
         for group in groups:
             for key in _SKIPPED_AT_ZERO:
                 value = group.get(key)
@@ -115,9 +118,9 @@ class Run(contextlib.ExitStack):
                     group[key] = value + _NEGLIGIBLE
         with guarded(self._optimizer, self._copies):
             adapt_options(self._optimizer, self._copies)
-            adapted = [dict(group) for group in groups]
+            during = [dict(group) for group in groups]
             run_step(self._optimizer, self._copies)
-        for group, old, used in zip(groups, given, adapted, strict=True):
+        for group, old, used in zip(groups, before, during, strict=True):
             # An option that the step itself has changed stays so.
             group.update({key: value for key, value in old.items() if group[key] is used[key]})
 

@@ -47,7 +47,7 @@ def check_trained_are_parameters(mapping: Mapping, optimizer: torch.optim.Optimi
                 f"the optimizer trains {link.name}, which is not a parameter in JAX, since nnx.WeightNorm "
                 "does not train its scale. Write a layer with the nnx.Params weight_g and weight_v that "
                 "computes its kernel as weight_g * weight_v / norm(weight_v). match pairs those by their "
-                "names, in torch's layout or in Flax's. See 'Weight normalization' in docs/porting.md"
+                "names, in torch's layout or in Flax's. See 'Weight normalization' in docs/matching.md"
             )
         raise ValueError(
             f"the optimizer trains {link.name}, but {mapping.flax.name(path)} is not a parameter in JAX: "
