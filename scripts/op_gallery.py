@@ -31,11 +31,12 @@ def section() -> str:
 Every op works under `jit`, `vmap`, `scan`, `remat` and `shard_map`, on sharded arrays,
 and in all four float dtypes.
 
-These have a rule that is not linear, and so no forward mode: {_listed(lambda case: case.linear)}.
+These have a rule that is not linear, and so no forward mode. Some have such a rule only with the option
+in parentheses: {_listed(lambda case: case.linear)}.
 
 These refuse complex inputs: {_listed(lambda case: case.complex)}.
 
-![Each elementwise op's value and gradient, with arguments derived from {A}](gallery.png)
+![Each elementwise op's value and gradient](gallery.png)
 """
 
 
