@@ -6,6 +6,7 @@ for a while, so only one runs at a time, and it undoes that even after Ctrl-C.
 """
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 from jaxgrad._checks import NON_NEGATIVE
-from jaxgrad.parity._judge.finding import Finding, finding_on
+from jaxgrad.parity._judge.finding import Finding, Location, finding_on
 from jaxgrad.parity._judge.keys import Key, Kind
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import is_float, wide
@@ -131,6 +132,11 @@ class Ledger:
     A *subject* is something that a pass vouches for, such as an output or a parameter's update. It is covered
     by any one comparison in which a fault could have shown. One that never is makes the verdict inconclusive.
 
+    An *assumption* is a subject that no comparison can cover, such as that a factor on the loss does no harm.
+    Whenever a check goes on without having decided something, it calls `assume`. The assumption then ends in
+    one of three ways: `confirm` shows it to be true, `refute` shows it to be false, or it stays open and
+    makes the verdict inconclusive.
+
     Attributes:
         tolerance: The user's bound, which replaces the judge's rule.
         report: The check adds its findings to this, in the order in which a fault spreads.
@@ -139,12 +145,29 @@ class Ledger:
     def __init__(self, title: str, tolerance: float | None = None) -> None:
         self.tolerance = checked_tolerance(tolerance)
         self.report = Report(title)
-        self._required: dict[Key, str] = {}
+        self._required: dict[Key, Finding] = {}
+        """For each subject, what the report says if it is never covered."""
         self._covered: set[Key] = set()
 
     def require(self, subject: Key, advice: str) -> None:
         """Say that `subject` has to be covered. The advice tells the user what would settle it."""
-        self._required.setdefault(subject, advice)
+        self.assume(subject, advice)
+
+    def assume(
+        self, subject: Key, advice: str, torch_at: Location | None = None, jax_at: Location | None = None
+    ) -> None:
+        """Enter an assumption. The advice says what is not known, and what would settle it."""
+        if subject not in self._required:
+            finding = finding_on(subject.at_any_step(), "noise", detail=advice)
+            self._required[subject] = dataclasses.replace(finding, torch_at=torch_at, jax_at=jax_at)
+
+    def confirm(self, subject: Key) -> None:
+        """Say that an assumption has been shown to be true. That may come before `assume` or after it."""
+        self._covered.add(subject)
+
+    def refute(self, subject: Key, detail: str) -> None:
+        """Say that an assumption has been shown to be false, which is a fault."""
+        self.report.findings.append(finding_on(subject, "fault", "form", detail))
 
     def require_a_step(self) -> None:
         """Say that some weight has to move, since all optimizers agree on a step of zero."""
@@ -194,9 +217,7 @@ class Ledger:
         """Return the report. Unless it has a fault, each subject that is not covered leaves it unresolved."""
         report = self.report
         if not report.failures:
-            for subject in self._uncovered():
-                advice = self._required[subject]
-                report.findings.append(finding_on(subject.at_any_step(), "noise", detail=advice))
+            report.findings += [self._required[subject] for subject in self._uncovered()]
         report.notes = list(dict.fromkeys(report.notes))
         report.unchecked = list(dict.fromkeys(report.unchecked))
         return report

@@ -19,6 +19,7 @@ from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._judge.finding import Finding, with_hint
 from jaxgrad.parity._judge.keys import WHOLE_MODEL, Kind
 from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._pipeline import Ledger
 
 UsedKeys = dict[bytes, tuple[Request, Draw | None]]
 """The keys of a loop's earlier steps, each with what torch drew in its place."""
@@ -320,7 +321,7 @@ def judge_draws(
     replay: Replay,
     calls: Sequence[RandomCall] | None,
     findings: list[Finding],
-    report: Report,
+    ledger: Ledger | Report,
     *,
     name: str = WHOLE_MODEL,
     where: str = "",
@@ -334,13 +335,14 @@ def judge_draws(
         replay: Of the pass or the step.
         calls: The port's, or None if it cannot be traced.
         findings: On its results.
-        report: It is told what could not be checked.
+        ledger: It is told what could not be checked.
         name: Of a fault that is in no layer.
         where: Names the pass.
         step: Names the step.
         earlier: The keys of a loop's earlier steps. Those of this step are added.
         is_data_given: The port gets the model's own inputs, with all that the loop has drawn into them.
     """
+    report = ledger.report if isinstance(ledger, Ledger) else ledger
     wrong = []
     obstacle = _obstacle(replay, calls)
     if obstacle is None:
