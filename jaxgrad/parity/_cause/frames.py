@@ -49,6 +49,7 @@ _TRACERS = tuple(
         ["_float64"],
         ["_draws"],
         ["_loop", "shadows.py"],
+        ["_loop", "step_tracer.py"],
         ["_loop", "torch_side.py"],
     )
 )
@@ -95,6 +96,11 @@ def is_users(file: str) -> bool:
     return not is_standard and not is_in_packages(file, _FRAMEWORKS)
 
 
+def _source_line(file: str, line: int) -> str:
+    linecache.checkcache(file)  # The user may have edited the file since an earlier check.
+    return linecache.getline(file, line).strip()
+
+
 class Stack(NamedTuple):
     """A stack of calls, cut at the innermost line of the user's."""
 
@@ -122,7 +128,7 @@ class Stack(NamedTuple):
         if self.user is None:
             return None
         file, line, function = self.user
-        code = "" if self.is_outside else linecache.getline(file, line).strip()
+        code = "" if self.is_outside else _source_line(file, line)
         return Location(file, line, function.rpartition(".")[2], operation, code)
 
 
@@ -135,7 +141,7 @@ def callers_in(frames: Iterable[StackFrame]) -> list[Location]:
         if is_users(frame.file):
             own.append(frame)
     return [
-        Location(file, line, function.rpartition(".")[2], "call", linecache.getline(file, line).strip())
+        Location(file, line, function.rpartition(".")[2], "call", _source_line(file, line))
         for file, line, function in own[1:]
     ]
 

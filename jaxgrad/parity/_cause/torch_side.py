@@ -226,13 +226,17 @@ class Tracer:
 
     def __init__(self, shadows: Shadows) -> None:
         self.shadows = shadows
-        self.trace = Trace()
-        self.calls = CallLog(self.trace)
         self.largest = np.inf
         self.wanted: Collection[int] | None = None
         self.kept: dict[int, Any] = {}
         self.masked: Callable[[np.ndarray], np.ndarray] | None = None
         self._disk = Disk()
+        self.start_anew()
+
+    def start_anew(self) -> None:
+        """Forget all that has been traced."""
+        self.trace = Trace()
+        self.calls = CallLog(self.trace)
         self._by_tensor = WeakIdKeyDictionary()
         """Each tensor's value, with the last write to its memory that this includes."""
         self._by_memory = WeakIdKeyDictionary()

@@ -1,0 +1,72 @@
+"""Tracing one phase of a loop that is running for real. This module imports torch.
+
+A phase begins when the model is called. But by then the loop may have computed a target, with another network
+or with none. So the trace begins earlier, where the previous phase has ended.
+"""
+
+from typing import Any
+
+import torch
+
+from jaxgrad._bridge.torch_internals import running_node
+from jaxgrad.parity._cause.guard import searching
+from jaxgrad.parity._cause.torch_side import Tracer
+from jaxgrad.parity._cause.trace import COTANGENTS, WEIGHTS
+from jaxgrad.parity._float64.shadows import Operation, Shadows
+from jaxgrad.parity._judge.tolerances import Locating
+from jaxgrad.parity._loop.shadows import begins_backward
+
+_MOST_VALUES_BEFORE_PHASE = 1000  # More than these are an evaluation, or the building of a model.
+
+
+class StepTracer(Tracer):
+    """From the end of one phase to the last backward pass of the next. Its results are the losses."""
+
+    def __init__(self, shadows: Shadows, model: torch.nn.Module) -> None:
+        super().__init__(shadows)
+        self.largest = Locating.LARGEST_WATCHED
+        self._model = model
+        self._is_in_phase = False
+        self._has_failed = False
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the trace has all of a phase."""
+        return self._is_in_phase and not self._has_failed
+
+    @property
+    def _has_given_up(self) -> bool:
+        is_too_long = not self._is_in_phase and len(self.trace.values) > _MOST_VALUES_BEFORE_PHASE
+        return self._has_failed or is_too_long
+
+    def begin_phase(self) -> None:
+        if self._has_given_up:
+            self.start_anew()
+            self._has_failed = False
+        self._is_in_phase = True
+        for weight in self._model.parameters():
+            self.declare(weight, WEIGHTS)
+
+    def take_inputs(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if not self.trace.values[self.index_of(tensor)].is_activation:
+                self.declare_input(tensor)
+
+    def _note(self, operation: Operation, args: Any, kwargs: Any) -> None:
+        inputs = list(map(self.index_of, operation.inputs))
+        if running_node() is not None:
+            super().__call__(operation, args, kwargs)
+        elif begins_backward(operation.operator, args):
+            self.trace.results[len(self.trace.results)] = inputs[0]
+            self.declare(operation.outputs[0], COTANGENTS)
+        elif not any(self.trace.values[index].order for index in inputs):  # Clipping is no part of a pass.
+            super().__call__(operation, args, kwargs)
+
+    def __call__(self, operation: Operation, args: Any, kwargs: Any) -> None:
+        """Whatever happens to the trace, the real run goes on."""
+        if self._has_given_up:
+            return
+        self._has_failed = True
+        with searching():
+            self._note(operation, args, kwargs)
+            self._has_failed = False
