@@ -73,7 +73,7 @@ class RunReport:
             step.jax.replay,
             program.random_calls,
             results,
-            self.report,
+            self.ledger,
             step=torch_step.number,
             earlier=self.used_keys,
             is_data_given=self.is_data_given,
