@@ -4,6 +4,9 @@ from typing import Any
 
 from flax import nnx
 
+NORM_STATISTICS = "_compute_stats"
+"""The function in which the norm layers of NNX and of Linen take the mean and the variance."""
+
 
 def attributes_of(node: nnx.Pytree) -> dict[Any, Any]:
     """Return what the user's code has set on an NNX object, without Flax's own bookkeeping."""

@@ -143,7 +143,7 @@ def in_pieces(x):
 @pytest.mark.parametrize(
     ("theirs", "ours", "line", "said"),
     [
-        (attention, lambda x: ported_attention(x, ahead=1), "mask = ", "mask"),
+        (attention, lambda x: ported_attention(x, ahead=1), "mask = ", ""),
         (attention, lambda x: ported_attention(x, factor=0.25), "scores = scores *", "times 0.25"),
         (lambda x: x.exp().tanh().cumsum(1), in_pieces, "cache = ", ""),
         (lambda x: F.gelu(x.exp()).cumsum(1), lambda x: jnp.exp(x).cumsum(1), "lambda", "Only torch has"),

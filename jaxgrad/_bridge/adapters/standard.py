@@ -84,6 +84,14 @@ def _is_same_window_setting(in_torch: Any, in_jax: Any) -> bool:
     return all(np.all(np.equal(a, b)) for a, b in zip(in_torch, in_jax, strict=False))
 
 
+def _pads_like_same(layer: TorchLayer, in_jax: Any) -> bool:
+    """Without a stride, "SAME" is half a window on each side."""
+    if in_jax != "SAME" or isinstance(layer.padding, str):
+        return False
+    axes = zip(layer.padding, layer.kernel_size, layer.dilation, layer.stride, strict=True)
+    return all(stride == 1 and 2 * pad == dilation * (size - 1) for pad, size, dilation, stride in axes)
+
+
 class Conv(Adapter):
     def conventions(self, layer: TorchLayer, name: str, site: JaxSite) -> list[Convention]:
         if name == "bias" and site.is_equinox(name):
@@ -127,17 +135,27 @@ class Conv(Adapter):
     def suspects(self, layer: TorchLayer, counterpart: Any) -> Iterator[str]:
         # `jaxgrad.nn.ConvTranspose` keeps its settings in an object of their own.
         counterpart = getattr(counterpart, "geometry", counterpart)
-        jax_settings = {
-            "padding": first_attribute(counterpart, "padding") or 0,
-            "stride": first_attribute(counterpart, "strides", "stride") or 1,
-            "dilation": first_attribute(counterpart, "kernel_dilation", "dilation") or 1,
-        }
-        for setting, in_jax in jax_settings.items():
+        padding = first_attribute(counterpart, "padding")
+        if padding is None:  # It is a layer of the user's own, whose settings cannot be read.
+            return
+        windows = {"stride": ("strides", "stride"), "dilation": ("kernel_dilation", "dilation")}
+        is_same_window = True
+        for setting, names in windows.items():
             in_torch = getattr(layer, setting)
-            if not _is_same_window_setting(in_torch, in_jax):
+            in_jax = first_attribute(counterpart, *names) or 1
+            if any(hasattr(counterpart, name) for name in names) and not _is_same_window_setting(
+                in_torch, in_jax
+            ):
+                is_same_window = False
                 yield f"Its {setting} is {in_torch!r} in torch and {in_jax!r} in Flax."
+        # A name such as "SAME" can stand for torch's numbers. It does not if nothing else differs.
+        if isinstance(padding, str) and not is_same_window:
+            return
         if layer.padding_mode != "zeros":
-            yield f"torch pads with {layer.padding_mode!r}."
+            if str(padding).lower() != layer.padding_mode and not hasattr(counterpart, "padding_mode"):
+                yield f"Its padding is {layer.padding_mode!r} in torch and {padding!r} in Flax."
+        elif not _is_same_window_setting(layer.padding, padding) and not _pads_like_same(layer, padding):
+            yield f"Its padding is {layer.padding!r} in torch and {padding!r} in Flax."
 
     def axes(self, layer: TorchLayer) -> tuple[Axes, ...]:
         return Axes.CHANNELS_LAST, Axes.SAME

@@ -7,28 +7,30 @@ does not compute. A value goes by its index in its trace. One result may be wron
     h = gelu(x @ w)      # The first search ends here. `h` is replaced with torch's.
     y = layer_norm(h)    # The second search ends here, since `y` still differs.
 
-`located` writes one such place into a finding, with the hints that it gives.
+`located` writes one such place into a finding, with what the trials have shown about it.
 """
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable
 
-from jaxgrad.parity._cause import fixes
+from jaxgrad.parity._cause import fixes, remedies
 from jaxgrad.parity._cause.jax_side import JaxTrace
-from jaxgrad.parity._cause.repairs import Repair, Repairs
+from jaxgrad.parity._cause.repairs import Repairs
 from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import Trace
+from jaxgrad.parity._cause.trials import Repair
 from jaxgrad.parity._judge.finding import Finding, Location, with_hint
 from jaxgrad.parity._judge.keys import Kind
-from jaxgrad.parity._judge.tolerances import Locating
+from jaxgrad.parity._judge.tolerances import FLOOR, Locating
 
 NOT_RECORDED = "the recording has no trace of torch's lines (record it again)"
 UNTRACEABLE = "the port cannot be traced"
 
 
 def unknown(finding: Finding, reason: str) -> Finding:
-    return with_hint(finding, f"The line is unknown, since {reason}.")
+    finding = with_hint(finding, f"The line is unknown, since {reason}.")
+    return dataclasses.replace(finding, may_hide_more=True)
 
 
 def needs_real_values(finding: Finding) -> bool:
@@ -37,7 +39,7 @@ def needs_real_values(finding: Finding) -> bool:
 
 def further_fault(finding: Finding) -> Finding:
     """Return the finding for another fault on the way to the same result. It has no figures of its own."""
-    detail = "With torch's values in place of the faults before it, the sides part here too."
+    detail = "This is a separate fault: the results still differ here when those above are corrected."
     return Finding(
         finding.name, finding.what, "fault", detail=detail, question="formula", kind=Kind.FURTHER_FAULT
     )
@@ -71,44 +73,78 @@ def _as_one(search: Search, jax_trace: JaxTrace, first: Divergence, second: Dive
     )
     if set(first.suspects[1]).isdisjoint(same_masks_in_jax):
         return None
-    return first._replace(torch_id=second.torch_id, only_in="", is_moved=True, is_tested=False)
+    return first._replace(torch_id=second.torch_id, only_in="", is_moved=True, is_tested=False, fix="")
 
 
 @dataclasses.dataclass
 class _DistinctPlaces:
-    """The places that the searches have found, without those that only show an earlier fault again.
+    """The places that the searches have found, without those that may only show an earlier fault again.
 
     Attributes:
+        within: The distance up to which values were equal in the first search.
         origins: Of the JAX values that were blamed. One wrong table or helper shows in several places.
-        suspects: The JAX values among which the earlier faults lie.
+        suspected_origins: Of all JAX values among which the earlier faults lie.
+        has_doubts: A place was left out that could also be a fault of its own.
     """
 
-    jax_trace: JaxTrace
+    repairs: Repairs
+    within: float
     found: list[Divergence] = dataclasses.field(default_factory=list)
     origins: set[Hashable] = dataclasses.field(default_factory=set)
-    suspects: set[int] = dataclasses.field(default_factory=set)
+    suspected_origins: set[Hashable] = dataclasses.field(default_factory=set)
+    has_doubts: bool = False
 
     def add(self, search: Search, place: Divergence, repair: Repair | None) -> None:
+        jax_trace = self.repairs.jax_trace
         if not self.found:
             self.found.append(place)
-        elif (both := _as_one(search, self.jax_trace, self.found[-1], place)) is not None:
+        elif (both := _as_one(search, jax_trace, self.found[-1], place)) is not None:
             self.found[-1] = both
-        elif self._is_new(place):
+        elif place.jax_id is None or jax_trace.origin(place.jax_id) in self.origins:
+            pass
+        elif self._may_come_from_earlier_fault(search, place):
+            self.has_doubts = True
+        else:
             self.found.append(place)
         if place.jax_id is not None:
-            self.origins.add(self.jax_trace.origin(place.jax_id))
+            self.origins.add(jax_trace.origin(place.jax_id))
         for index in place.suspects[1]:
-            is_table = not self.jax_trace.values[index].sources
+            is_table = not jax_trace.values[index].sources
             if is_table:
-                self.origins.add(self.jax_trace.origin(index))
-            if repair is None or index <= repair.jax_id:  # The repair has cleared those after it.
-                self.suspects.add(index)
+                self.origins.add(jax_trace.origin(index))
+        if repair is not None:  # It has cleared the values after it.
+            before = search.jax_graph.region(repair.jax_id, max(search.within, FLOOR))
+            activations = [x for x in before if jax_trace.values[x].is_activation]
+            self.suspected_origins.update(
+                map(jax_trace.origin, [*activations, place.jax_id or repair.jax_id])
+            )
+            self.suspected_origins.discard(None)
 
-    def _is_new(self, place: Divergence) -> bool:
-        if place.jax_id is None or self.jax_trace.origin(place.jax_id) in self.origins:
-            return False
-        shared = self.suspects.intersection(place.suspects[1])
-        return not any(self.jax_trace.values[index].is_activation for index in shared)
+    def _may_come_from_earlier_fault(self, search: Search, place: Divergence) -> bool:
+        """Return whether code that is under suspicion has run since the sides last agreed closely.
+
+        A fault recurs in each layer, and a later run may differ too little to be seen and repaired. What it
+        leaves then shows at a line that is right.
+        """
+        clean = search.close_partners(min(self.within, search.within)) | self.repairs.replaced.keys()
+        clean -= self.repairs.recurred
+        start = [x for x in (place.jax_id, place.roots[1]) if x is not None and x not in clean]
+        unclean = search.jax_graph.ancestors(start, lambda value_id: value_id not in clean)
+        return not self.suspected_origins.isdisjoint(map(self.repairs.jax_trace.origin, unclean))
+
+
+def _leaves_nothing_after_it(search: Search, place: Divergence) -> bool:
+    """Return whether the place is the last operation, so that it can hide no other fault."""
+    torch_root, jax_root = place.roots
+    if torch_root is not None:
+        return search.torch_graph.is_in_last_call(torch_root)
+    return jax_root is not None and search.jax_graph.is_last(jax_root)
+
+
+def tested(torch_trace: Trace, jax_trace: JaxTrace, search: Search, place: Divergence) -> Divergence:
+    """Return the place with what trials show about it, without going on past it."""
+    place, _ = Repairs(torch_trace, jax_trace).tested(search, place)
+    return place._replace(may_hide_more=not _leaves_nothing_after_it(search, place))
 
 
 def divergences(
@@ -129,35 +165,43 @@ def divergences(
 
     search = new_search()
     if finding.question == "precision" or (finding.question == "value" and search.has_same_results()):
-        return [search.precision()]
+        place = search.precision()
+        if place is not None and 0 < finding.tolerance < finding.error:
+            gain = finding.error / finding.tolerance
+            place = remedies.with_exact_variance(jax_trace, place, list(jax_results), gain)
+        return [place]
     is_same_shape = all(jax_trace.values[index].shape == result.shape for index in jax_results)
     place = search.formula(is_same_dtype=finding.question == "form" and is_same_shape)
     if place is None or finding.question != "formula":
         return [place]
-    return [*_past_each_fault(Repairs(torch_trace, jax_trace), jax_trace, search, place, new_search)]
+    return [*_past_each_fault(Repairs(torch_trace, jax_trace), search, place, new_search)]
 
 
 def _past_each_fault(
-    repairs: Repairs, jax_trace: JaxTrace, search: Search, first: Divergence, new_search: Callable[[], Search]
+    repairs: Repairs, search: Search, first: Divergence, new_search: Callable[[], Search]
 ) -> list[Divergence]:
     """Repair the place that `search` has found and search again, until the results agree."""
-    places = _DistinctPlaces(jax_trace)
+    places = _DistinctPlaces(repairs, search.within)
     place: Divergence | None = first
+    is_settled = False
     for _ in range(Locating.MOST_FAULTS):
         # If a replaced value is a suspect again, its repair has only seemed to work.
         if place is None or not repairs.replaced.keys().isdisjoint(place.suspects[1]):
             break
         place, repair = repairs.tested(search, place)
         places.add(search, place, repair)
-        # Once the order of the elements is wrong, likeness no longer shows how to lay torch's value out.
-        if repair is None or place.roots[1] is None or place.is_reordered:
+        is_settled = _leaves_nothing_after_it(search, place)
+        if is_settled or repair is None or place.roots[1] is None:
             break
-        repairs.go_on(search, place.roots[1], repair)
-        search = new_search()
-        if search.has_same_results():
+        is_settled = not repairs.go_on(search, place.roots[1], repair)
+        if not is_settled:
+            search = new_search()
+            is_settled = search.has_same_results()
+        if is_settled:
             break
         place = search.formula(has_wrong_results=False)
-    return places.found
+    *earlier, last = places.found
+    return [*earlier, last._replace(may_hide_more=places.has_doubts or not is_settled)]
 
 
 # Writing a place into a finding
@@ -174,7 +218,8 @@ def _jax_suspects(jax_trace: JaxTrace, place: Divergence) -> list[Location]:
     """A wrong argument comes from a caller, or from a value that agrees with another one of torch's."""
     indices = [index for index in (place.jax_id, *place.suspects[1]) if index is not None]
     inside = _each_line_once(map(jax_trace.location, indices))
-    if place.is_tested and len(inside) == 1:
+    # If an operation is there twice, either may be the one too many.
+    if place.is_tested and len(inside) == 1 and place.only_in != "JAX":
         return _each_line_once([*inside, *jax_trace.callers(indices[0])[1:2]])
     around: list[Location | None] = []
     further_out: list[Location | None] = []
@@ -198,7 +243,7 @@ def _what_differs(torch_trace: Trace, jax_trace: JaxTrace, place: Divergence) ->
     """Say what only one side has there, if anything."""
     if place.factor is not None:
         factor = f"{place.factor:.6g}"
-        return f"From this line on, JAX's values are torch's times {factor}: one side has a factor more."
+        return f"From this line on, JAX's values are torch's times {factor}."
     if place.is_reordered:
         return "At this line JAX has torch's numbers in another order."
     if place.is_moved:
@@ -209,49 +254,32 @@ def _what_differs(torch_trace: Trace, jax_trace: JaxTrace, place: Divergence) ->
         value = jax_trace.values[place.jax_id]
     else:
         return ""
+    if value.action == "stop" and place.only_in == "torch":
+        return "Only torch cuts the gradient off here, as `detach` and `no_grad` do."
     if value.action == "stop":
-        return f"Only {place.only_in} cuts the gradient off here."
-    return f"Only {place.only_in} has this operation, and the other side's line is the nearest."
-
-
-def _may_be_a_mask(jax_trace: JaxTrace, place: Divergence) -> bool:
-    """Return whether a boolean constant is used on the way to a fault that nothing else explains."""
-    root = place.roots[1]
-    if root is None or jax_trace.values[root].order or place.factor is not None or place.is_moved:
-        return False
-    for index in place.suspects[1]:
-        value = jax_trace.values[index]
-        if index > root or not value.is_activation:
-            continue
-        operands = [jax_trace.values[parent] for parent in value.parents]
-        if any(x.dtype == "bool" and not x.is_activation for x in operands):
-            return True
-    return False
+        return "Only JAX cuts the gradient off here: it stops it, or computes this value outside `grad`."
+    if value.order:  # Each side writes its backward pass in its own way.
+        return ""
+    other = "JAX" if place.only_in == "torch" else "torch"
+    return f"Only {place.only_in} has this operation. The line in {other} is the nearest one."
 
 
 def _with_hints_and_fix(
     finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, place: Divergence
 ) -> Finding:
     finding = with_hint(finding, _what_differs(torch_trace, jax_trace, place))
-    if _may_be_a_mask(jax_trace, place):
-        finding = with_hint(finding, "A mask is applied on the way here: compare what True means in it.")
-    if place.torch_id is None:
+    finding = dataclasses.replace(finding, fix=place.fix, may_hide_more=place.may_hide_more)
+    if place.torch_id is None or place.jax_id is None:
         return finding
     torch_value = torch_trace.values[place.torch_id]
-    fix = ""
-    if finding.torch_at is not None and place.only_in != "JAX":
-        fix = fixes.fix_for(torch_trace.calls[torch_value.call_index])
-    if place.jax_id is None:
-        return dataclasses.replace(finding, fix=fix)
     jax_value = jax_trace.values[place.jax_id]
     if jax_value.order or torch_value.order:
-        finding = with_hint(finding, "The sides part in the backward pass.")
+        finding = with_hint(finding, "The results first differ in the backward pass.")
     if finding.question != "formula" and torch_value.dtype != jax_value.dtype:
+        # The float64 run is the port without that dtype, and has agreed with torch.
         finding = with_hint(finding, f"torch has {torch_value.dtype} there, and JAX {jax_value.dtype}.")
-        fix = fixes.cast(torch_value.dtype)
-    elif finding.question == "precision":  # The table of traps is about formulas, and this one is right.
-        fix = ""
-    return dataclasses.replace(finding, fix=fix)
+        return dataclasses.replace(finding, fix=fixes.cast(torch_value.dtype))
+    return finding
 
 
 def located(finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, place: Divergence | None) -> Finding:

@@ -9,10 +9,16 @@ For `F.gelu(x)` on a tensor of shape (2, 8), the row `_gelu` is called as `_gelu
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxgrad
 from jaxgrad.parity._cause.trace import TorchCall
+from jaxgrad.parity._float64.jax_settings import in_float64_mode
 
 Writer = Callable[..., str]
 Shape = list[int]
@@ -25,7 +31,7 @@ class Trap(NamedTuple):
 
     write: Writer
     usual: str
-    """What the obvious translation does otherwise."""
+    """A sentence on how the obvious translation differs. Empty if that is right, and only often mistyped."""
     examples: tuple[str, ...]
     channels_last: bool = False
 
@@ -69,37 +75,39 @@ def _namesake(name: str, parameters: str, usual: str, example: str) -> None:
 # Activations
 
 
-@_trap("`jax.nn.gelu` approximates by default", "F.gelu(x)")
+@_trap("`jax.nn.gelu` approximates by default.", "F.gelu(x)")
 def _gelu(input: Shape, approximate: str = "none") -> str:
     return _code("jax.nn.gelu", "x", approximate=approximate == "tanh")
 
 
-@_trap("its slope at 0 is 1", "F.leaky_relu(x, 0.2)")
+@_trap(
+    "The slope of `jax.nn.leaky_relu` at 0 is 1, and torch's is the negative slope.", "F.leaky_relu(x, 0.2)"
+)
 def _leaky_relu(input: Shape, negative_slope: float = 0.01, inplace: bool = False) -> str:
     return f"jnp.where(x > 0, x, {negative_slope} * x)"
 
 
-@_trap("`jnp.maximum(x, 0)` has the slope 0.5 at 0", "F.relu(x)")
+@_trap("`jnp.maximum(x, 0)` has the slope 0.5 at 0, where torch has 0.", "F.relu(x)")
 def _relu(input: Shape, inplace: bool = False) -> str:
     return "jax.nn.relu(x)"
 
 
-@_trap("a gated layer may have another activation", "F.silu(x)")
+@_trap("", "F.silu(x)")
 def _silu(input: Shape, inplace: bool = False) -> str:
     return "jax.nn.silu(x)"
 
 
-@_trap("it has no `beta`, and no threshold", "F.softplus(x, 2, 3)")
+@_trap("`jax.nn.softplus` has no `beta`, and no threshold.", "F.softplus(x, 2, 3)")
 def _softplus(input: Shape, beta: float = 1, threshold: float = 20) -> str:
     return f"jnp.where({beta} * x > {threshold}, x, jax.nn.softplus({beta} * x) / {beta})"
 
 
-@_trap("its slope at the edges is 1", "F.hardtanh(x, -1, 0.5)")
+@_trap("The slope of `jax.nn.hard_tanh` at the two limits is 1, and torch's is 0.", "F.hardtanh(x, -1, 0.5)")
 def _hardtanh(input: Shape, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> str:
     return f"jnp.where(x <= {min_val}, {min_val}, jnp.where(x >= {max_val}, {max_val}, x))"
 
 
-@_trap("its slope at 0 is 1", "torch.abs(x)")
+@_trap("The slope of `jnp.abs` at 0 is 1, and torch's is 0.", "torch.abs(x)")
 def _abs(input: Shape) -> str:
     return "jnp.sign(x) * x"
 
@@ -115,7 +123,9 @@ def _last_axes(shape: Any) -> tuple[int, ...]:
     return tuple(range(-len(shape) if isinstance(shape, tuple) else -1, 0))
 
 
-@_trap("Flax's `epsilon` is 1e-6", "F.layer_norm(x, (8,), weight, bias)")
+@_trap(
+    "The `epsilon` of `nnx.LayerNorm` is 1e-6. Give it `epsilon=1e-5`.", "F.layer_norm(x, (8,), weight, bias)"
+)
 def _layer_norm(
     input: Shape,
     normalized_shape: Any,
@@ -129,7 +139,9 @@ def _layer_norm(
     )
 
 
-@_trap("Flax's `epsilon` is 1e-6, and torch's follows the dtype", "F.rms_norm(x, (8,), weight)")
+@_trap(
+    "The `epsilon` of `nnx.RMSNorm` is 1e-6, and torch's follows the dtype.", "F.rms_norm(x, (8,), weight)"
+)
 def _rms_norm(
     input: Shape, normalized_shape: Any, weight: Shape | None = None, eps: float | None = None
 ) -> str:
@@ -139,7 +151,11 @@ def _rms_norm(
     )
 
 
-@_trap("Flax's has 32 groups and an `epsilon` of 1e-6", "F.group_norm(x, 2)", channels_last=True)
+@_trap(
+    "`nnx.GroupNorm` has 32 groups and an `epsilon` of 1e-6 by default.",
+    "F.group_norm(x, 2)",
+    channels_last=True,
+)
 def _group_norm(
     input: Shape, num_groups: int, weight: Shape | None = None, bias: Shape | None = None, eps: float = 1e-5
 ) -> str:
@@ -148,7 +164,7 @@ def _group_norm(
 
 
 @_trap(
-    "Flax's momentum weighs the old value, and its running variance is biased",
+    "The momentum of `nnx.BatchNorm` weighs the old value, and its running variance is biased.",
     "F.batch_norm(x, None, None, training=True)",
     channels_last=True,
 )
@@ -166,7 +182,10 @@ def _batch_norm(
     return _code("jaxgrad.nn.BatchNorm", str(input[1]), **options) + "(x)"
 
 
-@_trap("the epsilon is often added, or put under the root", "F.normalize(x, dim=-1, eps=2.5)")
+@_trap(
+    "Ports often add the epsilon to the norm. torch takes the larger of the two.",
+    "F.normalize(x, dim=-1, eps=2.5)",
+)
 def _normalize(input: Shape, p: float = 2, dim: Any = 1, eps: float = 1e-12, out: Shape | None = None) -> str:
     return f"x / jnp.maximum(jnp.linalg.vector_norm(x, ord={p}, axis={dim}, keepdims=True), {eps})"
 
@@ -186,7 +205,7 @@ def _spread(name: str) -> None:
         ddof = int(unbiased) if correction is None else correction
         return _code(f"jnp.{name}", "x", axis=dim, ddof=ddof, keepdims=keepdim or None)
 
-    TRAPS[name] = Trap(write, "it divides by n, and torch by n - 1", (f"x.{name}(-1)",))
+    TRAPS[name] = Trap(write, f"`jnp.{name}` divides by n, and torch by n - 1.", (f"x.{name}(-1)",))
 
 
 _spread("std")
@@ -199,7 +218,8 @@ _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", 
 
 
 @_trap(
-    "torch lists the last axis first, and names the modes otherwise", "F.pad(x, (2, 0, 1, 1), 'replicate')"
+    "`jnp.pad` lists the first axis first, and has other names for the modes.",
+    "F.pad(x, (2, 0, 1, 1), 'replicate')",
 )
 def _pad(input: Shape, pad: tuple[int, ...], mode: str = "constant", value: float | None = None) -> str:
     widths = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
@@ -241,9 +261,9 @@ def _convolution(count: int, example: str, transposed_example: str) -> None:
         options = {"bias": _is_tensor(bias), "dilation": dilation}
         return _code("jaxgrad.nn.ConvTranspose", *map(str, arguments), "rngs=rngs", **options) + "(x)"
 
-    usual = '"SAME" pads one side only when there is a stride'
+    usual = 'With a stride, Flax\'s default `padding="SAME"` may pad one side only.'
     TRAPS[f"conv{count}d"] = Trap(plain, usual, (example,), channels_last=True)
-    usual = "Flax's pads otherwise, and does not flip its kernel"
+    usual = "`nnx.ConvTranspose` pads in another way, and does not flip its kernel."
     TRAPS[f"conv_transpose{count}d"] = Trap(transposed, usual, (transposed_example,), channels_last=True)
 
 
@@ -257,28 +277,29 @@ for _count, _x in enumerate(("x[..., 0]", "x", "x[..., None]"), 1):
     _namesake(
         f"avg_pool{_count}d",
         "kernel_size stride padding ceil_mode count_include_pad divisor_override",
-        "Flax's has another default stride, and no `ceil_mode`",
+        "`nnx.avg_pool` has a default stride of 1, and no `ceil_mode`.",
         f"F.avg_pool{_count}d({_x}, {_window}, count_include_pad=False)",
     )
     _namesake(
         f"max_pool{_count}d",
         "kernel_size stride padding dilation ceil_mode return_indices",
-        "Flax's has another default stride, and no `ceil_mode`",
+        "`nnx.max_pool` has a default stride of 1, and no `ceil_mode`.",
         f"F.max_pool{_count}d({_x}, {_window}, ceil_mode=True)",
     )
     for _name in (f"adaptive_avg_pool{_count}d", f"adaptive_max_pool{_count}d"):
-        _namesake(_name, "output_size return_indices", "torch's windows overlap", f"F.{_name}({_x}, 4)")
+        _usual = "Flax's pools have windows of one size. torch's may differ in size, and overlap."
+        _namesake(_name, "output_size return_indices", _usual, f"F.{_name}({_x}, 4)")
 
 _namesake(
     "interpolate",
     "size scale_factor mode align_corners recompute_scale_factor antialias",
-    "`jax.image.resize` has another cubic, picks other nearest pixels, and antialiases",
+    "`jax.image.resize` has another cubic, picks other nearest pixels, and antialiases.",
     "F.interpolate(x, (9, 5), mode='bicubic')",
 )
 
 
 @_trap(
-    "`map_coordinates` takes pixels with the row first, and torch numbers from -1 to 1 with the column first",
+    "`map_coordinates` takes pixels, the row first. torch takes numbers from -1 to 1, the column first.",
     "F.grid_sample(x, grid, align_corners=False)",
     channels_last=True,
 )
@@ -294,18 +315,21 @@ def _grid_sample(
 
 
 @_trap(
-    "`jnp.linspace(-1, 1, n)` is `align_corners=True`, and our `size` has the channels last",
-    "F.affine_grid(x[:, 0, :2, :3], (2, 4, 5, 3), align_corners=False)",
+    "A grid from `jnp.linspace(-1, 1, n)` has `align_corners=True`. In JAX the size has the channels last.",
+    "F.affine_grid(theta, (2, 4, 5, 3), align_corners=False)",
 )
 def _affine_grid(theta: Shape, size: Any, align_corners: bool | None = None) -> str:
     batch, channels, *spatial = size
-    return _code(f"{_F}.affine_grid", "x", repr((batch, *spatial, channels)), align_corners=align_corners)
+    return _code(f"{_F}.affine_grid", "theta", repr((batch, *spatial, channels)), align_corners=align_corners)
 
 
 # Embeddings and losses
 
 
-@_trap("`padding_idx` keeps that row's gradient at zero", "F.embedding(ids, x[0, 0], padding_idx=0)")
+@_trap(
+    "`nnx.Embed` trains all rows. torch gives the row `padding_idx` no gradient.",
+    "F.embedding(ids, table, padding_idx=0)",
+)
 def _embedding(
     input: Shape,
     weight: Shape,
@@ -318,7 +342,11 @@ def _embedding(
     if max_norm is not None or (padding_idx is None and not scale_grad_by_freq):
         return ""
     return _code(
-        f"{_F}.embedding", "ids", "x", padding_idx=padding_idx, scale_grad_by_freq=scale_grad_by_freq or None
+        f"{_F}.embedding",
+        "ids",
+        "table",
+        padding_idx=padding_idx,
+        scale_grad_by_freq=scale_grad_by_freq or None,
     )
 
 
@@ -340,7 +368,8 @@ def _loss(name: str, example: str) -> None:
         }
         return _code(f"{_F}.{name}", "x", "target", weight=weight, **options)
 
-    TRAPS[name] = Trap(write, "optax's ignores no target, so its mean counts them all", (example,), True)
+    usual = "optax's losses ignore no target, so their mean counts them all."
+    TRAPS[name] = Trap(write, usual, (example,), True)
 
 
 _loss("cross_entropy", "F.cross_entropy(x, target, ignore_index=0, label_smoothing=0.1)")
@@ -351,7 +380,7 @@ _loss("nll_loss", "F.nll_loss(x, target, ignore_index=0)")
 
 
 @_trap(
-    "JAX has the heads after the positions",
+    "`jax.nn.dot_product_attention` has the heads after the positions.",
     "F.scaled_dot_product_attention(x, key, value, is_causal=True, scale=0.5, enable_gqa=True)",
 )
 def _scaled_dot_product_attention(
@@ -373,12 +402,12 @@ def _scaled_dot_product_attention(
     return f"{code}.swapaxes(1, 2)"
 
 
-@_trap("a rotary embedding pairs either halves or neighbours", "x.chunk(2, -1)")
+@_trap("", "x.chunk(2, -1)")
 def _chunk(input: Shape, chunks: int, dim: int = 0) -> str:
     return "" if input[dim] % chunks else f"jnp.split(x, {chunks}, axis={dim})"
 
 
-@_trap("a rotary embedding pairs either halves or neighbours", "x[..., :4]", "x[..., 1::2]")
+@_trap("", "x[..., :4]", "x[..., 1::2]")
 def _getitem(input: Shape, index: Any) -> str:
     if not (
         isinstance(index, tuple) and len(index) == 2 and index[0] == "..." and isinstance(index[1], dict)
@@ -387,7 +416,7 @@ def _getitem(input: Shape, index: Any) -> str:
     return f"x[{_shown(index).strip('()')}]"
 
 
-@_trap("`jnp.tile` repeats the whole, and not each head", "x.repeat_interleave(2, 1)")
+@_trap("`jnp.tile` repeats the whole array, and torch each element.", "x.repeat_interleave(2, 1)")
 def _repeat_interleave(input: Shape, repeats: Any, dim: int | None = None) -> str:
     return "" if _is_tensor(repeats) else _code("jnp.repeat", "x", str(repeats), axis=dim)
 
@@ -424,6 +453,68 @@ def fix_for(call: TorchCall) -> str:
     trap, bound = bound_trap
     code = trap.write(*bound.args, **bound.kwargs)
     return f"{code}  # with the channels last" if code and trap.channels_last else code
+
+
+def epsilon_of(call: TorchCall) -> float | None:
+    """Return the `eps` of a call of a norm."""
+    if (bound_trap := _named(call)) is None:
+        return None
+    _, bound = bound_trap
+    bound.apply_defaults()
+    eps = bound.arguments.get("eps")
+    return eps if isinstance(eps, float) else None
+
+
+class RunnableFix(NamedTuple):
+    """A fix that needs only arrays. `operands` has torch's shape of each, by its name in the code."""
+
+    code: str
+    operands: dict[str, Shape]
+    channels_last: bool
+
+    def run(self, arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+        """Return its result in float64, or None if these are not its operands."""
+        names: dict[str, object] = {
+            "__builtins__": {"bool": bool},
+            "jax": jax,
+            "jnp": jnp,
+            "jaxgrad": jaxgrad,
+        }
+        with in_float64_mode():
+            for (name, shape), array in zip(self.operands.items(), arrays, strict=True):
+                is_in_jaxs_layout = self.channels_last and array.ndim == len(shape)
+                names[name] = jnp.asarray(array if is_in_jaxs_layout else array.reshape(shape))
+            try:
+                result = eval(self.code, names)
+            except (TypeError, ValueError, IndexError):
+                return None
+        return np.asarray(result) if isinstance(result, jax.Array) else None
+
+
+def _is_harmless(argument: object) -> bool:
+    """A recording may come from anywhere, so no text of its own may become code."""
+    if isinstance(argument, dict):
+        return all(map(_is_harmless, argument.values()))
+    if isinstance(argument, list | tuple):
+        return all(map(_is_harmless, argument))
+    if isinstance(argument, str):
+        return argument.isidentifier() or argument == "..."
+    return argument is None or isinstance(argument, int | float)
+
+
+def runnable(call: TorchCall) -> RunnableFix | None:
+    """Return the fix of a call, unless it has none, or that builds a layer."""
+    if not _is_harmless((call.args, call.kwargs)) or (bound_trap := _named(call)) is None:
+        return None
+    trap, bound = bound_trap
+    code = trap.write(*bound.args, **bound.kwargs)
+    (_, first), *others = bound.arguments.items()
+    tensors = {"x": first} | {name.removeprefix("attn_"): x for name, x in others if _is_tensor(x)}
+    used = set(compile(code or "None", "<fix>", "eval").co_names)
+    if not code or not used.isdisjoint(["rngs", "table", "theta", "BatchNorm"]):
+        return None
+    operands = {name: shape for name, shape in tensors.items() if name in used}
+    return RunnableFix(code, operands, trap.channels_last)
 
 
 def arguments_of(call: TorchCall) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 
 from jaxgrad.parity._cause import sketches
-from jaxgrad.parity._cause.trace import WEIGHTS, Value, ValueId
+from jaxgrad.parity._cause.trace import Value, ValueId
 from jaxgrad.parity._judge.tolerances import CANCELLED, FLOOR, Locating
 
 Predicate = Callable[[ValueId], bool]
@@ -84,6 +84,22 @@ class Graph:
 
     def children(self, parent: ValueId) -> list[ValueId]:
         return [value_id for value_id in self.relevant if parent in self.values[value_id].parents]
+
+    def is_last(self, value_id: ValueId) -> bool:
+        """Return whether it is a result that differs, but for rearranging."""
+        own = self.values[value_id].sketch
+        for later in self.descendants(value_id)[1:]:
+            value = self.values[later]
+            is_same = own and value.sketch and sketches.distance(own, value.sketch) <= Locating.EQUAL
+            if value.action != "move" and not is_same:
+                return False
+        return True
+
+    def is_in_last_call(self, value_id: ValueId) -> bool:
+        """Return whether its call makes a result that differs, so that no other fault can follow it."""
+        call_index = self.values[value_id].call_index
+        of_the_call = [x for x in self.descendants(value_id) if self.values[x].call_index == call_index]
+        return self.is_last(of_the_call[-1])
 
     def parents_of(self, value_ids: Iterable[ValueId]) -> set[ValueId]:
         return {parent for value_id in value_ids for parent in self.values[value_id].parents}
@@ -247,12 +263,3 @@ class Graph:
     def recent_partners(self, value_id: ValueId) -> set[ValueId]:
         """Return the other side's ids of this value, and of those that it has just come from."""
         return self.partners_of(self.ancestors([value_id], lambda x: x > value_id - Locating.WINDOW // 2))
-
-    def lone_stops(self) -> list[ValueId]:
-        """Return the values whose gradient only this side cuts off."""
-        stops = []
-        for value_id, value in enumerate(self.values):
-            is_stop = value.action == "stop" and value.sources & WEIGHTS and not value.order and value.sketch
-            if is_stop and all(self.other[x].action != "stop" for x in self.partners.get(value_id, ())):
-                stops.append(value_id)
-        return stops

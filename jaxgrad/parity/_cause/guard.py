@@ -46,5 +46,7 @@ def searching() -> Iterator[Attempt]:
             attempt.failure = attempt.known_limit
         else:
             _LOGGER.debug("The search for a line has failed.", exc_info=True)
-            first_line, _, _ = str(error).partition("\n")
-            attempt.failure = f"the search for it raised {type(error).__name__}: {first_line}"
+            attempt.failure = (
+                f"the search for it raised {type(error).__name__}, which is a bug in jaxgrad (the logger "
+                f'"{__name__.partition("._")[0]}" has the traceback, at the level DEBUG)'
+            )

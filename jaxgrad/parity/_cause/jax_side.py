@@ -27,13 +27,22 @@ from jaxgrad.parity._cause.frames import (
     is_in_packages,
 )
 from jaxgrad.parity._cause.parts import Chunks, RoutedValues, find_chunks
-from jaxgrad.parity._cause.trace import COTANGENTS, NO_CALL, Action, Trace, Value, ValueId, rounding_error
+from jaxgrad.parity._cause.trace import (
+    COTANGENTS,
+    NO_CALL,
+    WEIGHTS,
+    Action,
+    Trace,
+    Value,
+    ValueId,
+    rounding_error,
+)
 from jaxgrad.parity._float64.interpreter import WideAndReal
 from jaxgrad.parity._float64.jax_settings import in_float64_mode
 from jaxgrad.parity._float64.jaxprs import MOVES
 from jaxgrad.parity._float64.program import Program
-from jaxgrad.parity._float64.stepwise import Stored
-from jaxgrad.parity._float64.unrolled import Instruction, Register
+from jaxgrad.parity._float64.stepwise import Stepwise, Stored
+from jaxgrad.parity._float64.unrolled import Instruction, Register, Unrolled
 from jaxgrad.parity._jax_internals import GRADIENT_SUM, Atom, holds_numbers, transformations_of, type_of
 from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.numbers import epsilon, is_float
@@ -99,6 +108,29 @@ def _unchanged(register: Register, value: WideAndReal) -> WideAndReal:
     return value
 
 
+def _stepwise_for(unrolled: Unrolled, program: Program, arguments: list[WideAndReal]) -> Stepwise:
+    own = program.stepwise(follow=any(x.real is not None for x in arguments))
+    return own if unrolled is own.unrolled else Stepwise(unrolled, own.interpreter, own.room)
+
+
+def along_taken_branches(program: Program, arguments: list[WideAndReal]) -> Unrolled:
+    """Return the program with each `cond` replaced by the branch that it takes for these arguments."""
+    unrolled = program.unrolled
+    branches: dict[Hashable, int] = {}
+    # Each round lays open the conds that are inside those of the last one.
+    while conds := [x for x in unrolled.instructions if x.eqn is not None and x.eqn.primitive.name == "cond"]:
+        stepwise = _stepwise_for(unrolled, program, arguments)
+        wanted = {cond.inputs[0] for cond in conds}
+        with in_float64_mode():
+            values = dict(enumerate(arguments)) | stepwise.constants
+            values |= dict(stepwise.run(unrolled.needed_for(wanted), values, wanted))
+        for cond in conds:
+            index = int(on_host(values[cond.inputs[0]].wide))
+            branches[cond.context.site_of(cond.equation)] = index
+        unrolled = Unrolled(program.jaxpr, program.host, branches)
+    return unrolled
+
+
 class JaxTrace(Trace):
     """The graph is known at once. `evaluate` adds the sketches, and has to come before any other run.
 
@@ -106,6 +138,7 @@ class JaxTrace(Trace):
         program: A traceable one.
         sources: Of each of its arguments.
         torch_trace: It says which parts and wholes of values are worth looking for.
+        unrolled: The program `along_taken_branches`. By default each `cond` is one operation.
 
     Attributes:
         instructions: The calls that made the values.
@@ -114,10 +147,14 @@ class JaxTrace(Trace):
         in_backward_pass: The values that JAX's differentiation has made.
     """
 
-    def __init__(self, program: Program, sources: Sequence[int], torch_trace: Trace) -> None:
+    def __init__(
+        self, program: Program, sources: Sequence[int], torch_trace: Trace, unrolled: Unrolled | None = None
+    ) -> None:
         super().__init__(weight_sizes=torch_trace.weight_sizes)
         self.program = program
-        self.instructions = program.unrolled.instructions
+        self._sources = sources
+        self._unrolled = unrolled or program.unrolled
+        self.instructions = self._unrolled.instructions
         self.contained: list[tuple[ValueId, ValueId, float]] = []
         self.wholes: dict[Chunks, sketches.Sketch | None] = {}
         self.in_backward_pass: list[ValueId] = []
@@ -129,7 +166,7 @@ class JaxTrace(Trace):
         for register, aval in enumerate(program.jaxpr.in_avals):
             argument = Value((), sources[register], "leaf", NO_CALL, aval.shape, str(aval.dtype))
             self._ids[register] = self.add(argument)
-        for register, (atom, _) in program.unrolled.constants.items():
+        for register, (atom, _) in self._unrolled.constants.items():
             self._ids[register] = self.add(self._constant(atom))
         for call_index, instruction in enumerate(self.instructions):
             self._add_outputs(call_index, instruction)
@@ -140,6 +177,13 @@ class JaxTrace(Trace):
         other = copy.copy(self)
         other.values = list(map(copy.copy, self.values))
         return other
+
+    def along_taken_branches(self, arguments: list[WideAndReal], torch_trace: Trace) -> "JaxTrace":
+        """Return the trace with the values inside each `cond` too. Call this before `evaluate`."""
+        unrolled = along_taken_branches(self.program, arguments)
+        if unrolled is self._unrolled:
+            return self
+        return JaxTrace(self.program, self._sources, torch_trace, unrolled)
 
     # The graph
 
@@ -170,13 +214,52 @@ class JaxTrace(Trace):
 
     def result_ids(self) -> PyTree:
         """Return the ids of the results, nested as the function's outputs are."""
-        return self.program.unflatten([self._ids[register] for register in self.program.unrolled.results])
+        return self.program.unflatten([self._ids[register] for register in self._unrolled.results])
 
     def _instruction_of(self, value_id: ValueId) -> Instruction | None:
         value = self.values[value_id]
         return self.instructions[value.call_index] if value.has_call else None
 
+    def is_differentiated(self, value_id: ValueId) -> bool:
+        """Return whether it is computed inside a `grad`, in the forward or in the backward pass."""
+        instruction = self._instruction_of(value_id)
+        if instruction is None:
+            return False
+        eqns = filter(None, (instruction.eqn, *instruction.context.callers))
+        return any(transformations_of(eqn).is_differentiated for eqn in eqns)
+
+    def take_updates_for_weights(self) -> None:
+        """Make a leaf of all that an optimizer computes. To a later pass, its results are weights."""
+        backward = set(self.in_backward_pass)
+        updated: set[ValueId] = set()
+        for value_id, value in enumerate(self.values):
+            if not value.has_call:
+                continue
+            operands = [self.values[parent] for parent in value.parents]
+            is_from_update = not updated.isdisjoint(value.parents) and not any(
+                x.is_activation for x in operands
+            )
+            is_from_gradient = any(x.order for x in operands) and value.action != "move"
+            if (is_from_update or is_from_gradient) and not self.is_differentiated(value_id):
+                updated.add(value_id)
+                self.values[value_id] = dataclasses.replace(value, parents=(), sources=WEIGHTS, action="leaf")
+                continue
+            value.sources = COTANGENTS if value_id in backward else 0
+            for operand in operands:
+                value.sources |= operand.sources
+
     # Where a value comes from
+
+    def made_by(self, primitive: str) -> list[ValueId]:
+        """Return the first result of each operation of this kind."""
+        found = (x for x in self.instructions if x.eqn is not None and x.eqn.primitive.name == primitive)
+        return [self._ids[instruction.outputs[0]] for instruction in found]
+
+    def is_made_in(self, value_id: ValueId, package: str, function: str | None = None) -> bool:
+        """Return whether the user's line has called this library for it, and that the given function."""
+        instruction = self._instruction_of(value_id)
+        frames = [] if instruction is None else _stack_of(instruction).called
+        return any(is_in_packages(x.file, [package]) and function in (None, x.function) for x in frames)
 
     def origin(self, value_id: ValueId) -> Hashable:
         """Return what is equal for the values that one piece of the user's code makes each time it runs."""
@@ -210,7 +293,7 @@ class JaxTrace(Trace):
         masked: Callable[[np.ndarray], np.ndarray] | None = None,
         largest: float = math.inf,
     ) -> None:
-        """Sketch the `wanted` values and all that they come from.
+        """Sketch the forward pass, the `wanted` values, and all that they come from.
 
         Args:
             arguments: The program's. If they have their real dtypes too, each value's error is measured.
@@ -221,8 +304,10 @@ class JaxTrace(Trace):
         trim_heap()
         self._arguments = dict(enumerate(arguments))
         self._masked = masked
-        self._stepwise = self.program.stepwise(follow=any(x.real is not None for x in arguments))
-        self._needed = self.program.unrolled.needed_for(self._registers[x] for x in wanted)
+        self._stepwise = _stepwise_for(self._unrolled, self.program, arguments)
+        # A right value that the port forgets to use still shows that the fault comes after it.
+        forward = [x for x, value in enumerate(self.values) if value.is_activation and not value.order]
+        self._needed = self._unrolled.needed_for(self._registers[x] for x in (*wanted, *forward))
         touched: set[Register] = set()
         for instruction in self._needed:
             touched.update(instruction.inputs, instruction.outputs)
@@ -247,18 +332,18 @@ class JaxTrace(Trace):
             replacement = replace(value_id, computed.wide)
             if replacement is None:
                 return computed
-            self.values[value_id].sketch = self.sketch_of(replacement)
+            self.values[value_id].sketch = self.sketch_of(replacement, is_arranged=True)
             return WideAndReal(replacement)
 
         with in_float64_mode():
             for _ in self._stepwise.run(self._needed, self._arguments, self._sketched, edit):
                 pass
 
-    def sketch_of(self, activation: Stored) -> sketches.Sketch | None:
+    def sketch_of(self, activation: Stored, is_arranged: bool = False) -> sketches.Sketch | None:
         exact = np.asarray(activation)
         if self._masked is not None:
             exact = self._masked(exact)
-        return sketches.sketch(exact, sketches.in_order(exact))
+        return sketches.sketch(exact, sketches.in_order(exact), is_arranged)
 
     def _is_worth_a_sketch(self, register: Register, largest: float) -> bool:
         value = self.values[self._ids[register]]
@@ -266,7 +351,7 @@ class JaxTrace(Trace):
             return False
         if value.order and value.size in self.weight_sizes:  # It is the gradient of a large weight.
             return False
-        if register in self.program.unrolled.stacks:  # Its layers stand for it.
+        if register in self._unrolled.stacks:  # Its layers stand for it.
             return False
         return not self.is_weight(value.parents, value.sources, value.action)
 
@@ -289,7 +374,8 @@ class JaxTrace(Trace):
         if value.is_activation and self._masked is not None:
             exact = self._masked(exact)
         elif (original := self._sketch_with_same_elements(value_id)) is not None:
-            value.sketch = sketches.rearranged(original, exact)
+            is_transposed = self.instructions[value.call_index].equation.primitive.name == "transpose"
+            value.sketch = original if is_transposed else sketches.rearranged(original, exact)
             return
         ordered = sketches.in_order(exact)
         value.sketch = sketches.sketch(exact, ordered)
@@ -319,7 +405,7 @@ class JaxTrace(Trace):
         known = self._arguments | self._stepwise.constants | self._by_register(replaced)
         wanted = {self._registers[value_id] for value_id in value_ids}
         arrays = {self._ids[register]: known[register].wide for register in wanted & known.keys()}
-        instructions = self.program.unrolled.needed_for(wanted, known)
+        instructions = self._unrolled.needed_for(wanted, known)
         with in_float64_mode():
             for register, computed in self._stepwise.run(instructions, known, wanted, _unchanged):
                 array = computed.wide
@@ -328,13 +414,29 @@ class JaxTrace(Trace):
                 arrays[self._ids[register]] = array
         return arrays
 
+    def with_exact(
+        self, exact_ids: Collection[ValueId], value_ids: Collection[ValueId]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Return these values in float64 and in their real dtypes, if `exact_ids` lose no digits."""
+        exact = {self._registers[value_id] for value_id in exact_ids}
+        wanted = {self._registers[value_id] for value_id in value_ids}
+
+        def edit(register: Register, value: WideAndReal) -> WideAndReal:
+            if register not in exact:
+                return value
+            return value._replace(real=on_host(value.wide).astype(value.real.dtype))
+
+        with in_float64_mode():
+            run = self._stepwise.run(self._unrolled.needed_for(wanted), self._arguments, wanted | exact, edit)
+            return [(on_host(x.wide), on_host(x.real)) for register, x in run if register in wanted]
+
     def continued(
         self, known: Mapping[ValueId, Stored], value_ids: Collection[ValueId]
     ) -> Iterator[tuple[ValueId, Stored]]:
         """Yield these values, as they follow from the known ones."""
         given = self._by_register(known)
         wanted = {self._registers[value_id] for value_id in value_ids}
-        instructions = self.program.unrolled.needed_for(wanted, given)
+        instructions = self._unrolled.needed_for(wanted, given)
         with in_float64_mode():
             run = self._stepwise.run(instructions, self._arguments | given, wanted, _unchanged)
             for register, computed in run:

@@ -22,6 +22,8 @@ class SuspectRank(enum.IntEnum):
     """An activation with the other side's elements in another order, which makes the root wrong by itself."""
     SCALED = enum.auto()
     """An unmatched multiple of its operand. That is weaker evidence, since the factor may only have moved."""
+    WRONG_MASK = enum.auto()
+    """A mask or an index that comes from the data, and that the other side lacks. It cannot be a root."""
     ROOT = enum.auto()
     """Without any evidence of an earlier cause, the fault is where it first shows."""
     AFTER_ROOT = enum.auto()
@@ -44,6 +46,7 @@ _EARLIEST_FIRST = (
     SuspectRank.WRONG_TABLE,
     SuspectRank.REORDERED,
     SuspectRank.SCALED,
+    SuspectRank.WRONG_MASK,
     SuspectRank.ROOT,
     SuspectRank.AFTER_ROOT,
 )
@@ -80,7 +83,17 @@ class _Ranking:
             return SuspectRank.WRONG_TABLE
         return SuspectRank.MOVED_TABLE if value.action == "move" else SuspectRank.BUILT_TABLE
 
+    def _is_wrong_mask(self, value_id: ValueId) -> bool:
+        """Booleans do not count, since many of JAX's functions make their own."""
+        value = self._graph.values[value_id]
+        if value.sketch is None or value.is_distinctive or value.sketch.is_constant or value.order:
+            return False
+        is_computed = value.action != "move" and value.dtype != "bool"
+        return is_computed and value_id not in self._graph.partners and not self._reconverges(value_id)
+
     def _of_activation(self, value_id: ValueId, is_reordered: bool) -> SuspectRank:
+        if self._is_wrong_mask(value_id):
+            return SuspectRank.WRONG_MASK
         if is_reordered:
             return SuspectRank.REORDERED
         is_lone_factor = self._is_unmatched(value_id) and self._graph.is_scaling(value_id)

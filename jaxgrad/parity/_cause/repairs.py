@@ -10,230 +10,24 @@ the wrong `eps` in a norm:
 A *repair* gives JAX torch's `g`. If `y` then agrees with torch's, the repair works: the fault lies before
 `g`, and nowhere between `g` and `y`. With the repair left in place, here and in every layer that runs the
 same line, the next search finds the norm.
-
-Neither trace says which value of torch's stands for which of JAX's once they differ, nor how its axes are
-ordered. So the pairs that correlate best are tried first.
 """
 
 import collections
-import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad.parity._cause import sketches
-from jaxgrad.parity._cause.graph import Graph
+from jaxgrad.parity._cause import remedies, sketches
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import Trace, Value, ValueId
-from jaxgrad.parity._draws.partners import Rearrangement, rearrangements
+from jaxgrad.parity._cause.trials import Arrays, Repair, TorchActivations, Trials, best_fit
+from jaxgrad.parity._draws.partners import Rearrangement
 from jaxgrad.parity._float64.stepwise import Stored
-from jaxgrad.parity._judge.tolerances import Locating
+from jaxgrad.parity._judge.tolerances import FLOOR, Locating
 
-_SAMPLES = 4096  # So many elements are enough for a correlation.
-_TRIALS_FOR_ONE_SIDE = 2  # So many repairs are tried, to see whether only one side has an operation.
-
-Arrays = dict[ValueId, Stored]
-
-
-class Repair(NamedTuple):
-    """A value of torch's that replaces one of JAX's.
-
-    Attributes:
-        torch_id: The value that is put in.
-        jax_id: The one that it replaces.
-        array: torch's elements, in JAX's shape and order.
-        correlation: That of the two values, without its sign.
-        rearrangement: How `array` was made from torch's.
-    """
-
-    torch_id: ValueId
-    jax_id: ValueId
-    array: np.ndarray
-    correlation: float
-    rearrangement: Rearrangement | None
-
-
-class _Fit(NamedTuple):
-    """A `view` of torch's array that has JAX's order of elements, but not yet its shape."""
-
-    correlation: float
-    view: np.ndarray
-    rearrangement: Rearrangement | None
-
-
-def _best_fit(torch_array: Stored, jax_array: Stored, proven: Rearrangement | None = None) -> _Fit:
-    """Return the order of torch's axes in which it correlates best with JAX's array.
-
-    A `proven` one is taken if it is possible, since a wrong one can correlate better by chance.
-    """
-    in_torch = np.asarray(torch_array)
-    in_jax = np.asarray(jax_array)
-    positions = np.random.default_rng(0).integers(in_jax.size, size=_SAMPLES)
-
-    def sampled(x: np.ndarray) -> np.ndarray:
-        return np.clip(np.nan_to_num(x.flat[positions]), -Locating.MASKED, Locating.MASKED)
-
-    ways = rearrangements(in_torch.shape, in_jax.shape)
-    if proven is not None and proven in ways:
-        ways = [proven]
-    jax_samples = sampled(in_jax)
-    best = _Fit(0.0, in_torch, None)
-    for way in ways:
-        view = in_torch.reshape(way.shape).transpose(way.axes)
-        with np.errstate(all="ignore"):
-            correlation = abs(np.corrcoef(jax_samples, sampled(view))[0, 1])
-        if correlation > best.correlation:
-            best = _Fit(correlation, view, way)
-    return best
-
-
-def _candidates(graph: Graph, root: ValueId) -> list[ValueId]:
-    """Return the first float arrays from the root on. A rearranged value would only repeat its operand."""
-    found = []
-    for value_id in graph.descendants(root):
-        value = graph.values[value_id]
-        is_new = value_id == root or value.action != "move"
-        if is_new and value.is_float and value.size > 1 and graph.is_candidate(value_id):
-            found.append(value_id)
-    return found[: Locating.CANDIDATES]
-
-
-class _TorchActivations:
-    """Tells whether torch has computed a value."""
-
-    def __init__(self, trace: Trace) -> None:
-        rows = [
-            x.sketch.statistics for x in trace.values if x.is_activation and x.sketch and x.is_distinctive
-        ]
-        self._rows = np.reshape(rows, (-1, sketches.LENGTH))
-
-    def include(self, sketch: sketches.Sketch | None, within: float) -> bool:
-        if sketch is None or not sketch.is_distinctive:
-            return False
-        return bool((sketches.distances(self._rows, sketch.statistics) <= within).any())
-
-
-class _Experiment:
-    """The arrays around one pair of roots, on which repairs are tried without changing either trace."""
-
-    def __init__(self, repairs: "Repairs", search: Search, torch_root: ValueId, jax_root: ValueId) -> None:
-        assert repairs.torch_trace.fetch is not None
-        self._jax_trace = repairs.jax_trace
-        self._torch_activations = repairs.torch_activations
-        self._search = search
-        self._jax_root = jax_root
-        self._torch_inputs = search.torch_graph.matched_inputs(torch_root)
-        self._jax_inputs = sorted(search.jax_graph.matched_inputs(jax_root))
-        self._candidates = _candidates(search.jax_graph, jax_root)
-
-        # A trial runs only the window of values after the root, from the activations that flow into it.
-        self._window = search.jax_graph.descendants(jax_root)[: Locating.WINDOW]
-        into_window = search.jax_graph.activations_into(self._window)
-        wanted = {*into_window, *self._candidates, *self._jax_inputs}
-        self._jax_arrays = self._jax_trace.arrays(wanted, repairs.replaced)
-        self._known = repairs.replaced | {x: self._jax_arrays[x] for x in into_window}
-
-        fetched = repairs.torch_trace.fetch(
-            [*self._torch_inputs, *_candidates(search.torch_graph, torch_root)]
-        )
-        self._torch_arrays: Arrays = {value_id: x for value_id, x in fetched.items() if x.dtype == float}
-
-    def _proposals(self, torch_ids: Sequence[ValueId], jax_ids: Sequence[ValueId]) -> Iterator[Repair]:
-        """Yield the repairs among these values. The smallest changes, nearest to the fault, come first."""
-        correlations = {}
-        for jax_id in jax_ids:
-            jax_array = np.asarray(self._jax_arrays[jax_id])
-            for torch_id in torch_ids:
-                if self._torch_arrays[torch_id].size == jax_array.size:
-                    fit = _best_fit(self._torch_arrays[torch_id], jax_array)
-                    correlations[torch_id, jax_id] = round(fit.correlation, 9)
-        for torch_id, jax_id in sorted(correlations, key=lambda ids: (-correlations[ids], ids)):
-            # Keeping each fit from above would keep all the arrays in memory.
-            fit = _best_fit(self._torch_arrays[torch_id], self._jax_arrays[jax_id])
-            array = fit.view.reshape(self._jax_arrays[jax_id].shape)
-            yield Repair(torch_id, jax_id, array, fit.correlation, fit.rearrangement)
-
-    def _could_come_to_agree(self, jax_id: ValueId) -> bool:
-        graph = self._search.jax_graph
-        is_computed = graph.is_candidate(jax_id) and graph.values[jax_id].action != "move"
-        return is_computed and jax_id not in graph.partners
-
-    def _works(self, repair: Repair) -> bool:
-        """Return whether one of the next values comes to agree with torch's through this repair."""
-        within = self._search.within
-        affected = set(self._search.jax_graph.descendants(repair.jax_id)) - {repair.jax_id}
-        watched = [x for x in self._window if x in affected and self._could_come_to_agree(x)]
-        given = {value_id: x for value_id, x in self._known.items() if value_id not in affected}
-        given[repair.jax_id] = repair.array
-        put_in = self._jax_trace.sketch_of(repair.array)
-        for _, array in self._jax_trace.continued(given, watched[: Locating.CANDIDATES]):
-            sketch = self._jax_trace.sketch_of(array)
-            if put_in is None or sketch is None:
-                continue
-            # Adding a bias of zeros, or dropping nothing, only repeats the value that was put in.
-            is_new = sketches.distance(put_in, sketch) > within
-            if is_new and self._torch_activations.include(sketch, within):
-                return True
-        return False
-
-    def earliest_working(self) -> Repair | None:
-        """Return the earliest repair that works. Once one does, only earlier ones are tried."""
-        torch_ids = list(self._torch_arrays)
-        jax_ids = self._candidates
-        best = None
-        tried = set()
-        for _ in range(Locating.TRIALS):
-            untried = (x for x in self._proposals(torch_ids, jax_ids) if (x.torch_id, x.jax_id) not in tried)
-            if (repair := next(untried, None)) is None:
-                break
-            tried.add((repair.torch_id, repair.jax_id))
-            if self._works(repair):
-                best = repair
-                torch_ids = [x for x in torch_ids if x <= repair.torch_id]
-                jax_ids = [x for x in jax_ids if x < repair.jax_id]
-            elif best is not None:
-                break
-        return best
-
-    def slightest(self) -> Repair | None:
-        """Return a repair that hardly changes its value. None is seen to work if a fault follows at once."""
-        repair = next(self._proposals(list(self._torch_arrays), self._candidates), None)
-        if repair is None or repair.correlation < Locating.NEARLY_EQUAL:
-            return None
-        in_torch = self._search.torch_graph.values[repair.torch_id].sketch
-        in_jax = self._jax_trace.values[repair.jax_id].sketch
-        if in_torch is None or in_jax is None:
-            return None
-        return repair if sketches.distance(in_torch, in_jax) < Locating.UNRELATED else None
-
-    def has_same_inputs(self) -> bool:
-        """Return whether the two roots are computed from the same values."""
-        is_same_count = len(self._jax_inputs) == len(self._torch_inputs)
-        return is_same_count and self._search.jax_graph.partners_of(self._jax_inputs) >= self._torch_inputs
-
-    def _first_working(self, torch_ids: Sequence[ValueId], jax_ids: Sequence[ValueId]) -> Repair | None:
-        likeliest = itertools.islice(self._proposals(torch_ids, jax_ids), _TRIALS_FOR_ONE_SIDE)
-        return next(filter(self._works, likeliest), None)
-
-    def has_extra_operation(self) -> bool:
-        """Only JAX has the operation, if the sides agree again once torch's input stands for its result."""
-        inputs = [x for x in self._torch_arrays if x in self._torch_inputs]
-        return self._first_working(inputs, self._candidates) is not None
-
-    def missing_operation(self) -> Repair | None:
-        """Only torch has an operation, if JAX's next one is right once it is given that one's result."""
-        # A mask that hides too little would pass this test too.
-        if any(map(_is_table, self._search.jax_graph.operands(self._jax_root))):
-            return None
-        results = [x for x in self._torch_arrays if x not in self._torch_inputs]
-        inputs = [x for x in self._jax_inputs if self._jax_arrays[x].dtype == float]
-        return self._first_working(results, inputs)
-
-
-def _is_table(value: Value) -> bool:
-    return value.sketch is not None and value.size > 1 and not value.is_activation
+_LEEWAY = 100  # A fault may make its value so many times less like torch's when it recurs.
 
 
 def _later_runs(trace: Trace, first: ValueId) -> list[ValueId]:
@@ -263,6 +57,7 @@ class _Recurrence(NamedTuple):
         depth: That value's `_depth`. A deeper one has another fault before it.
         unused: The values of torch's that may still replace one.
         rearrangement: That with which the repair has worked.
+        correlation: That of its two values. The same fault changes later values about as much.
     """
 
     start: Hashable
@@ -270,15 +65,17 @@ class _Recurrence(NamedTuple):
     depth: int
     unused: Arrays
     rearrangement: Rearrangement | None
+    correlation: float
 
     def take_replacement(self, jax_array: np.ndarray) -> np.ndarray | None:
         """Return the unused value that is most like this one, if any is like it. It then counts as used."""
         fits = {}
         for torch_id, torch_array in self.unused.items():
             if torch_array.size == jax_array.size:
-                fits[torch_id] = _best_fit(torch_array, jax_array, self.rearrangement)
+                fits[torch_id] = best_fit(torch_array, jax_array, self.rearrangement)
         best = max(fits, key=lambda torch_id: fits[torch_id].correlation, default=None)
-        if best is None or fits[best].correlation <= Locating.CORRELATED:
+        leeway = max(_LEEWAY * (1 - self.correlation), 1 - Locating.NEARLY_EQUAL)
+        if best is None or fits[best].correlation <= max(1 - leeway, Locating.CORRELATED):
             return None
         del self.unused[best]
         return fits[best].view.reshape(jax_array.shape)
@@ -319,6 +116,7 @@ class _RepairedRun:
                 repaired = known.take_replacement(np.asarray(array))
                 if repaired is not None:
                     replaced[value_id] = self._trace.program.stepwise().disk.keep(repaired)
+                    self._repairs.recurred.add(value_id)
                     return repaired
         self._depths[value_id] = depth
         self._paths[value_id] = path
@@ -331,54 +129,82 @@ class Repairs:
     Attributes:
         jax_trace: `go_on` changes its sketches. If others need it as it is, pass a `copy` of it.
         replaced: The values of JAX's that have been replaced, each with its new array.
+        recurred: Those of them that were replaced without a trial, since a known fault seemed to recur.
     """
 
     def __init__(self, torch_trace: Trace, jax_trace: JaxTrace) -> None:
         self.torch_trace = torch_trace
         self.jax_trace = jax_trace
-        self.torch_activations = _TorchActivations(torch_trace)
+        self.torch_activations = TorchActivations(torch_trace)
         self.recurrences: list[_Recurrence] = []
         self.replaced: Arrays = {}
+        self.recurred: set[ValueId] = set()
 
-    def tested(self, search: Search, divergence: Divergence) -> tuple[Divergence, Repair | None]:
+    def tested(self, search: Search, place: Divergence) -> tuple[Divergence, Repair | None]:
         """Return the place with what the trials have shown, and the repair after which to go on, if any."""
-        torch_root, jax_root = divergence.roots
-        # A recording has only the sketches of torch's values, and a backward pass is never repaired.
-        if self.torch_trace.fetch is None or search.order or torch_root is None or jax_root is None:
-            return divergence, None
-        experiment = _Experiment(self, search, torch_root, jax_root)
+        torch_root, jax_root = place.roots
+        if place.is_at_a_stop:
+            return place, None
+        if search.order:  # A backward pass is never repaired.
+            return remedies.with_call_of_gradient(self.torch_trace, self.jax_trace, search, place), None
+        if jax_root is None:
+            return remedies.with_last_call(self.torch_trace, search, place), None
+        if torch_root is None:
+            return place, None
+        trials = Trials(self.torch_trace, self.jax_trace, search, (torch_root, jax_root), self.replaced)
 
-        repair = experiment.earliest_working()
+        working = trials.earliest_working()
+        if working is not None:
+            place = search.narrowed(torch_root, jax_root, end=working.jax_id)
+            place = place._replace(is_tested=trials.has_same_inputs())
+        if trials.has_extra_operation():
+            place = place._replace(only_in="JAX", factor=None)
+        elif (missing := trials.missing_operation()) is not None:
+            place = place.suspecting_first([missing.jax_id])
+            place = place._replace(torch_id=missing.torch_id, only_in="torch", is_tested=False)
+        place = remedies.with_remedy(trials, place, working)
+
+        repair = working or trials.slightest()
         if repair is None:
-            repair = experiment.slightest()
-        else:
-            divergence = search.narrowed(torch_root, jax_root, end=repair.jax_id)
-            divergence = divergence._replace(is_tested=experiment.has_same_inputs())
-            if repair.correlation <= Locating.CORRELATED:
-                repair = None  # Values that are hardly alike do not show how to order torch's axes.
-
-        if experiment.has_extra_operation():
-            divergence = divergence._replace(only_in="JAX", factor=None)
-        elif (missing := experiment.missing_operation()) is not None:
-            divergence = divergence.suspecting_first([missing.jax_id])
-            divergence = divergence._replace(torch_id=missing.torch_id, only_in="torch", is_tested=False)
-        return divergence, repair
+            return place, None
+        # Once the order of the elements is wrong, likeness no longer shows how to lay torch's value out.
+        is_alike = repair.correlation > Locating.CORRELATED and not place.is_reordered
+        return place, repair if is_alike or repair.is_order_certain else None
 
     def _recurrence(self, search: Search, jax_root: ValueId, repair: Repair) -> _Recurrence:
-        assert self.torch_trace.fetch is not None
         depths: dict[ValueId, int] = {}
         for value_id in search.jax_graph.relevant:
             is_matched = value_id in search.jax_graph.partners
             depths[value_id] = 0 if is_matched else _depth(self.jax_trace.values[value_id], depths)
         runs = _later_runs(self.torch_trace, repair.torch_id)
-        unused = self.torch_trace.fetch(runs) if len(runs) > 1 else {}
+        fetch = self.torch_trace.fetch
+        unused = fetch(runs) if fetch is not None and len(runs) > 1 else {}
         unused.pop(repair.torch_id, None)
         start = self.jax_trace.origin(jax_root)
         end = self.jax_trace.origin(repair.jax_id)
-        return _Recurrence(start, end, depths[repair.jax_id], unused, repair.rearrangement)
+        return _Recurrence(
+            start, end, depths[repair.jax_id], unused, repair.rearrangement, repair.correlation
+        )
 
-    def go_on(self, search: Search, jax_root: ValueId, repair: Repair) -> None:
-        """Make the repair, and the same one wherever the fault recurs. JAX's values are sketched anew."""
+    def _settles(self, torch_results: Collection[ValueId], jax_results: Collection[ValueId]) -> bool:
+        """Return whether the results agree with the repairs as they are. This takes no other sketches."""
+        expected = [self.torch_trace.values[x].sketch for x in torch_results]
+        arrays = self.jax_trace.arrays(jax_results, self.replaced).values()
+        for sketch in filter(None, map(self.jax_trace.sketch_of, arrays)):
+            if any(sketches.distance(x, sketch) <= FLOOR for x in filter(None, expected)):
+                return True
+        return False
+
+    def go_on(self, search: Search, jax_root: ValueId, repair: Repair) -> bool:
+        """Make the repair, and the same one wherever the fault recurs.
+
+        Returns:
+            False if the results then agree. Otherwise JAX's values have been sketched anew.
+        """
         self.recurrences.append(self._recurrence(search, jax_root, repair))
         self.replaced[repair.jax_id] = repair.array
+        may_recur = any(known.unused for known in self.recurrences)
+        if not may_recur and self._settles(search.torch_graph.targets, search.jax_graph.targets):
+            return False
         self.jax_trace.sketch_again(_RepairedRun(self, search).replacement)
+        return True

@@ -22,6 +22,7 @@ compared instead, wherever in the traces they are:
 picks a root on each side, and says how the two differ.
 """
 
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
@@ -32,6 +33,7 @@ from jaxgrad.parity._cause import matching
 from jaxgrad.parity._cause.graph import Graph
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.ranking import ranked, ranked_from_a_table
+from jaxgrad.parity._cause.stops import GradientFlow
 from jaxgrad.parity._cause.trace import Trace, Value, ValueId
 from jaxgrad.parity._judge.numbers import epsilon
 from jaxgrad.parity._judge.tolerances import FLOOR, IMPRECISION_COARSER, MARGIN, Locating
@@ -50,7 +52,11 @@ class Divergence(NamedTuple):
         factor: JAX's values are torch's times this, from there on.
         is_reordered: JAX's value has torch's elements, in another order.
         is_moved: Both sides have the operation, in different places.
+        is_at_a_stop: The side `only_in` cuts a gradient off there.
         is_tested: The fault has been shown to lie in the one operation, or line, of JAX's value.
+        fix: The code or the setting that has been shown to settle it.
+        flattened_channels: It is settled by flattening a feature map with its so many channels first.
+        may_hide_more: The search could not get past this place, so there may be further faults.
     """
 
     torch_id: ValueId | None
@@ -62,7 +68,11 @@ class Divergence(NamedTuple):
     factor: float | None = None
     is_reordered: bool = False
     is_moved: bool = False
+    is_at_a_stop: bool = False
     is_tested: bool = False
+    fix: str = ""
+    flattened_channels: int | None = None
+    may_hide_more: bool = False
 
     def suspecting_first(self, jax_ids: Sequence[ValueId]) -> "Divergence":
         """Return it with these values at the head of JAX's suspects."""
@@ -89,17 +99,6 @@ def _roots(graph: Graph, but_for_a_factor: bool) -> list[ValueId]:
     if all(map(graph.is_gradient_sum, roots)) and not but_for_a_factor:
         roots = graph.roots(graph.reconverges_at(graph.partners)) or roots
     return sorted(roots, key=graph.is_gradient_sum)
-
-
-def _stop_near(graph: Graph, stops: Sequence[ValueId], other: Graph, gradient: ValueId) -> ValueId | None:
-    """Return the last of the `stops` that cuts off what the `other` side computes this gradient of."""
-    # A gradient is computed from the forward values of its call, which JAX's trace has as operands.
-    of_the_call = other.forward_values(gradient) or other.descendants(gradient)[:3]
-    near = {*of_the_call, *other.parents_of(of_the_call)}
-    for stop in reversed(stops):
-        if not near.isdisjoint(graph.recent_partners(stop)):
-            return stop
-    return None
 
 
 def _rounding(value: Value) -> float:
@@ -161,13 +160,14 @@ class Search:
             return None
         torch_roots = _roots(self.torch_graph, but_for_a_factor)
         jax_roots = _roots(self.jax_graph, but_for_a_factor)
+        if self.order and (at_a_stop := self._at_a_stop(torch_roots, jax_roots)) is not None:
+            return at_a_stop._replace(is_at_a_stop=True)
         # JAX's backward pass has many values that torch's lacks, so a root there alone proves nothing.
         has_evidence = bool(torch_roots) or (bool(jax_roots) and not self.order)
         if not has_wrong_results and not has_evidence:
             return None
-        if (
-            not torch_roots and not jax_roots
-        ):  # The results have the same elements, in another order or shape.
+        if not torch_roots and not jax_roots:
+            # The results have the same elements, in another order or shape.
             torch_roots = list(self.torch_graph.targets)[:1]
             jax_roots = list(self.jax_graph.targets)[:1]
         torch_root, jax_root = self._best_pair(torch_roots, jax_roots)
@@ -253,7 +253,10 @@ class Search:
             following = list(filter(self.jax_graph.is_candidate, self.jax_graph.descendants(jax_root)))
             suspects = [suspects[0], *other_roots[:2], *suspects[1:], *following[: Locating.CANDIDATES]]
             divergence = self._with_jax_suspects(torch_root, jax_root, suspects)
-        return self._blaming_a_stop(divergence) if self.order else divergence
+        if self.order:
+            torch_flow, jax_flow = self._flows
+            divergence = divergence.suspecting_first(jax_flow.lone_stops(torch_flow))
+        return divergence
 
     def narrowed(self, torch_root: ValueId, jax_root: ValueId, end: ValueId) -> Divergence:
         """Return the place in a forward pass again, now that the fault is known to lie before JAX's `end`."""
@@ -286,9 +289,8 @@ class Search:
         likeliest = jax_suspects[0]
         torch_suspects = []
         if torch_root is not None:
-            if not self.jax_graph.values[
-                likeliest
-            ].is_activation:  # JAX's suspect is a table, so torch's is too.
+            is_table = not self.jax_graph.values[likeliest].is_activation
+            if is_table:  # Then torch's suspect is one too.
                 torch_suspects = ranked_from_a_table(self.torch_graph, torch_root, self._order_tolerance)
             torch_suspects = torch_suspects or self._suspects(self.torch_graph, torch_root, torch_root)
         return Divergence(
@@ -321,26 +323,49 @@ class Search:
             return None
         return float(in_jax.rms / in_torch.rms)
 
-    def _blaming_a_stop(self, divergence: Divergence) -> Divergence:
-        """Move the blame to a `stop_gradient` or a `detach` that only one side has, if there is one.
+    def close_partners(self, within: float) -> set[ValueId]:
+        """Return JAX's values that torch has too, to within this distance."""
+        close = {match.jax_id for match in self._matches if match.distance <= within}
+        return {jax_id for jax_id in close if self.jax_graph.values[jax_id].is_distinctive}
 
-        A gradient that one side cuts off shows on the other, as one that has no match.
-        """
-        torch_id = divergence.torch_id
-        jax_id = divergence.jax_id
-        if torch_id is not None and (stops := self.jax_graph.lone_stops()):
-            divergence = divergence.suspecting_first(stops)
-            stop = _stop_near(self.jax_graph, stops, self.torch_graph, torch_id)
-            _, jax_root = divergence.roots
-            if stop is None and jax_root is None:  # Nothing else in JAX is under suspicion.
-                stop = stops[-1]
-            if stop is not None:
-                return divergence._replace(jax_id=stop, only_in="JAX")
-        if jax_id is not None and (stops := self.torch_graph.lone_stops()):
-            stop = _stop_near(self.torch_graph, stops, self.jax_graph, jax_id)
-            if stop is not None:
-                return divergence._replace(torch_id=stop, only_in="torch")
-        return divergence
+    # A gradient that one side cuts off. It shows on the other, as one that has no match.
+
+    @functools.cached_property
+    def _flows(self) -> tuple[GradientFlow, GradientFlow]:
+        torch_trace, jax_trace = self._traces
+        return GradientFlow(torch_trace, self.torch_graph), GradientFlow(jax_trace, self.jax_graph)
+
+    def _at_a_stop(self, torch_roots: list[ValueId], jax_roots: list[ValueId]) -> Divergence | None:
+        torch_flow, jax_flow = self._flows
+        if (found := jax_flow.stop_of(torch_flow, torch_roots[: Locating.CANDIDATES])) is not None:
+            stop, gradient = found
+            return Divergence(gradient, stop, suspects=((), jax_flow.lone_stops(torch_flow)), only_in="JAX")
+        if (found := torch_flow.stop_of(jax_flow, jax_roots[: Locating.CANDIDATES])) is not None:
+            stop, gradient = found
+            lines = [*self._where_jax_lacks(stop), gradient]
+            return Divergence(
+                stop, lines[0], suspects=(torch_flow.lone_stops(jax_flow), lines), only_in="torch"
+            )
+        if torch_roots and not jax_roots and (stops := jax_flow.lone_stops(torch_flow)):
+            # JAX has no wrong gradient, and only lacks some.
+            return Divergence(torch_roots[0], stops[-1], suspects=((), stops), only_in="JAX")
+        return None
+
+    def _where_jax_lacks(self, stop: ValueId) -> list[ValueId]:
+        """Return JAX's value for a stop of torch's, and its uses, the likeliest place first."""
+        torch_trace, _ = self._traces
+        torch_flow, jax_flow = self._flows
+        partners = self.torch_graph.partners.get(stop, [])
+        computed = [x for x in partners if self.jax_graph.values[x].has_call][:1]
+        same_users = self.torch_graph.partners_of(torch_flow.users_of([stop]))
+        users = sorted(jax_flow.users_of(partners), key=lambda x: x not in same_users)
+        users = [x for x in users if x not in partners]
+        lines = set()
+        for value in (self.torch_graph.values[stop], *self.torch_graph.operands(stop)):
+            at = torch_trace.calls[value.call_index].location if value.has_call else None
+            lines.add(at and (at.file, at.line))
+        is_cut_where_computed = len(lines) == 1
+        return computed + users if is_cut_where_computed else users + computed
 
     # A right formula that is computed with too few digits
 

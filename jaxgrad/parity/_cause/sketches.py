@@ -5,6 +5,7 @@ to statistics of its sorted elements: an image has the same ones with its channe
 show that a port has mixed the elements up, as by a wrong reshape. The `arrangement` is for that.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ _RMS = 1
 _SAMPLES = slice(3, None)
 _QUANTILES = np.array([0, 1, 3, 8, 16, 24, 32, 40, 48, 56, 61, 63, 64]) / 64
 LENGTH = 3 + len(_QUANTILES)
+_LEAST_CUBED = 1e-50  # The cubes of much smaller numbers would underflow.
 
 
 class Sketch(NamedTuple):
@@ -39,6 +41,11 @@ class Sketch(NamedTuple):
     def rms(self) -> float:
         return self.statistics[_RMS]
 
+    @property
+    def is_constant(self) -> bool:
+        samples = self.statistics[_SAMPLES]
+        return bool(samples[0] == samples[-1])
+
 
 def _real(x: np.ndarray) -> np.ndarray:
     """The two frameworks' complex gradients are conjugates."""
@@ -52,24 +59,32 @@ def in_order(x: np.ndarray) -> np.ndarray:
     return ordered[start:stop] if start < stop else ordered[np.isfinite(ordered)]
 
 
-def _arrangement(x: np.ndarray, rms: float) -> tuple[float, ...]:
-    """Return for each axis the mean of an element times the square of the next one along it."""
+def _with_next_along(axis: int, x: np.ndarray, squares: np.ndarray) -> float:
+    """Return the mean of an element times the square of the next one. Both arrays are contiguous.
+
+    That is not symmetric in the two neighbours, so a reversal shows.
+    """
+    stride = math.prod(x.shape[axis + 1 :])
+    rows = x.reshape(-1, x.shape[axis] * stride)
+    total = np.einsum("ij,ij", rows[:, :-stride], squares.reshape(rows.shape)[:, stride:])
+    return float(total) / (x.size - len(rows) * stride)
+
+
+def _arrangement(x: np.ndarray, rms: float, may_be_masked: bool = True) -> tuple[float, ...]:
+    """Return `_with_next_along` for each axis, as if the root mean square were 1."""
     if x.size > Locating.LARGEST_ARRANGED:
         return ()
-    if not max(x.max(), -x.min()) < Locating.MASKED:
+    if may_be_masked and not max(x.max(), -x.min()) < Locating.MASKED:
         x = np.where(np.abs(x) < Locating.MASKED, x, 0)
-    x = x / (rms or 1)
+    # The order of the axes does not matter, so a transposed array is read as it lies in memory.
+    x = np.ascontiguousarray(x.transpose(np.argsort(x.strides)[::-1]))
+    unit = rms or 1
+    if not _LEAST_CUBED < unit < 1 / _LEAST_CUBED:
+        x = x / unit
+        unit = 1
     squares = x * x
-    statistics = []
-    for axis, length in enumerate(x.shape):
-        if length > 1:
-            before = (slice(None),) * axis
-            # Not symmetric in the two neighbours, so that a reversal shows.
-            first = x[*before, :-1]
-            axes = list(range(x.ndim))
-            total = np.einsum(first, axes, squares[*before, 1:], axes, [])
-            statistics.append(float(total) / first.size)
-    return tuple(sorted(statistics))
+    axes = [axis for axis, length in enumerate(x.shape) if length > 1]
+    return tuple(sorted(_with_next_along(axis, x, squares) / unit**3 for axis in axes))
 
 
 def _is_distinctive(x: np.ndarray, ordered: np.ndarray, samples: np.ndarray) -> bool:
@@ -81,7 +96,7 @@ def _is_distinctive(x: np.ndarray, ordered: np.ndarray, samples: np.ndarray) -> 
     return bool(np.searchsorted(ordered, ordered[0], "right") < np.searchsorted(ordered, ordered[-1]))
 
 
-def sketch(x: np.ndarray, ordered: np.ndarray) -> Sketch | None:
+def sketch(x: np.ndarray, ordered: np.ndarray, is_arranged: bool = True) -> Sketch | None:
     """Return the sketch of `x`, or None if it has no finite element. `ordered` is `in_order(x)`."""
     if not ordered.size:
         return None
@@ -89,9 +104,12 @@ def sketch(x: np.ndarray, ordered: np.ndarray) -> Sketch | None:
     with np.errstate(all="ignore"):
         rms = float(np.sqrt(np.einsum("i,i", ordered, ordered) / ordered.size))
         negative, positive = np.split(ordered, [np.searchsorted(ordered, 0)])
-        mean_magnitude = (positive.sum() - negative.sum()) / ordered.size
-        mean = (positive.sum() + negative.sum()) / ordered.size
-        arrangement = _arrangement(_real(x), rms)
+        above = positive.sum()
+        below = negative.sum()
+        mean_magnitude = (above - below) / ordered.size
+        mean = (above + below) / ordered.size
+        is_all_there = ordered.size == x.size and max(-ordered[0], ordered[-1]) < Locating.MASKED
+        arrangement = _arrangement(_real(x), rms, may_be_masked=not is_all_there) if is_arranged else ()
     return Sketch(
         np.array([mean_magnitude, rms, mean, *samples]),
         arrangement,

@@ -11,8 +11,10 @@ one for the product, and both point to that line. A gradient points to the call 
 import bisect
 import contextlib
 import dataclasses
+import inspect
 import math
 import threading
+import types
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -25,7 +27,8 @@ from jaxgrad._bridge import torch_internals
 from jaxgrad._bridge.disk import Disk
 from jaxgrad._bridge.tensors import to_numpy
 from jaxgrad.parity._cause import sketches
-from jaxgrad.parity._cause.frames import Stack, current_frames
+from jaxgrad.parity._cause.fixes import TRAPS
+from jaxgrad.parity._cause.frames import Stack, current_frames, is_users
 from jaxgrad.parity._cause.trace import (
     COTANGENTS,
     DIRECTIONS,
@@ -87,6 +90,10 @@ def _note_errors(value: Value, real: np.ndarray, exact: np.ndarray) -> None:
         value.constant_error = epsilon(real.dtype)
 
 
+def _lengths(value: Value) -> list[int]:
+    return [length for length in value.shape if length != 1]
+
+
 class _Enough(Exception):
     """The rest of a run is not needed."""
 
@@ -110,6 +117,24 @@ class UserCall(NamedTuple):
     kwargs: Any
 
 
+def _frame_of_trap() -> types.FrameType | None:
+    """Return the outermost function of `torch.nn.functional` that is running now and is a known trap."""
+    found = None
+    frame = inspect.currentframe()
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        is_functional = frame.f_globals is vars(torch.nn.functional)
+        if is_functional and frame.f_code.co_name.lstrip("_") in TRAPS:
+            found = frame
+        frame = frame.f_back
+    return found
+
+
+def _call_in(frame: types.FrameType) -> UserCall:
+    (first, *others), _, _, variables = inspect.getargvalues(frame)
+    kwargs = {name: variables[name] for name in others}
+    return UserCall(frame.f_code.co_name.lstrip("_"), (variables[first],), kwargs)
+
+
 class CallLog:
     """Finds the user's call that each operator belongs to, and adds it to the trace.
 
@@ -127,6 +152,7 @@ class CallLog:
         self._position = 0
         """As in `TorchCall`."""
         self._latest_added: UserCall | None = None
+        self._latest_frame: types.FrameType | None = None
         self._differentiated = 0
         """The call whose gradient the backward pass has last been seen to take."""
         self._forward: list[tuple[int, int]] = []
@@ -171,6 +197,14 @@ class CallLog:
             return self._in_backward_pass(node, call)
         if self.running is not None and self.running is self._latest_added:
             return len(self.trace.calls) - 1
+        if self.running is None:
+            # Nothing reports the calls, as in a loop. But a function that is written in Python has a frame.
+            previous = self._latest_frame
+            self._latest_frame = _frame_of_trap()
+            if self._latest_frame is not None and self._latest_frame is previous:
+                return len(self.trace.calls) - 1
+            if self._latest_frame is not None:
+                call = _call_in(self._latest_frame)
         stack = Stack.of(current_frames())
         return self._add(self.running or call, stack, self._position, self.modules.current)
 
@@ -198,8 +232,8 @@ class CallLog:
         return self._add(call, stack, position, layer)
 
     def _add(self, call: UserCall, stack: Stack, position: int, layer: str) -> int:
-        if self.running is None and stack.called:
-            # Nothing reports the calls, as in a loop. But the stack still shows a function of `functional`.
+        if self.running is None and self._latest_frame is None and stack.called:
+            # The stack still shows the name of a function of `functional`.
             frame = stack.called[0]
             is_functional = frame.file.endswith("functional.py") and frame.function.isidentifier()
             if is_functional and frame.function != call.name:
@@ -240,6 +274,8 @@ class Tracer:
         self._by_tensor = WeakIdKeyDictionary()
         """Each tensor's value, with the last write to its memory that this includes."""
         self._by_memory = WeakIdKeyDictionary()
+        self._from_trainable: set[int] = set()
+        """The values that come from a tensor which requires a gradient, with no stop in between."""
 
     # Values
 
@@ -258,7 +294,9 @@ class Tracer:
         if value.is_activation and self.masked is not None:
             exact = self.masked(exact)
         if original is not None and original.sketch and self.masked is None:
-            value.sketch = sketches.rearranged(original.sketch, exact)
+            # A view with the same axes in the same order is at most a transpose of equal ones.
+            is_same = _lengths(original) == _lengths(value)
+            value.sketch = original.sketch if is_same else sketches.rearranged(original.sketch, exact)
             return index
         value.sketch = sketches.sketch(exact, sketches.in_order(exact))
         if value.sketch and value.error > Locating.CANCELLED:
@@ -363,10 +401,31 @@ class Tracer:
             # Batch norm's backward pass takes the running statistics too, and leaves them as they are.
             self._add_results(operator, operation.outputs, parents, COTANGENTS, call_index)
             return
+        # An operation in place has already changed its tensor.
+        unchanged = [x for x in inputs if not any(x is y for y in operation.written)]
+        parents = self._through_stops(unchanged, parents)
+        first_result = len(self.trace.values)
         self.calls.note_differentiable(operation.outputs, call_index)
         if self._is_spelled_out(operator, inputs):
             self._inside(operator, args, kwargs, parents, call_index)
         self._add_results(operator, operation.changed, parents, 0, call_index)
+        if any(x.requires_grad for x in inputs) or not self._from_trainable.isdisjoint(parents):
+            results = range(first_result, len(self.trace.values))
+            self._from_trainable.update(x for x in results if self.trace.values[x].action != "stop")
+
+    def _through_stops(self, inputs: list[torch.Tensor], parents: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the parents, with a stop after each that has lost its gradient, as under `no_grad`."""
+        if not torch.is_grad_enabled() or torch_internals.running_node() is not None:
+            return parents
+        stops = {}
+        for tensor in inputs:
+            index = self.index_of(tensor)
+            if index in self._from_trainable and not tensor.requires_grad and is_inexact(tensor.dtype):
+                stops[index] = self._new(
+                    tensor, (index,), 0, "stop", self.trace.values[index].call_index, True
+                )
+                self._remember(tensor, stops[index], is_written=False)
+        return tuple(stops.get(parent, parent) for parent in parents)
 
     def _add_results(
         self,

@@ -141,6 +141,7 @@ class Trace:
         layers: The layers that have a counterpart, in the order in which torch called them.
         results: The id of each value that the check compares, by its key there.
         weight_sizes: Of the large weights. Their gradients get no sketch, since that would take long.
+        has_input_gradients: The float inputs get gradients too, unlike those of a training step.
         fetch: For a live torch model, runs it again and returns the float64 arrays of some values.
     """
 
@@ -150,6 +151,7 @@ class Trace:
     results: dict[Hashable, ValueId] = dataclasses.field(default_factory=dict)
 
     weight_sizes: set[int] = dataclasses.field(default_factory=set)
+    has_input_gradients: bool = True
     fetch: Callable[[Collection[ValueId]], dict[ValueId, Any]] | None = None
 
     def note_weight(self, value: Value) -> None:
@@ -172,6 +174,12 @@ class Trace:
                 value.constant_error = max(value.constant_error, parent.constant_error)
         self.values.append(value)
         return len(self.values) - 1
+
+    def inherit_sources(self) -> None:
+        """Pass on to its descendants whatever has been added to the sources of a value."""
+        for value in self.values:
+            for parent in value.parents:
+                value.sources |= self.values[parent].sources
 
     def stored(self, disk: Disk) -> dict[str, Any]:
         """It has thousands of small records, which take far less room as one text."""

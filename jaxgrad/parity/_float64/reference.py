@@ -142,7 +142,7 @@ class Measurement(Generic[K]):
         except Exception as error:  # The user's code ran a moment ago, so it is the float64 run that failed.
             tolerate(error)
             self._exact = {}
-            reason = f"torch's float64 run raised {type(error).__name__}: {error}"
+            reason = f"torch's float64 run raised {type(error).__name__}"
         coarsest = first.use.coarsest()
         results = {}
         for key, value in real.items():

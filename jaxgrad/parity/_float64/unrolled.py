@@ -9,13 +9,14 @@ layers becomes
     r4 = layer 1 of r1
     r5 = mul r3 r4
 
-A `cond` or a `while` stays one instruction, since its course is not known before it runs.
+A `cond` or a `while` stays one instruction, since its course is not known before it runs. Once a run has
+shown which branch a `cond` takes, the program can be unrolled again, with that branch in its place.
 """
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Container, Iterable, Sequence, Sized
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence, Sized
 from typing import NamedTuple
 
 from jax.extend.core import Literal, Var
@@ -45,6 +46,10 @@ class Context(NamedTuple):
     iteration: tuple[int, ...] = ()
     """For each scan around it, the outermost first."""
 
+    def site_of(self, eqn: Equation) -> Hashable:
+        """Return what stands for this one run of the equation, in any unrolling of its program."""
+        return id(eqn), tuple(map(id, self.callers)), self.iteration
+
 
 @dataclasses.dataclass(eq=False)
 class Instruction:
@@ -73,6 +78,11 @@ class Instruction:
 class Unrolled:
     """The flat program. Its arguments are in the first registers.
 
+    Args:
+        jaxpr: The nested program.
+        host: It knows the draws, which stay whole.
+        branches: The index of the branch that a `cond` takes, by its `Context.site_of`, where that is known.
+
     Attributes:
         constants: For each constant, its literal or variable, and its value.
         stacks: For each stacked result of a scan, its layers.
@@ -80,8 +90,9 @@ class Unrolled:
         results: The program's results.
     """
 
-    def __init__(self, jaxpr: AnyJaxpr, host: Host) -> None:
+    def __init__(self, jaxpr: AnyJaxpr, host: Host, branches: Mapping[Hashable, int] | None = None) -> None:
         self._host = host
+        self._branches = branches or {}
         self.shown: dict[Register, Var] = {}
         self.instructions: list[Instruction] = []
         self.constants: dict[Register, tuple[Atom, ArrayLike]] = {}
@@ -116,6 +127,9 @@ class Unrolled:
                 outputs = self._inline(inner_programs(eqn)[0], inputs, inside)
             elif eqn.primitive.name == "scan" and eqn.params["length"]:
                 outputs = self._unroll(eqn, inputs, inside)
+            elif eqn.primitive.name == "cond" and context.site_of(eqn) in self._branches:
+                branch = eqn.params["branches"][self._branches[context.site_of(eqn)]]
+                outputs = self._inline(branch, inputs[1:], inside)
             else:
                 outputs = self._registers_for(eqn.outvars)
                 truncates = reads_only_high_bits(eqn, body)

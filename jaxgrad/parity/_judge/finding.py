@@ -80,16 +80,17 @@ class Finding:
             a fault of precision, the port's relative distance from its own float64 result.
         tolerance: What was allowed, on the same scale.
         step: The training step, from 1, if there is one.
-        detail: Where the difference is, and its likely cause. For "noise", what would settle it.
+        detail: Where the difference is, and its cause if that was shown. For "noise", what would settle it.
         question: What was asked last: the "form" (structure, shape, dtype or a setting), the "formula" in
             float64, the "precision" in the real dtype, or the "value" in the real dtype alone.
         torch_at: Where the results first differ in torch, with `file`, `line`, `function` and `operation`.
             None if that is unknown.
         jax_at: Likewise in JAX.
-        fix: JAX code that equals torch's call there, if that is a known trap.
+        fix: JAX code or a setting that removes the difference there. Empty if the check has found none.
         suspects: The lines among which the fault lies, likeliest first, and at most 8 of each side. They
             begin with `jax_at`, and torch's follow JAX's.
         kind: What sort of thing was compared. It is for the checker's own use, and its values may change.
+        may_hide_more: The search for faults has stopped here early. It is for the checker's own use too.
     """
 
     name: str
@@ -105,6 +106,7 @@ class Finding:
     fix: str = ""
     suspects: tuple[Location, ...] = ()
     kind: Kind = dataclasses.field(default=Kind.OTHER, repr=False, compare=False)
+    may_hide_more: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     @property
     def lines(self) -> tuple[tuple[str, int, str], ...]:
@@ -118,21 +120,38 @@ class Finding:
         return label if self.step is None else f"step {self.step}, {label}"
 
     def __str__(self) -> str:
-        text = self.label
-        if not math.isnan(self.error):
-            text += f" differs by {self.error:.1e} (allowed: {self.tolerance:.1e})"
-        if self.detail:
-            text += f". {self.detail}"
-        lines = [text]
-        for side, location in (("torch", self.torch_at), ("JAX", self.jax_at)):
-            if location is not None:
-                lines += location.lines(side)
-        others = [at for at in self.suspects if at.side == "JAX" and at != self.jax_at]
-        if others:
-            lines.append(f"or at: {_by_file(others)}")
-        if self.fix:
-            lines.append(f"To match torch, use: {self.fix}")
-        return "\n".join(lines)
+        return "\n".join(filter(None, [what_to_do(self), summary(self), *places(self)]))
+
+
+def what_to_do(finding: Finding) -> str:
+    """Return the line with which a report opens this finding. Empty if it has neither a fix nor a line."""
+    if finding.fix:
+        return f"To match torch, use: {finding.fix}"
+    if finding.jax_at is None:
+        return ""
+    if finding.torch_at is None:
+        return f"Look at {_by_file([finding.jax_at])}."
+    return f"Compare {_by_file([finding.jax_at])} in JAX with {_by_file([finding.torch_at])} in torch."
+
+
+def summary(finding: Finding) -> str:
+    """Return what differs, and all that is known about it, as one paragraph."""
+    text = finding.label
+    if not math.isnan(finding.error):
+        text += f" differs by {finding.error:.1e} (allowed: {finding.tolerance:.1e})"
+    return f"{text}. {finding.detail}" if finding.detail else text
+
+
+def places(finding: Finding) -> list[str]:
+    """Return the lines of text that show each side's code."""
+    lines = []
+    for side, location in (("torch", finding.torch_at), ("JAX", finding.jax_at)):
+        if location is not None:
+            lines += location.lines(side)
+    others = [at for at in finding.suspects if at.side == "JAX" and at != finding.jax_at]
+    if others:
+        lines.append(f"If that line is right, look at: {_by_file(others)}")
+    return lines
 
 
 def with_hint(finding: Finding, hint: str) -> Finding:

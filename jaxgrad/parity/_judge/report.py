@@ -8,9 +8,9 @@ import math
 import textwrap
 from collections.abc import Iterable
 from html import escape
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from jaxgrad.parity._judge.finding import Finding
+from jaxgrad.parity._judge.finding import Finding, places, summary, what_to_do
 from jaxgrad.parity._judge.plot import COLOURS, plot
 
 if TYPE_CHECKING:
@@ -19,13 +19,22 @@ if TYPE_CHECKING:
 Sections = dict[str, list[str]]
 """The lines under each title."""
 _SHOWN = 6
+_WIDTH = 120
 
 
-def _shortened(findings: list[Finding]) -> list[str]:
-    lines = [str(finding) for finding in findings[:_SHOWN]]
+class _Entry(NamedTuple):
+    """One finding in a report. Only its `prose` is wrapped, since the rest has code."""
+
+    what_to_do: str
+    prose: str
+    places: list[str]
+
+
+def _entries(findings: list[Finding]) -> list[_Entry]:
+    entries = [_Entry(what_to_do(x), summary(x), places(x)) for x in findings[:_SHOWN]]
     if len(findings) > _SHOWN:
-        lines.append(f"and {len(findings) - _SHOWN} more")
-    return lines
+        entries.append(_Entry("", f"and {len(findings) - _SHOWN} more", []))
+    return entries
 
 
 def listed(names: Iterable[str], separator: str = ", ") -> str:
@@ -41,36 +50,46 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _text(headline: str, sections: Sections) -> str:
-    """The findings come under the empty title. A failure's notes share a paragraph, to keep it short."""
-    wrapper = textwrap.TextWrapper(
-        120, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False
+def _wrapped(text: str, indent: str) -> str:
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=indent, subsequent_indent="    ", break_on_hyphens=False
     )
+
+
+def _text(headline: str, entries: list[_Entry], sections: Sections) -> str:
     lines = [headline]
+    for entry in entries:
+        if entry.what_to_do:
+            lines += [f"  - {entry.what_to_do}", _wrapped(entry.prose, "    ")]
+        else:
+            lines.append(_wrapped(entry.prose, "  - "))
+        lines += [f"      {line}" for line in entry.places]
     for title, items in sections.items():
-        if title and "" in sections:
-            lines.append(textwrap.fill(f"{title}: {'; '.join(items)}", 120, subsequent_indent="    "))
-            continue
-        if title:
-            lines.append(f"{title}:")
-        for item in items:
-            prose, *code = item.split("\n")
-            lines += [wrapper.fill(prose), *(f"      {line}" for line in code)]
+        if entries:  # A failure's notes share a paragraph, to keep it short.
+            lines.append(_wrapped(f"{title}: {'; '.join(items)}", ""))
+        else:
+            lines += [f"{title}:", *(_wrapped(item, "  - ") for item in items)]
     return "\n".join(lines)
+
+
+def _list_item(entry: _Entry) -> str:
+    lead = f"<b>{escape(entry.what_to_do)}</b><br>" if entry.what_to_do else ""
+    code = escape("\n".join(entry.places))
+    return f"<li>{lead}{escape(entry.prose)}{f'<pre>{code}</pre>' if code else ''}</li>"
 
 
 def _row(tag: str, *cells: str) -> str:
     return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
-def _html(verdict: str, headline: str, sections: Sections, findings: list[Finding]) -> str:
+def _html(
+    verdict: str, headline: str, entries: list[_Entry], sections: Sections, findings: list[Finding]
+) -> str:
     parts = [f'<div><p style="color:{COLOURS[verdict]}"><b>{escape(headline)}</b></p>']
+    if entries:
+        parts += ["<ul>", *map(_list_item, entries), "</ul>"]
     for title, items in sections.items():
-        parts.append(f"<p>{title}</p><ul>" if title else "<ul>")
-        for item in items:
-            prose, _, code = escape(item).partition("\n")
-            parts.append(f"<li>{prose}<pre>{code}</pre></li>" if code else f"<li>{prose}</li>")
-        parts.append("</ul>")
+        parts += [f"<p>{title}</p><ul>", *(f"<li>{escape(item)}</li>" for item in items), "</ul>"]
     parts.append("<details><summary>The first 100 comparisons</summary><table>")
     parts.append(_row("th", "compared", "status", "error", "allowed"))
     for finding in findings[:100]:
@@ -147,7 +166,7 @@ class Report:
         """
         fields = dataclasses.asdict(self)
         for finding in fields["findings"]:
-            del finding["kind"]
+            del finding["kind"], finding["may_hide_more"]
             for key in ("error", "tolerance"):
                 if not math.isfinite(finding[key]):
                     finding[key] = None
@@ -176,23 +195,29 @@ class Report:
         total = len(self.findings)
         if self.verdict == "fail":
             counts = counted(len(self.failures), "fault")
-            if self.consequences:
-                counts += f", with {counted(len(self.consequences), 'consequence')}"
+            if any(finding.may_hide_more for finding in self.findings):
+                counts = f"at least {counts}"
             return f"FAILED: {self.title}: {counts}"
         if self.verdict == "inconclusive":
             return f"INCONCLUSIVE: {self.title}, in {len(self.unresolved)} of {total} comparisons"
         return f"OK: {self.title}, in {total} comparisons"
 
-    def _sections(self) -> Sections:
+    def _what_follows(self) -> list[str]:
+        if not self.failures or not self.consequences:
+            return []
+        return [f"{counted(len(self.consequences), 'more difference')}, listed in report.consequences"]
+
+    def _content(self) -> tuple[str, list[_Entry], Sections]:
         sections = {
-            "": _shortened(self.failures or self.unresolved),
+            "As a consequence": self._what_follows(),
             "Notes": self.notes,
             "Not checked": self.unchecked,
         }
-        return {title: lines for title, lines in sections.items() if lines}
+        filled = {title: lines for title, lines in sections.items() if lines}
+        return self._headline(), _entries(self.failures or self.unresolved), filled
 
     def __repr__(self) -> str:
-        return _text(self._headline(), self._sections())
+        return _text(*self._content())
 
     def _repr_html_(self) -> str:
-        return _html(self.verdict, self._headline(), self._sections(), self.findings)
+        return _html(self.verdict, *self._content(), self.findings)

@@ -100,10 +100,7 @@ def _imprecision(judgement: Judgement, reference: Measured, port: Measured) -> s
     )
     if epsilon(port.coarsest) > epsilon(reference.coarsest):
         return f"{text} It computes in {port.coarsest}, and torch does not."
-    return (
-        f"{text} Look for a cast, a form that cancels or overflows, or a product that is given a lower "
-        "precision, by its `precision=` or by `jax.default_matmul_precision`."
-    )
+    return text
 
 
 def without_tf32(reference: Measured) -> str:

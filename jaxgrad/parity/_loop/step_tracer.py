@@ -11,7 +11,8 @@ import torch
 from jaxgrad._bridge.torch_internals import running_node
 from jaxgrad.parity._cause.guard import searching
 from jaxgrad.parity._cause.torch_side import Tracer
-from jaxgrad.parity._cause.trace import COTANGENTS, WEIGHTS
+from jaxgrad.parity._cause.trace import COTANGENTS, INDICES, INPUTS, WEIGHTS
+from jaxgrad.parity._float64.operators import is_inexact
 from jaxgrad.parity._float64.shadows import Operation, Shadows
 from jaxgrad.parity._judge.tolerances import Locating
 from jaxgrad.parity._loop.shadows import begins_backward
@@ -47,10 +48,24 @@ class StepTracer(Tracer):
         for weight in self._model.parameters():
             self.declare(weight, WEIGHTS)
 
+    def index_of(self, tensor: torch.Tensor) -> int:
+        index = super().index_of(tensor)
+        value = self.trace.values[index]
+        is_data = value.action == "leaf" and value.sources != WEIGHTS and not value.order
+        if is_data and tensor not in self._by_tensor and running_node() is None:
+            return self.declare(tensor, 0)  # It is another part of an array that was cut up before the trace.
+        return index
+
     def take_inputs(self, tensors: list[torch.Tensor]) -> None:
+        """Take them for the model's inputs. They keep their history, in which a fault may lie too."""
         for tensor in tensors:
-            if not self.trace.values[self.index_of(tensor)].is_activation:
+            value = self.trace.values[self.index_of(tensor)]
+            if value.is_activation:
+                continue
+            if value.sketch is None or value.size != tensor.numel():
                 self.declare_input(tensor)
+            else:
+                value.sources |= INPUTS if is_inexact(tensor.dtype) else INDICES
 
     def _note(self, operation: Operation, args: Any, kwargs: Any) -> None:
         inputs = list(map(self.index_of, operation.inputs))

@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jaxgrad._bridge.devices import mesh_of
 from jaxgrad._bridge.disk import as_bytes
@@ -32,13 +33,15 @@ from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._judge.finding import Finding, absent, with_hint
 from jaxgrad.parity._judge.keys import WHOLE_MODEL, Key, Kind
 from jaxgrad.parity._judge.measured import Results
+from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.rules import is_close
+from jaxgrad.parity._judge.wording import compared_arrays
 from jaxgrad.parity._model.forward import Forward, ForwardRunner, Traced
 from jaxgrad.parity._model.jax_side import JaxPass
 from jaxgrad.parity._model.passes import Mode, Part, Parts, Reference, are_linear, outputs_among, part_key
 from jaxgrad.parity._model.places import Places
-from jaxgrad.parity._model.settings import advice_on, wrong_settings, wrong_weights
+from jaxgrad.parity._model.settings import tested_advice_on, wrong_settings, wrong_weights
 from jaxgrad.parity._model.stored import stored_key
 from jaxgrad.parity._pipeline import Ledger, Show
 
@@ -55,6 +58,23 @@ def _has_fault(findings: list[Finding]) -> bool:
 
 def _do_all_agree(findings: list[Finding]) -> bool:
     return not any(finding.status in ("fault", "noise") for finding in findings)
+
+
+def _has_repeated(torch_parts: Parts, jax_parts: Parts) -> bool:
+    """Return whether torch's float64 run has shown that chance cannot make the outputs differ so much.
+
+    That run is a second one. If it is far nearer to the first than JAX is, no third is needed.
+    """
+    wrong = 0
+    for part, in_torch in outputs_among(torch_parts).items():
+        if in_torch.exact is None or in_torch.fallback_reason or part not in jax_parts:
+            return False
+        if not is_float(in_torch.value) or jax_parts[part].value.shape != in_torch.value.shape:
+            return False
+        if not is_close(in_torch.value, in_torch.exact.astype(in_torch.value.dtype)):
+            return False
+        wrong += not is_close(in_torch.value, jax_parts[part].value)
+    return wrong > 0
 
 
 class _ForwardOutcome(NamedTuple):
@@ -206,13 +226,14 @@ class ModelCheck:
 
     def _only_the_draws(self, reference: Reference) -> list[Finding]:
         """Behind a fault in another mode's outputs, a mode's draws are all that can be judged cheaply."""
-        self.report.unchecked.append(f"{reference.mode.name} mode, until the outputs agree")
+        name = reference.mode.name
+        if not reference.given.draws:
+            self.report.unchecked.append(f"{name} mode, until the outputs agree")
+            return []
+        self.report.unchecked.append(f"the results of {name} mode (only its random draws were compared)")
         forward = None
-        if reference.given.draws:
-            with contextlib.suppress(
-                Exception
-            ):  # The model's error will come again once the fault is mended.
-                forward = self._forward.run(reference)
+        with contextlib.suppress(Exception):  # The model's error will come again once the fault is mended.
+            forward = self._forward.run(reference)
         if not isinstance(forward, Forward):
             return []
         # The results are known to differ, so any draw without a partner counts.
@@ -327,7 +348,11 @@ class ModelCheck:
             self._keep(reference.mode, jax_parts)
         by_part = self._judged(reference.mode, torch_parts, jax_parts)
         findings = list(by_part.values())
-        if not _do_all_agree(findings) and reference.is_unrepeatable():
+        if (
+            not _do_all_agree(findings)
+            and not _has_repeated(torch_parts, jax_parts)
+            and reference.is_unrepeatable()
+        ):
             traced.replay.unknown.append(UNREPEATABLE_DRAW)
         wrong_draws, findings = self._wrong_draws(traced, reference.mode, findings)
         if wrong_draws:
@@ -344,13 +369,15 @@ class ModelCheck:
             key = part_key(self.pairing, mode, part)
             if part in jax_parts:
                 findings[part] = self.ledger.compare(key, expected, jax_parts[part], subject=key)
-                if key.kind is Kind.STATISTIC:
-                    findings[part] = with_hint(findings[part], advice_on(self.pairing, part.name))
+                if key.kind is Kind.STATISTIC and findings[part].status == "fault":
+                    arrays = compared_arrays(findings[part].question, expected, jax_parts[part])
+                    before = np.asarray(self.weights[part.name])
+                    advice = tested_advice_on(self.pairing, part.name, before, *arrays)
+                    findings[part] = with_hint(findings[part], advice)
             elif key.kind is Kind.OUTPUT:
                 findings[part] = with_hint(absent(key, "torch"), _PICK_OUTPUTS)
-            elif not _has_fault(
-                list(findings.values())
-            ):  # Otherwise it is no news that gradients are missing.
+            elif not _has_fault(list(findings.values())):
+                # After a fault it is no news that gradients are missing.
                 findings[part] = absent(key, "torch")
         return findings
 

@@ -16,7 +16,7 @@ from jaxgrad._bridge.models import Values
 from jaxgrad.parity._blame import Located
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._cause.frames import frames_of
-from jaxgrad.parity._cause.jax_side import JaxTrace
+from jaxgrad.parity._cause.jax_side import JaxTrace, along_taken_branches
 from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import COTANGENTS, INDICES, INPUTS, WEIGHTS, Trace
 from jaxgrad.parity._float64.program import Program
@@ -26,8 +26,6 @@ from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.tolerances import Locating
 from jaxgrad.parity._model.jax_side import Arrays, Indexed, JaxPass
 from jaxgrad.parity._model.passes import Mode, Part
-
-_FLATTENED = "After flattening a feature map, match with layouts={...: port.after_flatten(channels)}."
 
 
 @dataclasses.dataclass
@@ -45,7 +43,9 @@ class Places:
         weights, arrays, cotangents = self.arguments
         sources = [WEIGHTS] * len(weights)
         sources += [INPUTS if is_float(x) else INDICES for x in jax.tree.leaves(arrays)]
-        self.jax_trace = JaxTrace(self.program, sources + [COTANGENTS] * len(cotangents), self.torch_trace)
+        sources += [COTANGENTS] * len(cotangents)
+        unrolled = along_taken_branches(self.program, self.program.pairs(self.arguments))
+        self.jax_trace = JaxTrace(self.program, sources, self.torch_trace, unrolled)
 
     def _evaluate(self, wanted: list[int], follow: bool = False) -> None:
         masked = None if self.jax_pass.given.mask is None else self.jax_pass.given.masked_inside
@@ -79,9 +79,18 @@ class Places:
         functions = {frame.function for frame in frames_of(instruction.eqn, *instruction.context.callers)}
         return any(f"{cls.__qualname__}.__call__" in functions for cls in type(counterpart).__mro__)
 
-    def _is_flattened_image(self, index: int) -> bool:
-        value = self.torch_trace.values[index]
-        return len(value.shape) == 2 and any(len(self.torch_trace.values[p].shape) > 2 for p in value.parents)
+    def _with_layout(self, finding: Finding, place: Divergence) -> Finding:
+        """If JAX flattens with the channels last, the next layer's weight can be put into that order."""
+        torch_root, _ = place.roots
+        if place.flattened_channels is None or torch_root is None:
+            return finding
+        at = self.torch_trace.calls[self.torch_trace.values[torch_root].call_index].location
+        finding = with_hint(finding, "torch flattens this feature map with its channels first.")
+        weight = f"{at.layer}.weight" if at is not None else ""
+        if weight not in self.jax_pass.pairing.parameters:
+            return finding
+        layouts = f'layouts={{"{weight}": port.after_flatten({place.flattened_channels})}}'
+        return dataclasses.replace(finding, fix=f"{layouts}  # in port.match")
 
     def _named(self, finding: Finding, place: Divergence | None) -> Finding:
         """Return the finding with its lines, named after the layer or the gap that they are in."""
@@ -95,20 +104,20 @@ class Places:
         if is_in_next_layer and self._is_layer(self.torch_trace.layers[layers_before]):
             layer = self.torch_trace.layers[layers_before]
             if self._is_inside(layer, place.jax_id):
-                return self._in_layer(finding, layer, is_forward=not torch_value.order)
+                # Unless the layer has been seen to get the same input, its settings may be innocent.
+                is_cause = place.is_tested or bool(place.fix) or finding.question == "form"
+                return self._in_layer(finding, layer, is_cause and not torch_value.order)
             # JAX has an operation more, beside the layer. torch's value is the one before that operation, or
             # else the one after it. The backward pass meets the two in the other order.
             is_after_the_layer = (torch_value.order > 0) != (place.only_in == "JAX")
             if is_after_the_layer:
                 layers_before += 1
             finding = dataclasses.replace(finding, fix="")
-        if place.is_reordered and self._is_flattened_image(place.torch_id):
-            finding = with_hint(finding, _FLATTENED)
-        return self._in_gap(finding, layers_before)
+        return self._in_gap(self._with_layout(finding, place), layers_before)
 
-    def _in_layer(self, finding: Finding, name: str, is_forward: bool) -> Finding:
+    def _in_layer(self, finding: Finding, name: str, with_settings: bool) -> Finding:
         counterpart = self._counterpart(name)
-        if callable(counterpart) and is_forward:
+        if callable(counterpart) and with_settings:
             layer = self.jax_pass.pairing.layers[name]
             finding = with_hint(finding, " ".join(layer.adapter.suspects(layer.module, counterpart)))
         return dataclasses.replace(finding, name=name)

@@ -13,9 +13,12 @@ from jaxgrad.parity import _blame
 from jaxgrad.parity._judge.finding import Finding, finding_on, with_hint
 from jaxgrad.parity._judge.keys import WHOLE_MODEL, Key, Kind
 from jaxgrad.parity._judge.measured import Measured
-from jaxgrad.parity._judge.numbers import is_float
+from jaxgrad.parity._judge.numbers import is_float, wide
 from jaxgrad.parity._judge.rules import is_same_setting
-from jaxgrad.parity._judge.wording import compare
+from jaxgrad.parity._judge.tolerances import FLOOR, Explaining
+from jaxgrad.parity._judge.wording import compare, factor_between
+
+_MOST_CALLS = 4  # One pass may call a norm layer several times, as a siamese network does.
 
 
 def wrong_weights(pairing: Pairing, weights: Weights, leaves: Values, flax: JaxModel) -> dict[str, Finding]:
@@ -86,6 +89,38 @@ def wrong_settings(pairing: Pairing, flax: JaxModel, *, random: bool) -> list[Fi
                 source = layer.counterpart, setting.name  # The layers of a stack share theirs.
                 faults.append((source, finding_on(key, "fault", "form", detail)))
     return _blame.each_source_once(faults)
+
+
+def is_biased_variance(
+    before: np.ndarray, in_torch: np.ndarray, in_jax: np.ndarray, momentum: object
+) -> bool:
+    """Return whether JAX's running variance becomes torch's once the batch's is multiplied by n / (n - 1)."""
+    if not isinstance(momentum, float) or in_torch.shape != in_jax.shape:
+        return False
+    for calls in range(1, _MOST_CALLS + 1):
+        kept = (1 - momentum) ** calls * wide(before)
+        from_torchs_batch = wide(in_torch) - kept
+        from_jaxs_batch = wide(in_jax) - kept
+        factor = factor_between(from_jaxs_batch, from_torchs_batch)
+        if not 1 < factor < 2 + FLOOR:
+            continue
+        count = max(round(factor / (factor - 1)), 2)
+        left = np.linalg.norm(from_jaxs_batch * count / (count - 1) - from_torchs_batch)
+        if left < Explaining.UNEXPLAINED * np.linalg.norm(from_jaxs_batch - from_torchs_batch):
+            return True
+    return False
+
+
+def tested_advice_on(
+    pairing: Pairing, statistic: str, before: np.ndarray, in_torch: np.ndarray, in_jax: np.ndarray
+) -> str:
+    """Return `advice_on` a running statistic, if following it gives torch's. `before` is its old value."""
+    advice = advice_on(pairing, statistic)
+    if not advice:
+        return ""
+    layer, _ = pairing.owners[statistic]
+    momentum = getattr(pairing.layers[layer].module, "momentum", None)
+    return advice if is_biased_variance(before, in_torch, in_jax, momentum) else ""
 
 
 def advice_on(pairing: Pairing, statistic: str) -> str:

@@ -1,0 +1,337 @@
+"""Trying a change of one JAX value, to see whether the values after it then agree with torch's.
+
+This is how a report earns what it says. A line, a fix or a setting is named as the cause only after a trial
+in which changing it has made the difference go away. No trial changes either trace.
+
+Neither trace says which value of torch's stands for which of JAX's once they differ, nor how its axes are
+ordered. So the pairs that correlate best are tried first.
+"""
+
+import itertools
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgrad.parity._cause import sketches
+from jaxgrad.parity._cause.graph import Graph
+from jaxgrad.parity._cause.jax_side import JaxTrace
+from jaxgrad.parity._cause.rebuilding import Rebuilder
+from jaxgrad.parity._cause.search import Search
+from jaxgrad.parity._cause.trace import Trace, Value, ValueId
+from jaxgrad.parity._draws.partners import Rearrangement, rearrangements
+from jaxgrad.parity._float64.stepwise import Stored
+from jaxgrad.parity._judge.tolerances import Locating
+
+_SAMPLES = 4096  # So many elements are enough for a correlation.
+_TRIALS_FOR_ONE_SIDE = 2  # So many repairs are tried, to see whether only one side has an operation.
+
+Arrays = dict[ValueId, Stored]
+
+
+class Repair(NamedTuple):
+    """A value of torch's that replaces one of JAX's.
+
+    Attributes:
+        torch_id: The value that is put in.
+        jax_id: The one that it replaces.
+        array: torch's elements, in JAX's shape and order.
+        correlation: That of the two values, without its sign.
+        rearrangement: How `array` was made from torch's.
+        is_order_certain: The shapes, or the layout of the operation's input, leave only that way.
+    """
+
+    torch_id: ValueId
+    jax_id: ValueId
+    array: np.ndarray
+    correlation: float
+    rearrangement: Rearrangement | None
+    is_order_certain: bool
+
+
+class Fit(NamedTuple):
+    """A `view` of torch's array that has JAX's order of elements, but not yet its shape."""
+
+    correlation: float
+    view: np.ndarray
+    rearrangement: Rearrangement | None
+
+
+def best_fit(torch_array: Stored, jax_array: Stored, proven: Rearrangement | None = None) -> Fit:
+    """Return the order of torch's axes in which it correlates best with JAX's array.
+
+    A `proven` one is taken if it is possible, since a wrong one can correlate better by chance.
+    """
+    in_torch = np.asarray(torch_array)
+    in_jax = np.asarray(jax_array)
+    positions = np.random.default_rng(0).integers(in_jax.size, size=_SAMPLES)
+
+    def sampled(x: np.ndarray) -> np.ndarray:
+        return np.clip(np.nan_to_num(x.flat[positions]), -Locating.MASKED, Locating.MASKED)
+
+    ways = rearrangements(in_torch.shape, in_jax.shape)
+    if proven is not None and proven in ways:
+        ways = [proven]
+    jax_samples = sampled(in_jax)
+    best = Fit(0.0, in_torch, None)
+    for way in ways if in_jax.size > 1 else ():
+        view = in_torch.reshape(way.shape).transpose(way.axes)
+        with np.errstate(all="ignore"):
+            correlation = abs(np.corrcoef(jax_samples, sampled(view))[0, 1])
+        if correlation > best.correlation:
+            best = Fit(correlation, view, way)
+    return best
+
+
+def _candidates(graph: Graph, root: ValueId) -> list[ValueId]:
+    """Return the first floats from the root on. A rearranged value would only repeat its operand."""
+    found = []
+    for value_id in graph.descendants(root):
+        value = graph.values[value_id]
+        is_new = value_id == root or value.action != "move"
+        if is_new and value.is_float and graph.is_candidate(value_id):
+            found.append(value_id)
+    return found[: Locating.CANDIDATES]
+
+
+def _is_table(value: Value) -> bool:
+    return value.sketch is not None and value.size > 1 and not value.is_activation
+
+
+class TorchActivations:
+    """Tells whether torch has computed a value, other than those that are `left_out`."""
+
+    def __init__(self, trace: Trace, left_out: Container[ValueId] = ()) -> None:
+        rows = []
+        for value_id, value in enumerate(trace.values):
+            if value.is_activation and value.sketch and value.is_distinctive and value_id not in left_out:
+                rows.append(value.sketch.statistics)
+        self._rows = np.reshape(rows, (-1, sketches.LENGTH))
+
+    def include(self, sketch: sketches.Sketch | None, within: float) -> bool:
+        if sketch is None or not sketch.is_distinctive:
+            return False
+        return bool((sketches.distances(self._rows, sketch.statistics) <= within).any())
+
+
+class Trials:
+    """The arrays around one pair of roots, and the trials that can be made with them.
+
+    Args:
+        torch_trace: If it cannot fetch its arrays, the trials have only those that can be rebuilt.
+        jax_trace: It has been evaluated.
+        search: It has found the roots.
+        roots: torch's and JAX's.
+        replaced: The repairs that have been made so far.
+    """
+
+    def __init__(
+        self,
+        torch_trace: Trace,
+        jax_trace: JaxTrace,
+        search: Search,
+        roots: tuple[ValueId, ValueId],
+        replaced: Mapping[ValueId, Stored],
+    ) -> None:
+        torch_root, jax_root = roots
+        self.torch_trace = torch_trace
+        self.jax_trace = jax_trace
+        self.search = search
+        self._replaced = replaced
+        self._torch_root = torch_root
+        self._jax_root = jax_root
+        # It proves nothing to get again what torch had before the fault, as an earlier norm's result.
+        earlier = [x for x in range(torch_root) if not self._is_in_call_of_root(x)]
+        self._torch_activations = TorchActivations(torch_trace, {*earlier, *search.torch_graph.partners})
+        self._torch_inputs = search.torch_graph.matched_inputs(torch_root)
+        self._jax_inputs = sorted(search.jax_graph.matched_inputs(jax_root))
+        self._candidates = _candidates(search.jax_graph, jax_root)
+
+        # A trial runs only the window of values after the root, from the activations that flow into it.
+        self.window = search.jax_graph.descendants(jax_root)[: Locating.WINDOW]
+        into_window = search.jax_graph.activations_into(self.window)
+        self._jax_arrays = jax_trace.arrays({*into_window, *self._candidates, *self._jax_inputs}, replaced)
+        self._known = {**replaced, **{x: self._jax_arrays[x] for x in into_window}}
+
+        self._fetch = (
+            torch_trace.fetch or Rebuilder(torch_trace, jax_trace, search, self.window, replaced).fetch
+        )
+        self._torch_arrays = self._fetched(
+            [*self._torch_inputs, *_candidates(search.torch_graph, torch_root)]
+        )
+        self._axes_of_inputs = self._how_inputs_are_transposed()
+
+    def _fetched(self, torch_ids: Collection[ValueId]) -> Arrays:
+        return {torch_id: x for torch_id, x in self._fetch(torch_ids).items() if x.dtype == float}
+
+    def jax_array(self, jax_id: ValueId) -> np.ndarray:
+        if jax_id not in self._jax_arrays:
+            self._jax_arrays |= self.jax_trace.arrays([jax_id], self._replaced)
+        return np.asarray(self._jax_arrays[jax_id])
+
+    # One trial
+
+    def _could_come_to_agree(self, jax_id: ValueId) -> bool:
+        graph = self.search.jax_graph
+        is_computed = graph.is_candidate(jax_id) and graph.values[jax_id].action != "move"
+        return is_computed and jax_id not in graph.partners
+
+    def agrees_with(self, jax_id: ValueId, array: np.ndarray) -> bool:
+        """Return whether one of the next values comes to agree with torch's, if this one is `array`."""
+        within = self.search.within
+        affected = set(self.search.jax_graph.descendants(jax_id)) - {jax_id}
+        watched = [x for x in self.window if x in affected and self._could_come_to_agree(x)]
+        given = {value_id: x for value_id, x in self._known.items() if value_id not in affected}
+        given[jax_id] = array
+        put_in = self.jax_trace.sketch_of(array)
+        for _, computed in self.jax_trace.continued(given, watched[: Locating.CANDIDATES]):
+            sketch = self.jax_trace.sketch_of(computed)
+            if put_in is None or sketch is None:
+                continue
+            # Adding a bias of zeros, or dropping nothing, only repeats the value that was put in.
+            is_new = sketches.distance(put_in, sketch) > within
+            if is_new and self._torch_activations.include(sketch, within):
+                return True
+        return False
+
+    def _works(self, repair: Repair) -> bool:
+        return self.agrees_with(repair.jax_id, repair.array)
+
+    def is_at_the_end(self, repair: Repair) -> bool:
+        """Return whether it puts torch's result in the place of JAX's, which leaves nothing to differ."""
+        return self.search.torch_graph.is_last(repair.torch_id) and self.search.jax_graph.is_last(
+            repair.jax_id
+        )
+
+    # Which repairs to try
+
+    def _how_inputs_are_transposed(self) -> set[tuple[int, ...]]:
+        """Return the orders of axes that turn torch's inputs into JAX's. A result likely has the same."""
+        orders = set()
+        for torch_id in self._torch_inputs & self._torch_arrays.keys():
+            for jax_id in self.search.torch_graph.partners_of([torch_id]).intersection(self._jax_inputs):
+                fit = best_fit(self._torch_arrays[torch_id], self._jax_arrays[jax_id])
+                if fit.rearrangement is not None and fit.correlation >= Locating.NEARLY_EQUAL:
+                    orders.add(fit.rearrangement.axes)
+        return orders
+
+    def _repair(self, torch_id: ValueId, jax_id: ValueId) -> Repair:
+        in_torch = self._torch_arrays[torch_id]
+        in_jax = self._jax_arrays[jax_id]
+        fit = best_fit(in_torch, in_jax)
+        ways = rearrangements(in_torch.shape, in_jax.shape)
+        if len(ways) > 1 and fit.correlation <= Locating.CORRELATED:
+            # Values that are hardly alike do not show how to order torch's axes.
+            ways = [way for way in ways if way.axes in self._axes_of_inputs]
+            if len(ways) == 1:
+                fit = best_fit(in_torch, in_jax, ways[0])
+        array = fit.view.reshape(in_jax.shape)
+        return Repair(torch_id, jax_id, array, fit.correlation, fit.rearrangement, len(ways) == 1)
+
+    def _proposals(self, torch_ids: Sequence[ValueId], jax_ids: Sequence[ValueId]) -> Iterator[Repair]:
+        """Yield the repairs among these values. The smallest changes, nearest to the fault, come first."""
+        ranks = {}
+        for jax_place, jax_id in enumerate(jax_ids):
+            jax_array = np.asarray(self._jax_arrays[jax_id])
+            fitting = [x for x in torch_ids if self._torch_arrays[x].size == jax_array.size]
+            for torch_place, torch_id in enumerate(fitting):
+                correlation = round(best_fit(self._torch_arrays[torch_id], jax_array).correlation, 9)
+                if correlation > Locating.CORRELATED:
+                    ranks[torch_id, jax_id] = -correlation
+                else:  # That is chance, so only their nearness to the roots counts.
+                    ranks[torch_id, jax_id] = torch_place + jax_place
+        for torch_id, jax_id in sorted(ranks, key=lambda ids: (ranks[ids], ids)):
+            # Keeping each fit from above would keep all the arrays in memory.
+            yield self._repair(torch_id, jax_id)
+
+    def _first_working(self, torch_ids: Sequence[ValueId], jax_ids: Sequence[ValueId]) -> Repair | None:
+        likeliest = itertools.islice(self._proposals(torch_ids, jax_ids), _TRIALS_FOR_ONE_SIDE)
+        return next(filter(self._works, likeliest), None)
+
+    # Where the fault ends
+
+    def earliest_working(self) -> Repair | None:
+        """Return the earliest repair that works. Once one does, only earlier ones are tried."""
+        torch_ids = list(self._torch_arrays)
+        jax_ids = self._candidates
+        best = None
+        tried = set()
+        for _ in range(Locating.TRIALS):
+            untried = (x for x in self._proposals(torch_ids, jax_ids) if (x.torch_id, x.jax_id) not in tried)
+            if (repair := next(untried, None)) is None:
+                break
+            tried.add((repair.torch_id, repair.jax_id))
+            if self._works(repair):
+                best = repair
+                torch_ids = [x for x in torch_ids if x <= repair.torch_id]
+                jax_ids = [x for x in jax_ids if x < repair.jax_id]
+            elif best is not None:
+                break
+        # A later repair works as well, but it would cover up any fault that lies between the two.
+        in_first_call = [x for x in torch_ids if self._is_in_call_of_root(x)]
+        if best is not None and best.torch_id in in_first_call:
+            return best
+        untried = (x for x in self._proposals(in_first_call, jax_ids) if (x.torch_id, x.jax_id) not in tried)
+        return next(filter(self._works, itertools.islice(untried, Locating.TRIALS // 2)), best)
+
+    def _is_in_call_of_root(self, torch_id: ValueId) -> bool:
+        values = self.torch_trace.values
+        return values[torch_id].call_index == values[self._torch_root].call_index
+
+    def slightest(self) -> Repair | None:
+        """Return a repair that hardly changes its value. None is seen to work if a fault follows at once."""
+        repair = next(self._proposals(list(self._torch_arrays), self._candidates), None)
+        if repair is None or repair.correlation < Locating.NEARLY_EQUAL:
+            return None
+        in_torch = self.torch_trace.values[repair.torch_id].sketch
+        in_jax = self.jax_trace.values[repair.jax_id].sketch
+        if in_torch is None or in_jax is None:
+            return None
+        return repair if sketches.distance(in_torch, in_jax) < Locating.UNRELATED else None
+
+    # What the fault is
+
+    def has_same_inputs(self) -> bool:
+        """Return whether the two roots are computed from the same values."""
+        is_same_count = len(self._jax_inputs) == len(self._torch_inputs)
+        return is_same_count and self.search.jax_graph.partners_of(self._jax_inputs) >= self._torch_inputs
+
+    def starts_from_same_values(self, repair: Repair) -> bool:
+        """Return whether JAX's value comes from all that torch's does. If not, it has a wrong operand."""
+        jax_graph = self.search.jax_graph
+        in_jax = jax_graph.partners_of(jax_graph.matched_inputs(repair.jax_id))
+        return in_jax >= self.search.torch_graph.matched_inputs(repair.torch_id)
+
+    def has_extra_operation(self) -> bool:
+        """Only JAX has the operation, if the sides agree again once torch's input stands for its result."""
+        inputs = [x for x in self._torch_arrays if x in self._torch_inputs]
+        return self._first_working(inputs, self._candidates) is not None
+
+    def missing_operation(self) -> Repair | None:
+        """Only torch has an operation, if JAX's next one is right once it is given that one's result."""
+        # A mask that hides too little would pass this test too.
+        if any(map(_is_table, self.search.jax_graph.operands(self._jax_root))):
+            return None
+        results = [x for x in self._torch_arrays if x not in self._torch_inputs]
+        inputs = [x for x in self._jax_inputs if self._jax_arrays[x].dtype == float]
+        return self._first_working(results, inputs)
+
+    def works_with_result_of(self, call_index: int, jax_ids: Iterable[ValueId]) -> bool:
+        """Return whether the sides agree once a result of torch's call replaces one of these values."""
+        graph = self.search.torch_graph
+        of_the_call = {x for x in graph.relevant if graph.values[x].call_index == call_index}
+        results = [
+            x for x in of_the_call if x in graph.targets or not of_the_call.issuperset(graph.children(x))
+        ]
+        arrays = {x: self._torch_arrays[x] for x in results if x in self._torch_arrays}
+        arrays = arrays or self._fetched(results)
+        repairs = itertools.islice(self._in_each_order(arrays, list(jax_ids)), Locating.TRIALS)
+        return any(self.is_at_the_end(repair) or self._works(repair) for repair in repairs)
+
+    def _in_each_order(self, torch_arrays: Arrays, jax_ids: Sequence[ValueId]) -> Iterator[Repair]:
+        for jax_id, (torch_id, array) in itertools.product(jax_ids, torch_arrays.items()):
+            shape = self.jax_trace.values[jax_id].shape
+            for way in rearrangements(array.shape, shape):
+                repair = Repair(torch_id, jax_id, way.for_jax(np.asarray(array), shape), 0.0, way, False)
+                if self.starts_from_same_values(repair):
+                    yield repair
