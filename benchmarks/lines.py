@@ -1,6 +1,7 @@
 """How often `parity.check_model` names the line at which a fault was planted.
 
-These are our own ports, on which the search was developed. It exits with 1 if a wrong line is named alone.
+These are our own ports, on which the search was developed. It exits with 1 if a wrong line is named alone,
+which any failure after the first is, since each port has one fault.
 """
 
 import argparse
@@ -247,6 +248,9 @@ def outcome(fault: Fault) -> str:
     planted = SOURCE[: SOURCE.index(fault.right)].count("\n") + 1
     report, _ = checked(fault.model, SOURCE.replace(fault.right, fault.wrong))
     assert report.verdict == "fail", (fault, report)
+    if len(report.failures) > 1:
+        print(f"{fault}, at line {planted}\n{report}\n", flush=True)
+        return "several faults"
     first: Any = report.failures[0]
     if first.jax_at is not None and first.jax_at.line == planted and first.torch_at is not None:
         return "named"
@@ -263,7 +267,7 @@ def main() -> int:
     parser.add_argument("--only", default="", help="run the faults that have this in them")
     args = parser.parse_args()
     sets = {"in our own ports": FAULTS}
-    columns = ("named", "among the suspects", "not listed", "wrong line alone")
+    columns = ("named", "among the suspects", "not listed", "wrong line alone", "several faults")
     rows = []
     with tempfile.TemporaryDirectory() as cache:
         context = multiprocessing.get_context("spawn")
@@ -275,7 +279,7 @@ def main() -> int:
     print("| faults | planted |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 2) + "|")
     for row in rows:
         print("|", " | ".join(map(str, row)), "|")
-    return int(rows[0][-1] != 0)
+    return int(any(rows[0][-2:]))
 
 
 if __name__ == "__main__":

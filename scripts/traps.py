@@ -31,10 +31,11 @@ OTHERS |= {
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "translating.md"
 HEADING = "## Calls that differ from their obvious translation\n"
 _HEAD = f"""{HEADING}
-When a check fails at one of these, `finding.fix` has the code for your own arguments. Here `x` has the shape
+When a check fails at one of these calls, it tries the code in the second column, with your own arguments. If
+that removes the difference, the report shows it, and `finding.fix` has it. Here `x` has the shape
 (2, 4, 6, 8). An asterisk means that JAX has the channels last.
 
-| torch | JAX | The obvious translation differs, since |
+| torch | The same in JAX | What goes wrong with the obvious translation |
 |---|---|---|
 """
 _FOOT = f"""
@@ -44,9 +45,14 @@ Autocast narrows only some operations, such as products, and leaves a residual s
 """
 
 
+def _parts_of(x: Any) -> dict[str, Any]:
+    """Return the operands that need other shapes. They are cut from `x`, so that they get gradients."""
+    return {"table": x[0, 0], "theta": x[:, 0, :2, :3]}
+
+
 def torch_function(example: str) -> Callable[[torch.Tensor], Any]:
     names = {"torch": torch, "F": torch.nn.functional} | {name: torch.tensor(x) for name, x in OTHERS.items()}
-    return eval(f"lambda x: {example}", names)
+    return lambda x: eval(example, names | _parts_of(x) | {"x": x})
 
 
 def fix_of(example: str) -> str:
@@ -59,9 +65,7 @@ def fix_of(example: str) -> str:
 
 def jax_function(example: str, fix: str) -> Callable[[jax.Array], Any]:
     """The fix, in torch's layout, with torch's kernel if it makes a layer."""
-    operand = next(
-        (text for text in ("x[..., 0]", "x[..., None]", "x[0, 0]", "x[:, 0, :2, :3]") if text in example), "x"
-    )
+    operand = next((text for text in ("x[..., 0]", "x[..., None]") if text in example), "x")
     names = {"jax": jax, "jnp": jnp, "nnx": nnx, "jaxgrad": jaxgrad} | jax.tree.map(jnp.asarray, OTHERS)
     code, is_channels_last, _ = fix.partition("  #")
     if "rngs=rngs" in code:
@@ -75,8 +79,9 @@ def jax_function(example: str, fix: str) -> Callable[[jax.Array], Any]:
             jaxgrad.port.match(twin, layer).copy_weights({"weight": torch.tensor(OTHERS[f"kernel{count}d"])})
 
     def ported(x: jax.Array) -> Any:
+        parts = _parts_of(x)
         x = eval(operand, {"x": x})
-        y = eval(code, names | {"x": jnp.moveaxis(x, 1, -1) if is_channels_last else x})
+        y = eval(code, names | parts | {"x": jnp.moveaxis(x, 1, -1) if is_channels_last else x})
         return jnp.moveaxis(y, -1, 1) if is_channels_last and y.ndim else y
 
     return ported
@@ -85,7 +90,9 @@ def jax_function(example: str, fix: str) -> Callable[[jax.Array], Any]:
 def section() -> str:
     rows = []
     for name, trap in fixes.TRAPS.items():
-        for example in trap.examples * (not name.endswith(("1d", "3d"))):
+        if not trap.usual or name.endswith(("1d", "3d")):
+            continue
+        for example in trap.examples:
             code, star, _ = fix_of(example).partition("  #")
             rows.append(f"| `{example}` | `{code}`{' *' * bool(star)} | {trap.usual} |\n")
     return _HEAD + "".join(rows) + _FOOT
