@@ -16,7 +16,7 @@ import numpy as np
 from jaxgrad.parity._cause import sketches
 from jaxgrad.parity._cause.graph import Graph
 from jaxgrad.parity._cause.jax_side import JaxTrace
-from jaxgrad.parity._cause.trace import Trace, ValueId
+from jaxgrad.parity._cause.trace import Trace, Value, ValueId
 from jaxgrad.parity._judge.tolerances import FLOOR, MARGIN, Locating
 
 Partners = dict[ValueId, list[ValueId]]
@@ -46,6 +46,15 @@ def _table(trace: Trace, is_normalized: bool) -> tuple[np.ndarray, np.ndarray]:
     return np.array(list(rows), int), np.reshape(list(rows.values()), (-1, sketches.LENGTH))
 
 
+def _can_be_partners(in_torch: Value, in_jax: Value, is_normalized: bool) -> bool:
+    # A fused call of torch's also gives values that come from its weights alone, and prove nothing.
+    if in_torch.is_activation != in_jax.is_activation:
+        return False
+    # JAX takes slopes in the forward pass. Those of a `maximum` are 0, 1/2 and 1, whatever went into it.
+    has_few_digits = in_jax.sketch is not None and in_jax.sketch.is_plain
+    return in_torch.order == in_jax.order or not (is_normalized or has_few_digits)
+
+
 def _near_pairs(torch_trace: Trace, jax_trace: Trace, within: float, is_normalized: bool) -> Iterator[Match]:
     # Sorted by their mean magnitude, only a short stretch of torch's rows can be near one of JAX's.
     torch_ids, torch_rows = _table(torch_trace, is_normalized)
@@ -60,8 +69,7 @@ def _near_pairs(torch_trace: Trace, jax_trace: Trace, within: float, is_normaliz
         distances = sketches.distances(torch_rows[start:stop], row)
         for i in np.flatnonzero(distances <= within):
             torch_id = int(torch_ids[start + i])
-            # A fused call of torch's also gives values that come from its weights alone, and prove nothing.
-            if torch_trace.values[torch_id].is_activation == jax_trace.values[jax_id].is_activation:
+            if _can_be_partners(torch_trace.values[torch_id], jax_trace.values[jax_id], is_normalized):
                 yield Match(torch_id, int(jax_id), float(distances[i]))
 
 

@@ -385,7 +385,7 @@ class ModelCheck:
         self, traced: Traced, mode: Mode, findings: list[Finding]
     ) -> tuple[list[Finding], list[Finding]]:
         wrong, findings = judge_draws(
-            traced.replay, traced.program.random_calls, findings, self.report, where=f" {mode.conditions}"
+            traced.replay, traced.program.random_calls, findings, self.ledger, where=f" {mode.conditions}"
         )
         if _has_fault(wrong):
             # Where the layers have the same name, their settings say it more exactly.
