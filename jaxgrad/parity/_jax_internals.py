@@ -180,9 +180,21 @@ def _last(helper: Jaxpr, primitive: str) -> Equation:
     return next(eqn for eqn in reversed(helper.eqns) if eqn.primitive.name == primitive)
 
 
-def bernoulli_probability(helper: Jaxpr) -> Atom:
-    """Return `p` in `_bernoulli`, which ends with `uniform < p`."""
-    return helper.eqns[-1].invars[-1]
+def bernoulli_probability(helper: Jaxpr) -> tuple[Atom, bool]:
+    """Return `p` in `_bernoulli`, and whether it is compared with twice the digits of its dtype.
+
+    That function ends with `uniform < p`, or in the mode "high" with `low_digits < p - high_digits`.
+    """
+    threshold = helper.eqns[-1].invars[-1]
+    for eqn in helper.eqns:
+        if eqn.primitive.name == "sub" and eqn.outvars[0] is threshold:
+            return eqn.invars[0], True
+    return threshold, False
+
+
+def is_in_log_space(eqn: Equation) -> bool:
+    """Return whether this equation inside `_gamma` gives logarithms, as it does for `loggamma`."""
+    return bool(eqn.params.get("log_space"))
 
 
 def integer_range(helper: Jaxpr) -> tuple[Atom, Atom]:

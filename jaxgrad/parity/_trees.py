@@ -53,6 +53,19 @@ def with_keys(tree: PyTree) -> PyTree:
     return jax.tree.map(restored, tree)
 
 
+def key_inputs(tree: PyTree) -> dict[str, Any]:
+    """Return the random keys among inputs that `as_numpy` has converted, named as by `float_leaves`.
+
+    `jax.random.PRNGKey` makes a key as two plain integers, so any such pair counts.
+    """
+    keys = {}
+    for path, x in leaves_by_path(tree).items():
+        is_pair = isinstance(x, np.ndarray) and x.dtype == np.uint32 and x.shape[-1:] == (2,)
+        if is_pair or _is_key_text(x):
+            keys["inputs" + path] = x
+    return keys
+
+
 def call_without_keys(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call torch's side, which is given a JAX key only where its signature insists on an argument."""
     if not any(map(_is_key_text, (*args, *kwargs.values()))):

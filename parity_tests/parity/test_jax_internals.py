@@ -162,7 +162,14 @@ def operands_behind(atom, body):
 def test_where_the_helpers_have_their_parameters():
     bernoulli = helper_of("bernoulli")
     assert bernoulli.eqns[-1].primitive.name == "lt"
-    assert operands_behind(internals.bernoulli_probability(bernoulli), bernoulli) == [1]
+    (high,) = program(lambda key: random.bernoulli(key, 0.25, mode="high"), KEY).eqns
+    for helper, is_high in ((bernoulli, False), (internals.body_of(internals.inner_programs(high)[0]), True)):
+        probability, has_more_digits = internals.bernoulli_probability(helper)
+        assert (operands_behind(probability, helper), has_more_digits) == ([1], is_high)
+
+    for draw in (random.gamma, random.loggamma):
+        eqn = program(lambda key, draw=draw: draw(key, 2.0), KEY).eqns[-1]
+        assert any(map(internals.is_in_log_space, equations_inside(eqn))) == (draw is random.loggamma)
 
     randint = helper_of("integer")
     low, count = internals.integer_range(randint)

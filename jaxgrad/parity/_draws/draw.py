@@ -1,10 +1,10 @@
 """One random draw of torch's. Its fields are a stored format: see docs/formats.md."""
 
-import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,16 +16,40 @@ UNREPEATABLE = "unrepeatable"
 """The same, where even two runs of torch differ."""
 COMPILED = "a compiled kernel"
 """The source of numbers that moved torch's generator without any operation that could be seen."""
+NUMPY = "NumPy's generator"
+PYTHON = "Python's `random`"
 _SAMPLES = 64
 
 Parameters = dict[str, np.ndarray]
 StoredDraw = dict[str, Any]
 
 
+@functools.lru_cache(maxsize=256)
+def _sampled_positions(size: int) -> np.ndarray:
+    return np.random.default_rng(0).choice(size, min(size, _SAMPLES), replace=False)
+
+
 def samples_of(x: np.ndarray) -> np.ndarray:
     """Return a few elements, from positions that depend only on how many there are."""
-    positions = np.random.default_rng(0).choice(x.size, min(x.size, _SAMPLES), replace=False)
-    return np.asarray(x.flat[positions], np.float32)
+    return np.asarray(x.flat[_sampled_positions(x.size)], np.float32)
+
+
+class Site(NamedTuple):
+    """What identifies a draw in another run of the same code.
+
+    Attributes:
+        kind: Its distribution, or the generator that is not torch's.
+        ordinal: How many such draws the run has made before it. None stands for all of them.
+    """
+
+    file: str
+    line: int
+    kind: str
+    is_scalar: bool = True
+    ordinal: int | None = None
+
+    def whole_line(self) -> "Site":
+        return self._replace(ordinal=None)
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,6 +66,15 @@ class Draw:
         source: What drew the numbers, if they cannot be replayed.
         is_branch: Python code has read the value, and may have branched on it.
         is_data: A training loop drew it outside the model, so the port may get it with its batch.
+        cuts: Where the code tells its values apart by a comparison or by rounding. Each is the lowest value
+            on the upper side.
+        spread: The size of the result in which it first meets the data. A larger one has broadcast it.
+        origin: A digest of the generator's state before it. Two draws from one state are no coincidence.
+        is_seeded: The code seeds its generator itself, so that each call draws the same.
+        is_unused: No result of the function is computed from it.
+        is_forced: The check has chosen its values, to see an outcome that was rare.
+        is_trusted: Its recording does not have what would verify it, and cannot be asked for that.
+        site: It is known only in the process that has run torch.
     """
 
     distribution: str
@@ -53,6 +86,14 @@ class Draw:
     source: str = ""
     is_branch: bool = False
     is_data: bool = False
+    cuts: tuple[float, ...] = ()
+    spread: int | None = None
+    origin: str = ""
+    is_seeded: bool = False
+    is_unused: bool = False
+    is_forced: bool = False
+    is_trusted: bool = False
+    site: Site | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,6 +102,11 @@ class Draw:
     @property
     def is_replayable(self) -> bool:
         return self.distribution not in (UNKNOWN, UNREPEATABLE)
+
+    @property
+    def has_telling_operand(self) -> bool:
+        """Whether that has too many different values to correlate with another tensor by chance."""
+        return self.operand is not None and len(set(self.operand.tolist())) >= 4
 
     def stored(self, keep: Callable[[np.ndarray], object] = np.asarray) -> StoredDraw:
         """`keep` may put the values on disk. A mask takes one bit for each element."""
@@ -77,6 +123,13 @@ class Draw:
             "source": self.source,
             "is_branch": self.is_branch,
             "is_data": self.is_data,
+            "cuts": self.cuts,
+            "spread": self.spread,
+            "origin": self.origin,
+            "is_seeded": self.is_seeded,
+            "is_unused": self.is_unused,
+            "is_forced": self.is_forced,
+            "is_trusted": self.is_trusted,
         }
 
 
@@ -105,6 +158,13 @@ def _from_stored(stored: StoredDraw) -> Draw:
         source=stored["source"],
         is_branch=stored["is_branch"],
         is_data=stored["is_data"],
+        cuts=tuple(stored["cuts"]),
+        spread=stored["spread"],
+        origin=stored["origin"],
+        is_seeded=stored["is_seeded"],
+        is_unused=stored["is_unused"],
+        is_forced=stored["is_forced"],
+        is_trusted=stored["is_trusted"],
     )
 
 
@@ -122,37 +182,3 @@ def is_certain(distribution: str, parameters: Parameters, size: int) -> bool:
     if distribution == "permutation":
         return size <= 1
     return size == 0
-
-
-def outcomes(distribution: str, parameters: Parameters, values: np.ndarray) -> np.ndarray | None:
-    """Return the discrete outcomes that the code goes on with, or None for a continuous draw."""
-    if distribution == "uniform" and "probability" in parameters:
-        return values < parameters["probability"]
-    return values if values.dtype.kind in "biu" else None
-
-
-def unseen_sides(draws: Iterable[Draw]) -> dict[bool, list[Location]]:
-    """Return the lines that were never below their threshold, under True, and those never above it.
-
-    Code that a draw such as LayerDrop's switches on or off has to be seen both ways.
-    """
-    unseen: dict[bool, list[Location]] = {}
-    for draw in draws:
-        if draw.distribution not in ("bernoulli", "uniform") or draw.location is None or draw.is_data:
-            continue
-        below = outcomes(draw.distribution, draw.parameters, draw.values)
-        for side in (True, False):
-            # Where Python has the threshold, only the two extremes are surely on its two sides.
-            is_seen = not draw.is_branch if below is None else (below == side).any()
-            if not is_seen:
-                unseen.setdefault(side, []).append(draw.location)
-    return unseen
-
-
-def one_sided(draws: list[Draw]) -> list[Location]:
-    """Return the places at which all of these draws, taken together, were on one side of their threshold."""
-    draws_at = collections.Counter(draw.location for draw in draws)
-    places = []
-    for unseen in unseen_sides(draws).values():
-        places += [at for at in set(unseen) if unseen.count(at) == draws_at[at]]
-    return places

@@ -1,90 +1,78 @@
 """What the pairing of the draws says about a port.
 
-`Replay` has paired each *request*, which is a draw of JAX's, with a draw of torch's where it could. A port is
-at fault if a pair has different parameters, if it uses a key twice, or if a draw that matters has no partner.
-Randomness that cannot be replayed at all leaves the results unresolved, unless they agree anyway.
+Giving the port torch's numbers makes the two sides agree, whatever the port would have drawn by itself. So
+each draw is an assumption, which ends in one of three ways:
+
+- It is shown to be false, which is a fault: a pair has different parameters, a key is used twice, or a draw
+  that matters is on one side only.
+- It is not understood, which is a *doubt*. Then results that differ prove no fault, and those that agree
+  prove no pass. Some doubts hold for only one of the two.
+- Otherwise it is true, once each of its outcomes has been seen in some pass. The ledger keeps count of those.
 """
 
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad.parity._draws.draw import COMPILED, UNREPEATABLE, Draw, outcomes
+from jaxgrad.parity._draws import wording
+from jaxgrad.parity._draws.draw import UNREPEATABLE, Draw
+from jaxgrad.parity._draws.experiments import has_hidden_threshold, needs_edges
 from jaxgrad.parity._draws.jax_side import RandomCall
-from jaxgrad.parity._draws.partners import Request, shape_for
+from jaxgrad.parity._draws.outcomes import MOST_BRANCHES, Outcome, has_threshold, interval_of, outcomes_of
+from jaxgrad.parity._draws.partners import Partner, Request, shape_for
 from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._judge.finding import Finding, with_hint
-from jaxgrad.parity._judge.keys import WHOLE_MODEL, Kind
+from jaxgrad.parity._judge.keys import WHOLE_MODEL, Key, Kind
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._pipeline import Ledger
 
-UsedKeys = dict[bytes, tuple[Request, Draw | None]]
+UsedKeys = dict[bytes, tuple[Request, Draw]]
 """The keys of a loop's earlier steps, each with what torch drew in its place."""
-_NEW_KEY = "Split the key, or fold a counter into it."
-_DRAW_WITH_TORCH = "Draw it with torch's own functions, or pass it in as an input."
-_MATH_ATTENTION = "Run it inside `with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)`."
-_NO_CUDNN = "Run it with `torch.backends.cudnn.enabled = False`."
-# For the kernels that draw inside, the setting with which torch draws in the open.
-_IN_THE_OPEN = {
-    "_scaled_dot_product_flash_attention": _MATH_ATTENTION,
-    "_scaled_dot_product_efficient_attention": _MATH_ATTENTION,
-    "_scaled_dot_product_cudnn_attention": _MATH_ATTENTION,
-    "_scaled_dot_product_fused_attention_overrideable": _MATH_ATTENTION,
-    "_cudnn_rnn": _NO_CUDNN,
-    "miopen_rnn": _NO_CUDNN,
-    COMPILED: "Run it without `torch.compile` and without CUDA graphs.",
-}
-_PARAMETERS = {
-    "probabilities": "A category's probability",
-    "low": "Its range's start",
-    "high": "Its range's end",
-}
 
 
-def _is_dropout(draw: Draw | None) -> bool:
-    return draw is not None and draw.location is not None and "dropout" in draw.location.operation
+class _Remark(NamedTuple):
+    """A fault or a doubt, with the draw that it is about on each side."""
 
+    detail: str
+    draw: Draw | None
+    call: RandomCall | None = None
+    fix: str = ""
 
-def _fault(detail: str, draw: Draw | None, call: RandomCall | None, fix: str = "") -> Finding:
-    torch_at = None if draw is None else draw.location
-    jax_at = None if call is None else call.location
-    return Finding(
-        torch_at.layer if torch_at else "",
-        "dropout" if _is_dropout(draw) else "a random draw",
-        "fault",
-        detail=detail,
-        question="form",
-        torch_at=torch_at,
-        jax_at=jax_at,
-        fix=fix,
-        suspects=tuple(at for at in (jax_at, torch_at) if at),
-        kind=Kind.DRAW,
-    )
+    def as_fault(self) -> Finding:
+        torch_at = None if self.draw is None else self.draw.location
+        jax_at = None if self.call is None else self.call.location
+        return Finding(
+            torch_at.layer if torch_at else "",
+            "dropout" if wording.is_dropout(self.draw) else "a random draw",
+            "fault",
+            detail=self.detail,
+            question="form",
+            torch_at=torch_at,
+            jax_at=jax_at,
+            fix=self.fix,
+            suspects=tuple(at for at in (jax_at, torch_at) if at),
+            kind=Kind.DRAW,
+        )
 
+    def as_doubt(self) -> Finding:
+        return dataclasses.replace(self.as_fault(), what="randomness", status="noise", kind=Kind.RANDOMNESS)
 
-def _described(draw: Draw | Request) -> str:
-    text = f"{draw.distribution} numbers of the shape {draw.shape}"
-    probability = draw.parameters.get("probability")
-    if probability is not None and not probability.ndim:
-        text += f" with the probability {probability:.6g}"
-    return text
-
-
-def _wrong_parameters(replay: Replay) -> Iterator[Finding]:
-    for request, partner in replay.partners.items():
-        if partner.difference is None:
-            continue
-        name, in_torch, in_jax = partner.difference
-        subject = _PARAMETERS.get(name, f"Its {name}")
-        if name == "probability" and _is_dropout(partner.draw):  # Its rate is the chance of dropping.
-            subject = "Its rate"
-            in_torch = 1 - in_torch
-            in_jax = 1 - in_jax
-        detail = f"{subject} is {in_torch:.5g} in torch, but {in_jax:.5g} in JAX."
-        yield _fault(detail, partner.draw, request.call)
+    def enter(self, ledger: Ledger, what: str, is_true: bool = False) -> None:
+        """Enter it as an assumption. Another pass or step can confirm it, since its key has only its line."""
+        doubt = self.as_doubt()
+        at = doubt.torch_at or doubt.jax_at
+        source = "" if self.draw is None else self.draw.source
+        subject = Key(f"the draw at {at}" if at else source or "a draw", what, kind=Kind.RANDOMNESS)
+        if is_true:
+            ledger.confirm(subject)
+        elif self.draw is not None and self.draw.is_trusted:
+            ledger.report.unchecked.append(f"{subject.name}: {what}, which an old recording cannot settle")
+        else:
+            ledger.assume(subject, self.detail, doubt.torch_at, doubt.jax_at)
 
 
 def _keys_of(request: Request) -> list[bytes]:
@@ -92,229 +80,304 @@ def _keys_of(request: Request) -> list[bytes]:
     return [row.tobytes() for row in request.key.reshape(-1, request.key.shape[-1])]
 
 
-def _drawn_again(request: Request, unpaired: list[Draw]) -> Iterator[Finding]:
-    """Drawing the same again is right if torch uses one draw twice, and then none of its draws is left."""
-    if not request.again:
-        return
-    for draw in unpaired:
-        if math.prod(shape_for(draw, request.distribution) or [0]) == _size(request):
-            elsewhere = [again for again in request.again if again.callers != request.call.callers]
-            yield _fault(_used_twice(request), draw, (elsewhere or request.again)[0])
-            return
+def _is_repeat(draw: Draw, earlier: Draw) -> bool:
+    """Return whether torch has drawn the same again on purpose, as a loop does that seeds each step anew."""
+    return draw.origin == earlier.origin and np.array_equal(draw.values, earlier.values)
 
 
-def _repeats_an_earlier_step(key: bytes, draw: Draw, earlier: UsedKeys) -> bool:
-    if key not in earlier:
+def _fell_alike(first: Draw, second: Draw) -> bool:
+    if first.shape != second.shape or first.distribution != second.distribution:
         return False
-    _, earlier_draw = earlier[key]
-    # A torch loop that seeds each step anew draws the same again too.
-    return earlier_draw is None or not np.array_equal(earlier_draw.values, draw.values)
+    if first.distribution == "uniform" and has_threshold(first) and has_threshold(second):
+        return np.array_equal(interval_of(first)[0] > 0, interval_of(second)[0] > 0)
+    return np.array_equal(first.values, second.values)
 
 
-def _reused_keys(replay: Replay, earlier: UsedKeys) -> Iterator[Finding]:
-    unpaired, _ = replay.unpaired()
-    first_use: dict[bytes, Request] = {}
-    for request in replay.requests:
-        yield from _drawn_again(request, unpaired)
-        draw = replay.partners[request].draw if request in replay.partners else None
-        keys = _keys_of(request)
-        if len(set(keys)) < len(keys):
-            yield _fault(f"The members of a `vmap` draw with the same key. {_NEW_KEY}", draw, request.call)
-        if draw is None:
-            continue
-        for key in keys:
-            if first_use.setdefault(key, request) is not request:
-                yield _fault(_used_twice(first_use[key]), draw, request.call)
-            if _repeats_an_earlier_step(key, draw, earlier):
-                detail = f"JAX draws with the key of an earlier step, and so repeats its numbers. {_NEW_KEY}"
-                yield _fault(detail, draw, request.call)
+def _has_varied(draw: Draw) -> bool:
+    """Return False if the port could have left it out and agree by luck, as when nothing was permuted."""
+    if draw.distribution == "permutation":
+        return bool((np.diff(draw.values) != 1).any())
+    is_discrete = draw.values.dtype.kind in "biu" or draw.distribution == "poisson"
+    return not is_discrete or len(np.unique(draw.values)) > 1
 
 
-def _used_twice(first: Request) -> str:
-    where = f" at {first.call.location}" if first.call.location else ""
-    return f"JAX has already drawn with this key{where}, while torch draws independent numbers. {_NEW_KEY}"
+def _could_be_equivalent(request: Request, partner: Partner) -> bool:
+    """Return whether arithmetic could turn one distribution into the other, as `% 2` or `1 - beta` does."""
+    torch_parameters = partner.draw.parameters
+    jax_parameters = request.parameters
+    if request.distribution == "integer":
+        torch_count = torch_parameters["high"] - torch_parameters["low"]
+        jax_count = jax_parameters["high"] - jax_parameters["low"]
+        return not np.any(np.maximum(torch_count, jax_count) % np.minimum(torch_count, jax_count))
+    if request.distribution == "beta":
+        first = np.broadcast_to(torch_parameters["parameter"], partner.draw.shape)[..., 0]
+        return bool(np.allclose(first.mean(), np.mean(jax_parameters.get("second parameter", np.nan))))
+    return False
 
 
-def _size(request: Request) -> int:
-    return math.prod(request.shape)
+def _is_guess(request: Request, draw: Draw) -> bool:
+    """Return whether a right port could well use these values in another way than torch does."""
+    if request.distribution == "permutation":
+        return draw.distribution != "permutation"
+    # One number with several thresholds may stand for several coins, and the other way round.
+    return draw.distribution == "bernoulli" and request.call.comparisons > 1
 
 
-def _shows_one_outcome(distribution: str, draw: Draw | Request, values: np.ndarray) -> bool:
-    """Return whether results that agree may do so by luck, as they do when LayerDrop drops nothing."""
-    discrete = outcomes(distribution, draw.parameters, values)
-    return discrete is not None and (len(np.unique(discrete)) == 1 or discrete.size <= 2)
-
-
-def _earliest_in_doubt(replay: Replay, draw: Draw) -> Draw:
-    """Return the draw that JAX lacks. After it, each of JAX's draws has taken the one before its own."""
-    partners = {partner.draw: partner for partner in replay.partners.values()}
-    for other in replay.torch_draws[: replay.torch_draws.index(draw)]:
-        is_alike = (other.distribution, other.shape) == (draw.distribution, draw.shape)
-        if is_alike and other.operand is not None and other in partners and not partners[other].closeness:
-            return other
-    return draw
-
-
-def _earliest_extra(replay: Replay, request: Request) -> Request:
-    for other, partner in replay.partners.items():
-        is_alike = (other.distribution, other.shape) == (request.distribution, request.shape)
-        if is_alike and partner.draw.operand is not None and other.call.operand and not partner.closeness:
-            return min(other, request, key=replay.requests.index)
-    return request
-
-
-def _mismatch(draw: Draw, request: Request) -> Finding:
+def _is_shared(draw: Draw, request: Request) -> bool:
+    """Return whether one side is known to use a few numbers where the other has many independent ones."""
     shape = shape_for(draw, request.distribution)
-    if shape is None:
-        return _fault(f"torch draws {_described(draw)}, and JAX {_described(request)}.", draw, request.call)
-    detail = f"It has the shape {shape} in torch, but {request.shape} in JAX."
-    if max(math.prod(shape), _size(request)) % min(math.prod(shape), _size(request)) == 0:
-        side = "JAX" if _size(request) < math.prod(shape) else "torch"
-        detail += f" So {side} shares its numbers over an axis."
-    is_flaxs_default = request.call.is_attention and set(request.shape[:-2]) == {1}
-    return _fault(detail, draw, request.call, "broadcast_dropout=False" if is_flaxs_default else "")
+    if shape is None or shape != draw.shape:
+        return False
+    size = math.prod(shape)
+    if size == request.size or max(size, request.size) % min(size, request.size):
+        return False
+    # Otherwise the larger draw may only be cut down, as where JAX needs a static shape.
+    return draw.spread is None or draw.spread >= max(size, request.size)
 
 
-def _suspicious_leftovers(
-    replay: Replay, do_results_differ: bool, is_data_given: bool
-) -> tuple[list[Draw], list[Request]]:
-    """Return those of torch's and of JAX's draws without a partner that may matter."""
-    draws, requests = replay.unpaired()
-    if replay.are_extras_idle:
-        requests = []
-    if do_results_differ:
-        return draws, requests
-    # The results agree, so a draw that took several values has shown that it changes nothing.
-    doubtful = []
-    for draw in draws:
-        is_in_the_batch = draw.is_data and (is_data_given or not draw.is_branch)
-        if not is_in_the_batch and _shows_one_outcome(draw.distribution, draw, draw.values):
-            doubtful.append(draw)
-    return doubtful, [x for x in requests if _shows_one_outcome(x.distribution, x, x.own_values())]
+@dataclasses.dataclass
+class _Judge:
+    """The draws of one pass or step. See `judge_draws` for the attributes."""
+
+    replay: Replay
+    calls: Sequence[RandomCall] | None
+    do_results_differ: bool
+    is_data_given: bool
+    can_force: bool
+
+    def __post_init__(self) -> None:
+        self.learned = self.replay.learned
+        self.left_over, extras = self.replay.unpaired()
+        self.extras = [request for request in extras if request not in self.learned.idle]
+        """JAX's draws without a partner that change a result."""
+        self.missing = [draw for draw in self.left_over if not draw.is_unused]
+        """torch's draws without a partner that may change one."""
+        self.obstacles = list(self._obstacles())
+
+    # What cannot be replayed
+
+    def _obstacles(self) -> Iterator[_Remark]:
+        # A kernel that draws inside comes first. It may have made the others too, as cuDNN draws its seed.
+        for draw in sorted(self.replay.unknown, key=lambda draw: draw.source not in wording.IN_THE_OPEN):
+            is_in_the_model = draw.source in wording.IN_THE_OPEN or not draw.is_data
+            if (is_in_the_model or self.extras) and not draw.is_unused:
+                yield _Remark(wording.not_replayed(draw), draw)
+        if self.calls is None and self.missing:
+            yield _Remark(wording.UNTRACEABLE, self.missing[0])
+        for call in self.calls or ():
+            if not call.distribution:
+                yield _Remark(wording.JAX_NOT_REPLAYED, None, call)
+
+    # What is shown to be false
+
+    def wrong_keys(self, earlier: UsedKeys, fixed: Collection[RandomCall]) -> Iterator[_Remark]:
+        fixed_lines = {(call.callers, call.distribution) for call in fixed}
+        first_use: dict[bytes, Request] = {}
+        for request, partner in self.replay.partners.items():
+            draw = partner.draw
+            yield from self._drawn_again(request, draw)
+            keys = _keys_of(request)
+            if len(set(keys)) < len(keys):
+                yield _Remark(wording.SAME_KEY_IN_VMAP, draw, request.call)
+            if (request.call.callers, request.distribution) in fixed_lines and not draw.is_seeded:
+                yield _Remark(wording.FIXED_KEY, draw, request.call)
+            for key in keys:
+                first = first_use.setdefault(key, request)
+                if first is not request:
+                    yield _Remark(wording.used_twice(first), draw, request.call)
+                if key in earlier and not _is_repeat(draw, earlier[key][1]):
+                    yield _Remark(wording.KEY_OF_EARLIER_STEP, draw, request.call)
+
+    def _drawn_again(self, request: Request, paired: Draw) -> Iterator[_Remark]:
+        """Drawing the same again is right if torch uses one draw twice, and so has none left over."""
+        for draw in self.missing if request.again else ():
+            is_as_large = math.prod(shape_for(draw, request.distribution) or [0]) == request.size
+            if is_as_large and (self.do_results_differ or _fell_alike(draw, paired)):
+                elsewhere = [again for again in request.again if again.callers != request.call.callers]
+                yield _Remark(wording.used_twice(request), draw, (elsewhere or request.again)[0])
+                return
+
+    def _is_difference_shown(self, request: Request, partner: Partner) -> bool:
+        if not self.do_results_differ:  # The port computes the same from numbers of another distribution.
+            return True
+        if self.obstacles and self.extras and not partner.closeness:
+            return False  # The sides may have taken different branches, and these two be unrelated.
+        return not _could_be_equivalent(request, partner)
+
+    def wrong_parameters(self) -> Iterator[_Remark]:
+        for request, partner in self.replay.partners.items():
+            if partner.difference is not None:
+                if self._is_difference_shown(request, partner):
+                    yield _Remark(wording.difference(partner), partner.draw, request.call)
+            elif self._has_wrong_threshold(request, partner.draw):
+                yield _Remark(wording.other_threshold(partner.draw), partner.draw, request.call)
+
+    def _has_wrong_threshold(self, request: Request, draw: Draw) -> bool:
+        is_exact = draw.distribution == "bernoulli" and not request.call.spacing
+        return request in self.learned.uneven and is_exact and not self.do_results_differ
+
+    def _counterparts(self, request: Request) -> list[Draw]:
+        """Return the draws that JAX may be making in another way. A loop's data is mostly unrelated."""
+        return [
+            draw
+            for draw in self.missing
+            if not draw.is_data or draw.values.size == request.size or shape_for(draw, request.distribution)
+        ]
+
+    def _earliest_missing(self, draw: Draw) -> Draw:
+        """Return the draw that JAX lacks. After it, each of JAX's draws has taken the one before its own."""
+        for partner in self.replay.partners.values():
+            other = partner.draw
+            is_alike = (other.distribution, other.shape) == (draw.distribution, draw.shape)
+            if is_alike and other.has_telling_operand and not partner.closeness:
+                return min(other, draw, key=self.replay.torch_draws.index)
+        return draw
+
+    def _earliest_extra(self, request: Request) -> Request:
+        for other, partner in self.replay.partners.items():
+            is_alike = (other.distribution, other.shape) == (request.distribution, request.shape)
+            if is_alike and partner.draw.has_telling_operand and other.call.operand and not partner.closeness:
+                return min(other, request, key=self.replay.requests.index)
+        return request
+
+    def wrong_extras(self) -> Iterator[_Remark]:
+        blamed: set[Draw] = set()
+        for request in self.extras:
+            counterparts = self._counterparts(request)
+            sharing = [draw for draw in counterparts if _is_shared(draw, request)]
+            if (substitute := self.learned.substitutes.get(request)) is not None:
+                yield _Remark(wording.other_distribution(substitute, request), substitute, request.call)
+            elif sharing:
+                draw = next((x for x in sharing if x not in blamed), sharing[0])
+                blamed.add(draw)
+                yield _Remark(wording.shared(draw, request), draw, request.call, wording.unshared(request))
+            elif not counterparts and not self.obstacles:
+                earliest = self._earliest_extra(request)
+                yield _Remark(f"Only JAX draws here: {wording.described(earliest)}.", None, earliest.call)
+
+    def only_in_torch(self) -> Iterator[_Remark]:
+        for draw in self.missing:
+            if not draw.is_data:  # `hints` mentions those.
+                earliest = self._earliest_missing(draw)
+                yield _Remark(f"Only torch draws here: {wording.described(earliest)}.", earliest)
+
+    # What is not understood
+
+    def _not_comparable(self) -> Iterator[_Remark]:
+        for request in self.extras:
+            if counterparts := self._counterparts(request):
+                nearest = min(counterparts, key=lambda draw: draw.values.size != request.size)
+                yield _Remark(wording.not_understood(nearest, request), nearest, request.call)
+        for request, partner in self.replay.partners.items():
+            if partner.unread:
+                yield _Remark(wording.unread(partner), partner.draw, request.call)
+
+    def excuses(self) -> Iterator[_Remark]:
+        """Yield what could make a right port's results differ."""
+        yield from self.obstacles
+        yield from self._not_comparable()
+        for request, partner in self.replay.partners.items():
+            if partner.difference is not None:
+                yield _Remark(wording.perhaps_equivalent(partner), partner.draw, request.call)
+            elif _is_guess(request, partner.draw):
+                yield _Remark(wording.not_understood(partner.draw, request), partner.draw, request.call)
+            elif request.distribution == "bernoulli" and has_hidden_threshold(request, partner.draw):
+                yield _Remark(wording.HIDDEN_THRESHOLD, partner.draw, request.call)
+
+    def enter_assumptions(self, ledger: Ledger) -> None:
+        """Enter all that could make a wrong port's results agree."""
+        for obstacle in self.obstacles:
+            if obstacle.draw is None or not obstacle.draw.is_replayable:
+                outcomes = [] if obstacle.draw is None else outcomes_of(obstacle.draw)
+                _enter_outcomes(ledger, obstacle, outcomes or [Outcome("", 0, False)], "its effect")
+        for doubt in self._not_comparable():
+            doubt.enter(ledger, "its distribution")
+        for request, partner in self.replay.partners.items():
+            self._enter_pair(ledger, request, partner.draw)
+        for draw in self.left_over:
+            self._enter_left_over(ledger, draw)
+
+    def _enter_pair(self, ledger: Ledger, request: Request, draw: Draw) -> None:
+        is_smooth = request in self.learned.smooth
+        if has_hidden_threshold(request, draw):
+            _Remark(wording.HIDDEN_THRESHOLD, draw, request.call).enter(ledger, "its threshold", is_smooth)
+        lower, upper = interval_of(draw) if needs_edges(request, draw) else (np.zeros(1), np.ones(1))
+        is_too_coarse = np.min(upper - lower) < 4 * request.call.spacing
+        if is_too_coarse or (request in self.learned.uneven and not is_smooth):
+            _Remark(wording.OTHER_THRESHOLDS, draw, request.call).enter(ledger, "the port's thresholds")
+        # A loop cannot be made to show the other side of a branch. Its report lists that as unchecked.
+        if self.can_force or needs_edges(request, draw):
+            unseen = _Remark(wording.UNSEEN if self.can_force else wording.UNSEEN_EDGE, draw, request.call)
+            _enter_outcomes(ledger, unseen, outcomes_of(draw), "its outcome")
+        if self.can_force and request.call.picks_branch and draw.distribution == "integer":
+            has_all = np.max(draw.parameters["high"] - draw.parameters["low"]) <= MOST_BRANCHES
+            _Remark(wording.MANY_BRANCHES, draw, request.call).enter(ledger, "its branches", bool(has_all))
+
+    def _enter_left_over(self, ledger: Ledger, draw: Draw) -> None:
+        """The results agree without it, so it changes nothing, unless it has only happened not to."""
+        outcomes = outcomes_of(draw)
+        is_decision = draw.is_branch or draw.distribution in ("bernoulli", "uniform")
+        if draw.is_data and (self.is_data_given or not is_decision):
+            return  # The port gets what it has done with the batch.
+        if not outcomes:
+            outcomes = [Outcome("", 0, _has_varied(draw) or draw.is_unused)]
+        # JAX may use one draw in place of two. That does not show while those fall alike.
+        elif not draw.is_unused and any(_fell_alike(draw, x.draw) for x in self.replay.partners.values()):
+            outcomes = [outcome._replace(is_seen=False) for outcome in outcomes]
+        doubt = _Remark(wording.perhaps_missing(draw), dataclasses.replace(draw, is_trusted=False))
+        _enter_outcomes(ledger, doubt, outcomes, "its effect")
+
+    def hints(self) -> Iterator[str]:
+        """Yield what may be right, and yet may be why the results differ."""
+        for request, partner in self.replay.partners.items():
+            yield from wording.hints_on_pair(request, partner)
+        for draw in self.missing:
+            if draw.is_data and not self.is_data_given:
+                yield wording.not_in_batch(draw)
 
 
-def _meant_for(request: Request, draws: list[Draw]) -> Draw | None:
-    """Return the draw that the request was probably meant to be: one of its size, or of its distribution."""
-
-    def unlikeness(draw: Draw) -> tuple[bool, bool, bool]:
-        return draw.is_data, draw.values.size != _size(request), not shape_for(draw, request.distribution)
-
-    if not draws:
-        return None
-    likeliest = min(draws, key=unlikeness)
-    _, has_other_size, has_other_distribution = unlikeness(likeliest)
-    return None if has_other_size and has_other_distribution else likeliest
+def _enter_outcomes(ledger: Ledger, doubt: _Remark, outcomes: list[Outcome], what: str) -> None:
+    for outcome in outcomes:
+        doubt.enter(ledger, f"{what} when it is {outcome.name}" if outcome.name else what, outcome.is_seen)
 
 
-def _without_partner(replay: Replay, do_results_differ: bool, is_data_given: bool) -> Iterator[Finding]:
-    draws, requests = _suspicious_leftovers(replay, do_results_differ, is_data_given)
-    for request in requests:
-        if (meant := _meant_for(request, draws)) is not None:
-            draws.remove(meant)
-            yield _mismatch(meant, request)
-        else:
-            request = _earliest_extra(replay, request)
-            yield _fault(f"Only JAX draws here: {_described(request)}.", None, request.call)
-    for draw in draws:
-        if not (draw.is_data and do_results_differ):  # `_hints` mentions those.
-            draw = _earliest_in_doubt(replay, draw)
-            yield _fault(f"Only torch draws here: {_described(draw)}.", draw, None)
-
-
-def _hints(replay: Replay, is_data_given: bool) -> Iterator[str]:
-    """Yield what may be right, and yet may be why the results differ."""
-    for request, partner in replay.partners.items():
-        torch_scaling = partner.draw.scaling
-        where = partner.draw.location or "a draw"
-        if torch_scaling and request.scaling and not np.allclose(torch_scaling, request.scaling):
-            ranges = [f"{low:.5g} to {low + scale:.5g}" for low, scale in (torch_scaling, request.scaling)]
-            yield f"The range of {where} is {ranges[0]} in torch, and {ranges[1]} in JAX."
-        if partner.is_mirrored:
-            yield f"At {where}, JAX's probability is 1 minus torch's, so its mask was taken as the opposite."
-    for draw in replay.unpaired()[0]:
-        if draw.is_data and not is_data_given:
-            yield (
-                f"JAX does not make torch's draw at {draw.location}, so its batch has to hold those numbers."
-            )
-
-
-def _hidden_in_torch(replay: Replay) -> Finding | None:
-    # A kernel that draws inside comes first. It may have made the other draws too, as cuDNN draws its seed.
-    hidden = [draw for draw in replay.unknown if draw.source in _IN_THE_OPEN]
-    hidden += [draw for draw in replay.unknown if not draw.is_data]
-    if not hidden:
-        return None
-    source = hidden[0].source
-    detail = f"torch's side takes random numbers from {source}, which cannot be replayed."
-    return _fault(f"{detail} {_IN_THE_OPEN.get(source, _DRAW_WITH_TORCH)}", hidden[0], None)
-
-
-def _obstacle(replay: Replay, calls: Sequence[RandomCall] | None) -> Finding | None:
-    """Return the randomness that keeps the two sides from being given the same numbers."""
-    if (hidden := _hidden_in_torch(replay)) is not None:
-        return hidden
-    draws, requests = replay.unpaired()
-    if calls is None and draws:
-        detail = "The port cannot be traced, so it cannot be given torch's draws. Make it work under jax.jit."
-        return _fault(detail, draws[0], None)
-    unknown_calls = [call for call in calls or () if not call.distribution]
-    if unknown_calls and (draws or replay.unknown):
-        detail = (
-            "This draw of JAX's cannot be given torch's numbers. Use another function of jax.random, "
-            "outside any shard_map, or pass the numbers in as an input."
-        )
-        return _fault(detail, None, unknown_calls[0])
-    if replay.unknown and requests:
-        detail = f"The loop takes random numbers from {replay.unknown[0].source}, which cannot be replayed."
-        return _fault(f"{detail} {_DRAW_WITH_TORCH}", replay.unknown[0], None)
-    return None
-
-
-def _each_line_once(faults: list[Finding]) -> list[Finding]:
+def _each_line_once(findings: list[Finding]) -> list[Finding]:
     def line(finding: Finding) -> tuple[object, ...]:
         return tuple(at and (at.file, at.line) for at in (finding.torch_at, finding.jax_at))
 
-    counts = collections.Counter(map(line, faults))
+    counts = collections.Counter(map(line, findings))
     once = []
-    for fault in faults:
-        if (count := counts.pop(line(fault), 0)) > 0:
-            once.append(with_hint(fault, f"This happens {count} times." if count > 1 else ""))
+    for finding in findings:
+        if (count := counts.pop(line(finding), 0)) > 0:
+            once.append(with_hint(finding, f"This happens {count} times." if count > 1 else ""))
     return once
 
 
-def _is_in_doubt(replay: Replay, findings: list[Finding]) -> bool:
-    """Return whether randomness that was not replayed may have changed a result."""
-    if any(finding.status in ("fault", "noise") for finding in findings):
-        return True
-    return any(draw.distribution == UNREPEATABLE for draw in replay.unknown)
-
-
-def _faults(replay: Replay, findings: list[Finding], earlier: UsedKeys, is_data_given: bool) -> list[Finding]:
-    faults = [*_reused_keys(replay, earlier), *_wrong_parameters(replay)]
-    if faults:  # A key that is used twice leaves a draw of torch's over, which is no second fault.
-        return faults
-    do_results_differ = any(finding.status == "fault" for finding in findings)
-    return list(_without_partner(replay, do_results_differ, is_data_given))
-
-
-def _note_what_was_replayed(replay: Replay, report: Report) -> None:
-    for request, partner in replay.partners.items():
-        draw = partner.draw
-        if draw.is_branch and "probability" in request.parameters.keys() - draw.parameters.keys():
-            report.unchecked.append(f"the threshold of the draw at {draw.location}, which only Python sees")
-    if replay.partners:
-        report.notes.append("the port was given torch's random draws")
-
-
-def _with_hints(replay: Replay, findings: list[Finding], is_data_given: bool) -> list[Finding]:
+def _with_hints(judge: _Judge, findings: list[Finding]) -> list[Finding]:
     """The first fault gets the first two hints."""
     findings = list(findings)
     for i, finding in enumerate(findings):
         if finding.status == "fault":
-            hints = list(dict.fromkeys(_hints(replay, is_data_given)))
+            hints = list(dict.fromkeys(judge.hints()))
             findings[i] = with_hint(finding, " ".join(hints[:2]))
             break
     return findings
+
+
+def _causes(
+    judge: _Judge, findings: list[Finding], earlier: UsedKeys, fixed: Collection[RandomCall]
+) -> list[Finding]:
+    """Return the faults of the draws, or else the doubt that keeps the results from proving one."""
+    # A key that is used twice leaves a draw of torch's over, which is no second fault.
+    faults = [*judge.wrong_keys(earlier, fixed), *judge.wrong_parameters()] or list(judge.wrong_extras())
+    if faults:
+        return [fault.as_fault() for fault in faults]
+    is_unrepeatable = any(draw.distribution == UNREPEATABLE for draw in judge.replay.unknown)
+    is_unsettled = is_unrepeatable or any(finding.status == "noise" for finding in findings)
+    if judge.do_results_differ:
+        excuse = next(judge.excuses(), None)
+        return [excuse.as_doubt()] if excuse else [fault.as_fault() for fault in judge.only_in_torch()]
+    return [obstacle.as_doubt() for obstacle in judge.obstacles[:1] if is_unsettled]
 
 
 def judge_draws(
@@ -328,38 +391,38 @@ def judge_draws(
     step: int | None = None,
     earlier: UsedKeys | None = None,
     is_data_given: bool = False,
+    fixed: Collection[RandomCall] = (),
 ) -> tuple[list[Finding], list[Finding]]:
-    """Return what is wrong with the draws, and `findings` with any hint that the draws give.
+    """Return what keeps the results from counting, and `findings` with any hint that the draws give.
 
     Args:
         replay: Of the pass or the step.
         calls: The port's, or None if it cannot be traced.
         findings: On its results.
-        ledger: It is told what could not be checked.
+        ledger: It gets the assumptions under which they agree.
         name: Of a fault that is in no layer.
         where: Names the pass.
-        step: Names the step.
+        step: Names the step, if this is a loop.
         earlier: The keys of a loop's earlier steps. Those of this step are added.
         is_data_given: The port gets the model's own inputs, with all that the loop has drawn into them.
+        fixed: The calls that ignore the key which the port is given.
     """
-    report = ledger.report if isinstance(ledger, Ledger) else ledger
-    wrong = []
-    obstacle = _obstacle(replay, calls)
-    if obstacle is None:
-        wrong = _faults(replay, findings, earlier or {}, is_data_given)
-    elif _is_in_doubt(replay, findings):
-        wrong = [dataclasses.replace(obstacle, what="randomness", status="noise", kind=Kind.RANDOMNESS)]
-    else:
-        report.unchecked.append(f"randomness{where} that changed no result this time. {obstacle.detail}")
+    if isinstance(ledger, Report):
+        report, ledger = ledger, Ledger(ledger.title)
+        ledger.report = report
+    do_results_differ = any(finding.status == "fault" for finding in findings)
+    judge = _Judge(replay, calls, do_results_differ, is_data_given, can_force=step is None)
+    causes = _causes(judge, findings, earlier or {}, fixed)
     if earlier is not None:
         for request, partner in replay.partners.items():
             earlier.update(dict.fromkeys(_keys_of(request), (request, partner.draw)))
-    if not wrong:
-        _note_what_was_replayed(replay, report)
-        return [], _with_hints(replay, findings, is_data_given)
-    labelled = []
-    for fault in _each_line_once(wrong):
-        labelled.append(
-            dataclasses.replace(fault, name=fault.name or name, what=fault.what + where, step=step)
-        )
-    return labelled, findings
+    if causes:
+        labelled = [
+            dataclasses.replace(cause, name=cause.name or name, what=cause.what + where, step=step)
+            for cause in _each_line_once(causes)
+        ]
+        return labelled, findings
+    judge.enter_assumptions(ledger)
+    if replay.partners:
+        ledger.report.notes.append("the port was given torch's random draws")
+    return [], _with_hints(judge, findings)

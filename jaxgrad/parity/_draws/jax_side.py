@@ -12,6 +12,7 @@ those are the range from 0 to 1, the threshold 0.9, and the operand `x / 0.9`. T
 operand only after the draw, so the equations that make it are run once more, ahead of their time.
 """
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -33,8 +34,13 @@ from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.numbers import is_float
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
+_THRESHOLDING = [("uniform", name) for name in _COMPARISONS]
 # The float operands of these are their parameters.
-_WITH_SHAPE_PARAMETERS = ("poisson", "gamma", "beta", "dirichlet")
+_WITH_SHAPE_PARAMETERS = ("poisson", "gamma", "loggamma", "beta", "dirichlet")
+# These change no element's rank among the others.
+_KEEPING_RANKS = ("convert_element_type", "transpose", "reshape", "stop_gradient")
+REPEATED = "jaxgrad_repeats_the_port"
+"""The named scope in which a check calls the port once more, so that it draws with the same keys again."""
 
 Values = dict[Var, Array]
 """The arrays of a program's variables."""
@@ -56,10 +62,14 @@ class RandomCall:
     Attributes:
         distribution: Empty if torch's values cannot be put in its place.
         callers: The user's frames, which are equal for the same draw in each layer.
-        is_repeat: `remat` makes this draw a second time.
+        is_repeat: `remat` or the check makes this draw a second time.
         is_attention: It is in Flax's attention.
-        threshold: What a uniform draw is compared with.
-        operand: The first tensor of its size that it meets. For Gumbel noise those are the logits.
+        threshold: What a uniform draw is compared with, if that is known to be one thing.
+        operand: The first tensor of its size that it meets.
+        comparisons: How many comparisons read it.
+        readers: How many equations read it.
+        picks_category: It is Gumbel noise, and the largest of its sums with the operand is picked.
+        picks_branch: It chooses among more than two branches.
     """
 
     eqn: Equation
@@ -70,6 +80,10 @@ class RandomCall:
     is_attention: bool
     threshold: LaterValue | None = None
     operand: LaterValue | None = None
+    comparisons: int = 0
+    readers: int = 0
+    picks_category: bool = False
+    picks_branch: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,6 +97,19 @@ class RandomCall:
     def program(self) -> AnyJaxpr:
         """The function of `jax.random` that it calls."""
         return inner_programs(self.eqn)[0]
+
+    @property
+    def spacing(self) -> float:
+        """How far apart the uniform numbers are that it is made of, or 0 if that is too little to matter."""
+        dtype = self.dtype
+        if self.distribution == "bernoulli":
+            probability, has_more_digits = internals.bernoulli_probability(body_of(self.program))
+            if has_more_digits:
+                return 0.0
+            dtype = type_of(probability).dtype
+        elif self.distribution != "uniform":
+            return 0.0
+        return float(jnp.finfo(dtype).eps) if dtype.itemsize < 4 else 0.0
 
 
 class Surroundings(NamedTuple):
@@ -123,9 +150,13 @@ def _is_one_draw(eqn: Equation) -> bool:
 
 def random_calls_in(jaxpr: AnyJaxpr) -> Iterator[RandomCall]:
     """Yield the calls whose values are used, in the program's order."""
+    index_of = functools.cache(_Index)
     for visit in walk(jaxpr, select=_used_draws, enters=lambda eqn: not _is_one_draw(eqn)):
         if _is_one_draw(visit.eqn):
-            yield _random_call(visit)
+            call = _random_call(visit)
+            if call.distribution:
+                _follow(call, index_of(visit.body))
+            yield call
 
 
 def _called_function(eqn: Equation, stack: Stack) -> str:
@@ -150,90 +181,133 @@ def _replayable_distribution(visit: Visit, function: str) -> str:
     operand_types: list[Any] = [atom.aval for atom in eqn.invars]
     if len(eqn.outvars) != 1 or not any(map(is_key, operand_types)):
         return ""
+    if distribution == "gamma" and any(map(internals.is_in_log_space, equations_inside(eqn))):
+        return "loggamma"
     return distribution
 
 
+def _is_repeat(eqn: Equation) -> bool:
+    return internals.transformations_of(eqn).is_recomputed or REPEATED in internals.scope_path(eqn)
+
+
 def _random_call(visit: Visit) -> RandomCall:
-    eqn, body, callers = visit
+    eqn, _, callers = visit
     frames = [*frames_of(eqn, *callers), *current_frames()]
     stack = Stack.of(frames)
     function = _called_function(eqn, stack)
     location = stack.location(function)
-    call = RandomCall(
+    return RandomCall(
         eqn,
         distribution=_replayable_distribution(visit, function),
         location=location and dataclasses.replace(location, side="JAX"),
         callers=tuple(frame for frame in frames if is_users(frame.file)),
-        is_repeat=any(internals.transformations_of(x).is_recomputed for x in (eqn, *callers)),
+        is_repeat=any(map(_is_repeat, (eqn, *callers))),
         is_attention=any(frame.function == "dot_product_attention_weights" for frame in stack.called),
     )
-    if call.distribution:
-        _find_threshold_and_operand(call, body)
-    return call
 
 
 # Following a draw to what it meets
 
 
-def _later_value(atom: Atom, later: Sequence[Equation]) -> LaterValue | None:
-    """Return how to compute `atom` before the `later` equations. None if it needs a draw or a side effect."""
-    needed = needed_for([atom], [eqn for eqn in later if not eqn.effects])
-    if any(map(_draws, needed)):
-        return None
-    read = set(variables([atom]))
-    for eqn in needed:
-        read.update(variables(eqn.invars))
-    if any(eqn.effects and not read.isdisjoint(eqn.outvars) for eqn in later):
-        return None
-    return LaterValue(atom, needed)
+class _Index:
+    """Which equations of a program make and read each variable, so that following a draw visits few."""
+
+    def __init__(self, body: Jaxpr) -> None:
+        self.eqns = body.eqns
+        self.makers: dict[Var, int] = {}
+        self.readers: dict[Var, list[int]] = collections.defaultdict(list)
+        self.filled: set[Var] = set()
+        """The arrays of one repeated value, such as the zeros of dropout. They identify no place."""
+        for position, eqn in enumerate(body.eqns):
+            self.makers.update(dict.fromkeys(eqn.outvars, position))
+            for var in set(variables(eqn.invars)):
+                self.readers[var].append(position)
+            if eqn.primitive.name == "broadcast_in_dim" and type_of(eqn.invars[0]).size == 1:
+                self.filled.add(eqn.outvars[0])
+
+    def readers_of(self, var: Var) -> list[Equation]:
+        return [self.eqns[position] for position in self.readers[var]]
+
+    def later_value(self, atom: Atom, drawn: Var) -> LaterValue | None:
+        """Return how to compute `atom` before the draw. None if it needs a draw or a side effect."""
+        needed = set()
+        waiting = variables([atom])
+        while waiting:
+            position = self.makers.get(waiting.pop(), -1)
+            if position < self.makers[drawn] or position in needed:
+                continue
+            eqn = self.eqns[position]
+            if eqn.effects or _draws(eqn):
+                return None
+            needed.add(position)
+            waiting += variables(eqn.invars)
+        return LaterValue(atom, [self.eqns[position] for position in sorted(needed)])
+
+    def uses(self, drawn: Var) -> Iterator[tuple[Equation, list[Atom]]]:
+        """Yield each equation that reads the draw or something made from it, with its other operands."""
+        derived = {drawn}
+        waiting = set(self.readers[drawn])
+        while waiting:
+            position = min(waiting)
+            waiting.remove(position)
+            eqn = self.eqns[position]
+            if eqn.primitive.name == "transpose":  # What it meets from here on is in another layout.
+                return
+            yield eqn, [atom for atom in eqn.invars if isinstance(atom, Literal) or atom not in derived]
+            derived.update(eqn.outvars)
+            waiting.update(*(self.readers[var] for var in eqn.outvars))
+
+    def is_maximized(self, scores: Var) -> bool:
+        """Return whether the program picks the largest of these."""
+        for eqn in self.readers_of(scores):
+            if eqn.primitive.name in ("argmax", "top_k"):
+                return True
+            if _keeps_ranks(eqn) and self.is_maximized(eqn.outvars[0]):
+                return True
+        return False
 
 
-def _uses(drawn: Var, later: Sequence[Equation]) -> Iterator[tuple[Equation, list[Atom]]]:
-    """Yield each equation that reads the draw or something made from it, with its other operands."""
-    derived = {drawn}
-    for eqn in later:
-        if derived.isdisjoint(variables(eqn.invars)):
-            continue
-        if eqn.primitive.name == "transpose":  # What it meets from here on is in another layout.
+def _keeps_ranks(eqn: Equation) -> bool:
+    if eqn.primitive.name in ("mul", "div"):
+        factor = eqn.invars[1]
+        return isinstance(factor, Literal) and bool(factor.val > 0)
+    return eqn.primitive.name in _KEEPING_RANKS
+
+
+def _find_threshold(call: RandomCall, index: _Index) -> None:
+    (drawn,) = call.eqn.outvars
+    readers = index.readers_of(drawn)
+    comparisons = [eqn for eqn in readers if eqn.primitive.name in _COMPARISONS]
+    call.readers = len(readers)
+    call.comparisons = len(comparisons)
+    if len(comparisons) == 1 and not any(map(inner_programs, readers)):  # Those may compare it too.
+        first, second = comparisons[0].invars
+        call.threshold = index.later_value(second if first is drawn else first, drawn)
+
+
+def _follow(call: RandomCall, index: _Index) -> None:
+    """Follow the draw until it first meets another array, and note in `call` what is done with it."""
+    (drawn,) = call.eqn.outvars
+    if call.distribution == "uniform":
+        _find_threshold(call, index)
+    for eqn, others in index.uses(drawn):
+        name = eqn.primitive.name
+        call.picks_branch |= name == "cond" and len(eqn.params["branches"]) > 2
+        direct_use = (call.distribution, name) if others and reads(eqn, drawn) else None
+        if direct_use == ("gumbel", "add"):
+            call.operand = index.later_value(others[0], drawn)
+            call.picks_category = index.is_maximized(eqn.outvars[0])
             return
-        yield eqn, [atom for atom in eqn.invars if isinstance(atom, Literal) or atom not in derived]
-        derived.update(eqn.outvars)
+        if direct_use not in _THRESHOLDING and (arrays := _informative(others, index.filled)):
+            call.operand = _first_of_its_size(drawn, arrays, index)
+            return
 
 
-def _filled_arrays(body: Jaxpr) -> set[Var]:
-    """Return the arrays of one repeated value, such as the zeros of dropout. They identify no place."""
-    filled = set()
-    for eqn in body.eqns:
-        if eqn.primitive.name == "broadcast_in_dim" and type_of(eqn.invars[0]).size == 1:
-            filled.add(eqn.outvars[0])
-    return filled
-
-
-def _first_of_its_size(drawn: Var, arrays: Sequence[Var], later: Sequence[Equation]) -> LaterValue | None:
+def _first_of_its_size(drawn: Var, arrays: Sequence[Var], index: _Index) -> LaterValue | None:
     for array in arrays:
         if is_float(array.aval) and type_of(array).size == type_of(drawn).size:
-            return _later_value(array, later)
+            return index.later_value(array, drawn)
     return None
-
-
-def _find_threshold_and_operand(call: RandomCall, body: Jaxpr) -> None:
-    """Follow the draw until it first meets another array, and fill in these two fields of `call`."""
-    position = next(i for i, eqn in enumerate(body.eqns) if eqn is call.eqn)
-    later = body.eqns[position:]
-    (drawn,) = call.eqn.outvars
-    filled = _filled_arrays(body)
-    for eqn, others in _uses(drawn, later):
-        if not others:
-            continue
-        name = eqn.primitive.name
-        if call.distribution == "uniform" and name in _COMPARISONS and reads(eqn, drawn):
-            call.threshold = call.threshold or _later_value(others[0], later)
-        elif call.distribution == "gumbel" and name == "add" and reads(eqn, drawn):
-            call.operand = _later_value(others[0], later)
-            return
-        elif arrays := _informative(others, filled):
-            call.operand = _first_of_its_size(drawn, arrays, later)
-            return
 
 
 def _informative(atoms: Sequence[Atom], filled: set[Var]) -> list[Var]:
@@ -250,12 +324,22 @@ def read(values: Values, atom: Atom) -> Array | np.ndarray:
     return values[atom]
 
 
-def uniform_scaling(call: RandomCall) -> tuple[Var, list[Equation]]:
-    """Return the variable that is uniform between 0 and 1, and the equations that scale it to the range."""
+def _clamped_scaling(call: RandomCall) -> tuple[Var, list[Equation]]:
     body = body_of(call.program)
     standard = internals.standard_uniform(body)
     others = [eqn for eqn in body.eqns if eqn.outvars[0] is not standard]
     return standard, needed_for(body.outvars, others)
+
+
+def uniform_scaling(call: RandomCall) -> tuple[Var, list[Equation]]:
+    """Return the variable that is uniform between 0 and 1, and the equations that scale it to the range.
+
+    Those end with `max(low, scaled)`. That is undone here, so that the call can be given any numbers at all.
+    """
+    standard, (*scaling, clamp) = _clamped_scaling(call)
+    if clamp.primitive.name == "max":
+        clamp = clamp.replace(invars=[clamp.invars[1]] * 2)
+    return standard, [*scaling, clamp]
 
 
 def permuted(call: RandomCall, operands: Sequence[Array], order: Array) -> Array:
@@ -285,7 +369,8 @@ def _parameters(
         return read(evaluate(needed_for([atom], body.eqns), _values_on_entry(call, operands)), atom)
 
     if call.distribution == "bernoulli":
-        return {"probability": inside(internals.bernoulli_probability(body))}
+        probability, _ = internals.bernoulli_probability(body)
+        return {"probability": inside(probability)}
     if call.distribution == "integer":
         low, count = (inside(atom).astype(jnp.float32) for atom in internals.integer_range(body))
         return {"low": low, "high": low + count}
@@ -296,7 +381,7 @@ def _parameters(
 
 def _uniform_limits(call: RandomCall, operands: Sequence[Array], evaluate: Evaluate) -> tuple[Array, Array]:
     """Return what the call makes of a standard draw of 0, and of 1."""
-    standard, scaling = uniform_scaling(call)
+    standard, scaling = _clamped_scaling(call)
     (result,) = variables(body_of(call.program).outvars)
 
     def scaled(end: int) -> Array:

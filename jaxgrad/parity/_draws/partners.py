@@ -14,17 +14,20 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxgrad.parity._draws.draw import Draw, Parameters, is_certain, samples_of
 from jaxgrad.parity._draws.jax_side import RandomCall, Surroundings
+from jaxgrad.parity._draws.outcomes import interval_of
 from jaxgrad.parity._judge.tolerances import Replaying
 
 # Gumbel noise of this size makes a category win, whatever its logit is.
 _WINNING = 1000.0
+# Rounding computed probabilities to half precision may move their mean by this share.
+_HALF_ROUNDING = 2.0**-5
 
 
 def _is_constant(x: np.ndarray) -> bool:
@@ -36,6 +39,15 @@ def _collapsed(x: np.ndarray) -> np.ndarray:
     return np.array(x.flat[0]) if _is_constant(x) else x
 
 
+def _real_probability(probability: np.ndarray, spacing: float) -> np.ndarray:
+    """Return how often a uniform number with this spacing is below a threshold. bfloat16 has only 128."""
+    if not spacing:
+        return probability
+    real = np.ceil(probability / spacing) * spacing
+    is_rounding = probability.ndim and np.mean(real - probability) <= _HALF_ROUNDING * np.mean(probability)
+    return probability if is_rounding else np.asarray(real)
+
+
 @dataclasses.dataclass(eq=False)
 class Request:
     """One draw of the JAX side, which its key and its form identify.
@@ -44,6 +56,7 @@ class Request:
         scaling: The shift and the scale of a uniform draw.
         operand: It is dropped once the request has a partner, to save memory.
         again: The other places that have drawn with this key.
+        has_no_range: Where a uniform draw's range is empty, if it is anywhere.
     """
 
     call: RandomCall
@@ -52,26 +65,32 @@ class Request:
     scaling: tuple[float, float] | None = None
     operand: np.ndarray | None = None
     again: list[RandomCall] = dataclasses.field(default_factory=list)
+    has_no_range: np.ndarray | None = None
 
     @classmethod
     def of(cls, call: RandomCall, key: np.ndarray, around: Surroundings) -> "Request":
-        parameters = dict(around.parameters)
-        scaling = None
+        parameters = {name: _collapsed(x.astype(float)) for name, x in around.parameters.items()}
+        request = cls(call, key, parameters, operand=around.operand)
         if around.limits is not None:
-            low, high = around.limits
-            width = high - low
-            if _is_constant(low) and _is_constant(width):
-                scaling = float(low.flat[0]), float(width.flat[0])
-            if around.threshold is not None:
-                with np.errstate(all="ignore"):
-                    parameters["probability"] = (around.threshold - low) / width
-        parameters = {name: _collapsed(x.astype(float)) for name, x in parameters.items()}
-        return cls(call, key, parameters, scaling, around.operand)
+            request._read_limits(*around.limits, around.threshold)
+        if "probability" in parameters:
+            parameters["probability"] = _real_probability(parameters["probability"], call.spacing)
+        return request
+
+    def _read_limits(self, low: np.ndarray, high: np.ndarray, threshold: np.ndarray | None) -> None:
+        width = high - low
+        if _is_constant(low) and _is_constant(width):
+            self.scaling = float(low.flat[0]), float(width.flat[0])
+        if not width.all():
+            self.has_no_range = width == 0
+        if threshold is not None and (threshold := _like_draw(threshold, self)) is not None:
+            with np.errstate(all="ignore"):
+                self.parameters["probability"] = _collapsed(((threshold - low) / width).astype(float))
 
     @property
     def is_certain(self) -> bool:
         """Whether it has only one possible outcome, and so needs no partner."""
-        return is_certain(self.distribution, self.parameters, math.prod(self.shape))
+        return is_certain(self.distribution, self.parameters, self.size)
 
     @property
     def distribution(self) -> str:
@@ -81,22 +100,35 @@ class Request:
     def shape(self) -> tuple[int, ...]:
         return self.call.shape
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def own_values(self, is_turned: bool = False) -> np.ndarray:
         """Return values for a draw without a partner. They only have to be possible, and to vary.
 
-        `is_turned` gives other ones, to see whether the draw changes any result.
+        `is_turned` gives very different ones, to see whether the draw changes any result.
         """
-        rng = np.random.default_rng(self.key.ravel())
-        uniform = rng.uniform(0.01, 0.99, self.shape)
-        if is_turned:
-            uniform = 1 - uniform
+        uniform = np.random.default_rng(self.key.ravel()).uniform(0.01, 0.99, self.shape)
+        if not is_turned:
+            return self.at_quantile(uniform)
         if self.distribution == "bernoulli":
-            return uniform < (0.5 if is_turned else self.parameters.get("probability", 0.5))
+            return np.asarray(uniform > 0.5)
+        return self.at_quantile(1 - uniform) * (_WINNING if self.call.picks_category else 1)
+
+    def at_quantile(self, uniform: np.ndarray | float) -> np.ndarray:
+        """Return low values for numbers near 0, and high ones for numbers near 1."""
+        uniform = np.broadcast_to(uniform, self.shape)
+        if self.distribution == "bernoulli":
+            probability = _like_draw(self.parameters.get("probability", np.array(0.5)), self)
+            return uniform < (0.5 if probability is None else probability)
         if self.distribution == "integer":
             low, high = (self.parameters.get(name, 0) for name in ("low", "high"))
             return np.floor(low + uniform * (high - low)).astype(int)
         if self.distribution == "permutation":
             return uniform.argsort(-1)
+        if self.distribution == "poisson":
+            return np.floor(uniform * 100)
         return np.asarray(uniform * 4 - 2 if self.distribution == "normal" else uniform)
 
 
@@ -172,10 +204,9 @@ def _gumbel(draw: Draw) -> np.ndarray:
 
 
 def _uniform_for_mask(draw: Draw) -> np.ndarray:
-    """Return numbers next to the threshold and next to the ends, so that another threshold shows."""
-    share = np.where(np.arange(draw.values.size).reshape(draw.shape) % 2, Replaying.EDGE, 1 - Replaying.EDGE)
-    probability = draw.parameters.get("probability", 0.5)
-    return np.where(draw.values, share * probability, 1 - share * (1 - probability))
+    """Return numbers that are safe from any rounding. The thresholds are compared in another way."""
+    lower, upper = interval_of(draw)
+    return (lower + upper) / 2
 
 
 # For torch's distribution and JAX's, what turns the one into the other.
@@ -189,6 +220,11 @@ _IDENTITIES: dict[tuple[str, str], Callable[[Draw], np.ndarray]] = {
     ("categorical", "gumbel"): _winners,
     ("choice", "gumbel"): _winners,
     ("dirichlet", "beta"): lambda draw: draw.values[..., 0],
+    ("gamma", "loggamma"): lambda draw: np.log(draw.values.astype(float)),
+    ("uniform", "permutation"): lambda draw: np.atleast_1d(draw.values).argsort(-1),
+    # These two are only for a coin.
+    ("integer", "bernoulli"): lambda draw: draw.values > draw.parameters["low"],
+    ("bernoulli", "integer"): lambda draw: draw.values.astype(int),
 }
 
 
@@ -205,13 +241,44 @@ def shape_for(draw: Draw, distribution: str) -> tuple[int, ...] | None:
     return draw.shape[:-1] if distribution == "beta" else draw.shape
 
 
-def _parameters_for(draw: Draw, distribution: str) -> Parameters:
+def _count(integers: Draw | Request) -> np.ndarray:
+    """Return how many values they can have."""
+    return integers.parameters["high"] - integers.parameters["low"]
+
+
+def _parameters_for(draw: Draw, request: Request) -> Parameters:
+    """Return what JAX's draw has to have, for the two to be equally distributed."""
+    distribution = request.distribution
+    if (draw.distribution, distribution) == ("integer", "bernoulli"):
+        return {"probability": np.array(0.5)}
+    if distribution == "integer" and _is_shift(draw, request):
+        return {}
+    if len(draw.cuts) > 1 and distribution == "uniform":  # Only an experiment can compare several.
+        return {}
     if distribution == "beta":
         both = np.broadcast_to(draw.parameters["parameter"], draw.shape)
         return {"parameter": both[..., 0], "second parameter": both[..., 1]}
     if draw.distribution == "categorical":
         return {"probabilities": draw.parameters["probabilities"][..., None, :]}
     return draw.parameters
+
+
+def _is_shift(draw: Draw, request: Request) -> bool:
+    """Return whether JAX's integers are torch's plus a number, which the port may subtract again."""
+    count = _count(draw) if draw.distribution == "integer" else 2
+    return not request.parameters["low"].ndim and bool(np.all(_count(request) == count))
+
+
+def _is_understood(draw: Draw, request: Request) -> bool:
+    """Return False for an identity that holds only under a condition, which these two do not meet."""
+    pair = draw.distribution, request.distribution
+    if pair == ("integer", "bernoulli"):
+        return bool(_count(draw) == 2)
+    if pair == ("bernoulli", "integer"):
+        return _is_shift(draw, request) and bool(np.all(draw.parameters.get("probability") == 0.5))
+    if pair == ("uniform", "bernoulli"):
+        return len(draw.cuts) <= 1
+    return True
 
 
 def _like_draw(x: np.ndarray, request: Request) -> np.ndarray | None:
@@ -234,8 +301,6 @@ class Closeness(enum.IntEnum):
 
 
 def _closeness(torch_samples: np.ndarray, jax_samples: np.ndarray) -> Closeness:
-    if len(np.unique(torch_samples)) < 4:  # So few values could correlate by chance.
-        return Closeness.UNRELATED
     with np.errstate(all="ignore"):
         gap = 1 - abs(np.corrcoef(torch_samples, jax_samples)[0, 1])
     if gap < Replaying.SAME_OPERAND:
@@ -255,7 +320,9 @@ class Partner(NamedTuple):
     """One way to answer a request.
 
     Attributes:
-        is_mirrored: One side draws what is kept, and the other what is dropped.
+        is_mirrored: Low values stand for high ones, as when one side draws what is kept, and the other what
+            is dropped.
+        unread: A parameter of torch's whose value in JAX is not known, if there is one.
         closeness: How surely the two draws meet the same tensor.
         has_same_axes: No axes are merged or split.
     """
@@ -266,6 +333,7 @@ class Partner(NamedTuple):
     closeness: Closeness
     difference: ParameterDifference | None
     has_same_axes: bool
+    unread: str = ""
 
     @property
     def strength(self) -> tuple[Closeness, bool, bool]:
@@ -276,20 +344,38 @@ class Partner(NamedTuple):
     def is_beyond_doubt(self) -> bool:
         return self.closeness is Closeness.SAME and self.difference is None
 
+    @property
+    def is_last_resort(self) -> bool:
+        """Whether it turns a symmetric draw round, which a port hardly ever does."""
+        return self.is_mirrored and "probability" not in self.draw.parameters
+
     def values(self, request: Request) -> np.ndarray:
         """Return torch's draw in the distribution and the shape that JAX has asked for."""
         draw = self.draw
+        if draw.distribution == "uniform" and self.is_mirrored:
+            draw = dataclasses.replace(draw, values=1 - draw.values.astype(float))
         convert = _IDENTITIES.get((draw.distribution, request.distribution))
-        values = draw.values if convert is None else convert(draw)
-        if draw.distribution == "bernoulli" and convert and "probability" in request.parameters:
-            # The thresholds are compared directly, so the values can be safe from any rounding.
-            values = np.where(draw.values, 0.0, 1 - 2**-8)
-        values = self.rearrangement.for_jax(values, request.shape)
-        if self.is_mirrored:
-            values = ~values if values.dtype == bool else 1 - values.astype(float)
-        if request.distribution == "bernoulli" and convert:
+        values = self.rearrangement.for_jax(draw.values if convert is None else convert(draw), request.shape)
+        if (draw.distribution, request.distribution) == ("uniform", "bernoulli"):
             return values < _like_draw(request.parameters["probability"], request)
+        if request.distribution == "integer" and _is_shift(draw, request):
+            values = values + int(request.parameters["low"] - draw.parameters.get("low", 0))
+        if self.is_mirrored and draw.distribution != "uniform":
+            return _mirrored(values, request)
         return values
+
+    def for_jax(self, uniform: np.ndarray, request: Request) -> np.ndarray:
+        """Return what JAX would get, if torch had drawn these uniform numbers."""
+        values = self.rearrangement.for_jax(uniform, request.shape)
+        return 1 - values if self.is_mirrored else values
+
+
+def _mirrored(values: np.ndarray, request: Request) -> np.ndarray:
+    if request.distribution == "bernoulli":
+        return ~values
+    if request.distribution == "integer":
+        return int(request.parameters["low"] + request.parameters["high"] - 1) - values
+    return -values if request.distribution == "normal" else 1 - values.astype(float)
 
 
 def _jax_parameter(
@@ -298,7 +384,8 @@ def _jax_parameter(
     """Return JAX's value of one of torch's parameters, in torch's order. None if it is not known."""
     # JAX picks a category by adding Gumbel noise to logits, so those are the draw's operand.
     is_from_logits = name == "probabilities"
-    x = request.operand if is_from_logits else request.parameters.get(name)
+    logits = request.operand if request.call.picks_category else None
+    x = logits if is_from_logits else request.parameters.get(name)
     if x is None:
         return None
     if x.ndim or in_torch.ndim:
@@ -316,11 +403,11 @@ def _difference(
     draw: Draw, request: Request, way: Rearrangement, shape: tuple[int, ...], *, is_mirrored: bool
 ) -> ParameterDifference | None:
     """Return the first parameter that differs. `shape` is `shape_for` the draw."""
-    for name, in_torch in _parameters_for(draw, request.distribution).items():
+    for name, in_torch in _parameters_for(draw, request).items():
         in_jax = _jax_parameter(name, in_torch, request, way, shape)
         if in_jax is None:
             continue
-        expected = 1 - in_torch if is_mirrored else in_torch
+        expected = 1 - in_torch if is_mirrored and name == "probability" else in_torch
         # A computed parameter carries the rounding of the model, which a written one does not.
         share = Replaying.SAME_COMPUTED if in_torch.ndim else Replaying.SAME_WRITTEN
         excess = np.abs(in_jax - expected) - share * (np.abs(expected) + np.abs(expected).mean())
@@ -332,9 +419,21 @@ def _difference(
     return None
 
 
+def _unread(draw: Draw, request: Request, way: Rearrangement, shape: tuple[int, ...]) -> str:
+    for name, in_torch in _parameters_for(draw, request).items():
+        # Where a uniform draw's threshold cannot be read, an experiment looks for it.
+        is_tried = name == "probability" and request.distribution == "uniform"
+        if not is_tried and _jax_parameter(name, in_torch, request, way, shape) is None:
+            return name
+    return ""
+
+
 def _can_mirror(draw: Draw, request: Request) -> bool:
-    has_threshold = "probability" in draw.parameters or "probability" in request.parameters
-    return has_threshold and {draw.distribution, request.distribution} <= {"bernoulli", "uniform"}
+    if request.distribution == "integer":
+        return _is_shift(draw, request)
+    if draw.distribution == "exponential":
+        return request.distribution == "uniform"
+    return draw.distribution in ("bernoulli", "uniform", "normal", "integer")
 
 
 def _lengths(shape: tuple[int, ...]) -> list[int]:
@@ -344,23 +443,32 @@ def _lengths(shape: tuple[int, ...]) -> list[int]:
 def partners(draw: Draw, request: Request) -> Iterator[Partner]:
     """Yield every way in which `draw` can answer `request`, the plainest first."""
     shape = shape_for(draw, request.distribution)
-    if shape is None:
+    if shape is None or not _is_understood(draw, request):
         return
     ways = rearrangements(shape, request.shape)
-    if draw.distribution == "permutation":  # Its elements are not independent.
+    if request.distribution == "permutation":  # Its elements are not independent.
         ways = ways[:1]
     has_same_axes = _lengths(shape) == _lengths(request.shape)
     jax_operand = None
-    if request.operand is not None and shape == draw.shape:
+    if request.operand is not None and shape == draw.shape and draw.has_telling_operand:
         jax_operand = _like_draw(request.operand, request)
+    unread = _unread(draw, request, ways[0], shape) if ways else ""
     for way in ways:
         closeness = Closeness.UNRELATED
         if draw.operand is not None and jax_operand is not None:
             closeness = _closeness(draw.operand, samples_of(way.for_torch(jax_operand)))
         difference = _difference(draw, request, way, shape, is_mirrored=False)
-        yield Partner(draw, way, False, closeness, difference, has_same_axes)
+        yield Partner(draw, way, False, closeness, difference, has_same_axes, unread)
         if _can_mirror(draw, request) and _difference(draw, request, way, shape, is_mirrored=True) is None:
-            yield Partner(draw, way, True, closeness, None, has_same_axes)
+            yield Partner(draw, way, True, closeness, None, has_same_axes, unread)
+
+
+def operand_samples(request: Request, torch_shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """Yield what `Draw.operand` would be, for each way in which a draw of this shape can be the request's."""
+    operand = None if request.operand is None else _like_draw(request.operand, request)
+    if operand is not None:
+        for way in rearrangements(torch_shape, request.shape):
+            yield samples_of(way.for_torch(operand))
 
 
 class Regrouping(NamedTuple):
@@ -376,9 +484,16 @@ def regrouped(draws: list[Draw], requests: list[Request]) -> Regrouping | None:
     A `scan` over time draws a mask in pieces, and a `vmap` over an ensemble draws several at once. Both lists
     have only draws without a partner.
     """
-    for draw, request in itertools.product(draws, requests):
+    # The first of each form speaks for the others.
+    torch_forms: dict[Hashable, Draw] = {}
+    for draw in draws:
+        torch_forms.setdefault((draw.distribution, draw.shape), draw)
+    jax_forms: dict[Hashable, Request] = {}
+    for request in requests:
+        jax_forms.setdefault((request.distribution, request.shape, request.call.callers), request)
+    for draw, request in itertools.product(torch_forms.values(), jax_forms.values()):
         shape = shape_for(draw, request.distribution)
-        if shape is None or shape[: draw.values.ndim] != draw.shape or draw.distribution == "permutation":
+        if shape is None or shape[: draw.values.ndim] != draw.shape or request.distribution == "permutation":
             continue
         regrouping = _in_pieces(draw, shape, request, requests) or _joined(draw, shape, request, draws)
         if regrouping is not None:

@@ -7,10 +7,13 @@ so that `remat`, the backward pass and the float64 runs get the same values.
 Sometimes several fit equally well, as when two draws of noise have the same shape and meet no tensor. The
 first is taken. If the results then differ from torch's, the run is repeated with other choices, since the
 port may only draw in another order.
+
+Last come the experiments of `experiments.py`, for whatever the pairing has left open.
 """
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -18,8 +21,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxgrad.parity._draws.draw import Draw
+from jaxgrad.parity._draws.experiments import Agreement, Experiments, Learned, Values
 from jaxgrad.parity._draws.jax_side import RandomCall, Surroundings
 from jaxgrad.parity._draws.partners import Partner, Request, partners, regrouped
+from jaxgrad.parity._draws.pool import Pool
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import epsilon, is_float, wide
 from jaxgrad.parity._judge.tolerances import Replaying
@@ -30,36 +35,25 @@ Choices = dict[Hashable, int]
 """Which of several equally good partners to take, for one request by its index or for all from one line."""
 
 
-class Agreement(NamedTuple):
-    """How near a run has come to torch's results. It only steers the pairing, and is no verdict.
-
-    Attributes:
-        wrong: How many results are not near.
-        distance: The sum of their distances, each of which is below 1.
-    """
-
-    wrong: int
-    distance: float
+def _as_floats(x: np.ndarray) -> np.ndarray:
+    return wide(x) if is_float(x) else x.astype(float)
 
 
 def agreement(torch_results: Mapping[K, Measured], jax_results: Mapping[K, ArrayLike]) -> Agreement:
-    wrong = 0
-    total = 0.0
+    gaps = []
+    wrong = []
     for key, reference in torch_results.items():
-        if key not in jax_results or not is_float(reference.value):
+        if key not in jax_results or np.shape(jax_results[key]) != reference.value.shape:
             continue
-        if np.shape(jax_results[key]) != reference.value.shape:
-            continue
-        expected = wide(reference.value)
+        expected = _as_floats(reference.value)
         with np.errstate(all="ignore"):
-            gap = np.linalg.norm(np.nan_to_num(wide(np.asarray(jax_results[key])) - expected))
+            gap = np.linalg.norm(np.nan_to_num(_as_floats(np.asarray(jax_results[key])) - expected))
             size = np.linalg.norm(np.nan_to_num(expected, posinf=0, neginf=0))
             own = 0 if reference.exact is None else np.linalg.norm(np.nan_to_num(expected - reference.exact))
-        allowed = max(Replaying.NEAR * size, 16 * (own + epsilon(reference.coarsest) * size))
-        if gap > allowed:
-            wrong += 1
-            total += float(gap / (size + gap))
-    return Agreement(wrong, total)
+            gaps.append(float(np.nan_to_num(gap / ((size or 1) + gap), nan=1)))
+        if gap > max(Replaying.NEAR * size, 16 * (own + epsilon(reference.coarsest) * size)):
+            wrong.append(gaps[-1])
+    return Agreement(len(wrong), sum(wrong), tuple(gaps))
 
 
 class _OpenChoice(NamedTuple):
@@ -81,6 +75,7 @@ class _Assignment:
     """Which of torch's draws each of JAX's has got, in one run.
 
     Attributes:
+        pool: torch's draws.
         choices: Those that this run is to make.
         requests: By their key and their form.
         holders: The request that has each draw.
@@ -89,6 +84,7 @@ class _Assignment:
         displaced: The requests that have lost their draw to one that it fits better.
     """
 
+    pool: Pool
     choices: Choices
     requests: dict[Hashable, Request] = dataclasses.field(default_factory=dict)
     partners: dict[Request, Partner] = dataclasses.field(default_factory=dict)
@@ -115,10 +111,12 @@ class _Assignment:
     def _best_options(self, available: list[Partner]) -> list[Partner]:
         best = max(partner.strength for partner in available)
         strongest = [partner for partner in available if partner.strength == best]
-        strongest.sort(key=lambda partner: partner.draw in self.holders)  # Free draws come first.
+        # Free draws come first, and among them those that reach a result.
+        strongest.sort(key=lambda partner: (partner.draw in self.holders, partner.draw.is_unused))
         # A `vmap` may transpose a draw on its way to its operand, so its other arrangements stay possible.
         same_draw = [x for x in available if x.draw is strongest[0].draw and x.difference is None]
-        return strongest + [partner for partner in same_draw if partner.strength != best]
+        options = strongest + [partner for partner in same_draw if partner.strength != best]
+        return sorted(options, key=lambda partner: partner.is_last_resort and partner is not strongest[0])
 
     def _choose(self, request: Request, options: list[Partner]) -> Partner:
         position = len(self.requests)
@@ -128,19 +126,20 @@ class _Assignment:
         choice = self.choices.get(position, self.choices.get(line, 0))
         return options[choice % len(options)]
 
-    def assign(self, request: Request, draws: Iterable[Draw]) -> None:
+    def assign(self, request: Request) -> None:
         """Give the request the draw that fits it best, if any fits."""
-        available = list(self._available(draws, request))
+        available = list(self._available(self.pool.candidates(request), request))
         if not available:
             return
         partner = self._choose(request, self._best_options(available))
-        if request.operand is not None and partner.draw.operand is not None and not partner.closeness:
+        if request.operand is not None and partner.draw.has_telling_operand and not partner.closeness:
             self.has_diverged = True
         if (holder := self.holders.get(partner.draw)) is not None:
             del self.partners[holder]
             self.displaced.append(holder)
         self.partners[request] = partner
         self.holders[partner.draw] = request
+        self.pool.take(partner)
 
     def neighbours(self) -> Iterator[Choices]:
         """Yield the choices that differ from these in one place."""
@@ -162,8 +161,7 @@ class Replay:
         torch_draws: The draws of torch's that can be replayed.
         is_settled: The draws have been paired, so a run only looks them up.
         unknown: The randomness of torch's that cannot be replayed.
-        are_extras_idle: JAX's draws without a partner have been shown to change nothing, as in a layer that
-            LayerDrop skips.
+        learned: What the experiments have shown.
     """
 
     def __init__(self, draws: Iterable[Draw] = ()) -> None:
@@ -171,9 +169,9 @@ class Replay:
         self.torch_draws = [draw for draw in draws if draw.is_replayable]
         self.unknown = [draw for draw in draws if not draw.is_replayable]
         self.is_settled = False
-        self.are_extras_idle = False
-        self._is_turned = False
-        self._assignment = _Assignment({})
+        self.learned = Learned()
+        self._changed: Values = {}
+        self._assignment = _Assignment(Pool([]), {})
 
     @property
     def requests(self) -> list[Request]:
@@ -198,7 +196,7 @@ class Replay:
             if not self.is_settled:
                 self._assignment.requests[identity] = request
                 if not request.is_certain:
-                    self._assignment.assign(request, self.torch_draws)
+                    self._assignment.assign(request)
                 request.operand = None
         elif not self.is_settled and not call.is_repeat:
             # The port uses a key twice. That does no harm in a draw that has only one outcome.
@@ -206,12 +204,18 @@ class Replay:
             if again.is_certain:
                 return again.own_values()
             request.again.append(call)
+        values = self._values(request)
+        return values if request.has_no_range is None else np.where(request.has_no_range, 0, values)
+
+    def _values(self, request: Request) -> np.ndarray:
+        if request in self._changed:
+            return self._changed[request]
         partner = self.partners.get(request)
-        return request.own_values(self._is_turned) if partner is None else partner.values(request)
+        return request.own_values() if partner is None else partner.values(request)
 
     def _attempt(self, run: Callable[[], Result], choices: Choices) -> Result:
         """Pair the draws afresh with these choices, and return the result."""
-        self._assignment = _Assignment(choices)
+        self._assignment = _Assignment(Pool(self.torch_draws), choices)
         self.is_settled = False
         result = run()
         self.is_settled = True
@@ -219,7 +223,7 @@ class Replay:
             return result
         # That run has used some values twice, so it says nothing about the final pairs.
         for request in list(self._assignment.displaced):
-            self._assignment.assign(request, self.torch_draws)
+            self._assignment.assign(request)
         return run()
 
     def _regroup(self) -> bool:
@@ -248,11 +252,16 @@ class Replay:
             and self._improve(run, measure, first)
         ):
             result = run()
-        _, extras = self.unpaired()
-        if extras and (reached := measure(result)).wrong:
-            self._is_turned = True
-            self.are_extras_idle = measure(run()) == reached
-            self._is_turned = False
+
+        def run_with(values: Values) -> Agreement:
+            self._changed = values
+            try:
+                return measure(run())
+            finally:
+                self._changed = {}
+
+        experiments = Experiments(run_with, functools.cache(lambda: measure(result)), self.partners)
+        self.learned = experiments.learn(*self.unpaired())
         return result
 
     def _first_pairing(self, run: Callable[[], Result], measure: Callable[[Result], Agreement]) -> Result:

@@ -5,39 +5,38 @@ operation is split into a draw from a standard distribution and arithmetic on it
 as standard normal numbers, with a shift of 2 and a scale of 3. The port then applies its own shift and scale,
 so a wrong one shows in its results.
 
-A draw is also followed until it meets the data, since that helps to pair it with one of JAX's. For
-`x * (torch.rand_like(x) < 0.9)` the recorder notes the threshold 0.9, and a few elements of `x`.
+What the code then does with a draw is noted by `uses.py`. A pass that is to show a rare outcome has some of
+its draws overwritten, as `outcomes.py` has planned.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import os
-import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from jaxgrad._bridge.tensors import to_numpy
 from jaxgrad._bridge.torch_internals import named_arguments, running_node
 from jaxgrad.parity._cause.frames import Stack, current_frames
-from jaxgrad.parity._draws.draw import UNKNOWN, Draw, Parameters, is_certain, samples_of, unseen_sides
-from jaxgrad.parity._float64.memory import is_dense
+from jaxgrad.parity._draws.draw import UNKNOWN, Draw, Parameters, Site, is_certain, samples_of
+from jaxgrad.parity._draws.other_generators import OtherGenerators
+from jaxgrad.parity._draws.outcomes import Forced, explore
+from jaxgrad.parity._draws.uses import Aside, Reach, Uses, compact
 from jaxgrad.parity._float64.operators import Operator, OperatorMode, tensors_in
 from jaxgrad.parity._float64.settings import RandomState, generators
 from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._modules import ModuleTracker
 from jaxgrad.parity._pipeline import undone_by
 
-Aside = Callable[[], contextlib.AbstractContextManager[None]]
-_COMPARISONS = ("lt", "le", "gt", "ge")
 _DATA_LOADER = os.path.join("torch", "utils", "data")
 # Users seed their inputs too. With this added, the check's noise is not their input.
 _OWN_STREAM = 0x6A617867
-_LARGEST_BELOW_ONE = 1 - 2**-8  # In every float dtype.
+_MOST_FORCED = 256  # Of one line. The later draws are left alone, so that a loop that waits for one ends.
 
 
 class Standard(NamedTuple):
@@ -157,52 +156,37 @@ def standard_form(operator: Operator, args: Any, kwargs: Any, result: Any) -> St
     return _STANDARD_FORMS[name](given, result)
 
 
-def _compact(x: torch.Tensor | float) -> np.ndarray:
-    """Return a parameter as an array of its own, or as one number if all its elements are equal."""
-    array = np.array(to_numpy(x.double())) if torch.is_tensor(x) else np.array(float(x))
-    return np.array(array.flat[0]) if array.size and (array == array.flat[0]).all() else array
-
-
-class OtherGenerators:
-    """The states of NumPy's and Python's global generators."""
-
-    def __init__(self) -> None:
-        self._numpy: Any = np.random.get_state()  # noqa: NPY002
-        self._python = random.getstate()
-
-    def moved(self) -> list[Draw]:
-        """Return an entry for each one that has been drawn from since."""
-        now: Any = np.random.get_state()  # noqa: NPY002
-        sources = []
-        if not all(map(np.array_equal, self._numpy, now)):
-            sources.append("NumPy's generator")
-        if random.getstate() != self._python:
-            sources.append("Python's `random`")
-        return [Draw(UNKNOWN, source=source) for source in sources]
-
-    def restore(self) -> None:
-        np.random.set_state(self._numpy)  # noqa: NPY002
-        random.setstate(self._python)
-
-
-@dataclasses.dataclass(frozen=True)
-class Forced:
-    """The draws of these lines are all put below their threshold, or all above it."""
-
-    is_below: bool = True
-    lines: tuple[tuple[str, int], ...] = ()
-
-
 def forced_passes(draws: list[Draw]) -> dict[str, Forced]:
-    """Return the passes that show each draw on the side of its threshold on which it has not been yet."""
-    return {
-        "low" if is_below else "high": Forced(is_below, tuple((at.file, at.line) for at in locations))
-        for is_below, locations in unseen_sides(draws).items()
-    }
+    """Return the passes that give each of these draws the outcomes that it has not had yet."""
+    passes = {}
+
+    def plan(name: str, forced: Forced) -> list[Draw]:
+        passes[name] = forced
+        return []
+
+    explore(draws, plan)
+    return passes
 
 
-def _has_many_elements(tensors: list[torch.Tensor]) -> bool:
-    return any(x.numel() > 1 for x in tensors)
+def _overwrite(operator: Operator, args: Any, result: Any, standard: Standard, value: float) -> None:
+    """Give all elements of a draw this standard value, as far as they can have it."""
+    if operator.name == "native_dropout":
+        x, rate, _ = args
+        output, mask = result
+        mask.fill_(value)
+        output.copy_(x * mask / (1 - rate or 1))
+    elif standard.scaling is not None:
+        shift, scale = standard.scaling
+        below_one = 1 - torch.finfo(result.dtype).eps / 2
+        result.fill_(shift + scale * min(value, below_one))
+    elif standard.distribution == "integer":
+        result.fill_(min(max(value, standard.parameters["low"]), standard.parameters["high"] - 1))
+    elif standard.distribution == "categorical":
+        possible = standard.parameters["probabilities"][..., int(value) : int(value) + 1] > 0
+        if possible.numel():
+            result.masked_fill_(possible, value)
+    else:
+        result.fill_(value)
 
 
 class DrawRecorder(OperatorMode):
@@ -212,18 +196,20 @@ class DrawRecorder(OperatorMode):
         draws: In the order in which they were made.
         modules: Says which module is running, once the caller has attached it to a model.
         generators: The first state of each generator that an operation was given.
+        reach: If the caller sets one, it is told of every operation.
     """
 
     def __init__(self, aside: Aside, modules: ModuleTracker, forced: Forced | None = None) -> None:
         super().__init__()
         self.aside = aside
-        self.forced = forced or Forced()
+        self.forced = forced or {}
         self.draws: list[Draw] = []
         self.modules = modules
         self.generators: list[RandomState] = []
-        self._started_from: set[bytes] = set()
-        self._derived = WeakIdKeyDictionary()
-        """For memory that is computed from one draw alone, that draw, and whether it is still unchanged."""
+        self.uses = Uses(aside)
+        self.reach: Reach | None = None
+        self._sites: dict[str, Site | None] = {}  # By the origin of the draw.
+        self._counts: collections.Counter[Site] = collections.Counter()
 
     @property
     def is_data(self) -> bool:
@@ -234,6 +220,7 @@ class DrawRecorder(OperatorMode):
         """Return the draws so far that can change a result, and start a new list."""
         draws = self.draws
         self.draws = []
+        self.uses.let_go()
         return [
             draw
             for draw in draws
@@ -241,11 +228,17 @@ class DrawRecorder(OperatorMode):
         ]
 
     def handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
-        if not operator.may_draw:
+        listed = len(self.draws)
+        if operator.may_draw:
+            result = self._draw(operator, args, kwargs)
+        else:
             result = operator.func(*args, **kwargs)
-            if self._derived:
-                self._follow(operator, args, tensors_in((args, kwargs)), tensors_in(result))
-            return result
+            self.uses.follow(operator, args, kwargs, result, self.is_data)
+        if self.reach is not None:
+            self.reach.note(operator, (args, kwargs), result, self.draws[listed:])
+        return result
+
+    def _draw(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         with self.aside():
             before = RandomState(kwargs.get("generator"))
         if kwargs.get("generator") is not None:
@@ -256,16 +249,36 @@ class DrawRecorder(OperatorMode):
             has_drawn = before.has_moved() or operator.draws_unseen(args, kwargs)
             if not has_drawn or any(_DATA_LOADER in frame.file for frame in current_frames()):
                 return result
+            origin = before.digest()[:8].hex()
+            location = self._location(stack, operator)
+            standard = standard_form(operator, args, kwargs, result)
             # A checkpointed layer makes its draws again in the backward pass.
-            is_repeat = running_node() is not None and before.digest() in self._started_from
-            self._started_from.add(before.digest())
-        location = self._location(stack, operator)
-        if location is not None and (location.file, location.line) in self.forced.lines:
-            self._force(operator, args, result)
-        if not is_repeat:
+            is_repeat = running_node() is not None and origin in self._sites
+            if not is_repeat:
+                self._sites[origin] = self._next_site(location, standard)
+        site = self._sites[origin]
+        value = self._forced_value(site)
+        if standard is not None and value is not None:
+            _overwrite(operator, args, result, standard, value)  # A float64 run has to see this.
             with self.aside():
-                self._list(operator, args, kwargs, result, location)
+                standard = standard_form(operator, args, kwargs, result)
+        if not is_repeat:
+            draw = Draw(UNKNOWN, location=location, origin=origin, site=site, is_forced=value is not None)
+            with self.aside():
+                self._list(draw, standard, operator, args, result)
         return result
+
+    def _next_site(self, at: Location | None, standard: Standard | None) -> Site | None:
+        if at is None or standard is None:
+            return None
+        line = Site(at.file, at.line, standard.distribution, standard.values.numel() == 1)
+        self._counts[line] += 1
+        return line._replace(ordinal=self._counts[line] - 1)
+
+    def _forced_value(self, site: Site | None) -> float | None:
+        if site is None or self._counts[site.whole_line()] > _MOST_FORCED:
+            return None
+        return self.forced.get(site, self.forced.get(site.whole_line()))
 
     def _location(self, stack: Stack, operator: Operator) -> Location | None:
         # The innermost function of torch's says most, as "dropout" does inside "bernoulli_".
@@ -277,91 +290,30 @@ class DrawRecorder(OperatorMode):
         location = stack.location(public[-1] if public else operator.name.strip("_"))
         return location and dataclasses.replace(location, layer=self.modules.current)
 
-    def _force(self, operator: Operator, args: Any, result: Any) -> None:
-        if operator.name == "native_dropout":
-            x, rate, _ = args
-            output, mask = result
-            mask.fill_(self.forced.is_below)
-            output.copy_(x * mask / (1 - rate or 1))
-        elif operator.name.startswith("bernoulli"):
-            result.fill_(self.forced.is_below)
-        elif operator.name in ("rand", "rand_like", "uniform_"):
-            result.fill_(0 if self.forced.is_below else _LARGEST_BELOW_ONE)
-
-    def _list(self, operator: Operator, args: Any, kwargs: Any, result: Any, at: Location | None) -> None:
-        standard = standard_form(operator, args, kwargs, result)
+    def _list(
+        self, draw: Draw, standard: Standard | None, operator: Operator, args: Any, result: Any
+    ) -> None:
+        """Fill in what the operation has drawn, and add it to the list."""
+        self.draws.append(draw)
         if standard is None:
-            self.draws.append(Draw(UNKNOWN, location=at, source=operator.name, is_data=self.is_data))
+            draw.source = operator.name
+            draw.is_data = self.is_data
             return
-        parameters: Parameters = {name: _compact(x) for name, x in standard.parameters.items()}
+        parameters: Parameters = {name: compact(x) for name, x in standard.parameters.items()}
         if "probabilities" in parameters:  # Its last axis says how many categories there are.
             parameters["probabilities"] = np.array(to_numpy(standard.parameters["probabilities"]))
-        draw = Draw(standard.distribution, np.array(to_numpy(standard.values)), parameters, location=at)
+        draw.distribution = standard.distribution
+        draw.values = np.array(to_numpy(standard.values))
+        draw.parameters = parameters
         draw.is_data = self.is_data and not any(x.requires_grad for x in tensors_in(args))
         if standard.scaling is not None and not any(map(torch.is_tensor, standard.scaling)):
             shift, scale = standard.scaling
             draw.scaling = float(shift), float(scale)
-        self.draws.append(draw)
         if operator.name == "native_dropout":
             draw.operand = samples_of(to_numpy(args[0]))
-        elif is_dense(result):
-            self._derived[result.untyped_storage()] = draw, True
-
-    def _follow(
-        self, operator: Operator, args: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
-    ) -> None:
-        """Note what an operation does with a draw, if it reads one or something computed from one alone."""
-        inputs = list(filter(is_dense, inputs))
-        drawn = next((x for x in inputs if x.untyped_storage() in self._derived), None)
-        if drawn is None:
-            return
-        if operator.name in ("t", "transpose", "permute"):
-            del self._derived[drawn.untyped_storage()]  # What it meets from here on is in another layout.
-            return
-        if operator.is_view or not operator.reads_values({}):
-            return
-        draw, _ = self._derived[drawn.untyped_storage()]
-        others = [x for x in inputs if x.untyped_storage() not in self._derived]
-        if not self._note_use(operator, args, drawn) and _has_many_elements(others):
-            self._note_operand(draw, others, outputs)
-            return
-        for y in filter(is_dense, outputs):
-            self._derived[y.untyped_storage()] = draw, False
-
-    def _note_use(self, operator: Operator, args: Any, drawn: torch.Tensor) -> bool:
-        """Note it if the operation shows what the draw is for, and return whether it does."""
-        draw, is_unchanged = self._derived[drawn.untyped_storage()]
-        if operator.name in ("_local_scalar_dense", "is_nonzero"):
-            draw.is_branch = True
-            return True
-        if not is_unchanged:
-            return False
-        if operator.name == "div_" and draw.distribution == "bernoulli" and draw.location:
-            # That is how dropout goes on, which attention calls without any function of Python's.
-            draw.location = dataclasses.replace(draw.location, operation="dropout")
-            return True
-        if operator.name.rstrip("_") in _COMPARISONS and draw.distribution == "uniform":
-            with self.aside():
-                self._note_threshold(draw, args[1] if args[0] is drawn else args[0])
-            return True
-        return False
-
-    def _note_operand(self, draw: Draw, others: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-        """The draw meets these tensors. Keep a sample of the first one of its own size that it ever meets."""
-        if draw.operand is not None:
-            return
-        if self.is_data and any(x.grad_fn is not None for x in others):
-            draw.is_data = False  # What the model has computed is in no batch.
-        met = [x for x in others if x.is_floating_point() and x.numel() == draw.values.size]
-        if met and not any(y is met[0] for y in outputs):  # An operation in place has overwritten it.
-            with self.aside():
-                draw.operand = samples_of(to_numpy(met[0]))
-
-    def _note_threshold(self, draw: Draw, threshold: torch.Tensor | float) -> None:
-        shift, scale = draw.scaling or (0.0, 1.0)
-        probability = (_compact(threshold) - shift) / (scale or 1)
-        if probability.ndim == 0 or probability.shape == draw.shape:
-            draw.parameters.setdefault("probability", np.asarray(probability))
+            draw.spread = draw.values.size
+        else:
+            self.uses.begin(draw, result)
 
 
 @contextlib.contextmanager
@@ -387,6 +339,7 @@ def drawing(seed: int, aside: Aside, forced: Forced | None = None) -> Iterator[D
     """List the draws of a `seeded` block. The generators that it brings along end as they began too."""
     recorder = DrawRecorder(aside, ModuleTracker(), forced)
     with seeded(seed, aside) as others, undone_by(functools.partial(_restore, recorder.generators, aside)):
-        with recorder.active():
+        others.force(recorder.forced)
+        with undone_by(recorder.uses.let_go), recorder.active():
             yield recorder
         recorder.draws += others.moved()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -22,22 +22,25 @@ from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.trace import COTANGENTS, DIRECTIONS, INPUTS, Trace
 from jaxgrad.parity._draws.draw import draws_from
 from jaxgrad.parity._draws.findings import judge_draws
+from jaxgrad.parity._draws.fixed_keys import calls_with_fixed_keys
+from jaxgrad.parity._draws.jax_side import REPEATED, RandomCall
 from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._float64.inputs import widen_input
 from jaxgrad.parity._float64.interpreter import WideAndReal
 from jaxgrad.parity._float64.jax_settings import real_precision
-from jaxgrad.parity._float64.program import Program
+from jaxgrad.parity._float64.jaxprs import traced
+from jaxgrad.parity._float64.program import UNTRACEABLE, Program
 from jaxgrad.parity._io.fields import Case, derivative_keys
 from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._io.verdict import replayed
 from jaxgrad.parity._judge.finding import Finding, key_of
-from jaxgrad.parity._judge.keys import Key, gradient_key, output_key, second_derivative_key
+from jaxgrad.parity._judge.keys import Key, Kind, gradient_key, output_key, second_derivative_key
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import is_float, scaled
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._memory import Sizes
-from jaxgrad.parity._pipeline import checked_tolerance, exclusive, running
-from jaxgrad.parity._trees import float_leaves, named_leaves, with_keys, with_leaves
+from jaxgrad.parity._pipeline import Ledger, checked_tolerance, exclusive, running
+from jaxgrad.parity._trees import float_leaves, key_inputs, named_leaves, with_keys, with_leaves
 
 if TYPE_CHECKING:
     import torch
@@ -47,6 +50,10 @@ Causes = dict[Key, list[Finding]]
 """For each wrong result, the faults that lead to it."""
 Traces = Callable[[Case, str], Trace | None]
 """Gives torch's trace of a case and a backward pass."""
+_NO_DERIVATIVES = (
+    "JAX cannot take them in reverse mode, as it cannot through a `while_loop` or a callback. Use `scan` or "
+    "a `custom_vjp` there, or pass order={order} to leave them out."
+)
 
 
 def _inner_product(y: Array, torch_gradient: Array) -> Array:
@@ -76,6 +83,8 @@ class _Derivatives:
         self.python_numbers: Arrays = {}
         """The outputs that are Python numbers, which tracing would turn into arrays."""
         self.names: list[str] = []
+        self.refused_order: int | None = None
+        """The lowest order of derivative that JAX has refused to take."""
 
     def outputs(self, xs: Arrays) -> Arrays:
         outputs = named_leaves(self.fn(*with_leaves(self.inputs, "inputs", xs)), "output")
@@ -96,6 +105,15 @@ class _Derivatives:
         (grads,) = pullback({name: jnp.conj(cotangent(name, y)).astype(y.dtype) for name, y in ys.items()})
         return {name: g.conj() for name, g in grads.items()}
 
+    def _if_possible(self, order: int, derivatives: Callable[[], Arrays]) -> Arrays:
+        """The port has given its values, so an error here is one of differentiating it."""
+        try:
+            with jax.named_scope(REPEATED):
+                return derivatives()
+        except (ValueError, NotImplementedError):
+            self.refused_order = order
+            return {}
+
     def __call__(
         self, xs: Arrays, cotangents: Arrays, curvatures: Arrays, directions: Arrays
     ) -> list[Arrays]:
@@ -104,8 +122,8 @@ class _Derivatives:
             values, {n: c for n, c in cotangents.items() if n not in self.python_numbers}
         ):
             return [values, {}, {}]
-        first = self.gradient(xs, cotangents, lambda name, y: cotangents[name])
-        if not directions:
+        first = self._if_possible(1, lambda: self.gradient(xs, cotangents, lambda name, y: cotangents[name]))
+        if not directions or not first:
             return [values, first, {}]
 
         def moving(name: str, y: Array) -> Array:
@@ -117,7 +135,7 @@ class _Derivatives:
                 [_inner_product(g, directions[name]).astype(float) for name, g in grads.items()]
             ).sum()
 
-        second = jax.grad(along_directions)(self._free(xs))
+        second = self._if_possible(2, lambda: jax.grad(along_directions)(self._free(xs)))
         return [values, first, {name: g.conj() for name, g in second.items()}]
 
 
@@ -185,21 +203,63 @@ class FunctionReplay:
             while results:
                 yield results.popitem()
 
-    def with_draws(self, report: Report) -> Report:
-        """Add what is wrong with the random draws, of which the other faults are then consequences."""
-        for case in self.recording.given["cases"]:
+    def _calls_with_fixed_keys(self, case: Case) -> list[RandomCall]:
+        """Trace the port once more, with its keys as the only arguments."""
+        keys = with_keys(key_inputs(case["inputs"]))
+        port, program = self._program(case, "gradient")
+        if not keys or not program.random_calls:
+            return []
+        floats = float_leaves(case["inputs"], "inputs")
+        try:
+            with real_precision(case | {"draws": []}):
+                jaxpr, _ = traced(lambda keys: port.outputs(jax.tree.map(jnp.asarray, floats) | keys), keys)
+        except UNTRACEABLE:  # The port reads its key in Python, and so does not ignore it.
+            return []
+        return calls_with_fixed_keys(jaxpr)
+
+    def _judge_draws(self, ledger: Ledger) -> None:
+        """Add what is wrong with the random draws, of which the differences are then consequences."""
+        cases = self.recording.given["cases"]
+        fixed = self._calls_with_fixed_keys(cases[0])
+        causes: dict[Hashable, Finding] = {}
+        findings = {key_of(finding): finding for finding in ledger.report.findings}
+        for case in cases:
+            derivatives = derivative_keys(case)
+            keys = [
+                key for key in findings if key in derivatives or key == output_key(case["label"], key.name)
+            ]
             _, program = self._program(case, "gradient")
-            replay = self._replays[case["label"]]
-            wrong, others = judge_draws(
-                replay, program.random_calls, report.findings, report, name="the function"
+            wrong, results = judge_draws(
+                self._replays[case["label"]],
+                program.random_calls,
+                [findings[key] for key in keys],
+                ledger,
+                name="the function",
+                fixed=fixed,
             )
-            if wrong:
-                report.findings = _blame.after_unequal_conditions(wrong, others)
-                break
-            report.findings = others
-        report.notes = list(dict.fromkeys(report.notes))
-        report.unchecked = list(dict.fromkeys(report.unchecked))
-        return report
+            findings.update(zip(keys, map(_blame.as_consequence, results) if wrong else results, strict=True))
+            for cause in wrong:
+                causes.setdefault((cause.status, cause.lines), cause)
+        if any(cause.status == "fault" for cause in causes.values()):
+            ledger.report.findings = _blame.after_unequal_conditions(list(causes.values()), findings.values())
+        else:
+            ledger.report.findings = [*causes.values(), *findings.values()]
+
+    def _leave_out_refused_derivatives(self, ledger: Ledger) -> None:
+        """That JAX refuses a derivative is no wrong number. But one that torch has stays unverified."""
+        orders = [port.refused_order for port, _ in self._programs.values() if port.refused_order]
+        if not orders:
+            return
+        kinds = (Kind.GRADIENT, Kind.SECOND_DERIVATIVE)[min(orders) - 1 :]
+        ledger.report.findings = [x for x in ledger.report.findings if x.kind not in kinds]
+        if any(key.kind in kinds and x.value.any() for key, x in self.recording.results().items()):
+            subject = Key("the function", "its gradients" if min(orders) == 1 else "its second derivatives")
+            ledger.assume(subject, _NO_DERIVATIVES.format(order=min(orders) - 1))
+
+    def conclude(self, ledger: Ledger) -> None:
+        """Add to the comparisons what only the running port knows."""
+        self._leave_out_refused_derivatives(ledger)
+        self._judge_draws(ledger)
 
     def _causes(
         self, faults: Mapping[Key, Finding], case: Case, backward_pass: str, trace_of: Traces
@@ -321,8 +381,8 @@ def replay_function(
         return None if stored is None else Trace.from_stored(stored)
 
     port = FunctionReplay(recording, fn, is_kept=save is not None)
-    report = replayed(recording, port.results, tolerance, save)
-    return port.with_lines(port.with_draws(report), trace_of or recorded)
+    report = replayed(recording, port.results, tolerance, save, port.conclude)
+    return port.with_lines(report, trace_of or recorded)
 
 
 @exclusive
@@ -386,7 +446,7 @@ def check(
     """Compare two functions in structure, shapes, dtypes, values and derivatives.
 
     A failure names the line on each side at which the results first differ. The port gets torch's random
-    draws in place of its own.
+    draws in place of its own. Any torch module that `torch_fn` calls ends as it began.
 
     Args:
         torch_fn: The reference.

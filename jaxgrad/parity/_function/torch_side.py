@@ -13,8 +13,10 @@ import torch
 from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW, draws_from
-from jaxgrad.parity._draws.torch_side import Forced, drawing, forced_passes
+from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW, Draw
+from jaxgrad.parity._draws.outcomes import Forced, explore, outcomes_of
+from jaxgrad.parity._draws.torch_side import drawing
+from jaxgrad.parity._draws.uses import Reach
 from jaxgrad.parity._float64.inputs import widen_input
 from jaxgrad.parity._float64.reference import (
     TensorIO,
@@ -26,18 +28,20 @@ from jaxgrad.parity._float64.reference import (
 )
 from jaxgrad.parity._float64.settings import grad_mode, plain_kernels, same_random_state
 from jaxgrad.parity._function import cases
+from jaxgrad.parity._function.user_state import UserState
 from jaxgrad.parity._io.fields import Case, differentiable_inputs
 from jaxgrad.parity._io.recording import Recording
 from jaxgrad.parity._judge.keys import Key, gradient_key, output_key, second_derivative_key
 from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.numbers import is_float, largest, scaled, wide
-from jaxgrad.parity._judge.rules import is_asked_only_its_formula
+from jaxgrad.parity._judge.rules import is_asked_only_its_formula, is_repeatable
 from jaxgrad.parity._memory import explaining_memory, raise_if_fatal
 from jaxgrad.parity._placement import Placement, device_for, with_placement
 from jaxgrad.parity._trees import (
     as_numpy,
     call_without_keys,
     float_leaves,
+    key_inputs,
     named_leaves,
     own_generator,
     random_like,
@@ -45,6 +49,8 @@ from jaxgrad.parity._trees import (
 )
 
 Tensors = dict[str, torch.Tensor]
+# What torch and its users raise on inputs that a function is not made for.
+_REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +59,7 @@ class Function:
 
     fn: Callable[..., PyTree]
     placement: Placement
+    state: UserState
 
     def __call__(self, inputs: tuple[PyTree, ...]) -> PyTree:
         return call_without_keys(self.fn, *self.placement.moved(inputs))
@@ -79,9 +86,35 @@ def _read(outputs: dict[str, Any], io: TensorIO) -> dict[str, np.ndarray]:
     return values
 
 
-def _values(fn: Function, inputs: PyTree, frozen: Collection[str]) -> dict[str, np.ndarray]:
-    _, outputs = _forward(fn, inputs, TensorIO(), _free(inputs, frozen))
-    return _read(outputs, TensorIO())
+@dataclasses.dataclass
+class _Survey:
+    """A forward pass, with what it has shown about the draws.
+
+    Attributes:
+        unused: The origins of those that reach no output.
+        seeded: The origins of those that the next call makes again.
+        idle: The generators other than torch's whose numbers have been shown to change nothing.
+    """
+
+    outputs: dict[str, np.ndarray]
+    draws: list[Draw]
+    unused: set[str]
+    forced: Forced | None
+    seeded: set[str] = dataclasses.field(default_factory=set)
+    idle: set[str] = dataclasses.field(default_factory=set)
+
+    def completed(self, draws: list[Draw]) -> list[Draw]:
+        """Return the draws of another run of this pass, with what is known about them."""
+        for draw in draws:
+            draw.is_unused = draw.origin in self.unused
+            draw.is_seeded = draw.origin in self.seeded
+        return [draw for draw in draws if draw.source not in self.idle]
+
+    def is_same_as(self, other: "_Survey") -> bool:
+        origins, other_origins = ([draw.origin for draw in one.draws] for one in (self, other))
+        if self.outputs.keys() != other.outputs.keys() or origins != other_origins:
+            return False
+        return all(is_repeatable(y, other.outputs[name]) for name, y in self.outputs.items())
 
 
 def _free(inputs: PyTree, frozen: Collection[str]) -> list[str]:
@@ -131,13 +164,14 @@ def _second_derivatives(
 
 
 def _drawn_pass(
-    fn: Function, case: Case, backward_pass: str, seed: int, forced: Forced | None, io: TensorIO
+    fn: Function, case: Case, backward_pass: str, seed: int, survey: _Survey, io: TensorIO
 ) -> dict[Key, np.ndarray]:
     """Take a pass with the same random draws each time. The plain real one lists them in the case."""
-    with drawing(seed, io.aside, forced) as recorder:
+    with fn.state.restored(io.aside), drawing(seed, io.aside, survey.forced) as recorder:
         results = _one_pass(fn, case, backward_pass, io)
     if not io.is_exact and case["factors"][backward_pass] == 1:
-        case["draws"] = [draw.stored() for draw in recorder.take()]
+        survey.draws = survey.completed(recorder.take())
+        case["draws"] = [draw.stored() for draw in survey.draws]
     return results
 
 
@@ -190,9 +224,41 @@ class _Recorder:
             self.unchecked.append(f"second derivatives, which torch does not take: {reason}")
             self.order = 1
 
-    def values(self, inputs: PyTree, forced: Forced | None = None) -> dict[str, np.ndarray]:
-        with drawing(self.seed, contextlib.nullcontext, forced):
-            return _values(self.fn, inputs, self.frozen)
+    def _survey(self, inputs: PyTree, forced: Forced | None = None) -> _Survey:
+        with self.fn.state.watched(), drawing(self.seed, contextlib.nullcontext, forced) as recorder:
+            recorder.reach = reach = Reach()
+            _, outputs = _forward(self.fn, inputs, TensorIO(), _free(inputs, self.frozen))
+        used = reach.behind(filter(torch.is_tensor, outputs.values()))
+        draws = recorder.take()
+        unused = {x.origin for x in draws if x.origin} - {draw.origin for draw in used}
+        return _Survey(_read(outputs, TensorIO()), draws, unused, forced)
+
+    def _seeded(self, inputs: PyTree) -> set[str]:
+        """Return the origins of the draws that two calls in a row have in common."""
+        origins = []
+        with self.fn.state.watched(), drawing(self.seed, contextlib.nullcontext) as recorder:
+            for _ in range(2):
+                _forward(self.fn, inputs, TensorIO(), _free(inputs, self.frozen))
+                origins.append({draw.origin for draw in recorder.take()})
+        return origins[0] & origins[1]
+
+    def _is_idle(self, draw: Draw, inputs: PyTree, survey: _Survey) -> bool:
+        """Return whether the function does the same with very low and very high numbers from this source."""
+        if draw.is_replayable or draw.site is None:
+            return False
+        try:
+            others = ((survey.forced or {}) | {draw.site: outcome.value} for outcome in outcomes_of(draw))
+            return all(survey.is_same_as(self._survey(inputs, forced)) for forced in others)
+        except _REFUSALS as error:
+            raise_if_fatal(error)
+            return False
+
+    def _full_survey(self, inputs: PyTree, forced: Forced | None = None) -> _Survey:
+        survey = self._survey(inputs, forced)
+        survey.idle = {draw.source for draw in survey.draws if self._is_idle(draw, inputs, survey)}
+        if survey.draws and key_inputs(inputs):  # Only then can the port be blamed for a fixed key.
+            survey.seeded = self._seeded(inputs)
+        return survey
 
     def trace(self, case: Case, backward_pass: str) -> Trace:
         def run(io: TensorIO) -> dict[Hashable, np.ndarray]:
@@ -202,10 +268,8 @@ class _Recorder:
 
         return torch_trace(run, widen_input)
 
-    def _case(
-        self, label: str, inputs: PyTree, forced: Forced | None = None, is_users_own: bool = False
-    ) -> Case:
-        outputs = self.values(inputs, forced)
+    def _case(self, label: str, inputs: PyTree, survey: _Survey, is_users_own: bool = False) -> Case:
+        outputs = survey.outputs
         floats = {}
         if self.order and _free(inputs, self.frozen):
             floats = {name: y for name, y in outputs.items() if is_float(y)}
@@ -220,19 +284,28 @@ class _Recorder:
         else:
             factors = cases.BOTH_SIGNS
         case = cases.new_case(label, inputs, drawn, factors, outputs, self.order, self.frozen, self.rng)
-        self.passes[label] = lambda name, io: _drawn_pass(self.fn, case, name, self.seed, forced, io)
+        self.passes[label] = lambda name, io: _drawn_pass(self.fn, case, name, self.seed, survey, io)
         return case
 
+    def _record_forced(self, inputs: PyTree, name: str, forced: Forced) -> list[Draw]:
+        try:
+            survey = self._full_survey(inputs, forced)
+            case = self._case(f" with {name} draws", inputs, survey)
+            self.results |= _measure_case(self.passes[case["label"]], case)
+        except _REFUSALS as error:  # The outcome then stays unseen, which the report will say.
+            raise_if_fatal(error)
+            return []
+        self.recorded.append(case)
+        return survey.draws
+
     def record_inputs(self, inputs: PyTree) -> None:
-        case = self._case("", inputs, is_users_own=True)
+        survey = self._full_survey(inputs)
+        case = self._case("", inputs, survey, is_users_own=True)
         self.recorded.append(case)
         self.results |= _measure_case(self.passes[""], case, is_users_own=True)
-        if is_unrepeatable(lambda: self.values(inputs)):
+        if is_unrepeatable(lambda: self._survey(inputs).outputs, survey.outputs):
             case["draws"].append(UNREPEATABLE_DRAW.stored())
-        for name, forced in forced_passes(draws_from(case["draws"])).items():
-            other = self._case(f" with {name} draws", inputs, forced)
-            self.recorded.append(other)
-            self.results |= _measure_case(self.passes[other["label"]], other)
+        explore(survey.draws, functools.partial(self._record_forced, inputs), is_thorough=True)
         if self.order and not case["cotangents"] and not self.frozen:
             self.unchecked.append("gradients, since no float output has a float array as input")
 
@@ -241,9 +314,9 @@ class _Recorder:
         scales = dict(cases.scale_probes(inputs))
         for label, probe in (dict(cases.kink_probes(inputs)) | scales).items():
             try:
-                case = self._case(label, probe)
+                case = self._case(label, probe, self._full_survey(probe))
                 results = _measure_case(self.passes[label], case, is_rescaled=label in scales)
-            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            except _REFUSALS as error:
                 raise_if_fatal(error)
                 self.unchecked.append(
                     f"the function{label}, where torch raises: {str(error).splitlines()[:1]}"
@@ -270,9 +343,10 @@ def record_function(
     arrays = as_numpy(inputs)
 
     def recorded(placement: Placement) -> _Recorder:
-        recorder = _Recorder(Function(fn, placement), order, cotangents, seed, own_generator(seed))
+        function = Function(fn, placement, UserState(fn))
+        recorder = _Recorder(function, order, cotangents, seed, own_generator(seed))
         with same_random_state(), grad_mode(True), plain_kernels():
-            with drawing(seed, contextlib.nullcontext):
+            with function.state.watched(), drawing(seed, contextlib.nullcontext):
                 recorder.leave_out_what_torch_refuses(arrays)
             recorder.record_inputs(arrays)
             if probes and float_leaves(arrays, "inputs"):

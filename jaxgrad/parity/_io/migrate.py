@@ -118,10 +118,19 @@ def _passes_from_version_3(fields: Fields) -> None:
             fields["traces"][mode] = _trace_of_activations(stored, parts).stored(Disk())
 
 
+def _stored_draws(given: Fields) -> list[Fields]:
+    holders = [*given.get("cases", ()), *given.get("steps", ())]
+    holders += [stored["given"] for stored in given.get("passes", {}).values()]
+    return [draw for holder in holders for draw in holder["draws"]]
+
+
 def _from_version_4(fields: Fields) -> None:
-    """Version 4 does not say whether a loop has used TF32."""
+    """Version 4 does not say whether a loop has used TF32, and knows less about what a draw is used for."""
     if fields["kind"] == "run":
         fields["given"]["products"] = []
+    for draw in _stored_draws(fields["given"]):
+        draw |= {"cuts": (), "spread": None, "origin": "", "is_unused": False, "is_forced": False}
+        draw |= {"is_seeded": False, "is_trusted": True}
 
 
 def version_of_pickle(fields: Fields) -> int:

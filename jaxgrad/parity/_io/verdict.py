@@ -22,9 +22,16 @@ from jaxgrad.parity._trees import named_leaves
 
 
 def report_on(
-    reference: Recording, source: str, results: Iterable[tuple[Key, Measured]], tolerance: float | None
+    reference: Recording,
+    source: str,
+    results: Iterable[tuple[Key, Measured]],
+    tolerance: float | None,
+    conclude: Callable[[Ledger], None] = lambda ledger: None,
 ) -> Report:
-    """`results` are the other side's, in any order. Each is let go once it is judged."""
+    """`results` are the other side's, in any order. Each is let go once it is judged.
+
+    `conclude` gets the ledger with all comparisons, before it is closed.
+    """
     title = f"{reference.kind} in {source} against {reference.source}"
     if reference.kind == "optimizer":
         title += f", over {len(reference.given['grads'])} steps"
@@ -48,6 +55,7 @@ def report_on(
     if reference.kind == "function":
         _leave_out_impossible_derivatives(findings, compared.keys(), report)
     report.findings += findings.values()
+    conclude(ledger)
     return ledger.close()
 
 
@@ -70,6 +78,7 @@ def replayed(
     jax_side: Callable[[bool], Iterable[tuple[Key, Measured]]],
     tolerance: float | None,
     save: PathLike | None = None,
+    conclude: Callable[[Ledger], None] = lambda ledger: None,
 ) -> Report:
     """Judge what `jax_side(real_only)` gives."""
     source = f"jax {jax.__version__}"
@@ -83,7 +92,7 @@ def replayed(
         in_order = {key: kept[key] for key in reference.results() if key in kept} | kept
         Recording.of(reference.kind, source, reference.given, in_order, reference.unchecked).save(save)
         results = kept.items()
-    return report_on(reference, source, results, tolerance)
+    return report_on(reference, source, results, tolerance, conclude)
 
 
 def _is_same_leaf(a: Any, b: Any) -> bool:

@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxgrad._bridge.pairing import Pairing
 from jaxgrad.parity import _blame
-from jaxgrad.parity._draws.draw import draws_from, one_sided
+from jaxgrad.parity._draws.draw import draws_from
 from jaxgrad.parity._draws.findings import UsedKeys, judge_draws
+from jaxgrad.parity._draws.outcomes import one_sided
 from jaxgrad.parity._io.fields import Float64Facts, WatchedLoop, WatchedStep
 from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.keys import Key, Kind

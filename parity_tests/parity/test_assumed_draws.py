@@ -1,0 +1,342 @@
+"""Each replayed draw is an assumption: shown true, shown false, or open and then inconclusive."""
+
+import pickle
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from flax import nnx
+from jax import lax
+from jax import random as jr
+from torch import distributions as D
+from torch import nn
+
+from jaxgrad import optim, parity, port
+from parity_tests.helpers import normal
+
+pytestmark = pytest.mark.usefixtures("float32")
+X = normal(0, (4, 8), "float32")
+COTANGENT = normal(1, X.shape, "float32")
+KEY = jr.key(0)
+BRANCHES = [lambda x: x, lambda x: -x, lambda x: x * x, lambda x: x + 1]
+
+
+def check(torch_fn, jax_fn, key=KEY):
+    return parity.check(torch_fn, jax_fn, X, key, cotangents=COTANGENT)
+
+
+def drop(x, key, keep=0.75, **options):
+    return x * jr.bernoulli(key, keep, x.shape, **options) / keep
+
+
+def two(fn):
+    return lambda x, key: fn(x, *jr.split(key))
+
+
+def dropout(x):
+    return F.dropout(x, 0.25)
+
+
+def category(x):
+    return x * D.Categorical(logits=x).sample()[:, None]
+
+
+def best(scores):
+    return lambda x, key: x * jnp.argmax(scores(x, jr.gumbel(key, x.shape)), -1)[:, None]
+
+
+def switch(x):
+    return BRANCHES[torch.randint(4, ()).item()](x)
+
+
+def switch_with(wrong):
+    branches = [jnp.sin if i == wrong else branch for i, branch in enumerate(BRANCHES)]
+    return lambda x, key: lax.switch(jr.randint(key, (), 0, 4), branches, x)
+
+
+def flip(x):
+    return -x if torch.rand(1).item() < 0.1 else x
+
+
+def flip_at(rate):
+    return lambda x, key: jnp.where(jr.bernoulli(key, rate), -x, x)
+
+
+def chain(x):
+    u = torch.rand([])
+    return -x if u < 0.9 else x.sin() if u < 0.92 else x.cos()
+
+
+def chain_with(cut=0.92, middle=jnp.sin):
+    def ported(x, key):
+        u = jr.uniform(key)
+        return jnp.where(u < 0.9, -x, jnp.where(u < cut, middle(x), jnp.cos(x)))
+
+    return ported
+
+
+def nested(x):
+    if torch.rand([]) < 0.01:
+        return x.sin() if torch.rand([]) < 0.02 else x.cos()
+    return x
+
+
+def nested_with(inner):
+    def ported(x, a, b):
+        return jnp.where(jr.bernoulli(a, 0.01), jnp.where(jr.bernoulli(b, 0.02), inner(x), jnp.cos(x)), x)
+
+    return two(ported)
+
+
+def drop_path(x):
+    return x * (0.9 + torch.rand(4, 1)).floor_()
+
+
+def layerdrop(x):
+    for _ in range(2):
+        x = x if torch.rand([]) < 0.01 else x.sin()
+    return x
+
+
+def with_one_coin(x, key):
+    return jnp.where(jr.bernoulli(key, 0.01), x, jnp.sin(jnp.sin(x)))
+
+
+def behind_numpy(rate):
+    return lambda x: dropout(x) if np.random.random() > rate else x  # noqa: NPY002
+
+
+def with_unused_head(x):
+    dropout(x.tanh())
+    return dropout(x)
+
+
+def with_own_seed(x):
+    return x * torch.randn(8, generator=torch.Generator().manual_seed(0))
+
+
+def gamma(x):
+    return x * D.Gamma(torch.full(x.shape, 2.0), 1.0).sample()
+
+
+def noisy(x):
+    return x + torch.randn_like(x)
+
+
+PASSES = {
+    "more digits": (dropout, lambda x, key: drop(x, key, mode="high")),
+    "gumbel-max": (category, best(lambda x, g: (x + g) / 2)),
+    "chi-square": (lambda x: 2 * gamma(x), lambda x, key: x * jr.chisquare(key, 4.0, x.shape)),
+    "rademacher": (
+        lambda x: x * (torch.randint_like(x, 2) * 2 - 1),
+        lambda x, key: x * jr.rademacher(key, x.shape, x.dtype),
+    ),
+    "a coin": (lambda x: x if torch.randint(2, ()) else -x, flip_at(0.5)),
+    "shifted integers": (
+        lambda x: x * torch.randint(1, 11, (4, 1)),
+        lambda x, key: x * (jr.randint(key, (4, 1), 0, 10) + 1),
+    ),
+    "sorted noise": (lambda x: x[:, torch.rand(8).argsort()], lambda x, key: x[:, jr.permutation(key, 8)]),
+    "negated noise": (noisy, lambda x, key: x - jr.normal(key, x.shape)),
+    "a switch": (switch, switch_with(None)),
+    "a threshold behind item": (flip, flip_at(0.1)),
+    "two thresholds": (chain, chain_with()),
+    "a branch in a branch": (nested, nested_with(jnp.sin)),
+    "floor on both sides": (drop_path, lambda x, key: x * jnp.floor(0.9 + jr.uniform(key, (4, 1)))),
+    "floor in torch": (drop_path, lambda x, key: x * jr.bernoulli(key, 0.9, (4, 1))),
+    "a number that Python reads": (lambda x: x * float(torch.rand([])), lambda x, key: x * jr.uniform(key)),
+    "NumPy's draw changes nothing": (behind_numpy(0.0), drop),
+    "an unused draw": (with_unused_head, drop),
+    "a fixed seed on both sides": (with_own_seed, lambda x, key: x * jr.normal(jr.key(3), (8,))),
+}
+FAILS = {
+    "bfloat16's real rate": (
+        lambda x: x * torch.bernoulli(torch.full(x.shape, 2.0**-10)),
+        lambda x, key: x * jr.bernoulli(key, jnp.bfloat16(2.0**-10), x.shape),
+        "but 0.0078125 in JAX",
+    ),
+    "loggamma": (gamma, lambda x, key: x * jr.loggamma(key, 2.0, x.shape), "formula differs"),
+    "a fixed key": (dropout, lambda x, key: drop(x, jr.key(0)), "does not depend on the key"),
+    "a fixed key under jit": (
+        lambda x: dropout(dropout(x).sin()),
+        lambda x, key: jax.jit(drop)(jnp.sin(jax.jit(drop)(x, key)), jr.key(5)),
+        "does not depend on the key",
+    ),
+    **{f"branch {i} of a switch": (switch, switch_with(i), "formula differs") for i in (0, 2)},
+    "a rate behind item": (flip, flip_at(0.11), "0.1 in torch, but 0.11"),
+    "a middle branch": (chain, chain_with(middle=jnp.tanh), "made to be above 0.9"),
+    "the inner branch": (nested, nested_with(jnp.tanh), "formula differs"),
+    "a threshold in a floor": (
+        dropout,
+        lambda x, key: x * jnp.floor(0.7501 + jr.uniform(key, x.shape)) / 0.75,
+        "another threshold",
+    ),
+    "one coin for two layers": (layerdrop, with_one_coin, "Only torch draws"),
+    "a rare branch only in JAX": (lambda x: x, flip_at(1e-4), "Only JAX draws"),
+    "a rate beside NumPy's draw": (behind_numpy(0.5), lambda x, key: drop(x, key, 0.7), "Its rate is 0.25"),
+    "a formula beside NumPy's idle draw": (behind_numpy(0.0), lambda x, key: drop(2 * x, key), "formula"),
+    "a formula beside an unused draw": (with_unused_head, lambda x, key: drop(2 * x, key), "formula"),
+    "one dropout of two": (
+        lambda x: dropout(dropout(x).sin()),
+        lambda x, k: jnp.sin(drop(x, k)),
+        "Only torch",
+    ),
+    "sampling for argmax": (lambda x: x * x.argmax(-1)[:, None], best(lambda x, g: x + g), "Only JAX draws"),
+}
+OPEN = {
+    "a temperature on the noise": (category, best(lambda x, g: x + 3 * g), "jax.random.categorical"),
+    "a bias after the noise": (category, best(lambda x, g: x + g + x[0]), "jax.random.categorical"),
+    "a gradient through gamma": (
+        lambda x: D.Gamma(x.exp(), 1.0).rsample(),
+        lambda x, key: jr.gamma(key, jnp.exp(x)),
+        "gradient by its parameters",
+    ),
+    "a truncated normal": (
+        lambda x: x + nn.init.trunc_normal_(torch.empty_like(x)),
+        lambda x, key: x + jr.truncated_normal(key, -2, 2, x.shape),
+        "cannot tell",
+    ),
+    "more drawn than used": (
+        lambda x: x + torch.randn(4, 8),
+        lambda x, key: x + jr.normal(key, (8, 8))[:4],
+        "cannot tell",
+    ),
+    "a threshold behind float": (lambda x: -x if float(torch.rand([])) < 0.1 else x, flip_at(0.2), "itself"),
+    "the second threshold": (chain, chain_with(cut=0.9201), "thresholds"),
+    "a rare branch of NumPy's": (behind_numpy(1e-4), drop, "NumPy's generator"),
+    "a rare branch of Python's": (
+        lambda x: -x if random.random() > 0.9999 else x,
+        lambda x, k: x,
+        "Python's",
+    ),
+    "a rare branch on bits": (
+        lambda x: x,
+        lambda x, key: jnp.where(jr.bits(key) < 9, -x, x),
+        "cannot be given",
+    ),
+}
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", PASSES)
+def test_an_assumption_that_is_shown_true_passes(name):
+    report = check(*PASSES[name])
+    assert (report.verdict, report.unchecked) == ("pass", []), report
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", FAILS)
+def test_an_assumption_that_is_shown_false_fails(name):
+    torch_fn, jax_fn, said = FAILS[name]
+    np.random.seed(0)  # noqa: NPY002
+    report = check(torch_fn, jax_fn)
+    assert report.verdict == "fail" and said in str(report.failures[0]), report
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("name", OPEN)
+def test_an_open_assumption_is_inconclusive_with_advice(name):
+    torch_fn, jax_fn, said = OPEN[name]
+    report = check(torch_fn, jax_fn)
+    assert report.verdict == "inconclusive" and said in report.unresolved[0].detail, report
+
+
+@pytest.mark.slow
+def test_a_legacy_key_may_not_be_ignored_either():
+    for pick, verdict in ((lambda key: key, "pass"), (lambda key: jr.PRNGKey(0), "fail")):
+        report = check(lambda x, _: dropout(x), lambda x, k, pick=pick: drop(x, pick(k)), jr.PRNGKey(1))
+        assert report.verdict == verdict, report
+
+
+def test_a_number_that_is_read_from_a_draw_stays_an_ordinary_one():
+    kept = []
+
+    def reads(x):
+        u = torch.rand(1)
+        kept.append((u, pickle.loads(pickle.dumps(u.item()))))
+        return x
+
+    parity.record(reads, X, order=0)
+    for u, number in kept:
+        assert (vars(u), type(number), number) == ({}, float, u.item())
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    ("step", "order", "verdict"), [(0.25, 1, "inconclusive"), (0.25, 0, "pass"), (0.26, 1, "fail")]
+)
+def test_a_port_without_a_gradient_is_judged_on_its_values(step, order, verdict):
+    def ported(x):
+        return lax.while_loop(lambda c: c[1] < 1, lambda c: (c[0] - step * jnp.tanh(c[0]), c[1] + 1), (x, 0))[
+            0
+        ]
+
+    report = parity.check(lambda x: x - 0.25 * x.tanh(), ported, X, order=order)
+    assert report.verdict == verdict, report
+    assert all("order=0" in finding.detail for finding in report.unresolved)
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(8)
+        self.register_buffer("mean", torch.zeros(8))
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
+        return self.norm(x) + self.mean
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: m.forward, lambda m: lambda x: m(x)])
+def test_check_leaves_a_modules_statistics_as_they_were(wrap):
+    def ported(x):
+        return (x - x.mean(0)) / jnp.sqrt(x.var(0) + 1e-5) + 0.1 * lax.stop_gradient(x.mean(0))
+
+    module = Averaging()
+    parity.check(wrap(module), ported, X, cotangents=COTANGENT).assert_ok()
+    torch.testing.assert_close(module.state_dict(), Averaging().state_dict(), rtol=0, atol=0)
+
+
+def test_record_leaves_statistics_that_no_module_holds():
+    mean, variance = torch.zeros(8), torch.ones(8)
+    parity.record(lambda x: F.batch_norm(x, mean, variance, training=True), X, order=0)
+    assert not mean.any() and (variance == 1).all()
+
+
+def linear_pair():
+    mapping = port.match(nn.Linear(8, 8), nnx.Linear(8, 8, rngs=nnx.Rngs(0)))
+    mapping.copy_weights()
+    return mapping
+
+
+@pytest.mark.slow
+def test_a_right_dropout_in_a_dropped_layer_is_not_blamed():
+    def in_torch(layer, x):
+        return F.gelu(x if torch.rand([]) < 0.1 else x + dropout(layer(x)))
+
+    def in_jax(layer, x, key):
+        first, second = jr.split(key)
+        return jax.nn.gelu(jnp.where(jr.uniform(first) < 0.1, x, x + drop(layer(x), second)))
+
+    report = parity.check_model(linear_pair(), X, KEY, torch_fn=in_torch, flax_fn=in_jax, modes=("train",))
+    assert [failure.jax_at.operation for failure in report.failures] == ["gelu"], report
+
+
+@pytest.mark.slow
+def test_a_rare_draw_that_a_loops_port_lacks_is_open():
+    mapping = linear_pair()
+    model, net = mapping.torch_model, mapping.flax_model
+    with parity.watch(model, steps=1) as run:
+        model(torch.tensor(X) * (torch.rand(4, 1) > 1e-6)).square().mean().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    def step(net, optimizer, x):
+        optimizer.update(net, nnx.grad(lambda net: jnp.mean(net(x) ** 2))(net))
+
+    report = parity.check_run(run, mapping, nnx.Optimizer(net, optim.sgd(0.1), wrt=nnx.Param), step, [X])
+    assert report.verdict == "inconclusive" and "Only torch draws" in report.unresolved[0].detail, report
