@@ -14,7 +14,7 @@ status "consequence":
 | a line of a model          | the results that torch computes from that line                            |
 | a layer                    | all else that differs in that layer                                       |
 | a training step            | all later steps                                                           |
-| a tensor in a step         | the rest of that tensor, later optimizers, and tensors that differ alike  |
+| a tensor in a step         | the rest of that tensor, later optimizers, and all without another cause  |
 
 Looking for a line is slow, so the checks pass in functions that do it, and those are called only for causes.
 Nothing here changes a verdict: a consequence always follows a finding that has already decided it.
@@ -226,9 +226,9 @@ def in_step(
             finding = as_consequence(finding)
         elif finding.status == "fault":
             diagnosis = diagnose(key, not causes)
-            # One wrong rate or factor shows in every tensor.
+            # One wrong rate or factor shows in every tensor, so a further fault needs a cause of its own.
             known = [earlier.cause for earlier in causes.values()]
-            if diagnosis.cause is not None and diagnosis.cause in known:
+            if known and diagnosis.cause in (None, *known):
                 finding = as_consequence(diagnosis.finding)
             else:
                 finding = diagnosis.finding

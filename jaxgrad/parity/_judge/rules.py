@@ -151,6 +151,17 @@ def is_close(expected: np.ndarray, actual: np.ndarray) -> bool:
     return judge(Measured(expected), Measured(actual), min(tolerance, RESOLUTION)).status != "fault"
 
 
+def is_negligible(reference: Measured, port: Measured, full_step: float) -> bool:
+    """Return whether two updates are both within what `full_step`, another of that weight, may be off by.
+
+    A warm-up that starts from 1e-10 of the rate is then the same as one that starts from 0.
+    """
+    for side in (reference, port):
+        if not np.all(np.abs(side.value if side.exact is None else side.exact) <= FLOOR * full_step):
+            return False
+    return True
+
+
 def is_same_setting(expected: float, actual: float) -> bool:
     return math.isclose(expected, actual, rel_tol=FLOOR)
 

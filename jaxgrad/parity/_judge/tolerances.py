@@ -169,6 +169,14 @@ class Explaining:
     """A cause in a training step may leave this share of the difference."""
     SAME_FACTOR = 0.01
     """Two factors on the gradients that are this close are taken for one."""
+    SAME_GRADIENT = 1e-5
+    """A factor on a gradient that is this close to 1 is none."""
+    SAME_RATE = 1e-4
+    """Two learning rates that are this close are taken for one."""
+    SAME_CLIPPING = 2e-3
+    """Gradients that have shrunk by factors this close have been clipped together."""
+    FAINT = 1e-4
+    """A gradient with this share of the norm of all may be only rounding, and shows no factor."""
     SAME_POWER = 1e-3
     """The same for the logarithm of a factor, and a whole power of two."""
     LEAST_LOSS_SCALE = 2.0**7
@@ -204,3 +212,11 @@ class Watching:
     """`watch` waits for so many optimizer steps for the last optimizer to take its first."""
     CLEARLY_NEARER = 0.1
     """A step is taken to end elsewhere than its round only if it is this much nearer to torch there."""
+    SAME_STATE = 0.05
+    """Arrays of an unknown state that are this near a slot of torch's are compared with it."""
+    SAME_NORM = 1e-3
+    """A gradient whose norm has changed by less than this share has not been clipped."""
+    NORM_ROUNDINGS = 256
+    """By how many epsilons the norm that a loop computes may differ from the check's."""
+    SHARP = 1e-4
+    """Only a loss that is known to this share of itself may differ by a factor that is not whole."""

@@ -6,6 +6,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from jaxgrad.parity._io.fields import Seen
+from jaxgrad.parity._loop.clipping import ClippingWatcher, norm_of
 from jaxgrad.parity._loop.copies import Copier
 from jaxgrad.parity._loop.phases import Phases, State
 
@@ -17,6 +18,7 @@ class BackwardWatcher:
         self.model = model
         self.phases = phases
         self.copier = copier
+        self.clipping = ClippingWatcher(copier)
         self._hooks: list[RemovableHandle] = []
         self._has_gradients = False
         """Whether a backward pass of this phase has reached a weight."""
@@ -45,19 +47,17 @@ class BackwardWatcher:
         self._losses.append(self.copier.seen(loss))
 
     def _on_gradient(self, name: str, param: torch.Tensor) -> None:
-        if self.phases.state is not State.IN_PHASE or param.grad is None:
+        if self.phases.state is State.DONE or param.grad is None:
+            return
+        self.clipping.on_gradient(name, param)
+        if self.phases.state is not State.IN_PHASE:
             return
         phase = self.phases.current
         self._has_gradients = True
         phase.losses += self._losses
         self._losses = []
         with self.copier.aside():
-            dtype = torch.float32 if param.element_size() < 4 else None
-            phase.norms[name] = float(param.grad.detach().to_dense().norm(dtype=dtype))
-
-    def on_total_norm(self, norm: torch.Tensor) -> None:
-        if self.phases.state is State.IN_PHASE:
-            self.phases.current.clipped_from.append(self.copier.seen(norm))
+            phase.norms[name] = norm_of(param.grad)
 
     def keep_gradients(self) -> None:
         """Keep those of all trained weights as they are now."""

@@ -10,17 +10,19 @@ causes, and the report names it once.
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad.parity._io.fields import Seen, WatchedStep
-from jaxgrad.parity._judge.keys import Key, Kind
+from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._judge.numbers import folded, wide
-from jaxgrad.parity._judge.tolerances import FLOOR, RESOLUTION, Explaining
+from jaxgrad.parity._judge.tolerances import FLOOR, Explaining, Watching
 from jaxgrad.parity._judge.wording import factor_between
-from jaxgrad.parity._loop.scalars import Estimate, torch_estimate
+from jaxgrad.parity._loop.run import rate_of
 
 FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
+ADAMS_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,7 @@ class GradientFactor:
     """
 
     factor: float
-    clipping: tuple[float, float] | None = None
+    clipping: tuple[float, float] | None = dataclasses.field(default=None, compare=False)
     undoes_clipping: bool = False
 
     def __str__(self) -> str:
@@ -49,27 +51,78 @@ class GradientFactor:
 
 
 @dataclasses.dataclass(frozen=True)
-class NoGradient:
-    """The parameter has changed without a gradient. `factor` is JAX's change over torch's, if it has one."""
+class NotStepped:
+    """No optimizer of torch's had a gradient for it. `factor` is JAX's change over torch's, if it has one."""
 
     factor: float | None
 
     def __str__(self) -> str:
         pattern = "" if self.factor is None else f"The change is torch's times {self.factor:.4g}. "
-        return f"{pattern}torch's optimizer had no gradient for it: look for an average or the like."
+        return f"{pattern}No optimizer has stepped it in torch, so compare what else the loops do to it."
+
+
+@dataclasses.dataclass(frozen=True)
+class Skipped:
+    """The parameter was not used in this step, and only one side's optimizer has left it out."""
+
+    is_by_torch: bool
+
+    def __str__(self) -> str:
+        if self.is_by_torch:
+            return (
+                "torch has skipped this parameter, since it had no gradient, and JAX has stepped it with a "
+                "gradient of zeros. Pass `zero_is_missing=True` to `port.resume`, or `active=` to the update "
+                "of an optimizer from `jaxgrad.optim`."
+            )
+        return (
+            "torch has stepped this parameter with a gradient of zeros, and JAX has left it as it was. Leave "
+            "it out of `zero_is_missing=`, and keep it `active`."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class OtherRate:
+    """JAX's step is a multiple of torch's.
+
+    Attributes:
+        factor: That multiple. It is infinite if torch's rate is 0.
+        torch_rate: As its optimizer has it.
+        jax_rate: Likewise, or None if it cannot be read.
+        may_be_gradient: Nothing has shown that the gradients agree.
+    """
+
     factor: float
-    torch_rate: float
-    jax_rate: float
+    torch_rate: float = dataclasses.field(compare=False)
+    jax_rate: float | None = dataclasses.field(compare=False)
+    may_be_gradient: bool = dataclasses.field(default=False, compare=False)
 
     def __str__(self) -> str:
-        return (
-            f"The step is torch's times {self.factor:.4g}: another learning rate. "
-            f"It is {self.torch_rate:.6g} in torch, and {self.jax_rate:.6g} in JAX."
+        if self.factor == math.inf:
+            return "torch's learning rate is 0 in this step, and the port has moved. Compare the schedules."
+        times = f"The step is torch's times {self.factor:.4g}"
+        if self.jax_rate is not None:
+            rates = f"It is {self.torch_rate:.6g} in torch, and {self.jax_rate:.6g} in JAX."
+            return f"{times}: another learning rate. {rates}"
+        text = (
+            f"{times}, which a learning rate of {self.factor * self.torch_rate:.4g} would give. torch has "
+            f"{self.torch_rate:.6g}."
         )
+        if self.may_be_gradient:
+            text += " No state shows the gradients' size, which may differ instead, as by clipping."
+        return text
+
+
+@dataclasses.dataclass(frozen=True)
+class OtherBeta:
+    """`index` is 1 for the first moment, and 2 for the second."""
+
+    index: int
+    torch_beta: float
+    jax_beta: float
+
+    def __str__(self) -> str:
+        setting = f"beta{self.index}={self.jax_beta:g}"
+        return f"That is Adam's moment with {setting}, where torch has {self.torch_beta:g}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,25 +144,7 @@ class OtherWeightDecay:
         return f"The difference is {share:.3g} times the weight: the port has {more} weight decay."
 
 
-@dataclasses.dataclass(frozen=True)
-class StepFactor:
-    """JAX's step is a multiple of torch's, for a reason that the step alone does not show."""
-
-    factor: float
-    may_be_rate: bool
-    may_be_weight_decay: bool
-
-    def __str__(self) -> str:
-        candidates = []
-        if self.may_be_rate:
-            candidates.append("the learning rate")
-        if self.may_be_weight_decay:
-            candidates.append("the weight decay")
-        candidates += ["a factor on the gradients or on the step", "clipping"]
-        return f"The step is torch's times {self.factor:.4g}. Candidates: {', '.join(candidates)}."
-
-
-Cause = GradientFactor | NoGradient | OtherRate | OtherEps | OtherWeightDecay | StepFactor
+Cause = GradientFactor | NotStepped | Skipped | OtherRate | OtherBeta | OtherEps | OtherWeightDecay
 
 
 def _rounded(x: float, digits: int) -> float:
@@ -117,13 +152,13 @@ def _rounded(x: float, digits: int) -> float:
 
 
 def _norms(step: WatchedStep) -> tuple[float, float]:
-    """Return the norm of all gradients as the backward pass left them, and as the optimizer got them."""
+    """Return the norm of all gradients before clipping, and as the optimizer got them."""
     names = step.norms.keys() & step.grads.keys()
     stepped = [np.linalg.norm(wide(step.grads[name])) for name in names]
     return float(np.linalg.norm([step.norms[name] for name in names])), float(np.linalg.norm(stepped))
 
 
-def _fit(gap: np.ndarray, direction: np.ndarray) -> float | None:
+def fit(gap: np.ndarray, direction: np.ndarray) -> float | None:
     """Return the multiple of `direction` that `gap` is, if it is one."""
     gap = wide(gap).ravel()
     direction = wide(direction).ravel()
@@ -134,6 +169,18 @@ def _fit(gap: np.ndarray, direction: np.ndarray) -> float | None:
     return factor if left < Explaining.UNEXPLAINED * np.linalg.norm(gap) else None
 
 
+def _is_combination(gap: np.ndarray, directions: Sequence[np.ndarray]) -> bool:
+    """Return whether `gap` is a sum of multiples of those directions that have its shape."""
+    columns = np.stack([wide(x).ravel() for x in directions if x.shape == gap.shape], axis=1)
+    if not (np.isfinite(gap).all() and np.isfinite(columns).all()):
+        return False
+    columns = columns / np.maximum(np.abs(columns).max(axis=0), np.finfo(float).tiny)
+    factors, *_ = np.linalg.lstsq(columns, gap.ravel(), rcond=None)
+    return bool(
+        np.linalg.norm(gap.ravel() - columns @ factors) < Explaining.UNEXPLAINED * np.linalg.norm(gap)
+    )
+
+
 def is_loss_scale(factor: float) -> bool:
     """Return whether the factor is a large power of two."""
     if not Explaining.LEAST_LOSS_SCALE < factor < math.inf:
@@ -142,32 +189,11 @@ def is_loss_scale(factor: float) -> bool:
 
 
 def _is_unchanged(before: float, after: float) -> bool:
-    """But for a loss scaler."""
-    return math.isclose(before, after, rel_tol=Explaining.SAME_POWER) or (
-        after > 0 and is_loss_scale(before / after)
-    )
-
-
-def has_clipped(step: WatchedStep) -> bool:
-    """Return whether the gradients have shrunk between the backward pass and the optimizer's step."""
-    raw, norm = _norms(step)
-    return math.isfinite(raw) and raw > norm > 0 and not _is_unchanged(raw, norm)
-
-
-def norms_of_own_clipping(step: WatchedStep, coarsest: str) -> list[Estimate]:
-    """Return the total norm, if the loop's own code has scaled all gradients down to a limit."""
-    raw, norm = _norms(step)
-    for name in step.norms.keys() & step.grads.keys():
-        own = float(np.linalg.norm(wide(step.grads[name])))
-        if not math.isclose(own * raw, step.norms[name] * norm, rel_tol=RESOLUTION, abs_tol=FLOOR * raw):
-            return []
-    # A limit is a short decimal. A division by the number of micro-batches or tokens ends anywhere.
-    is_at_a_limit = math.isclose(norm, _rounded(norm, 2), rel_tol=16 * FLOOR)
-    return [torch_estimate(Seen(np.array(raw)), False, coarsest)] if is_at_a_limit else []
+    return math.isclose(before, after, rel_tol=Watching.SAME_NORM)
 
 
 def _other_eps(step: WatchedStep, name: str, gap: np.ndarray) -> float | None:
-    """Return the `eps` with which torch's own moments give the port's step, if there is one."""
+    """Return the `eps` with which the moments, which both sides share, give the port's step."""
     state = (step.float64 or step).state.get(name, {})
     group = step.groups[name]
     if not {"step", "exp_avg", "exp_avg_sq"} <= state.keys() or not {"betas", "eps"} <= group.keys():
@@ -186,55 +212,82 @@ def _other_eps(step: WatchedStep, name: str, gap: np.ndarray) -> float | None:
     return eps if eps >= 0 and left < Explaining.UNEXPLAINED * np.linalg.norm(gap) else None
 
 
-def gradient_factor(step: WatchedStep, key: Key, expected: np.ndarray, gap: np.ndarray) -> float | None:
-    """Return JAX's gradient over torch's, if this result shows that it is a multiple.
-
-    The first moment takes in the gradient, so it shows a factor that Adam hides. Plain SGD's step does too.
-    """
-    name = key.name
-    # Of several updates, only the last one's gradient is known.
-    update_count = sum(name in names for names in step.optimizers)
-    if name not in step.grads or update_count != 1:
+def of_skipping(step: WatchedStep, name: str, change: np.ndarray, gap: np.ndarray) -> Skipped | None:
+    """`change` is JAX's update of the parameter, and `gap` that of its first result that differs."""
+    if name not in step.groups:
         return None
-    excess = None
-    if key.slot in FIRST_MOMENTS:
-        beta, *_ = step.groups[name].get("betas", (0,))
-        excess = _fit(gap, (1 - float(beta)) * folded(step.grads[name]))
-    elif key.kind is Kind.UPDATE and not step.state.get(name):
-        excess = _fit(gap, expected)
-    return None if excess is None else 1 + excess
+    if name in step.grads:
+        return Skipped(is_by_torch=False) if not np.any(step.grads[name]) and not change.any() else None
+    # A step without a gradient is made of nothing but the state so far and the weight's decay.
+    weight = wide(step.before[name])
+    directions = [folded(x) for x in (weight, np.sign(weight), *step.state.get(name, {}).values())]
+    is_still = np.array_equal(step.before[name], step.after[name])
+    if is_still and gap.shape == directions[0].shape and _is_combination(gap, directions):
+        return Skipped(is_by_torch=True)
+    return None
+
+
+def of_moment(
+    step: WatchedStep, name: str, slot: str, moment: np.ndarray, gap: np.ndarray
+) -> OtherBeta | None:
+    """Return the other beta, for one of Adam's moments that differs while the other agrees.
+
+    A moment is `beta * previous + (1 - beta) * sample`. So a change of beta moves it along `sample - moment`.
+    """
+    index = ADAMS_MOMENTS.index(slot) + 1
+    if "betas" not in step.groups[name]:
+        return None
+    beta = float(step.groups[name]["betas"][index - 1])
+    share = fit(gap, folded(wide(step.grads[name]) ** index) - moment)
+    if share is None or not 0 <= (jax_beta := _rounded(beta * (1 - share), 5)) < 1 or jax_beta == beta:
+        return None
+    return OtherBeta(index, beta, jax_beta)
 
 
 def of_gradients(step: WatchedStep, factor: float) -> GradientFactor:
     """Return what torch's clipping says about a factor on all gradients."""
     raw, norm = _norms(step)
     if not raw or _is_unchanged(raw, norm):
-        return GradientFactor(_rounded(factor, 5))
-    return GradientFactor(_rounded(factor, 5), (raw, norm), undoes_clipping=_is_unchanged(raw, factor * norm))
+        return GradientFactor(_rounded(factor, 3))
+    return GradientFactor(_rounded(factor, 3), (raw, norm), undoes_clipping=_is_unchanged(raw, factor * norm))
+
+
+class Known(NamedTuple):
+    """What is known of the port's update of one parameter, beside its result.
+
+    Attributes:
+        rate: Its learning rate, or None if that cannot be read.
+        has_same_gradient: A slot that has taken in the gradient agrees with torch's.
+        has_same_moments: Both of Adam's do.
+    """
+
+    rate: float | None
+    has_same_gradient: bool
+    has_same_moments: bool
 
 
 def of_update(
-    step: WatchedStep, name: str, change: np.ndarray, gap: np.ndarray, jax_rate: float | None
+    step: WatchedStep, name: str, change: np.ndarray, gap: np.ndarray, known: Known
 ) -> Cause | None:
-    """Return why a parameter's update differs from torch's `change`. `jax_rate` is None if it is unknown."""
-    by_step = _fit(gap, change)
+    """Return why a parameter's update differs from torch's `change`."""
+    by_step = fit(gap, change)
     factor = None if by_step is None else _rounded(1 + by_step, 4)
     if name not in step.grads:
-        return NoGradient(factor)
+        return NotStepped(factor)
 
-    torch_rate = float(step.groups[name].get("lr") or 0)
-    rate_ratio = math.nan
-    if jax_rate is not None and torch_rate > 0:
-        rate_ratio = jax_rate / torch_rate
-        if by_step is not None and math.isclose(by_step, rate_ratio - 1, rel_tol=Explaining.SAME_FACTOR):
-            return OtherRate(_rounded(1 + by_step, 4), _rounded(torch_rate, 6), _rounded(jax_rate, 6))
-    if (eps := _other_eps(step, name, gap)) is not None:
+    torch_rate = rate_of(step, name)
+    if step.groups[name].get("lr") is not None and not torch_rate and not change.any():
+        return OtherRate(math.inf, torch_rate, known.rate)
+    rate_ratio = known.rate / torch_rate if known.rate is not None and torch_rate else math.nan
+    if by_step is not None and math.isclose(by_step, rate_ratio - 1, rel_tol=Explaining.SAME_FACTOR):
+        return OtherRate(_rounded(1 + by_step, 4), torch_rate, known.rate)
+
+    # Where a rate explains the step too, it is the likelier cause, unless it is known to be the same.
+    if factor is not None and known.rate is None and torch_rate:
+        return OtherRate(factor, torch_rate, None, may_be_gradient=not known.has_same_gradient)
+    if known.has_same_moments and (eps := _other_eps(step, name, gap)) is not None:
         return OtherEps(float(step.groups[name]["eps"]), _rounded(eps, 2))
-
-    is_same_rate = math.isclose(rate_ratio, 1, rel_tol=FLOOR)
-    by_weight = _fit(gap, folded(step.before[name]))
-    if by_weight is not None and (factor is None or is_same_rate):
+    by_weight = fit(gap, folded(step.before[name]))
+    if by_weight is not None and (factor is None or math.isclose(rate_ratio, 1, rel_tol=FLOOR)):
         return OtherWeightDecay(_rounded(by_weight, 3))
-    if factor is None:
-        return None
-    return StepFactor(factor, may_be_rate=not is_same_rate, may_be_weight_decay=by_weight is not None)
+    return None

@@ -149,9 +149,9 @@ def check_run(
     """Drive your own JAX step through the steps that `watch` saw, each from torch's weights, and compare.
 
     Your step gets torch's random draws in place of its own. The check compares the loss, the gradients' norm
-    before clipping, the changes of the weights and of the buffers, and the optimizer's state if that is
-    `jaxgrad.optim`'s or optax's Adam's. It names the first step and tensor that differ, and if the gradients
-    do, the line on each side. It works on copies of the model and the optimizer.
+    before clipping, the changes of the weights and of the buffers, and the optimizer's state. It names the
+    first step and tensor that differ, and if the gradients do, the line on each side. It works on copies of
+    the model and the optimizer.
 
     Args:
         run: From `watch`, or the path of a saved one.

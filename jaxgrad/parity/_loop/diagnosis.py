@@ -1,6 +1,7 @@
 """What is behind one wrong result of a training step: its line, or else what the difference looks like."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,9 +14,11 @@ from jaxgrad.parity._cause.guard import searching
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._judge.finding import Finding, with_hint
 from jaxgrad.parity._judge.keys import Key, Kind, state_key, step_key
+from jaxgrad.parity._judge.tolerances import Explaining
 from jaxgrad.parity._judge.wording import compared_arrays
 from jaxgrad.parity._loop import causes
 from jaxgrad.parity._loop.float64_run import MeasuredStep
+from jaxgrad.parity._loop.gradient_factors import OtherClipping, factor_in, other_clipping
 from jaxgrad.parity._loop.lines import line_in_phase
 from jaxgrad.parity._model.settings import advice_on
 
@@ -27,19 +30,22 @@ class Diagnoser:
     Attributes:
         findings: The comparison of each of its results.
         torch_traces: The stored trace of each phase of the loop, by its number from 1.
+        with_other_rate: The updates that a learning rate has explained so far.
     """
 
     step: MeasuredStep
     findings: Mapping[Key, Finding]
     pairing: Pairing
     torch_traces: Mapping[int, dict[str, Any]]
+    with_other_rate: list[Key] = dataclasses.field(default_factory=list)
+    _clippings: dict[int, OtherClipping | None] = dataclasses.field(default_factory=dict)
 
     def diagnose(self, key: Key, is_first: bool) -> Diagnosis:
         """Explain a fault. The line is looked for only if it is the first of the step."""
         finding = self.findings[key]
         if key.kind is Kind.STATISTIC:
             advice = advice_on(self.pairing, key.name)
-            return Diagnosis(with_hint(finding, advice), advice or None)
+            return Diagnosis(with_hint(finding, advice), advice or key.kind)
         # No line of the model computes an average or a loss scale.
         if finding.question not in ("formula", "value") or key.kind in (Kind.AVERAGE, Kind.LOSS_SCALE):
             return Diagnosis(finding)
@@ -47,19 +53,62 @@ class Diagnoser:
         torch_result = self.step.torch_results[key]
         expected, actual = compared_arrays(finding.question, torch_result, self.step.jax_results[key])
         gap = actual - expected
-        factor = causes.gradient_factor(self.step.jax.torch.whole, key, expected, gap)
+        # Each of these accounts for the whole difference, so no line is to blame.
+        setting = self._skipping(key, gap) or self._clipping(key) or self._beta(key, expected, gap)
+        if setting is not None:
+            return Diagnosis(with_hint(finding, str(setting)), setting)
+        factor = self._gradient_factor(key)
         if factor is not None and key.kind is not Kind.UPDATE:
             finding = with_hint(finding, f"This gradient is torch's times {factor:.5g}.")
-        searched = finding
         if is_first and not self._do_gradients_agree(key):
-            searched = self.with_line(finding, factor)
-        if searched.lines:
-            return Diagnosis(searched)
-        cause = self._cause(key, expected, gap, factor)
-        if cause is None:
-            return Diagnosis(searched)
-        # What the search has added holds for this tensor alone, so no other has the same explanation.
-        return Diagnosis(with_hint(searched, str(cause)), cause if searched is finding else None)
+            finding = self.with_line(finding, factor)
+        if finding.lines or (cause := self._cause(key, expected, gap, factor)) is None:
+            return Diagnosis(finding)
+        if isinstance(cause, causes.OtherRate):
+            self.with_other_rate.append(key)
+        return Diagnosis(with_hint(finding, str(cause)), cause)
+
+    def _agrees(self, name: str, slot: str) -> bool:
+        """Return whether this slot of the parameter's state is the same on both sides."""
+        if (finding := self.findings.get(state_key(name, slot, self.step.jax.torch.number))) is not None:
+            return finding.status == "ok"
+        factor = factor_in(self.step, name, slot)  # `check_training` does not judge every state.
+        return factor is not None and math.isclose(factor, 1, rel_tol=Explaining.SAME_GRADIENT)
+
+    def _skipping(self, key: Key, gap: np.ndarray) -> causes.Skipped | None:
+        torch_step = self.step.jax.torch
+        update = self.step.jax_results.get(step_key(Kind.UPDATE, key.name, torch_step.number))
+        if update is None or key.kind is Kind.GRADIENT:
+            return None
+        is_skipped = key.name in torch_step.whole.groups and key.name not in torch_step.whole.grads
+        if is_skipped and torch_step.whole.gradients is not None:  # The zeros themselves have been compared.
+            return causes.Skipped(is_by_torch=True)
+        return causes.of_skipping(torch_step.whole, key.name, update.value, gap)
+
+    def _clipping(self, key: Key) -> OtherClipping | None:
+        if key.kind is Kind.GRADIENT:
+            return None
+        for index, phase in enumerate(self.step.jax.torch.phases):
+            if key.name in phase.grads:
+                if index not in self._clippings:
+                    self._clippings[index] = other_clipping(self.step, phase)
+                clipping = self._clippings[index]
+                return clipping if clipping is not None and key.name in clipping.affected else None
+        return None
+
+    def _beta(self, key: Key, expected: np.ndarray, gap: np.ndarray) -> causes.OtherBeta | None:
+        watched = self.step.jax.torch.whole
+        if key.slot not in causes.ADAMS_MOMENTS or key.name not in watched.grads:
+            return None
+        if not any(self._agrees(key.name, slot) for slot in causes.ADAMS_MOMENTS):
+            return None
+        return causes.of_moment(watched, key.name, key.slot, expected, gap)
+
+    def _gradient_factor(self, key: Key) -> float | None:
+        """Return JAX's gradient over torch's, if this result shows that it is a multiple."""
+        if key.kind is Kind.UPDATE:
+            return factor_in(self.step, key.name, None)
+        return factor_in(self.step, key.name, key.slot) if key.slot in causes.FIRST_MOMENTS else None
 
     def _cause(
         self, key: Key, expected: np.ndarray, gap: np.ndarray, factor: float | None
@@ -67,20 +116,23 @@ class Diagnoser:
         torch_step = self.step.jax.torch
         if key.kind is Kind.UPDATE:
             rate = self.step.jax_results.get(step_key(Kind.RATE, key.name, torch_step.number))
-            jax_rate = None if rate is None else float(rate.value)
-            return causes.of_update(torch_step.whole, key.name, expected, gap, jax_rate)
+            slots = (*causes.FIRST_MOMENTS, "square_avg", "sum")
+            known = causes.Known(
+                rate=None if rate is None else float(rate.value),
+                has_same_gradient=any(self._agrees(key.name, slot) for slot in slots),
+                has_same_moments=all(self._agrees(key.name, slot) for slot in causes.ADAMS_MOMENTS),
+            )
+            return causes.of_update(torch_step.whole, key.name, expected, gap, known)
         if factor is not None:
             return causes.of_gradients(torch_step.whole, factor)
         return None
 
     def _do_gradients_agree(self, key: Key) -> bool:
         """If they do, the fault is the optimizer's, and no line of the model is worth looking for."""
-        for slot in causes.FIRST_MOMENTS:
-            moment = self.findings.get(state_key(key.name, slot, self.step.jax.torch.number))
-            if moment is not None and moment.status == "ok":
-                return True
-        if key.kind is not Kind.UPDATE:
+        if key.kind in (Kind.LOSS, Kind.GRADIENT):
             return False
+        if any(self._agrees(key.name, slot) for slot in causes.FIRST_MOMENTS):
+            return True
         return any(x.kind is Kind.GRADIENT and x.status == "ok" for x in self.findings.values())
 
     def with_line(self, finding: Finding, factor: float | None = None) -> Finding:

@@ -6,6 +6,7 @@ import dataclasses
 import numpy as np
 
 from jaxgrad._bridge.disk import loaded
+from jaxgrad._bridge.links import Link
 from jaxgrad._bridge.models import Values
 from jaxgrad._bridge.pairing import Pairing
 from jaxgrad.parity._io.fields import AVERAGE, Arrays, NoFloat64, WatchedLoop, WatchedStep
@@ -97,11 +98,11 @@ class Expected:
             results[change_key(self.pairing, name, step.number)] = result
         return results
 
-    def _states(self, step: TorchStep) -> Results:
+    def _states(self, step: TorchStep, links: list[Link]) -> Results:
         """Return the optimizers' state, slot by slot, and the averages."""
         watched = step.whole
         results = {}
-        for link in self.pairing.parameter_links():
+        for link in links:
             for slot, value in watched.state.get(link.name, {}).items():
                 dtype = value.dtype.name if is_float(value) else "float64"
                 result = Measured(wide(folded(value)), dtype=dtype)
@@ -114,6 +115,13 @@ class Expected:
                 else:
                     results[state_key(link.name, slot, step.number)] = result
         return dict(sorted(results.items(), key=lambda item: item[0].slot))
+
+    def _witness(self, step: TorchStep) -> list[Link]:
+        """Return the link of the parameter with the largest elements in its gradient, if any has one."""
+        watched = step.whole
+        links = [link for link in self.pairing.parameter_links() if watched.norms.get(link.name, 0) > 0]
+        links.sort(key=lambda link: watched.norms[link.name] ** 2 / watched.before[link.name].size)
+        return links[-1:]
 
     def _loss_and_gradients(self, step: TorchStep) -> Results:
         watched = step.whole
@@ -134,8 +142,14 @@ class Expected:
     def results(self, step: TorchStep) -> Results:
         """Return them in the order in which a fault spreads: the state, the changes, and the average."""
         has_gradients = step.whole.gradients is not None  # They say directly what the state would hint at.
-        results = self._loss_and_gradients(step) if has_gradients else self._states(step)
+        results = (
+            self._loss_and_gradients(step)
+            if has_gradients
+            else self._states(step, self.pairing.parameter_links())
+        )
         results |= self._changes(step)
+        if has_gradients:  # But an optax chain may still scale them, which any one parameter's state shows.
+            results |= self._states(step, self._witness(step))
         results = dict(sorted(results.items(), key=lambda item: item[0].kind is Kind.AVERAGE))
         for key, result in _with_units(results).items():
             is_trained = key.kind not in (Kind.LOSS, Kind.GRADIENT)

@@ -8,25 +8,28 @@ from typing import Any
 
 import numpy as np
 
+from jaxgrad._bridge.devices import is_key, on_host
 from jaxgrad._bridge.pairing import Pairing
 from jaxgrad.parity import _blame
 from jaxgrad.parity._draws.draw import draws_from
 from jaxgrad.parity._draws.findings import UsedKeys, judge_draws
 from jaxgrad.parity._draws.outcomes import one_sided
 from jaxgrad.parity._io.fields import Float64Facts, WatchedLoop, WatchedStep
-from jaxgrad.parity._judge.finding import Finding
+from jaxgrad.parity._judge.finding import Finding, finding_on, with_hint
 from jaxgrad.parity._judge.keys import Key, Kind
 from jaxgrad.parity._judge.measured import Measured
-from jaxgrad.parity._judge.numbers import epsilon, is_float
+from jaxgrad.parity._judge.numbers import epsilon, folded_change, is_float, largest, wide
 from jaxgrad.parity._judge.report import Report, listed
-from jaxgrad.parity._judge.rules import hidden_share
-from jaxgrad.parity._judge.tolerances import RESOLUTION
+from jaxgrad.parity._judge.rules import hidden_share, is_negligible
+from jaxgrad.parity._judge.tolerances import FLOOR, RESOLUTION
 from jaxgrad.parity._judge.wording import without_tf32
-from jaxgrad.parity._loop.causes import FIRST_MOMENTS
 from jaxgrad.parity._loop.diagnosis import Diagnoser
+from jaxgrad.parity._loop.dtypes import other_dtypes
 from jaxgrad.parity._loop.float64_run import MeasuredStep
+from jaxgrad.parity._loop.hidden_factors import Assumptions
+from jaxgrad.parity._loop.rates import Rates
 from jaxgrad.parity._loop.real_run import RealRun
-from jaxgrad.parity._loop.run import optimizers_of
+from jaxgrad.parity._loop.run import optimizers_of, rate_of
 from jaxgrad.parity._loop.whole_step import StepScalars, wrong_settings
 from jaxgrad.parity._pipeline import Ledger
 
@@ -39,7 +42,6 @@ class RunReport:
         torch_traces: The stored trace of each phase, by its number from 1.
         is_data_given: The port gets the model's own inputs, with all that the loop has drawn into them.
         used_keys: The random keys of the steps so far. None where the step has no way to get a new one.
-        unread: torch's results for which the port's could not be read.
         hidden: The largest fault that a step without float64 runs could hide, as a share of that step.
     """
 
@@ -49,8 +51,11 @@ class RunReport:
     ledger: Ledger
     is_data_given: bool
     used_keys: UsedKeys | None
-    unread: list[Key] = dataclasses.field(default_factory=list)
     hidden: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._assumptions = Assumptions(self.ledger, self.loop.phases)
+        self._rates = Rates()
 
     @property
     def report(self) -> Report:
@@ -59,7 +64,17 @@ class RunReport:
     # One step
 
     def add_step(self, step: MeasuredStep) -> None:
-        self.report.findings += self._blamed(step, self._tensors(step), self._loss_and_norms(step))
+        tensors = self._tensors(step)
+        scalars = self._scalars(step)
+        if not step.jax.torch.whole.skipped:
+            self._assumptions.of_optimizers(step.jax.torch, step.torch_results, tensors)
+        of_whole_step = self._loss_and_norms(step, scalars)
+        if _blame.has_diverged(self.report.findings):
+            self.report.findings += _blame.after_divergence([*tensors.values(), *of_whole_step])
+        else:
+            findings = self._blamed(step, tensors, of_whole_step)
+            self.report.findings += _with_advice_on_micro_batches(findings, scalars)
+        self._rates.add_step(step)
 
     def _blamed(
         self, step: MeasuredStep, tensors: dict[Key, Finding], scalars: list[Finding]
@@ -67,9 +82,6 @@ class RunReport:
         torch_step = step.jax.torch
         program = step.jax.program
         results = [*tensors.values(), *scalars]
-        if _blame.has_diverged(self.report.findings):
-            return _blame.after_divergence(results)
-
         conditions, results = judge_draws(
             step.jax.replay,
             program.random_calls,
@@ -81,6 +93,8 @@ class RunReport:
         )
         if program.jaxpr is not None:
             conditions += wrong_settings(torch_step.whole, program.jaxpr, step.jax_results, torch_step.number)
+        if not any(x.status == "fault" and x.question == "formula" for x in results):
+            conditions += other_dtypes(step.jax.lost_updates, torch_step.number)
         if conditions:
             return _blame.after_unequal_conditions(conditions, results)
 
@@ -89,6 +103,7 @@ class RunReport:
         tensors = dict(zip(tensors, results, strict=False))
         diagnoser = Diagnoser(step, tensors, self.pairing, self.torch_traces)
         findings = _blame.in_step(tensors, optimizers_of(torch_step.whole), diagnoser.diagnose)
+        self._rates.follow(diagnoser.with_other_rate, findings)
         return _blame.with_loss_and_norms(findings, scalars, diagnoser.with_line)
 
     def _tensors(self, step: MeasuredStep) -> dict[Key, Finding]:
@@ -96,7 +111,6 @@ class RunReport:
         findings = {}
         for key, reference in step.torch_results.items():
             if key not in step.jax_results:
-                self.unread.append(key)
                 continue
             port = step.jax_results[key]
             # A skipped step shows nothing of the formulas, and a state matters only through its updates.
@@ -104,8 +118,25 @@ class RunReport:
             finding = self.ledger.compare(key, reference, port, key.at_any_step() if is_evidence else None)
             if key.kind is Kind.UPDATE and finding.question == "value" and finding.status != "fault":
                 finding = self._with_resolution(watched, finding, reference, port)
-            findings[key] = finding
-        return findings
+            if key.kind is Kind.UPDATE and finding.status != "ok" and self._is_negligible(step, key):
+                finding = finding_on(key, "ok", finding.question)
+            if finding.status == "ok" or key not in step.jax.reader.unsure:
+                findings[key] = finding
+        # A parameter with one element fits any explanation, so the others are diagnosed first.
+        singles = {name for name in watched.groups if watched.before[name].size == 1}
+        return dict(sorted(findings.items(), key=lambda item: item[0].name in singles))
+
+    def _is_negligible(self, step: MeasuredStep, key: Key) -> bool:
+        """Return whether both updates are nothing beside a later one, as when a warm-up starts from 0."""
+        watched = step.jax.torch.whole
+        name = key.name
+        if name not in watched.grads:
+            return False
+        fastest = max((x for x in self.loop.phases if name in x.grads), key=lambda x: rate_of(x, name))
+        if rate_of(watched, name) >= FLOOR * rate_of(fastest, name):
+            return False
+        full_step = largest(folded_change(fastest.before[name], fastest.after[name]))
+        return is_negligible(step.torch_results[key], step.jax_results[key], full_step)
 
     def _with_resolution(
         self, step: WatchedStep, finding: Finding, reference: Measured, port: Measured
@@ -131,36 +162,32 @@ class RunReport:
             return False
         return all(x.exact is not None and not x.fallback_reason for x in step.jax_results.values())
 
-    def _is_factor_visible(self) -> bool:
-        """Return whether a factor on the gradients would show. With SGD the step itself shows it."""
-        return all(
-            key.kind in (Kind.AVERAGE, Kind.LOSS_SCALE) or key.slot in ("step", "momentum_buffer")
-            for key in self.unread
-        )
-
-    def _loss_and_norms(self, step: MeasuredStep) -> list[Finding]:
-        """Compare the loss and the norm before clipping, unless the step reports its gradients itself."""
-        torch_step = step.jax.torch
+    def _scalars(self, step: MeasuredStep) -> StepScalars:
         program = step.jax.program
-        if torch_step.whole.skipped or torch_step.whole.gradients is not None:
-            return []
         dtypes = [program.coarsest, *(x.fewest_digits for x in step.torch_results.values())]
-        scalars = StepScalars(
-            torch_step.phases,
+        in_batch = [float(np.abs(wide(on_host(x)))) for x in step.jax.batch if not x.ndim and not is_key(x)]
+        return StepScalars(
+            step.jax.torch.phases,
             step.jax_results,
-            torch_step.number,
+            step.jax.torch.number,
             self._has_float64(step),
             max(dtypes, key=epsilon),
-            self._is_factor_visible(),
+            given_numbers=[*program.scalars.kept, *in_batch],
         )
+
+    def _loss_and_norms(self, step: MeasuredStep, scalars: StepScalars) -> list[Finding]:
+        """Compare the norms before clipping, and the loss unless the step has reported that itself."""
+        torch_step = step.jax.torch
+        if torch_step.whole.skipped:
+            return []
         findings = []
         for phase in torch_step.phases:
-            if (loss := scalars.loss(phase)) is None:
-                self.report.unchecked.append("the loss, which one side does not have as a single number")
-            else:
-                findings.append(loss)
-            if program.jaxpr is not None:
-                findings += scalars.norms(phase)
+            if phase.gradients is None:
+                if (loss := scalars.loss(phase)) is None:
+                    self.report.unchecked.append("the loss, which one side does not have as a single number")
+                else:
+                    findings.append(loss)
+            findings += self._assumptions.of_clipping(phase, scalars, step.jax.program.jaxpr)
         return findings
 
     # The whole run
@@ -177,8 +204,12 @@ class RunReport:
                 f"without float64, a fault of {self.hidden:.2%} of a step could hide where the steps agree"
             )
         report.unchecked += _unseen_branches(steps)
-        report.unchecked += self._unread_state()
-        if has_average and not any(finding.kind is Kind.AVERAGE for finding in report.findings):
+        self._assumptions.close()
+        report.findings = self._rates.with_advice(report.findings)
+        kinds = {finding.kind for finding in report.findings}
+        if any(step.loss_scale is not None for step in steps) and Kind.LOSS_SCALE not in kinds:
+            report.unchecked.append("the loss scale, since the port has no `optim.grad_scaler`")
+        if has_average and Kind.AVERAGE not in kinds:
             report.unchecked.append("the average of the weights in the JAX optimizer's state")
         report.unchecked += self._steps_not_taken(run)
         report.unchecked += self._unmapped(steps)
@@ -203,20 +234,6 @@ class RunReport:
                 Key(f"torch's optimizer of {listed(self.loop.unwatched)}", "its steps"),
                 "It first steps after the watched steps. Watch more steps, or end the block before then.",
             )
-
-    def _unread_state(self) -> list[str]:
-        parameters: dict[str, list[str]] = {}
-        for key in self.unread:
-            if (
-                key.slot != "step"
-            ):  # Other optimizers keep one count for all, which the steps themselves show.
-                parameters.setdefault(key.what, []).append(key.name)
-        lines = []
-        for what, names in parameters.items():
-            lines.append(f"the optimizer's state {what} of {listed(names)}, which cannot be read in JAX")
-        if any(key.slot in FIRST_MOMENTS for key in self.unread):
-            lines.append("a factor on the gradients, if the optimizer's step hides it as Adam's does")
-        return lines
 
     def _steps_not_taken(self, run: RealRun) -> list[str]:
         lines = []
@@ -246,7 +263,18 @@ def _should_move(step: WatchedStep, parameter: str) -> bool:
     """Return whether it has a gradient and a learning rate that are not zero."""
     if not np.any(step.grads.get(parameter, 0)):
         return False
-    return float(step.groups[parameter].get("lr") or 0) > 0
+    return rate_of(step, parameter) > 0
+
+
+def _with_advice_on_micro_batches(findings: list[Finding], scalars: StepScalars) -> list[Finding]:
+    """It goes to the first fault, if the losses agree, a norm does not, and no line is to blame."""
+    wrong = {finding.kind for finding in findings if finding.status in ("fault", "consequence")}
+    faults = [index for index, finding in enumerate(findings) if finding.status == "fault"]
+    if Kind.GRADIENT_NORM not in wrong or Kind.LOSS in wrong or not faults or findings[faults[0]].lines:
+        return findings
+    advised = list(findings)
+    advised[faults[0]] = with_hint(findings[faults[0]], scalars.on_clipped_micro_batches(scalars.phases[0]))
+    return advised
 
 
 def _unseen_branches(steps: list[WatchedStep]) -> list[str]:

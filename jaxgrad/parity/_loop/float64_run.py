@@ -20,7 +20,7 @@ from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._loop.jax_side import Found, JaxStep, Port
 from jaxgrad.parity._loop.optimizer_state import overflow_flags
-from jaxgrad.parity._loop.user_step import Leaves, Outputs
+from jaxgrad.parity._loop.user_step import Carried, Leaves, Outputs
 from jaxgrad.parity._pipeline import Show
 
 
@@ -65,7 +65,8 @@ class Float64Run:
         ]
 
     def _results(self, step: JaxStep, before: Leaves, outputs: Outputs) -> Found:
-        return self.port.results(step.torch.number, step.program, step.carried_after, before, outputs)
+        results = self.port.results(step.torch.number, step.program, before, outputs)
+        return results | self.port.states(step.reader, Carried(step.carried_after, outputs.carried))
 
     def _run(self, perturb_constants: bool) -> Iterator[Found]:
         carried = self._start()
@@ -79,7 +80,7 @@ class Float64Run:
                 arguments = before, carried, step.batch
                 outputs = step.program.exact(arguments, perturb_constants=perturb_constants)
                 results = self._results(step, before, outputs)
-            carried = outputs[1]
+            carried = outputs.carried
             del arguments
             yield results
 
@@ -98,8 +99,8 @@ class Float64Run:
             )
             with in_float64_mode():
                 pairs.append((self._results(step, before, exact), self._results(step, before, real)))
-            exact_carried = exact[1]
-            real_carried = real[1]
+            exact_carried = exact.carried
+            real_carried = real.carried
         return pairs
 
     def _followed(self, index: int) -> list[Found]:

@@ -23,11 +23,13 @@ from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._io.fields import WatchedLoop
 from jaxgrad.parity._judge.keys import Key, Kind, loss_key, step_key
 from jaxgrad.parity._judge.numbers import folded, is_float, wide
-from jaxgrad.parity._loop import causes
+from jaxgrad.parity._loop.dtypes import LostUpdates, lost_updates
 from jaxgrad.parity._loop.expected import Expected, change_key, result_of
-from jaxgrad.parity._loop.optimizer_state import StateReader, overflow_flags
-from jaxgrad.parity._loop.run import TorchStep
+from jaxgrad.parity._loop.hidden_factors import clipped_parameters
+from jaxgrad.parity._loop.optimizer_state import Placer, overflow_flags
+from jaxgrad.parity._loop.run import TorchStep, optimizers_of
 from jaxgrad.parity._loop.scalars import shown_scalars
+from jaxgrad.parity._loop.state_reader import StateReader
 from jaxgrad.parity._loop.user_step import Carried, Leaves, Outputs, Skeleton, UserStep
 
 Found = dict[Key, np.ndarray]
@@ -43,7 +45,9 @@ class JaxStep:
         batch: The arrays of its batch.
         carried_after: The skeleton of what it hands to the next step.
         replay: torch's draws, paired with its own.
+        reader: Of its optimizers' state.
         real: Its results.
+        lost_updates: For each parameter that has another dtype than in torch, what that has changed.
     """
 
     torch: TorchStep
@@ -51,7 +55,9 @@ class JaxStep:
     batch: Leaves
     carried_after: Skeleton
     replay: Replay
+    reader: StateReader
     real: Found
+    lost_updates: dict[str, LostUpdates]
 
 
 class Port:
@@ -85,7 +91,7 @@ class Port:
         self.expected = Expected(loop, pairing, flax.values())
         self.paths = list(by_leaf(pairing.links))
         self.start = Carried.of(flax, self.paths, optimizer)
-        self._reader = StateReader(pairing, flax)
+        self.placer = Placer(pairing, flax, frozenset().union(*optimizers_of(*loop.phases)))
         self._disk = Disk()
         self._programs: dict[str | None, Program] = {}
         """By their fingerprints. One that cannot be traced has None."""
@@ -128,37 +134,51 @@ class Port:
 
     @functools.cached_property
     def _has_clipping(self) -> bool:
-        return any(map(causes.has_clipped, self.loop.phases))
+        return any(phase.clipped_from or clipped_parameters(phase) for phase in self.loop.phases)
 
     def program(self, call: UserStep, *arguments: Leaves) -> Program:
         """Each step is traced anew, since it may count in Python, or branch on its batch."""
-        shown = functools.partial(shown_scalars, with_norms=self._has_clipping)
+        shown = functools.partial(shown_scalars, weight_count=len(self.paths), with_norms=self._has_clipping)
         is_traceable = None not in self._programs
         program = Program(call, *arguments, shown=shown, is_traceable=is_traceable, may_use_disk=True)
         known = self._programs.setdefault(program.fingerprint, program)
         return program if program.jaxpr is None else known
 
-    def results(
-        self, step: int, program: Program, carried_after: Skeleton, before: Leaves, outputs: Outputs
-    ) -> Found:
+    def results(self, step: int, program: Program, before: Leaves, outputs: Outputs) -> Found:
         """Name the outputs of the run that `program` has just made from the weights `before`.
 
         They wait on disk, since those of all real steps are there before the first is judged.
         """
-        after, carried, reported = outputs
         results = {}
         if program.jaxpr is not None:
             for (role, index), values in program.host.take_scalars().items():
                 results[Key(role, str(index), step, Kind.INTERMEDIATE)] = values
-        if reported:
-            results |= self._reported(step, reported)
-        for key, x in self._reader.read(Carried(carried_after, carried).optimizer(), step):
-            results[key] = self._disk.keep(wide(folded(x)))
+        if outputs.reported:
+            results |= self._reported(step, outputs.reported)
         old = read_on_host(self.pairing.links, dict(zip(self.paths, before, strict=True)))
-        new = read_on_host(self.pairing.links, dict(zip(self.paths, after, strict=True)))
+        new = read_on_host(self.pairing.links, dict(zip(self.paths, outputs.weights, strict=True)))
         for (link, was), (_, now) in zip(old, new, strict=True):
             results[change_key(self.pairing, link.name, step)] = self._disk.keep(result_of(was, now))
         return results
+
+    def states(self, reader: StateReader, carried: Carried) -> Found:
+        """Return what can be read of the optimizers."""
+        return {key: self._disk.keep(wide(folded(x))) for key, x in reader.read(carried.optimizer())}
+
+    def lost_updates(self, step: TorchStep, before: Leaves, after: Leaves) -> dict[str, LostUpdates]:
+        """Return, for each stepped parameter that the two sides keep in different dtypes, what that does."""
+        old = dict(zip(self.paths, before, strict=True))
+        new = dict(zip(self.paths, after, strict=True))
+        watched = step.whole
+        links = []
+        for link in self.pairing.parameter_links():
+            if link.name in watched.grads and new[link.paths[0]].dtype != watched.before[link.name].dtype:
+                links.append(link)
+        found = {}
+        for (link, was), (_, now) in zip(read_on_host(links, old), read_on_host(links, new), strict=True):
+            in_torch = watched.before[link.name], watched.after[link.name]
+            found[link.name] = lost_updates(in_torch, (was.astype(now.dtype), now))
+        return found
 
     def _reported(self, step: int, reported: Leaves) -> Found:
         loss, *gradients = reported

@@ -1,6 +1,18 @@
-"""Reading the user's JAX optimizers under torch's keys and in torch's layouts."""
+"""Finding things in the user's JAX optimizers: their counters, their loss scalers, and their arrays.
 
-from collections.abc import Iterator
+An optimizer's state holds trees that are laid out like the model, or like a part of it. In
+
+    TrainState(opt_state=ScaleByAdamState(mu={"params": {"actor": {"kernel": ...}}}, ...))
+
+the path of each array ends as that of its parameter does. So an array is placed by the end of its path and by
+its shape, whatever is around it. Two networks of one form fit equally well, and then each is a `Placement`.
+`state_reader.py` chooses among those.
+"""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,27 +23,57 @@ from flax import nnx
 
 from jaxgrad import optim
 from jaxgrad._bridge.devices import on_host
-from jaxgrad._bridge.links import Link, Piece, flat_link, read_on_host
-from jaxgrad._bridge.models import JaxModel, Values, by_keys, plain_keys
+from jaxgrad._bridge.links import Link, flat_link
+from jaxgrad._bridge.models import JaxModel, Path, Values, by_keys, plain_keys
 from jaxgrad._bridge.pairing import Pairing
-from jaxgrad._params import PyTree
-from jaxgrad.parity._judge.keys import Key, Kind, loss_scale_key, state_key, step_key
+from jaxgrad._params import PyTree, by_path
+from jaxgrad.parity._io.fields import AVERAGE
+from jaxgrad.parity._judge.numbers import is_float
 
-_FACTORS = {"row_var": "col_var", "exp_avg_sq_row": "exp_avg_sq_col"}
-_OTHER_AXIS = _FACTORS | {column: row for row, column in _FACTORS.items()}
+# For each state of optax's, the field that holds each of torch's slots. Some states are not exported, so all
+# go by name. `optax.trace` is left out, since a chain may rightly scale the gradients before it.
+_CENTRED_RMS = {"grad_avg": "mu", "square_avg": "nu"}
+_OPTAX_FIELDS = {
+    "ScaleByAdamState": {"exp_avg": "mu", "exp_avg_sq": "nu", "exp_inf": "nu"},
+    "ScaleByAmsgradState": {"exp_avg": "mu", "exp_avg_sq": "nu"},
+    "ScaleByBeliefState": {"exp_avg": "mu"},
+    "ScaleByLionState": {"exp_avg": "mu"},
+    "ScaleByRmsState": {"square_avg": "nu"},
+    "ScaleByRmsWithCountState": {"square_avg": "nu"},
+    "ScaleByRStdDevState": _CENTRED_RMS,
+    "ScaleByRStdDevWithCountState": _CENTRED_RMS,
+    "ScaleByRssState": {"sum": "sum_of_squares"},
+    "ScaleByAdaDeltaState": {"square_avg": "e_g", "acc_delta": "e_x"},
+}
+UNNAMED = ""
+"""In place of a slot, for arrays of which only their values can say what they are."""
+# Each place that is tried has to be read, so an unnamed array that fits more than these is left out.
+_MOST_PLACES = 16
 
 
-def _is_scaler_or_average(node: object) -> bool:
-    return isinstance(node, optim.GradScalerState) or hasattr(node, "n_averaged")
+def _nodes(tree: PyTree, kind: Any) -> list[Any]:
+    return [node for node in jax.tree.leaves(tree, lambda x: isinstance(x, kind)) if isinstance(node, kind)]
 
 
-def _is_nnx_scaler_or_average(node: object) -> bool:
-    return isinstance(node, nnx.Optimizer) or _is_scaler_or_average(node)
+def _plain(optimizers: PyTree) -> PyTree:
+    """Return them with each `nnx.Optimizer` replaced by its optax state."""
+
+    def unwrapped(node: object) -> PyTree:
+        return nnx.as_pure(node.opt_state) if isinstance(node, nnx.Optimizer) else node
+
+    return jax.tree.map(unwrapped, optimizers, is_leaf=lambda x: isinstance(x, nnx.Optimizer))
+
+
+# Counters, scalers and averages
 
 
 def overflow_flags(optimizers: PyTree) -> list[Any]:
     """Return the leaves that make their loss scalers skip the next step."""
     return jax.tree.leaves([node.found_inf for node in _nodes(optimizers, optim.GradScalerState)])
+
+
+def loss_scales(optimizers: PyTree) -> list[np.ndarray]:
+    return [on_host(node.scale) for node in _nodes(_plain(optimizers), optim.GradScalerState)]
 
 
 def step_counts(optimizers: PyTree) -> dict[str, list[int]]:
@@ -46,32 +88,107 @@ def step_counts(optimizers: PyTree) -> dict[str, list[int]]:
     return counts
 
 
-def update_counts(optimizers: PyTree, flax: JaxModel) -> np.ndarray:
+def update_counts(optimizers: PyTree) -> np.ndarray:
     """Return how many updates each rule has taken. One that a wrapper holds back does not count."""
-    return np.array([int(on_host(state.count)) for state, _ in _states(optimizers, flax)], int)
+    states = _nodes(_plain(optimizers), optim.OptimizerState | optax.ScaleByAdamState)
+    return np.array([int(on_host(state.count)) for state in states], int)
 
 
-def _nodes(tree: PyTree, kind: Any) -> list[Any]:
-    return [node for node in jax.tree.leaves(tree, lambda x: isinstance(x, kind)) if isinstance(node, kind)]
+def has_average(optimizers: PyTree) -> bool:
+    """Return whether they keep an average of the weights, as `optim.ema` and `optax.ema` do."""
+    nodes = jax.tree.leaves(optimizers, lambda x: hasattr(x, "n_averaged") or isinstance(x, optax.EmaState))
+    return any(hasattr(node, "n_averaged") or isinstance(node, optax.EmaState) for node in nodes)
 
 
-def _states(optimizers: PyTree, flax: JaxModel) -> Iterator[tuple[PyTree, PyTree]]:
-    """Yield the state of each optimizer that `train_step` takes, with the parameters that it is for."""
-    for node in jax.tree.leaves(
-        optimizers, lambda x: isinstance(x, nnx.Optimizer | optim.OptimizerState | optax.ScaleByAdamState)
-    ):
-        if isinstance(node, nnx.Optimizer):
-            params = nnx.as_pure(nnx.state(flax.model, node.wrt))
-            for state in _nodes(nnx.as_pure(node.opt_state), optim.OptimizerState | optax.ScaleByAdamState):
-                yield state, params
-        elif isinstance(node, optim.OptimizerState | optax.ScaleByAdamState):
-            yield node, flax.params()
+# The arrays
 
 
-def _fits(slots: dict[str, Values], params: Values) -> bool:
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Some arrays of a state, taken to belong to some parameters.
+
+    Attributes:
+        source: Equal for all placements of the same arrays.
+        slots: The arrays under torch's keys, each by the path of its parameter.
+        layout: The parameters, and the links from those to torch's.
+        rate: The learning rate of the latest update, if the state has it.
+    """
+
+    source: Hashable
+    slots: dict[str, Values]
+    layout: "Layout"
+    rate: Any = None
+
+    def links(self, slot: str) -> list[Link]:
+        """Return those of the parameters that have this slot."""
+        leaves = self.slots[slot]
+        return [link for link in self.layout.links if all(path in leaves for path in link.paths)]
+
+
+class Layout:
+    """Parameters that a state may be for, which can be looked up by the end of their path."""
+
+    def __init__(self, params: Values, links: list[Link]) -> None:
+        self.params = params
+        self.links = links
+        self._roots: dict[Path, list[Path]] = collections.defaultdict(list)
+        for path in params:
+            for cut in range(len(path) + 1):
+                self._roots[path[cut:]].append(path[:cut])
+
+    def roots(self, ending: Path, shape: tuple[int, ...] | None = None) -> list[Path]:
+        """Return each path that leads to a parameter, of this shape, if `ending` is added to it."""
+        roots = self._roots.get(ending, [])
+        return [root for root in roots if shape in (None, self.params[root + ending].shape)]
+
+    def longest_ending(self, path: Path, shape: tuple[int, ...]) -> Path | None:
+        """Return as much of the path's end as a parameter of this shape shares, or None if there is none."""
+        for cut in range(len(path) + 1):
+            if self.roots(path[cut:], shape):
+                return path[cut:]
+        return None
+
+    def trees_in(self, leaves: Values) -> dict[Hashable, Values]:
+        """Group the arrays into trees like a part of the model, each by the path that leads to it."""
+        trees: dict[Hashable, Values] = collections.defaultdict(dict)
+        for path, leaf in leaves.items():
+            if not is_float(leaf) or (ending := self.longest_ending(path, leaf.shape)) is None:
+                continue
+            field: Path = ()
+            # Hand-written code may keep the parameters outermost, as in {"kernel": (mean, variance)}.
+            if not ending and (outer_ending := self.longest_ending(path[:-1], leaf.shape)):
+                path, field, ending = path[:-1], path[-1:], outer_ending
+            trees[path[: len(path) - len(ending)], field][ending] = leaf
+        return trees
+
+    def common_roots(self, tree: Values) -> list[Path]:
+        """Return each part of the model that has a parameter for all these arrays."""
+        votes = collections.Counter(root for path, x in tree.items() for root in self.roots(path, x.shape))
+        return [root for root, count in votes.items() if count == len(tree)]
+
+
+def _under(root: Path, tree: Values) -> Values:
+    return {root + path: leaf for path, leaf in tree.items()}
+
+
+def _is_named(node: object) -> bool:
+    """Return whether this is a state whose type says which of torch's slots it holds."""
+    is_own = isinstance(node, optim.OptimizerState) or hasattr(node, "n_averaged")
+    return is_own or type(node).__name__ in _OPTAX_FIELDS
+
+
+def _is_hole(node: object) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
+def _is_place(node: object) -> bool:
+    return node is None or _is_hole(node)
+
+
+def _fits(slots: Iterable[PyTree], params: Values) -> bool:
     """Return whether every slot belongs to one of these parameters, and has its shape or a factor of it."""
-    for leaves in slots.values():
-        for path, slot in leaves.items():
+    for tree in slots:
+        for path, slot in by_keys(tree).items():
             if path not in params:
                 return False
             whole = params[path].shape
@@ -81,109 +198,93 @@ def _fits(slots: dict[str, Values], params: Values) -> bool:
     return True
 
 
-def _has_whole_shape(link: Link, leaves: Values, params: Values) -> bool:
-    return all(np.shape(leaves[path]) == params[path].shape for path in link.paths)
+def _placements_of_own(state: optim.OptimizerState, layout: Layout, source: int) -> Iterator[Placement]:
+    """A state of `jaxgrad.optim` packs its small arrays, so it can be read only beside its parameters."""
+    tree = next(iter(state.slots.values()))
+    places = {plain_keys(path): entry for path, entry in by_path(tree).items()}
+    owned = [path for path, entry in places.items() if not _is_hole(entry)]
+    votes = collections.Counter(root for path in owned for root in layout.roots(path))
+    for root, count in votes.items():
+        if count != len(state.step):
+            continue
+        entries = [x if _is_hole(x) else layout.params.get(root + path) for path, x in places.items()]
+        params = jax.tree.structure(tree, _is_place).unflatten(entries)
+        if not _fits(state.slots.values(), by_keys(params)):
+            continue
+        with contextlib.suppress(ValueError):  # The packed arrays have other shapes than this part's.
+            named = optim.named_state(state, params)
+            slots = {slot: _under(root, by_keys(column)) for slot, column in named.items()}
+            yield Placement(source, slots, layout, state.lr)
 
 
-def _smaller_state(link: Link, slot: str, leaves: Values, params: Values) -> tuple[str, np.ndarray] | None:
-    """Return torch's slot and value for a state that is smaller than its parameter, such as Adafactor's."""
-    (piece, *others) = link.pieces
-    if np.shape(leaves[piece.path]) == params[piece.path].shape:
-        return None
-    value = on_host(leaves[piece.path])
-    if not value.ndim:  # One number, such as a count, has no layout.
-        return slot, value
-    if others or piece != Piece(piece.path, piece.layout):  # The leaf is fused, split or stacked.
-        return None
-    if piece.layout.name == "same":
-        return slot, value
-    if piece.layout.name == "transpose" and slot in _OTHER_AXIS:
-        return _OTHER_AXIS[slot], value.T
-    return None
+class Placer:
+    """Lists where the arrays of a state may belong. The order is the same for all states of one form.
 
-
-def _in_torchs_layout(
-    links: list[Link], slot: str, leaves: Values, params: Values
-) -> Iterator[tuple[str, str, np.ndarray]]:
-    """Yield each tensor's name, slot and value.
-
-    One is left out if torch has no such, as for factors of other axes.
+    Args:
+        pairing: Of the model.
+        flax: The model.
+        stepped: The parameters that torch's optimizers hold.
     """
-    links = [link for link in links if all(path in leaves for path in link.paths)]
-    whole = [link for link in links if _has_whole_shape(link, leaves, params)]
-    for link, value in read_on_host(whole, leaves):
-        yield link.name, slot, value
-    for link in links:
-        if (smaller := _smaller_state(link, slot, leaves, params)) is not None:
-            yield link.name, *smaller
 
-
-class StateReader:
-    def __init__(self, pairing: Pairing, flax: JaxModel) -> None:
-        self.flax = flax
-        self.links = [link.moved(flax.param_path) for link in pairing.parameter_links()]
-        shapes = by_keys(flax.params())
-        self.flat = jax.eval_shape(
+    def __init__(self, pairing: Pairing, flax: JaxModel, stepped: Collection[str]) -> None:
+        links = pairing.parameter_links()
+        values = {path: x for path, x in flax.values().items() if is_float(x)}
+        trained = [link for link in links if link.name in stepped]
+        flat = jax.eval_shape(
             lambda: {
-                link.name: link.read({p: jnp.zeros(shapes[p].shape) for p in link.paths})
-                for link in self.links
+                (link.name,): link.read({path: jnp.zeros(values[path].shape) for path in link.paths})
+                for link in links
             }
         )
+        self._model = Layout(values, links)
+        self._trained = Layout({path: values[path] for link in trained for path in link.paths}, trained)
+        self._as_in_torch = Layout(flat, [flat_link(link.names) for link in links])
+        """`resume` may have chosen torch's names and layouts."""
+        self._shapes = {path: x.shape for path, x in by_keys(flax.params()).items()}
 
-    def _named(self, state: PyTree, params: PyTree) -> tuple[dict[str, Values], list[Link], Values]:
-        """Return the state's leaves by torch's keys, the links that lead to them, and the parameters."""
-        is_adam = isinstance(state, optax.ScaleByAdamState)
-        trees = {"exp_avg": state.mu, "exp_avg_sq": state.nu} if is_adam else state.slots
-        slots = {key: by_keys(tree) for key, tree in trees.items()}
-        # `resume` may have chosen torch's names and layouts, which the slots' own paths and shapes show.
-        for tree, links in (
-            (params, self.links),
-            (self.flat, [flat_link(link.names) for link in self.links]),
-        ):
-            if not slots or not _fits(slots, by_keys(tree)):
-                continue
-            if is_adam:
-                return slots, links, by_keys(tree)
-            if _has_structure_of(next(iter(trees.values())), tree):
-                named = optim.named_state(state, tree)
-                return {key: by_keys(column) for key, column in named.items()}, links, by_keys(tree)
-        return {}, [], {}
+    def _unravelled(self, tree: PyTree) -> Values:
+        """Return its arrays by their paths. Under `optax.flatten` all of them are in one vector."""
+        ends = np.cumsum([np.prod(shape, dtype=int) for shape in self._shapes.values()])
+        if getattr(tree, "shape", None) != (ends[-1],):
+            return by_keys(tree)
+        parts = zip(self._shapes.items(), np.split(on_host(tree), ends[:-1]), strict=True)
+        return {path: part.reshape(shape) for (path, shape), part in parts}
 
-    def _scale_and_average(self, optimizers: PyTree, step: int) -> Iterator[tuple[Key, np.ndarray]]:
-        """Yield the average of the weights, and the loss scaler's numbers."""
-        states = [
-            nnx.as_pure(x.opt_state) if isinstance(x, nnx.Optimizer) else x
-            for x in jax.tree.leaves(optimizers, _is_nnx_scaler_or_average)
-        ]
-        for node in jax.tree.leaves(states, _is_scaler_or_average):
-            if isinstance(node, optim.GradScalerState):
-                yield loss_scale_key(step), on_host(node.scale)
-                yield from self._scale_and_average(node.inner_state, step)
-            elif _is_scaler_or_average(node):
-                params = by_keys(self.flax.params())
-                for name, _, value in _in_torchs_layout(self.links, "", by_keys(node.params), params):
-                    yield step_key(Kind.AVERAGE, name, step), value
+    def _of_fields(self, state: object, fields: dict[str, str], source: int) -> Iterator[Placement]:
+        trees = {
+            slot: self._model.trees_in(self._unravelled(getattr(state, field)))
+            for slot, field in fields.items()
+        }
+        for place, first in next(iter(trees.values())).items():
+            for root in self._model.common_roots(first):
+                slots = {slot: _under(root, by_place[place]) for slot, by_place in trees.items()}
+                yield Placement((source, place), slots, self._model)
 
-    def read(self, optimizers: PyTree, step: int) -> Iterator[tuple[Key, np.ndarray]]:
-        """Yield what can be read after this step: each parameter's state, rate and average, and the scale."""
-        yield from self._scale_and_average(optimizers, step)
-        for state, params in _states(optimizers, self.flax):
-            named, links, shapes = self._named(state, params)
-            for slot, leaves in named.items():
-                for name, torch_slot, value in _in_torchs_layout(links, slot, leaves, shapes):
-                    yield state_key(name, torch_slot, step), value
-                    if slot == "step":  # Only `jaxgrad.optim` has this slot, and its state has the rate too.
-                        yield step_key(Kind.RATE, name, step), on_host(state.lr)
+    def _of_own(self, state: optim.OptimizerState, source: int) -> list[Placement]:
+        if not state.slots:
+            return []
+        for layout in (self._model, self._trained, self._as_in_torch):
+            if placements := list(_placements_of_own(state, layout, source)):
+                return placements
+        return []
 
+    def named(self, optimizers: PyTree) -> list[Placement]:
+        """Return the placements of the states whose types say what they hold."""
+        placements: list[Placement] = []
+        for source, state in enumerate(filter(_is_named, jax.tree.leaves(_plain(optimizers), _is_named))):
+            if isinstance(state, optim.OptimizerState):
+                placements += self._of_own(state, source)
+            else:
+                fields = _OPTAX_FIELDS.get(type(state).__name__, {AVERAGE: "params"})
+                placements += self._of_fields(state, fields, source)
+        return placements
 
-def _has_structure_of(slots: PyTree, params: PyTree) -> bool:
-    """Return whether the slots' tree has a place, if only an empty one, for every parameter."""
-    places = jax.tree.leaves_with_path(slots, lambda x: x is None or isinstance(x, optax.MaskedNode))
-    paths = {plain_keys(path) for path, _ in places}
-    return all(any(path[:n] in paths for n in range(len(path) + 1)) for path in by_keys(params))
-
-
-def has_average(optimizers: PyTree) -> bool:
-    """Return whether they keep an average of the weights, as `optim.ema` and `optax.ema` do."""
-    nodes = jax.tree.leaves(optimizers, lambda x: hasattr(x, "n_averaged") or isinstance(x, optax.EmaState))
-    return any(hasattr(node, "n_averaged") or isinstance(node, optax.EmaState) for node in nodes)
+    def unnamed(self, optimizers: PyTree) -> list[Placement]:
+        """Return the placements of all other arrays, such as those of a hand-written optimizer."""
+        others = jax.tree.map(lambda x: None if _is_named(x) else x, _plain(optimizers), is_leaf=_is_named)
+        placements = []
+        for place, tree in self._model.trees_in(by_keys(others)).items():
+            roots = self._model.common_roots(tree)
+            if len(roots) <= _MOST_PLACES:
+                placements += [Placement(place, {UNNAMED: _under(root, tree)}, self._model) for root in roots]
+        return placements

@@ -29,8 +29,10 @@ from jaxgrad.parity._judge.numbers import is_float, wide
 from jaxgrad.parity._judge.tolerances import Watching
 from jaxgrad.parity._loop.jax_side import Found, JaxStep, Port
 from jaxgrad.parity._loop.optimizer_state import step_counts, update_counts
+from jaxgrad.parity._loop.outside import Lend, lending
 from jaxgrad.parity._loop.run import Optimizer, TorchStep, optimizers_of, rounds
-from jaxgrad.parity._loop.user_step import Carried, Leaves, Skeleton, UserStep
+from jaxgrad.parity._loop.state_reader import StateReader
+from jaxgrad.parity._loop.user_step import Carried, Leaves, Outputs, Skeleton, UserStep
 from jaxgrad.parity._pipeline import Show
 
 
@@ -71,11 +73,15 @@ def _replay_of(phases: Sequence[WatchedStep], batch: Leaves) -> Replay:
 
 
 class _Outcome(NamedTuple):
-    """Of one run of a step."""
+    """Of one run of a step. Its `states` have been read as those at the end of `torch_step`."""
 
-    results: Found
+    torch_step: TorchStep
+    outputs: Outputs
     carried: Carried
     replay: Replay
+    results: Found
+    reader: StateReader
+    states: Found
 
 
 class _StepRunner:
@@ -90,32 +96,55 @@ class _StepRunner:
         self.weights = port.real_leaves(rest_of_round)
         self.program = port.program(self.call, self.weights, carried.arrays, self.batch)
 
-    def run(self, replay: Replay) -> _Outcome:
+    def run(self, replay: Replay, torch_step: TorchStep) -> _Outcome:
         self.program.play(replay)
         if self.program.jaxpr is not None:
             self.program.host.take_scalars()  # Any are of an earlier run.
         outputs = self.program.real(self.weights, self.carried.arrays, self.batch)
-        skeleton = self.call.carried_after
-        assert skeleton is not None
-        results = self.port.results(self.number, self.program, skeleton, self.weights, outputs)
-        return _Outcome(results, Carried(skeleton, outputs[1]), replay)
+        assert self.call.carried_after is not None
+        carried = Carried(self.call.carried_after, outputs.carried)
+        results = self.port.results(self.number, self.program, self.weights, outputs)
+        reader = StateReader(self.port.placer, torch_step)
+        return _Outcome(
+            torch_step, outputs, carried, replay, results, reader, self.port.states(reader, carried)
+        )
 
     def run_as(self, torch_step: TorchStep) -> _Outcome:
         """Run it with these phases' draws, paired with its own in the way that comes nearest to torch."""
         replay = _replay_of(torch_step.phases, self.batch)
         return replay.settle(
-            lambda: self.run(replay),
-            lambda outcome: agreement(self.port.expected.results(torch_step), outcome.results),
+            lambda: self.run(replay, torch_step),
+            lambda outcome: agreement(
+                self.port.expected.results(torch_step), outcome.results | outcome.states
+            ),
         )
 
-    def finished(self, torch_step: TorchStep, outcome: _Outcome) -> JaxStep:
-        skeleton = outcome.carried.skeleton
-        return JaxStep(torch_step, self.program, self.batch, skeleton, outcome.replay, outcome.results)
+    def taken_as(self, torch_step: TorchStep, outcome: _Outcome) -> _Outcome:
+        """Return the outcome of a step that draws nothing, as that of other phases."""
+        reader = StateReader(self.port.placer, torch_step)
+        return outcome._replace(
+            torch_step=torch_step,
+            replay=_replay_of(torch_step.phases, self.batch),
+            reader=reader,
+            states=self.port.states(reader, outcome.carried),
+        )
+
+    def finished(self, outcome: _Outcome) -> JaxStep:
+        return JaxStep(
+            outcome.torch_step,
+            self.program,
+            self.batch,
+            outcome.carried.skeleton,
+            outcome.replay,
+            outcome.reader,
+            outcome.results | outcome.states,
+            self.port.lost_updates(outcome.torch_step, self.weights, outcome.outputs.weights),
+        )
 
     def update_count(self, outcome: _Outcome) -> int:
         """Return how often its busiest optimizer has stepped, or 0 if none counts."""
-        before = update_counts(self.carried.optimizer(), self.port.flax)
-        after = update_counts(outcome.carried.optimizer(), self.port.flax)
+        before = update_counts(self.carried.optimizer())
+        after = update_counts(outcome.carried.optimizer())
         return int(np.max(after - before, initial=0)) if len(before) == len(after) else 0
 
 
@@ -187,27 +216,26 @@ def _fitting_step(
     return ending_at(_nearest_end(ends, likeliest, distance))
 
 
-def _recut(
-    runner: _StepRunner, rest_of_round: TorchStep, outcome: _Outcome
-) -> tuple[TorchStep, _Outcome, bool]:
-    """Return the phases that the step really covers, its outcome with their draws, and whether it fits.
+def _recut(runner: _StepRunner, outcome: _Outcome) -> tuple[_Outcome, bool]:
+    """Return the step's outcome for the phases that it really covers, and whether it fits those.
 
     `outcome` is of a run as the rest of the round. A step that fits nowhere is taken for that.
     """
+    rest_of_round = outcome.torch_step
     loop = runner.port.loop.phases
     update_count = runner.update_count(outcome)
     _, unanswered = outcome.replay.unpaired()
     if unanswered and rest_of_round.span.stop < len(loop):
         # The step may go on past the round, and then it needs the later draws to be recognised.
-        outcome = runner.run(_replay_of(loop[rest_of_round.span.start :], runner.batch))
+        outcome = runner.run(_replay_of(loop[rest_of_round.span.start :], runner.batch), rest_of_round)
     fitting = _fitting_step(runner.port, rest_of_round, outcome.results, update_count)
     torch_step = fitting or rest_of_round
     ends_elsewhere = torch_step.span != rest_of_round.span
     if runner.program.random_calls and (ends_elsewhere or not outcome.replay.is_settled):
         outcome = runner.run_as(torch_step)
     elif ends_elsewhere:
-        outcome = outcome._replace(replay=_replay_of(torch_step.phases, runner.batch))
-    return torch_step, outcome, fitting is not None
+        outcome = runner.taken_as(torch_step, outcome)
+    return outcome, fitting is not None
 
 
 def _rest_of_round(loop: list[WatchedStep], run: RealRun) -> TorchStep:
@@ -221,7 +249,9 @@ def _unstepped(first: Carried, last: Carried) -> list[str]:
     return [name for name, counts in step_counts(first.optimizer()).items() if counts == at_the_end.get(name)]
 
 
-def _try_steps(port: Port, batches: Sequence[PyTree], may_recut: bool, show: Show) -> tuple[RealRun, bool]:
+def _try_steps(
+    port: Port, batches: Sequence[PyTree], may_recut: bool, show: Show, lend: Lend
+) -> tuple[RealRun, bool]:
     """Return the steps, and whether some were taken for other than rounds and that has led nowhere."""
     loop = port.loop.phases
     run = RealRun()
@@ -237,27 +267,30 @@ def _try_steps(port: Port, batches: Sequence[PyTree], may_recut: bool, show: Sho
             continue
         show(f"step {rest_of_round.number}")
         runner = _StepRunner(port, batch, carried, rest_of_round)
-        torch_step = rest_of_round
         outcome = runner.run_as(rest_of_round)
         if may_recut:
-            torch_step, outcome, does_fit = _recut(runner, rest_of_round, outcome)
-            if not does_fit and is_recut and torch_step.span.stop == len(loop):
+            outcome, does_fit = _recut(runner, outcome)
+            if not does_fit and is_recut and outcome.torch_step.span.stop == len(loop):
                 break  # The watch has ended in the middle of this step.
-            is_recut |= torch_step.span != rest_of_round.span
+            is_recut |= outcome.torch_step.span != rest_of_round.span
             has_misfit |= not does_fit
-        run.torch_steps.append(torch_step)
-        run.steps.append(runner.finished(torch_step, outcome))
+        run.torch_steps.append(outcome.torch_step)
+        run.steps.append(runner.finished(outcome))
+        for variable, value in runner.call.assignments(outcome.outputs.assigned):
+            lend(variable, value)
         carried = outcome.carried
-        del runner  # It has a copy of the weights, which the next step should not have to share memory with.
+        del runner, outcome  # They have copies of the weights, and the next step needs that memory.
     run.unstepped = _unstepped(port.start, carried)
     return run, is_recut and has_misfit
 
 
 def take_steps(port: Port, batches: Sequence[PyTree], may_recut: bool, show: Show) -> RealRun:
     """Take one step for each batch. `may_recut` allows a step to be other than one round."""
-    run, has_led_nowhere = _try_steps(port, batches, may_recut, show)
+    with lending() as lend:
+        run, has_led_nowhere = _try_steps(port, batches, may_recut, show, lend)
     if has_led_nowhere:
-        run, _ = _try_steps(port, batches, False, show)
+        with lending() as lend:
+            run, _ = _try_steps(port, batches, False, show, lend)
     return run
 
 
@@ -267,5 +300,5 @@ def free_run(port: Port, steps: list[JaxStep]) -> Leaves:
     carried = port.start.arrays
     for step in steps:
         step.program.play(step.replay)
-        weights, carried, _ = step.program.real(weights, carried, step.batch)
+        weights, carried, *_ = step.program.real(weights, carried, step.batch)
     return weights

@@ -38,6 +38,11 @@ def optimizers_of(*phases: WatchedStep) -> list[Optimizer]:
     return list(dict.fromkeys(optimizers))
 
 
+def rate_of(step: WatchedStep, parameter: str) -> float:
+    """Return torch's learning rate for it, or 0 if its optimizer has none."""
+    return float(step.groups[parameter].get("lr") or 0)
+
+
 def _joined_float64(first: Float64Step | None, second: Float64Step | None) -> Float64Step | None:
     if first is None or second is None:
         return None

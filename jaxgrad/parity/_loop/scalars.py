@@ -12,13 +12,15 @@ out while it runs, and torch's value is looked for among those. In
 
 the sum that `loss_fn` returns may be the loss, since it is computed under differentiation and nothing there
 uses it. `jnp.sum(params**2)` is on the way to it. `error` is left out, since it is only added to something: a
-port with a term too many would otherwise pass. `norm` may be the norm, since it is not differentiated.
+port with a term too many would otherwise pass. `norm` may be the norm, since it is not differentiated,
+but only if the new weights depend on it.
 """
 
 import collections
 import dataclasses
 import enum
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -31,12 +33,14 @@ from jaxgrad.parity._jax_internals import (
     AnyJaxpr,
     Equation,
     inner_programs,
+    scope_path,
     transformations_of,
     type_of,
 )
 from jaxgrad.parity._judge.measured import Key, Measured
 from jaxgrad.parity._judge.numbers import epsilon, is_float, wide
 from jaxgrad.parity._judge.tolerances import FLOOR, IMPRECISION, MARGIN, RESOLUTION
+from jaxgrad.parity._loop.dataflow import leading_to_first_results
 
 
 class ScalarRole(enum.StrEnum):
@@ -44,9 +48,13 @@ class ScalarRole(enum.StrEnum):
 
     LOSS = "a loss"
     BEFORE_LOSS = "a number on the way to a loss"
-    NORM = "a norm"
+    ROOT = "a square root on the way to the weights"
+    OTHER = "another number on the way to the weights"
 
 
+OPTIMIZER_SCOPE = re.compile(r"jaxgrad\.\w+\[(.*?)\]")
+"""An optimizer of `jaxgrad.optim` steps in a scope such as "jaxgrad.adam[eps=1e-08,beta1=0.9]", since nothing
+else of it is left in a jaxpr. A setting that is no plain number has no value there."""
 _SUMS = frozenset(["add", "sub", GRADIENT_SUM])
 # The norm of one gradient is squared, stacked or added on its way into the norm of all.
 _INTO_A_TOTAL_NORM = _SUMS | MOVES | {"integer_pow"}
@@ -97,25 +105,51 @@ def _possible_losses(visit: Visit, readers: Readers) -> Iterator[tuple[Var, Scal
             yield var, ScalarRole.BEFORE_LOSS
 
 
-def _possible_norms(eqn: Equation, readers: Readers) -> Iterator[tuple[Var, ScalarRole]]:
-    if inner_programs(eqn) or eqn.primitive.name in MOVES:  # Another equation has computed its results.
+def _may_scale_an_array(eqn: Equation) -> bool:
+    if eqn.primitive.name in ("mul", "div"):
+        return bool(type_of(eqn.outvars[0]).ndim)
+    return eqn.primitive.name == "convert_element_type" or bool(inner_programs(eqn))
+
+
+def _possible_norms_and_factors(visit: Visit, readers: Readers, with_norms: bool) -> Iterator[Var]:
+    """Yield the scalars that may multiply the gradients, and `with_norms` those that may be their norm."""
+    eqn = visit.eqn
+    # Another equation has computed the results of a call or of a move, unless that has made a count a float.
+    is_moved = eqn.primitive.name in MOVES and is_float(eqn.invars[0].aval)
+    scalars = _real_results(eqn, most_axes=0)
+    if inner_programs(eqn) or is_moved or not scalars:
         return
-    for var in _real_results(eqn, most_axes=0):
-        if not _is_only_read_by(_INTO_A_TOTAL_NORM, readers.get(var, ())):
-            yield var, ScalarRole.NORM
+    if any(OPTIMIZER_SCOPE.search(scope_path(x)) for x in (eqn, *visit.callers)):
+        return
+    for var in scalars:
+        own_readers = readers.get(var, ())
+        may_be_norm = with_norms and not _is_only_read_by(_INTO_A_TOTAL_NORM, own_readers)
+        if may_be_norm or not own_readers or any(map(_may_scale_an_array, own_readers)):
+            yield var
 
 
-def shown_scalars(jaxpr: AnyJaxpr, with_norms: bool) -> Iterator[tuple[Var, ScalarRole]]:
-    """Yield the variables that may be the loss, and `with_norms` those that may be the norm."""
+def shown_scalars(jaxpr: AnyJaxpr, weight_count: int, with_norms: bool) -> Iterator[tuple[Var, ScalarRole]]:
+    """Yield the variables that may be the loss or a factor on the gradients, and `with_norms` their norm.
+
+    The program's first `weight_count` results are the new weights.
+    """
+    needed = leading_to_first_results(jaxpr, weight_count)
     readers_by_body: dict[int, Readers] = {}
+    converted: set[Var] = set()
     for visit in walk(jaxpr, enters=_is_outside_differentiation):
         if id(visit.body) not in readers_by_body:
             readers_by_body[id(visit.body)] = _readers_in(visit.body)
         readers = readers_by_body[id(visit.body)]
-        if _is_forward_pass(visit.eqn):
+        eqn = visit.eqn
+        if _is_forward_pass(eqn):
             yield from _possible_losses(visit, readers)
-        elif with_norms and _is_outside_differentiation(visit.eqn):
-            yield from _possible_norms(visit.eqn, readers)
+        elif _is_outside_differentiation(eqn) and not needed.isdisjoint(eqn.outvars):
+            if eqn.primitive.name == "convert_element_type":  # A count is converted once for each gradient.
+                if converted.issuperset(variables(eqn.invars)):
+                    continue
+                converted.update(variables(eqn.invars))
+            role = ScalarRole.ROOT if eqn.primitive.name == "sqrt" else ScalarRole.OTHER
+            yield from ((var, role) for var in _possible_norms_and_factors(visit, readers, with_norms))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,6 +202,11 @@ def jax_estimates(results: Mapping[Key, Measured], role: ScalarRole, is_exact: b
         if len(values) > 1:
             estimates.append(sum(values[1:], values[0]))
     return [estimate for estimate in estimates if math.isfinite(estimate.value)]
+
+
+def times_computed(results: Mapping[Key, Measured], role: ScalarRole) -> int:
+    """Return how many values the scalars of this role have had during the step."""
+    return sum(result.value.size for key, result in results.items() if key.name == role)
 
 
 def whole_factor(in_torch: Estimate, in_jax: Estimate) -> float | None:

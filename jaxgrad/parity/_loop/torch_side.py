@@ -23,7 +23,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from jaxgrad._bridge.averages import read_average
 from jaxgrad._bridge.tensors import numpy_dtype
 from jaxgrad._bridge.torch_internals import is_capturing, running_node
-from jaxgrad.parity._cause.frames import current_frames
 from jaxgrad.parity._draws.draw import COMPILED, UNKNOWN, Draw
 from jaxgrad.parity._draws.torch_side import DrawRecorder, OtherGenerators
 from jaxgrad.parity._float64.operators import Operator, tensors_in
@@ -39,16 +38,13 @@ from jaxgrad.parity._io.fields import (
 )
 from jaxgrad.parity._judge.report import listed
 from jaxgrad.parity._loop.backward import BackwardWatcher
+from jaxgrad.parity._loop.clipping import is_called_by
 from jaxgrad.parity._loop.copies import Copier, parameters_of, plain_copy
 from jaxgrad.parity._loop.phases import Phases, State, has_enough_rounds
 from jaxgrad.parity._loop.run import Optimizer, Run, optimizers_of, rounds, stepped_twice
 from jaxgrad.parity._loop.shadows import LoopShadows, StepTracer, begins_backward, has_values
 from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
 from jaxgrad.parity._modules import ModuleCall, ModuleTracker, hookable_modules, with_names
-
-
-def _is_called_by(file: str, function: str | None = None) -> bool:
-    return any(file in frame.file and function in (None, frame.function) for frame in current_frames())
 
 
 class _GeneratorsAtCall(NamedTuple):
@@ -77,23 +73,24 @@ class _LoopRecorder(DrawRecorder):
     def handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         if self.backward.phases.state is State.DONE or not all(map(has_values, tensors_in((args, kwargs)))):
             return operator.func(*args, **kwargs)
+        may_clip = not self.modules.is_inside and running_node() is None
+        if may_clip:
+            self.backward.clipping.before_operation(operator, args)
         result = super().handle(operator, args, kwargs)
+        if may_clip:
+            self.backward.clipping.after_operation(operator, args, result)
         if operator.name in MULTIPLYING:
             with self.aside():
                 self.probe.note(operator, args, kwargs)
-        if begins_backward(operator, args):
-            # `autograd.grad` begins so too, but it fills in no gradient of a weight.
-            if running_node() is None and _is_called_by("autograd", "backward"):
-                self.backward.on_loss(args[0], is_further=self._previous_operator == operator.name)
-        elif self._is_total_norm(operator):
-            self.backward.on_total_norm(result)
+        # `autograd.grad` begins so too, but it fills in no gradient of a weight.
+        if (
+            begins_backward(operator, args)
+            and running_node() is None
+            and is_called_by("autograd", "backward")
+        ):
+            self.backward.on_loss(args[0], is_further=self._previous_operator == operator.name)
         self._previous_operator = operator.name
         return result
-
-    def _is_total_norm(self, operator: Operator) -> bool:
-        """`clip_grad_norm_` stacks the norms of all gradients, and takes the norm of that."""
-        is_norm_of_stack = operator.name == "linalg_vector_norm" and self._previous_operator == "stack"
-        return is_norm_of_stack and _is_called_by("clip_grad.py")
 
     def begin_call(self) -> None:
         self._at_call = _GeneratorsAtCall(RandomState(), OtherGenerators(), len(self.draws))
@@ -156,6 +153,7 @@ class Observer:
     def _begin_next_phase(self) -> None:
         """Or stop, if there are enough."""
         last = self.phases.ended[-1]
+        self.backward.clipping.forget()
         # What the loop did after its step, such as clamping weights or averaging them, belongs to that.
         self._changed_late |= self.copier.take_weights(last)
         self.copier.take_average_and_scale(last)
@@ -303,6 +301,7 @@ class Observer:
         self.phases.current.optimizers.append(list(own))
         self._known.add(frozenset(own))
         with self.copier.aside():
+            self.backward.clipping.take(self.phases.current, own)
             self.copier.take_optimizer(self.phases.current, optimizer)
             # A fused optimizer is called even after an overflow, and told so.
             self._end_phase(skipped=bool(getattr(optimizer, "found_inf", False)))
@@ -376,8 +375,6 @@ def _fill(run: Run, observer: Observer) -> None:
     products = tuple(sorted(observer.recorder.probe.seen))
     run.given |= stored_loop(WatchedLoop(phases, float64, products, unwatched))
     run.unchecked += dict.fromkeys(observer.copier.unchecked)
-    if shared:
-        run.unchecked.append(f"the optimizers' state of {listed(sorted(shared))}, which several of them step")
 
 
 def _reserve(model: torch.nn.Module, steps: int, float64: bool) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from jaxgrad._bridge.devices import is_key
 from jaxgrad._bridge.disk import Disk
 from jaxgrad._bridge.links import by_leaf
 from jaxgrad._bridge.loops import Loop, is_plateau, position, recall, torch_pair
@@ -175,6 +176,11 @@ def _first_and_arrays(batches: Iterable[PyTree]) -> tuple[PyTree, list[PyTree]]:
     return first, arrays
 
 
+def _is_random_key(leaf: Any) -> bool:
+    """`jax.random.PRNGKey` makes a key of two plain integers."""
+    return hasattr(leaf, "dtype") and (is_key(leaf) or (leaf.dtype == np.uint32 and leaf.shape[-1:] == (2,)))
+
+
 def _plain_step(pairing: Pairing, optimizer: Any, loss: Callable[..., Any]) -> Callable[..., Any]:
     """Return a `train_step` for any kind of model. Its batch comes with the keywords for the optimizer."""
     update = update_with_extras(_transformation_and_state(optimizer)[0])
@@ -276,8 +282,11 @@ def check_training(
     extras = [{} if active is None else {"active": mapping.active(active(batch))} for batch in batches]
     given = checked_batches(run, zip(with_keys(batches), jax.tree.map(np.asarray, extras), strict=True))
     port = Port(loop_from(run.given), pairing, flax, state, _plain_step(pairing, optimizer, flax_loss))
-    # The loss is given no key, so it may well use the same one in each step.
-    findings = RunReport(port.loop, run.traces, pairing, ledger, is_data_given=True, used_keys=None)
+    # A loss that is given no key, by its batch or by its model, has to use the same one in each step.
+    has_key = any(map(_is_random_key, jax.tree.leaves((given, list(flax.values().values())))))
+    findings = RunReport(
+        port.loop, run.traces, pairing, ledger, is_data_given=True, used_keys={} if has_key else None
+    )
     cancelled = set()
     with running_loop("check_training", port) as show:
         real_run = take_steps(port, given, may_recut=False, show=show)

@@ -6,7 +6,8 @@ arrays and a `Skeleton`, and is built anew for each call. The user's own objects
 """
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +17,26 @@ from flax import nnx
 
 from jaxgrad._bridge.models import JaxModel, Path, jax_model
 from jaxgrad._params import PyTree
+from jaxgrad.parity._loop.outside import Variable, catching_tracers
 
 Leaves = list[Any]
 """Arrays of NumPy or JAX, tracers, or arrays that wait on disk."""
-Outputs = tuple[Leaves, Leaves, Leaves]
-"""The weights after a step, all else that it carries, and the loss and the gradients if it reports those."""
+
+
+class Outputs(NamedTuple):
+    """What the step gives.
+
+    Attributes:
+        weights: The mapped ones.
+        carried: All else that it hands to the next step.
+        reported: The loss and the gradients, if it reports those.
+        assigned: The arrays that it has assigned to variables outside itself.
+    """
+
+    weights: Leaves
+    carried: Leaves
+    reported: Leaves
+    assigned: Leaves
 
 
 def _is_nnx(node: object) -> bool:
@@ -108,6 +124,7 @@ class UserStep:
     Attributes:
         paths: Of the mapped weights.
         carried_after: The skeleton of what it has returned, once it has been called or traced.
+        assigned: Likewise the outside variables that it has assigned arrays to, with the form of each value.
     """
 
     train_step: Callable[..., object]
@@ -115,6 +132,7 @@ class UserStep:
     carried: Skeleton
     batch: Skeleton
     carried_after: Skeleton | None = None
+    assigned: dict[Variable, Any] = dataclasses.field(default_factory=dict)
 
     def __call__(self, weights: Leaves, carried: Leaves, batch: Leaves) -> Outputs:
         # A step may donate its arguments.
@@ -123,7 +141,8 @@ class UserStep:
         flax = jax_model(model)
         flax.write(zip(self.paths, weights, strict=True))
         model = flax.model
-        result = self.train_step(model, optimizer, self.batch.filled(batch))
+        with catching_tracers(self.train_step) as caught:
+            result = self.train_step(model, optimizer, self.batch.filled(batch))
         model, optimizer = _after_the_step(model, optimizer, result)
 
         flax = jax_model(model)
@@ -133,4 +152,12 @@ class UserStep:
         reported = []
         if isinstance(result, tuple) and result and isinstance(result[-1], Reported):
             reported = [result[-1].loss, *map(result[-1].gradients.get, self.paths)]
-        return [values[path] for path in self.paths], after.arrays, reported
+        self.assigned = {variable: jax.tree.structure(value) for variable, value in caught.items()}
+        assigned = jax.tree.leaves(list(caught.values()))
+        return Outputs([values[path] for path in self.paths], after.arrays, reported, assigned)
+
+    def assignments(self, arrays: Leaves) -> Iterator[tuple[Variable, PyTree]]:
+        """Yield each outside variable with its new value, given the arrays that a run has assigned."""
+        remaining = iter(arrays)
+        for variable, structure in self.assigned.items():
+            yield variable, structure.unflatten(itertools.islice(remaining, structure.num_leaves))

@@ -8,25 +8,29 @@ import collections
 import dataclasses
 import itertools
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from jaxgrad.parity._float64.jaxprs import walk
-from jaxgrad.parity._io.fields import WatchedStep
+from jaxgrad.parity._io.fields import Seen, WatchedStep
 from jaxgrad.parity._jax_internals import AnyJaxpr, scope_path
 from jaxgrad.parity._judge.finding import Finding
 from jaxgrad.parity._judge.keys import Key, Kind, loss_key, step_key
 from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.rules import is_same_setting
-from jaxgrad.parity._loop import causes
-from jaxgrad.parity._loop.scalars import Estimate, ScalarRole, jax_estimates, torch_estimate, whole_factor
+from jaxgrad.parity._judge.tolerances import FLOOR, MARGIN, Watching
+from jaxgrad.parity._loop.scalars import (
+    OPTIMIZER_SCOPE,
+    Estimate,
+    ScalarRole,
+    jax_estimates,
+    times_computed,
+    torch_estimate,
+    whole_factor,
+)
 
 # A link of an optax chain can stand in for a rate or a weight decay, but for none of these.
 _SETTINGS = ("eps", "beta1", "beta2", "alpha", "rho")
-# An optimizer of `jaxgrad.optim` steps in a scope such as "jaxgrad.adam[eps=1e-08,beta1=0.9]", since nothing
-# else of it is left in a jaxpr. A setting that is no plain number has no value there.
-_OPTIMIZER_SCOPE = re.compile(r"jaxgrad\.\w+\[(.*?)\]")
 # Sums of two losses are tried only among the first so many.
 _MOST_TERMS = 64
 
@@ -35,7 +39,7 @@ def _jax_settings(jaxpr: AnyJaxpr) -> dict[str, set[str]]:
     """Return the values that the port's optimizers have, for each setting of which all are known."""
     values = collections.defaultdict(set)
     for path in {scope_path(visit.eqn) for visit in walk(jaxpr)}:
-        for settings in _OPTIMIZER_SCOPE.findall(path):
+        for settings in OPTIMIZER_SCOPE.findall(path):
             for setting in settings.split(","):
                 name, _, value = setting.partition("=")
                 values[name].add(value)
@@ -96,7 +100,7 @@ class StepScalars:
         phases: The parts of torch's step, each of which ends with the step of an optimizer.
         is_exact: Both sides have their float64 results.
         coarsest: The narrowest dtype that the step computes in.
-        is_factor_visible: The optimizers' states or steps would show a factor on the gradients.
+        given_numbers: The single numbers among the port's constants and in its batch.
     """
 
     phases: Sequence[WatchedStep]
@@ -104,7 +108,7 @@ class StepScalars:
     step_number: int
     is_exact: bool
     coarsest: str
-    is_factor_visible: bool
+    given_numbers: Sequence[float]
 
     @property
     def _question(self) -> Literal["formula", "value"]:
@@ -140,13 +144,27 @@ class StepScalars:
                 return in_torch, in_jax
         return None
 
-    def _differs_by_harmless_factor(self, torch_losses: list[Estimate], jax_losses: list[Estimate]) -> bool:
-        """The port may divide its gradients where torch divides the loss, and then those decide."""
-        for in_jax, in_torch in itertools.product(jax_losses, (_total(torch_losses), torch_losses[0])):
-            factor = whole_factor(in_torch, in_jax)
-            if factor is not None and (self.is_factor_visible or causes.is_loss_scale(factor)):
+    def _has_number_for(self, in_torch: Estimate, in_jax: Estimate, micro_batches: int) -> bool:
+        """Return whether the two losses differ by a number that the port has, and so may divide by."""
+        doubt = FLOOR * abs(in_torch.value) + MARGIN * in_torch.error
+        if doubt >= Watching.SHARP * abs(in_torch.value):  # Some number would fit by chance.
+            return False
+        numbers = [x for role in ScalarRole for x in self._in_jax(role)]
+        numbers += [Estimate(x, 0.0) for x in self.given_numbers]
+        for number, count in itertools.product(numbers, {1, micro_batches}):
+            if not 0 < abs(number.value) < math.inf or number.error > Watching.SHARP * abs(number.value):
+                continue
+            blurred = Estimate(in_jax.value, in_jax.error + abs(in_jax.value * number.error / number.value))
+            if any(in_torch.equals(blurred, x / count) for x in (number.value, 1 / number.value)):
                 return True
         return False
+
+    def _differs_by_a_factor(self, torch_losses: list[Estimate], jax_losses: list[Estimate]) -> bool:
+        """The port may divide its gradients where torch divides the loss. Then their size has to be shown."""
+        pairs = list(itertools.product((_total(torch_losses), torch_losses[0]), jax_losses))
+        if any(whole_factor(in_torch, in_jax) for in_torch, in_jax in pairs):
+            return True
+        return any(self._has_number_for(*pair, len(torch_losses)) for pair in pairs)
 
     def loss(self, phase: WatchedStep) -> Finding | None:
         """Return the finding on the loss of this phase, or None if there is no loss to compare."""
@@ -158,35 +176,42 @@ class StepScalars:
             return None
         if (equal := self._equal_loss(total, jax_losses)) is not None:
             return self._passed(key, _relative_error(*equal))
-        if self._differs_by_harmless_factor(torch_losses, jax_losses):
+        if self._differs_by_a_factor(torch_losses, jax_losses):
             return self._passed(key)
         nearest = min(jax_losses, key=lambda x: abs(x.value - total.value))
         subject = "it is" if len(jax_losses) == 1 else "the nearest that is differentiated is"
         return self._failed(key, f"It is {total.value:.9g} in torch. In JAX {subject} {nearest.value:.9g}.")
 
-    def _norm(self, in_torch: Estimate, may_be_scaled: bool) -> Finding:
+    def norm(self, seen: Seen) -> Finding:
+        """Return the finding on a norm that torch has clipped. The port has to clip the same."""
         key = Key("the gradients", "their norm before clipping", self.step_number, Kind.GRADIENT_NORM)
-        scalars = self._in_jax(ScalarRole.NORM)
+        in_torch = torch_estimate(seen, self.is_exact, self.coarsest)
+        scalars = self._in_jax(ScalarRole.ROOT) + self._in_jax(ScalarRole.OTHER)
         # The port may compare the square of the norm with that of the limit.
         roots = [Estimate(math.sqrt(x.value), 0.0) for x in scalars if x.value > 0]
         if (in_jax := _first_equal(in_torch, scalars + roots)) is not None:
             return self._passed(key, _relative_error(in_torch, in_jax))
-        if may_be_scaled and any(causes.is_loss_scale(whole_factor(in_torch, x) or 1) for x in scalars):
-            return self._passed(key)
         detail = (
-            f"It is {in_torch.value:.7g} in torch, and the port computes no such number. Clipping hides "
-            "that until the norm falls below the limit."
+            f"It is {in_torch.value:.7g} in torch, and the port's update is computed from no such number. "
+            "Clipping hides that until the norm falls below the limit. Scale the loss and the gradients as "
+            "torch does, before they are clipped."
         )
         return self._failed(key, detail)
 
-    def norms(self, phase: WatchedStep) -> Iterator[Finding]:
-        """Yield a finding for each norm that torch has clipped, since clipping hides any factor."""
-        if not causes.has_clipped(phase):
-            return
-        if phase.clipped_from:
-            for seen in phase.clipped_from:
-                yield self._norm(torch_estimate(seen, self.is_exact, self.coarsest), may_be_scaled=False)
-        else:
-            # The norm that the backward pass leaves still has any loss scale in it.
-            for norm in causes.norms_of_own_clipping(phase, self.coarsest):
-                yield self._norm(norm, may_be_scaled=True)
+    def on_clipped_micro_batches(self, phase: WatchedStep) -> str:
+        """Return what to change, if one side clips once for each micro-batch and the other once for all."""
+        count = len(phase.losses)
+        counts = len(phase.clipped_from), times_computed(self.jax_results, ScalarRole.ROOT)
+        if count < 2 or len(self.phases) > 1:
+            return ""
+        if counts == (1, count):
+            return (
+                f"torch clips once, after all {count} micro-batches. The port takes {count} norms, and none "
+                "is torch's. Add up the micro-batches' gradients first, and clip their sum."
+            )
+        if counts == (count, 1):
+            return (
+                f"torch clips after each of its {count} micro-batches, and the port takes only one norm. "
+                "Clip the gradients so far after each micro-batch."
+            )
+        return ""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +17,12 @@ from jaxgrad.parity._float64.inputs import widen_input
 from jaxgrad.parity._float64.jax_settings import real_precision
 from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._io.recording import Recording
-from jaxgrad.parity._io.verdict import replayed
 from jaxgrad.parity._judge.keys import Key, Kind, step_key
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import is_float, wide
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._memory import Sizes
+from jaxgrad.parity._optimizer.findings import report_on_steps
 from jaxgrad.parity._pipeline import checked_tolerance, exclusive, running
 from jaxgrad.parity._trees import as_numpy
 
@@ -274,4 +273,5 @@ def check_optimizer(
             device=device,
         )
         show("JAX")
-        return replayed(recording, functools.partial(replay_optimizer, recording, tx), tolerance)
+        results = replay_optimizer(recording, tx, real_only=tolerance is not None)
+        return report_on_steps(recording, f"jax {jax.__version__}", results, tolerance)

@@ -1,6 +1,7 @@
 """Recording a torch optimizer's steps on given gradients. This module imports torch."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -115,7 +116,12 @@ def _gradients(
 
 def _steps_for(scheduler: Any) -> int:
     """Return a few steps more than the last milestone in reach. OneCycleLR cannot go past its end."""
-    steps = max([_STEPS, *(step + _PAST_MILESTONE for step in milestones(scheduler) if step <= _MOST_STEPS)])
+    steps = max(
+        [
+            _STEPS,
+            *(math.ceil(step) + _PAST_MILESTONE for step in milestones(scheduler) if step <= _MOST_STEPS),
+        ]
+    )
     return min(steps, getattr(scheduler, "total_steps", steps))
 
 
@@ -125,7 +131,8 @@ def _horizon(scheduler: Any, steps: int) -> list[str]:
         return []
     text = f"the schedule after step {steps}"
     if ahead:
-        text += f": its next milestone is at step {ahead[0]}, so pass steps={ahead[0] + _PAST_MILESTONE}"
+        needed = math.ceil(ahead[0]) + _PAST_MILESTONE
+        text += f": its next milestone is at step {ahead[0]}, so pass steps={needed}"
     return [text]
 
 

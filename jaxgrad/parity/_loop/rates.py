@@ -1,0 +1,85 @@
+"""Telling a wrong learning rate from a wrong schedule, by following it through the later steps.
+
+An optimizer's state does not depend on its rate, and each step starts from torch's weights. So each later
+update is still a multiple of torch's, which gives the rate that the port has had in that step.
+"""
+
+import math
+from collections.abc import Sequence
+
+from jaxgrad.parity._judge.finding import Finding, key_of, with_hint
+from jaxgrad.parity._judge.keys import Key, Kind, step_key
+from jaxgrad.parity._judge.tolerances import Explaining
+from jaxgrad.parity._judge.wording import compared_arrays
+from jaxgrad.parity._loop.causes import fit
+from jaxgrad.parity._loop.float64_run import MeasuredStep
+from jaxgrad.parity._loop.run import rate_of
+
+
+def _are_equal(first: Sequence[float], second: Sequence[float]) -> bool:
+    """A rate that is not known is NaN. At least two have to be known."""
+    pairs = [(a, b) for a, b in zip(first, second, strict=False) if not math.isnan(a + b)]
+    return len(pairs) > 1 and all(math.isclose(a, b, rel_tol=Explaining.SAME_RATE) for a, b in pairs)
+
+
+def _in_words(rates: Sequence[float]) -> str:
+    return ", ".join("unknown" if math.isnan(rate) else f"{rate:.4g}" for rate in rates)
+
+
+def _advice(in_torch: list[float], in_jax: list[float]) -> str:
+    """Return what to change, given the rates of each step."""
+    factors = [b / a if a else math.nan for a, b in zip(in_torch, in_jax, strict=True)]
+    known = [factor for factor in factors if not math.isnan(factor)]
+    if len(in_torch) < 2 or not known:
+        return ""
+    if _are_equal(in_torch[1:], in_jax):
+        return (
+            "The port's schedule is one step ahead of torch's: evaluate it at the count of the steps before."
+        )
+    if _are_equal(in_torch, in_jax[1:]):
+        return "The port's schedule is one step behind torch's: evaluate it one step later."
+    if known[0] and _are_equal(factors, [known[0]] * len(factors)):
+        return f"That factor is the same in every step, so divide the port's rate by {known[0]:.4g}."
+    return (
+        f"Compare the schedules: torch's rates are {_in_words(in_torch)}, and the port's steps are those of "
+        f"{_in_words(in_jax)}."
+    )
+
+
+def _implied_rate(step: MeasuredStep, name: str) -> float:
+    """Return the rate with which torch would have made the port's update, or NaN if there is none."""
+    key = step_key(Kind.UPDATE, name, step.jax.torch.number)
+    expected, actual = compared_arrays("formula", step.torch_results[key], step.jax_results[key])
+    if not actual.any() and expected.any():
+        return 0.0
+    factor = fit(actual, expected)
+    return math.nan if factor is None else factor * rate_of(step.jax.torch.whole, name)
+
+
+class Rates:
+    """Both sides' learning rates in each step, for the first update that a rate has explained."""
+
+    def __init__(self) -> None:
+        self._blamed: Key | None = None
+        self._in_torch: list[dict[str, float]] = []
+        self._in_jax: dict[int, float] = {}
+        """By the step's position, from the blamed step on. Until then they were torch's."""
+
+    def follow(self, explained: Sequence[Key], findings: Sequence[Finding]) -> None:
+        """Take the first of the `explained` updates that is a fault of its own."""
+        faults = {key_of(finding) for finding in findings if finding.status == "fault"}
+        self._blamed = next((key for key in explained if key in faults), None)
+
+    def add_step(self, step: MeasuredStep) -> None:
+        watched = step.jax.torch.whole
+        if self._blamed is not None and self._blamed.name in watched.grads:
+            self._in_jax[len(self._in_torch)] = _implied_rate(step, self._blamed.name)
+        self._in_torch.append({name: rate_of(watched, name) for name in watched.grads})
+
+    def with_advice(self, findings: list[Finding]) -> list[Finding]:
+        if self._blamed is None:
+            return findings
+        name = self._blamed.name
+        in_torch = {index: rates[name] for index, rates in enumerate(self._in_torch) if name in rates}
+        advice = _advice(list(in_torch.values()), list((in_torch | self._in_jax).values()))
+        return [with_hint(x, advice) if key_of(x) == self._blamed else x for x in findings]
