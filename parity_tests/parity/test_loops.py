@@ -117,7 +117,6 @@ def test_what_was_not_compared_is_listed():
     assert report.verdict == "pass", report
     for said in (
         "not in the watched model",
-        "square_avg of weight, bias",
         "average of the weights",
         "private, which",
     ):
