@@ -14,17 +14,13 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jaxgrad._bridge.tensors import shared_tensor, to_numpy, to_tensor
-from jaxgrad._bridge.torch_internals import running_node
-from jaxgrad.parity._cause.guard import searching
-from jaxgrad.parity._cause.torch_side import Tracer
-from jaxgrad.parity._cause.trace import COTANGENTS, WEIGHTS
 from jaxgrad.parity._float64.inputs import moved
 from jaxgrad.parity._float64.memory import is_dense
 from jaxgrad.parity._float64.operators import Operator, is_inexact, tensors_in
 from jaxgrad.parity._float64.shadows import Operation, Perturbation, Shadows, widened_copy
 from jaxgrad.parity._judge.measured import Scalars
 from jaxgrad.parity._judge.numbers import DtypeUse, epsilon
-from jaxgrad.parity._judge.tolerances import Locating, Measuring
+from jaxgrad.parity._judge.tolerances import Measuring
 from jaxgrad.parity._memory import is_fatal
 from jaxgrad.parity._modules import ModuleTracker
 
@@ -205,38 +201,3 @@ def has_values(tensor: torch.Tensor) -> bool:
 def begins_backward(operator: Operator, args: Any) -> bool:
     """Return whether this makes the cotangent of a loss, which is how `loss.backward()` begins."""
     return operator.name == "ones_like" and args[0].requires_grad and args[0].numel() == 1
-
-
-class StepTracer(Tracer):
-    """From a step's first forward pass to its last backward pass. The results are the losses, in order."""
-
-    def __init__(self, shadows: Shadows, model: torch.nn.Module) -> None:
-        super().__init__(shadows)
-        self.largest = Locating.LARGEST_WATCHED
-        self.is_whole = True
-        for weight in model.parameters():
-            self.declare(weight, WEIGHTS)
-
-    def take_inputs(self, tensors: list[torch.Tensor]) -> None:
-        for tensor in tensors:
-            if not self.trace.values[self.index_of(tensor)].is_activation:
-                self.declare_input(tensor)
-
-    def _note(self, operation: Operation, args: Any, kwargs: Any) -> None:
-        inputs = list(map(self.index_of, operation.inputs))
-        if running_node() is not None:
-            super().__call__(operation, args, kwargs)
-        elif begins_backward(operation.operator, args):
-            self.trace.results[len(self.trace.results)] = inputs[0]
-            self.declare(operation.outputs[0], COTANGENTS)
-        elif not any(self.trace.values[index].order for index in inputs):  # Clipping is no part of a pass.
-            super().__call__(operation, args, kwargs)
-
-    def __call__(self, operation: Operation, args: Any, kwargs: Any) -> None:
-        """Whatever happens to the trace, the real run goes on."""
-        was_whole = self.is_whole
-        self.is_whole = False
-        if was_whole:
-            with searching():
-                self._note(operation, args, kwargs)
-                self.is_whole = True

@@ -42,7 +42,8 @@ from jaxgrad.parity._loop.clipping import is_called_by
 from jaxgrad.parity._loop.copies import Copier, parameters_of, plain_copy
 from jaxgrad.parity._loop.phases import Phases, State, has_enough_rounds
 from jaxgrad.parity._loop.run import Optimizer, Run, optimizers_of, rounds, stepped_twice
-from jaxgrad.parity._loop.shadows import LoopShadows, StepTracer, begins_backward, has_values
+from jaxgrad.parity._loop.shadows import LoopShadows, begins_backward, has_values
+from jaxgrad.parity._loop.step_tracer import StepTracer
 from jaxgrad.parity._memory import Sizes, explaining_memory, reserve
 from jaxgrad.parity._modules import ModuleCall, ModuleTracker, hookable_modules, with_names
 
@@ -140,6 +141,7 @@ class Observer:
         """The tensors that the loop has changed between an optimizer's step and the next forward pass."""
         modules.on_enter = self._on_call
         modules.on_leave = self._on_return
+        self._begin_trace()
 
     # Transitions
 
@@ -168,11 +170,18 @@ class Observer:
         return [x for x in self.model.state_dict(keep_vars=True).values() if torch.is_tensor(x)]
 
     def _begin_phase(self, phase: WatchedStep) -> None:
-        if (shadows := self.copier.float64) is not None:
+        if self.copier.float64 is not None:
             phase.float64 = Float64Step()
+        if self._tracer is None:
+            self._begin_trace()
+        if self._tracer is not None:
+            self._tracer.begin_phase()
+        self.phases.begin(phase)
+
+    def _begin_trace(self) -> None:
+        if (shadows := self.copier.float64) is not None:
             self._tracer = StepTracer(shadows, self.model)
             shadows.on_operation = self._tracer
-        self.phases.begin(phase)
 
     def _end_trace(self) -> None:
         """The trace has the passes of a phase, and not the optimizer's step."""
@@ -193,6 +202,7 @@ class Observer:
             phase.draws.append(draw.stored(self.copier.disk.keep))
         self.backward.end_phase()
         self.phases.end()
+        self._begin_trace()
 
     def _stop_if_capturing(self) -> None:
         """Reading a tensor would break the capture of a CUDA graph, and no hook sees that graph run."""
