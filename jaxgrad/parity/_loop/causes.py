@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._judge.numbers import folded, wide
-from jaxgrad.parity._judge.tolerances import FLOOR, Explaining, Watching
+from jaxgrad.parity._judge.tolerances import Explaining, Watching
 from jaxgrad.parity._judge.wording import factor_between
 from jaxgrad.parity._loop.run import rate_of
 
@@ -266,28 +266,32 @@ class Known(NamedTuple):
     has_same_moments: bool
 
 
+def _other_rate(step: WatchedStep, name: str, by_step: float | None, known: Known) -> OtherRate | None:
+    """The gap is `by_step` times torch's update. A rate that can be read has to account for that."""
+    torch_rate = rate_of(step, name)
+    if by_step is None or not torch_rate:
+        return None
+    factor = _rounded(1 + by_step, 4)
+    if known.rate is None:
+        return OtherRate(factor, torch_rate, None, may_be_gradient=not known.has_same_gradient)
+    if math.isclose(by_step, known.rate / torch_rate - 1, rel_tol=Explaining.SAME_FACTOR):
+        return OtherRate(factor, torch_rate, known.rate)
+    return None
+
+
 def of_update(
     step: WatchedStep, name: str, change: np.ndarray, gap: np.ndarray, known: Known
 ) -> Cause | None:
     """Return why a parameter's update differs from torch's `change`."""
     by_step = fit(gap, change)
-    factor = None if by_step is None else _rounded(1 + by_step, 4)
     if name not in step.grads:
-        return NotStepped(factor)
-
-    torch_rate = rate_of(step, name)
-    if step.groups[name].get("lr") is not None and not torch_rate and not change.any():
-        return OtherRate(math.inf, torch_rate, known.rate)
-    rate_ratio = known.rate / torch_rate if known.rate is not None and torch_rate else math.nan
-    if by_step is not None and math.isclose(by_step, rate_ratio - 1, rel_tol=Explaining.SAME_FACTOR):
-        return OtherRate(_rounded(1 + by_step, 4), torch_rate, known.rate)
-
-    # Where a rate explains the step too, it is the likelier cause, unless it is known to be the same.
-    if factor is not None and known.rate is None and torch_rate:
-        return OtherRate(factor, torch_rate, None, may_be_gradient=not known.has_same_gradient)
+        return NotStepped(None if by_step is None else _rounded(1 + by_step, 4))
+    if step.groups[name].get("lr") == 0 and not change.any():
+        return OtherRate(math.inf, 0.0, known.rate)
+    if (rate := _other_rate(step, name, by_step, known)) is not None:
+        return rate
     if known.has_same_moments and (eps := _other_eps(step, name, gap)) is not None:
         return OtherEps(float(step.groups[name]["eps"]), _rounded(eps, 2))
-    by_weight = fit(gap, folded(step.before[name]))
-    if by_weight is not None and (factor is None or math.isclose(rate_ratio, 1, rel_tol=FLOOR)):
+    if (by_weight := fit(gap, folded(step.before[name]))) is not None:
         return OtherWeightDecay(_rounded(by_weight, 3))
     return None

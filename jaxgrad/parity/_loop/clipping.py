@@ -147,24 +147,26 @@ class ClippingWatcher:
         origins = [origin for origin in map(self._origin, tensors_in(args)) if origin is not None]
         if not origins:
             return
-        is_of_sizes = not any(origins)
-        if is_of_sizes and isinstance(result, float):
-            self._has_python_read_a_size = True
-        if is_of_sizes and operator.name == "linalg_vector_norm":  # `clip_grad_norm_` takes a norm of norms.
-            self._latest_total = self.copier.seen(result)
-        results = [x for x in tensors_in(result) if is_inexact(x.dtype)]
-        if is_of_sizes or _plain_name(operator) in _REDUCTIONS:
-            self._mark_sizes(results)
+        origin = frozenset().union(*origins)
+        if origin == _SIZE:
+            self._note_use_of_sizes(operator, result)
+        if origin == _SIZE or _plain_name(operator) in _REDUCTIONS:
+            self._mark(result, _SIZE)
         elif not operator.name.endswith("_"):  # A moment that takes in a gradient does not become one.
-            origin = frozenset().union(*origins)
-            for tensor in results:
-                self._origins[_memory(tensor)] = origin
+            self._mark(result, origin)
 
-    def _mark_sizes(self, tensors: list[torch.Tensor]) -> None:
-        for tensor in tensors:
-            self._origins[_memory(tensor)] = _SIZE
-            if tensor.numel() == 1 and not tensor.is_complex():
-                self._sizes.append(tensor)
+    def _note_use_of_sizes(self, operator: Operator, result: Any) -> None:
+        if isinstance(result, float):
+            self._has_python_read_a_size = True
+        elif operator.name == "linalg_vector_norm":  # `clip_grad_norm_` takes a norm of norms.
+            self._latest_total = self.copier.seen(result)
+
+    def _mark(self, result: Any, origin: frozenset[str]) -> None:
+        for tensor in tensors_in(result):
+            if is_inexact(tensor.dtype):
+                self._origins[_memory(tensor)] = origin
+                if origin == _SIZE and tensor.numel() == 1 and not tensor.is_complex():
+                    self._sizes.append(tensor)
 
     def _note_clipping(self, names: frozenset[str], multiplier: Any, is_torchs_own: bool) -> None:
         is_one_number = not isinstance(multiplier, torch.Tensor) or multiplier.numel() == 1

@@ -49,7 +49,10 @@ class Diagnoser:
         # No line of the model computes an average or a loss scale.
         if finding.question not in ("formula", "value") or key.kind in (Kind.AVERAGE, Kind.LOSS_SCALE):
             return Diagnosis(finding)
+        return self._of_difference(key, is_first)
 
+    def _of_difference(self, key: Key, is_first: bool) -> Diagnosis:
+        finding = self.findings[key]
         torch_result = self.step.torch_results[key]
         expected, actual = compared_arrays(finding.question, torch_result, self.step.jax_results[key])
         gap = actual - expected
@@ -92,8 +95,7 @@ class Diagnoser:
             if key.name in phase.grads:
                 if index not in self._clippings:
                     self._clippings[index] = other_clipping(self.step, phase)
-                clipping = self._clippings[index]
-                return clipping if clipping is not None and key.name in clipping.affected else None
+                return self._clippings[index]
         return None
 
     def _beta(self, key: Key, expected: np.ndarray, gap: np.ndarray) -> causes.OtherBeta | None:

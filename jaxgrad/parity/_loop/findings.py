@@ -109,22 +109,29 @@ class RunReport:
     def _tensors(self, step: MeasuredStep) -> dict[Key, Finding]:
         watched = step.jax.torch.whole
         findings = {}
-        for key, reference in step.torch_results.items():
-            if key not in step.jax_results:
-                continue
-            port = step.jax_results[key]
-            # A skipped step shows nothing of the formulas, and a state matters only through its updates.
-            is_evidence = not watched.skipped and key.kind in (Kind.UPDATE, Kind.STATISTIC)
-            finding = self.ledger.compare(key, reference, port, key.at_any_step() if is_evidence else None)
-            if key.kind is Kind.UPDATE and finding.question == "value" and finding.status != "fault":
-                finding = self._with_resolution(watched, finding, reference, port)
-            if key.kind is Kind.UPDATE and finding.status != "ok" and self._is_negligible(step, key):
-                finding = finding_on(key, "ok", finding.question)
-            if finding.status == "ok" or key not in step.jax.reader.unsure:
-                findings[key] = finding
+        for key in step.torch_results:
+            if key in step.jax_results:
+                finding = self._compared(step, key)
+                if finding.status == "ok" or key not in step.jax.reader.unsure:
+                    findings[key] = finding
         # A parameter with one element fits any explanation, so the others are diagnosed first.
         singles = {name for name in watched.groups if watched.before[name].size == 1}
         return dict(sorted(findings.items(), key=lambda item: item[0].name in singles))
+
+    def _compared(self, step: MeasuredStep, key: Key) -> Finding:
+        watched = step.jax.torch.whole
+        reference = step.torch_results[key]
+        port = step.jax_results[key]
+        # A skipped step shows nothing of the formulas, and a state matters only through its updates.
+        is_evidence = not watched.skipped and key.kind in (Kind.UPDATE, Kind.STATISTIC)
+        finding = self.ledger.compare(key, reference, port, key.at_any_step() if is_evidence else None)
+        if key.kind is not Kind.UPDATE:
+            return finding
+        if finding.question == "value" and finding.status != "fault":
+            finding = self._with_resolution(watched, finding, reference, port)
+        if finding.status in ("fault", "noise") and self._is_negligible(step, key):
+            return finding_on(key, "ok", finding.question)
+        return finding
 
     def _is_negligible(self, step: MeasuredStep, key: Key) -> bool:
         """Return whether both updates are nothing beside a later one, as when a warm-up starts from 0."""

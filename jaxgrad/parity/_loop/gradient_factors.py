@@ -17,8 +17,9 @@ from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._judge.keys import Kind, state_key, step_key
 from jaxgrad.parity._judge.numbers import folded, wide
 from jaxgrad.parity._judge.report import listed
-from jaxgrad.parity._judge.tolerances import FLOOR, Explaining
+from jaxgrad.parity._judge.tolerances import Explaining
 from jaxgrad.parity._judge.wording import factor_between
+from jaxgrad.parity._loop.causes import ADAMS_MOMENTS
 from jaxgrad.parity._loop.float64_run import MeasuredStep
 from jaxgrad.parity._loop.run import rate_of
 
@@ -34,10 +35,9 @@ def _share(watched: WatchedStep, name: str, slot: str | None) -> float | None:
         return -rate_of(watched, name) if is_sgd and not group.get("momentum") else None
     if slot == "sum" or (slot == "momentum_buffer" and is_sgd):
         return 1.0
-    first, second, *_ = (*group.get("betas", ()), None, None)
-    decay = {"exp_avg": first, "exp_avg_sq": second, "square_avg": group.get("alpha", group.get("rho"))}.get(
-        slot
-    )
+    decays = dict(zip(ADAMS_MOMENTS, group.get("betas", ()), strict=False))
+    decays["square_avg"] = group.get("alpha", group.get("rho"))
+    decay = decays.get(slot)
     return None if decay is None else 1 - float(decay)
 
 
@@ -84,6 +84,13 @@ def factor_in(step: MeasuredStep, name: str, slot: str | None) -> float | None:
     return 1 + excess if power == 1 else math.sqrt(max(1 + excess, 0))
 
 
+def _factor_in_any(step: MeasuredStep, name: str) -> float | None:
+    for slot in (*step.jax.torch.whole.state.get(name, {}), None):
+        if (factor := factor_in(step, name, slot)) is not None:
+            return factor
+    return None
+
+
 def _in_words(groups: Groups) -> str:
     if len(groups) == 1:
         return "all of these gradients together"
@@ -94,16 +101,11 @@ def _in_words(groups: Groups) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class OtherClipping:
-    """Both sides clip to one limit, but they take the norms of other groups of gradients.
-
-    Attributes:
-        affected: The parameters for which that makes a difference.
-    """
+    """Both sides clip to one limit, but they take the norms of other groups of gradients."""
 
     torch_groups: Groups
     jax_groups: Groups
     limit: float
-    affected: frozenset[str]
 
     def __str__(self) -> str:
         if len(self.torch_groups) == 1:
@@ -143,8 +145,7 @@ def other_clipping(step: MeasuredStep, phase: WatchedStep) -> OtherClipping | No
     in_torch = {}
     in_jax = {}
     for name in names:
-        factors = (factor_in(step, name, slot) for slot in (*phase.state.get(name, {}), None))
-        if (factor := next((x for x in factors if x is not None), None)) is None:
+        if (factor := _factor_in_any(step, name)) is None:
             return None
         in_torch[name] = float(np.linalg.norm(wide(phase.grads[name]))) / phase.norms[name]
         in_jax[name] = factor * in_torch[name]
@@ -154,7 +155,7 @@ def other_clipping(step: MeasuredStep, phase: WatchedStep) -> OtherClipping | No
         return None
     clipped = min(torch_groups, key=lambda group: in_torch[group[0]])
     limit = in_torch[clipped[0]] * math.hypot(*(phase.norms[name] for name in clipped))
-    if not all(_is_clipped_to(limit, [phase.norms[name] for name in x], in_jax[x[0]]) for x in jax_groups):
-        return None
-    affected = [x for x in names if not math.isclose(in_torch[x], in_jax[x], rel_tol=FLOOR)]
-    return OtherClipping(torch_groups, jax_groups, limit, frozenset(affected))
+    for group in jax_groups:
+        if not _is_clipped_to(limit, [phase.norms[name] for name in group], in_jax[group[0]]):
+            return None
+    return OtherClipping(torch_groups, jax_groups, limit)

@@ -27,13 +27,18 @@ from jaxgrad.parity._judge.numbers import wide
 from jaxgrad.parity._judge.report import listed
 from jaxgrad.parity._judge.tolerances import Watching
 from jaxgrad.parity._loop.causes import is_loss_scale
-from jaxgrad.parity._loop.run import TorchStep, optimizers_of, stepped_twice
+from jaxgrad.parity._loop.run import Optimizer, TorchStep, optimizers_of, stepped_twice
 from jaxgrad.parity._loop.whole_step import StepScalars
 from jaxgrad.parity._pipeline import Ledger
 
 # The slots of torch's optimizers that a factor on the gradients leaves as they are, or that only count.
 _WITHOUT_SIZE = ("step", "step_size", "prev", "eta", "mu", "mu_product", "ax", "acc_delta", AVERAGE)
 _BELOW_THE_LIMIT = "watch a step in which torch's limit is so high that it clips nothing"
+_ON_UNUSED_STATE = "Nothing in the port's optimizer equals it, and no update has used it. Watch more steps."
+_ON_THE_AVERAGE = (
+    "Nothing that the step returns as its optimizer equals torch's average. Keep the port's there, as "
+    "`optim.ema` and `optim.swa` do, or leave `average=` out of `watch`."
+)
 
 
 def _stepped_norms(phase: WatchedStep) -> dict[str, float]:
@@ -89,12 +94,11 @@ class Assumptions:
         self._ledger = ledger
         self._shared = stepped_twice(loop)
         """Their states have not been kept."""
-        self._hidden: dict[str, None] = {}
-        """The parameters whose optimizer may hide a factor, in order."""
-        self._shown: set[str] = set()
-        self._unread: dict[tuple[str, str], None] = {}
-        """Each parameter and slot that the port's could not be found for in some step, in order."""
-        self._read: set[tuple[str, str]] = set()
+        self._mapped: set[str] = set()
+        self._is_shown: dict[str, bool] = {}
+        """For each parameter, whether any step has shown the size of what its optimizer gets."""
+        self._is_read: dict[tuple[str, str], bool] = {}
+        """For each parameter and slot of torch's, whether the port's has been found in any step."""
         self._update_counts = collections.Counter[str]()
 
     # Clipping
@@ -131,24 +135,29 @@ class Assumptions:
         watched = step.whole
         if watched.gradients is not None:  # They have been compared themselves.
             return
-        for key in torch_results:
-            if key.kind in (Kind.STATE, Kind.AVERAGE):
-                entry = key.name, key.slot or AVERAGE
-                if key in findings:
-                    self._read.add(entry)
-                else:
-                    self._unread[entry] = None
         self._update_counts.update(name for phase in step.phases for name in phase.grads)
-        compared = {key.name for key in torch_results if key.kind is Kind.UPDATE}
-        shown = {key.name for key in findings if key.kind is Kind.STATE and key.slot not in _WITHOUT_SIZE}
+        shown = set()
+        for key in torch_results:
+            is_read = key in findings
+            if key.kind is Kind.UPDATE:
+                self._mapped.add(key.name)
+            elif key.kind in (Kind.STATE, Kind.AVERAGE):
+                entry = key.name, key.slot or AVERAGE
+                self._is_read[entry] = self._is_read.get(entry, False) or is_read
+                if is_read and entry[1] not in _WITHOUT_SIZE:
+                    shown.add(key.name)
         for optimizer in optimizers_of(watched):
-            for name in [x for x in watched.grads if x in optimizer and x in compared]:
-                # Some states can never be read. The others of the same optimizer stand in for those.
-                has_witness = self._is_unreadable(watched, name) and not shown.isdisjoint(optimizer)
-                if name in shown or has_witness or self._does_update_show_size(watched, name):
-                    self._shown.add(name)
-                else:
-                    self._hidden[name] = None
+            self._of_optimizer(watched, optimizer, shown & optimizer)
+
+    def _of_optimizer(self, watched: WatchedStep, optimizer: Optimizer, shown: set[str]) -> None:
+        """`shown` are those of its parameters whose state has been compared."""
+        for name in watched.grads:
+            if name not in optimizer or name not in self._mapped:
+                continue
+            # Some states can never be read. The others of the same optimizer stand in for those.
+            has_witness = bool(shown) and self._is_unreadable(watched, name)
+            is_shown = name in shown or has_witness or self._does_update_show_size(watched, name)
+            self._is_shown[name] = self._is_shown.get(name, False) or is_shown
 
     def _is_unreadable(self, watched: WatchedStep, name: str) -> bool:
         """A factored state has other axes in another layout."""
@@ -163,24 +172,22 @@ class Assumptions:
 
     def close(self) -> None:
         """Enter what no step has shown. That takes one line for each reason, and not one for each tensor."""
-        unread = [entry for entry in self._unread if entry not in self._read]
-        if hidden := [name for name in self._hidden if name not in self._shown]:
-            slots = [slot for name, slot in unread if name in hidden and slot not in _WITHOUT_SIZE]
-            self._ledger.assume(_size_key(hidden, "the optimizer"), _advice_on_state(slots))
-        # Two updates show whether a state that could not be read works as torch's does, and one does not.
-        unused = [(name, slot) for name, slot in unread if slot not in _WITHOUT_SIZE and name not in hidden]
-        if unused := [(name, slot) for name, slot in unused if self._update_counts[name] == 1]:
-            names, slots_unused = zip(*unused, strict=True)
-            self._ledger.assume(
-                Key(listed(names), f"the optimizer's {listed(slots_unused)}"),
-                "Nothing in the port's optimizer equals it, and no update has used it yet. Watch more steps.",
-            )
-        if averaged := [name for name, slot in unread if slot == AVERAGE]:
-            self._ledger.assume(
-                Key(listed(averaged), "the average"),
-                "Nothing that the step returns as its optimizer equals torch's average. Keep the port's "
-                "there, as `optim.ema` and `optim.swa` do, or leave `average=` out of `watch`.",
-            )
+        unread: dict[str, list[str]] = collections.defaultdict(list)
+        for (name, slot), is_read in self._is_read.items():
+            if not is_read and (slot == AVERAGE or slot not in _WITHOUT_SIZE):
+                unread[slot].append(name)
+        if averaged := unread.pop(AVERAGE, None):
+            self._ledger.assume(Key(listed(averaged), "the average"), _ON_THE_AVERAGE)
+        if hidden := [name for name, is_shown in self._is_shown.items() if not is_shown]:
+            self._ledger.assume(_size_key(hidden, "the optimizer"), _advice_on_state(list(unread)))
+        else:
+            self._of_unused_state(unread)
+
+    def _of_unused_state(self, unread: Mapping[str, list[str]]) -> None:
+        """Two updates show whether a state that could not be read works as torch's does, and one does not."""
+        for slot, names in unread.items():
+            if unused := [name for name in names if self._update_counts[name] == 1]:
+                self._ledger.assume(Key(listed(unused), f"the optimizer's {slot}"), _ON_UNUSED_STATE)
 
 
 def _advice_on_state(slots: Sequence[str]) -> str:

@@ -204,11 +204,12 @@ def _placements_of_own(state: optim.OptimizerState, layout: Layout, source: int)
     places = {plain_keys(path): entry for path, entry in by_path(tree).items()}
     owned = [path for path, entry in places.items() if not _is_hole(entry)]
     votes = collections.Counter(root for path in owned for root in layout.roots(path))
+    structure: Any = jax.tree.structure(tree, _is_place)
     for root, count in votes.items():
         if count != len(state.step):
             continue
         entries = [x if _is_hole(x) else layout.params.get(root + path) for path, x in places.items()]
-        params = jax.tree.structure(tree, _is_place).unflatten(entries)
+        params = structure.unflatten(entries)
         if not _fits(state.slots.values(), by_keys(params)):
             continue
         with contextlib.suppress(ValueError):  # The packed arrays have other shapes than this part's.

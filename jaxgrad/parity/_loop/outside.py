@@ -138,11 +138,7 @@ class _Reachable:
             return [value.func, value.args, value.keywords]
         if kind is types.ModuleType:
             return self._noted(vars(value), self._names & vars(value).keys()) if _is_users(value) else []
-        is_own_object = kind is types.SimpleNamespace or _is_users(sys.modules.get(kind.__module__))
-        if is_own_object and not issubclass(kind, nnx.Module) and hasattr(value, "__dict__"):
-            methods = [x for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x)]
-            return [vars(value), *methods]
-        return []
+        return _parts_of_object(value)
 
     def drop_added_tracers(self) -> None:
         """A step may log its loss to a list or a dict."""
@@ -153,6 +149,16 @@ class _Reachable:
                 for name in list(container)[length:]:
                     if _has_tracer(container[name]):
                         del container[name]
+
+
+def _parts_of_object(value: object) -> list[Any]:
+    """Return the attributes and the methods of an object, if its class is the user's and not a model."""
+    kind = type(value)
+    is_users_own = kind is types.SimpleNamespace or _is_users(sys.modules.get(kind.__module__))
+    if not is_users_own or issubclass(kind, nnx.Module) or not hasattr(value, "__dict__"):
+        return []
+    methods = [x for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x)]
+    return [vars(value), *methods]
 
 
 def _is_users(module: types.ModuleType | None) -> bool:
