@@ -117,6 +117,11 @@ class Diagnoser:
     ) -> causes.Cause | None:
         torch_step = self.step.jax.torch
         if key.kind is Kind.UPDATE:
+            # `check_training` judges few states, so there an update is the first to show such a factor.
+            for slot in causes.FIRST_MOMENTS:
+                in_moment = factor_in(self.step, key.name, slot)
+                if in_moment is not None and not self._agrees(key.name, slot):
+                    return causes.of_gradients(torch_step.whole, in_moment)
             rate = self.step.jax_results.get(step_key(Kind.RATE, key.name, torch_step.number))
             slots = (*causes.FIRST_MOMENTS, "square_avg", "sum")
             known = causes.Known(
