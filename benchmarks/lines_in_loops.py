@@ -111,7 +111,7 @@ def _batch() -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     now, later = rng.standard_normal((2, 12, 5), np.float32)
     reward = rng.standard_normal(12, np.float32)
-    done = (np.arange(12) % 4 == 1).astype(np.float32)
+    done = np.isin(np.arange(12), [1, 2, 6, 11]).astype(np.float32)
     return [now, later, rng.integers(0, 3, 12), reward, done, rng.standard_normal((12, 3), np.float32)]
 
 

@@ -234,6 +234,18 @@ def _jax_suspects(jax_trace: JaxTrace, place: Divergence) -> list[Location]:
     return _each_line_once(ranked)[: Locating.SUSPECTS]
 
 
+def _jax_location(jax_trace: JaxTrace, place: Divergence) -> Location | None:
+    if place.jax_id is None:
+        return None
+    callers = jax_trace.callers(place.jax_id)
+    if place.is_at_a_stop and place.only_in == "torch":
+        # The stop belongs into the function that hands the value on, and not into a helper that makes it.
+        for other in [x for x in place.suspects[1] if x != place.jax_id][:1]:
+            functions = {(at.file, at.function) for at in jax_trace.callers(other)}
+            callers = [at for at in callers if (at.file, at.function) in functions] or callers
+    return next(iter(callers), None)
+
+
 def _torch_suspects(torch_trace: Trace, place: Divergence) -> list[Location]:
     locations = [_torch_location(torch_trace, index) for index in (place.torch_id, *place.suspects[0])]
     return _each_line_once(locations)[: Locating.SUSPECTS]
@@ -288,10 +300,11 @@ def located(finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, place: Di
         return unknown(
             finding, "the difference grows from rounding errors, with no single step that makes it"
         )
-    jax_at = None if place.jax_id is None else jax_trace.location(place.jax_id)
+    jax_at = _jax_location(jax_trace, place)
     torch_at = _torch_location(torch_trace, place.torch_id)
     if jax_at is None and torch_at is None:
         return unknown(finding, "neither side has an operation that makes it")
-    suspects = (*_jax_suspects(jax_trace, place), *_torch_suspects(torch_trace, place))
+    in_jax = _each_line_once([jax_at, *_jax_suspects(jax_trace, place)])[: Locating.SUSPECTS]
+    suspects = (*in_jax, *_torch_suspects(torch_trace, place))
     finding = dataclasses.replace(finding, torch_at=torch_at, jax_at=jax_at, suspects=suspects)
     return _with_hints_and_fix(finding, torch_trace, jax_trace, place)

@@ -50,7 +50,7 @@ def _epsilon(trials: Trials, call: TorchCall) -> str:
 
 
 def _does_call_settle_it(trials: Trials, place: Divergence, repair: Repair | None) -> bool:
-    """Return whether the sides agree once torch's call stands in for JAX's. `repair` is one that works."""
+    """Return whether the sides agree once torch's call stands in for JAX's. `repair` may show that."""
     assert place.torch_id is not None and place.jax_id is not None
     values = trials.torch_trace.values
     call_index = values[place.torch_id].call_index
@@ -60,7 +60,7 @@ def _does_call_settle_it(trials: Trials, place: Divergence, repair: Repair | Non
         return trials.starts_from_same_values(repair)
     following = trials.search.jax_graph.descendants(place.jax_id)[: Locating.WINDOW]
     on_the_line = [x for x in following if _is_same_line(trials.jax_trace, place.jax_id, x)]
-    return trials.works_with_result_of(call_index, on_the_line)
+    return trials.works_with_result_of(call_index, on_the_line[::-1])
 
 
 def _channels_to_flatten_first(trials: Trials, place: Divergence) -> int | None:
@@ -77,7 +77,7 @@ def _channels_to_flatten_first(trials: Trials, place: Divergence) -> int | None:
 
 
 def with_remedy(trials: Trials, place: Divergence, repair: Repair | None) -> Divergence:
-    """Return the place with the change that settles it, if one does. `repair` is one that works."""
+    """Return the place with the change that settles it, if one does."""
     call = _torch_call(trials.torch_trace, place)
     if call is None or place.jax_id is None or place.only_in == "JAX":
         return place

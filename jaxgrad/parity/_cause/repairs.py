@@ -162,9 +162,8 @@ class Repairs:
         elif (missing := trials.missing_operation()) is not None:
             place = place.suspecting_first([missing.jax_id])
             place = place._replace(torch_id=missing.torch_id, only_in="torch", is_tested=False)
-        place = remedies.with_remedy(trials, place, working)
-
         repair = working or trials.slightest()
+        place = remedies.with_remedy(trials, place, repair)
         if repair is None:
             return place, None
         # Once the order of the elements is wrong, likeness no longer shows how to lay torch's value out.

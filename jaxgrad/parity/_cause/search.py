@@ -35,6 +35,7 @@ from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.ranking import ranked, ranked_from_a_table
 from jaxgrad.parity._cause.stops import GradientFlow
 from jaxgrad.parity._cause.trace import Trace, Value, ValueId
+from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.numbers import epsilon
 from jaxgrad.parity._judge.tolerances import FLOOR, IMPRECISION_COARSER, MARGIN, Locating
 
@@ -360,10 +361,15 @@ class Search:
         same_users = self.torch_graph.partners_of(torch_flow.users_of([stop]))
         users = sorted(jax_flow.users_of(partners), key=lambda x: x not in same_users)
         users = [x for x in users if x not in partners]
-        lines = set()
-        for value in (self.torch_graph.values[stop], *self.torch_graph.operands(stop)):
-            at = torch_trace.calls[value.call_index].location if value.has_call else None
-            lines.add(at and (at.file, at.line))
+
+        def location(torch_id: ValueId) -> Location | None:
+            value = torch_trace.values[torch_id]
+            return torch_trace.calls[value.call_index].location if value.has_call else None
+
+        (source,) = torch_trace.values[stop].parents
+        while (at := location(source)) is not None and at.operation == "detach":
+            (source,) = torch_trace.values[source].parents
+        lines = {at and (at.file, at.line) for at in map(location, (stop, source))}
         is_cut_where_computed = len(lines) == 1
         return computed + users if is_cut_where_computed else users + computed
 

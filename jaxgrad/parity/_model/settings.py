@@ -1,5 +1,6 @@
 """What can be compared without running the models: their weights, and their layers' settings."""
 
+import dataclasses
 from collections.abc import Hashable
 
 import numpy as np
@@ -87,7 +88,10 @@ def wrong_settings(pairing: Pairing, flax: JaxModel, *, random: bool) -> list[Fi
             if setting.is_random == random and (detail := _difference(setting)):
                 key = Key(name or WHOLE_MODEL, setting.name, kind=Kind.SETTING)
                 source = layer.counterpart, setting.name  # The layers of a stack share theirs.
-                faults.append((source, finding_on(key, "fault", "form", detail)))
+                fault = finding_on(key, "fault", "form", detail)
+                if setting.name == "eps" and hasattr(counterpart, "epsilon"):
+                    fault = dataclasses.replace(fault, fix=f"epsilon={setting.in_torch}")
+                faults.append((source, fault))
     return _blame.each_source_once(faults)
 
 
