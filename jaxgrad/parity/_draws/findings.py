@@ -27,7 +27,6 @@ from jaxgrad.parity._draws.partners import Partner, Request, shape_for
 from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._judge.finding import Finding, with_hint
 from jaxgrad.parity._judge.keys import WHOLE_MODEL, Key, Kind
-from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._pipeline import Ledger
 
 UsedKeys = dict[bytes, tuple[Request, Draw]]
@@ -384,7 +383,7 @@ def judge_draws(
     replay: Replay,
     calls: Sequence[RandomCall] | None,
     findings: list[Finding],
-    ledger: Ledger | Report,
+    ledger: Ledger,
     *,
     name: str = WHOLE_MODEL,
     where: str = "",
@@ -407,9 +406,6 @@ def judge_draws(
         is_data_given: The port gets the model's own inputs, with all that the loop has drawn into them.
         fixed: The calls that ignore the key which the port is given.
     """
-    if isinstance(ledger, Report):
-        report, ledger = ledger, Ledger(ledger.title)
-        ledger.report = report
     do_results_differ = any(finding.status == "fault" for finding in findings)
     judge = _Judge(replay, calls, do_results_differ, is_data_given, can_force=step is None)
     causes = _causes(judge, findings, earlier or {}, fixed)

@@ -25,7 +25,7 @@ from jaxgrad._bridge.torch_internals import named_arguments, running_node
 from jaxgrad.parity._cause.frames import Stack, current_frames
 from jaxgrad.parity._draws.draw import UNKNOWN, Draw, Parameters, Site, is_certain, samples_of
 from jaxgrad.parity._draws.other_generators import OtherGenerators
-from jaxgrad.parity._draws.outcomes import Forced, explore
+from jaxgrad.parity._draws.outcomes import Forced
 from jaxgrad.parity._draws.uses import Aside, Reach, Uses, compact
 from jaxgrad.parity._float64.operators import Operator, OperatorMode, tensors_in
 from jaxgrad.parity._float64.settings import RandomState, generators
@@ -154,18 +154,6 @@ def standard_form(operator: Operator, args: Any, kwargs: Any, result: Any) -> St
     if name not in _STANDARD_FORMS or not torch.is_tensor(result) or result.is_complex():
         return None
     return _STANDARD_FORMS[name](given, result)
-
-
-def forced_passes(draws: list[Draw]) -> dict[str, Forced]:
-    """Return the passes that give each of these draws the outcomes that it has not had yet."""
-    passes = {}
-
-    def plan(name: str, forced: Forced) -> list[Draw]:
-        passes[name] = forced
-        return []
-
-    explore(draws, plan)
-    return passes
 
 
 def _overwrite(operator: Operator, args: Any, result: Any, standard: Standard, value: float) -> None:

@@ -22,7 +22,8 @@ from jaxgrad._bridge.tensors import named_tensors, require, to_numpy
 from jaxgrad._checks import check_choice
 from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.guard import searching
-from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
+from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW, Draw
+from jaxgrad.parity._draws.outcomes import Forced, explore
 from jaxgrad.parity._io.recording import PathLike, Recording
 from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.report import Report
@@ -98,7 +99,6 @@ def _references(
     seed: int,
     unchecked: list[str],
 ) -> list[Reference]:
-    from jaxgrad.parity._draws.torch_side import Forced, forced_passes
     from jaxgrad.parity._model.torch_side import TorchPass
     from jaxgrad.parity._placement import Placement, device_of, with_placement
 
@@ -122,15 +122,21 @@ def _references(
             raise ValueError(f"mask has the shape {mask.shape}, which no output's shape starts with")
         return one
 
+    def in_mode(placement: Placement, mode: Mode) -> list[Reference]:
+        found = [reference(placement, mode)]
+
+        def forced_pass(name: str, forced: Forced) -> list[Draw]:
+            found.append(reference(placement, mode._replace(forced_draws=name), forced))
+            return found[-1].given.draws
+
+        # A random branch, such as LayerDrop's, has to be seen both ways.
+        explore(found[0].given.draws, forced_pass)
+        return found
+
     def references(placement: Placement) -> list[Reference]:
         found = []
         for name in dict.fromkeys(modes):
-            mode = Mode(is_train=name == "train")
-            plain = reference(placement, mode)
-            found.append(plain)
-            # A random branch, such as LayerDrop's, has to be seen both ways.
-            for side, forced in forced_passes(plain.given.draws).items():
-                found.append(reference(placement, mode._replace(forced_draws=side), forced))
+            found += in_mode(placement, Mode(is_train=name == "train"))
         return found
 
     return with_placement(references, inputs, device_of(ready.model))

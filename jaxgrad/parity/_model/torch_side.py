@@ -16,7 +16,8 @@ from jaxgrad._bridge.tensors import dtype_of, named_tensors
 from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._draws.torch_side import Forced, drawing
+from jaxgrad.parity._draws.outcomes import Forced
+from jaxgrad.parity._draws.torch_side import drawing
 from jaxgrad.parity._float64.reference import Measurement, TensorIO, is_unrepeatable, not_differentiable
 from jaxgrad.parity._float64.settings import grad_mode, plain_kernels
 from jaxgrad.parity._judge.numbers import UNFOLDED, folded, is_float, wide
