@@ -166,9 +166,23 @@ class Layout:
         votes = collections.Counter(root for path, x in tree.items() for root in self.roots(path, x.shape))
         return [root for root, count in votes.items() if count == len(tree)]
 
+    def parts_with(self, paths: list[Path], count: int) -> tuple[int, list[Path]]:
+        """Return each part of the model that has parameters at `count` of these paths.
 
-def _under(root: Path, tree: Values) -> Values:
-    return {root + path: leaf for path, leaf in tree.items()}
+        The paths may all begin with keys that the model lacks, such as "params". Their number comes first.
+        """
+        for cut in range(min(map(len, paths), default=0) + 1):
+            if len({path[:cut] for path in paths}) > 1:
+                break
+            votes = collections.Counter(root for path in paths for root in self.roots(path[cut:]))
+            if roots := [root for root in votes if votes[root] == count]:
+                return cut, roots
+        return 0, []
+
+
+def _under(root: Path, tree: Values, cut: int = 0) -> Values:
+    """Return the arrays with `root` in place of the first `cut` keys of their paths."""
+    return {root + path[cut:]: leaf for path, leaf in tree.items()}
 
 
 def _is_named(node: object) -> bool:
@@ -203,18 +217,16 @@ def _placements_of_own(state: optim.OptimizerState, layout: Layout, source: int)
     tree = next(iter(state.slots.values()))
     places = {plain_keys(path): entry for path, entry in by_path(tree).items()}
     owned = [path for path, entry in places.items() if not _is_hole(entry)]
-    votes = collections.Counter(root for path in owned for root in layout.roots(path))
+    cut, roots = layout.parts_with(owned, len(state.step))
     structure: Any = jax.tree.structure(tree, _is_place)
-    for root, count in votes.items():
-        if count != len(state.step):
-            continue
-        entries = [x if _is_hole(x) else layout.params.get(root + path) for path, x in places.items()]
+    for root in roots:
+        entries = [x if _is_hole(x) else layout.params.get(root + path[cut:]) for path, x in places.items()]
         params = structure.unflatten(entries)
         if not _fits(state.slots.values(), by_keys(params)):
             continue
         with contextlib.suppress(ValueError):  # The packed arrays have other shapes than this part's.
             named = optim.named_state(state, params)
-            slots = {slot: _under(root, by_keys(column)) for slot, column in named.items()}
+            slots = {slot: _under(root, by_keys(column), cut) for slot, column in named.items()}
             yield Placement(source, slots, layout, state.lr)
 
 
