@@ -165,7 +165,11 @@ def each_layer_once(findings: list[Finding]) -> list[Finding]:
 
 def _with_lines_of(other: Finding, finding: Finding) -> Finding:
     return dataclasses.replace(
-        finding, torch_at=other.torch_at, jax_at=other.jax_at, fix=other.fix, suspects=other.suspects
+        finding,
+        torch_at=other.torch_at,
+        jax_at=other.jax_at,
+        fix=finding.fix or other.fix,
+        suspects=other.suspects,
     )
 
 

@@ -369,7 +369,29 @@ def test_a_parameter_that_torch_has_skipped():
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(14))
 def test_generated_loops(seed):
     trial = generated_loops.trial(seed)
     assert (trial.rewritten.verdict, trial.edited.verdict) == ("pass", "fail"), str(trial)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("steps", "verdict"), [(1, "inconclusive"), (2, "pass")])
+def test_an_optimizer_that_is_made_after_the_watch_has_ended(steps, verdict):
+    model, params = twins()
+    with parity.watch(model, steps) as run:
+        for name, weight in zip(NAMES, (1, 9), strict=True):
+            (weight * model[name](torch.tensor(DATA[0])).square().mean()).backward()
+            torch.optim.SGD(model[name].parameters(), 0.01).step()
+
+    def loss(layer, x, weight):
+        return weight * jnp.mean((x @ layer["kernel"] + layer["bias"]) ** 2)
+
+    def step(params, state, x):
+        for name, weight in zip(NAMES, (1, 9), strict=True):
+            grads = jax.grad(loss)(params[name], x, weight)
+            params = params | {name: optax.tree.add_scale(params[name], -0.01, grads)}
+        return params, state
+
+    report = parity.check_run(run, port.match(model, params), (), step, DATA[:1])
+    assert report.verdict == verdict, report

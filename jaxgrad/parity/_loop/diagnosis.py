@@ -14,13 +14,14 @@ from jaxgrad.parity._cause.guard import searching
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._judge.finding import Finding, with_hint
 from jaxgrad.parity._judge.keys import Key, Kind, state_key, step_key
+from jaxgrad.parity._judge.numbers import folded, wide
 from jaxgrad.parity._judge.tolerances import Explaining
 from jaxgrad.parity._judge.wording import compared_arrays
 from jaxgrad.parity._loop import causes
 from jaxgrad.parity._loop.float64_run import MeasuredStep
 from jaxgrad.parity._loop.gradient_factors import OtherClipping, factor_in, other_clipping
 from jaxgrad.parity._loop.lines import line_in_phase
-from jaxgrad.parity._model.settings import advice_on
+from jaxgrad.parity._model.settings import tested_advice_on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +45,21 @@ class Diagnoser:
         """Explain a fault. The line is looked for only if it is the first of the step."""
         finding = self.findings[key]
         if key.kind is Kind.STATISTIC:
-            advice = advice_on(self.pairing, key.name)
+            advice = self._advice_on_statistic(key)
             return Diagnosis(with_hint(finding, advice), advice or key.kind)
         # No line of the model computes an average or a loss scale.
         if finding.question not in ("formula", "value") or key.kind in (Kind.AVERAGE, Kind.LOSS_SCALE):
             return Diagnosis(finding)
         return self._of_difference(key, is_first)
+
+    def _advice_on_statistic(self, key: Key) -> str:
+        """The results are changes, to which the value before the step is added back."""
+        question = self.findings[key].question
+        if question == "form":
+            return ""
+        changes = compared_arrays(question, self.step.torch_results[key], self.step.jax_results[key])
+        before = wide(folded(self.step.jax.torch.exact_before[key.name]))
+        return tested_advice_on(self.pairing, key.name, before, before + changes[0], before + changes[1])
 
     def _of_difference(self, key: Key, is_first: bool) -> Diagnosis:
         finding = self.findings[key]

@@ -33,6 +33,8 @@ from jaxgrad.parity._loop.run import optimizers_of, rate_of
 from jaxgrad.parity._loop.whole_step import StepScalars, wrong_settings
 from jaxgrad.parity._pipeline import Ledger
 
+_STEPS_LATER = "The port has moved it, and torch first steps it after the watched steps. Watch more steps."
+
 
 @dataclasses.dataclass
 class RunReport:
@@ -131,6 +133,9 @@ class RunReport:
             finding = self._with_resolution(watched, finding, reference, port)
         if finding.status in ("fault", "noise") and self._is_negligible(step, key):
             return finding_on(key, "ok", finding.question)
+        if finding.status == "fault" and key.name in self.loop.unwatched:
+            # An optimizer that the loop makes late may belong to this step, unknown to `watch`.
+            return finding_on(key, "noise", detail=_STEPS_LATER)
         return finding
 
     def _is_negligible(self, step: MeasuredStep, key: Key) -> bool:

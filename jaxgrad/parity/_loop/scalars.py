@@ -111,6 +111,13 @@ def _may_scale_an_array(eqn: Equation) -> bool:
     return eqn.primitive.name == "convert_element_type" or bool(inner_programs(eqn))
 
 
+def _readers_beyond_copies(var: Var, readers: Readers) -> list[Equation]:
+    found = []
+    for eqn in readers.get(var, ()):
+        found += _readers_beyond_copies(eqn.outvars[0], readers) if eqn.primitive.name == "copy" else [eqn]
+    return found
+
+
 def _possible_norms_and_factors(visit: Visit, readers: Readers, with_norms: bool) -> Iterator[Var]:
     """Yield the scalars that may multiply the gradients, and `with_norms` those that may be their norm."""
     eqn = visit.eqn
@@ -122,7 +129,7 @@ def _possible_norms_and_factors(visit: Visit, readers: Readers, with_norms: bool
     if any(OPTIMIZER_SCOPE.search(scope_path(x)) for x in (eqn, *visit.callers)):
         return
     for var in scalars:
-        own_readers = readers.get(var, ())
+        own_readers = _readers_beyond_copies(var, readers)
         may_be_norm = with_norms and not _is_only_read_by(_INTO_A_TOTAL_NORM, own_readers)
         if may_be_norm or not own_readers or any(map(_may_scale_an_array, own_readers)):
             yield var

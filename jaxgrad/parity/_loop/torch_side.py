@@ -24,7 +24,8 @@ from jaxgrad._bridge.averages import read_average
 from jaxgrad._bridge.tensors import numpy_dtype
 from jaxgrad._bridge.torch_internals import is_capturing, running_node
 from jaxgrad.parity._draws.draw import COMPILED, UNKNOWN, Draw
-from jaxgrad.parity._draws.torch_side import DrawRecorder, OtherGenerators
+from jaxgrad.parity._draws.other_generators import OtherGenerators, noticing_resets
+from jaxgrad.parity._draws.torch_side import DrawRecorder
 from jaxgrad.parity._float64.operators import Operator, tensors_in
 from jaxgrad.parity._float64.settings import RandomState
 from jaxgrad.parity._float64.tf32 import MULTIPLYING, ProductProbe
@@ -452,6 +453,7 @@ def observing(
         if shadows is not None:
             stack.callback(shadows.forget)
             stack.enter_context(shadows)
+        stack.enter_context(noticing_resets())
         stack.enter_context(observer.recorder)
         yield observer
         observer.finish()

@@ -108,7 +108,7 @@ class StepScalars:
     step_number: int
     is_exact: bool
     coarsest: str
-    given_numbers: Sequence[float]
+    given_numbers: list[float]
 
     @property
     def _question(self) -> Literal["formula", "value"]:
@@ -159,9 +159,17 @@ class StepScalars:
                 return True
         return False
 
+    def _before_scaling(self, jax_losses: list[Estimate]) -> list[Estimate]:
+        """Return the scalars that the port has multiplied by a number of its own, to make a loss of them."""
+        scales = self.given_numbers + [x.value for x in self._in_jax(ScalarRole.OTHER)]
+        pairs = list(itertools.product(jax_losses[:_MOST_TERMS], scales))
+        scalars = self._in_jax(ScalarRole.BEFORE_LOSS)[-_MOST_TERMS:]
+        return [x for x in scalars if any(loss.equals(x, scale) for loss, scale in pairs)]
+
     def _differs_by_a_factor(self, torch_losses: list[Estimate], jax_losses: list[Estimate]) -> bool:
         """The port may divide its gradients where torch divides the loss. Then their size has to be shown."""
-        pairs = list(itertools.product((_total(torch_losses), torch_losses[0]), jax_losses))
+        candidates = jax_losses + self._before_scaling(jax_losses)
+        pairs = list(itertools.product((_total(torch_losses), torch_losses[0]), candidates))
         if any(whole_factor(in_torch, in_jax) for in_torch, in_jax in pairs):
             return True
         return any(self._has_number_for(*pair, len(torch_losses)) for pair in pairs)
