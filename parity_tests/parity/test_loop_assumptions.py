@@ -270,10 +270,15 @@ def test_a_step_may_take_its_key_from_outside_and_leaves_no_tracer(source):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("is_key_used", "tx", "verdict"),
-    [(True, ADAM, "pass"), (False, ADAM, "fail"), (True, optax.chain(optax.scale(8), ADAM), "fail")],
+    ("steps", "is_key_used", "tx", "verdict"),
+    [
+        (1, True, ADAM, "pass"),
+        (1, False, ADAM, "fail"),
+        (2, False, ADAM, "fail"),
+        (1, True, optax.chain(optax.scale(8), ADAM), "fail"),
+    ],
 )
-def test_check_training_sees_an_ignored_key_and_a_scaled_gradient(is_key_used, tx, verdict):
+def test_check_training_sees_an_ignored_key_and_a_scaled_gradient(steps, is_key_used, tx, verdict):
     mapping = port.match(*twins())
     params = mapping.copy_weights()
 
@@ -289,7 +294,7 @@ def test_check_training_sees_an_ignored_key_and_a_scaled_gradient(is_key_used, t
         (tx, tx.init(params)),
         lambda model, batch: torch_loss(model, nn.functional.dropout(batch[0])),
         loss,
-        [(DATA[step], jax.random.key(step)) for step in (1, 2)],
+        [(DATA[step], jax.random.key(step)) for step in range(steps)],
     )
     assert report.verdict == verdict and len(report.failures) == (verdict == "fail"), report
 

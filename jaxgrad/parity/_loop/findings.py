@@ -13,6 +13,7 @@ from jaxgrad._bridge.pairing import Pairing
 from jaxgrad.parity import _blame
 from jaxgrad.parity._draws.draw import draws_from
 from jaxgrad.parity._draws.findings import UsedKeys, judge_draws
+from jaxgrad.parity._draws.fixed_keys import calls_with_fixed_keys
 from jaxgrad.parity._draws.outcomes import one_sided
 from jaxgrad.parity._io.fields import Float64Facts, WatchedLoop, WatchedStep
 from jaxgrad.parity._judge.finding import Finding, finding_on, with_hint
@@ -44,6 +45,7 @@ class RunReport:
         torch_traces: The stored trace of each phase, by its number from 1.
         is_data_given: The port gets the model's own inputs, with all that the loop has drawn into them.
         used_keys: The random keys of the steps so far. None where the step has no way to get a new one.
+        has_one_key: The only batch has a key. No second step can show whether the port ignores that.
         hidden: The largest fault that a step without float64 runs could hide, as a share of that step.
     """
 
@@ -53,6 +55,7 @@ class RunReport:
     ledger: Ledger
     is_data_given: bool
     used_keys: UsedKeys | None
+    has_one_key: bool = False
     hidden: float = 0.0
 
     def __post_init__(self) -> None:
@@ -92,6 +95,7 @@ class RunReport:
             step=torch_step.number,
             earlier=self.used_keys,
             is_data_given=self.is_data_given,
+            fixed=calls_with_fixed_keys(program.jaxpr) if self.has_one_key and program.random_calls else (),
         )
         if program.jaxpr is not None:
             conditions += wrong_settings(torch_step.whole, program.jaxpr, step.jax_results, torch_step.number)

@@ -283,9 +283,16 @@ def check_training(
     given = checked_batches(run, zip(with_keys(batches), jax.tree.map(np.asarray, extras), strict=True))
     port = Port(loop_from(run.given), pairing, flax, state, _plain_step(pairing, optimizer, flax_loss))
     # A loss that is given no key, by its batch or by its model, has to use the same one in each step.
-    has_key = any(map(_is_random_key, jax.tree.leaves((given, list(flax.values().values())))))
+    has_batch_key = any(map(_is_random_key, jax.tree.leaves(given)))
+    has_key = has_batch_key or any(map(_is_random_key, flax.values().values()))
     findings = RunReport(
-        port.loop, run.traces, pairing, ledger, is_data_given=True, used_keys={} if has_key else None
+        port.loop,
+        run.traces,
+        pairing,
+        ledger,
+        is_data_given=True,
+        used_keys={} if has_key else None,
+        has_one_key=has_batch_key and len(given) == 1,
     )
     cancelled = set()
     with running_loop("check_training", port) as show:
