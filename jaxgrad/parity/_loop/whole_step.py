@@ -24,7 +24,7 @@ from jaxgrad.parity._loop.scalars import (
     Estimate,
     ScalarRole,
     jax_estimates,
-    times_computed,
+    norm_count,
     torch_estimate,
     whole_factor,
 )
@@ -209,7 +209,7 @@ class StepScalars:
     def on_clipped_micro_batches(self, phase: WatchedStep) -> str:
         """Return what to change, if one side clips once for each micro-batch and the other once for all."""
         count = len(phase.losses)
-        counts = len(phase.clipped_from), times_computed(self.jax_results, ScalarRole.ROOT)
+        counts = len(phase.clipped_from), norm_count(self.jax_results)
         if count < 2 or len(self.phases) > 1:
             return ""
         if counts == (1, count):
