@@ -141,6 +141,10 @@ PASSES = {
         lambda x, key: x * (jr.randint(key, (4, 1), 0, 10) + 1),
     ),
     "sorted noise": (lambda x: x[:, torch.rand(8).argsort()], lambda x, key: x[:, jr.permutation(key, 8)]),
+    "an inverse permutation": (
+        lambda x: x[:, torch.randperm(8)],
+        lambda x, key: x[:, jr.permutation(key, 8).argsort()],
+    ),
     "negated noise": (noisy, lambda x, key: x - jr.normal(key, x.shape)),
     "a switch": (switch, switch_with(None)),
     "a threshold behind item": (flip, flip_at(0.1)),
@@ -206,6 +210,16 @@ OPEN = {
         "cannot tell",
     ),
     "a threshold behind float": (lambda x: -x if float(torch.rand([])) < 0.1 else x, flip_at(0.2), "itself"),
+    "a threshold only in JAX": (
+        lambda x: x * torch.rand([]),
+        lambda x, key: jnp.where((u := jr.uniform(key)) < 0.001, x, x * u),
+        "torch was not seen to",
+    ),
+    "an integer that only JAX treats apart": (
+        lambda x: x * torch.randint(1000, ()),
+        lambda x, key: jnp.where((t := jr.randint(key, (), 0, 1000)) == 7, x, x * t),
+        "torch was not seen to",
+    ),
     "the second threshold": (chain, chain_with(cut=0.9201), "thresholds"),
     "a rare branch of NumPy's": (behind_numpy(1e-4), drop, "NumPy's generator"),
     "a rare branch of Python's": (
@@ -306,6 +320,14 @@ def test_record_leaves_statistics_that_no_module_holds():
     mean, variance = torch.zeros(8), torch.ones(8)
     parity.record(lambda x: F.batch_norm(x, mean, variance, training=True), X, order=0)
     assert not mean.any() and (variance == 1).all()
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(("rate", "verdict"), [(0.1, "pass"), (0.2, "fail")])
+def test_diff_knows_what_was_wrong_with_the_draws(rate, verdict, tmp_path):
+    recording = parity.record(flip, X, KEY, order=0)
+    parity.replay(recording, flip_at(rate), save=tmp_path / "port")
+    assert parity.diff(recording, tmp_path / "port").verdict == verdict
 
 
 def linear_pair():

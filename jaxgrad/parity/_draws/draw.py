@@ -172,6 +172,16 @@ def draws_from(stored: Iterable[StoredDraw]) -> list[Draw]:
     return list(map(_from_stored, stored))
 
 
+def integer_cuts(comparison: str, threshold: float) -> set[int]:
+    """Return the `Draw.cuts` of comparing integers with a threshold on their right, such as by "lt"."""
+    cuts = set()
+    if comparison not in ("le", "gt"):
+        cuts.add(math.ceil(threshold))
+    if comparison not in ("lt", "ge"):
+        cuts.add(math.floor(threshold) + 1)
+    return cuts
+
+
 def is_certain(distribution: str, parameters: Parameters, size: int) -> bool:
     """Return whether the draw has only one possible outcome, as dropout at a rate of 0 has."""
     if "probability" in parameters:

@@ -31,6 +31,7 @@ from jaxgrad.parity._pipeline import Ledger
 
 UsedKeys = dict[bytes, tuple[Request, Draw]]
 """The keys of a loop's earlier steps, each with what torch drew in its place."""
+_GUARD = 1e-6  # A threshold this near to 0 or 1 only keeps a logarithm finite.
 
 
 class _Remark(NamedTuple):
@@ -120,6 +121,24 @@ def _is_guess(request: Request, draw: Draw) -> bool:
         return draw.distribution != "permutation"
     # One number with several thresholds may stand for several coins, and the other way round.
     return draw.distribution == "bernoulli" and request.call.comparisons > 1
+
+
+def _sides_of_own_thresholds(request: Request, partner: Partner) -> Iterator[Outcome]:
+    """Yield the outcomes that the port tells apart, and that torch is not known to."""
+    draw = partner.draw
+    if request.distribution == "uniform" and "probability" in request.parameters and not has_threshold(draw):
+        probability = request.parameters["probability"]
+        is_below = partner.values(request) < probability
+        yield Outcome("below JAX's threshold", 0, bool(is_below.any() or probability.max() < _GUARD))
+        yield Outcome("above JAX's threshold", 1, bool(not is_below.all() or probability.min() > 1 - _GUARD))
+    if request.call.cuts and draw.distribution == "integer" and not request.parameters["low"].ndim:
+        low = int(request.parameters["low"])
+        high = np.max(request.parameters["high"])
+        shift = int(draw.parameters["low"]) - low
+        known = {outcome.value for outcome in outcomes_of(draw)}
+        beside = {cut - step + shift for cut in request.call.cuts if low < cut < high for step in (0, 1)}
+        for value in sorted(beside - known):
+            yield Outcome(str(value), value, bool((draw.values == value).any()))
 
 
 def _is_shared(draw: Draw, request: Request) -> bool:
@@ -293,6 +312,8 @@ class _Judge:
             doubt.enter(ledger, "its distribution")
         for request, partner in self.replay.partners.items():
             self._enter_pair(ledger, request, partner.draw)
+            doubt = _Remark(wording.OWN_THRESHOLD, partner.draw, request.call)
+            _enter_outcomes(ledger, doubt, list(_sides_of_own_thresholds(request, partner)), "its outcome")
         for draw in self.left_over:
             self._enter_left_over(ledger, draw)
 

@@ -28,6 +28,7 @@ from jax.extend.core import Jaxpr, Literal, Var
 from jaxgrad._bridge.devices import is_key
 from jaxgrad.parity import _jax_internals as internals
 from jaxgrad.parity._cause.frames import Stack, StackFrame, current_frames, frames_of, is_users
+from jaxgrad.parity._draws.draw import integer_cuts
 from jaxgrad.parity._float64.jaxprs import Visit, equations_inside, needed_for, reads, variables, walk
 from jaxgrad.parity._jax_internals import AnyJaxpr, Atom, Equation, body_of, inner_programs, type_of
 from jaxgrad.parity._judge.finding import Location
@@ -68,6 +69,7 @@ class RandomCall:
         operand: The first tensor of its size that it meets.
         comparisons: How many comparisons read it.
         readers: How many equations read it.
+        cuts: Where integers are compared with a written number, as in `Draw`.
         picks_category: It is Gumbel noise, and the largest of its sums with the operand is picked.
         picks_branch: It chooses among more than two branches.
     """
@@ -82,6 +84,7 @@ class RandomCall:
     operand: LaterValue | None = None
     comparisons: int = 0
     readers: int = 0
+    cuts: frozenset[int] = frozenset()
     picks_category: bool = False
     picks_branch: bool = False
 
@@ -285,11 +288,20 @@ def _find_threshold(call: RandomCall, index: _Index) -> None:
         call.threshold = index.later_value(second if first is drawn else first, drawn)
 
 
+def _find_cuts(call: RandomCall, index: _Index) -> None:
+    for eqn in index.readers_of(call.eqn.outvars[0]):
+        threshold = eqn.invars[-1]
+        if eqn.primitive.name in (*_COMPARISONS, "eq", "ne") and isinstance(threshold, Literal):
+            call.cuts |= integer_cuts(eqn.primitive.name, float(threshold.val))
+
+
 def _follow(call: RandomCall, index: _Index) -> None:
     """Follow the draw until it first meets another array, and note in `call` what is done with it."""
     (drawn,) = call.eqn.outvars
     if call.distribution == "uniform":
         _find_threshold(call, index)
+    elif call.distribution == "integer":
+        _find_cuts(call, index)
     for eqn, others in index.uses(drawn):
         name = eqn.primitive.name
         call.picks_branch |= name == "cond" and len(eqn.params["branches"]) > 2

@@ -143,7 +143,7 @@ class _Exploration:
     """The passes so far.
 
     Attributes:
-        is_by_draw: The draws of one line are forced one by one.
+        is_by_draw: The scalar draws of one line are forced one by one.
         shown: The outcomes that some pass has had, or was forced to have.
     """
 
@@ -153,7 +153,7 @@ class _Exploration:
     shown: set[tuple[Site, float]] = dataclasses.field(default_factory=set)
 
     def _site(self, site: Site) -> Site:
-        return site if self.is_by_draw else site.whole_line()
+        return site if self.is_by_draw and site.is_scalar else site.whole_line()
 
     def _unused_name(self, name: str) -> str:
         names = itertools.chain([name], (f"{name} #{i}" for i in itertools.count(2)))
@@ -185,7 +185,7 @@ def explore(draws: list[Draw], run: RunForced, *, is_thorough: bool = False) -> 
 
     `is_thorough` also tries outcomes in combination, since one branch may hide what another has done.
     """
-    is_by_draw = is_thorough and len({site for site, _ in _unseen(draws)}) <= _FEW_DRAWS
+    is_by_draw = is_thorough and len({site for site, _ in _unseen(draws) if site.is_scalar}) <= _FEW_DRAWS
     exploration = _Exploration(is_by_draw, _MOST_COMBINATIONS if is_thorough else 0)
     waiting: collections.deque[tuple[Forced, list[Draw]]] = collections.deque([({}, draws)])
     while waiting:

@@ -300,12 +300,12 @@ class Closeness(enum.IntEnum):
     """They are equal but for a scale."""
 
 
-def _closeness(torch_samples: np.ndarray, jax_samples: np.ndarray) -> Closeness:
+def _operand_gap(torch_samples: np.ndarray, jax_samples: np.ndarray) -> float:
+    """Return how far their correlation is from 1 or -1. It is NaN if one of them is constant."""
     with np.errstate(all="ignore"):
-        gap = 1 - abs(np.corrcoef(torch_samples, jax_samples)[0, 1])
-    if gap < Replaying.SAME_OPERAND:
-        return Closeness.SAME
-    return Closeness.ALIKE if gap < Replaying.LIKE_OPERAND else Closeness.UNRELATED
+        a = torch_samples.astype(float) - torch_samples.mean(dtype=float)
+        b = jax_samples.astype(float) - jax_samples.mean(dtype=float)
+        return float(1 - abs(a @ b) / np.sqrt((a @ a) * (b @ b)))
 
 
 class ParameterDifference(NamedTuple):
@@ -323,17 +323,23 @@ class Partner(NamedTuple):
         is_mirrored: Low values stand for high ones, as when one side draws what is kept, and the other what
             is dropped.
         unread: A parameter of torch's whose value in JAX is not known, if there is one.
-        closeness: How surely the two draws meet the same tensor.
+        operand_gap: 0 if the two draws meet the same tensor, and up to 1 if not. NaN if that is unknown.
         has_same_axes: No axes are merged or split.
     """
 
     draw: Draw
     rearrangement: Rearrangement
     is_mirrored: bool
-    closeness: Closeness
+    operand_gap: float
     difference: ParameterDifference | None
     has_same_axes: bool
     unread: str = ""
+
+    @property
+    def closeness(self) -> Closeness:
+        if self.operand_gap < Replaying.SAME_OPERAND:
+            return Closeness.SAME
+        return Closeness.ALIKE if self.operand_gap < Replaying.LIKE_OPERAND else Closeness.UNRELATED
 
     @property
     def strength(self) -> tuple[Closeness, bool, bool]:
@@ -373,6 +379,8 @@ class Partner(NamedTuple):
 def _mirrored(values: np.ndarray, request: Request) -> np.ndarray:
     if request.distribution == "bernoulli":
         return ~values
+    if request.distribution == "permutation":
+        return values.argsort(-1)  # Its inverse is just as likely.
     if request.distribution == "integer":
         return int(request.parameters["low"] + request.parameters["high"] - 1) - values
     return -values if request.distribution == "normal" else 1 - values.astype(float)
@@ -433,7 +441,7 @@ def _can_mirror(draw: Draw, request: Request) -> bool:
         return _is_shift(draw, request)
     if draw.distribution == "exponential":
         return request.distribution == "uniform"
-    return draw.distribution in ("bernoulli", "uniform", "normal", "integer")
+    return draw.distribution in ("bernoulli", "uniform", "normal", "integer", "permutation")
 
 
 def _lengths(shape: tuple[int, ...]) -> list[int]:
@@ -454,13 +462,13 @@ def partners(draw: Draw, request: Request) -> Iterator[Partner]:
         jax_operand = _like_draw(request.operand, request)
     unread = _unread(draw, request, ways[0], shape) if ways else ""
     for way in ways:
-        closeness = Closeness.UNRELATED
+        gap = math.nan
         if draw.operand is not None and jax_operand is not None:
-            closeness = _closeness(draw.operand, samples_of(way.for_torch(jax_operand)))
+            gap = _operand_gap(draw.operand, samples_of(way.for_torch(jax_operand)))
         difference = _difference(draw, request, way, shape, is_mirrored=False)
-        yield Partner(draw, way, False, closeness, difference, has_same_axes, unread)
+        yield Partner(draw, way, False, gap, difference, has_same_axes, unread)
         if _can_mirror(draw, request) and _difference(draw, request, way, shape, is_mirrored=True) is None:
-            yield Partner(draw, way, True, closeness, None, has_same_axes, unread)
+            yield Partner(draw, way, True, gap, None, has_same_axes, unread)
 
 
 def operand_samples(request: Request, torch_shape: tuple[int, ...]) -> Iterator[np.ndarray]:

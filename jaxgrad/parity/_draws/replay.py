@@ -23,7 +23,7 @@ from numpy.typing import ArrayLike
 from jaxgrad.parity._draws.draw import Draw
 from jaxgrad.parity._draws.experiments import Agreement, Experiments, Learned, Values
 from jaxgrad.parity._draws.jax_side import RandomCall, Surroundings
-from jaxgrad.parity._draws.partners import Partner, Request, partners, regrouped
+from jaxgrad.parity._draws.partners import Closeness, Partner, Request, partners, regrouped
 from jaxgrad.parity._draws.pool import Pool
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import epsilon, is_float, wide
@@ -33,6 +33,7 @@ K = TypeVar("K", bound=Hashable)
 Result = TypeVar("Result")
 Choices = dict[Hashable, int]
 """Which of several equally good partners to take, for one request by its index or for all from one line."""
+_AS_CLOSE = 4  # Rounding alone can make one operand seem so many times as far as another.
 
 
 def _as_floats(x: np.ndarray) -> np.ndarray:
@@ -111,6 +112,10 @@ class _Assignment:
     def _best_options(self, available: list[Partner]) -> list[Partner]:
         best = max(partner.strength for partner in available)
         strongest = [partner for partner in available if partner.strength == best]
+        if strongest[0].closeness is Closeness.ALIKE:
+            # The steps of a recurrent network all meet similar tensors, but only one meets nearly the same.
+            least = min(partner.operand_gap for partner in strongest)
+            strongest = [partner for partner in strongest if partner.operand_gap <= _AS_CLOSE * least]
         # Free draws come first, and among them those that reach a result.
         strongest.sort(key=lambda partner: (partner.draw in self.holders, partner.draw.is_unused))
         # A `vmap` may transpose a draw on its way to its operand, so its other arrangements stay possible.

@@ -17,7 +17,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jaxgrad._bridge.tensors import to_numpy
-from jaxgrad.parity._draws.draw import Draw, samples_of
+from jaxgrad.parity._draws.draw import Draw, integer_cuts, samples_of
 from jaxgrad.parity._draws.outcomes import MOST_BRANCHES
 from jaxgrad.parity._float64.memory import is_dense
 from jaxgrad.parity._float64.operators import Operator, tensors_in
@@ -74,11 +74,7 @@ def _note_probability(draw: Draw, probability: np.ndarray) -> None:
 
 
 def _note_integer_cuts(draw: Draw, comparison: str, threshold: float) -> None:
-    cuts = set(draw.cuts)
-    if comparison not in ("le", "gt"):
-        cuts.add(math.ceil(threshold))
-    if comparison not in ("lt", "ge"):
-        cuts.add(math.floor(threshold) + 1)
+    cuts = {*draw.cuts, *integer_cuts(comparison, threshold)}
     low, high = draw.parameters["low"], draw.parameters["high"]
     draw.cuts = tuple(sorted(float(cut) for cut in cuts if low < cut < high))
 

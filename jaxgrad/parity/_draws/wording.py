@@ -112,6 +112,10 @@ OTHER_THRESHOLDS = (
     "JAX's thresholds for these uniform numbers could not be shown to be torch's. Draw them in float32, and "
     "compare them with the same numbers as torch does."
 )
+OWN_THRESHOLD = (
+    "JAX compares this draw with a number that torch was not seen to, and nothing has had this outcome. "
+    "Write the comparison alike on both sides, in torch on the tensor itself."
+)
 UNSEEN = (
     "No pass has had this outcome, so the code for it has not been compared. Check that code by itself, "
     f"{_AS_INPUT}"

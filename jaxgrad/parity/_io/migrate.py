@@ -126,6 +126,7 @@ def _stored_draws(given: Fields) -> list[Fields]:
 
 def _from_version_4(fields: Fields) -> None:
     """Version 4 does not say whether a loop has used TF32, and knows less about what a draw is used for."""
+    fields["objections"] = []
     if fields["kind"] == "run":
         fields["given"]["products"] = []
     for draw in _stored_draws(fields["given"]):

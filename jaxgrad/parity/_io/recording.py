@@ -14,6 +14,7 @@ from jaxgrad.parity._cause.trace import as_imported, without_folders
 from jaxgrad.parity._io import archive
 from jaxgrad.parity._io.fields import evidence_of, is_sound_evidence, key_from, with_evidence
 from jaxgrad.parity._io.migrate import migrate, version_of_pickle
+from jaxgrad.parity._judge.elementwise import Status
 from jaxgrad.parity._judge.measured import Results
 
 PathLike = str | os.PathLike[str]
@@ -42,6 +43,8 @@ class Recording:
         unchecked: What was not recorded, which every report on this recording repeats.
         version: Of the format that it was read from. It is always saved in the newest.
         traces: torch's values and lines, for each pass, by which a failure is located.
+        objections: For a port's side, what was wrong or open about its random draws, which its results do not
+            show. Each is the name, the `what`, the status and the detail of a finding.
     """
 
     kind: Subject
@@ -52,6 +55,7 @@ class Recording:
     unchecked: list[str] = dataclasses.field(default_factory=list)
     version: int = archive.VERSIONS[-1]
     traces: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    objections: list[tuple[str, str, Status, str]] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.entries and not self.evidence:  # Entries alone are what the first format had.
@@ -104,6 +108,7 @@ class Recording:
             "evidence": self.evidence,
             "unchecked": self.unchecked,
             "traces": {key: without_folders(trace) for key, trace in self.traces.items()},
+            "objections": self.objections,
         }
         archive.write(path, content)
 
@@ -141,6 +146,7 @@ def _from_content(content: dict[str, Any], version: int) -> Recording:
         unchecked=content["unchecked"],
         version=version,
         traces=content["traces"],
+        objections=content["objections"],
     )
 
 
@@ -153,6 +159,10 @@ def _is_sound(recording: Recording) -> bool:
         if not is_sound_evidence(entry.value, evidence):
             return False
     texts = [recording.source, *recording.unchecked]
+    for name, what, status, detail in recording.objections:
+        if status not in ("fault", "noise"):
+            return False
+        texts += [name, what, detail]
     return (
         recording.kind in get_args(Subject)
         and isinstance(recording.given, dict)

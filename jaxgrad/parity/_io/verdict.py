@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -11,12 +12,14 @@ import jax
 import numpy as np
 
 from jaxgrad._params import PyTree
+from jaxgrad.parity import _blame
 from jaxgrad.parity._io.archive import MAX_BYTES
 from jaxgrad.parity._io.recording import PathLike, Recording, load, opened
 from jaxgrad.parity._judge.finding import Finding, absent
-from jaxgrad.parity._judge.keys import Key
+from jaxgrad.parity._judge.keys import Key, Kind
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._optimizer.findings import report_on_steps
 from jaxgrad.parity._pipeline import Ledger
 from jaxgrad.parity._trees import named_leaves
 
@@ -32,14 +35,12 @@ def report_on(
 
     `conclude` gets the ledger with all comparisons, before it is closed.
     """
-    title = f"{reference.kind} in {source} against {reference.source}"
     if reference.kind == "optimizer":
-        title += f", over {len(reference.given['grads'])} steps"
+        return report_on_steps(reference, source, results, tolerance)
+    title = f"{reference.kind} in {source} against {reference.source}"
     ledger = Ledger(title, tolerance)
     report = ledger.report
     report.unchecked += reference.unchecked
-    if reference.kind == "optimizer":
-        ledger.require_a_step()
     expected = reference.results()
     compared = {}
     findings = {}
@@ -87,12 +88,31 @@ def replayed(
     has_float64 = any("exact" in evidence for evidence in reference.evidence)
     real_only = save is None and (tolerance is not None or not has_float64)
     results = jax_side(real_only)
-    if save is not None:
-        kept = dict(results)
-        in_order = {key: kept[key] for key in reference.results() if key in kept} | kept
-        Recording.of(reference.kind, source, reference.given, in_order, reference.unchecked).save(save)
-        results = kept.items()
-    return report_on(reference, source, results, tolerance, conclude)
+    if save is None:
+        return report_on(reference, source, results, tolerance, conclude)
+    kept = dict(results)
+    report = report_on(reference, source, kept.items(), tolerance, conclude)
+    in_order = {key: kept[key] for key in reference.results() if key in kept} | kept
+    save_port(
+        Recording.of(reference.kind, source, reference.given, in_order, reference.unchecked), report, save
+    )
+    return report
+
+
+def save_port(results: Recording, report: Report, path: PathLike) -> None:
+    """Save the port's side. It has had torch's draws, so only `report` knows if its own would be right."""
+    for finding in report.findings:
+        if finding.kind in (Kind.DRAW, Kind.RANDOMNESS) and finding.status in ("fault", "noise"):
+            results.objections.append((finding.name, finding.what, finding.status, finding.detail))
+    results.save(path)
+
+
+def _add_objections(port: Recording, ledger: Ledger) -> None:
+    if port.objections:
+        causes = [
+            Finding(name, what, status, detail=detail) for name, what, status, detail in port.objections
+        ]
+        ledger.report.findings = _blame.after_unequal_conditions(causes, ledger.report.findings)
 
 
 def _is_same_leaf(a: Any, b: Any) -> bool:
@@ -130,7 +150,8 @@ def diff(a: Recording | PathLike, b: Recording | PathLike, *, tolerance: float |
         raise ValueError(
             "the recordings were not given the same inputs: make the second with replay(..., save=)"
         )
-    return report_on(first, second.source, second.results().items(), tolerance)
+    conclude = functools.partial(_add_objections, second)
+    return report_on(first, second.source, second.results().items(), tolerance, conclude)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
