@@ -132,13 +132,17 @@ def _sides_of_own_thresholds(request: Request, partner: Partner) -> Iterator[Out
         yield Outcome("below JAX's threshold", 0, bool(is_below.any() or probability.max() < _GUARD))
         yield Outcome("above JAX's threshold", 1, bool(not is_below.all() or probability.min() > 1 - _GUARD))
     if request.call.cuts and draw.distribution == "integer" and not request.parameters["low"].ndim:
-        low = int(request.parameters["low"])
-        high = np.max(request.parameters["high"])
-        shift = int(draw.parameters["low"]) - low
-        known = {outcome.value for outcome in outcomes_of(draw)}
-        beside = {cut - step + shift for cut in request.call.cuts if low < cut < high for step in (0, 1)}
-        for value in sorted(beside - known):
-            yield Outcome(str(value), value, bool((draw.values == value).any()))
+        yield from _beside_own_cuts(request, draw)
+
+
+def _beside_own_cuts(request: Request, draw: Draw) -> Iterator[Outcome]:
+    low = int(request.parameters["low"])
+    high = np.max(request.parameters["high"])
+    shift = int(draw.parameters["low"]) - low
+    known = {outcome.value for outcome in outcomes_of(draw)}
+    beside = {cut - step + shift for cut in request.call.cuts if low < cut < high for step in (0, 1)}
+    for value in sorted(beside - known):
+        yield Outcome(str(value), value, bool((draw.values == value).any()))
 
 
 def _is_shared(draw: Draw, request: Request) -> bool:

@@ -71,6 +71,16 @@ class _OpenChoice(NamedTuple):
     options: int
 
 
+def _strongest(available: list[Partner]) -> list[Partner]:
+    best = max(partner.strength for partner in available)
+    strongest = [partner for partner in available if partner.strength == best]
+    if strongest[0].closeness is not Closeness.ALIKE:
+        return strongest
+    # The steps of a recurrent network all meet similar tensors, but only one meets nearly the same.
+    least = min(partner.operand_gap for partner in strongest)
+    return [partner for partner in strongest if partner.operand_gap <= _AS_CLOSE * least]
+
+
 @dataclasses.dataclass
 class _Assignment:
     """Which of torch's draws each of JAX's has got, in one run.
@@ -110,12 +120,8 @@ class _Assignment:
                 yield from (x for x in partners(draw, request) if x.strength > present.strength)
 
     def _best_options(self, available: list[Partner]) -> list[Partner]:
-        best = max(partner.strength for partner in available)
-        strongest = [partner for partner in available if partner.strength == best]
-        if strongest[0].closeness is Closeness.ALIKE:
-            # The steps of a recurrent network all meet similar tensors, but only one meets nearly the same.
-            least = min(partner.operand_gap for partner in strongest)
-            strongest = [partner for partner in strongest if partner.operand_gap <= _AS_CLOSE * least]
+        strongest = _strongest(available)
+        best = strongest[0].strength
         # Free draws come first, and among them those that reach a result.
         strongest.sort(key=lambda partner: (partner.draw in self.holders, partner.draw.is_unused))
         # A `vmap` may transpose a draw on its way to its operand, so its other arrangements stay possible.
