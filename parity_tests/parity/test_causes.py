@@ -162,6 +162,7 @@ def test_an_edited_file_is_quoted_as_it_is_now(tmp_path, monkeypatch):
             "",
         ),
         ("SimSiam", 'jax.lax.stop_gradient(mlp(p["pi"], second))', 'mlp(p["pi"], second)', "Only torch cuts"),
+        ("PPO", 'mlp(p["v"], now)[:, 0]', 'jax.lax.stop_gradient(mlp(p["v"], now)[:, 0])', "Only JAX cuts"),
         ("SimSiam", "approximate=False", "approximate=True", "use: jax.nn.gelu(x, approximate=False)"),
         ("SimSiam", "jnp.maximum(length, 1e-12)", "(length + 1e-3)", "use: x / jnp.maximum("),
     ],

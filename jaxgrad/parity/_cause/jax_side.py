@@ -273,6 +273,10 @@ class JaxTrace(Trace):
         """Return the user's line that made a value."""
         return next(iter(self.callers(value_id)), None)
 
+    def is_same_line(self, first: ValueId, second: ValueId) -> bool:
+        places = self.location(first), self.location(second)
+        return len({at and (at.file, at.line) for at in places}) == 1
+
     def callers(self, value_id: ValueId) -> list[Location]:
         """Return the user's line that made a value, and then the lines that called it."""
         instruction = self._instruction_of(value_id)

@@ -21,11 +21,6 @@ def _torch_call(torch_trace: Trace, place: Divergence) -> TorchCall | None:
     return torch_trace.calls[torch_trace.values[place.torch_id].call_index]
 
 
-def _is_same_line(jax_trace: JaxTrace, first: ValueId, second: ValueId) -> bool:
-    places = jax_trace.location(first), jax_trace.location(second)
-    return len({at and (at.file, at.line) for at in places}) == 1
-
-
 # A wrong formula in a forward pass
 
 
@@ -59,7 +54,7 @@ def _does_call_settle_it(trials: Trials, place: Divergence, repair: Repair | Non
     if repair is not None and not place.is_reordered and values[repair.torch_id].call_index == call_index:
         return trials.starts_from_same_values(repair)
     following = trials.search.jax_graph.descendants(place.jax_id)[: Locating.WINDOW]
-    on_the_line = [x for x in following if _is_same_line(trials.jax_trace, place.jax_id, x)]
+    on_the_line = [x for x in following if trials.jax_trace.is_same_line(place.jax_id, x)]
     return trials.works_with_result_of(call_index, on_the_line[::-1])
 
 
@@ -117,7 +112,7 @@ def with_call_of_gradient(
         # An operation that leaves its input as it is, as `relu` may, is matched by earlier values too.
         earlier = graph.partners_of(graph.values[result].parents)
         computed = [x for x in graph.partners.get(result, ()) if x not in earlier]
-        if computed and _is_same_line(jax_trace, computed[0], place.jax_id):
+        if computed and jax_trace.is_same_line(computed[0], place.jax_id):
             return place._replace(fix=fixes.fix_for(call))
     return place
 

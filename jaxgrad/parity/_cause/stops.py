@@ -10,7 +10,7 @@ So a stop counts only if a gradient flows through the same value on the other si
 if that side's first gradient without a match is one that the stop would have cut off.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from jaxgrad.parity._cause.graph import Graph
 from jaxgrad.parity._cause.trace import WEIGHTS, Trace, ValueId
@@ -54,10 +54,20 @@ class GradientFlow:
             if value.action != "stop" or self._has_slope.isdisjoint(value.parents):
                 continue
             partners = self.graph.partners.get(value_id, ())
-            is_cut_there = any(other.graph.values[x].action == "stop" for x in partners)
-            if not is_cut_there and (not partners or not other._flowing.isdisjoint(partners)):
+            if any(other.graph.values[x].action == "stop" for x in partners):
+                # Both sides stop it somewhere. But one may stop all its uses, and the other only some.
+                is_lone = self._flowing.isdisjoint(value.parents) and other._flows_on_from(partners)
+            else:
+                is_lone = not partners or not other._flowing.isdisjoint(partners)
+            if is_lone:
                 stops.append(value_id)
         return stops
+
+    def _flows_on_from(self, value_ids: Collection[ValueId]) -> bool:
+        """Return whether a gradient flows to them from a value that both sides compute."""
+        later = self.users_of(self._flowing.intersection(value_ids))
+        later = [x for x in (*later, *self.users_of(later)) if x in self._flowing and x not in value_ids]
+        return any(map(self.graph.is_surely_matched, later))
 
     def users_of(self, value_ids: Iterable[ValueId]) -> list[ValueId]:
         return sorted({child for value_id in value_ids for child in self._children.get(value_id, ())})

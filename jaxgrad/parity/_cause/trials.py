@@ -299,7 +299,17 @@ class Trials:
     def starts_from_same_values(self, repair: Repair) -> bool:
         """Return whether JAX's value comes from all that torch's does. If not, it has a wrong operand."""
         jax_graph = self.search.jax_graph
-        in_jax = jax_graph.partners_of(jax_graph.matched_inputs(repair.jax_id))
+        call_index = self.torch_trace.values[repair.torch_id].call_index
+
+        def is_part_of_the_operation(jax_id: ValueId) -> bool:
+            if not jax_graph.is_surely_matched(jax_id) or self.jax_trace.is_same_line(jax_id, repair.jax_id):
+                return True
+            return any(
+                self.torch_trace.values[x].call_index == call_index for x in jax_graph.partners[jax_id]
+            )
+
+        operation = jax_graph.ancestors([repair.jax_id], is_part_of_the_operation)
+        in_jax = jax_graph.partners_of(jax_graph.parents_of(operation))
         return in_jax >= self.search.torch_graph.matched_inputs(repair.torch_id)
 
     def has_extra_operation(self) -> bool:
