@@ -155,7 +155,7 @@ def checker(loop: Loop) -> Callable[[Callable[..., Any]], parity.Report | None]:
 
 def _faults(name: str, seed: int) -> Iterator[planting.Mutation]:
     """They are in the step's own formulas and in the network, and not in the optimizer's plumbing."""
-    lines = set()
+    lines: set[int] = set()
     for node in ast.parse(SOURCE).body:
         if isinstance(node, ast.FunctionDef) and node.name in ("mlp", LOOPS[name].torch_step.__name__):
             lines.update(range(node.lineno, (node.end_lineno or 0) + 1))

@@ -23,7 +23,7 @@ def mlp(p: Params, x: Array) -> Array:
 
 def _stepped(p: Params, state: Any, grads: Params) -> Stepped:
     updates, state = ADAM.update(grads, state)
-    return optax.apply_updates(p, updates), state  # type: ignore[return-value]
+    return optax.apply_updates(p, updates), state
 
 
 def double_dqn(p: Params, state: Any, batch: Any, frozen: Params) -> Stepped:

@@ -13,7 +13,7 @@ if that side's first gradient without a match is one that the stop would have cu
 from collections.abc import Collection, Iterable
 
 from jaxgrad.parity._cause.graph import Graph
-from jaxgrad.parity._cause.trace import WEIGHTS, Trace, ValueId
+from jaxgrad.parity._cause.trace import WEIGHTS, Trace, Value, ValueId
 
 _SLOPE_DEPTH = 3  # JAX computes the slope of an operation in up to so many steps from its forward values.
 
@@ -31,12 +31,7 @@ class GradientFlow:
             value = graph.values[value_id]
             for parent in value.parents:
                 self._children.setdefault(parent, []).append(value_id)
-            if value.action == "leaf":
-                is_input = trace.has_input_gradients and value.sources & WEIGHTS
-                has_slope = bool(value.sources == WEIGHTS or is_input)
-            else:
-                has_slope = value.action != "stop" and not self._has_slope.isdisjoint(value.parents)
-            if has_slope and (value.is_float or value.is_complex):
+            if self._has_own_slope(value, trace.has_input_gradients):
                 self._has_slope.add(value_id)
 
         self._flowing: set[ValueId] = set()
@@ -45,6 +40,13 @@ class GradientFlow:
             children = self._children.get(value_id)
             if not children or not self._flowing.isdisjoint(children):
                 self._flowing.add(value_id)
+
+    def _has_own_slope(self, value: Value, has_input_gradients: bool) -> bool:
+        if not (value.is_float or value.is_complex):
+            return False
+        if value.action == "leaf":
+            return value.sources == WEIGHTS or (has_input_gradients and bool(value.sources & WEIGHTS))
+        return value.action != "stop" and not self._has_slope.isdisjoint(value.parents)
 
     def lone_stops(self, other: "GradientFlow") -> list[ValueId]:
         """Return the stops that cut off a gradient which flows on the `other` side."""

@@ -267,12 +267,17 @@ class Trials:
                 jax_ids = [x for x in jax_ids if x < repair.jax_id]
             elif best is not None:
                 break
-        # A later repair works as well, but it would cover up any fault that lies between the two.
-        in_first_call = [x for x in torch_ids if self._is_in_call_of_root(x)]
-        if best is not None and best.torch_id in in_first_call:
+        if best is not None and self._is_in_call_of_root(best.torch_id):
             return best
+        # A later repair works as well, but it would cover up any fault that lies between the two.
+        return self._working_in_call_of_root(jax_ids, tried) or best
+
+    def _working_in_call_of_root(
+        self, jax_ids: Sequence[ValueId], tried: Container[tuple[ValueId, ValueId]]
+    ) -> Repair | None:
+        in_first_call = [x for x in self._torch_arrays if self._is_in_call_of_root(x)]
         untried = (x for x in self._proposals(in_first_call, jax_ids) if (x.torch_id, x.jax_id) not in tried)
-        return next(filter(self._works, itertools.islice(untried, Locating.TRIALS // 2)), best)
+        return next(filter(self._works, itertools.islice(untried, Locating.TRIALS // 2)), None)
 
     def _is_in_call_of_root(self, torch_id: ValueId) -> bool:
         values = self.torch_trace.values
