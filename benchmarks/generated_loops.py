@@ -117,7 +117,7 @@ EDITS: dict[str, Callable[[Loop], bool]] = {
 }
 
 
-def _clip_in_torch(params: list[torch.Tensor], by_hand: bool) -> None:
+def _clip_in_torch(params: list[torch.nn.Parameter], by_hand: bool) -> None:
     if not by_hand:
         torch.nn.utils.clip_grad_norm_(params, LIMIT)
         return
@@ -180,7 +180,7 @@ class JaxLoop:
             return grads
         clip = optim.clip_grad_norm(LIMIT * (1.05 if "a higher limit" in self.changes else 1))
         if (self.loop.clipping == "together") != ("the other clipping" in self.changes):
-            return dict(clip.update(grads, optax.EmptyState())[0])  # type: ignore[arg-type]
+            return dict(clip.update(grads, optax.EmptyState())[0])
         return {name: clip.update(layer, optax.EmptyState())[0] for name, layer in grads.items()}
 
     def _gradients(self, params: Tree, batch: jax.Array, key: jax.Array) -> Tree:
