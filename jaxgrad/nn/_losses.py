@@ -40,7 +40,7 @@ def _widened(indices: Array) -> Array:
 def _nan_if_out_of_range(values: Array, indices: Array, count: int) -> Array:
     """Spoil what was read with clipped `indices`, and also its gradient unless the caller masks it out."""
     indices = _widened(indices)
-    is_valid = (indices >= 0) & (indices < count)
+    is_valid = sharded_like(jnp.broadcast_to((indices >= 0) & (indices < count), values.shape), values)
     # A factor of NaN would spoil the cotangent 0 of masked padding too. In the backward pass, these factors
     # make any other cotangent infinite, and the difference then makes that NaN.
     misread = jnp.where(is_valid, 0, values)
