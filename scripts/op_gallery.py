@@ -31,8 +31,8 @@ def section() -> str:
 Every op works under `jit`, `vmap`, `scan`, `remat` and `shard_map`, on sharded arrays,
 and in all four float dtypes.
 
-These have a rule that is not linear, and so no forward mode. Some have such a rule only with the option
-in parentheses: {_listed(lambda case: case.linear)}.
+These have a rule that is not linear, and so no forward mode. Where an option is in parentheses, that
+holds only with this option: {_listed(lambda case: case.linear)}.
 
 These refuse complex inputs: {_listed(lambda case: case.complex)}.
 
