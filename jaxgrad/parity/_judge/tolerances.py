@@ -194,8 +194,6 @@ class Replaying:
     """The share by which a rate or a range may differ, since one side has it in float32."""
     SAME_COMPUTED = 4e-3
     """The same for probabilities that a model computes. It is half of `RESOLUTION` or less."""
-    EDGE = 2.0**-6
-    """Uniform numbers that stand for a mask lie this close to its threshold."""
     NEAR = 1e-3
     """A result that is this close to torch's is taken to have had the right draws."""
     MOST_LAYOUTS = 720

@@ -25,6 +25,7 @@ from jaxgrad.parity._cause.guard import searching
 from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW, Draw
 from jaxgrad.parity._draws.outcomes import Forced, explore
 from jaxgrad.parity._io.recording import PathLike, Recording
+from jaxgrad.parity._io.verdict import save_port
 from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._memory import Sizes
@@ -339,5 +340,6 @@ def replay_model(
         ]
         report = check.run(references, may_be_fresh=True)
     if save is not None:
-        Recording.of("model", f"jax {jax.__version__}", given, check.results, recording.unchecked).save(save)
+        results = Recording.of("model", f"jax {jax.__version__}", given, check.results, recording.unchecked)
+        save_port(results, report, save)
     return report
