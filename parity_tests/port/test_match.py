@@ -165,7 +165,8 @@ def test_everything_unmatched_is_listed_at_once_with_suggestions():
     with pytest.raises(port.MatchError) as raised:
         port.match(cnn.TorchCNN(), twin, {"features.1": "bn", "typo": "conv"})
     for expected in (
-        "features.0.weight of shape (4, 1, 3, 3) has no counterpart in Flax; of its size are conv.kernel",
+        "features.0.weight of shape (4, 1, 3, 3) has no counterpart in Flax",
+        "candidates of that size: conv.kernel",
         "Flax's conv.bias",
         "the tie would be lost",
         "head.kernel has shape (12, 11)",

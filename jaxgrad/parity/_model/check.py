@@ -340,6 +340,6 @@ def replay_model(
         ]
         report = check.run(references, may_be_fresh=True)
     if save is not None:
-        results = Recording.of("model", f"jax {jax.__version__}", given, check.results, recording.unchecked)
-        save_port(results, report, save)
+        replayed = Recording.of("model", f"jax {jax.__version__}", given, check.results, recording.unchecked)
+        save_port(replayed, report, save)
     return report

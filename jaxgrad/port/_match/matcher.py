@@ -210,7 +210,7 @@ class _Matcher:
             alike = by_size.get(tensor.numel(), [])
             hint = ""
             if alike:
-                hint = f"; of its size are {', '.join(alike[:3])}"
+                hint = f"; candidates of that size: {', '.join(alike[:3])}"
             elif self._stands_for_weight(name):
                 hint = (
                     "; do not ignore it, since torch computes the layer's weight from it. Give the JAX "
