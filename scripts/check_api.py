@@ -43,7 +43,7 @@ def has_upgrade_step(breakage: griffe.Breakage, changelog: list[str]) -> bool:
 
 def breaks_of(release: str) -> int:
     in_the_pages = names_in_the_pages(release)
-    changelog = pathlib.Path("CHANGELOG.md").read_text().splitlines()
+    changelog = pathlib.Path("CHANGELOG.md").read_text().split("\n- ")
     breaks = 0
     for package in ("jaxgrad", "torch_ref"):
         old = griffe.load_git(package, ref=release, resolve_aliases=True)

@@ -89,24 +89,33 @@ def _of_this_phase(torch_trace: Trace, jax_trace: JaxTrace) -> tuple[list[int], 
     if len(by_code) <= 1:
         return _last_of(jax_trace, scalars), gradients
 
-    # A loss is of this phase if torch has computed something that goes into it, and into no other.
-    matched = {x.jax_id for x in matching.possible_matches(torch_trace, jax_trace) if x.distance <= FLOOR}
-    matched = {x for x in matched if jax_trace.values[x].is_distinctive and jax_trace.values[x].has_call}
+    losses = _losses_with_evidence(torch_trace, jax_trace, list(by_code.values())) or differentiated
+    return losses, _gradients_of(losses, differentiated, gradients) or gradients
+
+
+def _losses_with_evidence(torch_trace: Trace, jax_trace: JaxTrace, groups: list[list[int]]) -> list[int]:
+    """Return the groups of losses for which torch has computed something that goes into no other group."""
+    matched = set()
+    for match in matching.possible_matches(torch_trace, jax_trace):
+        value = jax_trace.values[match.jax_id]
+        if match.distance <= FLOOR and value.is_distinctive and value.has_call:
+            matched.add(match.jax_id)
     evidence = []
-    for group in by_code.values():
+    for group in groups:
         graph = Graph(jax_trace.values, torch_trace.values, group, 0)
-        evidence.append({x for x in matched.intersection(graph.relevant) if graph.is_candidate(x)})
+        evidence.append(set(filter(graph.is_candidate, matched.intersection(graph.relevant))))
     losses = []
-    for group, own in zip(by_code.values(), evidence, strict=True):
+    for group, own in zip(groups, evidence, strict=True):
         if own.difference(*(other for other in evidence if other is not own)):
             losses += group
-    losses = sorted(losses) or differentiated
-    # A backward pass comes after its loss, and before that of the next phase.
-    end = min(
-        (x for x in differentiated if x > losses[-1] and _has_between(gradients, losses[-1], x)), default=None
-    )
-    own_gradients = [x for x in gradients if x > losses[0] and (end is None or x < end)]
-    return losses, own_gradients or gradients
+    return sorted(losses)
+
+
+def _gradients_of(losses: list[int], all_losses: list[int], gradients: list[int]) -> list[int]:
+    """A backward pass comes after its loss, and before the loss of the next phase."""
+    later = [x for x in all_losses if x > losses[-1] and _has_between(gradients, losses[-1], x)]
+    end = min(later, default=math.inf)
+    return [x for x in gradients if losses[0] < x < end]
 
 
 def _has_between(indices: list[int], start: int, stop: int) -> bool:

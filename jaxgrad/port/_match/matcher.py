@@ -245,24 +245,32 @@ class _Matcher:
         given = [name for name, value in self.arguments._asdict().items() if value]
         return match_error(list(dict.fromkeys(self.problems)), self.leftovers, advice, set(unsettled), given)
 
-    def _advised_renames(self) -> Advice:
-        """Return a `rename=` that pairs the unmatched tensors with the unmatched leaves."""
+    def _leaves_to_pair(self) -> list[Path]:
+        """Return the unmatched leaves that one of torch's unmatched tensors might belong to."""
         torch_shapes = {tuple(self.tensors[name].shape) for name in self.unmatched + self.optional}
+        if not torch_shapes:
+            return []
         paths = []
         for path, shape in self.unmatched_leaves.items():
             # A leaf that needs no counterpart could still be that of one of torch's tensors.
             if self._needs_counterpart(path) or (shape and shape in torch_shapes):
                 paths.append(path)
-        if not torch_shapes or not paths:
-            return Advice()
+        return paths
 
-        # torch's `Sequential` counts its activations, so layers may have matched under wrong numbers.
+    def _doubtful_claims(self) -> list[Claim]:
+        """torch's `Sequential` counts its activations, so layers may have matched under wrong numbers."""
         in_lists = {numbers_starred(name) for name in self.unmatched}
+        return [x for x in self.claims if x.renamed.pattern is None and numbers_starred(x.name) in in_lists]
+
+    def _advised_renames(self) -> Advice:
+        """Return a `rename=` that pairs the unmatched tensors with the unmatched leaves."""
+        paths = self._leaves_to_pair()
+        if not paths:
+            return Advice()
         names = set(self.unmatched)
-        for claim in self.claims:
-            if claim.renamed.pattern is None and numbers_starred(claim.name) in in_lists:
-                names.add(claim.name)
-                paths += claim.paths
+        for claim in self._doubtful_claims():
+            names.add(claim.name)
+            paths += claim.paths
 
         jax_side = []
         for path in dict.fromkeys(paths):
