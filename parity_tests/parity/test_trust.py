@@ -243,6 +243,7 @@ def biased_attention(y, slope=1):
 @pytest.mark.versions
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # torch 2.11's cond.
 @pytest.mark.parametrize(
     ("torch_fn", "right", "wrong"),
     [
@@ -261,7 +262,8 @@ def test_operators_that_take_functions(torch_fn, right, wrong):
     for fn, verdict in ((right, "pass"), (wrong, "fail")):
         mapping = port.match(model, FlaxAround(fn))
         mapping.copy_weights()
-        report = parity.check_model(mapping, X / 3, modes=("eval",))
+        order = 0 if torch_fn is flex else 1  # On a CPU, torch has no gradient of flex_attention.
+        report = parity.check_model(mapping, X / 3, modes=("eval",), order=order)
         assert report.verdict == verdict, report
         assert not any("raised" in line for line in report.unchecked + report.notes), report
 
