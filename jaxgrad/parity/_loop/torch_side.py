@@ -14,6 +14,7 @@ import contextlib
 import dataclasses
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -122,7 +123,7 @@ class Observer:
 
     Attributes:
         traces: Of the passes of each phase, by its number from 1.
-        stepped: The parameters of each optimizer that has stepped in the block, by its `id`.
+        stepped: The parameters of each optimizer that has stepped in the block.
     """
 
     def __init__(self, copier: Copier, modules: ModuleTracker, wanted_rounds: int) -> None:
@@ -134,7 +135,9 @@ class Observer:
         self.backward = BackwardWatcher(self.model, self.phases, copier)
         self.recorder = _LoopRecorder(modules, self.backward)
         self.traces: dict[int, dict[str, Any]] = {}
-        self.stepped: dict[int, Optimizer] = {}
+        self.stepped: set[Optimizer] = set()
+        # A loop may drop an optimizer and make another, which can then get the same `id`.
+        self._seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._known: set[Optimizer] = set()
         """The optimizers whose state the float64 run has."""
         self._tracer: StepTracer | None = None
@@ -296,10 +299,12 @@ class Observer:
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.phases.state is not State.IN_PHASE and not self.phases.ended:
             return  # The model has not been called yet.
-        if self.phases.state is State.DONE and id(optimizer) in self.stepped:
+        if self.phases.state is State.DONE and optimizer in self._seen:
             return
         own = parameters_of(optimizer, self.model)
-        self.stepped.setdefault(id(optimizer), frozenset(own))
+        if optimizer not in self._seen:
+            self._seen.add(optimizer)
+            self.stepped.add(frozenset(own))
         if self.phases.state is State.DONE:
             return
         self._note_foreign_parameters(optimizer, own)
@@ -381,7 +386,7 @@ def _fill(run: Run, observer: Observer) -> None:
             phase.float64 = None
         elif number in observer.traces:
             run.traces[number] = observer.traces[number]
-    late_optimizers = set(observer.stepped.values()) - set(optimizers_of(*phases))
+    late_optimizers = observer.stepped - set(optimizers_of(*phases))
     unwatched = sorted(set().union(*late_optimizers))
     products = tuple(sorted(observer.recorder.probe.seen))
     run.given |= stored_loop(WatchedLoop(phases, float64, products, unwatched))
