@@ -162,6 +162,8 @@ DISTRIBUTIONS = {
     "_uniform": "uniform",
 }
 """For each helper whose result torch's draw can replace, the distribution as `Draw` calls it."""
+SEEDING = "random_seed"
+"""The primitive that makes a key from an integer."""
 RANDOM_SOURCES = ("random_bits", "random_gamma", "random_poisson")
 """The primitives that turn a key into numbers."""
 

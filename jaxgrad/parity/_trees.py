@@ -53,7 +53,7 @@ def with_keys(tree: PyTree) -> PyTree:
     return jax.tree.map(restored, tree)
 
 
-def key_inputs(tree: PyTree) -> dict[str, Any]:
+def key_inputs(tree: PyTree, name: str = "inputs") -> dict[str, Any]:
     """Return the random keys among inputs that `as_numpy` has converted, named as by `float_leaves`.
 
     `jax.random.PRNGKey` makes a key as two plain integers, so any such pair counts.
@@ -62,7 +62,7 @@ def key_inputs(tree: PyTree) -> dict[str, Any]:
     for path, x in leaves_by_path(tree).items():
         is_pair = isinstance(x, np.ndarray) and x.dtype == np.uint32 and x.shape[-1:] == (2,)
         if is_pair or _is_key_text(x):
-            keys["inputs" + path] = x
+            keys[name + path] = x
     return keys
 
 

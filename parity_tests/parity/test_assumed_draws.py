@@ -127,6 +127,18 @@ def noisy(x):
     return x + torch.randn_like(x)
 
 
+def two_noises(x):
+    return x + 0.3 * torch.randn_like(x) + 0.4 * torch.randn_like(x)
+
+
+def two_noises_in_jax(x, a, b):
+    return x + 0.3 * jr.normal(a, x.shape) + 0.4 * jr.normal(b, x.shape)
+
+
+def noise_of(scale):
+    return lambda x, key: x + scale * jr.normal(key, x.shape)
+
+
 PASSES = {
     "more digits": (dropout, lambda x, key: drop(x, key, mode="high")),
     "gumbel-max": (category, best(lambda x, g: (x + g) / 2)),
@@ -164,11 +176,11 @@ FAILS = {
         "but 0.0078125 in JAX",
     ),
     "loggamma": (gamma, lambda x, key: x * jr.loggamma(key, 2.0, x.shape), "formula differs"),
-    "a fixed key": (dropout, lambda x, key: drop(x, jr.key(0)), "does not depend on the key"),
+    "a fixed key": (dropout, lambda x, key: drop(x, jr.key(0)), "the same in every call"),
     "a fixed key under jit": (
         lambda x: dropout(dropout(x).sin()),
         lambda x, key: jax.jit(drop)(jnp.sin(jax.jit(drop)(x, key)), jr.key(5)),
-        "does not depend on the key",
+        "the same in every call",
     ),
     **{f"branch {i} of a switch": (switch, switch_with(i), "formula differs") for i in (0, 2)},
     "a rate behind item": (flip, flip_at(0.11), "0.1 in torch, but 0.11"),
@@ -189,9 +201,30 @@ FAILS = {
         lambda x, k: jnp.sin(drop(x, k)),
         "Only torch",
     ),
+    "one noise of two": (two_noises, noise_of(0.3), "Only torch draws"),
+    "two noises for too weak a one": (two_noises, noise_of(0.49), "Only torch draws"),
+    "a second noise": (lambda x: x + 0.3 * torch.randn_like(x), two(two_noises_in_jax), "Only JAX draws"),
+    "two masks for one of another rate": (
+        lambda x: dropout(dropout(x)),
+        lambda x, key: drop(x, key, 0.56),
+        "but 0.44 in JAX",
+    ),
     "sampling for argmax": (lambda x: x * x.argmax(-1)[:, None], best(lambda x, g: x + g), "Only JAX draws"),
 }
 OPEN = {
+    "one mask for two": (lambda x: dropout(dropout(x)), lambda x, key: drop(x, key, 0.75**2), "two of torch"),
+    "two masks for one": (
+        lambda x: F.dropout(x, 1 - 0.75**2),
+        two(lambda x, a, b: drop(drop(x, a), b)),
+        "two of JAX",
+    ),
+    "one coin for two": (
+        lambda x: -x if (torch.rand([]) < 0.5) & (torch.rand([]) < 0.2) else x,
+        flip_at(0.1),
+        "two of torch",
+    ),
+    "one noise for two": (two_noises, noise_of(0.5), "two of torch"),
+    "two noises for one": (lambda x: x + 0.5 * torch.randn_like(x), two(two_noises_in_jax), "two of JAX"),
     "a temperature on the noise": (category, best(lambda x, g: x + 3 * g), "jax.random.categorical"),
     "a bias after the noise": (category, best(lambda x, g: x + g + x[0]), "jax.random.categorical"),
     "a gradient through gamma": (

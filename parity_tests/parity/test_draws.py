@@ -335,7 +335,7 @@ def test_an_equinox_model_takes_its_key_as_an_input_also_from_a_recording(tmp_pa
         mapping, X[0], jr.key(1), torch_fn=lambda m, x: -m(x) if torch.rand([]) < 0.01 else m(x)
     ).save(tmp_path / "file")
     right = parity.replay(tmp_path / "file", ported(0.25), flax_fn=call)
-    assert right.verdict == "pass" and any("low-draw train" in x.what for x in right.findings), right
+    assert right.verdict == "pass" and any("forced to be low" in x.what for x in right.findings), right
     assert parity.replay(tmp_path / "file", ported(0.2), flax_fn=call).verdict == "fail"
 
 

@@ -16,8 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgrad.parity._draws.draw import Draw
+from jaxgrad.parity._draws.merging import Merge, merged_coins, merged_noise
 from jaxgrad.parity._draws.outcomes import MOST_BRANCHES, has_threshold, interval_of
-from jaxgrad.parity._draws.partners import Partner, Request
+from jaxgrad.parity._draws.partners import Partner, Request, Values
 
 _SAME_GAP = 1e-5  # Two runs of one program may differ by this much on a GPU.
 _MARGIN = 2e-6  # A number that is this far from a threshold stays on its side in float32.
@@ -42,7 +43,6 @@ class Agreement(NamedTuple):
         return len(self.gaps) == len(other.gaps) and np.allclose(self.gaps, other.gaps, 0, _SAME_GAP)
 
 
-Values = dict[Request, np.ndarray]
 Change = Callable[[Request], np.ndarray]
 
 
@@ -55,12 +55,14 @@ class Learned:
         substitutes: With these draws of another distribution, the port gives torch's results.
         uneven: The requests whose values change a result where torch's would have one outcome.
         smooth: Of those and of the ones that `has_hidden_threshold`, the ones that are used as numbers.
+        merges: Where one draw of either side may stand for two of the other.
     """
 
     idle: set[Request] = dataclasses.field(default_factory=set)
     substitutes: dict[Request, Draw] = dataclasses.field(default_factory=dict)
     uneven: set[Request] = dataclasses.field(default_factory=set)
     smooth: set[Request] = dataclasses.field(default_factory=set)
+    merges: list[Merge] = dataclasses.field(default_factory=list)
 
 
 def needs_edges(request: Request, draw: Draw) -> bool:
@@ -166,10 +168,18 @@ class Experiments:
             return False
         return not near.is_same_as(self.run({x: self._nudged(x, 2 * _NUDGE) for x in requests}))
 
+    def _merges(self, unpaired: list[Draw | Request]) -> list[Merge]:
+        merges = list(merged_coins(self.partners, unpaired))
+        if unpaired and self.first().wrong:
+            merges += merged_noise(self.partners, unpaired, lambda values: self.run(values).distance)
+        return merges
+
     def learn(self, left_over: list[Draw], extras: list[Request]) -> Learned:
         """`left_over` are torch's draws without a partner, and `extras` JAX's."""
         learned = Learned(idle=self._idle(extras))
-        learned.substitutes = self._substitutes(left_over, [x for x in extras if x not in learned.idle])
+        effective = [x for x in extras if x not in learned.idle]
+        learned.substitutes = self._substitutes(left_over, effective)
+        learned.merges = self._merges([*(x for x in left_over if not x.is_unused), *extras])
         pairs = [(request, partner.draw) for request, partner in self.partners.items()]
         edges: list[Change] = [functools.partial(self._at_edge, is_upper=end) for end in (False, True)]
         learned.uneven = self._that_matter([x for x, draw in pairs if needs_edges(x, draw)], edges)

@@ -170,7 +170,9 @@ class _Judge:
     def __post_init__(self) -> None:
         self.learned = self.replay.learned
         self.left_over, extras = self.replay.unpaired()
-        self.extras = [request for request in extras if request not in self.learned.idle]
+        self.merged = {one for merge in self.learned.merges for one in merge}
+        """The draws of both sides that may be right in a way that cannot be replayed."""
+        self.extras = [x for x in extras if x not in self.learned.idle and x not in self.merged]
         """JAX's draws without a partner that change a result."""
         self.missing = [draw for draw in self.left_over if not draw.is_unused]
         """torch's draws without a partner that may change one."""
@@ -220,6 +222,8 @@ class _Judge:
                 return
 
     def _is_difference_shown(self, request: Request, partner: Partner) -> bool:
+        if request in self.merged:
+            return False
         if not self.do_results_differ:  # The port computes the same from numbers of another distribution.
             return True
         if self.obstacles and self.extras and not partner.closeness:
@@ -286,6 +290,8 @@ class _Judge:
     # What is not understood
 
     def _not_comparable(self) -> Iterator[_Remark]:
+        for merge in self.learned.merges:
+            yield _Remark(wording.merged(merge), merge.draw, merge.request.call)
         for request in self.extras:
             if counterparts := self._counterparts(request):
                 nearest = min(counterparts, key=lambda draw: draw.values.size != request.size)

@@ -114,7 +114,10 @@ class Request:
             return self.at_quantile(uniform)
         if self.distribution == "bernoulli":
             return np.asarray(uniform > 0.5)
-        return self.at_quantile(1 - uniform) * (_WINNING if self.call.picks_category else 1)
+        if self.distribution == "integer":
+            return self.at_quantile(1 - uniform)
+        # Noise that is only mirrored would leave the results exactly as far from torch's as they were.
+        return self.at_quantile((1 - uniform) ** 2) * (_WINNING if self.call.picks_category else 1)
 
     def at_quantile(self, uniform: np.ndarray | float) -> np.ndarray:
         """Return low values for numbers near 0, and high ones for numbers near 1."""
@@ -130,6 +133,10 @@ class Request:
         if self.distribution == "poisson":
             return np.floor(uniform * 100)
         return np.asarray(uniform * 4 - 2 if self.distribution == "normal" else uniform)
+
+
+Values = dict[Request, np.ndarray]
+"""The numbers that an experiment gives some of JAX's draws."""
 
 
 class Rearrangement(NamedTuple):

@@ -21,9 +21,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxgrad.parity._draws.draw import Draw
-from jaxgrad.parity._draws.experiments import Agreement, Experiments, Learned, Values
+from jaxgrad.parity._draws.experiments import Agreement, Experiments, Learned
 from jaxgrad.parity._draws.jax_side import RandomCall, Surroundings
-from jaxgrad.parity._draws.partners import Closeness, Partner, Request, partners, regrouped
+from jaxgrad.parity._draws.partners import Closeness, Partner, Request, Values, partners, regrouped
 from jaxgrad.parity._draws.pool import Pool
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import epsilon, is_float, wide

@@ -331,3 +331,13 @@ def drawing(seed: int, aside: Aside, forced: Forced | None = None) -> Iterator[D
         with undone_by(recorder.uses.let_go), recorder.active():
             yield recorder
         recorder.draws += others.moved()
+
+
+def seeded_origins(seed: int, call: Callable[[], object]) -> set[str]:
+    """Return the origins of the draws that two calls in a row have in common, since the code seeds them."""
+    origins = []
+    with drawing(seed, contextlib.nullcontext) as recorder:
+        for _ in range(2):
+            call()
+            origins.append({draw.origin for draw in recorder.take()})
+    return origins[0] & origins[1]

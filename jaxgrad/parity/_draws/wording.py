@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxgrad.parity._draws.draw import COMPILED, Draw
+from jaxgrad.parity._draws.merging import Merge
 from jaxgrad.parity._draws.outcomes import MOST_BRANCHES, outcomes_of
 from jaxgrad.parity._draws.partners import Partner, Request
 
@@ -48,8 +49,8 @@ def described(draw: Draw | Request) -> str:
 SAME_KEY_IN_VMAP = f"The members of a `vmap` draw with the same key. {_NEW_KEY}"
 KEY_OF_EARLIER_STEP = f"JAX draws with the key of an earlier step, and so repeats its numbers. {_NEW_KEY}"
 FIXED_KEY = (
-    "JAX's key here does not depend on the key that the port is given, so every call draws the same numbers, "
-    "while torch draws new ones. Derive it from the given key."
+    "JAX's key here is the same in every call, so the port always draws the same numbers, while torch draws "
+    "new ones. Derive it from a key that the caller gives, or from a state that each call advances."
 )
 
 
@@ -139,6 +140,14 @@ def not_understood(draw: Draw, request: Request) -> str:
     return (
         f"torch draws {described(draw)}, and JAX {described(request)}. The check cannot tell whether the "
         f"port makes the one from the other. Draw the same distribution and shape as torch does, {_AS_INPUT}"
+    )
+
+
+def merged(merge: Merge) -> str:
+    one, two = ("JAX", "torch") if isinstance(merge.further, Draw) else ("torch", "JAX")
+    return (
+        f"{one} makes one draw that may stand for two of {two}'s, and the check cannot replay that. Make the "
+        f"same draws as torch does, {_AS_INPUT}"
     )
 
 

@@ -343,8 +343,7 @@ class Program:
     def without_float64(self, real: Mapping[K, np.ndarray], error: Exception) -> dict[K, Measured]:
         """The port ran a moment ago, so it is the float64 run that failed."""
         tolerate(error)
-        first_line, _, _ = str(error).partition("\n")
-        reason = f"JAX's float64 run raised {type(error).__name__}: {first_line}"
+        reason = "the port does not run in float64"
         return {key: self._measured(x, fallback_reason=reason) for key, x in real.items()}
 
     def measure(

@@ -142,7 +142,7 @@ class Measurement(Generic[K]):
         except Exception as error:  # The user's code ran a moment ago, so it is the float64 run that failed.
             tolerate(error)
             self._exact = {}
-            reason = f"torch's float64 run raised {type(error).__name__}"
+            reason = "the torch code does not run in float64"
         coarsest = first.use.coarsest()
         results = {}
         for key, value in real.items():
@@ -236,16 +236,16 @@ def is_unrepeatable(
 
 
 @explaining_memory()
-def refusal(run: Callable[[], object]) -> str:
-    """Return what torch says if it cannot take the derivatives that `run` asks for. Empty if it can."""
+def is_refused(run: Callable[[], object]) -> bool:
+    """Return whether torch cannot take the derivatives that `run` asks for."""
     try:
         with same_random_state():
             run()
     except RuntimeError as error:  # NotImplementedError is one too.
         if is_exhaustion(error) or is_device_error(error):
             raise
-        return str(error).partition("\n")[0] or type(error).__name__
-    return ""
+        return True
+    return False
 
 
 def gradients(
@@ -275,13 +275,13 @@ def not_differentiable(names: list[str], run: Callable[[Collection[str]], object
 
     `run(frozen)` takes the gradients by all but some. If it fails without any too, that error is raised.
     """
-    if not refusal(lambda: run(())):
+    if not is_refused(lambda: run(())):
         return {}
     with same_random_state():
         run(names)
     refused = {}
     for name in names:
         others = [other for other in names if other != name]
-        if reason := refusal(functools.partial(run, others)):
-            refused[name] = f"the gradient by {name}, which torch does not take: {reason}"
+        if is_refused(functools.partial(run, others)):
+            refused[name] = f"the gradient with respect to {name}, which torch does not take"
     return refused

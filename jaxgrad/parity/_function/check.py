@@ -18,7 +18,7 @@ from jaxgrad._params import PyTree
 from jaxgrad.parity import _blame
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._cause.guard import searching
-from jaxgrad.parity._cause.jax_side import JaxTrace
+from jaxgrad.parity._cause.jax_side import JaxTrace, along_taken_branches
 from jaxgrad.parity._cause.trace import COTANGENTS, DIRECTIONS, INPUTS, Trace
 from jaxgrad.parity._draws.draw import draws_from
 from jaxgrad.parity._draws.findings import judge_draws
@@ -278,7 +278,8 @@ class FunctionReplay:
         if torch_trace is None:
             return _without_lines(own, explain.NOT_RECORDED)
         arguments = _arguments(case, backward_pass)
-        jax_trace = JaxTrace(program, _sources(arguments), torch_trace)
+        unrolled = along_taken_branches(program, program.pairs(arguments))
+        jax_trace = JaxTrace(program, _sources(arguments), torch_trace, unrolled)
         results = _named(port, case, backward_pass, jax_trace.result_ids())
         return _search(own, torch_trace, jax_trace, results, functools.partial(program.pairs, arguments))
 

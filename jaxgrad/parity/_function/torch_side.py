@@ -15,16 +15,16 @@ from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW, Draw
 from jaxgrad.parity._draws.outcomes import Forced, explore, outcomes_of
-from jaxgrad.parity._draws.torch_side import drawing
+from jaxgrad.parity._draws.torch_side import drawing, seeded_origins
 from jaxgrad.parity._draws.uses import Reach
 from jaxgrad.parity._float64.inputs import widen_input
 from jaxgrad.parity._float64.reference import (
     TensorIO,
     gradients,
+    is_refused,
     is_unrepeatable,
     measure,
     not_differentiable,
-    refusal,
 )
 from jaxgrad.parity._float64.settings import grad_mode, plain_kernels, same_random_state
 from jaxgrad.parity._function import cases
@@ -220,8 +220,8 @@ class _Recorder:
         self.frozen = list(refused)
         if self.order:
             self.unchecked += refused.values()
-        if self.order == 2 and (reason := refusal(lambda: _try_derivatives(self.fn, inputs, 2, self.frozen))):
-            self.unchecked.append(f"second derivatives, which torch does not take: {reason}")
+        if self.order == 2 and is_refused(lambda: _try_derivatives(self.fn, inputs, 2, self.frozen)):
+            self.unchecked.append("second derivatives, which torch does not take")
             self.order = 1
 
     def _survey(self, inputs: PyTree, forced: Forced | None = None) -> _Survey:
@@ -232,15 +232,6 @@ class _Recorder:
         draws = recorder.take()
         unused = {x.origin for x in draws if x.origin} - {draw.origin for draw in used}
         return _Survey(_read(outputs, TensorIO()), draws, unused, forced)
-
-    def _seeded(self, inputs: PyTree) -> set[str]:
-        """Return the origins of the draws that two calls in a row have in common."""
-        origins = []
-        with self.fn.state.watched(), drawing(self.seed, contextlib.nullcontext) as recorder:
-            for _ in range(2):
-                _forward(self.fn, inputs, TensorIO(), _free(inputs, self.frozen))
-                origins.append({draw.origin for draw in recorder.take()})
-        return origins[0] & origins[1]
 
     def _is_idle(self, draw: Draw, inputs: PyTree, survey: _Survey) -> bool:
         """Return whether the function does the same with very low and very high numbers from this source."""
@@ -257,7 +248,9 @@ class _Recorder:
         survey = self._survey(inputs, forced)
         survey.idle = {draw.source for draw in survey.draws if self._is_idle(draw, inputs, survey)}
         if survey.draws and key_inputs(inputs):  # Only then can the port be blamed for a fixed key.
-            survey.seeded = self._seeded(inputs)
+            with self.fn.state.watched():
+                wrt = _free(inputs, self.frozen)
+                survey.seeded = seeded_origins(self.seed, lambda: _forward(self.fn, inputs, TensorIO(), wrt))
         return survey
 
     def trace(self, case: Case, backward_pass: str) -> Trace:
@@ -318,9 +311,7 @@ class _Recorder:
                 results = _measure_case(self.passes[label], case, is_rescaled=label in scales)
             except _REFUSALS as error:
                 raise_if_fatal(error)
-                self.unchecked.append(
-                    f"the function{label}, where torch raises: {str(error).splitlines()[:1]}"
-                )
+                self.unchecked.append(f"the function{label}, since torch refuses those inputs")
                 continue
             if label in scales and _has_nan(results) and not had_nan:
                 self.unchecked.append(f"the function{label}, which is outside its domain")

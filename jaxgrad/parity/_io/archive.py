@@ -195,4 +195,4 @@ def read(path: str | os.PathLike[str], max_bytes: int) -> tuple[Any, int]:
             TypeError,
             ValueError,
         ) as error:
-            raise RecordingError(f"{path} is truncated, damaged or no recording ({error})") from error
+            raise RecordingError(f"{path} is truncated, damaged or no recording") from error

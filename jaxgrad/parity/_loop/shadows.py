@@ -186,7 +186,7 @@ class LoopShadows(Shadows):
             return None
 
     def give_up(self, error: Exception, where: str) -> None:
-        self.lost = f"torch's float64 run raised {type(error).__name__} in {where}"
+        self.lost = f"torch's float64 run has failed in {where}"
         self.failure = error.with_traceback(None) if is_fatal(error) else None
         self.on_operation = None
         self.forget()

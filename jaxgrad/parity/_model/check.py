@@ -248,7 +248,9 @@ class _Recorder:
             is_linear = reference.is_linear()
         # The gradients of a linear backward pass follow from the plain ones, and need no room.
         large_parts = self._take(reference.with_large_cotangents()) if is_linear is False else {}
-        self.passes[reference.mode.name] = stored_pass(reference.given, parts, is_linear, large_parts)
+        if reference.given.draws:
+            reference.note_seeded_draws(reference.given.draws)
+        self.passes[reference.mode.stored_name] = stored_pass(reference.given, parts, is_linear, large_parts)
 
 
 @exclusive
@@ -305,7 +307,7 @@ def record_model(
         given = inputs, dict(kwargs or {})
         flags = _checked_mask(mask)
         for reference in _references(ready, pairing, torch_fn, given, flags, modes, order, seed, unchecked):
-            show(f"{reference.mode.name} mode")
+            show(reference.mode.name)
             recorder.add(reference)
     content = {
         "pairing": stored_pairing(pairing),

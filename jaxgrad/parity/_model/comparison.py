@@ -39,6 +39,7 @@ from jaxgrad.parity._judge.rules import is_close
 from jaxgrad.parity._judge.wording import compared_arrays
 from jaxgrad.parity._model.forward import Forward, ForwardRunner, Traced
 from jaxgrad.parity._model.jax_side import JaxPass
+from jaxgrad.parity._model.keys import draws_that_repeat
 from jaxgrad.parity._model.passes import Mode, Part, Parts, Reference, are_linear, outputs_among, part_key
 from jaxgrad.parity._model.places import Places
 from jaxgrad.parity._model.settings import tested_advice_on, wrong_settings, wrong_weights
@@ -159,7 +160,7 @@ class ModelCheck:
         report.findings = _blame.each_layer_once(report.findings)
         for mode in (Mode(is_train=False), Mode(is_train=True)):
             if mode not in modes:
-                report.unchecked.append(f"{mode.name} mode")
+                report.unchecked.append(mode.name)
         report.unchecked += [f"{name}, which the mapping ignores" for name in self.pairing.ignored]
         return self.ledger.close()
 
@@ -204,10 +205,10 @@ class ModelCheck:
 
     def _forward_stage(self, reference: Reference) -> _ForwardOutcome:
         mode = reference.mode.name
-        self.show(f"{mode} mode, the forward pass")
+        self.show(f"{mode}, the forward pass")
         forward = self._forward.run(reference)
         if isinstance(forward, Finding):
-            self.report.unchecked.append(f"the rest of {mode} mode, since the JAX model raised an error")
+            self.report.unchecked.append(f"the rest of {mode}, since the JAX model raised an error")
             return _ForwardOutcome([forward])
         self.report.notes += forward.traced.jax_pass.channels.notes_on_model()
         self.report.unchecked += [f"{name}, which is no tensor" for name in reference.given.left_out]
@@ -228,9 +229,9 @@ class ModelCheck:
         """Behind a fault in another mode's outputs, a mode's draws are all that can be judged cheaply."""
         name = reference.mode.name
         if not reference.given.draws:
-            self.report.unchecked.append(f"{name} mode, until the outputs agree")
+            self.report.unchecked.append(f"{name}, until the outputs agree")
             return []
-        self.report.unchecked.append(f"the results of {name} mode (only its random draws were compared)")
+        self.report.unchecked.append(f"the results of {name} (only its random draws were compared)")
         forward = None
         with contextlib.suppress(Exception):  # The model's error will come again once the fault is mended.
             forward = self._forward.run(reference)
@@ -238,7 +239,7 @@ class ModelCheck:
             return []
         # The results are known to differ, so any draw without a partner counts.
         differs = Finding(WHOLE_MODEL, "output", "fault", kind=Kind.OUTPUT)
-        wrong, _ = self._wrong_draws(forward.traced, reference.mode, [differs])
+        wrong, _ = self._wrong_draws(forward.traced, reference, [differs])
         return [finding for finding in wrong if finding.status == "fault"]
 
     # 3. The gradients
@@ -285,9 +286,7 @@ class ModelCheck:
         if may_differ and not (earlier.is_linear and reference.is_linear()):
             findings = self._for_large_cotangents(reference, traced._replace(program=earlier.program))
         if _do_all_agree(findings):
-            self.report.notes.append(
-                f"{reference.mode.name} mode computes the same as {earlier.mode.name} mode"
-            )
+            self.report.notes.append(f"{reference.mode.name} computes the same as {earlier.mode.name}")
         return findings
 
     # 4. The gradients for a large cotangent
@@ -326,7 +325,7 @@ class ModelCheck:
     def _measured(self, reference: Reference, traced: Traced) -> tuple[Parts, Parts]:
         """Return torch's results and the port's, with their float64 runs."""
         jax_pass = traced.jax_pass
-        self.show(f"{reference.mode.name} mode, {'the gradients' if jax_pass.order else 'the forward pass'}")
+        self.show(f"{reference.mode.name}, {'the gradients' if jax_pass.order else 'the forward pass'}")
         torch_parts, add_noise = reference.measured(jax_pass.order)
         # Measuring torch's noise takes more float64 runs, and only a close call needs it. So it is left to
         # `measure`, which sees both sides, to call `add_noise`. That changes `torch_parts` in place.
@@ -354,7 +353,7 @@ class ModelCheck:
             and reference.is_unrepeatable()
         ):
             traced.replay.unknown.append(UNREPEATABLE_DRAW)
-        wrong_draws, findings = self._wrong_draws(traced, reference.mode, findings)
+        wrong_draws, findings = self._wrong_draws(traced, reference, findings)
         if wrong_draws:
             return _blame.after_unequal_conditions(wrong_draws, findings), jax_parts
         by_part = dict(zip(by_part, findings, strict=True))
@@ -382,10 +381,16 @@ class ModelCheck:
         return findings
 
     def _wrong_draws(
-        self, traced: Traced, mode: Mode, findings: list[Finding]
+        self, traced: Traced, reference: Reference, findings: list[Finding]
     ) -> tuple[list[Finding], list[Finding]]:
+        calls = traced.program.random_calls
+        fixed = []
+        if calls:
+            fixed = draws_that_repeat(traced.jax_pass, self.leaves, has_own_caller=self.flax_fn is not None)
+        if fixed:
+            reference.note_seeded_draws(traced.replay.torch_draws)
         wrong, findings = judge_draws(
-            traced.replay, traced.program.random_calls, findings, self.ledger, where=f" {mode.conditions}"
+            traced.replay, calls, findings, self.ledger, where=f" {reference.mode.conditions}", fixed=fixed
         )
         if _has_fault(wrong):
             # Where the layers have the same name, their settings say it more exactly.
@@ -405,7 +410,7 @@ class ModelCheck:
                 others.append(finding)
         if not faults:
             return others
-        self.show(f"{reference.mode.name} mode, looking for the line")
+        self.show(f"{reference.mode.name}, looking for the line")
         return [*self._located(faults, reference, traced), *others]
 
     def _located(self, faults: dict[Part, Finding], reference: Reference, traced: Traced) -> list[Finding]:

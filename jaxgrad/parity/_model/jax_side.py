@@ -144,11 +144,15 @@ class JaxPass:
         mask = self.given.mask_for(y)
         return y if mask is None else jnp.where(mask, y, jnp.zeros((), y.dtype))
 
-    def forward(self, leaves: Indexed, arrays: Arrays) -> tuple[Arrays, Indexed]:
+    def call(self, values: Values, arrays: Arrays) -> tuple[Arrays, Values]:
+        """Run the model with these leaves and inputs. Return its outputs, and all its leaves afterwards."""
         arrays = {name: self.channels.input_for_jax(x) for name, x in arrays.items()}
         args, kwargs = with_keys(with_leaves(self.given.inputs, "", arrays))
-        result, after = self.flax.call(self.fn, self.by_path(leaves), self.train, args, kwargs)
-        outputs = {name: self._as_in_torch(name, y) for name, y in self._named(result).items()}
+        result, after = self.flax.call(self.fn, values, self.train, args, kwargs)
+        return {name: self._as_in_torch(name, y) for name, y in self._named(result).items()}, after
+
+    def forward(self, leaves: Indexed, arrays: Arrays) -> tuple[Arrays, Indexed]:
+        outputs, after = self.call(self.by_path(leaves), arrays)
         statistics = {i: after[path] for i, path in enumerate(self.paths) if i not in self._trained}
         return outputs, statistics
 

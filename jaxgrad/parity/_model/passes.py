@@ -76,16 +76,24 @@ class Mode(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Such as "eval", or "low-draw train"."""
-        name = "train" if self.is_train else "eval"
-        return f"{self.forced_draws}-draw {name}" if self.forced_draws else name
+        """Such as "eval mode"."""
+        name = "train mode" if self.is_train else "eval mode"
+        if self.forced_draws:
+            return f"{name} (with a random draw forced to be {self.forced_draws})"
+        return name
 
     @property
     def conditions(self) -> str:
         """The end of a result's label."""
         if self.has_large_cotangents:
-            return f"for a large negated cotangent in {self.name} mode"
-        return f"in {self.name} mode"
+            return f"for a large negated cotangent in {self.name}"
+        return f"in {self.name}"
+
+    @property
+    def stored_name(self) -> str:
+        """Its key in a recording, such as "eval" or "low-draw train"."""
+        name = "train" if self.is_train else "eval"
+        return f"{self.forced_draws}-draw {name}" if self.forced_draws else name
 
 
 def part_key(pairing: Pairing, mode: Mode, part: Part) -> Key:
@@ -171,6 +179,9 @@ class Reference(Protocol):
 
     def is_unrepeatable(self) -> bool:
         """Return whether another run gives other outputs. A recording has that among its draws."""
+
+    def note_seeded_draws(self, draws: list[Draw]) -> None:
+        """Set `is_seeded` in these draws of its own. A recording has that already."""
 
     def is_linear(self) -> bool | None:
         """Return whether its gradients are linear in the cotangents, or None if that is unknown."""

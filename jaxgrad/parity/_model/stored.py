@@ -13,7 +13,7 @@ from jaxgrad._bridge.adapters.base import Adapter, Axes
 from jaxgrad._bridge.links import Link, Piece, Rows
 from jaxgrad._bridge.pairing import Layer, Pairing
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._draws.draw import draws_from
+from jaxgrad.parity._draws.draw import Draw, draws_from
 from jaxgrad.parity._judge.keys import Key
 from jaxgrad.parity._judge.measured import Measured, Results
 from jaxgrad.parity._judge.numbers import scaled
@@ -138,6 +138,9 @@ class Recorded:
     def is_unrepeatable(self) -> bool:
         return False
 
+    def note_seeded_draws(self, draws: list[Draw]) -> None:
+        pass
+
     def is_linear(self) -> bool | None:
         return self.linear
 
@@ -154,12 +157,13 @@ class Recorded:
 
 
 def stored_key(part: Part, mode: Mode) -> Key:
-    return Key(part.name, f"{part.role} {mode.conditions}", kind=part.kind)
+    cotangent = " for a large negated cotangent" if mode.has_large_cotangents else ""
+    return Key(part.name, f"{part.role}{cotangent} in {mode.stored_name} mode", kind=part.kind)
 
 
 def trace_key(mode: Mode) -> str:
     """Return the key of a pass among the traces of a recording."""
-    return f"large-cotangent {mode.name}" if mode.has_large_cotangents else mode.name
+    return f"large-cotangent {mode.stored_name}" if mode.has_large_cotangents else mode.stored_name
 
 
 def _mode_from(name: str) -> Mode:

@@ -16,8 +16,9 @@ from jaxgrad._bridge.tensors import dtype_of, named_tensors
 from jaxgrad._params import PyTree
 from jaxgrad.parity._cause.torch_side import torch_trace
 from jaxgrad.parity._cause.trace import Trace
+from jaxgrad.parity._draws.draw import Draw
 from jaxgrad.parity._draws.outcomes import Forced
-from jaxgrad.parity._draws.torch_side import drawing
+from jaxgrad.parity._draws.torch_side import drawing, seeded_origins
 from jaxgrad.parity._float64.reference import Measurement, TensorIO, is_unrepeatable, not_differentiable
 from jaxgrad.parity._float64.settings import grad_mode, plain_kernels
 from jaxgrad.parity._judge.numbers import UNFOLDED, folded, is_float, wide
@@ -114,10 +115,13 @@ class TorchPass:
             inputs = self.placement.moved(inputs)
         return {Part("input gradient", input_name(path)): x for path, x in floats.items()}, inputs
 
+    def _call(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
+        call = self.model if self.fn is call_model else functools.partial(self.fn, self.model)
+        return call_without_keys(call, *args, **kwargs)
+
     def _run(self, order: int, io: TensorIO) -> Found:
         self._prepare_model(io)
         float_inputs, (args, kwargs) = self._inputs(io)
-        call = self.model if self.fn is call_model else functools.partial(self.fn, self.model)
         with (
             drawing(self.seed, io.aside, self.forced) as recorder,
             undone_by(recorder.modules.detach),
@@ -125,7 +129,7 @@ class TorchPass:
             self._folding(io) as folded_gradients,
         ):
             recorder.modules.attach(hookable_modules(self.model), includes_hooks=True)
-            outputs = named_leaves(call_without_keys(call, *args, **kwargs), "output")
+            outputs = named_leaves(self._call(args, kwargs), "output")
             tensors = {name: y for name, y in outputs.items() if torch.is_tensor(y)}
             results = self._read_outputs(tensors, io)
             if order:
@@ -227,6 +231,17 @@ class TorchPass:
             lambda: outputs_among(self._from_the_start(0, TensorIO())), outputs_among(self.real(0))
         )
 
+    def note_seeded_draws(self, draws: list[Draw]) -> None:
+        def call() -> None:
+            _, (args, kwargs) = self._inputs(TensorIO())
+            self._call(args, kwargs)
+
+        with undone_by(self._state.restore), grad_mode(True), plain_kernels():
+            self._prepare_model(TensorIO())
+            seeded = seeded_origins(self.seed, call)
+        for draw in draws:
+            draw.is_seeded = draw.origin in seeded
+
     def with_large_cotangents(self) -> "TorchPass":
         mode = self.mode._replace(has_large_cotangents=True)
         # The plain pass has already said what torch cannot differentiate.
@@ -241,9 +256,7 @@ class TorchPass:
             large = self.with_large_cotangents()._from_the_start(1, TensorIO())
         except Exception as error:  # The model may refuse gradients that overflow, as anomaly detection does.
             raise_if_fatal(error)
-            self.unchecked.append(
-                f"the gradients for a large cotangent, where torch raises {type(error).__name__}"
-            )
+            self.unchecked.append("the gradients for a large cotangent, which torch refuses")
             return None
         return are_linear(plain, large)
 
