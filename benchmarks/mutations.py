@@ -7,15 +7,14 @@ neither its output nor its gradients, is drawn again. It exits with 1 if a wrong
 import argparse
 import collections
 import concurrent.futures
-import contextlib
-import importlib.util
+import functools
 import inspect
 import multiprocessing
 import pathlib
 import random
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -23,6 +22,7 @@ import transformers
 
 from benchmarks import flax_models, planting
 from benchmarks.power import start_worker
+from jaxgrad import parity
 
 # The search was developed on the first two, and has not been changed for any fault in the others.
 DEVELOPMENT = ("BERT", "Llama")
@@ -61,30 +61,17 @@ def mutations(name: str, seed: int) -> Iterator[planting.Mutation]:
 
 def loaded(original: Any, path: pathlib.Path) -> Any:
     """Return the class of this name from a changed copy of its file."""
-    spec: Any = importlib.util.spec_from_file_location(f"{original.__module__}_changed", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    module.jax = jax  # type: ignore[attr-defined]
-    spec.loader.exec_module(module)
+    module = planting.imported(f"{original.__module__}_changed", path)
     return getattr(module, original.__name__)
 
 
-def outcomes(name: str, count: int, seed: int) -> collections.Counter[str]:
-    counts = collections.Counter[str]()
-    with tempfile.TemporaryDirectory() as folder:
-        for i, mutation in enumerate(mutations(name, seed)):
-            path = pathlib.Path(folder, f"changed_{i}.py")
-            path.write_text(mutation.source)
-            built = None
-            with contextlib.suppress(Exception):
-                attempt = flax_models.built(flax_models.ARCHITECTURES[name], loaded(_flax_class(name), path))
-                jax.eval_shape(lambda x=attempt: x.flax_fn(x.mapping.flax_model, False, **x.inputs))
-                built = attempt
-            if built is None or (report := flax_models.checked(built, "eval")).verdict == "pass":
-                continue
-            planting.count(counts, name, mutation, path, report)
-            if sum(counts[outcome] for outcome in planting.OUTCOMES) == count:
-                break
-    return counts
+def outcomes(name: str, faults: int, seed: int) -> collections.Counter[str]:
+    def prepare(path: pathlib.Path) -> Callable[[], parity.Report]:
+        built = flax_models.built(flax_models.ARCHITECTURES[name], loaded(_flax_class(name), path))
+        jax.eval_shape(lambda: built.flax_fn(built.mapping.flax_model, False, **built.inputs))
+        return functools.partial(flax_models.checked, built, "eval")
+
+    return planting.outcomes(name, mutations(name, seed), prepare, faults)
 
 
 def main() -> int:

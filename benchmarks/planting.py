@@ -2,10 +2,16 @@
 
 import ast
 import collections
+import importlib.util
 import pathlib
 import random
-from collections.abc import Container, Iterator
-from typing import NamedTuple
+import sys
+import tempfile
+from collections.abc import Callable, Container, Iterable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
 
 from jaxgrad import parity
 
@@ -61,7 +67,17 @@ def mutations(source: str, lines: Container[int], rng: random.Random) -> Iterato
         yield Mutation(range(statement.lineno, statement.end_lineno + 1), text, changed.decode())
 
 
-def count(
+def imported(name: str, path: pathlib.Path) -> ModuleType:
+    """Import a changed file as the module of this name."""
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # A fault may use `jax`, which the file need not import.
+    module.jax = jax  # type: ignore[attr-defined]
+    spec.loader.exec_module(module)
+    return module
+
+
+def _count(
     counts: collections.Counter[str], name: str, mutation: Mutation, path: pathlib.Path, report: parity.Report
 ) -> None:
     """Add the outcome for the changed file at `path`, and print the report unless that is the best one."""
@@ -75,6 +91,41 @@ def count(
     counts["several faults"] += len(report.failures) > 1
     if outcome != "first" or len(report.failures) > 1:
         print(f"{name}, line {mutation.lines[0]}: {mutation.text} ({outcome})\n{report}\n", flush=True)
+
+
+def outcomes(
+    name: str,
+    candidates: Iterable[Mutation],
+    prepare: Callable[[pathlib.Path], Callable[[], parity.Report]],
+    faults: int,
+) -> collections.Counter[str]:
+    """Check one changed file after another, until `faults` of them have not passed.
+
+    Args:
+        name: Of the model or the loop, for the reports that are printed.
+        candidates: The changes, in the order in which to try them.
+        prepare: Loads and traces the changed file at a path, and returns the function that checks it. If
+            `prepare` raises, the change is skipped. An error in the check itself is not caught.
+        faults: How many changes to count.
+
+    Returns:
+        How often each of `OUTCOMES` occurred, and how many reports had "several faults".
+    """
+    counts = collections.Counter[str]()
+    with tempfile.TemporaryDirectory() as folder:
+        for i, mutation in enumerate(candidates):
+            if sum(counts[outcome] for outcome in OUTCOMES) >= faults:
+                break
+            path = pathlib.Path(folder, f"changed_{i}.py")
+            path.write_text(mutation.source)
+            try:
+                check = prepare(path)
+            except Exception:  # A random change can raise anything.
+                continue
+            report = check()
+            if report.verdict != "pass":
+                _count(counts, name, mutation, path, report)
+    return counts
 
 
 def print_table(heading: str, table: dict[str, collections.Counter[str]]) -> int:

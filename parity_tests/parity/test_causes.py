@@ -1,7 +1,6 @@
 """A report states a cause or a fix only if it has tried it, and finds the line in a training loop too."""
 
 import importlib
-import runpy
 import sys
 
 import jax
@@ -14,7 +13,8 @@ from flax import linen, nnx
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks import lines_in_loops
+from benchmarks import planting
+from benchmarks.lines_in_loops import development
 from jaxgrad import parity, port
 from parity_tests.helpers import normal
 
@@ -168,10 +168,11 @@ def test_an_edited_file_is_quoted_as_it_is_now(tmp_path, monkeypatch):
     ],
 )
 def test_the_line_in_a_loop(loop, right, wrong, said, tmp_path):
-    source = lines_in_loops.SOURCE
+    row = development.LOOPS[loop]
+    source = row.source()
     (tmp_path / "port.py").write_text(source.replace(right, wrong))
-    row = lines_in_loops.LOOPS[loop]
-    report = lines_in_loops.checker(row)(runpy.run_path(str(tmp_path / "port.py"))[row.torch_step.__name__])
+    case_for = row.watch()
+    report = case_for(planting.imported("changed_port", tmp_path / "port.py")).check()
     (failure,) = report.failures
     assert failure.jax_at.line == source[: source.index(right)].count("\n") + 1, report
     assert said in str(failure), report

@@ -1,4 +1,4 @@
-"""Right ports of the training loops in `lines_in_loops.py`, which plants faults in them.
+"""Right ports of the training loops in `development.py`.
 
 Each step takes the weights, the optimizer's state and a batch, and then the weights that are not trained.
 """
