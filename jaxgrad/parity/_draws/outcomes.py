@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgrad.parity._draws.draw import NUMPY, PYTHON, Draw, Site
-from jaxgrad.parity._judge.finding import Location
 
 HIGHEST = 1 - 2.0**-24
 """The largest uniform number in float32."""
@@ -116,16 +115,6 @@ def outcomes_of(draw: Draw) -> list[Outcome]:
     if draw.distribution not in _OUTCOMES:
         return []
     return _OUTCOMES[draw.distribution](draw)
-
-
-def one_sided(draws: Iterable[Draw]) -> list[Location]:
-    """Return the places at which all of these draws, taken together, have left an outcome unseen."""
-    is_seen: dict[tuple[Location, str], bool] = collections.defaultdict(bool)
-    for draw in draws:
-        if draw.location is not None and not draw.is_data:
-            for outcome in outcomes_of(draw):
-                is_seen[draw.location, outcome.name] |= outcome.is_seen
-    return list(dict.fromkeys(at for (at, _), seen in is_seen.items() if not seen))
 
 
 def _unseen(draws: Iterable[Draw]) -> Iterator[tuple[Site, Outcome]]:

@@ -11,10 +11,9 @@ import numpy as np
 from jaxgrad._bridge.devices import is_key, on_host
 from jaxgrad._bridge.pairing import Pairing
 from jaxgrad.parity import _blame
-from jaxgrad.parity._draws.draw import draws_from
 from jaxgrad.parity._draws.findings import UsedKeys, judge_draws
 from jaxgrad.parity._draws.fixed_keys import calls_with_fixed_keys
-from jaxgrad.parity._draws.outcomes import one_sided
+from jaxgrad.parity._draws.unseen import UnseenBranches
 from jaxgrad.parity._io.fields import Float64Facts, WatchedLoop, WatchedStep
 from jaxgrad.parity._judge.finding import Finding, finding_on, with_hint
 from jaxgrad.parity._judge.keys import Key, Kind
@@ -61,6 +60,7 @@ class RunReport:
     def __post_init__(self) -> None:
         self._assumptions = Assumptions(self.ledger, self.loop.phases)
         self._rates = Rates()
+        self._unseen = UnseenBranches(self.is_data_given)
 
     @property
     def report(self) -> Report:
@@ -80,6 +80,7 @@ class RunReport:
             findings = self._blamed(step, tensors, of_whole_step)
             self.report.findings += _with_advice_on_micro_batches(findings, scalars)
         self._rates.add_step(step)
+        self._unseen.add_step(step.jax.replay)
 
     def _blamed(
         self, step: MeasuredStep, tensors: dict[Key, Finding], scalars: list[Finding]
@@ -219,7 +220,7 @@ class RunReport:
             report.notes.append(
                 f"without float64, a fault of {self.hidden:.2%} of a step could hide where the steps agree"
             )
-        report.unchecked += _unseen_branches(steps)
+        report.unchecked += self._unseen.unchecked()
         self._assumptions.close()
         report.findings = self._rates.with_advice(report.findings)
         kinds = {finding.kind for finding in report.findings}
@@ -291,10 +292,3 @@ def _with_advice_on_micro_batches(findings: list[Finding], scalars: StepScalars)
     advised = list(findings)
     advised[faults[0]] = with_hint(findings[faults[0]], scalars.on_clipped_micro_batches(scalars.phases[0]))
     return advised
-
-
-def _unseen_branches(steps: list[WatchedStep]) -> list[str]:
-    branches = []
-    for step in steps:
-        branches += draws_from(draw for draw in step.draws if draw["is_branch"])
-    return [f"the other side of the random branch at {at}" for at in one_sided(branches)]
