@@ -201,6 +201,90 @@ def test_no_clipping_hides_a_factor(name):
     assert tuple(report.verdict for report in reports) == verdicts, reports
 
 
+def clipped_to(limit):
+    return lambda params: nn.utils.clip_grad_norm_(params, limit)
+
+
+GUARDED = {
+    "sgd": (torch.optim.SGD, optax.sgd(1e-3)),
+    "nesterov with decay": (
+        lambda params: torch.optim.SGD(params, 0.1, 0.9, weight_decay=0.01, nesterov=True),
+        optax.chain(optax.add_decayed_weights(0.01), optax.sgd(0.1, 0.9, nesterov=True)),
+    ),
+    "adamw": (torch.optim.AdamW, optax.adamw(1e-3, weight_decay=0.01)),
+    "adam with decay": (
+        lambda params: torch.optim.Adam(params, weight_decay=0.01),
+        optax.chain(optax.add_decayed_weights(0.01), ADAM),
+    ),
+} | {name: LAYOUTS[name] for name in ("adamax", "adadelta", "rmsprop")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GUARDED)
+def test_a_port_may_leave_out_a_negligible_guard_on_the_norm(name):
+    make, tx = GUARDED[name]
+    seen = watched(make, 3, clipped_to(0.01), lambda model, x: torch_loss(model, x) / 512)
+    right = checked(seen, optax.chain(optax.clip_by_global_norm(0.01), tx), factor=1 / 512)
+    assert (right.verdict, right.unchecked) == ("pass", []), right
+    wrong = checked(seen, optax.chain(optax.clip_by_global_norm(0.01001), tx), factor=1 / 512)
+    assert wrong.verdict == "fail" and "1e-6" not in str(wrong), wrong
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("limit", "is_named"), [(1e-4, True), (1.01e-4, False)])
+def test_a_guard_that_matters_is_named_if_it_is_the_cause(limit, is_named):
+    seen = watched(torch.optim.Adam, 1, clipped_to(1e-4), lambda model, x: torch_loss(model, x) / 8192)
+    report = checked(seen, optax.chain(optax.clip_by_global_norm(limit), ADAM), factor=1 / 8192)
+    assert ("`optim.clip_grad_norm` adds it too" in only_failure(report)) == is_named, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [torch.optim.SGD, torch.optim.Adam])
+def test_check_optimizer_names_the_guard(make):
+    tx = optax.chain(optax.clip_by_global_norm(0.5), optim.sgd() if make is torch.optim.SGD else optim.adam())
+    report = parity.check_optimizer(make, tx, before_step=clipped_to(0.5), steps=4)
+    assert "adds 1e-6" in only_failure(report) and "learning rate" not in str(report), report
+
+
+@pytest.mark.slow
+def test_a_wrong_norm_leads_the_report_even_behind_a_nan_guard():
+    def gradient(params, x):
+        grads = jax.grad(jax_loss)(params, x)
+        is_finite = jnp.isfinite(optax.tree.norm(grads))
+        return jax.tree.map(lambda grad: jnp.where(is_finite, grad, 0), grads)
+
+    seen = watched(torch.optim.Adam, 1, clipped_to(0.1))
+    assert checked(seen, optax.chain(CLIP, ADAM), gradient).ok
+    for factor in (0.5, 1024):
+        report = checked(seen, optax.chain(CLIP, ADAM), gradient, factor)
+        assert f"torch's times {factor:.7g}." in only_failure(report), report
+        assert report.failures[0].what == "their norm before clipping"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("limit", "count"), [(1000, 1), (float("inf"), 0)])
+def test_a_limit_that_was_never_reached_is_unchecked(limit, count):
+    report = checked(watched(torch.optim.Adam, 1, clipped_to(limit)), ADAM)
+    assert report.ok and ["norm of 1000," in line for line in report.unchecked] == [True] * count, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tx", "wrong"),
+    [
+        (optax.radam(1e-3), None),
+        (optim.radam(), None),
+        (optax.radam(1e-3, eps=1e-3), "eps"),
+        (optim.radam(eps=1e-3), "eps"),
+        (optax.radam(1e-3, threshold=1e9), "threshold"),
+    ],
+)
+def test_radam_before_its_adaptive_steps(tx, wrong):
+    report = checked(watched(torch.optim.RAdam), tx)
+    assert [x.what for x in report.failures] == ([f"the optimizer's {wrong}"] if wrong else []), report
+    assert "watch 6 steps" in report.unchecked[0]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (1, "fail")])
 def test_the_gradients_may_be_divided_by_any_number(offset, verdict):

@@ -127,10 +127,11 @@ def elementwise(
     """`fixed` is allowed to every element, without a margin."""
     gap = distance(expected, actual)
     scale = scale_of(reference, expected)
-    floor = _floor_share(reference) * scale
+    leeway = total(reference.leeway)
+    floor = _floor_share(reference) * scale + leeway
     if np.all(gap <= floor):
         return worst(question, expected, gap, floor)
-    allowed = allowance(reference, scale, noise, fixed)
+    allowed = allowance(reference, scale, noise, fixed) + leeway
     judgement = worst(question, expected, gap, allowed)
     # An element that needs the noise to pass is unresolved if that noise could hide a real fault.
     unresolved = (gap > floor) & (allowed > RESOLUTION * scale)

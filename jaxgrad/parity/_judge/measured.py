@@ -49,6 +49,7 @@ class Measured:
         products: Each way in which an accelerator has multiplied float32 in the program.
         may_have_jumped: `error` may count a ReLU input that rounds across 0 after all, since the device has
             no float64 to take its branches in.
+        leeway: What each element may differ by, since the port is allowed a slightly different formula.
     """
 
     value: np.ndarray
@@ -70,6 +71,7 @@ class Measured:
     is_traced: bool = True
     products: tuple[Products, ...] = ()
     may_have_jumped: bool = False
+    leeway: np.ndarray | None = None
 
     @property
     def has_tf32(self) -> bool:

@@ -203,6 +203,17 @@ class Replaying:
     """So many pairings are tried in all."""
 
 
+class Clipping:
+    """What decides whether a loop's port may leave out the guard that torch adds to a clipped norm."""
+
+    GUARD = 1e-6
+    """What `clip_grad_norm_` adds to the norm before it divides by it."""
+    NEGLIGIBLE = 1e-4
+    """The port may leave the guard out while it is at most this share of the norm."""
+    SAME_SHARE = 0.15
+    """A factor this near to the guard's is put down to it, since the port may have a smaller guard."""
+
+
 class Watching:
     """What decides how a loop is cut into steps."""
 

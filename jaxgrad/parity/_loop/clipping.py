@@ -10,7 +10,9 @@ gradients. A sum, a norm or a maximum of those is a *size*, and so is all that i
 Clipping multiplies a gradient by a size, and the gradients with the same multiplier are clipped together.
 """
 
+import collections
 import dataclasses
+import inspect
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -25,6 +27,7 @@ from jaxgrad.parity._float64.memory import is_dense
 from jaxgrad.parity._float64.operators import Args, Operator, is_inexact, tensors_in
 from jaxgrad.parity._io.fields import Seen, WatchedStep
 from jaxgrad.parity._judge.numbers import epsilon, wide
+from jaxgrad.parity._judge.report import listed
 from jaxgrad.parity._judge.tolerances import RESOLUTION, Watching
 from jaxgrad.parity._loop.copies import Copier
 from jaxgrad.parity._loop.shadows import PERTURBED, PLAIN
@@ -37,6 +40,16 @@ _SIZE: frozenset[str] = frozenset()
 
 def is_called_by(file: str, function: str | None = None) -> bool:
     return any(file in frame.file and function in (None, frame.function) for frame in current_frames())
+
+
+def _limit_of_clip_grad_norm() -> float:
+    """Return the `max_norm` of the call that is running."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_filename.endswith("clip_grad.py") and "max_norm" in frame.f_locals:
+            return float(frame.f_locals["max_norm"])
+        frame = frame.f_back
+    return math.inf
 
 
 def norm_of(grad: torch.Tensor) -> float:
@@ -99,6 +112,9 @@ class ClippingWatcher:
     def __init__(self, copier: Copier) -> None:
         self.copier = copier
         self._is_measuring = False
+        self._idle_limits: dict[str, float] = {}
+        """For each parameter, the least limit of a `clip_grad_norm_` that has left its gradient as it was."""
+        self._ever_clipped: set[str] = set()
         self.forget()
 
     def forget(self) -> None:
@@ -172,7 +188,10 @@ class ClippingWatcher:
         is_one_number = not isinstance(multiplier, torch.Tensor) or multiplier.numel() == 1
         number = float(multiplier) if is_one_number else None
         if number == 1:  # The norm is below the limit, so nothing is hidden.
+            self._note_idle_limit(names, _limit_of_clip_grad_norm() if is_torchs_own else math.inf)
             return
+        if number is None or number > 0:  # Any other factor comes from an overflow.
+            self._ever_clipped |= names
         for name in names:
             param = self._params[name]
             if id(param) in self._before or param.grad is None:
@@ -184,6 +203,25 @@ class ClippingWatcher:
             norm = self._norm(param.grad, in_float64=not is_torchs_own)
             self._by_multiplier[number].norms[name] = norm
             self._before[id(param)] = norm.real
+
+    def _note_idle_limit(self, names: frozenset[str], limit: float) -> None:
+        for name in names:
+            self._idle_limits[name] = min(limit, self._idle_limits.get(name, math.inf))
+
+    def unreached_limits(self) -> list[str]:
+        """Return a line for `unchecked` on each limit that has clipped nothing, so the port may lack it."""
+        by_limit = collections.defaultdict(list)
+        for name, limit in self._idle_limits.items():
+            if name not in self._ever_clipped and limit < math.inf:
+                by_limit[limit].append(name)
+        lines = []
+        for limit, names in by_limit.items():
+            subject = listed(names) if self._ever_clipped or len(by_limit) > 1 else "the gradients"
+            lines.append(
+                f"the clipping of {subject} to a norm of {limit:g}, which no watched step has reached: watch "
+                "a step with larger gradients, or lower the limit on both sides"
+            )
+        return lines
 
     def _norm(self, grad: torch.Tensor, in_float64: bool) -> _Norm:
         shadows = self.copier.float64

@@ -1,11 +1,13 @@
 """Which variables of a traced step its new weights are computed from.
 
 A step may compute the norm of its gradients only to log it. That says nothing about what its optimizer gets.
+Nor does a norm that only decides something, as in `where(isfinite(norm), gradient, 0)`.
 """
 
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 from jax.extend.core import Jaxpr, Var
 
 from jaxgrad.parity._float64.jaxprs import is_ref, variables
@@ -16,17 +18,21 @@ Mask = Sequence[bool]
 
 
 def leading_to_first_results(jaxpr: AnyJaxpr, count: int) -> set[Var]:
-    """Return the variables, at any depth, on which the first `count` results depend."""
+    """Return the variables, at any depth, from which floats lead to the first `count` results."""
     body = body_of(jaxpr)
     found: set[Var] = set()
     _needed_inputs(body, [index < count for index in range(len(body.outvars))], found)
     return found
 
 
+def _is_boolean(var: Var) -> bool:
+    return getattr(var.aval, "dtype", None) == np.dtype(bool)
+
+
 def _needed_inputs(body: Jaxpr, results: Mask, found: set[Var]) -> Mask:
     wanted = set(variables(itertools.compress(body.outvars, results)))
     for eqn in reversed(body.eqns):
-        own_results = [var in wanted for var in eqn.outvars]
+        own_results = [var in wanted and not _is_boolean(var) for var in eqn.outvars]
         if any(own_results) or any(map(is_ref, eqn.invars)):
             wanted.update(
                 variables(itertools.compress(eqn.invars, _needed_operands(eqn, own_results, found)))

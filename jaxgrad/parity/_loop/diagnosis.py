@@ -21,6 +21,7 @@ from jaxgrad.parity._loop import causes
 from jaxgrad.parity._loop.float64_run import MeasuredStep
 from jaxgrad.parity._loop.gradient_factors import OtherClipping, factor_in, other_clipping
 from jaxgrad.parity._loop.lines import line_in_phase
+from jaxgrad.parity._loop.norm_guard import missing_guard
 from jaxgrad.parity._model.settings import tested_advice_on
 
 
@@ -68,8 +69,8 @@ class Diagnoser:
         gap = actual - expected
         # Each of these accounts for the whole difference, so no line is to blame.
         setting = self._skipping(key, gap) or self._clipping(key) or self._beta(key, expected, gap)
-        if setting is not None:
-            return Diagnosis(with_hint(finding, str(setting)), setting)
+        if (reason := setting or missing_guard(self.step, key)) is not None:
+            return Diagnosis(with_hint(finding, str(reason)), reason)
         factor = self._gradient_factor(key)
         if factor is not None and key.kind is not Kind.UPDATE:
             finding = with_hint(finding, f"This gradient is torch's times {factor:.5g}.")

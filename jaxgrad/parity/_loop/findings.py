@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxgrad.parity import _blame
 from jaxgrad.parity._draws.findings import UsedKeys, judge_draws
 from jaxgrad.parity._draws.fixed_keys import calls_with_fixed_keys
 from jaxgrad.parity._draws.unseen import UnseenBranches
-from jaxgrad.parity._io.fields import Float64Facts, WatchedLoop, WatchedStep
+from jaxgrad.parity._io.fields import Float64Facts, Seen, WatchedLoop, WatchedStep
 from jaxgrad.parity._judge.finding import Finding, finding_on, with_hint
 from jaxgrad.parity._judge.keys import Key, Kind
 from jaxgrad.parity._judge.measured import Measured
@@ -26,10 +27,14 @@ from jaxgrad.parity._judge.wording import without_tf32
 from jaxgrad.parity._loop.diagnosis import Diagnoser
 from jaxgrad.parity._loop.dtypes import other_dtypes
 from jaxgrad.parity._loop.float64_run import MeasuredStep
+from jaxgrad.parity._loop.gradient_factors import other_clipping
 from jaxgrad.parity._loop.hidden_factors import Assumptions
+from jaxgrad.parity._loop.norm_guard import Leeways
+from jaxgrad.parity._loop.radam import unseen_adaptive_steps, wrong_radam_settings
 from jaxgrad.parity._loop.rates import Rates
 from jaxgrad.parity._loop.real_run import RealRun
 from jaxgrad.parity._loop.run import optimizers_of, rate_of
+from jaxgrad.parity._loop.scalars import distinct_norms
 from jaxgrad.parity._loop.whole_step import StepScalars, wrong_settings
 from jaxgrad.parity._pipeline import Ledger
 
@@ -61,6 +66,7 @@ class RunReport:
         self._assumptions = Assumptions(self.ledger, self.loop.phases)
         self._rates = Rates()
         self._unseen = UnseenBranches(self.is_data_given)
+        self._leeways = Leeways(self.loop.phases)
 
     @property
     def report(self) -> Report:
@@ -77,13 +83,13 @@ class RunReport:
         if _blame.has_diverged(self.report.findings):
             self.report.findings += _blame.after_divergence([*tensors.values(), *of_whole_step])
         else:
-            findings = self._blamed(step, tensors, of_whole_step)
+            findings = self._blamed(step, tensors, of_whole_step, scalars)
             self.report.findings += _with_advice_on_micro_batches(findings, scalars)
         self._rates.add_step(step)
         self._unseen.add_step(step.jax.replay)
 
     def _blamed(
-        self, step: MeasuredStep, tensors: dict[Key, Finding], scalars: list[Finding]
+        self, step: MeasuredStep, tensors: dict[Key, Finding], scalars: list[Finding], in_step: StepScalars
     ) -> list[Finding]:
         torch_step = step.jax.torch
         program = step.jax.program
@@ -100,6 +106,9 @@ class RunReport:
         )
         if program.jaxpr is not None:
             conditions += wrong_settings(torch_step.whole, program.jaxpr, step.jax_results, torch_step.number)
+            conditions += wrong_radam_settings(
+                torch_step.whole, program.jaxpr, step.jax_results, torch_step.number
+            )
         if not any(x.status == "fault" and x.question == "formula" for x in results):
             conditions += other_dtypes(step.jax.lost_updates, torch_step.number)
         if conditions:
@@ -109,6 +118,10 @@ class RunReport:
         scalars = results[len(tensors) :]
         tensors = dict(zip(tensors, results, strict=False))
         diagnoser = Diagnoser(step, tensors, self.pairing, self.torch_traces)
+        has_wrong_norm = any(x.kind is Kind.GRADIENT_NORM and x.status == "fault" for x in scalars)
+        if has_wrong_norm and (seen := _norm_ahead_of_all_faults(step, tensors, in_step)) is not None:
+            locate = functools.partial(diagnoser.with_line, factor=in_step.factor_on_norm(seen))
+            return _blame.with_loss_and_norms([], scalars, locate) + _blame.after_divergence(tensors.values())
         findings = _blame.in_step(tensors, optimizers_of(torch_step.whole), diagnoser.diagnose)
         self._rates.follow(diagnoser.with_other_rate, findings)
         return _blame.with_loss_and_norms(findings, scalars, diagnoser.with_line)
@@ -131,7 +144,13 @@ class RunReport:
         port = step.jax_results[key]
         # A skipped step shows nothing of the formulas, and a state matters only through its updates.
         is_evidence = not watched.skipped and key.kind in (Kind.UPDATE, Kind.STATISTIC)
-        finding = self.ledger.compare(key, reference, port, key.at_any_step() if is_evidence else None)
+        subject = key.at_any_step() if is_evidence else None
+        finding = self.ledger.compare(key, reference, port, subject)
+        if finding.status in ("fault", "noise") and finding.question in ("formula", "value"):
+            leeway = self._leeways.of(key, reference, step.jax.torch)
+            if leeway is not None and leeway.shape == reference.value.shape:
+                reference = dataclasses.replace(reference, leeway=leeway)
+                finding = self.ledger.compare(key, reference, port, subject)
         if key.kind is not Kind.UPDATE:
             return finding
         if finding.question == "value" and finding.status != "fault":
@@ -221,6 +240,7 @@ class RunReport:
                 f"without float64, a fault of {self.hidden:.2%} of a step could hide where the steps agree"
             )
         report.unchecked += self._unseen.unchecked()
+        report.unchecked += unseen_adaptive_steps(steps)
         self._assumptions.close()
         report.findings = self._rates.with_advice(report.findings)
         kinds = {finding.kind for finding in report.findings}
@@ -281,6 +301,24 @@ def _should_move(step: WatchedStep, parameter: str) -> bool:
     if not np.any(step.grads.get(parameter, 0)):
         return False
     return rate_of(step, parameter) > 0
+
+
+def _norm_ahead_of_all_faults(
+    step: MeasuredStep, tensors: Mapping[Key, Finding], scalars: StepScalars
+) -> Seen | None:
+    """Return the norm of torch's that the port has wrong, if all wrong tensors are computed after that."""
+    wrong = [key for key, finding in tensors.items() if finding.status == "fault"]
+    is_wrong_earlier = any(key.kind in (Kind.LOSS, Kind.GRADIENT, Kind.STATISTIC) for key in wrong)
+    # The tensors say more about a port that does not clip at all, or that clips other groups.
+    if is_wrong_earlier or not distinct_norms(step.jax_results):
+        return None
+    for phase in step.jax.torch.phases:
+        for seen in phase.clipped_from:
+            if scalars.norm(seen).status == "fault":
+                return None if other_clipping(step, phase) else seen
+        if any(key.name in phase.grads for key in wrong):
+            break
+    return None
 
 
 def _with_advice_on_micro_batches(findings: list[Finding], scalars: StepScalars) -> list[Finding]:

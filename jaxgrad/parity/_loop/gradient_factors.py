@@ -23,11 +23,11 @@ from jaxgrad.parity._loop.causes import ADAMS_MOMENTS
 from jaxgrad.parity._loop.float64_run import MeasuredStep
 from jaxgrad.parity._loop.run import rate_of
 
-_SQUARES = ("exp_avg_sq", "square_avg", "sum")
+SQUARES = ("exp_avg_sq", "square_avg", "sum")
 Groups = tuple[tuple[str, ...], ...]
 
 
-def _share(watched: WatchedStep, name: str, slot: str | None) -> float | None:
+def weight_in(watched: WatchedStep, name: str, slot: str | None) -> float | None:
     """Return the weight with which the slot takes in the gradient, or its square. None is the update."""
     group = watched.groups[name]
     is_sgd = group.get("dampening") == 0
@@ -66,11 +66,11 @@ def factor_in(step: MeasuredStep, name: str, slot: str | None) -> float | None:
     # Of several updates, only the last one's gradient is known.
     if name not in watched.grads or sum(name in names for names in watched.optimizers) != 1:
         return None
-    share = _share(watched, name, slot)
+    share = weight_in(watched, name, slot)
     gap = _gap(step, name, slot) if share else None
     if share is None or gap is None or not np.isfinite(gap).all():
         return None
-    power = 2 if slot in _SQUARES else 1
+    power = 2 if slot in SQUARES else 1
     taken_in = share * folded(wide(watched.grads[name]) ** power)
     if gap.shape != taken_in.shape or not taken_in.any():
         return None
@@ -84,7 +84,7 @@ def factor_in(step: MeasuredStep, name: str, slot: str | None) -> float | None:
     return 1 + excess if power == 1 else math.sqrt(max(1 + excess, 0))
 
 
-def _factor_in_any(step: MeasuredStep, name: str) -> float | None:
+def factor_in_any(step: MeasuredStep, name: str) -> float | None:
     for slot in (*step.jax.torch.whole.state.get(name, {}), None):
         if (factor := factor_in(step, name, slot)) is not None:
             return factor
@@ -118,7 +118,7 @@ class OtherClipping:
         )
 
 
-def _grouped(shrinking: Mapping[str, float]) -> Groups:
+def grouped(shrinking: Mapping[str, float]) -> Groups:
     """Return the parameters whose gradients have shrunk by the same factor, in the model's order."""
     groups: dict[float, list[str]] = {}
     for name, factor in shrinking.items():
@@ -145,12 +145,12 @@ def other_clipping(step: MeasuredStep, phase: WatchedStep) -> OtherClipping | No
     in_torch = {}
     in_jax = {}
     for name in names:
-        if (factor := _factor_in_any(step, name)) is None:
+        if (factor := factor_in_any(step, name)) is None:
             return None
         in_torch[name] = float(np.linalg.norm(wide(phase.grads[name]))) / phase.norms[name]
         in_jax[name] = factor * in_torch[name]
-    torch_groups = _grouped(in_torch)
-    jax_groups = _grouped(in_jax)
+    torch_groups = grouped(in_torch)
+    jax_groups = grouped(in_jax)
     if torch_groups == jax_groups:
         return None
     clipped = min(torch_groups, key=lambda group: in_torch[group[0]])

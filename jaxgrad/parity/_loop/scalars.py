@@ -211,10 +211,10 @@ def jax_estimates(results: Mapping[Key, Measured], role: ScalarRole, is_exact: b
     return [estimate for estimate in estimates if math.isfinite(estimate.value)]
 
 
-def norm_count(results: Mapping[Key, Measured]) -> int:
-    """Return how many different square roots the step has taken. optax takes each twice, or that of 1."""
+def distinct_norms(results: Mapping[Key, Measured]) -> set[float]:
+    """Return the square roots that the step has taken. optax takes each twice, or that of 1."""
     roots = {float(x) for key, found in results.items() if key.name == ScalarRole.ROOT for x in found.value}
-    return len(roots - {1.0})
+    return roots - {1.0}
 
 
 def whole_factor(in_torch: Estimate, in_jax: Estimate) -> float | None:

@@ -391,6 +391,7 @@ def _fill(run: Run, observer: Observer) -> None:
     products = tuple(sorted(observer.recorder.probe.seen))
     run.given |= stored_loop(WatchedLoop(phases, float64, products, unwatched))
     run.unchecked += dict.fromkeys(observer.copier.unchecked)
+    run.unchecked += observer.backward.clipping.unreached_limits()
 
 
 def _reserve(model: torch.nn.Module, steps: int, float64: bool) -> None:

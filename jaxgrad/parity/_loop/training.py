@@ -279,6 +279,7 @@ def check_training(
         _watched, model, torch_optimizer, scheduler, loop, torch_loss, before_step, batches
     )
     run = with_placement(watched, first_batch, device_of(model))
+    report.unchecked += run.unchecked
     extras = [{} if active is None else {"active": mapping.active(active(batch))} for batch in batches]
     given = checked_batches(run, zip(with_keys(batches), jax.tree.map(np.asarray, extras), strict=True))
     port = Port(loop_from(run.given), pairing, flax, state, _plain_step(pairing, optimizer, flax_loss))

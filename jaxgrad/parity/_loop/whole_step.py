@@ -23,8 +23,8 @@ from jaxgrad.parity._loop.scalars import (
     OPTIMIZER_SCOPE,
     Estimate,
     ScalarRole,
+    distinct_norms,
     jax_estimates,
-    norm_count,
     torch_estimate,
     whole_factor,
 )
@@ -199,20 +199,35 @@ class StepScalars:
         roots = [Estimate(math.sqrt(x.value), 0.0) for x in scalars if x.value > 0]
         if (in_jax := _first_equal(in_torch, scalars + roots)) is not None:
             return self._passed(key, _relative_error(in_torch, in_jax))
+        in_the_port = "the port's update is computed from no such number"
+        if (factor := self.factor_on_norm(seen)) is not None:
+            in_the_port = f"{factor * in_torch.value:.7g} in JAX, which is torch's times {factor:.7g}"
         detail = (
-            f"It is {in_torch.value:.7g} in torch, and the port's update is computed from no such number. "
+            f"It is {in_torch.value:.7g} in torch, and {in_the_port}. "
             "Clipping hides that until the norm falls below the limit. Scale the loss and the gradients as "
             "torch does, before they are clipped."
         )
         return self._failed(key, detail)
 
+    def factor_on_norm(self, seen: Seen) -> float | None:
+        """Return the port's norm over this one of torch's, if it is clear which of the port's that is."""
+        in_torch = torch_estimate(seen, self.is_exact, self.coarsest)
+        for root in self._in_jax(ScalarRole.ROOT):
+            # Among very large whole factors, one fits any number.
+            if (factor := whole_factor(root, in_torch)) and max(factor, 1 / factor) < 1 / Watching.SHARP:
+                return factor
+        norms = distinct_norms(self.jax_results)
+        if len(norms) == sum(len(phase.clipped_from) for phase in self.phases) == 1 and in_torch.value:
+            return norms.pop() / in_torch.value
+        return None
+
     def on_clipped_micro_batches(self, phase: WatchedStep) -> str:
         """Return what to change, if one side clips once for each micro-batch and the other once for all."""
         count = len(phase.losses)
-        counts = len(phase.clipped_from), norm_count(self.jax_results)
+        counts = len(phase.clipped_from), len(distinct_norms(self.jax_results))
         if count < 2 or len(self.phases) > 1:
             return ""
-        if counts == (1, count):
+        if counts == (1, count) and self.factor_on_norm(phase.clipped_from[0]) is None:
             return (
                 f"torch clips once, after all {count} micro-batches. The port takes {count} norms, and none "
                 "is torch's. Add up the micro-batches' gradients first, and clip their sum."

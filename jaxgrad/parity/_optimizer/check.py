@@ -274,4 +274,6 @@ def check_optimizer(
         )
         show("JAX")
         results = replay_optimizer(recording, tx, real_only=tolerance is not None)
-        return report_on_steps(recording, f"jax {jax.__version__}", results, tolerance)
+        return report_on_steps(
+            recording, f"jax {jax.__version__}", results, tolerance, may_clip=before_step is not None
+        )

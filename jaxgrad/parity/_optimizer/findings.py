@@ -8,15 +8,17 @@ import collections
 import math
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from jaxgrad.parity import _blame
 from jaxgrad.parity._io.recording import Recording
 from jaxgrad.parity._judge.finding import Finding, absent, finding_on, with_hint
 from jaxgrad.parity._judge.keys import Key, Kind, step_key
 from jaxgrad.parity._judge.measured import Measured
-from jaxgrad.parity._judge.numbers import largest
+from jaxgrad.parity._judge.numbers import largest, wide
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.rules import is_negligible
-from jaxgrad.parity._judge.tolerances import Explaining
+from jaxgrad.parity._judge.tolerances import Clipping, Explaining
 from jaxgrad.parity._judge.wording import compared_arrays
 from jaxgrad.parity._loop.causes import fit
 from jaxgrad.parity._pipeline import Ledger
@@ -26,12 +28,14 @@ _SKIPPED = (
     "torch has skipped this parameter, since it had no gradient, and the port has moved it. Use an optimizer "
     "from `jaxgrad.optim`, which takes `active=`."
 )
+_GUARD = "`clip_grad_norm_` adds 1e-6 to the norm that it divides by, and so does `optim.clip_grad_norm`."
 
 
 class _Updates:
     """Both sides' updates, and what their differences look like."""
 
-    def __init__(self, recording: Recording, jax_results: Mapping[Key, Measured]) -> None:
+    def __init__(self, recording: Recording, jax_results: Mapping[Key, Measured], may_clip: bool) -> None:
+        self.may_clip = may_clip
         self.grads = recording.given["grads"]
         self.names = list(recording.given["params"])
         self.in_torch = recording.results()
@@ -52,6 +56,21 @@ class _Updates:
             return None
         is_shared = all(math.isclose(x, excesses[0], rel_tol=Explaining.SAME_FACTOR) for x in excesses)
         return 1 + excesses[0] if is_shared else None
+
+    def _share_of_guard(self, step: int) -> float:
+        """Return what torch's clipping would add to the norm of this step's gradients, as a share of it."""
+        norms = [np.linalg.norm(wide(x)) for x in self.grads[step - 1].values() if x is not None]
+        return Clipping.GUARD / (math.hypot(*norms) or math.inf)
+
+    def _on_the_guard(self, step: int, error: float) -> str:
+        share = self._share_of_guard(step)
+        factor = self._factor(step)
+        if factor is not None and math.isclose(factor - 1, share, rel_tol=Explaining.SAME_FACTOR):
+            return f"Every update is torch's times 1 + 1e-6 / norm, with the gradients' norm. {_GUARD}"
+        largest_share = max(map(self._share_of_guard, range(1, step + 1)))
+        if factor is None and self.may_clip and error <= 2 * largest_share:
+            return f"That is small enough to come from the clipping, if `before_step` clips: {_GUARD}"
+        return ""
 
     def _on_the_rate(self, step: int) -> str:
         keys = [step_key(Kind.UPDATE, name, step) for name in self.names]
@@ -78,7 +97,8 @@ class _Updates:
         if self.grads[finding.step - 1][finding.name] is None:
             return _blame.Diagnosis(with_hint(finding, _SKIPPED), _SKIPPED)
         if is_first and finding.question != "precision":
-            return _blame.Diagnosis(with_hint(finding, self._on_the_rate(finding.step)))
+            hint = self._on_the_guard(finding.step, finding.error) or self._on_the_rate(finding.step)
+            return _blame.Diagnosis(with_hint(finding, hint))
         return _blame.Diagnosis(finding)
 
 
@@ -91,10 +111,14 @@ def _full_steps(results: Mapping[Key, Measured]) -> dict[str, float]:
 
 
 def report_on_steps(
-    recording: Recording, source: str, results: Iterable[tuple[Key, Measured]], tolerance: float | None
+    recording: Recording,
+    source: str,
+    results: Iterable[tuple[Key, Measured]],
+    tolerance: float | None,
+    may_clip: bool = False,
 ) -> Report:
     """Judge the updates that `source` has made of a recording's gradients."""
-    updates = _Updates(recording, dict(results))
+    updates = _Updates(recording, dict(results), may_clip)
     title = f"optimizer in {source} against {recording.source}, over {len(updates.grads)} steps"
     ledger = Ledger(title, tolerance)
     report = ledger.report
