@@ -252,3 +252,9 @@ def parameters_as_text(eqn: Equation) -> str | None:
         return None
     text = str(eqn.params)
     return None if _ABBREVIATION.search(text) else text
+
+
+def is_of_current_trace(tracer: jax.core.Tracer) -> bool:
+    """Return False for one that has leaked out of a `jit` or a `grad`."""
+    with jax.extend.core.take_current_trace() as trace:
+        return tracer._trace is trace

@@ -9,10 +9,10 @@ ones before it have left the judgement open.
 4. `followed`: in float64, but taking the real run's branches. That gives the rounding error alone.
 """
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
+import traceback
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxgrad._bridge.devices import is_sharded, mesh_of, on_host, stays_on_devices
 from jaxgrad._bridge.disk import OnDisk, loaded
 from jaxgrad._params import PyTree
+from jaxgrad.parity._cause.frames import Stack, StackFrame
 from jaxgrad.parity._draws.jax_side import RandomCall
 from jaxgrad.parity._draws.replay import Replay, agreement
 from jaxgrad.parity._float64.compiling import by_content
@@ -44,6 +45,7 @@ from jaxgrad.parity._float64.jaxprs import dtype_use, float32_products, has_jump
 from jaxgrad.parity._float64.stepwise import Stepwise, Stored
 from jaxgrad.parity._float64.unrolled import Unrolled
 from jaxgrad.parity._jax_internals import QUICK_TO_COMPILE, AnyJaxpr
+from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.measured import Measured, Products, Scalars, with_scalars
 from jaxgrad.parity._judge.numbers import bits, distance, is_float, is_half, wide
 from jaxgrad.parity._judge.rules import is_settled_without_noise, judge
@@ -58,6 +60,14 @@ UNTRACEABLE = (
     jax.errors.TracerIntegerConversionError,
     jax.errors.NonConcreteBooleanIndexError,
 )
+
+
+def _users_line(error: Exception) -> Location | None:
+    frames = [
+        StackFrame(x.filename, x.lineno or 0, x.name) for x in traceback.extract_tb(error.__traceback__)
+    ]
+    location = Stack.of(reversed(frames)).location(type(error).__name__)
+    return location and dataclasses.replace(location, side="JAX")
 
 
 def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
@@ -107,10 +117,14 @@ class Program:
         self._may_use_disk = may_use_disk
         self._stepwise: dict[tuple[bool, bool], Stepwise] = {}
         self.jaxpr: AnyJaxpr = None
+        self.stopped_at: Location | None = None
+        """The user's line at which tracing has failed."""
         self._outputs: Any  # The tree structure of the results.
         if is_traceable:
-            with contextlib.suppress(*UNTRACEABLE):
+            try:
                 self.jaxpr, outputs = traced(self.fn, *example)
+            except UNTRACEABLE as error:
+                self.stopped_at = _users_line(error)
         if self.jaxpr is None:
             self.fallback_reason = "the port cannot be traced, so its casts stay in"
             floats = [x.dtype for x in jax.tree.leaves(example) if is_float(x)]

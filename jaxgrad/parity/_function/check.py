@@ -39,6 +39,8 @@ from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import is_float, scaled
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._memory import Sizes
+from jaxgrad.parity._next_keys import not_advanced_outside
+from jaxgrad.parity._outside import Isolated
 from jaxgrad.parity._pipeline import Ledger, checked_tolerance, exclusive, running
 from jaxgrad.parity._trees import float_leaves, key_inputs, named_leaves, with_keys, with_leaves
 
@@ -163,7 +165,7 @@ class FunctionReplay:
             raise TypeError(f"this is the recording of a function, so it needs a JAX function, not {fn!r}")
         self.recording = recording
         self.is_kept = is_kept
-        self.fn = fn
+        self.fn = Isolated(fn)
         self._programs: dict[tuple[tuple[int, ...], ...], tuple[_Derivatives, Program]] = {}
         self._replays = {
             case["label"]: Replay(draws_from(case["draws"])) for case in recording.given["cases"]
@@ -215,7 +217,12 @@ class FunctionReplay:
                 jaxpr, _ = traced(lambda keys: port.outputs(jax.tree.map(jnp.asarray, floats) | keys), keys)
         except UNTRACEABLE:  # The port reads its key in Python, and so does not ignore it.
             return []
-        return calls_with_fixed_keys(jaxpr)
+
+        def run(fn: Isolated) -> Arrays:
+            return _Derivatives(fn, case["inputs"], case["frozen"]).outputs(jax.tree.map(jnp.asarray, floats))
+
+        with real_precision(case | {"draws": []}):
+            return not_advanced_outside(calls_with_fixed_keys(jaxpr), self.fn, run)
 
     def _judge_draws(self, ledger: Ledger) -> None:
         """Add what is wrong with the random draws, of which the differences are then consequences."""
@@ -447,7 +454,8 @@ def check(
     """Compare two functions in structure, shapes, dtypes, values and derivatives.
 
     A failure names the line on each side at which the results first differ. The port gets torch's random
-    draws in place of its own. Any torch module that `torch_fn` calls ends as it began.
+    draws in place of its own. Any torch module that `torch_fn` calls ends as it began, and so does all state
+    of `jax_fn`, such as an NNX module or a key that it splits in Python.
 
     Args:
         torch_fn: The reference.

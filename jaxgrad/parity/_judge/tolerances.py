@@ -219,6 +219,8 @@ class Watching:
 
     LONGEST_ROUND = 32
     """`watch` waits for so many optimizer steps for the last optimizer to take its first."""
+    MOST_MICRO_BATCHES = 32
+    """So many calls of the port are waited for to move a weight, or twice torch's backward passes."""
     CLEARLY_NEARER = 0.1
     """A step is taken to end elsewhere than its round only if it is this much nearer to torch there."""
     SAME_STATE = 0.05

@@ -15,14 +15,16 @@ from jaxgrad._bridge.tensors import require
 from jaxgrad._checks import check_count
 from jaxgrad._params import PyTree
 from jaxgrad.parity._float64.jax_settings import real_precision
-from jaxgrad.parity._io.fields import loop_from
+from jaxgrad.parity._io.fields import WatchedLoop, loop_from
 from jaxgrad.parity._io.recording import PathLike, Recording, opened
 from jaxgrad.parity._judge.report import Report
+from jaxgrad.parity._judge.tolerances import Watching
+from jaxgrad.parity._loop.accumulation import Batches
 from jaxgrad.parity._loop.findings import RunReport
 from jaxgrad.parity._loop.float64_run import Float64Run
 from jaxgrad.parity._loop.jax_side import Port
 from jaxgrad.parity._loop.optimizer_state import has_average
-from jaxgrad.parity._loop.real_run import take_steps
+from jaxgrad.parity._loop.real_run import RealRun, take_steps
 from jaxgrad.parity._loop.run import Run, rounds
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._model.stored import pairing_from, stored_pairing
@@ -92,7 +94,7 @@ def watch(
         run.unchecked.append(f"steps after {len(run.steps)}, where the loop ended")
 
 
-def checked_batches(run: Run, batches: Iterable[PyTree] | None) -> list[PyTree]:
+def checked_batches(run: Run, batches: Iterable[PyTree] | None) -> Batches:
     count = len(run.steps)
     if not count:
         raise ValueError(
@@ -104,11 +106,39 @@ def checked_batches(run: Run, batches: Iterable[PyTree] | None) -> list[PyTree]:
             raise ValueError(
                 "the loop did not call the watched model itself, so its inputs are unknown: pass batches="
             )
-        return run.inputs
-    given = list(itertools.islice(batches, len(run.given["steps"])))
+        return Batches(run.inputs)
+    rest = iter(batches)
+    given = list(itertools.islice(rest, len(run.given["steps"])))
     if not given:
         raise ValueError(f"batches is empty, but the run has {count} steps")
-    return given
+    return Batches(given, rest)
+
+
+def _check_batch_count(loop: WatchedLoop, real_run: RealRun, batches: Batches, report: Report) -> None:
+    """Raise if the batches have ended before the rounds, and say so if a failed check has left some over."""
+    all_rounds = rounds(loop.phases)
+    spans = [step.span for step in real_run.torch_steps]
+    used = real_run.batch_count
+    has_gathered = used > len(spans)
+    # A port that gathers too many micro-batches runs out of them too, and its faults say more.
+    if (
+        len(spans) < len(all_rounds)
+        and spans == all_rounds[: len(spans)]
+        and not (has_gathered and report.failures)
+    ):
+        count = len(batches.part(0, used + Watching.MOST_MICRO_BATCHES))
+        message = (
+            f"batches has {count} entries, but the run has {len(all_rounds)} steps, skipped ones included"
+        )
+        if count > len(spans):
+            message += f". They make only {len(spans)}, since train_step gathers several for each step"
+        raise ValueError(message)
+    passes = sum(len(phase.losses) for phase in loop.phases)
+    if report.failures and used < passes and len(batches.part(0, passes)) == passes:
+        report.notes.append(
+            f"the port has made its {len(spans)} steps of the first {used} batches, and the rest were "
+            f"not used. torch has made them of {passes} backward passes"
+        )
 
 
 def _pairing_and_model(run: Run, mapping: Mapping | PyTree) -> tuple[Pairing, JaxModel]:
@@ -161,7 +191,8 @@ def check_run(
         train_step: `train_step(model, optimizer, batch)`, jitted or not. With NNX it works in place.
             Otherwise it returns `(model, optimizer)`, and may return more after those.
         batches: One for each call of `train_step`, which may take fewer or more of torch's optimizer steps
-            than one round. The default is `run.inputs`.
+            than one round. Calls that only gather gradients, as under `optax.MultiSteps`, make one step with
+            the call that moves the weights. The default is `run.inputs`.
         tolerance: Replaces the judge's rule with one bound, relative to each tensor's largest element.
 
     Returns:
@@ -188,14 +219,8 @@ def check_run(
         # The run's own inputs come one round at a time, so only the user's batches can be cut otherwise.
         real_run = take_steps(port, given, may_recut=batches is not None, show=show)
         for step in Float64Run(port, real_run.steps).measured_steps(show):
-            findings.add_step(step)
+            findings.add_step(step, real_run.fixed_keys)
 
-    all_rounds = rounds(loop.phases)
-    spans = [step.span for step in real_run.torch_steps]
-    if len(given) < len(all_rounds) and spans == all_rounds[: len(given)]:
-        raise ValueError(
-            f"batches has {len(given)} entries, but the run has {len(all_rounds)} steps, skipped ones "
-            "included"
-        )
+    _check_batch_count(loop, real_run, given, ledger.report)
     ledger.report.title += f", over {len(real_run.steps)} steps"
     return findings.finished(real_run, has_average(optimizer))

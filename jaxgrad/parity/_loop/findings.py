@@ -13,10 +13,10 @@ from jaxgrad._bridge.devices import is_key, on_host
 from jaxgrad._bridge.pairing import Pairing
 from jaxgrad.parity import _blame
 from jaxgrad.parity._draws.findings import UsedKeys, judge_draws
-from jaxgrad.parity._draws.fixed_keys import calls_with_fixed_keys
+from jaxgrad.parity._draws.jax_side import RandomCall
 from jaxgrad.parity._draws.unseen import UnseenBranches
 from jaxgrad.parity._io.fields import Float64Facts, Seen, WatchedLoop, WatchedStep
-from jaxgrad.parity._judge.finding import Finding, finding_on, with_hint
+from jaxgrad.parity._judge.finding import Finding, Location, finding_on, with_hint
 from jaxgrad.parity._judge.keys import Key, Kind
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import epsilon, folded_change, is_float, largest, wide
@@ -49,7 +49,6 @@ class RunReport:
         torch_traces: The stored trace of each phase, by its number from 1.
         is_data_given: The port gets the model's own inputs, with all that the loop has drawn into them.
         used_keys: The random keys of the steps so far. None where the step has no way to get a new one.
-        has_one_key: The only batch has a key. No second step can show whether the port ignores that.
         hidden: The largest fault that a step without float64 runs could hide, as a share of that step.
     """
 
@@ -59,7 +58,6 @@ class RunReport:
     ledger: Ledger
     is_data_given: bool
     used_keys: UsedKeys | None
-    has_one_key: bool = False
     hidden: float = 0.0
 
     def __post_init__(self) -> None:
@@ -74,7 +72,10 @@ class RunReport:
 
     # One step
 
-    def add_step(self, step: MeasuredStep) -> None:
+    def add_step(self, step: MeasuredStep, fixed_keys: list[RandomCall] | None) -> None:
+        """`fixed_keys` are those of the `RealRun`."""
+        if fixed_keys is None:
+            self.report.unchecked.append("whether the port's key changes from step to step: watch 2 steps")
         tensors = self._tensors(step)
         scalars = self._scalars(step)
         if not step.jax.torch.whole.skipped:
@@ -83,13 +84,18 @@ class RunReport:
         if _blame.has_diverged(self.report.findings):
             self.report.findings += _blame.after_divergence([*tensors.values(), *of_whole_step])
         else:
-            findings = self._blamed(step, tensors, of_whole_step, scalars)
+            findings = self._blamed(step, tensors, of_whole_step, scalars, fixed_keys or [])
             self.report.findings += _with_advice_on_micro_batches(findings, scalars)
         self._rates.add_step(step)
         self._unseen.add_step(step.jax.replay)
 
     def _blamed(
-        self, step: MeasuredStep, tensors: dict[Key, Finding], scalars: list[Finding], in_step: StepScalars
+        self,
+        step: MeasuredStep,
+        tensors: dict[Key, Finding],
+        scalars: list[Finding],
+        in_step: StepScalars,
+        fixed_keys: list[RandomCall],
     ) -> list[Finding]:
         torch_step = step.jax.torch
         program = step.jax.program
@@ -102,8 +108,11 @@ class RunReport:
             step=torch_step.number,
             earlier=self.used_keys,
             is_data_given=self.is_data_given,
-            fixed=calls_with_fixed_keys(program.jaxpr) if self.has_one_key and program.random_calls else (),
+            fixed=fixed_keys,
         )
+        if program.stopped_at is not None:
+            conditions = [_with_end_of_trace(finding, program.stopped_at) for finding in conditions]
+            self.report.notes.append(f"tracing has stopped at {program.stopped_at}")
         if program.jaxpr is not None:
             conditions += wrong_settings(torch_step.whole, program.jaxpr, step.jax_results, torch_step.number)
             conditions += wrong_radam_settings(
@@ -301,6 +310,14 @@ def _should_move(step: WatchedStep, parameter: str) -> bool:
     if not np.any(step.grads.get(parameter, 0)):
         return False
     return rate_of(step, parameter) > 0
+
+
+def _with_end_of_trace(finding: Finding, stopped_at: Location) -> Finding:
+    """A port that cannot be traced gets no draws, and the advice is to make it traceable."""
+    if finding.kind is not Kind.RANDOMNESS or finding.jax_at is not None:
+        return finding
+    detail = f"{finding.detail} Tracing has stopped at this line of JAX's, which needs a concrete value."
+    return dataclasses.replace(finding, detail=detail, jax_at=stopped_at)
 
 
 def _norm_ahead_of_all_faults(

@@ -31,6 +31,7 @@ from jaxgrad.parity._loop.run import TorchStep, optimizers_of
 from jaxgrad.parity._loop.scalars import shown_scalars
 from jaxgrad.parity._loop.state_reader import StateReader
 from jaxgrad.parity._loop.user_step import Carried, Leaves, Outputs, Skeleton, UserStep
+from jaxgrad.parity._outside import Isolated
 
 Found = dict[Key, np.ndarray]
 
@@ -65,6 +66,7 @@ class Port:
 
     Attributes:
         paths: Of the model's mapped leaves, in the order in which a step takes them.
+        trained: The parameters that torch's optimizers hold.
         start: What the first step is given beside those.
         has_loss_scaler: If so, the port is also given the steps that torch has skipped.
     """
@@ -86,12 +88,13 @@ class Port:
         self.loop = loop
         self.pairing = pairing
         self.flax = flax
-        self.train_step = train_step
+        self.train_step = Isolated(train_step)
+        self.trained = frozenset().union(*optimizers_of(*loop.phases))
         self.has_loss_scaler = bool(overflow_flags(optimizer))
         self.expected = Expected(loop, pairing, flax.values())
         self.paths = list(by_leaf(pairing.links))
         self.start = Carried.of(flax, self.paths, optimizer)
-        self.placer = Placer(pairing, flax, frozenset().union(*optimizers_of(*loop.phases)))
+        self.placer = Placer(pairing, flax, self.trained)
         self._disk = Disk()
         self._programs: dict[str | None, Program] = {}
         """By their fingerprints. One that cannot be traced has None."""

@@ -69,7 +69,7 @@ def _shifted_moments(earlier: Arrays, phase: WatchedStep, name: str, share: floa
         if weight is None or moment.shape != shift.shape or np.iscomplexobj(shift):
             continue
         taken_in = 2 * shift * _with_weight_decay(phase, name) if slot in SQUARES else shift
-        decay = {"sum": 1.0, "momentum_buffer": group.get("momentum")}.get(slot, 1 - weight)
+        decay = {"sum": 1.0, "momentum_buffer": group.get("momentum", 0)}.get(slot, 1 - weight)
         shifts[slot] = decay * earlier.get(slot, 0) + weight * taken_in
     return shifts
 

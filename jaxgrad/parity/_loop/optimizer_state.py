@@ -94,6 +94,18 @@ def update_counts(optimizers: PyTree) -> np.ndarray:
     return np.array([int(on_host(state.count)) for state in states], int)
 
 
+def has_multi_steps(optimizers: PyTree) -> bool:
+    return bool(_nodes(_plain(optimizers), optax.MultiStepsState))
+
+
+def finished_steps(optimizers: PyTree) -> list[int]:
+    """Return the counters that stand still while gradients are only gathered."""
+    if wrappers := _nodes(_plain(optimizers), optax.MultiStepsState):
+        return [int(on_host(state.gradient_step)) for state in wrappers]
+    kinds = optim.OptimizerState | optax.ScaleByAdamState | optax.ScaleByScheduleState
+    return [int(np.max(on_host(state.count))) for state in _nodes(_plain(optimizers), kinds)]
+
+
 def has_average(optimizers: PyTree) -> bool:
     """Return whether they keep an average of the weights, as `optim.ema` and `optax.ema` do."""
     nodes = jax.tree.leaves(optimizers, lambda x: hasattr(x, "n_averaged") or isinstance(x, optax.EmaState))

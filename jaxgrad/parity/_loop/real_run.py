@@ -10,11 +10,14 @@ them. Nothing in the JAX step says which, so it is read off what the step does:
 4. If the step ends elsewhere and draws random numbers, it is run again with the draws of its own phases.
 
 If such steps do not fit in the end, the port is probably wrong, and all steps are taken again as rounds.
+
+A JAX step may also be several calls of the user's function, one for each micro-batch: see `accumulation.py`.
 """
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,17 +25,21 @@ import numpy as np
 from jaxgrad._bridge.devices import is_key, on_host
 from jaxgrad._params import PyTree
 from jaxgrad.parity._draws.draw import Draw, draws_from
+from jaxgrad.parity._draws.fixed_keys import calls_with_fixed_keys
+from jaxgrad.parity._draws.jax_side import RandomCall
 from jaxgrad.parity._draws.replay import Replay, agreement
 from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._judge.keys import Kind
 from jaxgrad.parity._judge.numbers import is_float, wide
 from jaxgrad.parity._judge.tolerances import Watching
+from jaxgrad.parity._loop.accumulation import Batches, Progress, calls_in_step, progress_of
 from jaxgrad.parity._loop.jax_side import Found, JaxStep, Port
-from jaxgrad.parity._loop.optimizer_state import step_counts, update_counts
-from jaxgrad.parity._loop.outside import Lend, lending
+from jaxgrad.parity._loop.optimizer_state import has_multi_steps, step_counts, update_counts
 from jaxgrad.parity._loop.run import Optimizer, TorchStep, optimizers_of, rounds
 from jaxgrad.parity._loop.state_reader import StateReader
 from jaxgrad.parity._loop.user_step import Carried, Leaves, Outputs, Skeleton, UserStep
+from jaxgrad.parity._next_keys import with_same_key
+from jaxgrad.parity._outside import Isolated
 from jaxgrad.parity._pipeline import Show
 
 
@@ -44,11 +51,16 @@ class RealRun:
         torch_steps: torch's loop, as it has been cut. It includes skipped steps that the port does not take.
         steps: Those that the port has taken.
         unstepped: The JAX optimizers that have never stepped.
+        batch_count: How many batches the steps have taken.
+        fixed_keys: If there is only one step, the draws whose key a second would repeat. None if that is
+            unknown.
     """
 
     torch_steps: list[TorchStep] = dataclasses.field(default_factory=list)
     steps: list[JaxStep] = dataclasses.field(default_factory=list)
     unstepped: list[str] = dataclasses.field(default_factory=list)
+    batch_count: int = 0
+    fixed_keys: list[RandomCall] | None = dataclasses.field(default_factory=list)
 
     @property
     def phase_count(self) -> int:
@@ -84,17 +96,25 @@ class _Outcome(NamedTuple):
     states: Found
 
 
-class _StepRunner:
-    """One call of the user's step, which can be run several times, with other draws of torch's."""
+class _Start(NamedTuple):
+    """What a step begins with, beside torch's weights. `train_step` has the state outside its arguments."""
 
-    def __init__(self, port: Port, batch: PyTree, carried: Carried, rest_of_round: TorchStep) -> None:
+    carried: Carried
+    train_step: Isolated
+
+
+class _StepRunner:
+    """One step of the port, which can be run several times, with other draws of torch's."""
+
+    def __init__(self, port: Port, batches: list[PyTree], start: _Start, rest_of_round: TorchStep) -> None:
         self.port = port
-        self.carried = carried
+        self.carried = start.carried
         self.number = rest_of_round.number
-        batch_skeleton, self.batch = Skeleton.split(batch)
-        self.call = UserStep(port.train_step, port.paths, carried.skeleton, batch_skeleton)
+        self.batches = batches
+        skeleton, self.batch = Skeleton.split(batches)
+        self.call = UserStep(start.train_step, port.paths, self.carried.skeleton, skeleton)
         self.weights = port.real_leaves(rest_of_round)
-        self.program = port.program(self.call, self.weights, carried.arrays, self.batch)
+        self.program = port.program(self.call, self.weights, self.carried.arrays, self.batch)
 
     def run(self, replay: Replay, torch_step: TorchStep) -> _Outcome:
         self.program.play(replay)
@@ -139,6 +159,15 @@ class _StepRunner:
             outcome.reader,
             outcome.results | outcome.states,
             self.port.lost_updates(outcome.torch_step, self.weights, outcome.outputs.weights),
+        )
+
+    def next_start(self, outcome: _Outcome) -> _Start:
+        return _Start(outcome.carried, self.call.train_step.advanced(outcome.outputs.assigned))
+
+    def progress(self, outcome: _Outcome) -> Progress:
+        has_changed_outside = self.call.train_step.has_changed_anything
+        return progress_of(
+            self.carried, outcome.carried, outcome.results, self.port.trained, has_changed_outside
         )
 
     def update_count(self, outcome: _Outcome) -> int:
@@ -249,48 +278,142 @@ def _unstepped(first: Carried, last: Carried) -> list[str]:
     return [name for name, counts in step_counts(first.optimizer()).items() if counts == at_the_end.get(name)]
 
 
-def _try_steps(
-    port: Port, batches: Sequence[PyTree], may_recut: bool, show: Show, lend: Lend
-) -> tuple[RealRun, bool]:
-    """Return the steps, and whether some were taken for other than rounds and that has led nowhere."""
-    loop = port.loop.phases
-    run = RealRun()
-    carried = port.start
-    is_recut = False
-    has_misfit = False
-    for batch in batches:
-        if run.phase_count == len(loop):
-            break
-        rest_of_round = _rest_of_round(loop, run)
-        if rest_of_round.whole.skipped and not port.has_loss_scaler:
+def _fixed_keys(port: Port, step: JaxStep, batches: list[PyTree], after: _Start) -> list[RandomCall] | None:
+    """Return the draws of the only step that a second one would repeat, whatever its batch is."""
+    if not step.program.random_calls or step.torch.whole.skipped:
+        return []
+    other_count = len(step.program.jaxpr.in_avals) - len(step.batch)
+    suspects = calls_with_fixed_keys(step.program.jaxpr, [False] * other_count + [True] * len(step.batch))
+    if not suspects:
+        return []
+    runner = _StepRunner(port, batches, after, step.torch)
+    second = runner.run(_replay_of(step.torch.phases, step.batch), step.torch)
+    step.program.play(step.replay)
+    fixed = with_same_key(suspects, step.replay, second.replay)
+    # The key may be made from a step's number in the batch, which is a constant in the trace.
+    if fixed and runner.call.batches.has_python_integers and not any(map(is_key, step.batch)):
+        return None
+    return fixed
+
+
+class _Driver:
+    """Takes the port through the loop once.
+
+    Attributes:
+        may_group: A step may take several batches.
+        may_recut: A step may be other than one round.
+        is_recut: Some step has been.
+        has_misfit: Some step has fitted no stretch of the loop.
+    """
+
+    def __init__(self, port: Port, batches: Batches, may_group: bool, may_recut: bool) -> None:
+        self.port = port
+        self.batches = batches
+        self.may_group = may_group
+        self.may_recut = may_recut
+        self.run = RealRun()
+        self.is_recut = False
+        self.has_misfit = False
+        self._start = _Start(port.start, port.train_step)
+        self._latest_batches: list[PyTree] = []
+
+    @property
+    def _latest_count(self) -> int:
+        """How many calls the latest step was made of."""
+        return len(self._latest_batches) or 1
+
+    def _next_calls(self, torch_step: TorchStep) -> Iterator[Progress]:
+        """Make one call after the other, only to see what each does."""
+        start = self._start
+        for position in itertools.count(self.run.batch_count):
+            if not (batch := self.batches.part(position, 1)):
+                return
+            runner = _StepRunner(self.port, batch, start, torch_step)
+            outcome = runner.run(Replay(), torch_step)
+            yield runner.progress(outcome)
+            start = runner.next_start(outcome)
+
+    def _call_count(self, torch_step: TorchStep) -> int | None:
+        """Return how many calls make this step, or None if the batches end in the middle of it."""
+        ahead = self.port.loop.phases[torch_step.span.start :]
+        if not self.port.has_loss_scaler:
+            ahead = [phase for phase in ahead if not phase.skipped]
+        count = calls_in_step(self._next_calls(torch_step), ahead)
+        if count is not None:
+            return count
+        is_gathering = self._latest_count > 1 or has_multi_steps(self._start.carried.optimizer())
+        if is_gathering and not self.batches.part(self.run.batch_count + Watching.MOST_MICRO_BATCHES, 1):
+            return None
+        self.may_group = False  # The port never moves, and waiting for that again would only take time.
+        return 1
+
+    def _calls_in_skipped(self, torch_step: TorchStep) -> int:
+        """Batches that overflow show little, so an earlier step's count is preferred."""
+        may_gather = len(torch_step.whole.losses) > 1 or has_multi_steps(self._start.carried.optimizer())
+        if self.may_group and may_gather and not self.run.steps:
+            return self._call_count(torch_step) or 1
+        return self._latest_count
+
+    def _ran(self, torch_step: TorchStep, count: int) -> tuple[_StepRunner, _Outcome]:
+        batches = self.batches.part(self.run.batch_count, count)
+        runner = _StepRunner(self.port, batches, self._start, torch_step)
+        return runner, runner.run_as(torch_step)
+
+    def _whole_step(self, torch_step: TorchStep) -> tuple[_StepRunner, _Outcome] | None:
+        """Run as many calls as make one step. Return None if there are too few batches for that."""
+        if torch_step.whole.skipped:
+            return self._ran(torch_step, self._calls_in_skipped(torch_step))
+        if self._latest_count == 1:
+            runner, outcome = self._ran(torch_step, 1)
+            if not self.may_group or runner.progress(outcome) is not Progress.GATHERED:
+                return runner, outcome
+            del runner, outcome
+        count = self._call_count(torch_step)
+        return None if count is None else self._ran(torch_step, count)
+
+    def _take_step(self, rest_of_round: TorchStep) -> bool:
+        """Return whether there was a whole step to take."""
+        run = self.run
+        if rest_of_round.whole.skipped and not self.port.has_loss_scaler:
+            run.batch_count += self._calls_in_skipped(rest_of_round)
             run.torch_steps.append(rest_of_round)
-            continue
-        show(f"step {rest_of_round.number}")
-        runner = _StepRunner(port, batch, carried, rest_of_round)
-        outcome = runner.run_as(rest_of_round)
-        if may_recut:
+            return True
+        if (ran := self._whole_step(rest_of_round)) is None:
+            return False
+        runner, outcome = ran
+        if self.may_recut:
             outcome, does_fit = _recut(runner, outcome)
-            if not does_fit and is_recut and outcome.torch_step.span.stop == len(loop):
-                break  # The watch has ended in the middle of this step.
-            is_recut |= outcome.torch_step.span != rest_of_round.span
-            has_misfit |= not does_fit
+            if not does_fit and self.is_recut and outcome.torch_step.span.stop == len(self.port.loop.phases):
+                return False  # The watch has ended in the middle of this step.
+            self.is_recut |= outcome.torch_step.span != rest_of_round.span
+            self.has_misfit |= not does_fit
         run.torch_steps.append(outcome.torch_step)
         run.steps.append(runner.finished(outcome))
-        for variable, value in runner.call.assignments(outcome.outputs.assigned):
-            lend(variable, value)
-        carried = outcome.carried
-        del runner, outcome  # They have copies of the weights, and the next step needs that memory.
-    run.unstepped = _unstepped(port.start, carried)
-    return run, is_recut and has_misfit
+        self._latest_batches = runner.batches
+        run.batch_count += len(runner.batches)
+        self._start = runner.next_start(outcome)
+        return True
+
+    def take_steps(self, show: Show) -> RealRun:
+        run = self.run
+        loop = self.port.loop.phases
+        while run.phase_count < len(loop) and self.batches.part(run.batch_count, 1):
+            rest_of_round = _rest_of_round(loop, run)
+            show(f"step {rest_of_round.number}")
+            if not self._take_step(rest_of_round):
+                break
+        run.unstepped = _unstepped(self.port.start, self._start.carried)
+        if len(run.steps) == 1:
+            run.fixed_keys = _fixed_keys(self.port, run.steps[0], self._latest_batches, self._start)
+        return run
 
 
-def take_steps(port: Port, batches: Sequence[PyTree], may_recut: bool, show: Show) -> RealRun:
-    """Take one step for each batch. `may_recut` allows a step to be other than one round."""
-    with lending() as lend:
-        run, has_led_nowhere = _try_steps(port, batches, may_recut, show, lend)
-    if has_led_nowhere:
-        with lending() as lend:
-            run, _ = _try_steps(port, batches, False, show, lend)
+def take_steps(port: Port, batches: Batches, may_recut: bool, show: Show) -> RealRun:
+    """Take the steps. `may_recut` allows one to take several batches, and to be other than one round."""
+    driver = _Driver(port, batches, may_group=may_recut, may_recut=may_recut)
+    run = driver.take_steps(show)
+    if driver.is_recut and driver.has_misfit:
+        return _Driver(port, batches, may_group=True, may_recut=False).take_steps(show)
     return run
 
 

@@ -284,7 +284,7 @@ def check_training(
     given = checked_batches(run, zip(with_keys(batches), jax.tree.map(np.asarray, extras), strict=True))
     port = Port(loop_from(run.given), pairing, flax, state, _plain_step(pairing, optimizer, flax_loss))
     # A loss that is given no key, by its batch or by its model, has to use the same one in each step.
-    has_batch_key = any(map(_is_random_key, jax.tree.leaves(given)))
+    has_batch_key = any(map(_is_random_key, jax.tree.leaves(given.part(0, len(batches)))))
     has_key = has_batch_key or any(map(_is_random_key, flax.values().values()))
     findings = RunReport(
         port.loop,
@@ -293,13 +293,12 @@ def check_training(
         ledger,
         is_data_given=True,
         used_keys={} if has_key else None,
-        has_one_key=has_batch_key and len(given) == 1,
     )
     cancelled = set()
     with running_loop("check_training", port) as show:
         real_run = take_steps(port, given, may_recut=False, show=show)
         for step in Float64Run(port, real_run.steps).measured_steps(show):
-            findings.add_step(step)
+            findings.add_step(step, real_run.fixed_keys if has_key else [])
             cancelled |= _with_cancelled_gradients(step.torch_results)
         if report.ok:
             show("a free run")

@@ -6,8 +6,6 @@ arrays and a `Skeleton`, and is built anew for each call. The user's own objects
 """
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +15,7 @@ from flax import nnx
 
 from jaxgrad._bridge.models import JaxModel, Path, jax_model
 from jaxgrad._params import PyTree
-from jaxgrad.parity._loop.outside import Variable, catching_tracers
+from jaxgrad.parity._outside import Isolated
 
 Leaves = list[Any]
 """Arrays of NumPy or JAX, tracers, or arrays that wait on disk."""
@@ -69,6 +67,10 @@ class Skeleton:
         nodes = [nnx.state(node) if _is_nnx(node) else node for node in jax.tree.leaves(objects, _is_nnx)]
         return cls(objects), list(filter(_is_array, jax.tree.leaves(nodes)))
 
+    @property
+    def has_python_integers(self) -> bool:
+        return any(type(leaf) is int for leaf in self._others.values())
+
     def filled(self, arrays: Leaves) -> PyTree:
         """Return new objects, with these arrays."""
         remaining = iter(arrays)
@@ -119,31 +121,33 @@ def _after_the_step(model: PyTree, optimizer: PyTree, result: object) -> tuple[P
 
 @dataclasses.dataclass
 class UserStep:
-    """The step as a function of the mapped weights, all else that it carries, and the batch.
+    """The step as a function of the mapped weights, all else that it carries, and its batches.
+
+    It calls `train_step` once for each of those. There are several if that only gathers gradients at first.
 
     Attributes:
         paths: Of the mapped weights.
         carried_after: The skeleton of what it has returned, once it has been called or traced.
-        assigned: Likewise the outside variables that it has assigned arrays to, with the form of each value.
     """
 
-    train_step: Callable[..., object]
+    train_step: Isolated
     paths: list[Path]
     carried: Skeleton
-    batch: Skeleton
+    batches: Skeleton
     carried_after: Skeleton | None = None
-    assigned: dict[Variable, Any] = dataclasses.field(default_factory=dict)
 
-    def __call__(self, weights: Leaves, carried: Leaves, batch: Leaves) -> Outputs:
+    def __call__(self, weights: Leaves, carried: Leaves, batches: Leaves) -> Outputs:
         # A step may donate its arguments.
         weights, carried = jax.tree.map(jnp.copy, (weights, carried))
         model, optimizer = self.carried.filled(carried)
         flax = jax_model(model)
         flax.write(zip(self.paths, weights, strict=True))
         model = flax.model
-        with catching_tracers(self.train_step) as caught:
-            result = self.train_step(model, optimizer, self.batch.filled(batch))
-        model, optimizer = _after_the_step(model, optimizer, result)
+        result = None
+        with self.train_step.entered(model) as train_step:
+            for batch in self.batches.filled(batches):
+                result = train_step(model, optimizer, batch)
+                model, optimizer = _after_the_step(model, optimizer, result)
 
         flax = jax_model(model)
         values = flax.values()
@@ -152,12 +156,6 @@ class UserStep:
         reported = []
         if isinstance(result, tuple) and result and isinstance(result[-1], Reported):
             reported = [result[-1].loss, *map(result[-1].gradients.get, self.paths)]
-        self.assigned = {variable: jax.tree.structure(value) for variable, value in caught.items()}
-        assigned = jax.tree.leaves(list(caught.values()))
-        return Outputs([values[path] for path in self.paths], after.arrays, reported, assigned)
-
-    def assignments(self, arrays: Leaves) -> Iterator[tuple[Variable, PyTree]]:
-        """Yield each outside variable with its new value, given the arrays that a run has assigned."""
-        remaining = iter(arrays)
-        for variable, structure in self.assigned.items():
-            yield variable, structure.unflatten(itertools.islice(remaining, structure.num_leaves))
+        return Outputs(
+            [values[path] for path in self.paths], after.arrays, reported, self.train_step.assigned
+        )

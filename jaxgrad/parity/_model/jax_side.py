@@ -17,6 +17,7 @@ from jaxgrad._params import PyTree
 from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._judge.numbers import folded, is_float
 from jaxgrad.parity._model.passes import Part, PassInputs, Role, input_name
+from jaxgrad.parity._outside import Isolated
 from jaxgrad.parity._trees import float_leaves, named_leaves, with_keys, with_leaves
 
 
@@ -113,6 +114,7 @@ class JaxPass:
     order: int = 1
 
     def __post_init__(self) -> None:
+        self.isolated = Isolated(self.fn)
         self.paths = list(by_leaf(self.pairing.links))
         trained = by_leaf(self.pairing.parameter_links())
         self._trained = {i for i, path in enumerate(self.paths) if path in trained}
@@ -148,7 +150,8 @@ class JaxPass:
         """Run the model with these leaves and inputs. Return its outputs, and all its leaves afterwards."""
         arrays = {name: self.channels.input_for_jax(x) for name, x in arrays.items()}
         args, kwargs = with_keys(with_leaves(self.given.inputs, "", arrays))
-        result, after = self.flax.call(self.fn, values, self.train, args, kwargs)
+        with self.isolated.entered(self.flax.model) as fn:
+            result, after = self.flax.call(fn, values, self.train, args, kwargs)
         return {name: self._as_in_torch(name, y) for name, y in self._named(result).items()}, after
 
     def forward(self, leaves: Indexed, arrays: Arrays) -> tuple[Arrays, Indexed]:

@@ -1,0 +1,96 @@
+"""How many calls of the user's step make one step of torch's.
+
+Under `optax.MultiSteps`, the step is called once for each micro-batch, and only the last call moves the
+weights. So calls that only gather gradients belong to one step, together with the call that uses those.
+
+But a step with a learning rate of 0 moves no weight either, and nor does one that a loss scaler skips. If the
+optimizer counts its updates, that tells them apart. Otherwise torch's loop does: if it first moves in its
+second step, and the port in its sixth call, then each step takes three calls.
+"""
+
+import enum
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from jaxgrad._bridge.devices import is_key, on_host
+from jaxgrad._params import PyTree
+from jaxgrad.parity._io.fields import WatchedStep
+from jaxgrad.parity._judge.keys import Kind
+from jaxgrad.parity._judge.numbers import is_float
+from jaxgrad.parity._judge.tolerances import Watching
+from jaxgrad.parity._loop.jax_side import Found
+from jaxgrad.parity._loop.optimizer_state import finished_steps, has_multi_steps
+from jaxgrad.parity._loop.run import joined, rounds
+from jaxgrad.parity._loop.user_step import Carried
+
+
+class Batches:
+    """The user's batches, which are read only as far as they are needed, since they may never end."""
+
+    def __init__(self, first: Iterable[PyTree], rest: Iterable[PyTree] = ()) -> None:
+        self._read = list(first)
+        self._rest = iter(rest)
+
+    def part(self, start: int, count: int) -> list[PyTree]:
+        """Return so many, or fewer at their end."""
+        self._read += itertools.islice(self._rest, max(start + count - len(self._read), 0))
+        return self._read[start : start + count]
+
+
+class Progress(enum.Enum):
+    """What one call has done."""
+
+    GATHERED = enum.auto()
+    """It has only changed what it hands on."""
+    COUNTED = enum.auto()
+    """Its optimizer has counted an update."""
+    MOVED = enum.auto()
+    """It has moved a trained weight, and nothing counts that."""
+    NOTHING = enum.auto()
+
+
+def _has_other_floats(before: Carried, after: Carried) -> bool:
+    if len(before.arrays) != len(after.arrays):
+        return True
+    pairs = [
+        (a, b) for a, b in zip(before.arrays, after.arrays, strict=True) if not is_key(b) and is_float(b)
+    ]
+    return any(not np.array_equal(on_host(a), on_host(b)) for a, b in pairs)
+
+
+def progress_of(
+    before: Carried, after: Carried, results: Found, trained: Collection[str], has_changed_outside: bool
+) -> Progress:
+    if finished_steps(before.optimizer()) != finished_steps(after.optimizer()):
+        return Progress.COUNTED
+    if any(key.kind is Kind.UPDATE and key.name in trained and np.any(x) for key, x in results.items()):
+        return Progress.MOVED
+    if has_changed_outside or has_multi_steps(after.optimizer()) or _has_other_floats(before, after):
+        return Progress.GATHERED
+    return Progress.NOTHING
+
+
+def _has_moved(step: WatchedStep) -> bool:
+    return any(not np.array_equal(step.before[name], step.after[name]) for name in step.grads)
+
+
+def calls_in_step(calls: Iterator[Progress], ahead: Sequence[WatchedStep]) -> int | None:
+    """Return how many of the calls make the next step, or None if none of them ends one.
+
+    Args:
+        calls: What each of the next calls does. It is made only when that is asked for.
+        ahead: torch's phases from here on, but for the skipped ones that the port is not given.
+    """
+    steps = [joined(ahead[span.start : span.stop]) for span in rounds(ahead)]
+    skipped = len(list(itertools.takewhile(lambda step: step.skipped, steps)))
+    still = len(list(itertools.takewhile(lambda step: not _has_moved(step), steps)))
+    most = (still + 1) * max([Watching.MOST_MICRO_BATCHES, *(2 * len(step.losses) for step in steps)])
+    for count, progress in enumerate(itertools.islice(calls, most), 1):
+        if progress is Progress.NOTHING and count == 1:
+            return 1
+        if progress in (Progress.COUNTED, Progress.MOVED):
+            covered = 1 + (skipped if progress is Progress.COUNTED else still)
+            return 1 if count % covered else count // covered
+    return None

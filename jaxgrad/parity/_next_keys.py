@@ -1,0 +1,45 @@
+"""Whether the port's next call draws with other keys, where one trace cannot show that.
+
+A key that the port splits in Python is a constant in its trace, as one that never changes is. So the next
+call is made too, and the keys of the two are compared.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+
+from jaxgrad._params import PyTree
+from jaxgrad.parity._draws.jax_side import RandomCall
+from jaxgrad.parity._draws.replay import Replay
+from jaxgrad.parity._float64.program import Program
+from jaxgrad.parity._outside import Isolated
+
+
+def _lines_and_keys(replay: Replay) -> set[tuple[Hashable, bytes]]:
+    return {(request.call.callers, request.key.tobytes()) for request in replay.requests}
+
+
+def with_same_key(calls: Iterable[RandomCall], first: Replay, second: Replay) -> list[RandomCall]:
+    """Return those of the calls that have had one key in both runs."""
+    lines = {line for line, _ in _lines_and_keys(first) & _lines_and_keys(second)}
+    return [call for call in calls if call.callers in lines]
+
+
+def _drawn_by(run: Callable[[Isolated], PyTree], function: Isolated) -> Replay:
+    replay = Replay()
+    program = Program(lambda: run(function))
+    program.play(replay)
+    program.real()
+    return replay
+
+
+def not_advanced_outside(
+    fixed: list[RandomCall], function: Isolated, run: Callable[[Isolated], PyTree]
+) -> list[RandomCall]:
+    """Return those of the draws that are `fixed` in a trace whose key does not advance in Python either.
+
+    `run` makes one call of the function that it is given, on concrete inputs.
+    """
+    if not fixed or not function.has_changed_anything:
+        return fixed
+    run(function)  # Without a trace, what it leaves for the next call has no tracers.
+    later = function.advanced()
+    return with_same_key(fixed, _drawn_by(run, function), _drawn_by(run, later))
