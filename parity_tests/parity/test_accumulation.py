@@ -131,7 +131,7 @@ def test_nnx_with_dropout_statistics_and_clipping():
     def step(net, optimizer, x):
         optimizer.update(net, nnx.grad(lambda net: jnp.mean((net(x) - x) ** 2))(net))
 
-    tx = optax.chain(optax.clip_by_global_norm(0.1), jaxgrad.optim.adam())
-    optimizer = nnx.Optimizer(net, optax.MultiSteps(tx, 3), wrt=nnx.Param)
+    # The norm's bias starts at 0, so the rounding of optax's bias correction shows in it.
+    optimizer = nnx.Optimizer(net, optax.MultiSteps(CLIPPED, 3), wrt=nnx.Param)
     report = parity.check_run(run, port.match(model, net), optimizer, step, DATA)
     assert report.ok, report

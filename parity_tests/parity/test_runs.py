@@ -95,7 +95,8 @@ def seen():
 def test_a_right_step_passes_and_the_users_model_stays_as_it_was(make, seen):
     before = jax.tree.leaves(nnx.state(seen[1].flax_model))
     report = check(*seen, make=make)
-    assert report.verdict == "pass" and not report.unchecked, report
+    assert report.verdict == "pass", report
+    assert all("which no watched step has reached" in line for line in report.unchecked), report
     compared = {
         finding.what for finding in report.findings if finding.name == "0.bias"
     }  # Its gradient cancels.

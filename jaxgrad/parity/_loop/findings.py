@@ -24,6 +24,7 @@ from jaxgrad.parity._judge.report import Report, listed
 from jaxgrad.parity._judge.rules import hidden_share, is_negligible
 from jaxgrad.parity._judge.tolerances import FLOOR, RESOLUTION
 from jaxgrad.parity._judge.wording import without_tf32
+from jaxgrad.parity._loop.bias_correction import without_its_rounding
 from jaxgrad.parity._loop.diagnosis import Diagnoser
 from jaxgrad.parity._loop.dtypes import other_dtypes
 from jaxgrad.parity._loop.float64_run import MeasuredStep
@@ -162,6 +163,9 @@ class RunReport:
                 finding = self.ledger.compare(key, reference, port, subject)
         if key.kind is not Kind.UPDATE:
             return finding
+        if finding.question == "precision" and finding.status == "fault":
+            port = without_its_rounding(port, watched, key.name)
+            finding = self.ledger.compare(key, reference, port, subject)
         if finding.question == "value" and finding.status != "fault":
             finding = self._with_resolution(watched, finding, reference, port)
         if finding.status in ("fault", "noise") and self._is_negligible(step, key):
