@@ -215,6 +215,20 @@ def standard_uniform(helper: Jaxpr) -> Var:
     return standard
 
 
+def searched_sums(eqn: Equation) -> Atom | None:
+    """Return the running sums in which `choice` looks up a uniform number, if this equation does that."""
+    return eqn.invars[0] if "searchsorted" in jitted_name(eqn) else None
+
+
+def summed_probabilities(eqn: Equation) -> Atom | None:
+    """Return what this equation makes running sums of, if it does that along the last axis."""
+    for program in inner_programs(eqn):
+        for inner in body_of(program).eqns:
+            if inner.primitive.name == "cumsum" and inner.params["axis"] == type_of(eqn.invars[0]).ndim - 1:
+                return eqn.invars[0]
+    return None
+
+
 def shuffled_axis(helper: Jaxpr) -> int:
     """Return the axis that `_shuffle` permutes, which it does by sorting random numbers."""
     return _last(helper, "sort").params["dimension"]

@@ -66,18 +66,38 @@ def key_inputs(tree: PyTree, name: str = "inputs") -> dict[str, Any]:
     return keys
 
 
+def _is_plain_key(x: Any) -> bool:
+    """Return whether this tensor may be what `jax.random.PRNGKey` has made."""
+    return is_tensor(x) and str(x.dtype) == "torch.uint32" and x.shape[-1:] == (2,)
+
+
+def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(getattr(fn, "forward", fn))
+    except ValueError:  # A function that is written in C has no signature.
+        return None
+
+
 def call_without_keys(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call torch's side, which is given a JAX key only where its signature insists on an argument."""
-    if not any(map(_is_key_text, (*args, *kwargs.values()))):
+    if not any(_is_key_text(x) or _is_plain_key(x) for x in (*args, *kwargs.values())):
         return fn(*args, **kwargs)
-    own_args = [x for x in args if not _is_key_text(x)]
-    own_kwargs = {name: x for name, x in kwargs.items() if not _is_key_text(x)}
-    try:
-        inspect.signature(getattr(fn, "forward", fn)).bind(*own_args, **own_kwargs)
-    except TypeError:
-        return fn(*args, **kwargs)
-    except ValueError:  # A function that is written in C has no signature.
-        pass
+    signature = _signature(fn)
+    # Plain integers may be data, so they are kept from a function only if it says what it takes.
+    is_explicit = signature is not None and all(
+        parameter.kind is not parameter.VAR_POSITIONAL for parameter in signature.parameters.values()
+    )
+
+    def is_for_torch(x: object) -> bool:
+        return not _is_key_text(x) and not (is_explicit and _is_plain_key(x))
+
+    own_args = list(filter(is_for_torch, args))
+    own_kwargs = {name: x for name, x in kwargs.items() if is_for_torch(x)}
+    if signature is not None:
+        try:
+            signature.bind(*own_args, **own_kwargs)
+        except TypeError:
+            return fn(*args, **kwargs)
     return fn(*own_args, **own_kwargs)
 
 

@@ -139,7 +139,123 @@ def noise_of(scale):
     return lambda x, key: x + scale * jr.normal(key, x.shape)
 
 
+def rare_drop_path(x):
+    return x * x.new_empty(4, 1).bernoulli_(0.999)
+
+
+def read_with(read):
+    return lambda x: torch.stack([-r if u < 0.01 else r for r, u in zip(x, read(torch.rand(4)), strict=True)])
+
+
+def rows_flipped_at(rate):
+    return lambda x, key: jnp.where(jr.uniform(key, (4, 1)) < rate, -x, x)
+
+
+def jitter(x):
+    return torch.stack([row * torch.rand(()) + torch.rand(()) for row in x])
+
+
+def jitter_with(scale=1, shift=lambda x: x):
+    return two(lambda x, a, b: shift(x) * jr.uniform(a, (4, 1)) + scale * jr.uniform(b, (4, 1)))
+
+
+def two_from_one(x):
+    scale, shift = torch.randint(20, (2,)).tolist()
+    return x * scale + shift
+
+
+def two_lines(x, a, b):
+    scale = jr.randint(a, (), 0, 20)
+    return x * scale + jr.randint(b, (), 0, 20)
+
+
+def three_noisy_steps(x):
+    for _ in range(3):
+        x = noisy(x.sin())
+    return x
+
+
+def with_noise_up_front(x, key):
+    noise = jr.normal(key, (4, *x.shape))
+    for t in (3, 2, 1):
+        x = jnp.sin(x) + noise[t]
+    return x
+
+
+def clipped_noise(x):
+    return x + (0.1 * torch.randn_like(x)).clamp(-0.4, 0.4)
+
+
+def noise_clipped_at(limit):
+    return lambda x, key: x + jnp.clip(0.1 * jr.normal(key, x.shape), -limit, limit)
+
+
+def mixup(x):
+    share = D.Beta(20.0, 2.0).sample()
+    return x * torch.maximum(share, 1 - share)
+
+
+def joined_masks(x):
+    first, second = torch.rand(4, 8) < 0.1, torch.rand(4, 8) < 0.9
+    third = torch.rand(4, 8) < 0.08
+    return torch.where(first & ~second & third, -x, x)
+
+
+def joined_masks_with(rare):
+    def ported(x, key):
+        keys = jr.split(key, 3)
+        first, second, third = (jr.bernoulli(keys[i], p, x.shape) for i, p in enumerate((0.1, 0.9, 0.08)))
+        return jnp.where(first & ~second & third, rare(x), x)
+
+    return ported
+
+
+def choice_with(factor):
+    def pick(row, key):
+        return jr.choice(key, 8, p=jax.nn.softmax(factor * row))
+
+    return lambda x, key: x * jax.vmap(pick)(x, jr.split(key, 4))[:, None]
+
+
+def gumbel_by_hand(factor):
+    def ported(x, key):
+        return x * jnp.argmax(factor * x - jnp.log(-jnp.log(jr.uniform(key, x.shape))), -1)[:, None]
+
+    return ported
+
+
+def top_six(x):
+    logits = (9 * x).masked_fill(x < x.topk(6).values[:, -1:], -torch.inf)
+    return x * logits.softmax(-1).multinomial(1)
+
+
+def top_six_with_a_guard(x, key):
+    logits = jnp.where(x < lax.top_k(x, 6)[0][:, -1:], -jnp.inf, 9 * x)
+    return x * jr.categorical(key, jnp.log(jax.nn.softmax(logits) + 1e-8))[:, None]
+
+
 PASSES = {
+    "floor for a mask": (rare_drop_path, lambda x, key: x * jnp.floor(0.999 + jr.uniform(key, (4, 1)))),
+    "ceil for a mask": (rare_drop_path, lambda x, key: x * jnp.ceil(jr.uniform(key, (4, 1)) - 0.001)),
+    "stochastic rounding": (
+        lambda x: (x + torch.rand_like(x)).floor(),
+        lambda x, key: jnp.floor(x + jr.uniform(key, x.shape)),
+    ),
+    "a threshold behind tolist": (read_with(lambda u: u.tolist()), rows_flipped_at(0.01)),
+    "noise through NumPy": (lambda x: x + torch.tensor(torch.randn(4, 8).numpy()), noise_of(1)),
+    "interleaved draws in batches": (jitter, jitter_with()),
+    "one draw as two lines": (two_from_one, two(two_lines)),
+    "noise for more steps than use it": (three_noisy_steps, with_noise_up_front),
+    "clipped noise": (clipped_noise, noise_clipped_at(0.4)),
+    "the larger share": (mixup, lambda x, key: x * jnp.maximum(share := jr.beta(key, 20.0, 2.0), 1 - share)),
+    "joined masks": (joined_masks, joined_masks_with(jnp.negative)),
+    "choice": (category, choice_with(1)),
+    "gumbel-max by hand": (category, gumbel_by_hand(1)),
+    "a guard for the logarithm": (top_six, top_six_with_a_guard),
+    "probabilities that underflow": (
+        lambda x: x * (99 * x).softmax(-1).multinomial(1),
+        lambda x, key: x * jr.categorical(key, 99 * x)[:, None],
+    ),
     "more digits": (dropout, lambda x, key: drop(x, key, mode="high")),
     "gumbel-max": (category, best(lambda x, g: (x + g) / 2)),
     "chi-square": (lambda x: 2 * gamma(x), lambda x, key: x * jr.chisquare(key, 4.0, x.shape)),
@@ -170,6 +286,21 @@ PASSES = {
     "a fixed seed on both sides": (with_own_seed, lambda x, key: x * jr.normal(jr.key(3), (8,))),
 }
 FAILS = {
+    "a branch behind tolist": (read_with(lambda u: u.tolist()), lambda x, key: x, "Only torch draws"),
+    "a branch behind asarray": (read_with(np.asarray), lambda x, key: x, "Only torch draws"),
+    "a rate behind tolist": (read_with(lambda u: u.tolist()), rows_flipped_at(0.02), "but 0.02"),
+    "a gradient beside batched draws": (jitter, jitter_with(shift=lax.stop_gradient), "gradient"),
+    "a missing clip": (clipped_noise, noise_of(0.1), "made to be low"),
+    "the smaller share": (mixup, lambda x, key: x * jr.beta(key, 20.0, 2.0), "made to be low"),
+    "a rare combination of masks": (joined_masks, joined_masks_with(jnp.sin), "low/high/low"),
+    "a temperature in choice": (category, choice_with(1.05), "category's probability"),
+    "a temperature in gumbel-max": (category, gumbel_by_hand(1.05), "category's probability"),
+    "a missing top-k": (top_six, lambda x, key: x * jr.categorical(key, 9 * x)[:, None], "is 0 in torch"),
+    "a threshold in a ceil": (
+        dropout,
+        lambda x, key: x * jnp.ceil(jr.uniform(key, x.shape) - 0.2499) / 0.75,
+        "another threshold",
+    ),
     "bfloat16's real rate": (
         lambda x: x * torch.bernoulli(torch.full(x.shape, 2.0**-10)),
         lambda x, key: x * jr.bernoulli(key, jnp.bfloat16(2.0**-10), x.shape),
@@ -189,7 +320,7 @@ FAILS = {
     "a threshold in a floor": (
         dropout,
         lambda x, key: x * jnp.floor(0.7501 + jr.uniform(key, x.shape)) / 0.75,
-        "another threshold",
+        "0.25 in torch, but 0.2499",
     ),
     "one coin for two layers": (layerdrop, with_one_coin, "Only torch draws"),
     "a rare branch only in JAX": (lambda x: x, flip_at(1e-4), "Only JAX draws"),
@@ -212,6 +343,13 @@ FAILS = {
     "sampling for argmax": (lambda x: x * x.argmax(-1)[:, None], best(lambda x, g: x + g), "Only JAX draws"),
 }
 OPEN = {
+    "a difference after a guessed grouping": (jitter, jitter_with(scale=2), "No way to group them"),
+    "a clip only in JAX": (lambda x: x + 0.1 * torch.randn_like(x), noise_clipped_at(0.4), "clips"),
+    "a running sum by hand": (
+        category,
+        lambda x, key: x * (jax.nn.softmax(x).cumsum(-1) < jr.uniform(key, (4, 1))).sum(-1, keepdims=True),
+        "jax.random.categorical",
+    ),
     "one mask for two": (lambda x: dropout(dropout(x)), lambda x, key: drop(x, key, 0.75**2), "two of torch"),
     "two masks for one": (
         lambda x: F.dropout(x, 1 - 0.75**2),
@@ -235,7 +373,7 @@ OPEN = {
     "a truncated normal": (
         lambda x: x + nn.init.trunc_normal_(torch.empty_like(x)),
         lambda x, key: x + jr.truncated_normal(key, -2, 2, x.shape),
-        "cannot tell",
+        "`jax.random.truncated_normal`. The check cannot tell",
     ),
     "more drawn than used": (
         lambda x: x + torch.randn(4, 8),
@@ -295,8 +433,19 @@ def test_an_open_assumption_is_inconclusive_with_advice(name):
 @pytest.mark.slow
 def test_a_legacy_key_may_not_be_ignored_either():
     for pick, verdict in ((lambda key: key, "pass"), (lambda key: jr.PRNGKey(0), "fail")):
-        report = check(lambda x, _: dropout(x), lambda x, k, pick=pick: drop(x, pick(k)), jr.PRNGKey(1))
-        assert report.verdict == verdict, report
+        for torch_fn in (dropout, lambda x, _: dropout(x)):
+            report = check(torch_fn, lambda x, k, pick=pick: drop(x, pick(k)), jr.PRNGKey(1))
+            assert report.verdict == verdict, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_permutation_that_moves_nothing_is_no_evidence(seed):
+    def ported(x, key):
+        return x + 0 * jr.permutation(key, x)
+
+    report = parity.check(lambda x: x[torch.randperm(2)], ported, X[:2], KEY, seed=seed, order=0)
+    assert report.verdict == "fail", report
 
 
 def test_a_number_that_is_read_from_a_draw_stays_an_ordinary_one():
@@ -310,6 +459,7 @@ def test_a_number_that_is_read_from_a_draw_stays_an_ordinary_one():
     parity.record(reads, X, order=0)
     for u, number in kept:
         assert (vars(u), type(number), number) == ({}, float, u.item())
+    assert not {"tolist", "numpy"} & vars(torch.Tensor).keys()
 
 
 @pytest.mark.sampled(1)
@@ -395,3 +545,48 @@ def test_a_rare_draw_that_a_loops_port_lacks_is_open():
 
     report = parity.check_run(run, mapping, nnx.Optimizer(net, optim.sgd(0.1), wrt=nnx.Param), step, [X])
     assert report.verdict == "inconclusive" and "Only torch draws" in report.unresolved[0].detail, report
+
+
+@pytest.mark.slow
+def test_a_legacy_key_is_kept_from_a_model_and_can_be_in_a_batch():
+    def in_jax(layer, x, key):
+        return drop(layer(x), key)
+
+    mapping = linear_pair()
+    key = jr.PRNGKey(1)
+    parity.check_model(mapping, X, key, torch_fn=lambda m, x: dropout(m(x)), flax_fn=in_jax).assert_ok()
+    parity.check_training(
+        mapping,
+        torch.optim.SGD(mapping.torch_model.parameters(), 0.1),
+        nnx.Optimizer(mapping.flax_model, optim.sgd(0.1), wrt=nnx.Param),
+        lambda layer, batch: dropout(layer(batch[0])).square().mean(),
+        lambda layer, batch: jnp.mean(in_jax(layer, *batch) ** 2),
+        [(X, own) for own in jr.split(key)],
+    ).assert_ok()
+
+
+IN_A_LOOP = {
+    "a mask": (*PASSES["floor for a mask"], "run `check_model`"),
+    "a coin behind tolist": (*PASSES["a threshold behind tolist"], "run `check_model`"),
+    "NumPy's coin": (behind_numpy(1.0), lambda x, key: x, "NumPy's generator outside the model"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", IN_A_LOOP)
+def test_a_loop_lists_the_branches_that_it_has_not_seen(name):
+    in_torch, in_jax, said = IN_A_LOOP[name]
+    mapping = linear_pair()
+    model, net = mapping.torch_model, mapping.flax_model
+    torch.manual_seed(0)
+    with parity.watch(model, steps=1) as run:
+        model(in_torch(torch.tensor(X))).square().mean().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    assert "tolist" not in vars(torch.Tensor)
+
+    def step(net, optimizer, batch):
+        optimizer.update(net, nnx.grad(lambda net: jnp.mean(net(in_jax(*batch)) ** 2))(net))
+
+    optimizer = nnx.Optimizer(net, optim.sgd(0.1), wrt=nnx.Param)
+    report = parity.check_run(run, mapping, optimizer, step, [(X, KEY)])
+    assert report.verdict == "pass" and said in report.unchecked[0], report

@@ -184,6 +184,12 @@ def test_where_the_helpers_have_their_parameters():
     assert internals.shuffled_axis(helper_of("permutation")) == 1
 
 
+def test_where_choice_looks_its_numbers_up():
+    body = internals.body_of(program(lambda key, p: random.choice(key, 3, p=p), KEY, X[0]))
+    (sums,) = [x for x in map(internals.searched_sums, body.eqns) if x is not None]
+    assert internals.summed_probabilities(maker_of(sums, body)) is body.invars[1]
+
+
 def test_what_the_lowered_text_leaves_out():
     def is_self_contained(fn):
         return internals.is_self_contained(jax.jit(fn).lower(X).as_text())

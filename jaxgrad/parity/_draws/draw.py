@@ -18,6 +18,10 @@ COMPILED = "a compiled kernel"
 """The source of numbers that moved torch's generator without any operation that could be seen."""
 NUMPY = "NumPy's generator"
 PYTHON = "Python's `random`"
+HALF_UNDERFLOW = 2.0**-14
+"""The smallest normal number in float16."""
+SINGLE_UNDERFLOW = 1e-30
+"""The same in float32 and bfloat16, with room for a division by a sum."""
 _SAMPLES = 64
 
 Parameters = dict[str, np.ndarray]
@@ -65,6 +69,7 @@ class Draw:
         operand: `samples_of` the first tensor of its size that the draw meets, such as dropout's input.
         source: What drew the numbers, if they cannot be replayed.
         is_branch: Python code has read the value, and may have branched on it.
+        is_clipped: It goes through `clamp`, `abs` or the like, so that rare values take another path.
         is_data: A training loop drew it outside the model, so the port may get it with its batch.
         cuts: Where the code tells its values apart by a comparison or by rounding. Each is the lowest value
             on the upper side.
@@ -74,7 +79,10 @@ class Draw:
         is_unused: No result of the function is computed from it.
         is_forced: The check has chosen its values, to see an outcome that was rare.
         is_trusted: Its recording does not have what would verify it, and cannot be asked for that.
+        underflow: A category's probability that is below this may have been rounded to 0.
         site: It is known only in the process that has run torch.
+        is_condition: It is a mask that is joined with another, or that selects. This is not stored either.
+        parts: The draws that the check has stacked to make this one.
     """
 
     distribution: str
@@ -85,6 +93,7 @@ class Draw:
     location: Location | None = None
     source: str = ""
     is_branch: bool = False
+    is_clipped: bool = False
     is_data: bool = False
     cuts: tuple[float, ...] = ()
     spread: int | None = None
@@ -93,7 +102,10 @@ class Draw:
     is_unused: bool = False
     is_forced: bool = False
     is_trusted: bool = False
+    underflow: float = HALF_UNDERFLOW
     site: Site | None = None
+    is_condition: bool = False
+    parts: tuple["Draw", ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -122,6 +134,7 @@ class Draw:
             "at": at and (at.file, at.line, at.function, at.operation, at.code, at.layer),
             "source": self.source,
             "is_branch": self.is_branch,
+            "is_clipped": self.is_clipped,
             "is_data": self.is_data,
             "cuts": self.cuts,
             "spread": self.spread,
@@ -130,6 +143,7 @@ class Draw:
             "is_unused": self.is_unused,
             "is_forced": self.is_forced,
             "is_trusted": self.is_trusted,
+            "underflow": self.underflow,
         }
 
 
@@ -165,6 +179,9 @@ def _from_stored(stored: StoredDraw) -> Draw:
         is_unused=stored["is_unused"],
         is_forced=stored["is_forced"],
         is_trusted=stored["is_trusted"],
+        # A recording need not have these two.
+        is_clipped=stored.get("is_clipped", False),
+        underflow=stored.get("underflow", HALF_UNDERFLOW),
     )
 
 

@@ -1,6 +1,6 @@
 """Running the port again with other random values, to learn what its program does not show.
 
-Say that torch keeps an element with the probability 0.9, and the port computes `floor(0.9 + uniform)`. No
+Say that torch keeps an element with the probability 0.9, and the port computes `ceil(uniform - 0.1)`. No
 threshold can be read off that. So the port gets the numbers just inside both ends of [0, 0.1) for a dropped
 element, and of [0.1, 1) for a kept one. If no result changes, its threshold is torch's.
 
@@ -10,7 +10,7 @@ The usual spellings need no experiment, and so no further run.
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -33,11 +33,13 @@ class Agreement(NamedTuple):
         wrong: How many results are not near.
         distance: The sum of their distances, each of which is below 1.
         gaps: The distance of every result, by which two runs are told apart.
+        near: The positions in `gaps` of the results that are near.
     """
 
     wrong: int
     distance: float
     gaps: tuple[float, ...] = ()
+    near: frozenset[int] = frozenset()
 
     def is_same_as(self, other: "Agreement") -> bool:
         return len(self.gaps) == len(other.gaps) and np.allclose(self.gaps, other.gaps, 0, _SAME_GAP)
@@ -56,6 +58,7 @@ class Learned:
         uneven: The requests whose values change a result where torch's would have one outcome.
         smooth: Of those and of the ones that `has_hidden_threshold`, the ones that are used as numbers.
         merges: Where one draw of either side may stand for two of the other.
+        unproven: The requests that have got a guess at how torch's draws belong together, which may be wrong.
     """
 
     idle: set[Request] = dataclasses.field(default_factory=set)
@@ -63,6 +66,7 @@ class Learned:
     uneven: set[Request] = dataclasses.field(default_factory=set)
     smooth: set[Request] = dataclasses.field(default_factory=set)
     merges: list[Merge] = dataclasses.field(default_factory=list)
+    unproven: set[Request] = dataclasses.field(default_factory=set)
 
 
 def needs_edges(request: Request, draw: Draw) -> bool:
@@ -103,7 +107,7 @@ class Experiments:
 
     run: Callable[[Values], Agreement]
     first: Callable[[], Agreement]
-    partners: Mapping[Request, Partner]
+    partners: dict[Request, Partner]
 
     def _matter(self, requests: list[Request], changes: Iterable[Change]) -> bool:
         """Return whether any of these changes moves a result."""
@@ -174,15 +178,47 @@ class Experiments:
             merges += merged_noise(self.partners, unpaired, lambda values: self.run(values).distance)
         return merges
 
-    def learn(self, left_over: list[Draw], extras: list[Request]) -> Learned:
-        """`left_over` are torch's draws without a partner, and `extras` JAX's."""
-        learned = Learned(idle=self._idle(extras))
+    def _uneven(self, requests: list[Request]) -> set[Request]:
+        """Return those whose values change a result within one of torch's outcomes.
+
+        A draw that fell only one way does not show which end of the port's range stands for that outcome. So
+        the other end is tried too, and the pair stays mirrored if that fits.
+        """
+        edges: list[Change] = [functools.partial(self._at_edge, is_upper=end) for end in (False, True)]
+        uneven = self._that_matter(requests, edges)
+        unread = [x for x in requests if x in uneven and "probability" not in x.parameters]
+        for line in _by_line(unread):
+            # The layers that share a line may have been paired in different ways so far.
+            for is_mirrored in (True, False):
+                before = {request: self.partners[request] for request in line}
+                if all(partner.is_mirrored == is_mirrored for partner in before.values()):
+                    continue
+                self.partners.update({x: old._replace(is_mirrored=is_mirrored) for x, old in before.items()})
+                if not self._matter(line, edges):
+                    uneven.difference_update(line)
+                    break
+                self.partners.update(before)
+        return uneven
+
+    def _unproven(self, guessed: Collection[Draw]) -> set[Request]:
+        """A guess is right if it meets torch's tensors, or if some result agrees only with its numbers."""
+        requests = [x for x, pair in self.partners.items() if pair.draw in guessed and not pair.closeness]
+        if not requests or not self.first().wrong:
+            return set()
+        near = self.first().near
+        for request in requests:
+            if not near or near <= self.run({request: request.own_values(is_turned=True)}).near:
+                return set(requests)  # They come from one plan, which stands or falls as a whole.
+        return set()
+
+    def learn(self, left_over: list[Draw], extras: list[Request], guessed: Collection[Draw]) -> Learned:
+        """`left_over` are torch's draws without a partner, and `extras` JAX's. `guessed` is a `Plan`'s."""
+        learned = Learned(idle=self._idle(extras), unproven=self._unproven(guessed))
         effective = [x for x in extras if x not in learned.idle]
         learned.substitutes = self._substitutes(left_over, effective)
         learned.merges = self._merges([*(x for x in left_over if not x.is_unused), *extras])
         pairs = [(request, partner.draw) for request, partner in self.partners.items()]
-        edges: list[Change] = [functools.partial(self._at_edge, is_upper=end) for end in (False, True)]
-        learned.uneven = self._that_matter([x for x, draw in pairs if needs_edges(x, draw)], edges)
+        learned.uneven = self._uneven([x for x, draw in pairs if needs_edges(x, draw)])
         for line in _by_line(x for x, draw in pairs if x in learned.uneven or has_hidden_threshold(x, draw)):
             if self._is_smooth(line):
                 learned.smooth.update(line)

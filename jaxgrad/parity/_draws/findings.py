@@ -22,7 +22,14 @@ from jaxgrad.parity._draws import wording
 from jaxgrad.parity._draws.draw import UNREPEATABLE, Draw
 from jaxgrad.parity._draws.experiments import has_hidden_threshold, needs_edges
 from jaxgrad.parity._draws.jax_side import RandomCall
-from jaxgrad.parity._draws.outcomes import MOST_BRANCHES, Outcome, has_threshold, interval_of, outcomes_of
+from jaxgrad.parity._draws.outcomes import (
+    MOST_BRANCHES,
+    Outcome,
+    has_tails,
+    has_threshold,
+    interval_of,
+    outcomes_of,
+)
 from jaxgrad.parity._draws.partners import Partner, Request, shape_for
 from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._judge.finding import Finding, with_hint
@@ -94,9 +101,7 @@ def _fell_alike(first: Draw, second: Draw) -> bool:
 
 
 def _has_varied(draw: Draw) -> bool:
-    """Return False if the port could have left it out and agree by luck, as when nothing was permuted."""
-    if draw.distribution == "permutation":
-        return bool((np.diff(draw.values) != 1).any())
+    """Return False if the port could have left it out and agree by luck, as when all counts are equal."""
     is_discrete = draw.values.dtype.kind in "biu" or draw.distribution == "poisson"
     return not is_discrete or len(np.unique(draw.values)) > 1
 
@@ -119,6 +124,8 @@ def _is_guess(request: Request, draw: Draw) -> bool:
     """Return whether a right port could well use these values in another way than torch does."""
     if request.distribution == "permutation":
         return draw.distribution != "permutation"
+    if request.categories is not None and draw.is_forced:  # `choice` cannot be made to pick so rare a one.
+        return bool((request.categories[..., int(draw.values.flat[0])] < _GUARD).any())
     # One number with several thresholds may stand for several coins, and the other way round.
     return draw.distribution == "bernoulli" and request.call.comparisons > 1
 
@@ -131,6 +138,8 @@ def _sides_of_own_thresholds(request: Request, partner: Partner) -> Iterator[Out
         is_below = partner.values(request) < probability
         yield Outcome("below JAX's threshold", 0, bool(is_below.any() or probability.max() < _GUARD))
         yield Outcome("above JAX's threshold", 1, bool(not is_below.all() or probability.min() > 1 - _GUARD))
+    if request.call.is_clipped and not outcomes_of(draw):
+        yield Outcome("beyond JAX's limit", 0, False)
     if request.call.cuts and draw.distribution == "integer" and not request.parameters["low"].ndim:
         yield from _beside_own_cuts(request, draw)
 
@@ -154,7 +163,9 @@ def _is_shared(draw: Draw, request: Request) -> bool:
     if size == request.size or max(size, request.size) % min(size, request.size):
         return False
     # Otherwise the larger draw may only be cut down, as where JAX needs a static shape.
-    return draw.spread is None or draw.spread >= max(size, request.size)
+    if draw.spread is None:
+        return draw.is_trusted
+    return draw.spread >= max(size, request.size)
 
 
 @dataclasses.dataclass
@@ -224,6 +235,8 @@ class _Judge:
     def _is_difference_shown(self, request: Request, partner: Partner) -> bool:
         if request in self.merged:
             return False
+        if request in self.learned.unproven and any(x.ndim for x in partner.draw.parameters.values()):
+            return False  # Draws with different parameters may have been joined in the wrong order.
         if not self.do_results_differ:  # The port computes the same from numbers of another distribution.
             return True
         if self.obstacles and self.extras and not partner.closeness:
@@ -266,11 +279,19 @@ class _Judge:
                 return min(other, request, key=self.replay.requests.index)
         return request
 
+    def _sharing(self, request: Request, counterparts: list[Draw]) -> list[Draw]:
+        """Return the draws beside which one side shares its numbers, and has no others to make up for it."""
+        alike = [draw for draw in counterparts if shape_for(draw, request.distribution) is not None]
+        in_torch = sum(draw.values.size for draw in alike)
+        in_jax = sum(other.size for other in self.extras if other.distribution == request.distribution)
+        shared = [draw for draw in alike if _is_shared(draw, request)]
+        return [draw for draw in shared if (draw.values.size - request.size) * (in_torch - in_jax) > 0]
+
     def wrong_extras(self) -> Iterator[_Remark]:
         blamed: set[Draw] = set()
         for request in self.extras:
             counterparts = self._counterparts(request)
-            sharing = [draw for draw in counterparts if _is_shared(draw, request)]
+            sharing = self._sharing(request, counterparts)
             if (substitute := self.learned.substitutes.get(request)) is not None:
                 yield _Remark(wording.other_distribution(substitute, request), substitute, request.call)
             elif sharing:
@@ -307,6 +328,8 @@ class _Judge:
         for request, partner in self.replay.partners.items():
             if partner.difference is not None:
                 yield _Remark(wording.perhaps_equivalent(partner), partner.draw, request.call)
+            elif request in self.learned.unproven:
+                yield _Remark(wording.REGROUPED, partner.draw, request.call)
             elif _is_guess(request, partner.draw):
                 yield _Remark(wording.not_understood(partner.draw, request), partner.draw, request.call)
             elif request.distribution == "bernoulli" and has_hidden_threshold(request, partner.draw):
@@ -345,7 +368,7 @@ class _Judge:
 
     def _enter_left_over(self, ledger: Ledger, draw: Draw) -> None:
         """The results agree without it, so it changes nothing, unless it has only happened not to."""
-        outcomes = outcomes_of(draw)
+        outcomes = [] if has_tails(draw) else outcomes_of(draw)
         is_decision = draw.is_branch or draw.distribution in ("bernoulli", "uniform")
         if draw.is_data and (self.is_data_given or not is_decision):
             return  # The port gets what it has done with the batch.

@@ -40,6 +40,11 @@ _THRESHOLDING = [("uniform", name) for name in _COMPARISONS]
 _WITH_SHAPE_PARAMETERS = ("poisson", "gamma", "loggamma", "beta", "dirichlet")
 # These change no element's rank among the others.
 _KEEPING_RANKS = ("convert_element_type", "transpose", "reshape", "stop_gradient")
+# These shift, scale or repeat a draw, if their other operands are single numbers.
+_LINEAR = ("add", "sub", "mul", "div", "neg", "broadcast_in_dim", *_KEEPING_RANKS)
+# The last two are functions that JAX wraps in a call.
+_CLIPS = ("max", "min", "clamp", "abs", "clip", "relu")
+_GUARD = 1e-4  # A bound this near to 0 or 1 only keeps the logarithm of a uniform number finite.
 REPEATED = "jaxgrad_repeats_the_port"
 """The named scope in which a check calls the port once more, so that it draws with the same keys again."""
 
@@ -62,31 +67,37 @@ class RandomCall:
 
     Attributes:
         distribution: Empty if torch's values cannot be put in its place.
+        function: The function of `jax.random` that the user has called.
         callers: The user's frames, which are equal for the same draw in each layer.
         is_repeat: `remat` or the check makes this draw a second time.
         is_attention: It is in Flax's attention.
         threshold: What a uniform draw is compared with, if that is known to be one thing.
-        operand: The first tensor of its size that it meets.
+        is_floored: It is not compared with `threshold`, but added to it and rounded down.
+        operand: The first tensor of its size that it meets, or the probabilities of `choice`.
         comparisons: How many comparisons read it.
         readers: How many equations read it.
         cuts: Where integers are compared with a written number, as in `Draw`.
-        picks_category: It is Gumbel noise, and the largest of its sums with the operand is picked.
+        picks_category: It is or becomes Gumbel noise, and its largest sum with the operand is picked.
         picks_branch: It chooses among more than two branches.
+        is_clipped: It goes through `clip`, `abs` or the like before it meets the data.
     """
 
     eqn: Equation
     distribution: str
+    function: str
     location: Location | None
     callers: tuple[StackFrame, ...]
     is_repeat: bool
     is_attention: bool
     threshold: LaterValue | None = None
+    is_floored: bool = False
     operand: LaterValue | None = None
     comparisons: int = 0
     readers: int = 0
     cuts: frozenset[int] = frozenset()
     picks_category: bool = False
     picks_branch: bool = False
+    is_clipped: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -177,15 +188,15 @@ def _replayable_distribution(visit: Visit, function: str) -> str:
     # A host has no way into another process, nor into a `shard_map`.
     if jax.process_count() > 1 or any(caller.primitive.name == "shard_map" for caller in visit.callers):
         return ""
-    # `choice` with probabilities searches their running sum, which torch's result does not determine.
-    if distribution == "uniform" and function == "choice":
-        return ""
     # Differentiation can split a call in two, or give it further results.
     operand_types: list[Any] = [atom.aval for atom in eqn.invars]
     if len(eqn.outvars) != 1 or not any(map(is_key, operand_types)):
         return ""
     if distribution == "gamma" and any(map(internals.is_in_log_space, equations_inside(eqn))):
         return "loggamma"
+    # `choice` looks its uniform numbers up in the running sum of its probabilities.
+    if distribution == "uniform" and function == "choice":
+        return "categorical"
     return distribution
 
 
@@ -202,6 +213,7 @@ def _random_call(visit: Visit) -> RandomCall:
     return RandomCall(
         eqn,
         distribution=_replayable_distribution(visit, function),
+        function=function,
         location=location and dataclasses.replace(location, side="JAX"),
         callers=tuple(frame for frame in frames if is_users(frame.file)),
         is_repeat=any(map(_is_repeat, (eqn, *callers))),
@@ -230,6 +242,11 @@ class _Index:
 
     def readers_of(self, var: Var) -> list[Equation]:
         return [self.eqns[position] for position in self.readers[var]]
+
+    def only_reader(self, var: Var, name: str) -> Equation | None:
+        """Return the one equation that reads `var`, if there is no other and it has this primitive."""
+        readers = self.readers_of(var)
+        return readers[0] if [eqn.primitive.name for eqn in readers] == [name] else None
 
     def later_value(self, atom: Atom, drawn: Var) -> LaterValue | None:
         """Return how to compute `atom` before the draw. None if it needs a draw or a side effect."""
@@ -260,12 +277,12 @@ class _Index:
             derived.update(eqn.outvars)
             waiting.update(*(self.readers[var] for var in eqn.outvars))
 
-    def is_maximized(self, scores: Var) -> bool:
+    def is_maximized(self, scores: Var, by: tuple[str, ...] = ("argmax", "top_k")) -> bool:
         """Return whether the program picks the largest of these."""
         for eqn in self.readers_of(scores):
-            if eqn.primitive.name in ("argmax", "top_k"):
+            if eqn.primitive.name in by:
                 return True
-            if _keeps_ranks(eqn) and self.is_maximized(eqn.outvars[0]):
+            if _keeps_ranks(eqn) and self.is_maximized(eqn.outvars[0], by):
                 return True
         return False
 
@@ -284,8 +301,69 @@ def _find_threshold(call: RandomCall, index: _Index) -> None:
     call.readers = len(readers)
     call.comparisons = len(comparisons)
     if len(comparisons) == 1 and not any(map(inner_programs, readers)):  # Those may compare it too.
-        first, second = comparisons[0].invars
-        call.threshold = index.later_value(second if first is drawn else first, drawn)
+        call.threshold = index.later_value(_other_operand(comparisons[0], drawn), drawn)
+    addition = index.only_reader(drawn, "add")
+    if addition is None or not index.only_reader(addition.outvars[0], "floor") or call.spacing:
+        return
+    added = _other_operand(addition, drawn)
+    if type_of(added).size == 1:  # With the data in its place, this is stochastic rounding.
+        call.threshold = index.later_value(added, drawn)
+        call.is_floored = True
+
+
+def _other_operand(eqn: Equation, var: Var) -> Atom:
+    first, second = eqn.invars
+    return second if first is var else first
+
+
+def _is_gumbel_max(drawn: Var, index: _Index) -> bool:
+    """Return whether a uniform draw is used as in `argmax(logits - log(-log(uniform)))`."""
+    noise = drawn
+    for name in ("log", "neg", "log"):
+        if (eqn := index.only_reader(noise, name)) is None:
+            return False
+        noise = eqn.outvars[0]
+    if (negation := index.only_reader(noise, "neg")) is not None:
+        scores = index.only_reader(negation.outvars[0], "add")
+    else:
+        scores = index.only_reader(noise, "sub")
+        if scores is not None and scores.invars[1] is not noise:
+            return False
+    return scores is not None and index.is_maximized(scores.outvars[0], by=("argmax",))
+
+
+def _probabilities_of_choice(drawn: Var, index: _Index) -> LaterValue | None:
+    for eqn, _ in index.uses(drawn):
+        sums = internals.searched_sums(eqn)
+        if isinstance(sums, Var) and sums in index.makers:
+            probabilities = internals.summed_probabilities(index.eqns[index.makers[sums]])
+            return None if probabilities is None else index.later_value(probabilities, drawn)
+    return None
+
+
+def _is_guard(eqn: Equation, drawn: Var) -> bool:
+    bounds = [float(atom.val) for atom in eqn.invars if isinstance(atom, Literal) and not np.ndim(atom.val)]
+    return reads(eqn, drawn) and all(min(abs(bound), abs(bound - 1)) <= _GUARD for bound in bounds)
+
+
+def _is_clipped(call: RandomCall, index: _Index) -> bool:
+    """Return whether the draw reaches a clip, after only being shifted and scaled."""
+    (drawn,) = call.eqn.outvars
+    is_uniform = call.distribution == "uniform"
+    clips = _CLIPS if is_uniform else (*_CLIPS, *_COMPARISONS)  # `_find_threshold` reads a uniform one's.
+    linear = {drawn}
+    waiting = [drawn]
+    while waiting:
+        for eqn in index.readers_of(waiting.pop()):
+            if any(type_of(var).size > 1 and var not in linear for var in variables(eqn.invars)):
+                continue
+            name = internals.jitted_name(eqn) or eqn.primitive.name
+            if name in clips and not (is_uniform and _is_guard(eqn, drawn)):
+                return True
+            if name in _LINEAR and eqn.outvars[0] not in linear:
+                linear.add(eqn.outvars[0])
+                waiting.append(eqn.outvars[0])
+    return False
 
 
 def _find_cuts(call: RandomCall, index: _Index) -> None:
@@ -298,8 +376,14 @@ def _find_cuts(call: RandomCall, index: _Index) -> None:
 def _follow(call: RandomCall, index: _Index) -> None:
     """Follow the draw until it first meets another array, and note in `call` what is done with it."""
     (drawn,) = call.eqn.outvars
+    if call.distribution == "categorical":
+        call.operand = _probabilities_of_choice(drawn, index)
+        return
+    if call.distribution in ("normal", "uniform", "beta") and call.function == call.distribution:
+        call.is_clipped = _is_clipped(call, index)
     if call.distribution == "uniform":
         _find_threshold(call, index)
+        call.picks_category = _is_gumbel_max(drawn, index)
     elif call.distribution == "integer":
         _find_cuts(call, index)
     for eqn, others in index.uses(drawn):

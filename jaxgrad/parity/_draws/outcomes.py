@@ -7,6 +7,7 @@ So torch's side is run again with that draw forced low, and the port is compared
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -23,6 +24,9 @@ _FEW_VALUES = 8  # The same for one that stays a tensor.
 _FEW_DRAWS = 4  # So many are forced one by one. Beyond that, all those of a line are forced together.
 _MOST_PASSES = 40
 _MOST_COMBINATIONS = 12
+_MOST_JOINED = 4  # So many masks are seen in every combination.
+# A very low and a very high value of each. They stay clear of the guards that keep a logarithm finite.
+_TAILS = {"normal": (-6.0, 6.0), "dirichlet": (2.0**-10, 1 - 2.0**-10), "uniform": (2.0**-10, 1 - 2.0**-10)}
 
 Forced = dict[Site, float]
 """The value that all elements of some draws get, in the terms of `Draw.values`."""
@@ -65,6 +69,24 @@ def _extremes(draw: Draw) -> list[Outcome]:
     return [Outcome("low", 0, is_low), Outcome("high", HIGHEST, is_high)]
 
 
+def has_tails(draw: Draw) -> bool:
+    """Return whether it is a continuous number whose rare values may take another path through the code."""
+    if draw.distribution == "uniform":
+        return draw.is_clipped and not draw.is_branch and not has_threshold(draw)
+    return draw.distribution in _TAILS and (draw.is_clipped or draw.is_branch)
+
+
+def _of_tails(draw: Draw) -> list[Outcome]:
+    low, high = _TAILS[draw.distribution]
+    # The first share of a Dirichlet draw is forced, which is the number that `Beta` gives.
+    values = draw.values[..., 0] if draw.distribution == "dirichlet" else draw.values
+    is_low = values < (low + high) / 2
+    return [
+        Outcome("low", low, draw.is_forced and bool(is_low.any())),
+        Outcome("high", high, draw.is_forced and not is_low.all()),
+    ]
+
+
 def _of_uniform(draw: Draw) -> list[Outcome]:
     if not has_threshold(draw):
         return _extremes(draw) if draw.is_branch else []
@@ -100,11 +122,17 @@ def _of_category(draw: Draw) -> list[Outcome]:
     return _at_values(draw, np.flatnonzero(probabilities > 0).tolist())
 
 
+def _of_permutation(draw: Draw) -> list[Outcome]:
+    """One that happens to move nothing hides all that is done with it, as in mixup."""
+    return [Outcome("shuffled", 1, bool((np.diff(draw.values) != 1).any()))]
+
+
 _OUTCOMES: dict[str, Callable[[Draw], list[Outcome]]] = {
     "bernoulli": _of_mask,
     "uniform": _of_uniform,
     "integer": _of_integer,
     "categorical": _of_category,
+    "permutation": _of_permutation,
 }
 
 
@@ -112,6 +140,8 @@ def outcomes_of(draw: Draw) -> list[Outcome]:
     """Return those that have to be seen. There are none if any one sample tries all the code."""
     if draw.source in (NUMPY, PYTHON):
         return _extremes(draw)
+    if has_tails(draw):
+        return _of_tails(draw)
     if draw.distribution not in _OUTCOMES:
         return []
     return _OUTCOMES[draw.distribution](draw)
@@ -121,6 +151,37 @@ def _unseen(draws: Iterable[Draw]) -> Iterator[tuple[Site, Outcome]]:
     for draw in draws:
         if draw.site is not None:
             yield from ((draw.site, outcome) for outcome in outcomes_of(draw) if not outcome.is_seen)
+
+
+def _can_meet(first: Draw, second: Draw) -> bool:
+    return all(a == b or 1 in (a, b) for a, b in zip(first.shape[::-1], second.shape[::-1], strict=False))
+
+
+def _joined_masks(draws: list[Draw]) -> list[list[Draw]]:
+    """Return the groups of masks that may decide together what becomes of an element."""
+    groups: list[list[Draw]] = []
+    for draw in draws:
+        if not (draw.is_condition and has_threshold(draw)) or len(draw.cuts) > 1:
+            continue
+        group = next((group for group in groups if all(_can_meet(draw, other) for other in group)), None)
+        if group is None:
+            groups.append([draw])
+        else:
+            group.append(draw)
+    return [group for group in groups if 1 < len(group) <= _MOST_JOINED]
+
+
+def _unseen_combinations(masks: list[Draw]) -> Iterator[tuple[str, Forced]]:
+    """Yield a pass for each combination of the masks' outcomes that no element has had."""
+    are_high = [interval_of(mask)[0] > 0 for mask in masks]
+    for combination in itertools.product((0, 1), repeat=len(masks)):
+        matches = [is_high == side for is_high, side in zip(are_high, combination, strict=True)]
+        if not functools.reduce(np.logical_and, matches).any():
+            chosen = [
+                (mask.site, outcomes_of(mask)[side]) for mask, side in zip(masks, combination, strict=True)
+            ]
+            name = "/".join(outcome.name for _, outcome in chosen)
+            yield name, {site: outcome.value for site, outcome in chosen if site is not None}
 
 
 RunForced = Callable[[str, Forced], list[Draw]]
@@ -168,6 +229,17 @@ class _Exploration:
                 self.passes[name] = forced
                 yield name, forced
 
+    def combining(self, draws: list[Draw]) -> Iterator[tuple[str, Forced]]:
+        """Yield the passes that show joined masks in the combinations that `draws` have not had."""
+        for masks in _joined_masks(draws):
+            if all(mask.values.size == 1 for mask in masks):  # `following` combines single coins.
+                continue
+            for name, forced in _unseen_combinations(masks):
+                if len(self.passes) < _MOST_PASSES:
+                    name = self._unused_name(name)
+                    self.passes[name] = forced
+                    yield name, forced
+
 
 def explore(draws: list[Draw], run: RunForced, *, is_thorough: bool = False) -> None:
     """Call `run` for each outcome that `draws` have not had, and for those of the draws that this uncovers.
@@ -180,3 +252,5 @@ def explore(draws: list[Draw], run: RunForced, *, is_thorough: bool = False) -> 
     while waiting:
         for name, forced in exploration.following(*waiting.popleft()):
             waiting.append((forced, run(name, forced)))
+    for name, forced in exploration.combining(draws):
+        run(name, forced)

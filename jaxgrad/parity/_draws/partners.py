@@ -14,12 +14,12 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad.parity._draws.draw import Draw, Parameters, is_certain, samples_of
+from jaxgrad.parity._draws.draw import HALF_UNDERFLOW, Draw, Parameters, is_certain, samples_of
 from jaxgrad.parity._draws.jax_side import RandomCall, Surroundings
 from jaxgrad.parity._draws.outcomes import interval_of
 from jaxgrad.parity._judge.tolerances import Replaying
@@ -28,13 +28,15 @@ from jaxgrad.parity._judge.tolerances import Replaying
 _WINNING = 1000.0
 # Rounding computed probabilities to half precision may move their mean by this share.
 _HALF_ROUNDING = 2.0**-5
+# A port may add this much to each probability or uniform number, to keep its logarithm finite.
+_GUARD = 2e-6
 
 
 def _is_constant(x: np.ndarray) -> bool:
     return x.size > 0 and not np.ptp(x)
 
 
-def _collapsed(x: np.ndarray) -> np.ndarray:
+def collapsed(x: np.ndarray) -> np.ndarray:
     """Return a scalar for a parameter that is the same everywhere."""
     return np.array(x.flat[0]) if _is_constant(x) else x
 
@@ -48,6 +50,15 @@ def _real_probability(probability: np.ndarray, spacing: float) -> np.ndarray:
     return probability if is_rounding else np.asarray(real)
 
 
+def _rows_of_probabilities(weights: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Return the probabilities of each number that `choice` draws. The axes of a `vmap` come first."""
+    *batch, count = weights.shape
+    if tuple(batch) != shape[: len(batch)]:
+        return None
+    weights = weights.astype(float).reshape(*batch, *[1] * (len(shape) - len(batch)), count)
+    return np.broadcast_to(weights / weights.sum(-1, keepdims=True), (*shape, count))
+
+
 @dataclasses.dataclass(eq=False)
 class Request:
     """One draw of the JAX side, which its key and its form identify.
@@ -57,6 +68,7 @@ class Request:
         operand: It is dropped once the request has a partner, to save memory.
         again: The other places that have drawn with this key.
         has_no_range: Where a uniform draw's range is empty, if it is anywhere.
+        categories: The probabilities that `choice` was given, with a row for each number that it draws.
     """
 
     call: RandomCall
@@ -66,11 +78,15 @@ class Request:
     operand: np.ndarray | None = None
     again: list[RandomCall] = dataclasses.field(default_factory=list)
     has_no_range: np.ndarray | None = None
+    categories: np.ndarray | None = None
 
     @classmethod
     def of(cls, call: RandomCall, key: np.ndarray, around: Surroundings) -> "Request":
-        parameters = {name: _collapsed(x.astype(float)) for name, x in around.parameters.items()}
+        parameters = {name: collapsed(x.astype(float)) for name, x in around.parameters.items()}
         request = cls(call, key, parameters, operand=around.operand)
+        if call.distribution == "categorical" and around.operand is not None:
+            request.categories = _rows_of_probabilities(around.operand, call.shape)
+            request.operand = None
         if around.limits is not None:
             request._read_limits(*around.limits, around.threshold)
         if "probability" in parameters:
@@ -83,9 +99,12 @@ class Request:
             self.scaling = float(low.flat[0]), float(width.flat[0])
         if not width.all():
             self.has_no_range = width == 0
+        if threshold is not None and self.call.is_floored:
+            # `floor(uniform + x)` jumps once within a range of 1, where the sum is a whole number.
+            threshold = 1 - threshold.astype(float) % 1 if self.scaling == (0, 1) else None
         if threshold is not None and (threshold := _like_draw(threshold, self)) is not None:
             with np.errstate(all="ignore"):
-                self.parameters["probability"] = _collapsed(((threshold - low) / width).astype(float))
+                self.parameters["probability"] = collapsed(((threshold - low) / width).astype(float))
 
     @property
     def is_certain(self) -> bool:
@@ -117,7 +136,8 @@ class Request:
         if self.distribution == "integer":
             return self.at_quantile(1 - uniform)
         # Noise that is only mirrored would leave the results exactly as far from torch's as they were.
-        return self.at_quantile((1 - uniform) ** 2) * (_WINNING if self.call.picks_category else 1)
+        is_decisive = self.call.picks_category and self.distribution == "gumbel"
+        return self.at_quantile((1 - uniform) ** 2) * (_WINNING if is_decisive else 1)
 
     def at_quantile(self, uniform: np.ndarray | float) -> np.ndarray:
         """Return low values for numbers near 0, and high ones for numbers near 1."""
@@ -197,6 +217,19 @@ def _winners(draw: Draw) -> np.ndarray:
     return _WINNING * (ranks * is_picked).sum(-2)
 
 
+def _uniform_winners(draw: Draw) -> np.ndarray:
+    """Return uniform numbers whose Gumbel noise is infinite for torch's categories."""
+    return np.where(_winners(draw) > 0, 1.0, 0.5)
+
+
+def _uniform_for_choice(picked: np.ndarray, request: Request) -> np.ndarray:
+    """Return the numbers with which `choice` picks these categories. It looks `1 - uniform` up."""
+    if request.categories is None:
+        return request.own_values()
+    middles = request.categories.cumsum(-1) - request.categories / 2
+    return 1 - np.take_along_axis(middles, picked[..., None], -1)[..., 0]
+
+
 def _scaled(draw: Draw) -> np.ndarray:
     shift, scale = draw.scaling or (0.0, 1.0)
     return shift + scale * draw.values.astype(float)
@@ -225,6 +258,7 @@ _IDENTITIES: dict[tuple[str, str], Callable[[Draw], np.ndarray]] = {
     ("exponential", "gumbel"): lambda draw: -np.log(draw.values.astype(float)),
     ("exponential", "uniform"): lambda draw: np.exp(-draw.values.astype(float)),
     ("categorical", "gumbel"): _winners,
+    ("categorical", "uniform"): _uniform_winners,
     ("choice", "gumbel"): _winners,
     ("dirichlet", "beta"): lambda draw: draw.values[..., 0],
     ("gamma", "loggamma"): lambda draw: np.log(draw.values.astype(float)),
@@ -285,6 +319,11 @@ def _is_understood(draw: Draw, request: Request) -> bool:
         return _is_shift(draw, request) and bool(np.all(draw.parameters.get("probability") == 0.5))
     if pair == ("uniform", "bernoulli"):
         return len(draw.cuts) <= 1
+    if pair == ("categorical", "uniform"):
+        is_standard = request.scaling is not None and np.allclose(request.scaling, (0, 1), 0, _GUARD)
+        return request.call.picks_category and is_standard
+    if pair == ("categorical", "categorical") and request.categories is not None:
+        return request.categories.shape[-1] == draw.parameters["probabilities"].shape[-1]
     return True
 
 
@@ -371,6 +410,8 @@ class Partner(NamedTuple):
         values = self.rearrangement.for_jax(draw.values if convert is None else convert(draw), request.shape)
         if (draw.distribution, request.distribution) == ("uniform", "bernoulli"):
             return values < _like_draw(request.parameters["probability"], request)
+        if request.distribution == "categorical":
+            return _uniform_for_choice(values, request)
         if request.distribution == "integer" and _is_shift(draw, request):
             values = values + int(request.parameters["low"] - draw.parameters.get("low", 0))
         if self.is_mirrored and draw.distribution != "uniform":
@@ -397,6 +438,9 @@ def _jax_parameter(
     name: str, in_torch: np.ndarray, request: Request, way: Rearrangement, shape: tuple[int, ...]
 ) -> np.ndarray | None:
     """Return JAX's value of one of torch's parameters, in torch's order. None if it is not known."""
+    if request.categories is not None:
+        rows = way.for_torch(np.arange(request.size)).reshape(shape)
+        return request.categories.reshape(request.size, -1)[rows]
     # JAX picks a category by adding Gumbel noise to logits, so those are the draw's operand.
     is_from_logits = name == "probabilities"
     logits = request.operand if request.call.picks_category else None
@@ -414,6 +458,15 @@ def _jax_parameter(
     return x
 
 
+def _is_ruled_out(first: np.ndarray, second: np.ndarray, underflow: float) -> np.ndarray:
+    """Return the categories that only the first probabilities rule out, as a top-k filter does."""
+    is_ruled_out = (first == 0) & (second > underflow)
+    left = np.broadcast_to(second, is_ruled_out.shape)[is_ruled_out]
+    # `log(p + 1e-8)` leaves the same tiny probability to all of them, which a missing filter does not.
+    is_guard = left.size and left.max() < _GUARD and left.max() < 1.1 * left.min()
+    return is_ruled_out & (not is_guard)
+
+
 def _difference(
     draw: Draw, request: Request, way: Rearrangement, shape: tuple[int, ...], *, is_mirrored: bool
 ) -> ParameterDifference | None:
@@ -426,6 +479,10 @@ def _difference(
         # A computed parameter carries the rounding of the model, which a written one does not.
         share = Replaying.SAME_COMPUTED if in_torch.ndim else Replaying.SAME_WRITTEN
         excess = np.abs(in_jax - expected) - share * (np.abs(expected) + np.abs(expected).mean())
+        if name == "probabilities":
+            underflow = HALF_UNDERFLOW if request.call.dtype == np.float16 else draw.underflow
+            excess = excess + _is_ruled_out(expected, in_jax, underflow)
+            excess = excess + _is_ruled_out(in_jax, expected, underflow)
         if (excess > Replaying.SAME_WRITTEN / 4).any():
             worst = excess.argmax()
             torch_value = float(np.broadcast_to(in_torch, excess.shape).flat[worst])
@@ -455,6 +512,30 @@ def _lengths(shape: tuple[int, ...]) -> list[int]:
     return sorted(length for length in shape if length > 1)
 
 
+def _largest_gap(pieces: tuple[Draw, ...], jax_operand: np.ndarray) -> float:
+    """Return the `_operand_gap` of a draw, or the worst among those that it is stacked from."""
+    gaps = []
+    for piece, operand in zip(pieces, jax_operand.reshape(len(pieces), -1), strict=True):
+        assert piece.operand is not None
+        gaps.append(_operand_gap(piece.operand, samples_of(operand)))
+    return float(np.max(gaps))
+
+
+def _as_meant(
+    difference: ParameterDifference | None, draw: Draw, request: Request
+) -> ParameterDifference | None:
+    """Either side of a threshold may stand for torch's mask. Report the one that is nearer to it."""
+    if difference is None or (draw.distribution, request.distribution) != ("bernoulli", "uniform"):
+        return difference
+    other_side = 1 - difference.in_jax
+    is_nearer = (
+        Replaying.SAME_WRITTEN
+        < abs(other_side - difference.in_torch)
+        < abs(difference.in_jax - difference.in_torch)
+    )
+    return difference._replace(in_jax=other_side) if is_nearer else difference
+
+
 def partners(draw: Draw, request: Request) -> Iterator[Partner]:
     """Yield every way in which `draw` can answer `request`, the plainest first."""
     shape = shape_for(draw, request.distribution)
@@ -465,15 +546,14 @@ def partners(draw: Draw, request: Request) -> Iterator[Partner]:
         ways = ways[:1]
     has_same_axes = _lengths(shape) == _lengths(request.shape)
     jax_operand = None
-    if request.operand is not None and shape == draw.shape and draw.has_telling_operand:
+    pieces = draw.parts or (draw,)
+    if request.operand is not None and shape == draw.shape and all(x.has_telling_operand for x in pieces):
         jax_operand = _like_draw(request.operand, request)
     unread = _unread(draw, request, ways[0], shape) if ways else ""
     for way in ways:
-        gap = math.nan
-        if draw.operand is not None and jax_operand is not None:
-            gap = _operand_gap(draw.operand, samples_of(way.for_torch(jax_operand)))
+        gap = math.nan if jax_operand is None else _largest_gap(pieces, way.for_torch(jax_operand))
         difference = _difference(draw, request, way, shape, is_mirrored=False)
-        yield Partner(draw, way, False, gap, difference, has_same_axes, unread)
+        yield Partner(draw, way, False, gap, _as_meant(difference, draw, request), has_same_axes, unread)
         if _can_mirror(draw, request) and _difference(draw, request, way, shape, is_mirrored=True) is None:
             yield Partner(draw, way, True, gap, None, has_same_axes, unread)
 
@@ -484,91 +564,3 @@ def operand_samples(request: Request, torch_shape: tuple[int, ...]) -> Iterator[
     if operand is not None:
         for way in rearrangements(torch_shape, request.shape):
             yield samples_of(way.for_torch(operand))
-
-
-class Regrouping(NamedTuple):
-    """Some of torch's draws, and the same values as JAX cuts them."""
-
-    old: list[Draw]
-    new: list[Draw]
-
-
-def regrouped(draws: list[Draw], requests: list[Request]) -> Regrouping | None:
-    """Return draws of torch's that JAX makes in more pieces or in fewer, if there are any.
-
-    A `scan` over time draws a mask in pieces, and a `vmap` over an ensemble draws several at once. Both lists
-    have only draws without a partner.
-    """
-    # The first of each form speaks for the others.
-    torch_forms: dict[Hashable, Draw] = {}
-    for draw in draws:
-        torch_forms.setdefault((draw.distribution, draw.shape), draw)
-    jax_forms: dict[Hashable, Request] = {}
-    for request in requests:
-        jax_forms.setdefault((request.distribution, request.shape, request.call.callers), request)
-    for draw, request in itertools.product(torch_forms.values(), jax_forms.values()):
-        shape = shape_for(draw, request.distribution)
-        if shape is None or shape[: draw.values.ndim] != draw.shape or request.distribution == "permutation":
-            continue
-        regrouping = _in_pieces(draw, shape, request, requests) or _joined(draw, shape, request, draws)
-        if regrouping is not None:
-            return regrouping
-    return None
-
-
-def _in_pieces(
-    draw: Draw, shape: tuple[int, ...], request: Request, requests: list[Request]
-) -> Regrouping | None:
-    """Cut the draw, if the line of `request` draws often enough to use all the pieces."""
-    count, rest = divmod(math.prod(shape), math.prod(request.shape))
-    from_same_line = sum(other.call.callers == request.call.callers for other in requests)
-    if rest or not 1 < count <= from_same_line:
-        return None
-    axes = [axis for axis, length in enumerate(draw.shape) if length % count == 0]
-    if not axes:
-        return None
-    axis = next((axis for axis in axes if _without(shape, axis) == request.shape), axes[0])
-    return Regrouping([draw], _split(draw, count, axis))
-
-
-def _joined(draw: Draw, shape: tuple[int, ...], request: Request, draws: list[Draw]) -> Regrouping | None:
-    """Stack draws like this one, if there are enough of them to fill the request."""
-    count, rest = divmod(math.prod(request.shape), math.prod(shape))
-    alike = [other for other in draws if (other.distribution, other.shape) == (draw.distribution, draw.shape)]
-    if rest or not 1 < count <= len(alike):
-        return None
-    return Regrouping(alike[:count], [_stacked(alike[:count])])
-
-
-def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
-    return shape[:axis] + shape[axis + 1 :]
-
-
-def _spread(draw: Draw, name: str) -> np.ndarray:
-    """Return a parameter with an axis for each of the draw's, but for the samples of a categorical one."""
-    x = draw.parameters[name]
-    return x if name == "probabilities" else np.broadcast_to(x, draw.shape)
-
-
-def _split(draw: Draw, count: int, axis: int) -> list[Draw]:
-    pieces = []
-    for i, values in enumerate(np.split(draw.values, count, axis)):
-        parameters = dict(draw.parameters)
-        for name, x in parameters.items():
-            # The last axis of `probabilities` has the categories.
-            axes_of_draw = x.ndim - 1 if name == "probabilities" else x.ndim
-            if axis < axes_of_draw:
-                parameters[name] = np.split(_spread(draw, name), count, axis)[i]
-        pieces.append(dataclasses.replace(draw, values=values, parameters=parameters, operand=None))
-    return pieces
-
-
-def _stacked(draws: list[Draw]) -> Draw:
-    first = draws[0]
-    shared = set(first.parameters).intersection(*(draw.parameters for draw in draws))
-    parameters = {name: np.stack([_spread(draw, name) for draw in draws]) for name in shared}
-    for name, x in parameters.items():
-        if name != "probabilities":
-            parameters[name] = _collapsed(x)
-    values = np.stack([draw.values for draw in draws])
-    return dataclasses.replace(first, values=values, parameters=parameters, operand=None)

@@ -23,8 +23,9 @@ from numpy.typing import ArrayLike
 from jaxgrad.parity._draws.draw import Draw
 from jaxgrad.parity._draws.experiments import Agreement, Experiments, Learned
 from jaxgrad.parity._draws.jax_side import RandomCall, Surroundings
-from jaxgrad.parity._draws.partners import Closeness, Partner, Request, Values, partners, regrouped
+from jaxgrad.parity._draws.partners import Closeness, Partner, Request, Values, partners
 from jaxgrad.parity._draws.pool import Pool
+from jaxgrad.parity._draws.regrouping import Plan, plans
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import epsilon, is_float, wide
 from jaxgrad.parity._judge.tolerances import Replaying
@@ -43,18 +44,24 @@ def _as_floats(x: np.ndarray) -> np.ndarray:
 def agreement(torch_results: Mapping[K, Measured], jax_results: Mapping[K, ArrayLike]) -> Agreement:
     gaps = []
     wrong = []
+    near = set()
     for key, reference in torch_results.items():
         if key not in jax_results or np.shape(jax_results[key]) != reference.value.shape:
             continue
         expected = _as_floats(reference.value)
+        found = _as_floats(np.asarray(jax_results[key]))
         with np.errstate(all="ignore"):
-            gap = np.linalg.norm(np.nan_to_num(_as_floats(np.asarray(jax_results[key])) - expected))
+            gap = np.linalg.norm(np.nan_to_num(found - expected))
+            if np.isnan(found).any() and np.isfinite(expected).all():
+                gap = np.float64(np.inf)
             size = np.linalg.norm(np.nan_to_num(expected, posinf=0, neginf=0))
             own = 0 if reference.exact is None else np.linalg.norm(np.nan_to_num(expected - reference.exact))
             gaps.append(float(np.nan_to_num(gap / ((size or 1) + gap), nan=1)))
         if gap > max(Replaying.NEAR * size, 16 * (own + epsilon(reference.coarsest) * size)):
             wrong.append(gaps[-1])
-    return Agreement(len(wrong), sum(wrong), tuple(gaps))
+        else:
+            near.add(len(gaps) - 1)
+    return Agreement(len(wrong), sum(wrong), tuple(gaps), frozenset(near))
 
 
 class _OpenChoice(NamedTuple):
@@ -165,6 +172,18 @@ class _Assignment:
                         yield self.choices | {place: option}
 
 
+class _Trial(NamedTuple):
+    """How the port has fared with one way to regroup torch's draws."""
+
+    plan: Plan
+    assignment: _Assignment
+    reached: Agreement
+
+    @property
+    def is_right(self) -> bool:
+        return not self.reached.wrong and all(x.difference is None for x in self.assignment.partners.values())
+
+
 class Replay:
     """torch's draws in one pass or step, and what JAX has asked for.
 
@@ -237,32 +256,11 @@ class Replay:
             self._assignment.assign(request)
         return run()
 
-    def _regroup(self) -> bool:
-        """Cut or join torch's unpaired draws as JAX asks for them. Return whether there were any such."""
-        draws, requests = self.unpaired()
-        has_changed = False
-        while regrouping := regrouped(draws, requests):
-            old, new = regrouping
-            index = self.torch_draws.index(old[0])
-            later = [draw for draw in self.torch_draws[index:] if draw not in old]
-            self.torch_draws = [*self.torch_draws[:index], *new, *later]
-            draws = [draw for draw in draws if draw not in old]
-            for draw in new:
-                _remove_first_answered(requests, draw)
-            has_changed = True
-        return has_changed
-
     def settle(self, run: Callable[[], Result], measure: Callable[[Result], Agreement]) -> Result:
         """Pair the draws in the real run, and return its result."""
         if self.is_settled:
             return run()
-        result = self._first_pairing(run, measure)
-        if (
-            self._assignment.open_choices
-            and (first := measure(result)).wrong
-            and self._improve(run, measure, first)
-        ):
-            result = run()
+        result, guessed = self._pair(run, measure)
 
         def run_with(values: Values) -> Agreement:
             self._changed = values
@@ -272,27 +270,54 @@ class Replay:
                 self._changed = {}
 
         experiments = Experiments(run_with, functools.cache(lambda: measure(result)), self.partners)
-        self.learned = experiments.learn(*self.unpaired())
+        self.learned = experiments.learn(*self.unpaired(), guessed)
         return result
 
-    def _first_pairing(self, run: Callable[[], Result], measure: Callable[[Result], Agreement]) -> Result:
-        """Take the first option everywhere, with torch's draws regrouped if that helps."""
+    def _pair(
+        self, run: Callable[[], Result], measure: Callable[[Result], Agreement]
+    ) -> tuple[Result, set[Draw]]:
+        """Find the best pairing. Return its result, and the draws whose grouping is a guess."""
         result = self._attempt(run, {})
         as_drawn = self.torch_draws, self._assignment
-        if not self._regroup():
-            return result
-        regrouped_result = self._attempt(run, {})
-        left_over, _ = self.unpaired()
-        # Two layers that each share a mask over two heads are not one draw in two pieces.
-        if left_over and measure(regrouped_result).wrong:
-            self.torch_draws, self._assignment = as_drawn
-            return result
-        return regrouped_result
+        regroupings = plans(self.torch_draws, *self.unpaired())
+        trials = []
+        for plan in regroupings:
+            self.torch_draws = plan.draws
+            planned = self._attempt(run, {})
+            trials.append(_Trial(plan, self._assignment, measure(planned)))
+            if trials[-1].is_right:
+                return planned, plan.guessed
+        best = self._best_trial(run, measure, trials)
+        if best is not None:
+            self.torch_draws, self._assignment = best.plan.draws, best.assignment
+            return run(), best.plan.guessed
+        self.torch_draws, self._assignment = as_drawn
+        has_other_choices = self._assignment.open_choices and (first := measure(result)).wrong
+        if has_other_choices and self._improve(run, measure, first) is not first:
+            result = run()
+        return result, set()
+
+    def _best_trial(
+        self, run: Callable[[], Result], measure: Callable[[Result], Agreement], trials: list[_Trial]
+    ) -> _Trial | None:
+        """Try the other choices of each plan. Return None if torch's draws are best left as they are."""
+        kept = []
+        for plan, assignment, reached in trials:
+            self.torch_draws, self._assignment = plan.draws, assignment
+            left_over, _ = self.unpaired()
+            # Two layers that each share a mask over two heads are not one draw in two pieces.
+            if not plan.is_usual or (left_over and reached.wrong):
+                continue
+            reached = self._improve(run, measure, reached)
+            kept.append(_Trial(plan, self._assignment, reached))
+            if kept[-1].is_right:
+                return kept[-1]
+        return max(kept, key=lambda trial: (trial.assignment.evidence, -trial.reached.wrong), default=None)
 
     def _improve(
         self, run: Callable[[], Result], measure: Callable[[Result], Agreement], first: Agreement
-    ) -> bool:
-        """Try the other options, one choice at a time. Return whether a better pairing has been taken.
+    ) -> Agreement:
+        """Try the other options, one choice at a time. Return `first`, unless a better pairing is taken.
 
         A wrong port keeps the first pairing, since that is the one to explain.
         """
@@ -311,11 +336,4 @@ class Replay:
                 nearest = reached
         is_better = best.evidence > original.evidence or nearest.wrong < first.wrong
         self._assignment = best if is_better else original
-        return is_better
-
-
-def _remove_first_answered(requests: list[Request], draw: Draw) -> None:
-    for request in requests:
-        if any(partners(draw, request)):
-            requests.remove(request)
-            return
+        return nearest if is_better else first

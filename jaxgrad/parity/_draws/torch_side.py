@@ -23,9 +23,18 @@ import torch
 from jaxgrad._bridge.tensors import to_numpy
 from jaxgrad._bridge.torch_internals import named_arguments, running_node
 from jaxgrad.parity._cause.frames import Stack, current_frames
-from jaxgrad.parity._draws.draw import UNKNOWN, Draw, Parameters, Site, is_certain, samples_of
+from jaxgrad.parity._draws.draw import (
+    SINGLE_UNDERFLOW,
+    UNKNOWN,
+    Draw,
+    Parameters,
+    Site,
+    is_certain,
+    samples_of,
+)
 from jaxgrad.parity._draws.other_generators import OtherGenerators
 from jaxgrad.parity._draws.outcomes import Forced
+from jaxgrad.parity._draws.reads import noticing_reads
 from jaxgrad.parity._draws.uses import Aside, Reach, Uses, compact
 from jaxgrad.parity._float64.operators import Operator, OperatorMode, tensors_in
 from jaxgrad.parity._float64.settings import RandomState, generators
@@ -165,8 +174,18 @@ def _overwrite(operator: Operator, args: Any, result: Any, standard: Standard, v
         output.copy_(x * mask / (1 - rate or 1))
     elif standard.scaling is not None:
         shift, scale = standard.scaling
-        below_one = 1 - torch.finfo(result.dtype).eps / 2
-        result.fill_(shift + scale * min(value, below_one))
+        if standard.distribution == "uniform":
+            value = min(value, 1 - torch.finfo(result.dtype).eps / 2)
+        scaled = shift + scale * value
+        if torch.is_tensor(scaled):
+            result.copy_(scaled)
+        else:
+            result.fill_(scaled)
+    elif standard.distribution == "dirichlet":
+        result.fill_((1 - value) / max(result.shape[-1] - 1, 1))
+        result[..., 0] = value if result.shape[-1] > 1 else 1
+    elif standard.distribution == "permutation":
+        result.copy_(torch.arange(len(result)).roll(int(value)))
     elif standard.distribution == "integer":
         result.fill_(min(max(value, standard.parameters["low"]), standard.parameters["high"] - 1))
     elif standard.distribution == "categorical":
@@ -198,11 +217,35 @@ class DrawRecorder(OperatorMode):
         self.reach: Reach | None = None
         self._sites: dict[str, Site | None] = {}  # By the origin of the draw.
         self._counts: collections.Counter[Site] = collections.Counter()
+        self._hooks = contextlib.ExitStack()
+        self._depth = 0  # `torch.cond` enters the mode again.
 
     @property
     def is_data(self) -> bool:
         """Whether a draw would belong to the data, as in a training loop outside its model."""
         return False
+
+    def __enter__(self) -> "DrawRecorder":
+        if not self._depth:
+            self._hooks.enter_context(noticing_reads(self._on_read))
+        self._depth += 1
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._hooks.close()
+        super().__exit__(*exception)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with undone_by(self._hooks.close), super().active():
+            yield
+
+    def _on_read(self, tensor: torch.Tensor, values: Any) -> Any:
+        if self.reach is not None:
+            self.reach.note_read(tensor)
+        return self.uses.note_read(tensor, values)
 
     def take(self) -> list[Draw]:
         """Return the draws so far that can change a result, and start a new list."""
@@ -290,6 +333,9 @@ class DrawRecorder(OperatorMode):
         parameters: Parameters = {name: compact(x) for name, x in standard.parameters.items()}
         if "probabilities" in parameters:  # Its last axis says how many categories there are.
             parameters["probabilities"] = np.array(to_numpy(standard.parameters["probabilities"]))
+            weights = args[0]
+            if not weights.half().to(weights.dtype).equal(weights):  # They have never been in float16.
+                draw.underflow = SINGLE_UNDERFLOW
         draw.distribution = standard.distribution
         draw.values = np.array(to_numpy(standard.values))
         draw.parameters = parameters

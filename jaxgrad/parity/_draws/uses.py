@@ -28,6 +28,10 @@ Ends = tuple[float, float]
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _READS = ("_local_scalar_dense", "is_nonzero")
+_CLIPS = ("clamp", "clamp_min", "clamp_max", "hardtanh", "relu", "abs", "maximum", "minimum", "fmax", "fmin")
+_ORDERINGS = ("lt", "le", "gt", "ge")
+_SELECTIONS = ("where", "masked_fill", "index_put")
+_JOINS = ("bitwise_and", "bitwise_or", "bitwise_xor", "logical_and", "logical_or", "logical_xor", "mul")
 _COPIES = ("_to_copy", "clone")
 _ROUNDINGS = {"floor": 0.0, "ceil": 0.0, "trunc": 0.0, "round": 0.5}  # Where between two integers each jumps.
 _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
@@ -79,21 +83,32 @@ def _note_integer_cuts(draw: Draw, comparison: str, threshold: float) -> None:
     draw.cuts = tuple(sorted(float(cut) for cut in cuts if low < cut < high))
 
 
-def _watched(number: float, derived: _Derived) -> float:
-    """Return an equal number, which notes what Python compares it with."""
-    plain = type(number)
+def _watched_type(plain: type, derived: _Derived) -> type:
+    """Return a subclass of `int` or `float`, whose numbers note what Python compares them with."""
 
     def comparison(name: str) -> Callable[[float, Any], Any]:
         def compare(self: float, other: Any) -> Any:
             if isinstance(other, int | float):
                 derived.note_comparison(name, np.array(float(other)))
-            return getattr(python, name)(number, other)
+            return getattr(python, name)(plain(self), other)
 
         return compare
 
     methods: dict[str, Any] = {f"__{name}__": comparison(name) for name in _COMPARISONS}
-    methods |= {"__hash__": plain.__hash__, "__reduce_ex__": lambda self, protocol: (plain, (number,))}
-    return type(plain.__name__, (plain,), methods)(number)
+    methods |= {"__hash__": plain.__hash__, "__reduce_ex__": lambda self, protocol: (plain, (plain(self),))}
+    return type(plain.__name__, (plain,), methods)
+
+
+def _watched(values: Any, derived: _Derived) -> Any:
+    """Return an equal number, or equal lists of numbers, that note what Python compares them with."""
+    watched_types = {plain: _watched_type(plain, derived) for plain in (int, float)}
+
+    def convert(x: Any) -> Any:
+        if isinstance(x, list):
+            return list(map(convert, x))
+        return watched_types[type(x)](x) if type(x) in watched_types else x
+
+    return convert(values)
 
 
 @dataclasses.dataclass
@@ -134,6 +149,32 @@ class Uses:
         while self._with_item:
             vars(self._with_item.pop()).pop("item", None)
 
+    def note_read(self, tensor: torch.Tensor, values: Any) -> Any:
+        """Python has taken these values from the tensor. Return them, watched if that is possible."""
+        derived = self._derived.get(tensor.untyped_storage()) if is_dense(tensor) else None
+        if derived is None:
+            return values
+        if derived.draw.is_data and derived.draw.distribution != "uniform":
+            return values  # A loop reads the indices of its batch in this way.
+        derived.draw.is_branch |= not derived.draw.is_data
+        if derived.ends is None or derived.draw.distribution == "bernoulli":
+            return values
+        return _watched(values, derived)
+
+    def _note_paths(self, name: str, inputs: list[torch.Tensor]) -> None:
+        """Note it if the operation treats some values of a draw in another way than others."""
+        drawn = [x for x in inputs if x.untyped_storage() in self._derived]
+        draws = [self._derived[x.untyped_storage()].draw for x in drawn]
+        for x, draw in zip(drawn, draws, strict=True):
+            if draw.distribution == "uniform":
+                # A distribution of torch's that is made from uniform numbers is replayed as a whole.
+                is_sample = draw.location is not None and draw.location.operation.endswith("sample")
+                draw.is_clipped |= name in _CLIPS and not is_sample
+            else:
+                draw.is_clipped |= name in _CLIPS or name in _ORDERINGS
+            draw.is_condition |= name in _SELECTIONS and x.dtype == torch.bool
+            draw.is_condition |= name in _JOINS and len(set(draws)) > 1
+
     def _mark(self, tensors: Iterable[torch.Tensor], derived: _Derived) -> None:
         for x in filter(is_dense, tensors):
             self._derived[x.untyped_storage()] = derived
@@ -157,6 +198,7 @@ class Uses:
         if operator.is_view:
             self._mark(outputs, derived)
             return
+        self._note_paths(operator.name.rstrip("_"), inputs)
         others = [x for x in inputs if x.untyped_storage() not in self._derived]
         with self.aside():
             if self._note_use(operator, args, drawn, outputs):
@@ -267,6 +309,9 @@ class Reach:
     def behind(self, tensors: Iterable[torch.Tensor]) -> set[Draw]:
         """Return the draws that these may depend on."""
         return self._read_by_python.union(*map(self._sources_of, tensors))
+
+    def note_read(self, x: torch.Tensor) -> None:
+        self._read_by_python |= self._sources_of(x)
 
     def _sources_of(self, x: torch.Tensor) -> frozenset[Draw]:
         return self._sources.get(x.untyped_storage(), frozenset()) if is_dense(x) else frozenset()

@@ -38,6 +38,8 @@ def is_dropout(draw: Draw | None) -> bool:
 
 def described(draw: Draw | Request) -> str:
     text = f"{draw.distribution} numbers of the shape {draw.shape}"
+    if isinstance(draw, Request) and draw.call.function not in (draw.distribution, "randint"):
+        text = f"numbers of the shape {draw.shape} in `jax.random.{draw.call.function}`"
     probability = draw.parameters.get("probability")
     if probability is not None and not probability.ndim:
         text += f" with the probability {probability:.6g}"
@@ -114,8 +116,8 @@ OTHER_THRESHOLDS = (
     "compare them with the same numbers as torch does."
 )
 OWN_THRESHOLD = (
-    "JAX compares this draw with a number that torch was not seen to, and nothing has had this outcome. "
-    "Write the comparison alike on both sides, in torch on the tensor itself."
+    "JAX compares or clips this draw at a number that torch was not seen to, and nothing has had this "
+    "outcome. Write that alike on both sides, in torch on the tensor itself."
 )
 UNSEEN = (
     "No pass has had this outcome, so the code for it has not been compared. Check that code by itself, "
@@ -124,6 +126,11 @@ UNSEEN = (
 UNSEEN_EDGE = (
     "JAX's threshold cannot be read, and no step has had this outcome. Compare the uniform numbers directly, "
     "as in `uniform < rate`, or watch more steps."
+)
+REGROUPED = (
+    "The two sides make these numbers in draws of different sizes. No way to group them that was tried gives "
+    "torch's results, but the port may have another. Make the same draws as torch does, in the same order, "
+    f"{_AS_INPUT}"
 )
 MANY_BRANCHES = (
     f"It picks one of more than {MOST_BRANCHES} branches, and only some have been compared. Check each "
@@ -137,9 +144,12 @@ def not_replayed(draw: Draw) -> str:
 
 
 def not_understood(draw: Draw, request: Request) -> str:
+    advice = "Draw the same distribution and shape as torch does"
+    if draw.distribution in ("categorical", "choice"):
+        advice = "Use `jax.random.categorical`, with logits of the shape that torch has"
     return (
         f"torch draws {described(draw)}, and JAX {described(request)}. The check cannot tell whether the "
-        f"port makes the one from the other. Draw the same distribution and shape as torch does, {_AS_INPUT}"
+        f"port makes the one from the other. {advice}, {_AS_INPUT}"
     )
 
 
