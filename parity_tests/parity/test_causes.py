@@ -151,7 +151,11 @@ def test_an_edited_file_is_quoted_as_it_is_now(tmp_path, monkeypatch):
     ("loop", "right", "wrong", "said"),
     [
         ("double DQN", "goes_on = 1 - done", "goes_on = 1 - 0.5 * done", ""),
+        ("double DQN", 'mlp(frozen["pi"], later)', 'mlp(p["pi"], later)', ""),
+        ("double DQN", "goes_on * worth", "goes_on * worth[:, None]", "to the shape (12, 12)"),
         ("TD3", "0.4 * noise, -0.5, 0.5", "0.4 * noise, -0.3, 0.3", ""),
+        ("TD3", "0.4 * noise, -0.5, 0.5", "0.4 * noise, -5, 5", ""),
+        ("TD3", 'mlp(frozen["pi"], later)) + jitter', 'mlp(p["pi"], later)) + jitter', ""),
         ("TD3", "jnp.tanh(mlp(pi, now))", "jnp.sin(mlp(pi, now))", ""),
         ("PPO", "advantage.std(ddof=1)", "advantage.std()", "use: jnp.std(x, ddof=1)"),
         ("PPO", "jax.lax.stop_gradient(returns - value)", "returns - value", "Only torch cuts"),

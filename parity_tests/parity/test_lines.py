@@ -110,7 +110,7 @@ def test_a_second_derivative():
 
 
 def test_an_error_in_the_search_leaves_the_verdict_and_is_logged(monkeypatch, search_errors):
-    monkeypatch.setattr(fixes, "fix_for", lambda call: 1 / 0)
+    monkeypatch.setattr(fixes, "fix_for", lambda *args: 1 / 0)
     (failure,) = parity.check(torch.sin, jnp.cos, X, order=0).failures
     assert "line is unknown, since the search for it raised ZeroDivisionError" in failure.detail
     assert isinstance(search_errors.pop(), ZeroDivisionError)

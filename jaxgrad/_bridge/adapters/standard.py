@@ -182,6 +182,8 @@ class ChannelNorm(Adapter):
         ):
             library = "Equinox" if is_equinox(counterpart) else "Flax"
             hint = f"That is 1 minus {library}'s momentum, which is the weight of the old value."
+            if layer.momentum is not None:
+                hint += f" So torch's is `momentum={1 - layer.momentum:g}` there."
             yield LayerSetting("momentum", layer.momentum, 1 - counterpart.momentum, hint)
         else:
             yield LayerSetting("momentum", layer.momentum, first_attribute(counterpart, "momentum"))

@@ -14,7 +14,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable
 
-from jaxgrad.parity._cause import fixes, remedies
+from jaxgrad.parity._cause import fixes, operands, remedies
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.repairs import Repairs
 from jaxgrad.parity._cause.search import Divergence, Search
@@ -76,6 +76,22 @@ def _as_one(search: Search, jax_trace: JaxTrace, first: Divergence, second: Dive
     return first._replace(torch_id=second.torch_id, only_in="", is_moved=True, is_tested=False, fix="")
 
 
+def _line_and_masks(jax_trace: JaxTrace, place: Divergence) -> set[Hashable]:
+    """Return JAX's line at a place, with the origins of the masks that its operation reads."""
+    if place.jax_id is None:
+        return set()
+    # A library's layers, as in a `Sequential`, all have the line that calls them.
+    at = jax_trace.location(place.jax_id)
+    is_own_code = at is not None and at.code and not at.operation[:1].isupper() and not place.fix
+    found: set[Hashable] = {(at.file, at.line)} if at is not None and is_own_code else set()
+    for index in jax_trace.values[place.jax_id].parents:
+        while jax_trace.values[index].action == "move":
+            index = jax_trace.values[index].parents[0]
+        if jax_trace.values[index].dtype == "bool" and not jax_trace.values[index].is_activation:
+            found.add(jax_trace.origin(index))
+    return found - {None}
+
+
 @dataclasses.dataclass
 class _DistinctPlaces:
     """The places that the searches have found, without those that may only show an earlier fault again.
@@ -102,7 +118,7 @@ class _DistinctPlaces:
             self.found[-1] = both
         elif place.jax_id is None or jax_trace.origin(place.jax_id) in self.origins:
             pass
-        elif self._may_come_from_earlier_fault(search, place):
+        elif self._shares_with_earlier_fault(place) or self._may_come_from_earlier_fault(search, place):
             self.has_doubts = True
         else:
             self.found.append(place)
@@ -119,6 +135,11 @@ class _DistinctPlaces:
                 map(jax_trace.origin, [*activations, place.jax_id or repair.jax_id])
             )
             self.suspected_origins.discard(None)
+
+    def _shares_with_earlier_fault(self, place: Divergence) -> bool:
+        """One wrong name or mask spoils each operation that reads it."""
+        own = _line_and_masks(self.repairs.jax_trace, place)
+        return any(not own.isdisjoint(_line_and_masks(self.repairs.jax_trace, x)) for x in self.found)
 
     def _may_come_from_earlier_fault(self, search: Search, place: Divergence) -> bool:
         """Return whether code that is under suspicion has run since the sides last agreed closely.
@@ -230,20 +251,21 @@ def _jax_suspects(jax_trace: JaxTrace, place: Divergence) -> list[Location]:
             further_out += callers[2:]
     around += map(jax_trace.location, place.border)
     # The list is cut off, so the best of each group comes before the rest of any.
-    ranked = [*inside[:5], *around[:3], *inside[5:], *around[3:], *further_out]
+    ranked = [*inside[:3], *place.operand_lines[:3], *inside[3:5], *around[:3], *inside[5:], *around[3:]]
+    ranked += further_out
     return _each_line_once(ranked)[: Locating.SUSPECTS]
 
 
 def _jax_location(jax_trace: JaxTrace, place: Divergence) -> Location | None:
     if place.jax_id is None:
         return None
-    callers = jax_trace.callers(place.jax_id)
+    if place.likelier_line is not None:
+        return place.likelier_line
     if place.is_at_a_stop and place.only_in == "torch":
         # The stop belongs into the function that hands the value on, and not into a helper that makes it.
         for other in [x for x in place.suspects[1] if x != place.jax_id][:1]:
-            functions = {(at.file, at.function) for at in jax_trace.callers(other)}
-            callers = [at for at in callers if (at.file, at.function) in functions] or callers
-    return next(iter(callers), None)
+            return operands.line_in(jax_trace, place.jax_id, other)
+    return jax_trace.location(place.jax_id)
 
 
 def _torch_suspects(torch_trace: Trace, place: Divergence) -> list[Location]:
@@ -256,6 +278,11 @@ def _what_differs(torch_trace: Trace, jax_trace: JaxTrace, place: Divergence) ->
     if place.factor is not None:
         factor = f"{place.factor:.6g}"
         return f"From this line on, JAX's values are torch's times {factor}."
+    if place.is_broadcast and place.jax_id is not None:
+        shape = jax_trace.values[place.jax_id].shape
+        return (
+            f"JAX broadcasts a row and a column to the shape {shape} here. torch has no value of that size."
+        )
     if place.is_reordered:
         return "At this line JAX has torch's numbers in another order."
     if place.is_moved:
@@ -287,7 +314,7 @@ def _with_hints_and_fix(
     jax_value = jax_trace.values[place.jax_id]
     if jax_value.order or torch_value.order:
         finding = with_hint(finding, "The results first differ in the backward pass.")
-    if finding.question != "formula" and torch_value.dtype != jax_value.dtype:
+    if finding.question != "formula" and torch_value.dtype != jax_value.dtype and not place.fix:
         # The float64 run is the port without that dtype, and has agreed with torch.
         finding = with_hint(finding, f"torch has {torch_value.dtype} there, and JAX {jax_value.dtype}.")
         return dataclasses.replace(finding, fix=fixes.cast(torch_value.dtype))
@@ -306,5 +333,5 @@ def located(finding: Finding, torch_trace: Trace, jax_trace: JaxTrace, place: Di
         return unknown(finding, "neither side has an operation that makes it")
     in_jax = _each_line_once([jax_at, *_jax_suspects(jax_trace, place)])[: Locating.SUSPECTS]
     suspects = (*in_jax, *_torch_suspects(torch_trace, place))
-    finding = dataclasses.replace(finding, torch_at=torch_at, jax_at=jax_at, suspects=suspects)
+    finding = dataclasses.replace(finding, torch_at=torch_at, jax_at=jax_at, suspects=suspects, advice="")
     return _with_hints_and_fix(finding, torch_trace, jax_trace, place)

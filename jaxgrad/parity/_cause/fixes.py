@@ -9,7 +9,7 @@ For `F.gelu(x)` on a tensor of shape (2, 8), the row `_gelu` is called as `_gelu
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,14 +34,18 @@ class Trap(NamedTuple):
     """A sentence on how the obvious translation differs. Empty if that is right, and only often mistyped."""
     examples: tuple[str, ...]
     channels_last: bool = False
+    names_axes: bool = False
+    """The code counts axes from the front, and so holds only in torch's layout."""
 
 
 TRAPS: dict[str, Trap] = {}
 
 
-def _trap(usual: str, *examples: str, channels_last: bool = False) -> Callable[[Writer], Writer]:
+def _trap(
+    usual: str, *examples: str, channels_last: bool = False, names_axes: bool = False
+) -> Callable[[Writer], Writer]:
     def add(write: Writer) -> Writer:
-        TRAPS[write.__name__.lstrip("_")] = Trap(write, usual, examples, channels_last)
+        TRAPS[write.__name__.lstrip("_")] = Trap(write, usual, examples, channels_last, names_axes)
         return write
 
     return add
@@ -220,6 +224,7 @@ _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", 
 @_trap(
     "`jnp.pad` lists the first axis first, and has other names for the modes.",
     "F.pad(x, (2, 0, 1, 1), 'replicate')",
+    names_axes=True,
 )
 def _pad(input: Shape, pad: tuple[int, ...], mode: str = "constant", value: float | None = None) -> str:
     widths = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
@@ -382,6 +387,7 @@ _loss("nll_loss", "F.nll_loss(x, target, ignore_index=0)")
 @_trap(
     "`jax.nn.dot_product_attention` has the heads after the positions.",
     "F.scaled_dot_product_attention(x, key, value, is_causal=True, scale=0.5, enable_gqa=True)",
+    names_axes=True,
 )
 def _scaled_dot_product_attention(
     query: Shape,
@@ -402,7 +408,7 @@ def _scaled_dot_product_attention(
     return f"{code}.swapaxes(1, 2)"
 
 
-@_trap("", "x.chunk(2, -1)")
+@_trap("", "x.chunk(2, -1)", names_axes=True)
 def _chunk(input: Shape, chunks: int, dim: int = 0) -> str:
     return "" if input[dim] % chunks else f"jnp.split(x, {chunks}, axis={dim})"
 
@@ -416,7 +422,11 @@ def _getitem(input: Shape, index: Any) -> str:
     return f"x[{_shown(index).strip('()')}]"
 
 
-@_trap("`jnp.tile` repeats the whole array, and torch each element.", "x.repeat_interleave(2, 1)")
+@_trap(
+    "`jnp.tile` repeats the whole array, and torch each element.",
+    "x.repeat_interleave(2, 1)",
+    names_axes=True,
+)
 def _repeat_interleave(input: Shape, repeats: Any, dim: int | None = None) -> str:
     return "" if _is_tensor(repeats) else _code("jnp.repeat", "x", str(repeats), axis=dim)
 
@@ -447,12 +457,20 @@ def _named(call: TorchCall) -> tuple[Trap, inspect.BoundArguments] | None:
         return None
 
 
-def fix_for(call: TorchCall) -> str:
+def fix_for(call: TorchCall, jax_shapes: Collection[tuple[int, ...]] = ()) -> str:
+    """Return the code, with the layout that it is for. `jax_shapes` are those that `x` has in the port."""
     if (bound_trap := _named(call)) is None:
         return ""
     trap, bound = bound_trap
     code = trap.write(*bound.args, **bound.kwargs)
-    return f"{code}  # with the channels last" if code and trap.channels_last else code
+    shape = tuple(next(iter(bound.arguments.values())))
+    if not code:
+        return ""
+    if trap.channels_last:
+        return f"{code}  # with the channels last" if len(shape) > 2 else code
+    if trap.names_axes and jax_shapes and shape not in jax_shapes:
+        return f"{code}  # if x has torch's shape, {shape}"
+    return code
 
 
 def epsilon_of(call: TorchCall) -> float | None:

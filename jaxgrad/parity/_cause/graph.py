@@ -101,6 +101,22 @@ class Graph:
         of_the_call = [x for x in self.descendants(value_id) if self.values[x].call_index == call_index]
         return self.is_last(of_the_call[-1])
 
+    def of_same_call(self, value_id: ValueId) -> list[ValueId]:
+        """Return all values that its call makes in the same pass, those inside a fused operation included."""
+        own = self.values[value_id]
+        return [
+            x
+            for x, value in enumerate(self.values)
+            if (value.call_index, value.order) == (own.call_index, own.order)
+        ]
+
+    def is_in_a_loss(self, value_id: ValueId) -> bool:
+        """Return whether it is a value of torch's, in a call that masks its terms and adds them up."""
+        if self.order:
+            return False
+        of_the_call = [self.values[x] for x in self.of_same_call(value_id)]
+        return of_the_call[-1].size == 1 and any(x.dtype == "bool" and x.size > 1 for x in of_the_call)
+
     def parents_of(self, value_ids: Iterable[ValueId]) -> set[ValueId]:
         return {parent for value_id in value_ids for parent in self.values[value_id].parents}
 
@@ -163,6 +179,11 @@ class Graph:
                     cancelled.add(value_id)
                     sizes[value_id] = before
         return cancelled
+
+    def is_mask(self, value_id: ValueId) -> bool:
+        """Return whether it is zeros and ones that come from the data."""
+        value = self.values[value_id]
+        return bool(value.sources and value.sketch and value.sketch.is_mask)
 
     def is_scaling(self, value_id: ValueId) -> bool:
         """Return whether this value is one of its operands times a constant other than 1."""

@@ -250,6 +250,18 @@ class JaxTrace(Trace):
 
     # Where a value comes from
 
+    def primitive(self, value_id: ValueId) -> str:
+        """Return the name of the operation that made it, or nothing for a leaf or a layer of a scan."""
+        instruction = self._instruction_of(value_id)
+        return "" if instruction is None or instruction.eqn is None else instruction.eqn.primitive.name
+
+    def expression(self, value_id: ValueId) -> Hashable:
+        """Return what is equal for all that one call in the user's code makes, its gradient included."""
+        instruction = self._instruction_of(value_id)
+        if instruction is None or instruction.eqn is None:
+            return None
+        return code_of(instruction.eqn, *instruction.context.callers)[-1:]
+
     def made_by(self, primitive: str) -> list[ValueId]:
         """Return the first result of each operation of this kind."""
         found = (x for x in self.instructions if x.eqn is not None and x.eqn.primitive.name == primitive)
@@ -270,12 +282,7 @@ class JaxTrace(Trace):
         return instruction.eqn.primitive, position, code_of(instruction.eqn, *instruction.context.callers)
 
     def location(self, value_id: ValueId) -> Location | None:
-        """Return the user's line that made a value."""
         return next(iter(self.callers(value_id)), None)
-
-    def is_same_line(self, first: ValueId, second: ValueId) -> bool:
-        places = self.location(first), self.location(second)
-        return len({at and (at.file, at.line) for at in places}) == 1
 
     def callers(self, value_id: ValueId) -> list[Location]:
         """Return the user's line that made a value, and then the lines that called it."""

@@ -87,11 +87,17 @@ def _matches_in_chunks(torch_trace: Trace, jax_trace: JaxTrace) -> Iterator[Matc
 
 def possible_matches(torch_trace: Trace, jax_trace: JaxTrace) -> list[Match]:
     """Return all pairs of values that are not plainly unrelated."""
-    return [
+    matches = [
         *itertools.starmap(Match, jax_trace.contained),
         *_matches_in_chunks(torch_trace, jax_trace),
         *_near_pairs(torch_trace, jax_trace, Locating.UNRELATED, is_normalized=False),
     ]
+    for i, match in enumerate(matches):
+        # In a single number, such as the loss, a real difference may have cancelled to as little.
+        is_array = torch_trace.values[match.torch_id].size > 1
+        if is_array and match.torch_id in torch_trace.rounded and match.distance <= FLOOR:
+            matches[i] = match._replace(distance=0.0)
+    return matches
 
 
 def multiples(torch_trace: Trace, jax_trace: JaxTrace, within: float) -> Iterator[Match]:

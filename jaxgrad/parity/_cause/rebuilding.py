@@ -59,7 +59,7 @@ class Rebuilder:
         in_jax = self._jax_trace.arrays(partners.values(), self._replaced)
         arrays = {torch_id: in_jax[jax_id] for torch_id, jax_id in partners.items()}
         for call_index, results in by_call.items():
-            arrays |= self._results_of_fix(call_index, results)
+            arrays |= self.results_of_fix(call_index, results)
         return dict(sorted(arrays.items()))
 
     def _same_in_jax(self, torch_id: ValueId) -> list[ValueId]:
@@ -80,7 +80,8 @@ class Rebuilder:
                 operands.append(jax_id)
         return list(dict.fromkeys(operands))
 
-    def _results_of_fix(self, call_index: int, torch_ids: list[ValueId]) -> dict[ValueId, Stored]:
+    def results_of_fix(self, call_index: int, torch_ids: list[ValueId]) -> dict[ValueId, Stored]:
+        """Return those of these values that the fix of their call gives, from JAX's values."""
         fix = fixes.runnable(self._torch_trace.calls[call_index])
         if fix is None:
             return {}

@@ -49,6 +49,8 @@ def _does_call_settle_it(trials: Trials, place: Divergence, repair: Repair | Non
     assert place.torch_id is not None and place.jax_id is not None
     values = trials.torch_trace.values
     call_index = values[place.torch_id].call_index
+    if trials.search.torch_graph.is_in_a_loss(place.torch_id):
+        return trials.does_fix_give_torchs_result(call_index)
     if not trials.jax_trace.values[place.jax_id].is_activation:  # The call is only given a wrong table.
         return False
     if repair is not None and not place.is_reordered and values[repair.torch_id].call_index == call_index:
@@ -62,7 +64,7 @@ def _channels_to_flatten_first(trials: Trials, place: Divergence) -> int | None:
     """Return the number of channels, if the sides agree once JAX flattens a feature map as torch does."""
     assert place.jax_id is not None
     value = trials.jax_trace.values[place.jax_id]
-    if not place.is_reordered or len(value.shape) != 2 or len(value.parents) != 1:
+    if not (place.is_reordered and value.is_activation) or len(value.shape) != 2 or len(value.parents) != 1:
         return None
     image = trials.jax_trace.values[value.parents[0]]
     if len(image.shape) <= 2 or image.size != value.size:
@@ -80,7 +82,7 @@ def with_remedy(trials: Trials, place: Divergence, repair: Repair | None) -> Div
         return place._replace(flattened_channels=channels)
     if setting := _epsilon(trials, call):
         return place._replace(fix=setting)
-    fix = fixes.fix_for(call)
+    fix = fixes.fix_for(call, trials.input_shapes())
     if fix and (place.only_in == "torch" or _does_call_settle_it(trials, place, repair)):
         return place._replace(fix=fix)
     return place
@@ -131,7 +133,7 @@ def with_exact_variance(
         results: Those that are too imprecise.
         needed_gain: So many times smaller their error has to become.
     """
-    if place.jax_id is None or not jax_trace.is_made_in(place.jax_id, "flax"):
+    if place.jax_id is None:
         return place
     # Only that form can become negative, and is clipped at zero.
     variances = [x for x in jax_trace.made_by("max") if jax_trace.is_made_in(x, "flax", NORM_STATISTICS)]
@@ -142,5 +144,6 @@ def with_exact_variance(
     error_before = max(rounding_error(real, exact) for exact, real in before)
     error_after = max(rounding_error(real, exact) for exact, real in after)
     if error_after <= max(error_before / needed_gain, FLOOR):
-        return place._replace(fix="use_fast_variance=False")
+        worst = max(variances, key=lambda x: jax_trace.values[x].error)
+        return place._replace(fix="use_fast_variance=False", jax_id=worst)
     return place

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad.parity._cause import remedies, sketches
+from jaxgrad.parity._cause import operands, remedies, sketches
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import Trace, Value, ValueId
@@ -142,6 +142,23 @@ class Repairs:
 
     def tested(self, search: Search, place: Divergence) -> tuple[Divergence, Repair | None]:
         """Return the place with what the trials have shown, and the repair after which to go on, if any."""
+        place, repair = self._tried(search, place)
+        return operands.with_operands(self.torch_trace, self.jax_trace, search, place), repair
+
+    def _on_one_side(self, trials: Trials, search: Search, place: Divergence) -> Divergence:
+        """Say so in the place, if only one side has an operation there."""
+        if trials.has_extra_operation():
+            return place._replace(only_in="JAX", factor=None)
+        idle = operands.idle_selection(self.torch_trace, self.jax_trace, search, trials.roots)
+        if idle is not None:
+            place = place.suspecting_first([idle, *search.tables_of(idle), trials.roots[1]])
+            return place._replace(jax_id=idle, is_tested=False)
+        if (missing := trials.missing_operation()) is not None:
+            place = place.suspecting_first([missing.jax_id])
+            return place._replace(torch_id=missing.torch_id, only_in="torch", is_tested=False)
+        return place
+
+    def _tried(self, search: Search, place: Divergence) -> tuple[Divergence, Repair | None]:
         torch_root, jax_root = place.roots
         if place.is_at_a_stop:
             return place, None
@@ -154,14 +171,12 @@ class Repairs:
         trials = Trials(self.torch_trace, self.jax_trace, search, (torch_root, jax_root), self.replaced)
 
         working = trials.earliest_working()
-        if working is not None:
+        if working is not None and not search.torch_graph.is_in_a_loss(torch_root):
             place = search.narrowed(torch_root, jax_root, end=working.jax_id)
             place = place._replace(is_tested=trials.has_same_inputs())
-        if trials.has_extra_operation():
-            place = place._replace(only_in="JAX", factor=None)
-        elif (missing := trials.missing_operation()) is not None:
-            place = place.suspecting_first([missing.jax_id])
-            place = place._replace(torch_id=missing.torch_id, only_in="torch", is_tested=False)
+        place = self._on_one_side(trials, search, place)
+        if not trials.is_settled_by_dividing(place.jax_id, place.factor):
+            place = place._replace(factor=None)
         repair = working or trials.slightest()
         place = remedies.with_remedy(trials, place, repair)
         if repair is None:

@@ -49,9 +49,12 @@ class Divergence(NamedTuple):
         roots: torch's and JAX's, of those sides that have one.
         suspects: torch's and JAX's other values that could be at fault, the likeliest first.
         border: JAX's last values that agree.
+        operand_lines: The lines that make the operands of JAX's root.
+        likelier_line: One that is to be named in place of that of JAX's value.
         only_in: The side that has something which the other lacks.
         factor: JAX's values are torch's times this, from there on.
         is_reordered: JAX's value has torch's elements, in another order.
+        is_broadcast: JAX's value is a square that has been made of a row and a column.
         is_moved: Both sides have the operation, in different places.
         is_at_a_stop: The side `only_in` cuts a gradient off there.
         is_tested: The fault has been shown to lie in the one operation, or line, of JAX's value.
@@ -65,9 +68,12 @@ class Divergence(NamedTuple):
     roots: tuple[ValueId | None, ValueId | None] = (None, None)
     suspects: tuple[Sequence[ValueId], Sequence[ValueId]] = ((), ())
     border: Sequence[ValueId] = ()
+    operand_lines: Sequence[Location] = ()
+    likelier_line: Location | None = None
     only_in: Literal["", "torch", "JAX"] = ""
     factor: float | None = None
     is_reordered: bool = False
+    is_broadcast: bool = False
     is_moved: bool = False
     is_at_a_stop: bool = False
     is_tested: bool = False
@@ -250,6 +256,8 @@ class Search:
             divergence = self._only_in_torch(torch_root)
         else:
             suspects = self._suspects(self.jax_graph, jax_root, self._end_of_the_fault(torch_root, jax_root))
+            if torch_root is not None and self.torch_graph.is_in_a_loss(torch_root):
+                suspects = self._around_a_loss(torch_root, suspects)
             # The wrong root may have been picked, or this one may be only another way to write things.
             following = list(filter(self.jax_graph.is_candidate, self.jax_graph.descendants(jax_root)))
             suspects = [suspects[0], *other_roots[:2], *suspects[1:], *following[: Locating.CANDIDATES]]
@@ -259,17 +267,53 @@ class Search:
             divergence = divergence.suspecting_first(jax_flow.lone_stops(torch_flow))
         return divergence
 
+    def tables_of(self, jax_id: ValueId) -> list[ValueId]:
+        """Return the masks and other tables that it is computed from, the likeliest to be wrong first."""
+        suspects = self._suspects(self.jax_graph, jax_id, jax_id)
+        return [x for x in suspects if not self.jax_graph.values[x].is_activation]
+
     def narrowed(self, torch_root: ValueId, jax_root: ValueId, end: ValueId) -> Divergence:
         """Return the place in a forward pass again, now that the fault is known to lie before JAX's `end`."""
         return self._with_jax_suspects(torch_root, jax_root, self._suspects(self.jax_graph, jax_root, end))
 
     def _end_of_the_fault(self, torch_root: ValueId | None, jax_root: ValueId) -> ValueId:
-        """JAX may take several operations for torch's one. They end with the first value of its size."""
-        if torch_root is not None:
-            for value_id in self.jax_graph.descendants(jax_root)[: Locating.CANDIDATES]:
-                if self.jax_graph.values[value_id].size == self.torch_graph.values[torch_root].size:
-                    return value_id
-        return jax_root
+        """JAX may take several operations for torch's call. They end with the first value of its size."""
+        if torch_root is None:
+            return jax_root
+        is_loss = self.torch_graph.is_in_a_loss(torch_root)
+        size = 1 if is_loss else self.torch_graph.values[torch_root].size
+        following = self.jax_graph.descendants(jax_root)[
+            : Locating.WINDOW if is_loss else Locating.CANDIDATES
+        ]
+        sized = [x for x in following if self.jax_graph.values[x].size == size]
+        if is_loss:  # A sum and a division make a mean.
+            sized = [x for x in sized if self.jax_graph.values[x].action == "product"] or sized
+        return sized[0] if sized else jax_root
+
+    def _around_a_loss(self, torch_root: ValueId, suspects: list[ValueId]) -> list[ValueId]:
+        """Return the suspects in a better order, where torch masks and averages a loss in one call.
+
+        No value inside a library's loss need match then, so the root says little. But torch's mask shows
+        whether the port has the same one, and whether it divides by its count.
+        """
+        in_torch = filter(self.torch_graph.is_mask, self.torch_graph.of_same_call(torch_root))
+        mask = next((self.torch_graph.values[x] for x in in_torch), None)
+        if mask is None or mask.sketch is None:
+            return suspects
+        count = round(mask.sketch.mean * mask.size)
+        graph = self.jax_graph
+        sums = {
+            x: round(sketch.mean * graph.values[x].size, 6)
+            for x in suspects
+            if (sketch := graph.values[x].sketch)
+        }
+        masks = [x for x in suspects if graph.is_mask(x) and graph.values[x].size == mask.size]
+        if masks and all(sums[x] not in (count, mask.size - count) for x in masks):
+            return [min(masks), *suspects]
+        scalars = [x for x in sums if graph.values[x].size == 1]
+        if masks and any(sums[x] == count for x in scalars):
+            return suspects
+        return [*sorted(filter(graph.is_candidate, scalars))[:1], *suspects]
 
     def _only_in_torch(self, torch_root: ValueId) -> Divergence:
         torch_suspects = self._suspects(self.torch_graph, torch_root, torch_root)
@@ -318,6 +362,9 @@ class Search:
                 latest = value_id
         if not is_only_a_multiple(latest):
             return None
+        # A trial will test it in a forward pass. Elsewhere it has to last beyond its own operation.
+        if self.order and latest == start and not graph.is_last(start):
+            return None
         in_jax = graph.values[latest].sketch
         in_torch = self.torch_graph.values[graph.multiples[latest][-1]].sketch
         if in_jax is None or in_torch is None:
@@ -334,7 +381,9 @@ class Search:
     @functools.cached_property
     def _flows(self) -> tuple[GradientFlow, GradientFlow]:
         torch_trace, jax_trace = self._traces
-        return GradientFlow(torch_trace, self.torch_graph), GradientFlow(jax_trace, self.jax_graph)
+        torch_flow = GradientFlow(torch_trace, self.torch_graph)
+        torch_flow.leave_out_what_has_no_gradient()
+        return torch_flow, GradientFlow(jax_trace, self.jax_graph)
 
     def _at_a_stop(self, torch_roots: list[ValueId], jax_roots: list[ValueId]) -> Divergence | None:
         torch_flow, jax_flow = self._flows
@@ -361,16 +410,10 @@ class Search:
         same_users = self.torch_graph.partners_of(torch_flow.users_of([stop]))
         users = sorted(jax_flow.users_of(partners), key=lambda x: x not in same_users)
         users = [x for x in users if x not in partners]
-
-        def location(torch_id: ValueId) -> Location | None:
-            value = torch_trace.values[torch_id]
-            return torch_trace.calls[value.call_index].location if value.has_call else None
-
         (source,) = torch_trace.values[stop].parents
-        while (at := location(source)) is not None and at.operation == "detach":
+        while (at := torch_trace.location(source)) is not None and at.operation == "detach":
             (source,) = torch_trace.values[source].parents
-        lines = {at and (at.file, at.line) for at in map(location, (stop, source))}
-        is_cut_where_computed = len(lines) == 1
+        is_cut_where_computed = torch_trace.is_same_line(stop, source)
         return computed + users if is_cut_where_computed else users + computed
 
     # A right formula that is computed with too few digits

@@ -15,6 +15,7 @@ from jaxgrad.parity._judge.tolerances import Locating, Measuring
 
 MEAN_MAGNITUDE = 0
 _RMS = 1
+_MEAN = 2
 _SAMPLES = slice(3, None)
 _QUANTILES = np.array([0, 1, 3, 8, 16, 24, 32, 40, 48, 56, 61, 63, 64]) / 64
 LENGTH = 3 + len(_QUANTILES)
@@ -40,6 +41,15 @@ class Sketch(NamedTuple):
     @property
     def rms(self) -> float:
         return self.statistics[_RMS]
+
+    @property
+    def is_mask(self) -> bool:
+        samples = self.statistics[_SAMPLES]
+        return not self.is_distinctive and samples[0] == 0 and samples[-1] == 1
+
+    @property
+    def mean(self) -> float:
+        return self.statistics[_MEAN]
 
     @property
     def is_constant(self) -> bool:

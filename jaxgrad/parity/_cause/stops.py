@@ -48,6 +48,23 @@ class GradientFlow:
             return value.sources == WEIGHTS or (has_input_gradients and bool(value.sources & WEIGHTS))
         return value.action != "stop" and not self._has_slope.isdisjoint(value.parents)
 
+    def leave_out_what_has_no_gradient(self) -> None:
+        """Under torch's `no_grad` nothing flows, though there is no stop. Its trace shows that otherwise.
+
+        There each gradient belongs to the call that it is of.
+        """
+        differentiated_calls = {value.call_index for value in self.graph.values if value.order}
+        differentiated: set[ValueId] = set()
+        passed_on: set[ValueId] = set()  # A leaf, or a sum of leaves, needs nothing in the backward pass.
+        for value_id in sorted(self._has_slope):
+            value = self.graph.values[value_id]
+            sloped = self._has_slope.intersection(value.parents)
+            if value.action in ("leaf", "move", "sum") and sloped <= passed_on:
+                passed_on.add(value_id)
+            elif value.call_index in differentiated_calls or not differentiated.isdisjoint(sloped):
+                differentiated.add(value_id)
+        self._flowing &= differentiated | passed_on
+
     def lone_stops(self, other: "GradientFlow") -> list[ValueId]:
         """Return the stops that cut off a gradient which flows on the `other` side."""
         stops = []

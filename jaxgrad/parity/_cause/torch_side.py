@@ -135,6 +135,21 @@ def _call_in(frame: types.FrameType) -> UserCall:
     return UserCall(frame.f_code.co_name.lstrip("_"), (variables[first],), kwargs)
 
 
+def _as_the_stack_shows(call: UserCall, stack: Stack) -> UserCall:
+    """Return an operator under the name that the user has written, as far as that can be told."""
+    if call.name in TRAPS:
+        return call
+    if "scaled_dot_product" in call.name:  # Each kernel has a name of its own.
+        return UserCall("scaled_dot_product_attention", None, None)
+    for frame in stack.called:
+        if frame.file.endswith("functional.py") and frame.function.isidentifier():
+            return UserCall(frame.function, None, None)
+        layer, _, method = frame.function.partition(".")
+        if method == "forward" and layer != "Sequential":
+            return UserCall(layer.lstrip("_"), None, None)
+    return call._replace(name=call.name.strip("_"))
+
+
 class CallLog:
     """Finds the user's call that each operator belongs to, and adds it to the trace.
 
@@ -232,12 +247,8 @@ class CallLog:
         return self._add(call, stack, position, layer)
 
     def _add(self, call: UserCall, stack: Stack, position: int, layer: str) -> int:
-        if self.running is None and self._latest_frame is None and stack.called:
-            # The stack still shows the name of a function of `functional`.
-            frame = stack.called[0]
-            is_functional = frame.file.endswith("functional.py") and frame.function.isidentifier()
-            if is_functional and frame.function != call.name:
-                call = UserCall(frame.function, None, None)
+        if self.running is None and self._latest_frame is None:
+            call = _as_the_stack_shows(call, stack)
         location = stack.location(call.name)
         if location is not None:
             location = dataclasses.replace(location, layer=layer)
@@ -368,15 +379,19 @@ class Tracer:
         spelled_out = torch_internals.decomposition(operator.func)
         if spelled_out is None:
             return
+        # A fused kernel computes in float32 even for inputs in half precision.
+        is_double = any(x.dtype == torch.float64 for x in tensors_in(args))
         args, kwargs = map_arguments(
             lambda x: self.shadows.peek(x).clone() if torch.is_tensor(x) else x, (args, kwargs)
         )
         results = _Results()
         with contextlib.suppress(Exception), results:  # They only refine the place.
             spelled_out(*args, **kwargs)
+        floats = "float64" if is_double else "float32"
         for y in results.found:
-            if is_inexact(y.dtype):
-                self._add(Value(parents, 0, "other", call_index, tuple(y.shape), "float64"), to_numpy(y))
+            if is_inexact(y.dtype) or y.dtype == torch.bool:
+                dtype = "bool" if y.dtype == torch.bool else floats
+                self._add(Value(parents, 0, "other", call_index, tuple(y.shape), dtype), to_numpy(y))
 
     def _parents(self, operation: Operation) -> tuple[list[torch.Tensor], tuple[int, ...]]:
         """Return the tensors whose elements the operation reads, and their values."""

@@ -142,6 +142,7 @@ class Trace:
         results: The id of each value that the check compares, by its key there.
         weight_sizes: Of the large weights. Their gradients get no sketch, since that would take long.
         has_input_gradients: The float inputs get gradients too, unlike those of a training step.
+        rounded: The values that are known only to the digits of their real dtype.
         fetch: For a live torch model, runs it again and returns the float64 arrays of some values.
     """
 
@@ -152,7 +153,17 @@ class Trace:
 
     weight_sizes: set[int] = dataclasses.field(default_factory=set)
     has_input_gradients: bool = True
+    rounded: set[ValueId] = dataclasses.field(default_factory=set)
     fetch: Callable[[Collection[ValueId]], dict[ValueId, Any]] | None = None
+
+    def location(self, value_id: ValueId) -> Location | None:
+        """Return the user's line that made a value."""
+        value = self.values[value_id]
+        return self.calls[value.call_index].location if value.has_call else None
+
+    def is_same_line(self, first: ValueId, second: ValueId) -> bool:
+        places = self.location(first), self.location(second)
+        return len({at and (at.file, at.line) for at in places}) == 1
 
     def note_weight(self, value: Value) -> None:
         if value.size >= Locating.LARGE_WEIGHT:

@@ -137,6 +137,7 @@ class Trials:
         self.torch_trace = torch_trace
         self.jax_trace = jax_trace
         self.search = search
+        self.roots = roots
         self._replaced = replaced
         self._torch_root = torch_root
         self._jax_root = jax_root
@@ -153,9 +154,8 @@ class Trials:
         self._jax_arrays = jax_trace.arrays({*into_window, *self._candidates, *self._jax_inputs}, replaced)
         self._known = {**replaced, **{x: self._jax_arrays[x] for x in into_window}}
 
-        self._fetch = (
-            torch_trace.fetch or Rebuilder(torch_trace, jax_trace, search, self.window, replaced).fetch
-        )
+        self._rebuilder = Rebuilder(torch_trace, jax_trace, search, self.window, replaced)
+        self._fetch = torch_trace.fetch or self._rebuilder.fetch
         self._torch_arrays = self._fetched(
             [*self._torch_inputs, *_candidates(search.torch_graph, torch_root)]
         )
@@ -296,6 +296,11 @@ class Trials:
 
     # What the fault is
 
+    def input_shapes(self) -> set[tuple[int, ...]]:
+        """Return the shapes in which JAX's root gets its activations."""
+        inputs = self.search.jax_graph.with_origins(set(self._jax_inputs))
+        return {self.jax_trace.values[x].shape for x in inputs}
+
     def has_same_inputs(self) -> bool:
         """Return whether the two roots are computed from the same values."""
         is_same_count = len(self._jax_inputs) == len(self._torch_inputs)
@@ -315,12 +320,31 @@ class Trials:
 
         operation = jax_graph.ancestors([repair.jax_id], is_part_of_the_operation)
         in_jax = jax_graph.partners_of(jax_graph.parents_of(operation))
-        return in_jax >= self.search.torch_graph.matched_inputs(repair.torch_id)
+        torch_graph = self.search.torch_graph
+        read = torch_graph.parents_of(torch_graph.of_same_call(repair.torch_id))
+        masks = [x for x in read if torch_graph.values[x].call_index != call_index and torch_graph.is_mask(x)]
+        has_same_masks = all(x in torch_graph.partners for x in masks)
+        return has_same_masks and in_jax >= torch_graph.matched_inputs(repair.torch_id)
 
     def has_extra_operation(self) -> bool:
-        """Only JAX has the operation, if the sides agree again once torch's input stands for its result."""
-        inputs = [x for x in self._torch_arrays if x in self._torch_inputs]
-        return self._first_working(inputs, self._candidates) is not None
+        """Only JAX has the operation, if the sides agree again once its input stands for its result."""
+        if self.search.torch_graph.is_in_a_loss(self._torch_root):  # That has the sums of many inputs.
+            return False
+        inputs = []
+        for torch_id in self._torch_inputs & self._torch_arrays.keys():
+            # Repeating a value keeps its match, and is an operation of torch's all the same.
+            same = self.search.torch_graph.partners_of([torch_id]).intersection(self._jax_inputs)
+            if any(self._jax_arrays[x].size == self._torch_arrays[torch_id].size for x in same):
+                inputs.append(torch_id)
+        return self._first_working(sorted(inputs), self._candidates) is not None
+
+    def is_settled_by_dividing(self, jax_id: ValueId | None, factor: float | None) -> bool:
+        """Return whether the sides agree again without this factor on the value."""
+        if jax_id is None or factor is None:
+            return False
+        return self.search.jax_graph.is_last(jax_id) or self.agrees_with(
+            jax_id, self.jax_array(jax_id) / factor
+        )
 
     def missing_operation(self) -> Repair | None:
         """Only torch has an operation, if JAX's next one is right once it is given that one's result."""
@@ -330,6 +354,12 @@ class Trials:
         results = [x for x in self._torch_arrays if x not in self._torch_inputs]
         inputs = [x for x in self._jax_inputs if self._jax_arrays[x].dtype == float]
         return self._first_working(results, inputs)
+
+    def does_fix_give_torchs_result(self, call_index: int) -> bool:
+        """Run the fix for torch's call on JAX's own values."""
+        graph = self.search.torch_graph
+        result = max(x for x in graph.relevant if graph.values[x].call_index == call_index)
+        return bool(self._rebuilder.results_of_fix(call_index, [result]))
 
     def works_with_result_of(self, call_index: int, jax_ids: Iterable[ValueId]) -> bool:
         """Return whether the sides agree once a result of torch's call replaces one of these values."""

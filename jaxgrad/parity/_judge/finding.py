@@ -90,6 +90,7 @@ class Finding:
         suspects: The lines among which the fault lies, likeliest first, and at most 8 of each side. They
             begin with `jax_at`, and torch's follow JAX's.
         kind: What sort of thing was compared. It is for the checker's own use, and its values may change.
+        advice: What a report opens with, where there is no `fix`. It is for the checker's own use too.
         may_hide_more: The search for faults has stopped here early. It is for the checker's own use too.
     """
 
@@ -107,6 +108,7 @@ class Finding:
     suspects: tuple[Location, ...] = ()
     kind: Kind = dataclasses.field(default=Kind.OTHER, repr=False, compare=False)
     may_hide_more: bool = dataclasses.field(default=False, repr=False, compare=False)
+    advice: str = dataclasses.field(default="", repr=False, compare=False)
 
     @property
     def lines(self) -> tuple[tuple[str, int, str], ...]:
@@ -124,11 +126,11 @@ class Finding:
 
 
 def what_to_do(finding: Finding) -> str:
-    """Return the line with which a report opens this finding. Empty if it has neither a fix nor a line."""
+    """Return the line with which a report opens this finding. Empty if nothing is known to help."""
     if finding.fix:
         return f"To match torch, use: {finding.fix}"
-    if finding.jax_at is None:
-        return ""
+    if finding.advice or finding.jax_at is None:
+        return finding.advice
     if finding.torch_at is None:
         return f"Look at {_by_file([finding.jax_at])}."
     return f"Compare {_by_file([finding.jax_at])} in JAX with {_by_file([finding.torch_at])} in torch."
@@ -159,6 +161,10 @@ def with_hint(finding: Finding, hint: str) -> Finding:
     if finding.status != "fault" or not hint:
         return finding
     return dataclasses.replace(finding, detail=f"{finding.detail} {hint}".strip())
+
+
+def with_advice(finding: Finding, advice: str) -> Finding:
+    return dataclasses.replace(finding, advice=advice) if advice else finding
 
 
 def key_of(finding: Finding) -> Key:

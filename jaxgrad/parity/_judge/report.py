@@ -166,7 +166,7 @@ class Report:
         """
         fields = dataclasses.asdict(self)
         for finding in fields["findings"]:
-            del finding["kind"], finding["may_hide_more"]
+            del finding["kind"], finding["may_hide_more"], finding["advice"]
             for key in ("error", "tolerance"):
                 if not math.isfinite(finding[key]):
                     finding[key] = None

@@ -39,6 +39,12 @@ class GradientFactor:
     clipping: tuple[float, float] | None = dataclasses.field(default=None, compare=False)
     undoes_clipping: bool = False
 
+    @property
+    def advice(self) -> str:
+        if self.undoes_clipping:
+            return "Clip the gradients as torch does."
+        return "Compare how the two loops scale their losses, and how they clip their gradients."
+
     def __str__(self) -> str:
         if self.clipping is None:
             return "torch did not clip here. Look for a factor on the loss, or for clipping in the port."
@@ -54,11 +60,12 @@ class GradientFactor:
 class NotStepped:
     """No optimizer of torch's had a gradient for it. `factor` is JAX's change over torch's, if it has one."""
 
-    factor: float | None
+    factor: float | None = dataclasses.field(compare=False)
+    advice = "Compare how the two loops change this tensor outside their optimizers."
 
     def __str__(self) -> str:
         pattern = "" if self.factor is None else f"The change is torch's times {self.factor:.4g}. "
-        return f"{pattern}No optimizer has stepped it in torch, so compare what else the loops do to it."
+        return f"{pattern}No optimizer has stepped it in torch."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,12 +74,18 @@ class Skipped:
 
     is_by_torch: bool
 
+    @property
+    def advice(self) -> str:
+        if self.is_by_torch:
+            return "Do not step a parameter that the loss does not use."
+        return "Step this parameter even if its gradient is zero."
+
     def __str__(self) -> str:
         if self.is_by_torch:
             return (
                 "torch has skipped this parameter, since it had no gradient, and JAX has stepped it with a "
                 "gradient of zeros. Pass `zero_is_missing=True` to `port.resume`, or `active=` to the update "
-                "of an optimizer from `jaxgrad.optim`."
+                "of an optimizer from `jaxgrad.optim`. If no step uses it, `optax.set_to_zero` does too."
             )
         return (
             "torch has stepped this parameter with a gradient of zeros, and JAX has left it as it was. Leave "
@@ -95,6 +108,7 @@ class OtherRate:
     torch_rate: float = dataclasses.field(compare=False)
     jax_rate: float | None = dataclasses.field(compare=False)
     may_be_gradient: bool = dataclasses.field(default=False, compare=False)
+    advice = "Compare the learning rates."
 
     def __str__(self) -> str:
         if self.factor == math.inf:
@@ -120,6 +134,10 @@ class OtherBeta:
     torch_beta: float
     jax_beta: float
 
+    @property
+    def advice(self) -> str:
+        return f"Give the port's optimizer torch's beta{self.index}, which is {self.torch_beta:g}."
+
     def __str__(self) -> str:
         setting = f"beta{self.index}={self.jax_beta:g}"
         return f"That is Adam's moment with {setting}, where torch has {self.torch_beta:g}."
@@ -130,6 +148,10 @@ class OtherEps:
     torch_eps: float
     jax_eps: float
 
+    @property
+    def advice(self) -> str:
+        return f"Give the port's optimizer torch's eps, which is {self.torch_eps:g}."
+
     def __str__(self) -> str:
         return f"That is Adam's step with eps={self.jax_eps:.2g}, where torch has {self.torch_eps:g}."
 
@@ -137,6 +159,7 @@ class OtherEps:
 @dataclasses.dataclass(frozen=True)
 class OtherWeightDecay:
     share_of_weight: float
+    advice = "Compare the weight decay, and which parameters have it."
 
     def __str__(self) -> str:
         more = "less" if self.share_of_weight > 0 else "more"
@@ -156,6 +179,11 @@ def _norms(step: WatchedStep) -> tuple[float, float]:
     names = step.norms.keys() & step.grads.keys()
     stepped = [np.linalg.norm(wide(step.grads[name])) for name in names]
     return float(np.linalg.norm([step.norms[name] for name in names])), float(np.linalg.norm(stepped))
+
+
+def shrinking_by_clipping(step: WatchedStep) -> float:
+    before, after = _norms(step)
+    return after / before if before else 1.0
 
 
 def fit(gap: np.ndarray, direction: np.ndarray) -> float | None:

@@ -1,6 +1,7 @@
 """What is behind one wrong result of a training step: its line, or else what the difference looks like."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,8 @@ from jaxgrad.parity._blame import Diagnosis
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._cause.guard import searching
 from jaxgrad.parity._cause.trace import Trace
-from jaxgrad.parity._judge.finding import Finding, with_hint
+from jaxgrad.parity._io.fields import WatchedStep
+from jaxgrad.parity._judge.finding import Finding, with_advice, with_hint
 from jaxgrad.parity._judge.keys import Key, Kind, state_key, step_key
 from jaxgrad.parity._judge.numbers import folded, wide
 from jaxgrad.parity._judge.tolerances import Explaining
@@ -20,9 +22,14 @@ from jaxgrad.parity._judge.wording import compared_arrays
 from jaxgrad.parity._loop import causes
 from jaxgrad.parity._loop.float64_run import MeasuredStep
 from jaxgrad.parity._loop.gradient_factors import OtherClipping, factor_in, other_clipping
-from jaxgrad.parity._loop.lines import line_in_phase
-from jaxgrad.parity._loop.norm_guard import missing_guard
+from jaxgrad.parity._loop.lines import Symptom, line_in_phase
+from jaxgrad.parity._loop.norm_guard import MissingGuard, missing_guard
+from jaxgrad.parity._loop.scalars import ScalarRole, jax_estimates
 from jaxgrad.parity._model.settings import tested_advice_on
+
+
+def _caused_by(cause: causes.Cause | OtherClipping | MissingGuard, finding: Finding) -> Diagnosis:
+    return Diagnosis(with_advice(with_hint(finding, str(cause)), cause.advice), cause)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +77,7 @@ class Diagnoser:
         # Each of these accounts for the whole difference, so no line is to blame.
         setting = self._skipping(key, gap) or self._clipping(key) or self._beta(key, expected, gap)
         if (reason := setting or missing_guard(self.step, key)) is not None:
-            return Diagnosis(with_hint(finding, str(reason)), reason)
+            return _caused_by(reason, finding)
         factor = self._gradient_factor(key)
         if factor is not None and key.kind is not Kind.UPDATE:
             finding = with_hint(finding, f"This gradient is torch's times {factor:.5g}.")
@@ -80,7 +87,7 @@ class Diagnoser:
             return Diagnosis(finding)
         if isinstance(cause, causes.OtherRate):
             self.with_other_rate.append(key)
-        return Diagnosis(with_hint(finding, str(cause)), cause)
+        return _caused_by(cause, finding)
 
     def _agrees(self, name: str, slot: str) -> bool:
         """Return whether this slot of the parameter's state is the same on both sides."""
@@ -132,7 +139,7 @@ class Diagnoser:
             for slot in causes.FIRST_MOMENTS:
                 in_moment = factor_in(self.step, key.name, slot)
                 if in_moment is not None and not self._agrees(key.name, slot):
-                    return causes.of_gradients(torch_step.whole, in_moment)
+                    return causes.of_gradients(self._phase_of(key.name), in_moment)
             rate = self.step.jax_results.get(step_key(Kind.RATE, key.name, torch_step.number))
             slots = (*causes.FIRST_MOMENTS, "square_avg", "sum")
             known = causes.Known(
@@ -142,8 +149,12 @@ class Diagnoser:
             )
             return causes.of_update(torch_step.whole, key.name, expected, gap, known)
         if factor is not None:
-            return causes.of_gradients(torch_step.whole, factor)
+            return causes.of_gradients(self._phase_of(key.name), factor)
         return None
+
+    def _phase_of(self, parameter: str) -> WatchedStep:
+        """Return the last one that steps it. A later backward pass may leave other gradients in it."""
+        return [phase for phase in self.step.jax.torch.phases if parameter in phase.grads][-1]
 
     def _do_gradients_agree(self, key: Key) -> bool:
         """If they do, the fault is the optimizer's, and no line of the model is worth looking for."""
@@ -153,6 +164,23 @@ class Diagnoser:
             return True
         return any(x.kind is Kind.GRADIENT and x.status == "ok" for x in self.findings.values())
 
+    def _has_factor(self, phase: WatchedStep, at_the_optimizer: float | None, factor: float) -> bool:
+        """Return whether the port's gradients are torch's times `factor`, as far as anything shows."""
+        norms = [float(wide(seen.real)) for seen in phase.clipped_from] or [math.hypot(*phase.norms.values())]
+        roots = [x.value for x in jax_estimates(self.step.jax_results, ScalarRole.ROOT, is_exact=False)]
+        if np.isclose(factor * norms[0], roots, Explaining.SAME_FACTOR, 0).any():
+            return True
+        if at_the_optimizer is None:
+            return not phase.clipped_from
+        # A port that does not clip has the gradients that torch had before it did.
+        unclipped = at_the_optimizer * causes.shrinking_by_clipping(phase)
+        return math.isclose(unclipped, factor, rel_tol=Explaining.SAME_FACTOR)
+
+    def _is_cut_off(self, finding: Finding, factor: float | None) -> bool:
+        update = self.step.jax_results.get(step_key(Kind.UPDATE, finding.name, self.step.jax.torch.number))
+        has_stayed = update is not None and not update.value.any()
+        return has_stayed or (factor is not None and abs(factor) < Explaining.FAINT)
+
     def with_line(self, finding: Finding, factor: float | None = None) -> Finding:
         """Look through the phases in which this tensor is stepped, in order."""
         torch_step = self.step.jax.torch
@@ -161,11 +189,14 @@ class Diagnoser:
             is_stepped = any(finding.name in names for names in phase.optimizers)
             if index + 1 not in self.torch_traces or (is_parameter and not is_stepped):
                 continue
+            symptom = Symptom(
+                functools.partial(self._has_factor, phase, factor), self._is_cut_off(finding, factor)
+            )
             with searching() as attempt:
                 attempt.note_limits_of(self.step.jax.program)
                 torch_trace = Trace.from_stored(self.torch_traces[index + 1])
                 jax_trace, arguments = self.step.trace(torch_trace)
-                if located := line_in_phase(finding, torch_trace, jax_trace, arguments, factor):
+                if located := line_in_phase(finding, torch_trace, jax_trace, arguments, symptom):
                     return located
             if attempt.failure:
                 return explain.unknown(finding, attempt.failure)

@@ -107,14 +107,22 @@ class OtherClipping:
     jax_groups: Groups
     limit: float
 
+    @property
+    def advice(self) -> str:
+        return (
+            "Clip the gradients together."
+            if len(self.torch_groups) == 1
+            else "Clip the gradients in torch's groups."
+        )
+
     def __str__(self) -> str:
         if len(self.torch_groups) == 1:
-            advice = "Clip the gradients of all networks as one tree, before you hand them to the optimizers."
+            how = "Clip the gradients of all networks as one tree, before you hand them to the optimizers."
         else:
-            advice = "Clip each of torch's groups by itself, as with one clipping chain for each."
+            how = "Clip each of torch's groups by itself, as with one clipping chain for each."
         return (
             f"The clipping differs: torch clips {_in_words(self.torch_groups)}, and the port's are those of "
-            f"clipping {_in_words(self.jax_groups)}, to the same norm of {self.limit:.4g}. {advice}"
+            f"clipping {_in_words(self.jax_groups)}, to the same norm of {self.limit:.4g}. {how}"
         )
 
 

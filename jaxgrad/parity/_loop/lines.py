@@ -1,8 +1,9 @@
 """The line at which one phase of a training step goes wrong.
 
 The user's step returns neither its loss nor its gradients, so nothing marks them in its trace. The loss is
-taken to be a float scalar that no other is computed from, and the gradients to be the last values of the
-backward pass. The search goes back from the losses first, and from the gradients if those agree.
+taken to be a differentiated scalar that no other is computed from, and the gradients to be the last values of
+the backward pass. The search goes back from the losses first, and from the gradients if those agree. If the
+gradients agree too, the fault comes after the backward pass, as in the clipping, and no line is named.
 
 One JAX step may hold several of torch's phases, such as a critic's update and then an actor's. Only the
 losses of the phase at hand are searched, with their gradients.
@@ -10,7 +11,8 @@ losses of the phase at hand are searched, with their gradients.
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import INPUTS, WEIGHTS, Trace, Value
 from jaxgrad.parity._float64.interpreter import WideAndReal
 from jaxgrad.parity._judge.finding import Finding, with_hint
+from jaxgrad.parity._judge.keys import Kind
 from jaxgrad.parity._judge.tolerances import FLOOR, MARGIN, Explaining, Locating
 from jaxgrad.parity._loop.causes import is_loss_scale
 
@@ -78,19 +81,42 @@ def _share_the_data(trace: Trace, other: Trace) -> None:
     trace.inherit_sources()
 
 
+def _note_rounded_data(torch_trace: Trace) -> None:
+    """What the loop computes without its model, as in a target network, keeps its real dtype's rounding."""
+    for index, value in enumerate(torch_trace.values):
+        is_computed = value.has_call and value.action not in ("move", "stop") and value.is_distinctive
+        is_rounded = is_computed and not value.error and value.dtype != "float64" and not value.order
+        if is_rounded or not torch_trace.rounded.isdisjoint(value.parents):
+            torch_trace.rounded.add(index)
+
+
 def _of_this_phase(torch_trace: Trace, jax_trace: JaxTrace) -> tuple[list[int], list[int]]:
     """Return JAX's possible losses, and its gradients, without those that belong to other phases."""
     scalars = _float_scalars(jax_trace)
     gradients = _last_of(jax_trace, jax_trace.in_backward_pass)
-    differentiated = _last_of(jax_trace, filter(jax_trace.is_differentiated, scalars))
+    differentiated = list(filter(jax_trace.is_differentiated, scalars))
+    all_losses = _last_of(jax_trace, _without_metrics(jax_trace, differentiated) or differentiated or scalars)
     by_code: dict[Hashable, list[int]] = {}  # The losses of micro-batches come from the same code.
-    for loss in differentiated:
+    for loss in all_losses:
         by_code.setdefault(jax_trace.origin(loss), []).append(loss)
-    if len(by_code) <= 1:
-        return _last_of(jax_trace, scalars), gradients
+    if len(by_code) <= 1 or not differentiated:
+        return all_losses, gradients
 
-    losses = _losses_with_evidence(torch_trace, jax_trace, list(by_code.values())) or differentiated
-    return losses, _gradients_of(losses, differentiated, gradients) or gradients
+    losses = _losses_with_evidence(torch_trace, jax_trace, list(by_code.values())) or all_losses
+    return losses, _gradients_of(losses, all_losses, gradients) or gradients
+
+
+def _without_metrics(jax_trace: JaxTrace, scalars: list[int]) -> list[int]:
+    """Leave out what a loss function only returns beside its loss. The backward pass has nothing of that."""
+    transposed = set(map(jax_trace.expression, jax_trace.in_backward_pass))
+    kept: set[int] = set()
+    for index in scalars:
+        value = jax_trace.values[index]
+        # The gradient of a sum or of a difference may take no operation of its own.
+        only_adds = value.action == "move" or jax_trace.primitive(index) in ("add", "sub")
+        if jax_trace.expression(index) in transposed or (only_adds and not kept.isdisjoint(value.parents)):
+            kept.add(index)
+    return sorted(kept)
 
 
 def _losses_with_evidence(torch_trace: Trace, jax_trace: JaxTrace, groups: list[list[int]]) -> list[int]:
@@ -122,15 +148,41 @@ def _has_between(indices: list[int], start: int, stop: int) -> bool:
     return any(start < index < stop for index in indices)
 
 
-def _stop_at_the_edge_of_grad(jax_trace: JaxTrace) -> None:
+def _stop_at_the_edge_of_grad(torch_trace: Trace, jax_trace: JaxTrace) -> None:
     """What is computed outside `grad` and used inside is as good as behind a `stop_gradient`."""
+    matches = matching.possible_matches(torch_trace, jax_trace)
+    matched = {match.jax_id for match in matches if match.distance <= FLOOR}
     for index, value in enumerate(jax_trace.values):
         if value.order or not jax_trace.is_differentiated(index):
             continue
-        for parent in value.parents:
+        for parent in matched.intersection(value.parents):
             operand = jax_trace.values[parent]
             if operand.is_activation and operand.parents and not jax_trace.is_differentiated(parent):
                 operand.action = "stop"
+
+
+def _factors_to_torch(torch_trace: Trace, gradient: Value) -> list[float] | None:
+    """Return each factor by which it is a gradient of torch's. None if torch has none of its size."""
+    assert gradient.sketch is not None
+    alike = [x.sketch for x in torch_trace.values if x.order and x.size == gradient.size and x.sketch]
+    factors = []
+    for sketch in alike:
+        factor = gradient.sketch.rms / (sketch.rms or math.inf)
+        if sketches.distances(factor * sketch.statistics, gradient.sketch.statistics) <= MARGIN * FLOOR:
+            factors.append(factor)
+    return factors if alike else None
+
+
+def _have_same_gradients(torch_trace: Trace, jax_trace: JaxTrace, jax_gradients: list[int]) -> bool:
+    """Return whether the backward passes give the same gradients, but for one factor on all of them."""
+    gradients = {x: sketch.rms for x in jax_gradients if (sketch := jax_trace.values[x].sketch)}
+    faint = Explaining.FAINT * max(gradients.values(), default=0)
+    common = None
+    for index, size in gradients.items():
+        factors = _factors_to_torch(torch_trace, jax_trace.values[index]) if size > faint else None
+        if factors is not None:
+            common = [x for x in factors if common is None or np.isclose(x, common, MARGIN * FLOOR, 0).any()]
+    return bool(common)
 
 
 def _unscaled(trace: Trace, loss: int) -> int:
@@ -151,53 +203,87 @@ def _add_total(trace: Trace, losses: list[int]) -> int:
     )
 
 
+class Symptom(NamedTuple):
+    """What the step's results show about the gradients, as the optimizer gets them.
+
+    Attributes:
+        has_factor: Returns whether they are torch's times this number, before any clipping.
+        is_cut_off: That of the wrong parameter is zero in JAX.
+    """
+
+    has_factor: Callable[[float], bool]
+    is_cut_off: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class _Traces:
-    """Those of one phase, with the indices of their losses. torch has one for each micro-batch."""
+    """Those of one phase, with the indices of their losses. torch has one for each micro-batch.
+
+    Attributes:
+        have_same_gradients: But for one factor on all of them.
+    """
 
     torch: Trace
     jax: JaxTrace
     torch_losses: list[int]
     jax_losses: list[int]
+    have_same_gradients: bool
 
-    def at_the_loss(self, finding: Finding, gradient_factor: float | None) -> Finding | None:
-        """Return the finding with its line, or None if the two sides compute the same loss."""
-        total = _add_total(self.torch, self.torch_losses)
-        search = Search(self.torch, self.jax, [total], self.jax_losses, 0)
+    @property
+    def expected(self) -> float:
+        return sum(_scalar(self.torch, loss) for loss in self.torch_losses)
+
+    @property
+    def actual(self) -> float:
+        """NaN if the step differentiates other scalars too, since their sum then means nothing."""
+        if len(self.jax_losses) not in (1, len(self.torch_losses)):
+            return math.nan
+        return sum(_scalar(self.jax, loss) for loss in self.jax_losses)
+
+    def _has_same_loss(self) -> bool:
+        candidates = [self.actual, *(_scalar(self.jax, loss) for loss in self.jax_losses)]
+        return any(math.isclose(x, self.expected, rel_tol=FLOOR / MARGIN) for x in candidates)
+
+    @property
+    def loss_factor(self) -> float | None:
+        """JAX's loss over torch's, or None if that is unknown or nearly 1."""
+        factor = self.actual / (self.expected or math.nan)
+        return factor if abs(factor - 1) > Explaining.SAME_FACTOR else None
+
+    def at_the_loss(self, finding: Finding, symptom: Symptom) -> Finding | None:
+        """Return the finding with its line, or None if the losses do not account for it."""
+        search = Search(self.torch, self.jax, [_add_total(self.torch, self.torch_losses)], self.jax_losses, 0)
         place = search.formula(has_wrong_results=False)
-        expected = _scalar(self.torch, total)
-        candidates = [_scalar(self.jax, index) for index in self.jax_losses]
-        count = len(self.torch_losses)
-        # A step may compute other scalars too, such as an accuracy, and then their sum means nothing.
-        actual = sum(candidates) if len(candidates) in (1, count) else math.nan
-        is_same_loss = any(math.isclose(x, expected, rel_tol=FLOOR / MARGIN) for x in (actual, *candidates))
-        if place is None or is_same_loss:
+        if place is None or self._has_same_loss():
             return None
-        if not math.isnan(actual):
-            finding = with_hint(finding, f"The loss is {expected:.9g} in torch, and {actual:.9g} in JAX.")
-        if self._is_sum_against_mean(place, expected, actual):
-            if not _is_same_factor(gradient_factor, actual / expected):
-                return finding  # The port makes up for that later, so it is not the cause.
+        is_sum_against_mean = self._is_sum_against_mean(place)
+        is_only_scaled = is_sum_against_mean or (self.have_same_gradients and finding.kind is not Kind.LOSS)
+        if is_only_scaled and self.loss_factor is not None and not symptom.has_factor(self.loss_factor):
+            return None  # The port makes up for that factor later.
+        if is_sum_against_mean or (len(self.jax_losses) == 1 and not math.isnan(self.actual)):
+            losses = f"The loss is {self.expected:.9g} in torch, and {self.actual:.9g} in JAX."
+            finding = with_hint(finding, losses)
+        if is_sum_against_mean:
             cause = (
-                f"The losses of the {count} micro-batches agree: one side sums them, and the other takes "
-                "their mean."
+                f"The losses of the {len(self.torch_losses)} micro-batches agree: one side sums them, and "
+                "the other takes their mean."
             )
             finding = with_hint(finding, cause)
         place = explain.tested(self.torch, self.jax, search, place)
         return explain.located(finding, self.torch, self.jax, place)
 
-    def _is_sum_against_mean(self, place: Divergence, expected: float, actual: float) -> bool:
+    def _is_sum_against_mean(self, place: Divergence) -> bool:
         """Return whether the losses differ by the number of micro-batches, and only from a scalar on."""
         count = len(self.torch_losses)
-        if count == 1 or not np.isclose(actual, [expected * count, expected / count], FLOOR, 0).any():
+        if count == 1 or not np.isclose(self.loss_factor or 1, [count, 1 / count], FLOOR, 0).any():
             return False
         if place.torch_id is not None and self.torch.values[place.torch_id].shape:
             return False
         return place.jax_id is None or not self.jax.values[place.jax_id].shape
 
     def in_the_backward_pass(self, jax_gradients: list[int], is_scaled: bool) -> Divergence | None:
-        """`is_scaled` says that a loss scaler has put a factor on all of torch's gradients."""
-        _stop_at_the_edge_of_grad(self.jax)
+        """`is_scaled` says that one side has a factor on its loss, as from a loss scaler."""
+        _stop_at_the_edge_of_grad(self.torch, self.jax)
         backward = [index for index, value in enumerate(self.torch.values) if value.order]
         search = Search(self.torch, self.jax, _last_of(self.torch, backward), jax_gradients, 1)
         place = search.formula(has_wrong_results=False, but_for_a_factor=is_scaled)
@@ -216,34 +302,34 @@ class _Traces:
         return explain.tested(self.torch, self.jax, search, place)
 
 
-def _is_same_factor(factor: float | None, other: float) -> bool:
-    return factor is not None and math.isclose(factor, other, rel_tol=Explaining.SAME_FACTOR)
-
-
 def line_in_phase(
     finding: Finding,
     torch_trace: Trace,
     jax_trace: JaxTrace,
     arguments: list[WideAndReal],
-    factor: float | None,
+    symptom: Symptom,
 ) -> Finding | None:
-    """Return the finding with what the traces show, or None if they show nothing.
-
-    `factor` is the one between the two sides' gradients, if there is one.
-    """
+    """Return the finding with what the traces show, or None if they show nothing."""
     jax_trace = jax_trace.along_taken_branches(arguments, torch_trace)
     jax_trace.take_updates_for_weights()
     if not torch_trace.results or not _float_scalars(jax_trace):
         return None
     jax_trace.evaluate(arguments, jax_trace.in_backward_pass, largest=Locating.LARGEST_WATCHED)
     torch_trace.has_input_gradients = jax_trace.has_input_gradients = False
+    _note_rounded_data(torch_trace)
     _share_the_data(torch_trace, jax_trace)
     _share_the_data(jax_trace, torch_trace)
     jax_losses, jax_gradients = _of_this_phase(torch_trace, jax_trace)
     differentiated = list(torch_trace.results.values())
     torch_losses = [_unscaled(torch_trace, loss) for loss in differentiated]
-    traces = _Traces(torch_trace, jax_trace, torch_losses, jax_losses)
-    if located := traces.at_the_loss(finding, factor):
+    have_same_gradients = not symptom.is_cut_off and _have_same_gradients(
+        torch_trace, jax_trace, jax_gradients
+    )
+    traces = _Traces(torch_trace, jax_trace, torch_losses, jax_losses, have_same_gradients)
+    if located := traces.at_the_loss(finding, symptom):
         return located
-    place = traces.in_the_backward_pass(jax_gradients, is_scaled=torch_losses != differentiated)
+    if have_same_gradients:
+        return None
+    is_scaled = torch_losses != differentiated or traces.loss_factor is not None
+    place = traces.in_the_backward_pass(jax_gradients, is_scaled)
     return None if place is None else explain.located(finding, torch_trace, jax_trace, place)

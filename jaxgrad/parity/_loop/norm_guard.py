@@ -146,6 +146,7 @@ class MissingGuard:
     """The port lacks the guard, and torch has clipped so small a norm that this matters."""
 
     share: float = dataclasses.field(compare=False)
+    advice = "Clip with `optim.clip_grad_norm`."
 
     def __str__(self) -> str:
         return (

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from jaxgrad.parity._float64.jaxprs import walk
 from jaxgrad.parity._io.fields import Seen, WatchedStep
 from jaxgrad.parity._jax_internals import AnyJaxpr, scope_path
-from jaxgrad.parity._judge.finding import Finding
+from jaxgrad.parity._judge.finding import Finding, with_advice
 from jaxgrad.parity._judge.keys import Key, Kind, loss_key, step_key
 from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.rules import is_same_setting
@@ -77,6 +77,7 @@ def wrong_settings(
                     detail=detail,
                     question="form",
                     kind=Kind.SETTING,
+                    advice=f"Give the port's optimizer torch's {name}.",
                 )
 
 
@@ -207,7 +208,7 @@ class StepScalars:
             "Clipping hides that until the norm falls below the limit. Scale the loss and the gradients as "
             "torch does, before they are clipped."
         )
-        return self._failed(key, detail)
+        return with_advice(self._failed(key, detail), "Compare the gradients that each loop clips.")
 
     def factor_on_norm(self, seen: Seen) -> float | None:
         """Return the port's norm over this one of torch's, if it is clear which of the port's that is."""

@@ -11,7 +11,7 @@ from jaxgrad._bridge.links import Link
 from jaxgrad._bridge.models import JaxModel, Values
 from jaxgrad._bridge.pairing import Pairing, Weights
 from jaxgrad.parity import _blame
-from jaxgrad.parity._judge.finding import Finding, finding_on, with_hint
+from jaxgrad.parity._judge.finding import Finding, finding_on, with_advice, with_hint
 from jaxgrad.parity._judge.keys import WHOLE_MODEL, Key, Kind
 from jaxgrad.parity._judge.measured import Measured
 from jaxgrad.parity._judge.numbers import is_float, wide
@@ -40,7 +40,8 @@ def wrong_weights(pairing: Pairing, weights: Weights, leaves: Values, flax: JaxM
         layer, tensor = pairing.owners[link.name]
         finding = compare(Key(layer, tensor, kind=Kind.WEIGHT), Measured(expected), Measured(actual))
         if finding.status == "fault":
-            faults[link.name] = with_hint(finding, _why_other_weights(expected, actual))
+            finding = with_hint(finding, _why_other_weights(expected, actual))
+            faults[link.name] = with_advice(finding, "Copy torch's weights with `mapping.copy_weights()`.")
     return faults
 
 
@@ -89,6 +90,7 @@ def wrong_settings(pairing: Pairing, flax: JaxModel, *, random: bool) -> list[Fi
                 key = Key(name or WHOLE_MODEL, setting.name, kind=Kind.SETTING)
                 source = layer.counterpart, setting.name  # The layers of a stack share theirs.
                 fault = finding_on(key, "fault", "form", detail)
+                fault = with_advice(fault, f"Give the port's layer torch's {setting.name}.")
                 if setting.name == "eps" and hasattr(counterpart, "epsilon"):
                     fault = dataclasses.replace(fault, fix=f"epsilon={setting.in_torch}")
                 faults.append((source, fault))
