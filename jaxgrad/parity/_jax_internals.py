@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun, take_current_trace
 
 # The structure of a jaxpr
 
@@ -270,5 +270,5 @@ def parameters_as_text(eqn: Equation) -> str | None:
 
 def is_of_current_trace(tracer: jax.core.Tracer) -> bool:
     """Return False for one that has leaked out of a `jit` or a `grad`."""
-    with jax.extend.core.take_current_trace() as trace:
+    with take_current_trace() as trace:
         return tracer._trace is trace

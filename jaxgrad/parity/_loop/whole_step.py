@@ -206,7 +206,7 @@ class StepScalars:
         detail = (
             f"It is {in_torch.value:.7g} in torch, and {in_the_port}. "
             "Clipping hides that until the norm falls below the limit. Scale the loss and the gradients as "
-            "torch does, before they are clipped."
+            "torch does before they are clipped, and take the norm of the same ones."
         )
         return with_advice(self._failed(key, detail), "Compare the gradients that each loop clips.")
 
