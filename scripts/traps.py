@@ -12,7 +12,7 @@ from flax import nnx
 
 import jaxgrad
 from jaxgrad.parity._cause import fixes
-from jaxgrad.parity._cause.torch_side import torch_trace
+from jaxgrad.parity._cause.torch_run import TracedRun
 from jaxgrad.parity._judge.numbers import wide
 
 _rng = np.random.default_rng(0)
@@ -60,7 +60,7 @@ def fix_of(example: str) -> str:
         torch_function(example)(lens.tensor(X))
         return {}
 
-    return fixes.fix_for(torch_trace(run, wide).calls[-1])
+    return fixes.fix_for(TracedRun(run, wide).trace().calls[-1])
 
 
 def jax_function(example: str, fix: str) -> Callable[[jax.Array], Any]:

@@ -12,10 +12,9 @@ import bisect
 import contextlib
 import dataclasses
 import inspect
-import math
 import threading
 import types
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,11 +30,9 @@ from jaxgrad.parity._cause.fixes import TRAPS
 from jaxgrad.parity._cause.frames import Stack, current_frames, is_users
 from jaxgrad.parity._cause.trace import (
     COTANGENTS,
-    DIRECTIONS,
     INDICES,
     INPUTS,
     ROUTED,
-    WEIGHTS,
     Action,
     TorchCall,
     Trace,
@@ -45,12 +42,10 @@ from jaxgrad.parity._cause.trace import (
 from jaxgrad.parity._float64.inputs import constant
 from jaxgrad.parity._float64.memory import is_dense
 from jaxgrad.parity._float64.operators import Operator, OperatorMode, is_inexact, map_arguments, tensors_in
-from jaxgrad.parity._float64.reference import Float64IO, TensorIO, Widen, in_float64
 from jaxgrad.parity._float64.shadows import Operation, Shadows
-from jaxgrad.parity._judge.numbers import epsilon, is_float
+from jaxgrad.parity._judge.numbers import epsilon
 from jaxgrad.parity._judge.tolerances import Locating
-from jaxgrad.parity._modules import ModuleCall, ModuleTracker, hookable_modules
-from jaxgrad.parity._pipeline import undone_by
+from jaxgrad.parity._modules import ModuleCall, ModuleTracker
 
 _CALL_INDEX = "jaxgrad call"
 _PRODUCTS = ("mul", "div", "mm", "bmm", "addmm", "baddbmm", "convolution")
@@ -94,7 +89,7 @@ def _lengths(value: Value) -> list[int]:
     return [length for length in value.shape if length != 1]
 
 
-class _Enough(Exception):
+class Enough(Exception):
     """The rest of a run is not needed."""
 
 
@@ -300,7 +295,7 @@ class Tracer:
             if index in self.wanted:
                 self.kept[index] = self._disk.keep(exact)
             if len(self.kept) == len(self.wanted):
-                raise _Enough
+                raise Enough
             return index
         if value.is_activation and self.masked is not None:
             exact = self.masked(exact)
@@ -463,7 +458,7 @@ class Tracer:
             self._remember(tensor, index, is_written=not operator.is_view)
 
 
-class _Calls(TorchFunctionMode):
+class UserCalls(TorchFunctionMode):
     """Reports the calls as the user wrote them. The shadows see only the operators that those are made of."""
 
     def __init__(self, tracer: Tracer) -> None:
@@ -481,67 +476,3 @@ class _Calls(TorchFunctionMode):
             return func(*args, **kwargs)
         finally:
             self.tracer.calls.running = None
-
-
-class TracingIO(Float64IO):
-    """It reads a tensor as its index in the trace."""
-
-    def __init__(self, shadows: Shadows, widen: Widen) -> None:
-        super().__init__(shadows, widen)
-        self.tracer = shadows.on_operation = Tracer(shadows)
-
-    def tensor(self, array: np.ndarray, device: torch.device | str = "cpu", order: int = 0) -> torch.Tensor:
-        tensor = super().tensor(array, device)
-        with self.aside():
-            self.tracer.declare(
-                tensor, (INPUTS if is_float(array) else INDICES, COTANGENTS, DIRECTIONS)[order]
-            )
-        return tensor
-
-    def weight(self, tensor: torch.Tensor) -> None:
-        super().weight(tensor)
-        self.tracer.declare(tensor, WEIGHTS)
-
-    def read(self, tensor: torch.Tensor, copy: bool = True) -> np.ndarray:
-        with self.aside():
-            return np.array(self.tracer.index_of(tensor))
-
-
-def torch_trace(
-    run: Callable[[TensorIO], Mapping[Any, np.ndarray]],
-    widen: Widen,
-    model: torch.nn.Module | None = None,
-    paired: Collection[str] = (),
-    masked: Callable[[np.ndarray], np.ndarray] | None = None,
-    room: float = math.inf,
-) -> Trace:
-    """Trace a float64 run. `run`, `widen` and `room` are as for `Measurement`.
-
-    `paired` are the model's layers that have a counterpart.
-    """
-
-    def once(shadows: Shadows, wanted: Collection[int] | None = None) -> Tracer:
-        io = TracingIO(shadows, widen)
-        tracer = io.tracer
-        tracer.masked = masked
-        tracer.wanted = wanted
-        tracer.calls.paired_layers = paired
-        modules = tracer.calls.modules
-        with contextlib.suppress(_Enough), undone_by(modules.detach):
-            if model is not None:
-                tracer.largest = Locating.LARGEST_SKETCHED
-                # The user's own hooks belong to the gaps between the layers.
-                modules.attach(hookable_modules(model), includes_hooks=False)
-            with _Calls(tracer):
-                indices: Mapping[Hashable, np.ndarray] = in_float64(run, io)
-            tracer.trace.results = {
-                key: int(x) for key, x in indices.items() if x.dtype == int and not x.ndim
-            }
-        return tracer
-
-    first = Shadows(room=room)
-    trace = once(first).trace
-    if deliberate := first.use.deliberate():
-        trace = once(Shadows(deliberate=deliberate, room=room)).trace
-    trace.fetch = lambda indices: once(Shadows(deliberate=deliberate, room=room), set(indices)).kept
-    return trace

@@ -117,6 +117,7 @@ class Measurement(Generic[K]):
         widen: The port's inputs have to be widened in the same way.
         room: As for `Shadows`.
         real: The real results, if they are known already.
+        first_run: Takes the run without any perturbation, if the caller wants more of it than its results.
     """
 
     @explaining_memory()
@@ -126,18 +127,20 @@ class Measurement(Generic[K]):
         widen: Widen = widen_input,
         room: float = math.inf,
         real: Mapping[K, np.ndarray] | None = None,
+        first_run: Callable[[Shadows], dict[K, np.ndarray]] | None = None,
     ) -> None:
         self._run = lambda shadows: in_float64(run, Float64IO(shadows, widen))
+        first_run = first_run or self._run
         if real is None:
             with same_random_state():
                 real = run(TensorIO())
         self._first = first = Shadows(room=room)
         first.probe = probe = ProductProbe()
         try:
-            self._exact = self._run(first)
+            self._exact = first_run(first)
             # Only the first run shows which casts are meant to round.
             if deliberate := first.use.deliberate():
-                self._exact = self._run(Shadows(deliberate=deliberate, room=room))
+                self._exact = first_run(Shadows(deliberate=deliberate, room=room))
             reason = first.fallback_reason
         except Exception as error:  # The user's code ran a moment ago, so it is the float64 run that failed.
             tolerate(error)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from jaxgrad._params import PyTree
-from jaxgrad.parity._cause.torch_side import torch_trace
+from jaxgrad.parity._cause.torch_run import TracedRun
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW, Draw
 from jaxgrad.parity._draws.outcomes import Forced, explore, outcomes_of
@@ -259,7 +259,7 @@ class _Recorder:
                 results = self.passes[case["label"]](backward_pass, io)
             return {key.stored(): x for key, x in results.items()}
 
-        return torch_trace(run, widen_input)
+        return TracedRun(run, widen_input).trace()
 
     def _case(self, label: str, inputs: PyTree, survey: _Survey, is_users_own: bool = False) -> Case:
         outputs = survey.outputs

@@ -151,6 +151,12 @@ def is_close(expected: np.ndarray, actual: np.ndarray) -> bool:
     return judge(Measured(expected), Measured(actual), min(tolerance, RESOLUTION)).status != "fault"
 
 
+def may_be_rounding(expected: np.ndarray, actual: np.ndarray) -> bool:
+    """Return False if two real results are so far apart that a fault is all but certain."""
+    tolerance = Measuring.FAR_OFF * epsilon(expected.dtype) if is_float(expected) else 0
+    return judge(Measured(expected), Measured(actual), tolerance).status != "fault"
+
+
 def is_negligible(reference: Measured, port: Measured, full_step: float) -> bool:
     """Return whether two updates are both within what `full_step`, another of that weight, may be off by.
 

@@ -62,6 +62,8 @@ class Measuring:
     """The share by which the reference's inputs are moved, to see how it amplifies float64's rounding."""
     CLOSE = 64
     """Outputs that differ by so few epsilons are judged only together with the gradients."""
+    FAR_OFF = 512
+    """Outputs that differ by so many epsilons will need a line, so torch's float64 run is traced at once."""
     CERTAIN = MARGIN * HEAVY_TAIL
     """Float64 results that are so many times further apart than from the real ones need no noise measured."""
     LARGE_COTANGENT = 2.0**12

@@ -35,7 +35,7 @@ from jaxgrad.parity._judge.keys import WHOLE_MODEL, Key, Kind
 from jaxgrad.parity._judge.measured import Results
 from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.report import Report
-from jaxgrad.parity._judge.rules import is_close
+from jaxgrad.parity._judge.rules import is_close, may_be_rounding
 from jaxgrad.parity._judge.wording import compared_arrays
 from jaxgrad.parity._model.forward import Forward, ForwardRunner, Traced
 from jaxgrad.parity._model.jax_side import JaxPass
@@ -219,7 +219,8 @@ class ModelCheck:
         is_near = expected.keys() == forward.real.keys() and forward.has(expected, is_close)
         if reference.order and (is_near or self.keeps_results):
             return go_on
-        findings, _ = self._compared(reference, forward.traced)
+        is_far_off = not forward.has(expected, may_be_rounding)
+        findings, _ = self._compared(reference, forward.traced, is_far_off)
         if reference.order and not _blame.has_diverged(findings):
             return go_on
         has_wrong_output = _has_fault(findings) and not forward.has(outputs_among(expected), is_close)
@@ -322,11 +323,13 @@ class ModelCheck:
     def _keep(self, mode: Mode, jax_parts: Parts) -> None:
         self.results |= {stored_key(part, mode): x for part, x in jax_parts.items()}
 
-    def _measured(self, reference: Reference, traced: Traced) -> tuple[Parts, Parts]:
+    def _measured(
+        self, reference: Reference, traced: Traced, is_far_off: bool = False
+    ) -> tuple[Parts, Parts]:
         """Return torch's results and the port's, with their float64 runs."""
         jax_pass = traced.jax_pass
         self.show(f"{reference.mode.name}, {'the gradients' if jax_pass.order else 'the forward pass'}")
-        torch_parts, add_noise = reference.measured(jax_pass.order)
+        torch_parts, add_noise = reference.measured(jax_pass.order, is_far_off)
         # Measuring torch's noise takes more float64 runs, and only a close call needs it. So it is left to
         # `measure`, which sees both sides, to call `add_noise`. That changes `torch_parts` in place.
         jax_parts = traced.program.measure(
@@ -340,9 +343,11 @@ class ModelCheck:
         )
         return torch_parts, jax_parts
 
-    def _compared(self, reference: Reference, traced: Traced) -> tuple[list[Finding], Parts]:
+    def _compared(
+        self, reference: Reference, traced: Traced, is_far_off: bool = False
+    ) -> tuple[list[Finding], Parts]:
         """Return the findings of a pass, with their causes first, and the port's results."""
-        torch_parts, jax_parts = self._measured(reference, traced)
+        torch_parts, jax_parts = self._measured(reference, traced, is_far_off)
         if self.keeps_results:
             self._keep(reference.mode, jax_parts)
         by_part = self._judged(reference.mode, torch_parts, jax_parts)

@@ -171,8 +171,11 @@ class Reference(Protocol):
     def real(self, order: int) -> dict[Part, np.ndarray]:
         """Return the plain results. For order 0 those are the outputs and the statistics."""
 
-    def measured(self, order: int) -> tuple[Parts, Callable[[], object]]:
-        """Return the results with their float64 run, and a function that adds their noise to them."""
+    def measured(self, order: int, is_far_off: bool = False) -> tuple[Parts, Callable[[], object]]:
+        """Return the results with their float64 run, and a function that adds their noise to them.
+
+        `is_far_off` says that the port's are, so that the trace will be needed. One run then gives both.
+        """
 
     def trace(self, order: int) -> Trace | None:
         """Return None if none has been recorded."""

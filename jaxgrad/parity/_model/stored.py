@@ -129,7 +129,7 @@ class Recorded:
     def real(self, order: int) -> dict[Part, np.ndarray]:
         return {part: x.value for part, x in self.measured(order)[0].items()}
 
-    def measured(self, order: int) -> tuple[Parts, Callable[[], object]]:
+    def measured(self, order: int, is_far_off: bool = False) -> tuple[Parts, Callable[[], object]]:
         return {part: x for part, x in self.parts.items() if order or not part.is_gradient}, lambda: None
 
     def trace(self, order: int) -> Trace | None:

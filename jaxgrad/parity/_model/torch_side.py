@@ -14,13 +14,14 @@ from jaxgrad._bridge.pairing import Pairing
 from jaxgrad._bridge.snapshots import ModelState
 from jaxgrad._bridge.tensors import dtype_of, named_tensors
 from jaxgrad._params import PyTree
-from jaxgrad.parity._cause.torch_side import torch_trace
+from jaxgrad.parity._cause.torch_run import TracedRun
 from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._draws.draw import Draw
 from jaxgrad.parity._draws.outcomes import Forced
 from jaxgrad.parity._draws.torch_side import drawing, seeded_origins
 from jaxgrad.parity._float64.reference import Measurement, TensorIO, is_unrepeatable, not_differentiable
 from jaxgrad.parity._float64.settings import grad_mode, plain_kernels
+from jaxgrad.parity._float64.shadows import Shadows
 from jaxgrad.parity._judge.numbers import UNFOLDED, folded, is_float, wide
 from jaxgrad.parity._memory import Sizes, raise_if_fatal
 from jaxgrad.parity._model.passes import (
@@ -87,7 +88,7 @@ class TorchPass:
     def __post_init__(self) -> None:
         self._rng = own_generator(self.seed)
         self._real: dict[int, Found] = {}
-        self._traces: dict[int, Trace] = {}
+        self._traced_runs: dict[int, TracedRun] = {}
 
     def _prepare_model(self, io: TensorIO) -> None:
         tensors = named_tensors(self.model)
@@ -267,17 +268,31 @@ class TorchPass:
     def _room(self) -> int:
         return Sizes.of(self.model.parameters()).working_room
 
-    def trace(self, order: int) -> Trace:
-        if order not in self._traces:
+    def _traced_run(self, order: int) -> TracedRun:
+        if order not in self._traced_runs:
             paired = {name for name, layer in self.pairing.layers.items() if layer.is_isolated}
             run = functools.partial(self._from_the_start, order)
             masked = None if self.given.mask is None else self.given.masked_inside
-            self._traces[order] = torch_trace(run, wide, self.model, paired, masked, self._room)
-        return self._traces[order]
+            self._traced_runs[order] = TracedRun(run, wide, self.model, paired, masked, self._room)
+        return self._traced_runs[order]
 
-    def measured(self, order: int) -> tuple[Parts, Callable[[], object]]:
-        real = self.real(order)
-        measurement = Measurement(functools.partial(self._from_the_start, order), wide, self._room, real)
+    def trace(self, order: int) -> Trace:
+        return self._traced_run(order).trace()
+
+    def _exact_with_trace(self, shadows: Shadows) -> Found:
+        exact = self._traced_run(0).with_values(shadows)
+        return {part: self.given.masked(x) if part.role == "output" else x for part, x in exact.items()}
+
+    def _measurement(self, order: int, is_far_off: bool) -> Measurement[Part]:
+        arguments = functools.partial(self._from_the_start, order), wide, self._room, self.real(order)
+        if is_far_off and not order:
+            measurement = Measurement(*arguments, first_run=self._exact_with_trace)
+            if self._traced_run(0).latest is not None:  # An error in tracing must not cost the verdict.
+                return measurement
+        return Measurement(*arguments)
+
+    def measured(self, order: int, is_far_off: bool = False) -> tuple[Parts, Callable[[], object]]:
+        measurement = self._measurement(order, is_far_off)
         if order and measurement.has_rounded_constants:
             # Such gradients nearly always need their noise. Later, XLA's memory would add to this peak.
             measurement.add_noise()
