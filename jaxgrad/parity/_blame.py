@@ -24,7 +24,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from jaxgrad.parity._judge.finding import Finding, key_of
+from jaxgrad.parity._judge.finding import Finding, key_of, with_hint
 from jaxgrad.parity._judge.keys import WHOLE_MODEL, Key, Kind
 
 K = TypeVar("K", bound=Hashable)
@@ -222,7 +222,7 @@ def in_step(
         optimizers: The parameters of each optimizer, in the order in which they step.
         diagnose: `diagnose(key, is_first)` explains a fault. It looks for the line only of the first.
     """
-    findings = []
+    findings: dict[Key, Finding] = {}
     causes: dict[Key, Diagnosis] = {}
     for key in sorted(results, key=lambda key: _stage(key, optimizers)):
         finding = results[key]
@@ -230,15 +230,34 @@ def in_step(
             finding = as_consequence(finding)
         elif finding.status == "fault":
             diagnosis = diagnose(key, not causes)
-            # One wrong rate or factor shows in every tensor, so a further fault needs a cause of its own.
-            known = [earlier.cause for earlier in causes.values()]
-            if known and diagnosis.cause in (None, *known):
-                finding = as_consequence(diagnosis.finding)
-            else:
+            finding = as_consequence(diagnosis.finding)
+            if _is_new(diagnosis, causes.values()):
                 finding = diagnosis.finding
                 causes[key] = diagnosis
-        findings.append(finding)
-    return findings
+            elif diagnosis.finding.advice and (first := _unexplained(causes)) is not None:
+                causes[first] = _explained_by(key, diagnosis, causes[first])
+                findings[first] = causes[first].finding
+        findings[key] = finding
+    return list(findings.values())
+
+
+def _unexplained(causes: Mapping[Key, Diagnosis]) -> Key | None:
+    return next((key for key, diagnosis in causes.items() if diagnosis.cause is None), None)
+
+
+def _is_new(diagnosis: Diagnosis, earlier: Iterable[Diagnosis]) -> bool:
+    """One wrong rate or factor shows in every tensor, so a further fault needs to have another cause."""
+    known = [x.cause for x in earlier]
+    if diagnosis.finding.kind is Kind.STATISTIC:  # No setting of an optimizer changes one within its step.
+        return not known or diagnosis.cause not in known
+    return not known or (None not in known and diagnosis.cause not in (None, *known))
+
+
+def _explained_by(key: Key, later: Diagnosis, first: Diagnosis) -> Diagnosis:
+    """A cause need not fit every tensor that it spoils. It may also be another fault's, hence "at least"."""
+    finding = with_hint(first.finding, f"{key.name} differs too, and shows a cause. {later.cause}")
+    finding = dataclasses.replace(finding, advice=later.finding.advice, may_hide_more=True)
+    return Diagnosis(finding, later.cause)
 
 
 def _follows_from(causes: Mapping[Key, Diagnosis], key: Key, optimizers: Sequence[Collection[str]]) -> bool:

@@ -149,3 +149,35 @@ def test_the_line_inside_a_functions_cond_is_named():
 
     (failure,) = parity.check(lambda x: F.gelu(x.sin()).cumsum(1), in_jax, X, order=0).failures
     assert failure.jax_at.code == "h = jax.nn.gelu(h)", failure
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rate", "activation", "code"), [(0.1, jnp.tanh, None), (0.05, jnp.tanh, ""), (0.1, jnp.sin, "hidden =")]
+)
+def test_a_step_with_two_updates_gets_a_report(rate, activation, code):
+    model = nn.Linear(8, 4)
+    mapping = port.match(model, {"kernel": jnp.zeros((8, 4)), "bias": jnp.zeros(4)})
+    params = mapping.copy_weights()
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    with parity.watch(model, steps=4) as run:
+        for x in [*torch.tensor(INPUTS)] * 2:
+            optimizer.zero_grad()
+            model(x).tanh().square().mean().backward()
+            optimizer.step()
+    tx = optax.adam(rate)
+
+    def loss(params, x):
+        logits = x @ params["kernel"] + params["bias"]
+        hidden = activation(logits)
+        return jnp.mean(hidden**2)
+
+    def epoch(params, state, batch):
+        for x in batch:
+            updates, state = tx.update(jax.grad(loss)(params, x), state)
+            params = optax.apply_updates(params, updates)
+        return params, state
+
+    report = parity.check_run(run, mapping, tx.init(params), epoch, [INPUTS, INPUTS])
+    named = [failure.jax_at.code[:8] if failure.jax_at else "" for failure in report.failures]
+    assert (report.ok, named) == ((True, []) if code is None else (False, [code])), report

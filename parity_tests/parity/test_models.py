@@ -234,5 +234,7 @@ def before(clipper):
 def test_training_traps_are_attributed(change, options, step, names):
     failures = check_run(change, steps=2, **options).failures
     what = "their norm before clipping" if "max_norm" in options else "update"
-    assert failures[0].step == step and {failure.what for failure in failures} == {what}
+    assert failures[0].step == step and {failure.what for failure in failures} == {what}, "\n".join(
+        map(str, failures)
+    )
     assert names is None or {failure.name for failure in failures} <= names

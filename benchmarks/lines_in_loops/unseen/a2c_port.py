@@ -6,8 +6,6 @@ import optax
 from flax import nnx
 from jax import Array
 
-from jaxgrad import optim
-
 OBSERVATIONS, ACTIONS, HIDDEN = 6, 4, 8
 GAMMA, LAMBDA = 0.97, 0.9
 Rollout = dict[str, Array]
@@ -28,8 +26,7 @@ class ActorCritic(nnx.Module):
 
 def create_optimizer(net: ActorCritic) -> nnx.Optimizer:
     rmsprop = optax.rmsprop(7e-4, decay=0.99, eps=1e-5, eps_in_sqrt=False)
-    # torch adds 1e-6 to the norm by which it divides, and `optax.clip_by_global_norm` does not.
-    return nnx.Optimizer(net, optax.chain(optim.clip_grad_norm(0.5), rmsprop), wrt=nnx.Param)
+    return nnx.Optimizer(net, optax.chain(optax.clip_by_global_norm(0.5), rmsprop), wrt=nnx.Param)
 
 
 def advantages_and_returns(net: ActorCritic, rollout: Rollout) -> tuple[Array, Array]:

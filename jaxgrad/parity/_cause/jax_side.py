@@ -145,6 +145,7 @@ class JaxTrace(Trace):
         contained: Each routed value of torch's that lies within one of these, with that, and their distance.
         wholes: The sketches of some chunks, taken together.
         in_backward_pass: The values that JAX's differentiation has made.
+        updated: Those that an optimizer has computed, once `take_updates_for_weights` has found them.
     """
 
     def __init__(
@@ -158,6 +159,7 @@ class JaxTrace(Trace):
         self.contained: list[tuple[ValueId, ValueId, float]] = []
         self.wholes: dict[Chunks, sketches.Sketch | None] = {}
         self.in_backward_pass: list[ValueId] = []
+        self.updated: set[ValueId] = set()
         self._torch_sizes = {value.size for value in torch_trace.values}
         self._routed = RoutedValues(torch_trace)
         self._waiting_chunks: dict[ValueId, np.ndarray] = {}
@@ -231,7 +233,7 @@ class JaxTrace(Trace):
     def take_updates_for_weights(self) -> None:
         """Make a leaf of all that an optimizer computes. To a later pass, its results are weights."""
         backward = set(self.in_backward_pass)
-        updated: set[ValueId] = set()
+        updated = self.updated
         for value_id, value in enumerate(self.values):
             if not value.has_call:
                 continue

@@ -4,8 +4,7 @@ Each candidate is fitted to the *gap*, which is JAX's result minus torch's. If t
 learning rate, the gap is a multiple of torch's own step. If it lacks weight decay, the gap is a multiple of
 the weight. A cause is stated only where applying it removes the difference.
 
-A `Cause` keeps only the digits that a report shows. So two tensors that are wrong in the same way have equal
-causes, and the report names it once.
+Two tensors that are wrong in the same way have causes that `are_alike`, and the report names it once.
 """
 
 import dataclasses
@@ -168,6 +167,17 @@ class OtherWeightDecay:
 
 
 Cause = GradientFactor | NotStepped | Skipped | OtherRate | OtherBeta | OtherEps | OtherWeightDecay
+
+
+def are_alike(first: Cause, second: Cause) -> bool:
+    """Return whether they differ by no more than a fit may leave, as over several updates in one step."""
+    if type(first) is not type(second):
+        return False
+    for field in dataclasses.fields(first):
+        a, b = getattr(first, field.name), getattr(second, field.name)
+        if field.compare and not math.isclose(a, b, rel_tol=Explaining.UNEXPLAINED):
+            return False
+    return True
 
 
 def _rounded(x: float, digits: int) -> float:

@@ -47,6 +47,7 @@ class Diagnoser:
     pairing: Pairing
     torch_traces: Mapping[int, dict[str, Any]]
     with_other_rate: list[Key] = dataclasses.field(default_factory=list)
+    _causes: list[causes.Cause] = dataclasses.field(default_factory=list)
     _clippings: dict[int, OtherClipping | None] = dataclasses.field(default_factory=dict)
 
     def diagnose(self, key: Key, is_first: bool) -> Diagnosis:
@@ -87,7 +88,9 @@ class Diagnoser:
             return Diagnosis(finding)
         if isinstance(cause, causes.OtherRate):
             self.with_other_rate.append(key)
-        return _caused_by(cause, finding)
+        self._causes.append(cause)
+        first_alike = next((x for x in self._causes if causes.are_alike(x, cause)), cause)
+        return _caused_by(cause, finding)._replace(cause=first_alike)
 
     def _agrees(self, name: str, slot: str) -> bool:
         """Return whether this slot of the parameter's state is the same on both sides."""
@@ -189,8 +192,11 @@ class Diagnoser:
             is_stepped = any(finding.name in names for names in phase.optimizers)
             if index + 1 not in self.torch_traces or (is_parameter and not is_stepped):
                 continue
+            earlier = torch_step.phases[: index - torch_step.span.start]
             symptom = Symptom(
-                functools.partial(self._has_factor, phase, factor), self._is_cut_off(finding, factor)
+                has_factor=functools.partial(self._has_factor, phase, factor),
+                is_cut_off=self._is_cut_off(finding, factor),
+                is_stepped_before=any(finding.name in x.grads for x in earlier),
             )
             with searching() as attempt:
                 attempt.note_limits_of(self.step.jax.program)

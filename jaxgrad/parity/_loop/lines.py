@@ -90,15 +90,35 @@ def _note_rounded_data(torch_trace: Trace) -> None:
             torch_trace.rounded.add(index)
 
 
+def _latest_updates(jax_trace: JaxTrace) -> list[int]:
+    """Return for each value the latest weight that it comes from and that this step has changed, or -1."""
+    latest: list[int] = []
+    for index, value in enumerate(jax_trace.values):
+        own = index if index in jax_trace.updated else -1
+        latest.append(max([own, *(latest[parent] for parent in value.parents)]))
+    return latest
+
+
+def _reads_an_update(jax_trace: JaxTrace, place: Divergence) -> bool:
+    _, root = place.roots
+    if root is None:
+        return False
+    latest_updates = _latest_updates(jax_trace)
+    weights = [x for x in jax_trace.values[root].parents if not jax_trace.values[x].is_activation]
+    return any(latest_updates[x] >= 0 for x in weights)
+
+
 def _of_this_phase(torch_trace: Trace, jax_trace: JaxTrace) -> tuple[list[int], list[int]]:
     """Return JAX's possible losses, and its gradients, without those that belong to other phases."""
     scalars = _float_scalars(jax_trace)
     gradients = _last_of(jax_trace, jax_trace.in_backward_pass)
     differentiated = list(filter(jax_trace.is_differentiated, scalars))
     all_losses = _last_of(jax_trace, _without_metrics(jax_trace, differentiated) or differentiated or scalars)
-    by_code: dict[Hashable, list[int]] = {}  # The losses of micro-batches come from the same code.
+    # The losses of micro-batches come from the same code and the same weights.
+    latest_updates = _latest_updates(jax_trace)
+    by_code: dict[Hashable, list[int]] = {}
     for loss in all_losses:
-        by_code.setdefault(jax_trace.origin(loss), []).append(loss)
+        by_code.setdefault((jax_trace.origin(loss), latest_updates[loss]), []).append(loss)
     if len(by_code) <= 1 or not differentiated:
         return all_losses, gradients
 
@@ -209,10 +229,12 @@ class Symptom(NamedTuple):
     Attributes:
         has_factor: Returns whether they are torch's times this number, before any clipping.
         is_cut_off: That of the wrong parameter is zero in JAX.
+        is_stepped_before: An earlier phase of the same step has changed that parameter too.
     """
 
     has_factor: Callable[[float], bool]
     is_cut_off: bool
+    is_stepped_before: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -256,6 +278,8 @@ class _Traces:
         place = search.formula(has_wrong_results=False)
         if place is None or self._has_same_loss():
             return None
+        if symptom.is_stepped_before and _reads_an_update(self.jax, place):
+            return finding  # It is that earlier update which is wrong, and not the line that reads it.
         is_sum_against_mean = self._is_sum_against_mean(place)
         is_only_scaled = is_sum_against_mean or (self.have_same_gradients and finding.kind is not Kind.LOSS)
         if is_only_scaled and self.loss_factor is not None and not symptom.has_factor(self.loss_factor):

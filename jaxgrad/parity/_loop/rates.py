@@ -61,14 +61,18 @@ class Rates:
 
     def __init__(self) -> None:
         self._blamed: Key | None = None
+        self._reported_in: Key | None = None
         self._in_torch: list[dict[str, float]] = []
         self._in_jax: dict[int, float] = {}
         """By the step's position, from the blamed step on. Until then they were torch's."""
 
     def follow(self, explained: Sequence[Key], findings: Sequence[Finding]) -> None:
-        """Take the first of the `explained` updates that is a fault of its own."""
-        faults = {key_of(finding) for finding in findings if finding.status == "fault"}
-        self._blamed = next((key for key in explained if key in faults), None)
+        """Take the first of the `explained` updates, preferably one that is a fault of its own."""
+        faults = [key_of(finding) for finding in findings if finding.status == "fault"]
+        self._blamed = self._reported_in = next((key for key in explained if key in faults), None)
+        if self._blamed is None and explained and len(faults) == 1:  # It has explained that fault.
+            self._blamed = explained[0]
+            self._reported_in = faults[0]
 
     def add_step(self, step: MeasuredStep) -> None:
         watched = step.jax.torch.whole
@@ -82,4 +86,4 @@ class Rates:
         name = self._blamed.name
         in_torch = {index: rates[name] for index, rates in enumerate(self._in_torch) if name in rates}
         advice = _advice(list(in_torch.values()), list((in_torch | self._in_jax).values()))
-        return [with_hint(x, advice) if key_of(x) == self._blamed else x for x in findings]
+        return [with_hint(x, advice) if key_of(x) == self._reported_in else x for x in findings]

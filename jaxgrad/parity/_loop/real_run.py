@@ -6,7 +6,8 @@ them. Nothing in the JAX step says which, so it is read off what the step does:
 
 1. It is run as if it covered the rest of the round.
 2. The candidates for its end are the phases by which torch has moved the same optimizers as the step has.
-3. The end of the round is preferred, unless another candidate is clearly nearer to the step's updates.
+3. Preferred is one after as many updates as the port's optimizer has counted, and then the end of the round.
+   Another is taken only if it is clearly nearer to the step's updates.
 4. If the step ends elsewhere and draws random numbers, it is run again with the draws of its own phases.
 
 If such steps do not fit in the end, the port is probably wrong, and all steps are taken again as rounds.
@@ -236,12 +237,11 @@ def _fitting_step(
     def distance(end: int) -> float:
         return agreement(port.expected.results(ending_at(end)), updates).distance
 
-    if rest_of_round.span.stop in ends:
-        likeliest = rest_of_round.span.stop
-    elif update_count:
-        likeliest = min(ends, key=lambda end: abs(_most_updates(loop[start:end]) - update_count))
-    else:
-        likeliest = ends[0]
+    def unlikeliness(end: int) -> tuple[int, bool]:
+        miscount = abs(_most_updates(loop[start:end]) - update_count) if update_count else 0
+        return miscount, end != rest_of_round.span.stop
+
+    likeliest = min(ends, key=unlikeliness)
     return ending_at(_nearest_end(ends, likeliest, distance))
 
 
