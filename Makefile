@@ -107,7 +107,7 @@ device-check: $(DEVICE_ENVIRONMENT)
 	$(DEVICE_PYTHON) -m device_check $(DEVICE_FLAGS)
 
 power: $(DEV) $(LIBRARIES) $(FLAX_MODELS)
-	$(BIN)/python -m benchmarks.power $(if $(ALL),,--seeds 1)
+	$(BIN)/python -m benchmarks.power $(if $(ALL),,--seeds 1 --sample)
 	$(BIN)/python -m benchmarks.power_of_loops $(if $(ALL),,--sample)
 	$(if $(ALL),$(BIN)/python -m benchmarks.random_loops)
 	$(if $(ALL),$(BIN)/python -m benchmarks.generated_loops --seeds 30)
@@ -132,7 +132,7 @@ bench: $(DEVICE_ENVIRONMENT) $(DEV) $(LIBRARIES) $(FLAX_MODELS)
 gpu-compile: $(GPU_COMPILER)
 	PYTHONPATH=$(GPU_COMPILER) \
 		XLA_FLAGS="--xla_gpu_cuda_data_dir=$(GPU_COMPILER)/nvidia/cu13 --xla_gpu_autotune_level=0" \
-		.venv-libraries/bin/python -m benchmarks.gpu_compile
+		.venv-libraries/bin/python -m benchmarks.gpu_compile $(if $(ALL),,--sample)
 
 mixed-precision: $(DEV)
 	$(BIN)/python examples/mixed_precision.py

@@ -4,6 +4,7 @@ These are a compiler's counts, and no timings: nothing is run. `make gpu-compile
 exits with 1 if an optimizer has more kernels than optax's, or an elementwise one moves too many bytes.
 """
 
+import argparse
 import functools
 import math
 import re
@@ -231,10 +232,13 @@ def long_run_row(count: int) -> list[str]:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sample", action="store_true", help="compile every third op and optimizer")
+    stride = 3 if parser.parse_args().sample else 1
     header = ["Op", "Kernels", "Bytes", "Temporary bytes", "Collectives on 8", "Kernels in float64"]
-    print_table("Both passes of each op", header, list(map(op_row, CASES)))
+    print_table("Both passes of each op", header, list(map(op_row, list(CASES)[::stride])))
 
-    found = list(map(optimizer_row, OPTIMIZERS))
+    found = list(map(optimizer_row, list(OPTIMIZERS)[::stride]))
     header = ["Optimizer", "Kernels", "Bytes", "Temporaries", "optax: kernels", "bytes", "temporaries"]
     header += ["Two leaves: collectives on 8", "optax's", "lookahead's kernels on 1, 8", "kernels in float64"]
     print_table(f"One step on {len(TRANSFORMER)} leaves", header, [row for row, _ in found])

@@ -89,8 +89,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", default="", help="run the rows whose name has this in it")
+    parser.add_argument("--sample", action="store_true", help="run every other row")
     args = parser.parse_args()
-    chosen = [i for i, row in enumerate(ROWS) if args.only in row.name]
+    chosen = [i for i, row in enumerate(ROWS) if args.only in row.name][:: 2 if args.sample else 1]
     with tempfile.TemporaryDirectory() as cache:
         context = multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(2, context, start_worker, (cache,)) as pool:

@@ -14,7 +14,10 @@ from parity_tests.sampling import sample_of, shuffled
 if jax.__version_info__ < (0, 11) and "XLA_FLAGS" not in os.environ:
     # The suite is thousands of tiny programs, which this compiles three times as fast. XLA's rewrites,
     # which can change results, still run. Set XLA_FLAGS, even to nothing, for the default code generator.
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
+    os.environ["XLA_FLAGS"] = (
+        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
+        "--xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true"
+    )
 # The tests' bounds are those of a CPU. `make device-check` is what tests an accelerator.
 os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 jax.config.update("jax_platforms", "cpu")

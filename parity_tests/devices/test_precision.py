@@ -149,7 +149,7 @@ def adam(mapping, lr=0.01):
     return nnx.Optimizer(mapping.flax_model, optim.adam(lr), wrt=nnx.Param)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("check", ["check", "check_model", "check_training"])
 def test_cudnns_tf32_is_off_in_a_check_and_on_again_after_it(check):
     mapping = conv_net()
@@ -216,6 +216,7 @@ def test_relus_that_tf32_flips_in_a_deep_net_are_allowed_for():
     checked(watched(mapping, True, TorchTf32(), images), mapping, 0.01, images).assert_ok()
 
 
+@pytest.mark.slow
 def test_without_float64_the_check_names_the_setting_and_that_settles_it():
     mapping = conv_net()
     report = checked(watched(mapping, False, TorchTf32()), mapping, 0.01)

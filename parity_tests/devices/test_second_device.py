@@ -4,7 +4,10 @@ import pathlib
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.slow
 def test_everything_on_a_second_device(pytestconfig):
     tests = pathlib.Path(__file__).with_name("on_second_device.py")
     options = ["--quick"] if pytestconfig.getoption("--quick") else []

@@ -154,7 +154,7 @@ def test_a_value_that_leaves_the_graph_is_refused(name):
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("with_hook", [False, True])
 @pytest.mark.parametrize("steps", [0, 7])
 @pytest.mark.parametrize("case", IN_TORCH, ids=ids)

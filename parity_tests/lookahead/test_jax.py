@@ -34,7 +34,7 @@ def assert_matches_finite_differences(fn, *inputs, step=1e-6, tolerance=FINITE_D
         )
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "tx",
     [case.make(foreach=True) for case in CASES]
@@ -58,7 +58,7 @@ def test_a_preview_is_the_step_then_taken(tx):
         assert not np.any(detached["a"]) and np.any(preview["a"])
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("case", [case for case in CASES if case.name != "muon"], ids=ids)
 def test_derivatives_match_finite_differences(case):
     params = case.params()

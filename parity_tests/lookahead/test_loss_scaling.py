@@ -38,7 +38,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_steps_and_derivatives_are_those_without_a_scaler(name):
     def results(scaled):

@@ -71,7 +71,7 @@ def temporaries(fn, *arguments):
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_models_checkpoints_hold_for_the_outer_gradient_and_do_not_change_it(name):
     arguments = normal(0, (LAYERS, 4, 4)) / 4, 0.1, normal(1, (2, 256, 4))
@@ -108,7 +108,7 @@ def long_run(steps, remat=True):
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("steps", [6, 13, 144, 149, 216, 1733])
 def test_any_number_of_steps_has_the_plain_value_and_derivatives(steps):
     arguments = normal(0, 3), normal(1, steps)

@@ -107,6 +107,7 @@ def test_gradcheck_in_state_and_betas():
     assert torch.autograd.gradcheck(preview, [x.requires_grad_() for x in inputs])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -147,6 +148,7 @@ def test_sparse_gradients_and_bad_input():
             call()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "options"),
     [("sgd", {"momentum": 0.9, "nesterov": True}), ("adagrad", {"lr_decay": 0.1}), ("adadelta", {})],

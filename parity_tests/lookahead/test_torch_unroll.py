@@ -54,7 +54,7 @@ def train(optimizer, model, batches, loss_fn=loss):
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("warm_up", "first_order"), [(0, False), (2, False), (2, True)])
 @pytest.mark.parametrize("case", IN_TORCH, ids=ids)
 def test_values_and_derivatives_equal_jaxgrads(case, warm_up, first_order):

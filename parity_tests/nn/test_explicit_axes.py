@@ -113,7 +113,7 @@ def fitting(arrays, axis):
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", TABLE)
 def test_both_passes_are_those_on_one_device(name):
     assert_as_on_one_device(TABLE[name], 0, None)
@@ -165,7 +165,7 @@ ON_CHANNELS = {
 }
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("input_axis", "weight_axis"), [(-1, None), (-1, -1), (None, -1), (-1, 0), (0, -1), (0, 0)]
 )

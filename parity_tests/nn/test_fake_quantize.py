@@ -112,7 +112,7 @@ SPLITS = {
 }
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("make", [nnx_layer, linen_layer])
 @pytest.mark.parametrize("split", SPLITS)
 def test_a_split_batch_gives_the_step_size_and_the_gradient_of_the_whole(split, make):

@@ -74,7 +74,7 @@ def drawn_call(rng):
     return name, options, shape
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", range(200))
 def test_drawn_arguments_on_inputs_full_of_ties(seed):
     rng = np.random.default_rng(seed)
@@ -113,7 +113,7 @@ def test_an_infinity_stays_in_its_own_windows():
     assert_same("avg_pool2d", x, 3, 2)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @calls
 def test_second_derivatives_and_vmap(call):
     x, v = normal(0, IMAGE), normal(1, IMAGE)
@@ -150,7 +150,7 @@ def test_an_empty_batch(call):
     assert (y.shape, gradient.shape) == (bound(in_torch, call)(torch.tensor(x)).shape, x.shape)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @calls
 def test_a_sharded_batch_stays_sharded(call, kind):
@@ -267,7 +267,7 @@ def test_what_torch_refuses_is_refused_by_name(name, args, options, culprit):
         in_jax(name, jnp.asarray(x), *args, **options)
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize(
@@ -296,6 +296,7 @@ MANY_USES = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", MANY_USES)
 def test_a_half_precision_gradient_is_summed_in_float32(name):
     """A sum of ones in bfloat16 would stall at 256."""

@@ -23,6 +23,7 @@ INITIALIZERS = [
 ]
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("name", "options"), INITIALIZERS)
 def test_the_distribution_is_torchs(name, options, dtype):

@@ -117,6 +117,7 @@ ROWS = {
 }
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("advice", ROWS)
 def test_the_advice_gives_the_right_result(advice):
     call, refused, advised, expected = ROWS[advice]

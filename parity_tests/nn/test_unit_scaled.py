@@ -207,7 +207,7 @@ LANES = {
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("lanes", LANES)
 @pytest.mark.parametrize("name", SHARING)
 def test_a_parameters_gradient_over_lanes_is_that_of_the_whole_batch_or_refused(name, lanes):

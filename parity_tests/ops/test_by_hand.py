@@ -15,7 +15,7 @@ def array(values):
     return jnp.array(values, jnp.float32 if np.array(values).dtype.kind == "f" else None)
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", EXACT | CLOSE)
 def test_by_hand(name):
     call, dtype, x, g, value, gradient = (EXACT | CLOSE)[name]
@@ -50,6 +50,7 @@ def test_errors_name_the_leaf():
         jaxgrad.stochastic_round(1.0)
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, jax.jit, jax.checkpoint, lambda f: lambda b: jax.lax.map(f, b[None])[0]]
 )
@@ -100,7 +101,7 @@ def test_stochastic_round_is_unbiased(dtype):
     assert (first != second).any()
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("alpha", [0.0, 1e-30, 1e-3, 0.018, 0.02, 0.99, 1.0, 7.0, 30.0, 200.0, 1e9, np.inf])
 @pytest.mark.parametrize("op", [jaxgrad.soft_round, jaxgrad.soft_round_inverse])
 def test_soft_round_is_stable(op, alpha):

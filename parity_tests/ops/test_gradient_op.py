@@ -35,6 +35,7 @@ def torch_derivatives(op, top=1.5):
     return first, torch.autograd.grad(first.square().sum(), x)[0]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "wrap",
     [

@@ -57,6 +57,7 @@ BETWEEN = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", BETWEEN)
 @pytest.mark.parametrize("side", ["jax", "torch"])
 def test_rounding_at_random_has_no_bias_in_either_pass(side, dtype):

@@ -36,6 +36,7 @@ ORIGINALS = {
 }
 
 
+@pytest.mark.sampled(18)
 @pytest.mark.parametrize("dtype", OP)
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_against_the_original(name, dtype):
@@ -48,6 +49,7 @@ def test_against_the_original(name, dtype):
     assert_close(both(x, g), expected, tolerance)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_double_backward_against_the_original(name):
     original, call, _ = ORIGINALS[name]

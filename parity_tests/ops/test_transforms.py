@@ -54,7 +54,7 @@ def test_every_public_op_has_a_row():
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(2)
 @every_case
 @pytest.mark.parametrize("shared", [False, True], ids=["mapped", "shared"])
 def test_all_five_transforms_nested(case, shared):
@@ -96,7 +96,7 @@ def test_a_nonlinear_rule_sees_the_sum_unless_an_argument_is_batched():
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(13)
+@pytest.mark.sampled(6)
 @every_case
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 def test_sharded_arrays(case, axis_type):
@@ -122,7 +122,7 @@ def test_an_explicitly_sharded_argument_with_a_replicated_input(name, mapped):
         assert_close(gradient(x, jax.device_put(a, P("d"))), expected)
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 @every_case
 def test_forward_mode_and_hessian(case):
     x = jnp.asarray(sample()[1])
@@ -157,6 +157,7 @@ def test_forward_mode_and_hessian(case):
         assert_close(others, [expected] * len(others))
 
 
+@pytest.mark.sampled(20)
 @every_case
 def test_lowers_for_accelerators(case, float32):
     def both(x, a):

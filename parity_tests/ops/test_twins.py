@@ -22,6 +22,7 @@ def test_both_packages_have_the_same_ops():
     assert set(torch_ref.ops.__all__) == {*jaxgrad.ops.__all__, "multi_tensor_scale_into"}
 
 
+@pytest.mark.sampled(76)
 @pytest.mark.parametrize(
     ("case", "dtype"), [(c, d) for c in CASES for d in OP if c.complex or "complex" not in d], ids=ids
 )
@@ -41,7 +42,7 @@ def test_values_and_gradients(case, dtype):
     assert_close(actual, expected, OP[dtype])
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("case", [c for c in CASES if c.op != "safe_sqrt"], ids=ids)
 def test_eagerly_under_strict_promotion(case, strict):
     x, a = sample("float32"), np.float32(A)

@@ -62,7 +62,7 @@ def test_the_whole_grid_in_float64(case, options):
         assert_same_run(case, params, ours, run_torch(case, options | setting, params, grads)[0])
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @every_case
 def test_float32(case, float32, strict):
     params = case.params("float32")
@@ -82,7 +82,7 @@ def test_float32_bias_correction_keeps_its_digits(name, beta2, float32):
     assert_close(run(getattr(optim, name)(**options), params, grads)[0], expected, OP["float32"])
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 @every_case
 @pytest.mark.parametrize("foreach", [False, True])
 def test_missing_gradients_complex_leaves_a_schedule_and_the_state(case, foreach):
@@ -151,7 +151,7 @@ def test_property_traced_hyperparameters(name):
     check()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("case", [case for case in IN_TORCH if not case.elementwise], ids=ids)
 def test_half_precision_state_follows_torch(case, dtype, float32):
@@ -169,6 +169,7 @@ def test_half_precision_state_follows_torch(case, dtype, float32):
     assert_close(ours, theirs, max(2 * OP[dtype], case.tolerance()))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("name", ["adagrad", "sparse_adam", "sgd"])
 def test_an_embedding_table_with_repeated_indices(name, foreach):
@@ -207,6 +208,7 @@ def test_an_embedding_table_with_repeated_indices(name, foreach):
     assert_equal(ours["table"][8], params["table"][8])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("name", "args"),
     [
@@ -252,6 +254,7 @@ def test_a_cyclic_schedule_overwrites_the_momentum_as_torchs_does(name, per_leaf
     assert_same_run(case, params, ours, theirs)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("make", [optim.rprop, optim.asgd, optim.adafactor])
 def test_a_step_that_cannot_be_rescaled_refuses_a_plateau_after_it(make):
     weight = jnp.ones(2)

@@ -66,7 +66,7 @@ def test_a_bfloat16_second_moment_stalls_as_in_torch(state_dtype, expected):
     assert_close(optim.named_state(state, params)["exp_avg_sq"]["p"], [expected], 1e-4)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @every_case
 def test_packing_changes_no_result(case, strict):
     """With mixed dtypes, a missing subtree, flags, and scalar, empty and large leaves."""
@@ -109,6 +109,7 @@ def test_none_and_inactive_change_nothing_but_the_count(case):
         assert_equal(after, before._replace(count=1))
 
 
+@pytest.mark.sampled(15)
 @every_case
 @pytest.mark.parametrize("tree", [{}, {"a": None}])
 def test_an_empty_tree(case, tree):

@@ -184,7 +184,7 @@ def plain_run(name):
     return displacement(run(case.make(lr=LR), PARAMS, GRADS)[0], PARAMS)
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("way", WAYS, ids=lambda way: way.__name__)
 @pytest.mark.parametrize("case", CASES, ids=ids)
 def test_gives_the_plain_run(case, way, tmp_path):
@@ -229,7 +229,7 @@ def test_injection_with_complex_parameters():
     assert_close(jax.jit(tx.update)(p, tx.init(p), p)[0], [-1 + 1j], OP["float32"])
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("case", CASES, ids=ids)
 def test_steps_and_previews_lower_for_accelerators(case, float32):
     tx, params = case.make(foreach=True, lr=schedules.cosine_annealing_lr(0.1, 9)), case.params("float32")

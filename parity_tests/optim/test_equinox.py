@@ -31,6 +31,7 @@ def trained(tx, is_trained=eqx.is_inexact_array):
     return eqx.filter(model, eqx.is_array)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("is_trained", [eqx.is_inexact_array, lambda x: eqx.is_array(x) and x.ndim == 2])
 def test_it_works_as_params_as_it_does_in_optax(is_trained):
     ours = optax.chain(optim.clip_grad_norm(1e9), optim.adamw(0.1), optim.kahan_sum(), optim.ema())

@@ -74,7 +74,7 @@ def options_in(case, options, dtype):
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(11)
+@pytest.mark.sampled(5)
 @both_dtypes
 @pytest.mark.parametrize("is_full", [False, True])
 @pytest.mark.parametrize("case", ELEMENTWISE, ids=ids)
@@ -116,6 +116,7 @@ def test_a_resumed_run_takes_the_kind_of_step_that_torch_took(name, fused, dtype
     assert share_equal(ours, torch_steps(original, theirs, grads[10:])) >= SHARE_WITH_TORCHS_BITS
 
 
+@pytest.mark.slow
 def test_steps_without_jit_and_packed_ones_and_their_previews_have_torchs_bits():
     weights, grads = numbers("bfloat16", 30)
     theirs = tensor(weights, True)
@@ -131,6 +132,7 @@ def test_steps_without_jit_and_packed_ones_and_their_previews_have_torchs_bits()
     assert share_equal(jnp.concatenate(params), theirs) >= SHARE_WITH_TORCHS_BITS
 
 
+@pytest.mark.sampled(1)
 @both_dtypes
 def test_clipping_rounds_its_norm_as_torch_does(dtype):
     for seed in range(8):
@@ -142,6 +144,7 @@ def test_clipping_rounds_its_norm_as_torch_does(dtype):
         assert_equal(optim.clip_grad_norm(0.7).update(grads, ())[0], [leaf.grad for leaf in leaves])
 
 
+@pytest.mark.slow
 def test_a_transformer_with_a_warm_up_and_an_average_has_torchs_weights_and_average():
     torch.manual_seed(0)
     model = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0).bfloat16()
@@ -175,6 +178,7 @@ def test_a_wider_state_computes_in_float32(name):
     assert_equal(*(tx.update(grads[0].astype("float32"), tx.init(w), w)[0] for w in (weights, wide)))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("last", [optim.kahan_sum, lambda: optim.round_stochastically(jax.random.key(0))])
 @pytest.mark.parametrize("name", ["adamw", "nadam"])
 def test_small_steps_and_their_weight_decay_reach_the_next_link(name, last):
@@ -188,6 +192,7 @@ def test_small_steps_and_their_weight_decay_reach_the_next_link(name, last):
     assert abs(ours - exact) <= 2**-9  # That is half the spacing of these weights.
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "last", [optax.identity, optim.kahan_sum, lambda: optim.round_stochastically(jax.random.key(0))]
@@ -199,7 +204,7 @@ def test_infinite_weights_stay_so(last, dtype):
     assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(state))
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 @both_dtypes
 @pytest.mark.parametrize("case", ELEMENTWISE, ids=ids)
 def test_derivatives_are_finite_at_zero_gradients_and_at_a_rate_of_zero(case, dtype):
@@ -216,7 +221,7 @@ def test_derivatives_are_finite_at_zero_gradients_and_at_a_rate_of_zero(case, dt
         assert np.isfinite(by_rate) and np.isfinite(by_grads).all()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @both_dtypes
 @pytest.mark.parametrize("name", ["adamw", "sgd", "nadam", "radam", "asgd", "rmsprop"])
 def test_the_checker_decides_a_step_in_half_precision(name, dtype):

@@ -48,7 +48,7 @@ INNER = {
 }
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("inner", INNER)
 @pytest.mark.parametrize("micro_batches", [1, 3])
 @pytest.mark.parametrize("advance_schedule", [True, False])

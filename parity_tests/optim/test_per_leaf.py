@@ -49,7 +49,7 @@ def test_each_leaf_steps_as_its_own_group_in_torch(case, foreach):
         assert_close(displacement(after, own), displacement(theirs, own), case.tolerance())
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("case", [case for case in IN_TORCH if case.elementwise], ids=ids)
 def test_each_element_steps_as_its_own_group_in_torch(case, foreach):
@@ -67,7 +67,7 @@ def test_each_element_steps_as_its_own_group_in_torch(case, foreach):
     assert_equal(optim.with_named_state(state, params, optim.named_state(state, params)), state)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("case", [case for case in CASES if case.name != "muon"], ids=ids)
 def test_rates_per_element_are_differentiable(case):
     params = case.params()
@@ -145,7 +145,7 @@ def test_bad_input(call, message):
         call()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "option"),
     [

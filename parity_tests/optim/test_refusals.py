@@ -22,6 +22,7 @@ def first_update(tx, grads=P, params=P, **extra):
     return tx.update(grads, tx.init(P if params is None else params), params, **extra)[0]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "tx",
     [
@@ -105,6 +106,7 @@ ADVICE = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("advice", ADVICE)
 def test_the_advice_gives_the_right_result(advice):
     refused, advised, expected = ADVICE[advice]

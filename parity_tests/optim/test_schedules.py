@@ -49,6 +49,7 @@ def test_every_torch_scheduler_has_a_row():
     }
 
 
+@pytest.mark.sampled(28)
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("row", SINGLE + COMBINED, ids=lambda row: row[0])
 def test_equal_at_every_step(row, dtype):
@@ -184,7 +185,7 @@ CYCLES = {
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["sgd", "adamw", "rmsprop", "muon"])
 @pytest.mark.parametrize("cycle", CYCLES)
 def test_a_cycle_keeps_its_momentum_under_inject_hyperparams(cycle, name):
@@ -222,6 +223,7 @@ def test_one_cycle_drives_an_optimizer(name):
     assert_close(displacement(after, params), displacement(theirs, params), TRAJECTORY["float64"])
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "options",
     [
@@ -292,6 +294,7 @@ RECURSIONS = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", RECURSIONS)
 def test_a_recursion_makes_one_pass_for_many_steps(name):
     """Porting verifies up to 100,000 steps at once, so a loop for each of them would take minutes."""

@@ -35,7 +35,7 @@ def on_shards(tx):
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", WHOLE)
 def test_shards_take_the_whole_arrays_steps(name):
     found = on_shards(WHOLE[name](axis_name="d", shard_axis={"rows": 0, "columns": -1, "copied": 0}))
@@ -58,7 +58,7 @@ def test_arrays_that_differ_between_devices_need_an_axis_name(name):
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("way", ["pmap", "shard_map", "unchecked"])
 @pytest.mark.parametrize("name", WHOLE)
 def test_averaged_gradients_need_no_axis_name(name, way):

@@ -86,7 +86,7 @@ def dtypes_after_a_step(tx, apply, dtype, has_slow_weights=False):
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(40)
+@pytest.mark.sampled(20)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("name", NAMESAKES)
@@ -178,7 +178,7 @@ def test_if_any_update_reaches_torchs_weight_then_ours_does(dtype, is_scaled):
 
 
 @pytest.mark.usefixtures("float32")
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("spread", "lr"), [(1, 4e-3), (0.02, 1e-3), (0.02, 1e-4), (0, 1e-3)])

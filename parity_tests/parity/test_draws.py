@@ -244,7 +244,7 @@ def test_a_right_port_passes(name):
     assert report.verdict == "pass", report
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", WRONG)
 def test_a_wrong_draw_fails_and_is_named(name):
     torch_fn, jax_fn, said = WRONG[name]
@@ -378,7 +378,7 @@ def test_a_saved_run_with_dropout(dtype, float64, tmp_path):
     assert report.verdict == "pass", report
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("critic_steps", "verdict"), [(5, "pass"), (4, "fail")])
 def test_five_steps_of_a_critic_and_one_of_a_generator_with_a_gradient_penalty(critic_steps, verdict):
     torch.manual_seed(0)

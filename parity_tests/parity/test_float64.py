@@ -64,7 +64,7 @@ AWKWARD = {
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_code_passes_and_a_factor_of_1_001_fails(name):
     torch_fn, port, x = AWKWARD[name]
@@ -73,7 +73,7 @@ def test_awkward_code_passes_and_a_factor_of_1_001_fails(name):
     assert parity.replay(recording, lambda x: 1.001 * port(x)).verdict == "fail"
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_our_own_ops_pass(case):
     parity.check(lambda x: case.call(torch_ref, x, 0.7), lambda x: case.call(jaxgrad, x, 0.7), X).assert_ok()
@@ -168,6 +168,7 @@ def masked(x, mask):
     return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & mask, jnp.float32)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.versions
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_exact_gelu_and_copysign_have_a_float64(dtype):
@@ -228,6 +229,7 @@ def test_optimizers_in_lower_precision(dtype):
         assert parity.replay(recording, wrong).verdict == "fail"
 
 
+@pytest.mark.slow
 def test_muons_rate_is_resolved_and_its_shapes_are_named():
     recording = parity.record_optimizer(torch.optim.Muon, steps=4)
     assert parity.replay(recording, optim.muon()).ok

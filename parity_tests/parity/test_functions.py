@@ -98,6 +98,7 @@ WRONG = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", WRONG)
 def test_faults_are_named(name):
     torch_fn, jax_fn, where, detail = WRONG[name]
@@ -106,7 +107,7 @@ def test_faults_are_named(name):
     assert report.failures[0].name == where and detail in report.failures[0].detail
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", KINKS)
 @pytest.mark.parametrize("shape", [(), (40,)])
 def test_probes_find_the_kinks_that_random_inputs_miss(name, shape):

@@ -59,6 +59,7 @@ def in_a_scan(x):
     return jax.nn.gelu(jax.lax.scan(step, x, jnp.array([1, 1, 1.01]))[0], approximate=False)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("gelu", "code", "said"),
     [
@@ -137,7 +138,7 @@ def test_autocast_against_one_dtype_for_all():
     parity.check(with_autocast, lambda x: ported(x, eval(f"lambda x: {fix}")), X).assert_ok()
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("example", [example for trap in fixes.TRAPS.values() for example in trap.examples])
 def test_every_fix_passes(example):
     fix = traps.fix_of(example)
@@ -203,7 +204,7 @@ class FlaxAttention(nnx.Module):
         return self.o(jax.nn.dot_product_attention(q, k, k, scale=None if self.fault == "scale" else 0.3))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("fault", "in_jax", "said"),
     [
@@ -262,6 +263,7 @@ def without_the_gain(net, calls):
     return sum(jnp.sum((net(x) / 2**0.5) ** 2) for (x,), _ in calls) / 27
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("loss", "said"), [(mean_of_means, "The loss is"), (without_the_gain, "times 0.5")])
 def test_a_step_with_other_gradients_has_a_line_and_no_untested_cause(loss, said):
     model, net = nn.Linear(8, 3), nnx.Linear(8, 3, rngs=nnx.Rngs(0))
@@ -292,7 +294,7 @@ def test_the_rate_is_not_blamed_for_a_decay():
     assert "more weight decay" in report.failures[0].detail and "learning rate" not in str(report), report
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "is_fused"), [("float64", False), ("float32", True)])
 def test_clipping_is_not_blamed_on_a_gradient_that_has_cancelled_or_is_fused(dtype, is_fused):
     class Theirs(torch.nn.Module):

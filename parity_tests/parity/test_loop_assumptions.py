@@ -457,7 +457,7 @@ def test_a_parameter_that_torch_has_skipped():
     assert "zero_is_missing=True" in only_failure(report) and report.failures[0].jax_at is None
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("seed", range(14))
 def test_generated_loops(seed):
     trial = generated_loops.trial(seed)

@@ -65,6 +65,7 @@ def test_rows_of_the_power_table(row, precision):
     assert loops.checked(model, run, recipe.but(**fault), 0, precision).failures[0].question == "formula"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.versions
 @pytest.mark.parametrize("precision", loops.PRECISIONS)
 @pytest.mark.parametrize("row", ["another clipping norm", "Adafactor on a larger loss"])
@@ -94,6 +95,7 @@ def test_a_port_in_half_precision_fails_against_a_loop_in_float32():
     assert (first.question, first.step) == ("precision", 1) and "bfloat16" in first.detail
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("is_resumed", [True, False])
 def test_factored_state_is_compared(is_resumed):
     mapping = linear(bias=False)
@@ -123,6 +125,7 @@ def test_what_was_not_compared_is_listed():
         assert said in " ".join(report.unchecked)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("steps", [1, 3])
 def test_an_average_that_moves_after_the_step(steps):
     class Net(nnx.Linear):
@@ -145,6 +148,7 @@ def test_an_average_that_moves_after_the_step(steps):
     assert (verdict(0.1), verdict(0.0)) == ("pass", "fail")
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("rate", "verdict"), [(1e-2, "pass"), (1.002e-2, "inconclusive"), (1.1e-2, "fail")])
 def test_without_a_twin(rate, verdict):
     mapping = linear()
@@ -166,6 +170,7 @@ def test_without_a_twin_a_step_that_is_rounded_away_settles_nothing():
     assert "could hide a fault of 100%" in check(run, mapping, optim.sgd(0.0)).unresolved[0].detail
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("loosened", "verdict"), [(1, "fail"), (100, "pass")])
 def test_the_room_for_a_cancelled_gradient_cannot_be_loosened_a_hundredfold(loosened, verdict, monkeypatch):
     mapping = linear()
@@ -174,6 +179,7 @@ def test_the_room_for_a_cancelled_gradient_cannot_be_loosened_a_hundredfold(loos
     assert check(run, mapping, optim.adam(1.00001e-2)).verdict == verdict
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("is_traceable", [True, False])
 def test_a_step_that_counts_in_python(is_traceable):
     mapping, calls = linear(), []
@@ -191,6 +197,7 @@ def test_a_step_that_counts_in_python(is_traceable):
     assert check(run, mapping, optim.sgd(0.1), step).verdict == "pass"
 
 
+@pytest.mark.slow
 def test_a_number_that_the_loop_reads_and_feeds_back_is_no_fault():
     mapping = linear(dtype=jnp.bfloat16)
 
@@ -213,6 +220,7 @@ def test_a_number_that_the_loop_reads_and_feeds_back_is_no_fault():
     assert check(run, mapping, optim.sgd(0.12), step).verdict == "fail"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.versions
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_sharded_model(axis_type):

@@ -30,7 +30,7 @@ def test_the_right_port_raises_no_alarm(seed, float32):
     assert "channels last" in report.notes[0] and not report.unchecked
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("fault", "kink", "name", "said"),
     [
@@ -52,6 +52,7 @@ def test_model_traps_are_attributed(fault, kink, name, said, float32):
     assert {failure.name for failure in report.failures} <= {name, "the model"}
 
 
+@pytest.mark.slow
 def test_both_models_are_left_as_they_were():
     model, torch_optimizer, scheduler = cnn.torch_run()
     mapping = cnn.matched(model.eval())
@@ -213,7 +214,7 @@ def before(clipper):
     return change
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "options", "step", "names"),
     [

@@ -103,7 +103,7 @@ BODIES = {
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", BODIES)
 def test_bodies(name):
     theirs, ours, blamed, said = BODIES[name]
@@ -241,7 +241,7 @@ def loss(model, x):
     return (model(x) ** 2).mean()
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "tx", "ok"),
     [
@@ -265,6 +265,7 @@ def test_small_steps_are_resolved(dtype, tx, ok):
     assert report.verdict == ("pass" if ok else "fail"), report
 
 
+@pytest.mark.slow
 def test_check_training_knows_the_loop_and_runs_the_optimizers_hooks():
     mapping = two(plain, plain)
     theirs = torch.optim.Adam(mapping.torch_model.parameters(), 0.1)

@@ -139,7 +139,7 @@ def in_pieces(x):
     return jnp.concatenate(outputs, 1)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("theirs", "ours", "line", "said"),
     [

@@ -126,6 +126,7 @@ def test_a_wrong_step_fails_with_its_cause(wrong, step, said, seen):
     assert {failure.step for failure in report.failures} == {step} and said in str(report.failures[0]), report
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.versions
 @pytest.mark.parametrize("fused", [None, True])
 def test_a_step_that_the_scaler_skips(fused):
@@ -134,6 +135,7 @@ def test_a_step_that_the_scaler_skips(fused):
     assert report.ok and "step 2, which torch skipped" in report.unchecked, report
 
 
+@pytest.mark.slow
 def test_what_the_loop_does_after_the_step_counts():
     mapping = build()
     run = watched(mapping, after_step=lambda: mapping.torch_model[3].weight.data.clamp_(-0.2, 0.2))
@@ -151,6 +153,7 @@ def test_a_saved_run_needs_only_the_jax_model(seen, tmp_path):
     assert check(tmp_path / "whole", mapping.flax_model, 2e-2).verdict == "fail"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("dtype", "rate", "verdict"), [("float32", 0.1, "pass"), ("bfloat16", 1e-5, "pass")])
 def test_linen_with_its_own_batches(dtype, rate, verdict):
     torch.manual_seed(0)
@@ -181,13 +184,14 @@ def test_linen_with_its_own_batches(dtype, rate, verdict):
         parity.check_run(run, mapping, (), lambda *_: None, data)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("row", random_loops.ROWS, ids=lambda row: f"{row.loop.__name__}-{row.fault}")
 def test_loops_with_their_randomness_on(row):
     report = row.loop(1)(row.fault)
     assert random_loops.is_judged_rightly(row, report), report
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (0.5, "fail")])
 @pytest.mark.parametrize("is_own_clipping", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_clipping_hides_no_factor(factor, verdict, is_own_clipping):
@@ -213,6 +217,7 @@ def test_clipping_hides_no_factor(factor, verdict, is_own_clipping):
     assert report.verdict == verdict, report
 
 
+@pytest.mark.slow
 def test_optaxs_eps_is_worked_out_from_its_step(seen):
     assert "eps=0.001" in str(check(*seen, make=optax.adamw, eps=1e-3))
 
@@ -225,7 +230,7 @@ def test_a_run_without_steps_is_refused():
         check(run, mapping)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["AdamW", "RMSprop"])
 @pytest.mark.parametrize(("rate", "ok"), [(1e-2, True), (1.001e-2, False)])
 def test_a_port_is_not_blamed_for_the_digits_that_torchs_gelu_loses(name, rate, ok):

@@ -106,6 +106,7 @@ MISLEADING = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.versions
 @pytest.mark.parametrize("name", MISLEADING)
 def test_a_twin_that_is_another_function_does_not_decide(name):
@@ -137,6 +138,7 @@ def with_custom_vjp(fn):
     return wrapped
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("wrap", "flag"),
@@ -268,6 +270,7 @@ def test_operators_that_take_functions(torch_fn, right, wrong):
         assert not any("raised" in line for line in report.unchecked + report.notes), report
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_one_element_is_not_failed_on_torchs_luck(dtype):
     """Far out on the curve, both frameworks lose most digits of the gradient."""
@@ -312,6 +315,7 @@ def normed(pair, x):
     return jax.vmap(net.norm, (0, None), (0, None), axis_name="batch")(x, state)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("momentum", "faults"), [(0.9, ["running_var"]), (0.1, ["momentum"])])
 def test_equinoxs_batch_norm(momentum, faults):
     model = torch.nn.ModuleDict({"norm": torch.nn.BatchNorm1d(6)})
@@ -354,6 +358,7 @@ def heeding_ctrl_c():
     signal.signal(signal.SIGINT, before)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.usefixtures("heeding_ctrl_c")
 @pytest.mark.parametrize("function", ["restore", "_settle", "detach", "leave_mode", "enable_backend"])
 @pytest.mark.parametrize("call", [1, 4])

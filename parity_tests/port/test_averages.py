@@ -96,7 +96,7 @@ AVERAGES = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", AVERAGES)
 def test_an_average_goes_there_and_back(name):
     make, update, options = AVERAGES[name]

@@ -29,6 +29,7 @@ def train(net, optimizer, steps):
         optimizer.update(net, nnx.state(net))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("fn", "step"),
     [
@@ -189,6 +190,7 @@ def test_what_is_not_carried_is_named_before_anything_is_written(change, error, 
         assert mapping.flax_model.bias[...].any()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 @pytest.mark.parametrize("abstract", [False, True])
 def test_weights_and_moments_land_in_their_shards(axis_type, abstract):

@@ -99,7 +99,7 @@ def one_step(model, mapping, torch_optimizer, optimizer, seed, skipped=()):
         optimizer.update(mapping.flax_model, nnx.state(as_flax.copy_weights(grads), nnx.Param))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how", ["alike", "two groups", "other step counts", "frozen", "Adafactor", "compact"]
 )
@@ -170,7 +170,7 @@ CELLS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", CELLS)
 def test_cells_compute_the_same_and_come_back(name):
     def output(cell):
@@ -270,6 +270,7 @@ class Wrapped(linen.Module):
         return layer(x) if self.wrapper is linen.WeightNorm else layer(x, update_stats=False)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(("kind", "form", "library"), itertools.product(NORMS, (0, 1), ("nnx", "linen")))
 def test_both_forms_of_the_norms_pair_with_flaxs(kind, form, library):
@@ -311,6 +312,7 @@ EQUINOX = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", EQUINOX)
 def test_equinox_layers(name):
     make, make_twin, shape = EQUINOX[name]

@@ -96,7 +96,7 @@ def recovered(folder):
     return copy
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_a_killed_write_and_a_killed_retry_leave_no_mix_and_keep_the_old(is_sharded, tmp_path):
     like = port.read_checkpoint(saved_run(tmp_path / "source", is_sharded))

@@ -77,7 +77,7 @@ def torch_steps(case, optimizer, named, grads, steps):
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("case", IN_TORCH, ids=ids)
 def test_every_optimizer_there_and_back(case):
     params = case.params() | ({"z": normal(7, 3, "complex128")} if case.complex else {})
@@ -154,7 +154,7 @@ def assert_rates_continue(make_scheduler, taken=9, per_epoch=1, name="SGD", **op
 
 
 @pytest.mark.versions
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("row", SINGLE + COMBINED, ids=lambda row: row[0])
 def test_every_scheduler_continues(row):
     assert_rates_continue(lambda optimizer: in_torch(lr_scheduler, optimizer, *row))

@@ -101,7 +101,7 @@ def rows():
     return [tuple(row.values()) for row in pairwise(every)]
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("kind", "dim", "form", "style", "names"), rows())
 def test_a_hand_written_weight_norm_is_resumed_and_handed_back(kind, dim, form, style, names):
     x = normal(0, (2, 7, 4))
@@ -165,7 +165,7 @@ class SpectralNormed(nnx.Module):
         return applied(self.kind, kernel / (v @ kernel.reshape(len(v), -1) @ u), x) + self.bias
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("names", ["weight_orig weight_u weight_v", "kernel u v", "raw left right"])
 @pytest.mark.parametrize("form", SPECTRAL_NORMS)
 @pytest.mark.parametrize("kind", ["linear", "conv", "transposed"])

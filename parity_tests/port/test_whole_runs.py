@@ -96,7 +96,7 @@ def scaled_optimizer(decay=0.5, **scaler):
     return optax.chain(tx, optim.ema(decay, count_empty=True))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "step", "what"),
     [
@@ -118,6 +118,7 @@ def test_skipped_steps_and_the_average_are_checked(fault, step, what):
     assert report.verdict == ("fail" if fault else "pass") and not report.unchecked
 
 
+@pytest.mark.slow
 def test_the_twin_skips_a_step_that_overflows_only_in_float16():
     def half_step(net, optimizer, x):
         scale = optim.loss_scale(optimizer)
@@ -218,6 +219,7 @@ class Hyper(NamedTuple):
     lr: float
 
 
+@pytest.mark.slow
 def test_a_users_rule_with_state_of_another_shape_goes_there_and_back():
     def step(h, leaf):
         total = leaf.state["total"] + jnp.mean(leaf.grad**2, -1)
