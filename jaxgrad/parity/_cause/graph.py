@@ -48,6 +48,7 @@ class Graph:
         order: The order of the derivative that those are.
         partners: For each matched value, the other side's.
         multiples: Likewise, where the other side's are multiples of it.
+        opposites: Likewise, where the factor is negative.
         relevant: The targets and all that they are computed from, in order.
     """
 
@@ -57,6 +58,7 @@ class Graph:
     order: int
     partners: dict[ValueId, list[ValueId]] = dataclasses.field(default_factory=dict)
     multiples: dict[ValueId, list[ValueId]] = dataclasses.field(default_factory=dict)
+    opposites: dict[ValueId, list[ValueId]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.relevant = sorted(self.ancestors(self.targets, lambda value_id: True))
@@ -110,12 +112,14 @@ class Graph:
             if (value.call_index, value.order) == (own.call_index, own.order)
         ]
 
+    def masks_its_terms(self, value_id: ValueId) -> bool:
+        """Return whether it is a value of torch's, in a fused call that makes a mask, as a loss does."""
+        inside = [self.values[x] for x in self.of_same_call(value_id)[:-1]]
+        return not self.order and any(x.dtype == "bool" and x.size > 1 for x in inside)
+
     def is_in_a_loss(self, value_id: ValueId) -> bool:
-        """Return whether it is a value of torch's, in a call that masks its terms and adds them up."""
-        if self.order:
-            return False
-        of_the_call = [self.values[x] for x in self.of_same_call(value_id)]
-        return of_the_call[-1].size == 1 and any(x.dtype == "bool" and x.size > 1 for x in of_the_call)
+        """Return whether such a call also adds its terms up."""
+        return self.masks_its_terms(value_id) and self.values[self.of_same_call(value_id)[-1]].size == 1
 
     def parents_of(self, value_ids: Iterable[ValueId]) -> set[ValueId]:
         return {parent for value_id in value_ids for parent in self.values[value_id].parents}

@@ -105,6 +105,23 @@ def multiples(torch_trace: Trace, jax_trace: JaxTrace, within: float) -> Iterato
     return _near_pairs(torch_trace, jax_trace, within, is_normalized=True)
 
 
+def opposites(torch_graph: Graph, jax_graph: Graph, within: float) -> Iterator[Match]:
+    """Yield the pairs of values that are equal but for a negative factor, as a gain and a loss are."""
+    by_size: dict[int, dict[ValueId, np.ndarray]] = {}
+    for torch_id in filter(torch_graph.is_candidate, torch_graph.relevant):
+        value = torch_graph.values[torch_id]
+        if value.sketch is not None:
+            by_size.setdefault(value.size, {})[torch_id] = sketches.outline(value.sketch, value.size, sign=-1)
+    tables = {size: (list(rows), np.array(list(rows.values()))) for size, rows in by_size.items()}
+    for jax_id in filter(jax_graph.is_candidate, jax_graph.relevant):
+        value = jax_graph.values[jax_id]
+        if value.sketch is not None and value.size in tables and value.size != 2:  # Two fit too easily.
+            torch_ids, rows = tables[value.size]
+            distances = sketches.distances(rows, sketches.outline(value.sketch, value.size))
+            for i in np.flatnonzero(distances <= within):
+                yield Match(torch_ids[i], jax_id, float(distances[i]))
+
+
 def partners_by_side(matches: Iterable[Match]) -> tuple[Partners, Partners]:
     """Return JAX's values for each of torch's, and torch's for each of JAX's."""
     of_torch: Partners = {}

@@ -167,6 +167,8 @@ class Search:
             return None
         torch_roots = _roots(self.torch_graph, but_for_a_factor)
         jax_roots = _roots(self.jax_graph, but_for_a_factor)
+        if not self.order:
+            torch_roots, jax_roots = self._past_other_signs(torch_roots, jax_roots)
         if self.order and (at_a_stop := self._at_a_stop(torch_roots, jax_roots)) is not None:
             return at_a_stop._replace(is_at_a_stop=True)
         # JAX's backward pass has many values that torch's lacks, so a root there alone proves nothing.
@@ -196,6 +198,24 @@ class Search:
             multiples = matching.multiples(*self._traces, min(within, FLOOR))
             self.torch_graph.multiples, self.jax_graph.multiples = matching.partners_by_side(multiples)
         return True
+
+    def _past_other_signs(
+        self, torch_roots: list[ValueId], jax_roots: list[ValueId]
+    ) -> tuple[list[ValueId], list[ValueId]]:
+        """Leave out the roots that only lead to torch's values with the other sign, if any root is left.
+
+        A port may well subtract a gain where torch adds a loss. But without another root, the sign is wrong.
+        """
+        opposites = matching.opposites(self.torch_graph, self.jax_graph, min(self.within, FLOOR))
+        self.torch_graph.opposites, self.jax_graph.opposites = matching.partners_by_side(opposites)
+        later = []
+        for graph, roots in ((self.torch_graph, torch_roots), (self.jax_graph, jax_roots)):
+            found = graph.roots(graph.reconverges_at([*graph.partners, *graph.multiples, *graph.opposites]))
+            later.append([x for x in found if x in roots] + [x for x in found if x not in roots])
+        in_torch, in_jax = later
+        if set(in_torch).isdisjoint(torch_roots) and set(in_jax).isdisjoint(jax_roots):
+            return torch_roots, jax_roots
+        return in_torch, in_jax
 
     def _has_same_dtype(self, match: matching.Match) -> bool:
         return self.torch_graph.values[match.torch_id].dtype == self.jax_graph.values[match.jax_id].dtype

@@ -145,6 +145,16 @@ def distance(first: Sketch, second: Sketch) -> float:
     return float(distances(first.statistics, second.statistics))
 
 
+def outline(sketch: Sketch, size: int, sign: int = 1) -> np.ndarray:
+    """Return the few statistics of the tensor times `sign` that follow from those of the tensor.
+
+    Unless it is a single number, all its positive multiples have the same.
+    """
+    samples = sign * sketch.statistics[_SAMPLES]
+    statistics = [sketch.statistics[MEAN_MAGNITUDE], sign * sketch.mean, samples.min(), samples.max()]
+    return np.array(statistics) / (sketch.rms if size > 1 else 1)
+
+
 def distances_into(rows: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     """Return how far each row's samples are from being elements of `ordered`.
 

@@ -134,6 +134,8 @@ def _as_the_stack_shows(call: UserCall, stack: Stack) -> UserCall:
     """Return an operator under the name that the user has written, as far as that can be told."""
     if call.name in TRAPS:
         return call
+    if call.name == "lift_fresh":
+        return UserCall("tensor", None, None)
     if "scaled_dot_product" in call.name:  # Each kernel has a name of its own.
         return UserCall("scaled_dot_product_attention", None, None)
     for frame in stack.called:

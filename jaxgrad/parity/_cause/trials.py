@@ -328,7 +328,7 @@ class Trials:
 
     def has_extra_operation(self) -> bool:
         """Only JAX has the operation, if the sides agree again once its input stands for its result."""
-        if self.search.torch_graph.is_in_a_loss(self._torch_root):  # That has the sums of many inputs.
+        if self.search.torch_graph.masks_its_terms(self._torch_root):  # Such a call sums its input too.
             return False
         inputs = []
         for torch_id in self._torch_inputs & self._torch_arrays.keys():

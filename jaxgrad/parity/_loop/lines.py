@@ -108,12 +108,14 @@ def _reads_an_update(jax_trace: JaxTrace, place: Divergence) -> bool:
     return any(latest_updates[x] >= 0 for x in weights)
 
 
-def _of_this_phase(torch_trace: Trace, jax_trace: JaxTrace) -> tuple[list[int], list[int]]:
+def _of_this_phase(torch_trace: Trace, jax_trace: JaxTrace, is_cut_off: bool) -> tuple[list[int], list[int]]:
     """Return JAX's possible losses, and its gradients, without those that belong to other phases."""
     scalars = _float_scalars(jax_trace)
     gradients = _last_of(jax_trace, jax_trace.in_backward_pass)
     differentiated = list(filter(jax_trace.is_differentiated, scalars))
-    all_losses = _last_of(jax_trace, _without_metrics(jax_trace, differentiated) or differentiated or scalars)
+    # A loss whose gradient is cut off looks like a metric.
+    with_gradients = [] if is_cut_off else _without_metrics(jax_trace, differentiated)
+    all_losses = _last_of(jax_trace, with_gradients or differentiated or scalars)
     # The losses of micro-batches come from the same code and the same weights.
     latest_updates = _latest_updates(jax_trace)
     by_code: dict[Hashable, list[int]] = {}
@@ -193,8 +195,8 @@ def _factors_to_torch(torch_trace: Trace, gradient: Value) -> list[float] | None
     return factors if alike else None
 
 
-def _have_same_gradients(torch_trace: Trace, jax_trace: JaxTrace, jax_gradients: list[int]) -> bool:
-    """Return whether the backward passes give the same gradients, but for one factor on all of them."""
+def _common_factors(torch_trace: Trace, jax_trace: JaxTrace, jax_gradients: list[int]) -> list[float]:
+    """Return each number by which all of JAX's gradients are torch's. Mostly there is one, or none."""
     gradients = {x: sketch.rms for x in jax_gradients if (sketch := jax_trace.values[x].sketch)}
     faint = Explaining.FAINT * max(gradients.values(), default=0)
     common = None
@@ -202,7 +204,7 @@ def _have_same_gradients(torch_trace: Trace, jax_trace: JaxTrace, jax_gradients:
         factors = _factors_to_torch(torch_trace, jax_trace.values[index]) if size > faint else None
         if factors is not None:
             common = [x for x in factors if common is None or np.isclose(x, common, MARGIN * FLOOR, 0).any()]
-    return bool(common)
+    return common or []
 
 
 def _unscaled(trace: Trace, loss: int) -> int:
@@ -242,14 +244,14 @@ class _Traces:
     """Those of one phase, with the indices of their losses. torch has one for each micro-batch.
 
     Attributes:
-        have_same_gradients: But for one factor on all of them.
+        gradient_factors: The `_common_factors` of the gradients, as the backward passes leave them.
     """
 
     torch: Trace
     jax: JaxTrace
     torch_losses: list[int]
     jax_losses: list[int]
-    have_same_gradients: bool
+    gradient_factors: list[float]
 
     @property
     def expected(self) -> float:
@@ -272,6 +274,11 @@ class _Traces:
         factor = self.actual / (self.expected or math.nan)
         return factor if abs(factor - 1) > Explaining.SAME_FACTOR else None
 
+    def has_lasting_factor(self, symptom: Symptom) -> bool:
+        """Return whether the two passes leave a factor on the gradients that is still there at the end."""
+        factors = [x for x in self.gradient_factors if abs(x - 1) > Explaining.SAME_GRADIENT]
+        return any(map(symptom.has_factor, filter(None, [self.loss_factor, *factors])))
+
     def at_the_loss(self, finding: Finding, symptom: Symptom) -> Finding | None:
         """Return the finding with its line, or None if the losses do not account for it."""
         search = Search(self.torch, self.jax, [_add_total(self.torch, self.torch_losses)], self.jax_losses, 0)
@@ -281,8 +288,10 @@ class _Traces:
         if symptom.is_stepped_before and _reads_an_update(self.jax, place):
             return finding  # It is that earlier update which is wrong, and not the line that reads it.
         is_sum_against_mean = self._is_sum_against_mean(place)
-        is_only_scaled = is_sum_against_mean or (self.have_same_gradients and finding.kind is not Kind.LOSS)
-        if is_only_scaled and self.loss_factor is not None and not symptom.has_factor(self.loss_factor):
+        is_only_scaled = is_sum_against_mean or (
+            bool(self.gradient_factors) and finding.kind is not Kind.LOSS
+        )
+        if is_only_scaled and self.loss_factor is not None and not self.has_lasting_factor(symptom):
             return None  # The port makes up for that factor later.
         if is_sum_against_mean or (len(self.jax_losses) == 1 and not math.isnan(self.actual)):
             losses = f"The loss is {self.expected:.9g} in torch, and {self.actual:.9g} in JAX."
@@ -343,16 +352,14 @@ def line_in_phase(
     _note_rounded_data(torch_trace)
     _share_the_data(torch_trace, jax_trace)
     _share_the_data(jax_trace, torch_trace)
-    jax_losses, jax_gradients = _of_this_phase(torch_trace, jax_trace)
+    jax_losses, jax_gradients = _of_this_phase(torch_trace, jax_trace, symptom.is_cut_off)
     differentiated = list(torch_trace.results.values())
     torch_losses = [_unscaled(torch_trace, loss) for loss in differentiated]
-    have_same_gradients = not symptom.is_cut_off and _have_same_gradients(
-        torch_trace, jax_trace, jax_gradients
-    )
-    traces = _Traces(torch_trace, jax_trace, torch_losses, jax_losses, have_same_gradients)
+    factors = [] if symptom.is_cut_off else _common_factors(torch_trace, jax_trace, jax_gradients)
+    traces = _Traces(torch_trace, jax_trace, torch_losses, jax_losses, factors)
     if located := traces.at_the_loss(finding, symptom):
         return located
-    if have_same_gradients:
+    if factors and (traces.loss_factor is not None or not traces.has_lasting_factor(symptom)):
         return None
     is_scaled = torch_losses != differentiated or traces.loss_factor is not None
     place = traces.in_the_backward_pass(jax_gradients, is_scaled)
