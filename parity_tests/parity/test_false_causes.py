@@ -181,3 +181,17 @@ def test_a_step_with_two_updates_gets_a_report(rate, activation, code):
     report = parity.check_run(run, mapping, tx.init(params), epoch, [INPUTS, INPUTS])
     named = [failure.jax_at.code[:8] if failure.jax_at else "" for failure in report.failures]
     assert (report.ok, named) == ((True, []) if code is None else (False, [code])), report
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    ("in_torch", "in_jax", "fix"),
+    [
+        (F.relu, lambda x: jnp.maximum(x, 0), "jax.nn.relu(x)"),
+        (torch.abs, jnp.abs, "jnp.sign(x) * x"),
+        (F.hardtanh, jax.nn.hard_tanh, "jnp.where(x <= -1.0, -1.0, jnp.where(x >= 1.0, 1.0, x))"),
+    ],
+)
+def test_a_fix_for_a_gradient_is_offered_once_it_has_given_that_gradient(in_torch, in_jax, fix):
+    x = np.concatenate([X, np.eye(8, dtype="float32")[:1]])
+    assert [failure.fix for failure in parity.check(in_torch, in_jax, x).failures] == [fix]

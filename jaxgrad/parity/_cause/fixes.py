@@ -8,6 +8,7 @@ For `F.gelu(x)` on a tensor of shape (2, 8), the row `_gelu` is called as `_gelu
 "jax.nn.gelu(x, approximate=False)", which the report shows under the two lines.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ Writer = Callable[..., str]
 Shape = list[int]
 """A tensor, as a row gets it."""
 _F = "jaxgrad.nn.functional"
+_MISFITS = (TypeError, ValueError, IndexError)  # A fix raises these for arrays that are not its operands.
 
 
 class Trap(NamedTuple):
@@ -490,23 +492,34 @@ class RunnableFix(NamedTuple):
     operands: dict[str, Shape]
     channels_last: bool
 
-    def run(self, arrays: Sequence[np.ndarray]) -> np.ndarray | None:
-        """Return its result in float64, or None if these are not its operands."""
+    def _evaluate(self, *arrays: jax.Array) -> jax.Array:
         names: dict[str, object] = {
             "__builtins__": {"bool": bool},
             "jax": jax,
             "jnp": jnp,
             "jaxgrad": jaxgrad,
         }
-        with in_float64_mode():
-            for (name, shape), array in zip(self.operands.items(), arrays, strict=True):
-                is_in_jaxs_layout = self.channels_last and array.ndim == len(shape)
-                names[name] = jnp.asarray(array if is_in_jaxs_layout else array.reshape(shape))
-            try:
-                result = eval(self.code, names)
-            except (TypeError, ValueError, IndexError):
-                return None
-        return np.asarray(result) if isinstance(result, jax.Array) else None
+        for (name, shape), array in zip(self.operands.items(), arrays, strict=True):
+            is_in_jaxs_layout = self.channels_last and array.ndim == len(shape)
+            names[name] = array if is_in_jaxs_layout else array.reshape(shape)
+        result = eval(self.code, names)
+        if not isinstance(result, jax.Array):
+            raise TypeError("the fix has several results")
+        return result
+
+    def run(self, arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+        """Return its result in float64, or None if these are not its operands."""
+        with in_float64_mode(), contextlib.suppress(*_MISFITS):
+            return np.asarray(self._evaluate(*map(jnp.asarray, arrays)))
+        return None
+
+    def gradients(self, arrays: Sequence[np.ndarray], cotangent: np.ndarray) -> list[np.ndarray]:
+        """Return those of its float operands, or none if these are not its operands and its cotangent."""
+        with in_float64_mode(), contextlib.suppress(*_MISFITS):
+            result, pullback = jax.vjp(self._evaluate, *map(jnp.asarray, arrays))
+            gradients = pullback(jnp.asarray(cotangent, result.dtype).reshape(result.shape))
+            return [np.asarray(x) for x in gradients if x.dtype == float]
+        return []
 
 
 def _is_harmless(argument: object) -> bool:
@@ -528,8 +541,9 @@ def runnable(call: TorchCall) -> RunnableFix | None:
     code = trap.write(*bound.args, **bound.kwargs)
     (_, first), *others = bound.arguments.items()
     tensors = {"x": first} | {name.removeprefix("attn_"): x for name, x in others if _is_tensor(x)}
+    tensors |= {"ids": first, "table": tensors.get("weight", [])}  # An embedding's fix calls them so.
     used = set(compile(code or "None", "<fix>", "eval").co_names)
-    if not code or not used.isdisjoint(["rngs", "table", "theta", "BatchNorm"]):
+    if not code or not used.isdisjoint(["rngs", "theta", "BatchNorm"]):
         return None
     operands = {name: shape for name, shape in tensors.items() if name in used}
     return RunnableFix(code, operands, trap.channels_last)

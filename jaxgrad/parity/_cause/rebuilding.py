@@ -6,7 +6,7 @@ trap is computed by running its fix on JAX's values. It counts only if it then h
 """
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -15,10 +15,16 @@ from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.search import Search
 from jaxgrad.parity._cause.trace import Trace, ValueId
 from jaxgrad.parity._float64.stepwise import Stored
+from jaxgrad.parity._judge.numbers import is_float, wide
 from jaxgrad.parity._judge.tolerances import FLOOR, MARGIN
 
 _CHOICES = 4  # So many of JAX's values are tried as one operand of a fix.
 _COMBINATIONS = 16
+
+
+def _widened(x: np.ndarray) -> np.ndarray:
+    """A weight is kept in its own dtype."""
+    return wide(x) if is_float(x) else x
 
 
 class Rebuilder:
@@ -72,7 +78,9 @@ class Rebuilder:
     def _possible_operands(self, call_index: int) -> list[ValueId]:
         """Return JAX's values for what the call has read, and then the weights and tables that JAX reads."""
         graph = self._search.torch_graph
-        of_the_call = {x for x in graph.relevant if graph.values[x].call_index == call_index}
+        of_the_call = {
+            x for x, value in enumerate(graph.values) if value.call_index == call_index and not value.order
+        }
         read = sorted(graph.parents_of(of_the_call) - of_the_call)
         operands = [jax_id for torch_id in read for jax_id in self._same_in_jax(torch_id)[:2]]
         for jax_id in sorted(self._search.jax_graph.parents_of(self._window)):
@@ -80,11 +88,8 @@ class Rebuilder:
                 operands.append(jax_id)
         return list(dict.fromkeys(operands))
 
-    def results_of_fix(self, call_index: int, torch_ids: list[ValueId]) -> dict[ValueId, Stored]:
-        """Return those of these values that the fix of their call gives, from JAX's values."""
-        fix = fixes.runnable(self._torch_trace.calls[call_index])
-        if fix is None:
-            return {}
+    def _operands_for(self, fix: fixes.RunnableFix, call_index: int) -> Iterator[list[np.ndarray]]:
+        """Yield the likeliest sets of JAX's arrays to run the fix on."""
         possible = self._possible_operands(call_index)
         choices = []
         for shape in fix.operands.values():
@@ -92,10 +97,37 @@ class Rebuilder:
             choices.append(fitting[:_CHOICES])
         arrays = self._jax_trace.arrays(set().union(*choices), self._replaced)
         for chosen in itertools.islice(itertools.product(*choices), _COMBINATIONS):
-            result = fix.run([np.asarray(arrays[jax_id]) for jax_id in chosen])
+            yield [_widened(np.asarray(arrays[jax_id])) for jax_id in chosen]
+
+    def results_of_fix(self, call_index: int, torch_ids: list[ValueId]) -> dict[ValueId, Stored]:
+        """Return those of these values that the fix of their call gives, from JAX's values."""
+        fix = fixes.runnable(self._torch_trace.calls[call_index])
+        if fix is None:
+            return {}
+        for operands in self._operands_for(fix, call_index):
+            result = fix.run(operands)
             if result is not None and (equal := self._equal_to(result, torch_ids)):
                 return dict.fromkeys(equal, result)
         return {}
+
+    def does_fix_give_gradient(self, torch_gradient: ValueId) -> bool:
+        """Return whether the fix of its call gives it, or what it leads to, from JAX's own cotangent."""
+        graph = self._search.torch_graph
+        call_index = graph.values[torch_gradient].call_index
+        fix = fixes.runnable(self._torch_trace.calls[call_index])
+        if fix is None:
+            return False
+        backward = set(graph.of_same_call(torch_gradient))
+        incoming = [x for x in graph.parents_of(backward) - backward if graph.values[x].order]
+        in_jax = [jax_id for torch_id in incoming for jax_id in self._same_in_jax(torch_id)[:_CHOICES]]
+        cotangents = self._jax_trace.arrays(in_jax, self._replaced).values()
+        lacking = [
+            x for x in graph.descendants(torch_gradient) if x not in graph.partners or x in graph.targets
+        ]
+        for operands, cotangent in itertools.product(self._operands_for(fix, call_index), cotangents):
+            if any(self._equal_to(x, lacking) for x in fix.gradients(operands, np.asarray(cotangent))):
+                return True
+        return False
 
     def _equal_to(self, result: np.ndarray, torch_ids: list[ValueId]) -> list[ValueId]:
         sketch = self._jax_trace.sketch_of(result)

@@ -4,11 +4,14 @@ The narrowest one comes first. For a Flax `LayerNorm` with the wrong epsilon, th
 norm would settle the difference too, but `epsilon=1e-05` is what the user wants to read.
 """
 
+import functools
+
 import numpy as np
 
 from jaxgrad._bridge.flax_internals import NORM_STATISTICS
 from jaxgrad.parity._cause import fixes
 from jaxgrad.parity._cause.jax_side import JaxTrace
+from jaxgrad.parity._cause.rebuilding import Rebuilder
 from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import TorchCall, Trace, ValueId, rounding_error
 from jaxgrad.parity._cause.trials import Repair, Trials
@@ -102,20 +105,17 @@ def with_last_call(torch_trace: Trace, search: Search, place: Divergence) -> Div
 def with_call_of_gradient(
     torch_trace: Trace, jax_trace: JaxTrace, search: Search, place: Divergence
 ) -> Divergence:
-    """Offer torch's call, if JAX's line computes the same result, and only its gradient differs.
-
-    The fix has torch's gradient too, and all that goes into that gradient has been seen to agree.
-    """
+    """Offer torch's call, if JAX's line computes the same result, and the fix gives torch's gradient too."""
     call = _torch_call(torch_trace, place)
     if call is None or place.torch_id is None or place.jax_id is None or place.only_in:
         return place
     graph = search.torch_graph
-    for result in graph.forward_values(place.torch_id)[-1:]:
-        # An operation that leaves its input as it is, as `relu` may, is matched by earlier values too.
-        earlier = graph.partners_of(graph.values[result].parents)
-        computed = [x for x in graph.partners.get(result, ()) if x not in earlier]
-        if computed and jax_trace.is_same_line(computed[0], place.jax_id):
-            return place._replace(fix=fixes.fix_for(call))
+    results = [x for x in graph.forward_values(place.torch_id) if graph.values[x].action != "move"]
+    on_the_line = functools.partial(jax_trace.is_same_line, place.jax_id)
+    computed = list(filter(on_the_line, graph.partners_of(results[-1:])))
+    line = search.jax_graph.ancestors(computed, on_the_line)
+    if line and Rebuilder(torch_trace, jax_trace, search, line, {}).does_fix_give_gradient(place.torch_id):
+        return place._replace(fix=fixes.fix_for(call))
     return place
 
 
