@@ -234,7 +234,51 @@ def top_six_with_a_guard(x, key):
     return x * jr.categorical(key, jnp.log(jax.nn.softmax(logits) + 1e-8))[:, None]
 
 
+def masked_mean(x):
+    keep = torch.rand(4, 1) < 0.999
+    return (x * keep).sum(0) / keep.sum()
+
+
+def guarded_mean(x, key):
+    keep = jr.bernoulli(key, 0.999, (4, 1))
+    return (x * keep).sum(0) / jnp.maximum(keep.sum(), 1)
+
+
+def coin_in_a_branch(x):
+    return -x if torch.rand([]) < 0.01 and torch.rand([]) < 0.5 else x
+
+
+def random_share(x):
+    return x * torch.randn(4, 1).sigmoid()
+
+
+def share_clipped_at(gap):
+    return lambda x, key: x * jnp.clip(jax.nn.sigmoid(jr.normal(key, (4, 1))), gap, 1 - gap)
+
+
+def guarded_gumbel(x, key):
+    noise = -jnp.log(-jnp.log(jr.uniform(key, x.shape) + 1e-10) + 1e-10)
+    return x * jnp.argmax(x + noise, -1)[:, None]
+
+
+def shuffled_rows(x, key):
+    orders = jax.vmap(lambda key: jr.permutation(key, 8))(jr.split(key, 4))
+    return jnp.take_along_axis(x, orders, 1)
+
+
 PASSES = {
+    "a guard where torch divides by 0": (masked_mean, guarded_mean),
+    "a guard behind sigmoid": (random_share, share_clipped_at(1e-6)),
+    "gumbel-max with guards": (category, guarded_gumbel),
+    "a permutation for each row": (lambda x: torch.stack([r[torch.randperm(8)] for r in x]), shuffled_rows),
+    "a sign by where": (
+        lambda x: x * torch.randn_like(x).sign(),
+        lambda x, key: jnp.where(jr.normal(key, x.shape) > 0, x, -x),
+    ),
+    "a guard for weights with other sums": (
+        lambda x: x * (x > 0).float().multinomial(1),
+        lambda x, key: x * jr.categorical(key, jnp.log((x > 0) + 1e-8))[:, None],
+    ),
     "floor for a mask": (rare_drop_path, lambda x, key: x * jnp.floor(0.999 + jr.uniform(key, (4, 1)))),
     "ceil for a mask": (rare_drop_path, lambda x, key: x * jnp.ceil(jr.uniform(key, (4, 1)) - 0.001)),
     "stochastic rounding": (
@@ -343,6 +387,18 @@ FAILS = {
     "sampling for argmax": (lambda x: x * x.argmax(-1)[:, None], best(lambda x, g: x + g), "Only JAX draws"),
 }
 OPEN = {
+    "a clip behind sigmoid": (random_share, share_clipped_at(0.002), "clips"),
+    "one coin for nested ones": (coin_in_a_branch, flip_at(0.005), "two of torch"),
+    "a guard where torch is infinite": (
+        lambda x: x + (torch.rand(4) < 0.999).sum().log(),
+        lambda x, key: x + jnp.log(jnp.maximum(jr.bernoulli(key, 0.999, (4,)).sum(), 1)),
+        "is infinite",
+    ),
+    "choice with replacement": (
+        lambda x: x[:, torch.ones(8).multinomial(3)],
+        lambda x, key: x[:, jr.choice(key, 8, (3,), p=jnp.ones(8) / 8)],
+        "replace=False",
+    ),
     "a difference after a guessed grouping": (jitter, jitter_with(scale=2), "No way to group them"),
     "a clip only in JAX": (lambda x: x + 0.1 * torch.randn_like(x), noise_clipped_at(0.4), "clips"),
     "a running sum by hand": (
@@ -533,6 +589,23 @@ def test_a_right_dropout_in_a_dropped_layer_is_not_blamed():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("in_torch", "in_jax", "verdict"),
+    [(masked_mean, guarded_mean, "pass"), (coin_in_a_branch, flip_at(0.005), "inconclusive")],
+)
+def test_a_models_forced_passes_fail_no_right_port(in_torch, in_jax, verdict):
+    report = parity.check_model(
+        linear_pair(),
+        X,
+        KEY,
+        torch_fn=lambda layer, x: in_torch(layer(x)),
+        flax_fn=lambda layer, x, key: in_jax(layer(x), key),
+        modes=("train",),
+    )
+    assert report.verdict == verdict, report
+
+
+@pytest.mark.slow
 def test_a_rare_draw_that_a_loops_port_lacks_is_open():
     mapping = linear_pair()
     model, net = mapping.torch_model, mapping.flax_model
@@ -566,6 +639,12 @@ def test_a_legacy_key_is_kept_from_a_model_and_can_be_in_a_batch():
 
 
 IN_A_LOOP = {
+    "a clip that is not reached": (*PASSES["clipped noise"], "run `check_model`"),
+    "a clip that is reached": (
+        lambda x: x + (0.1 * torch.randn_like(x)).clamp(-0.05, 0.05),
+        noise_clipped_at(0.05),
+        "",
+    ),
     "a mask": (*PASSES["floor for a mask"], "run `check_model`"),
     "a coin behind tolist": (*PASSES["a threshold behind tolist"], "run `check_model`"),
     "NumPy's coin": (behind_numpy(1.0), lambda x, key: x, "NumPy's generator outside the model"),
@@ -589,4 +668,5 @@ def test_a_loop_lists_the_branches_that_it_has_not_seen(name):
 
     optimizer = nnx.Optimizer(net, optim.sgd(0.1), wrt=nnx.Param)
     report = parity.check_run(run, mapping, optimizer, step, [(X, KEY)])
-    assert report.verdict == "pass" and said in report.unchecked[0], report
+    assert report.verdict == "pass" and bool(report.unchecked) == bool(said), report
+    assert said in "".join(report.unchecked[:1]), report

@@ -70,6 +70,7 @@ class Draw:
         source: What drew the numbers, if they cannot be replayed.
         is_branch: Python code has read the value, and may have branched on it.
         is_clipped: It goes through `clamp`, `abs` or the like, so that rare values take another path.
+        has_crossed_clips: Its values have fallen on both sides of each bound of those.
         is_data: A training loop drew it outside the model, so the port may get it with its batch.
         cuts: Where the code tells its values apart by a comparison or by rounding. Each is the lowest value
             on the upper side.
@@ -94,6 +95,7 @@ class Draw:
     source: str = ""
     is_branch: bool = False
     is_clipped: bool = False
+    has_crossed_clips: bool = False
     is_data: bool = False
     cuts: tuple[float, ...] = ()
     spread: int | None = None
@@ -135,6 +137,7 @@ class Draw:
             "source": self.source,
             "is_branch": self.is_branch,
             "is_clipped": self.is_clipped,
+            "has_crossed_clips": self.has_crossed_clips,
             "is_data": self.is_data,
             "cuts": self.cuts,
             "spread": self.spread,
@@ -179,7 +182,8 @@ def _from_stored(stored: StoredDraw) -> Draw:
         is_unused=stored["is_unused"],
         is_forced=stored["is_forced"],
         is_trusted=stored["is_trusted"],
-        # A recording need not have these two.
+        # A recording need not have these.
+        has_crossed_clips=stored.get("has_crossed_clips", False),
         is_clipped=stored.get("is_clipped", False),
         underflow=stored.get("underflow", HALF_UNDERFLOW),
     )

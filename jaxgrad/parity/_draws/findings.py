@@ -22,6 +22,7 @@ from jaxgrad.parity._draws import wording
 from jaxgrad.parity._draws.draw import UNREPEATABLE, Draw
 from jaxgrad.parity._draws.experiments import has_hidden_threshold, needs_edges
 from jaxgrad.parity._draws.jax_side import RandomCall
+from jaxgrad.parity._draws.merging import nested_coins
 from jaxgrad.parity._draws.outcomes import (
     MOST_BRANCHES,
     Outcome,
@@ -140,6 +141,9 @@ def _sides_of_own_thresholds(request: Request, partner: Partner) -> Iterator[Out
         yield Outcome("above JAX's threshold", 1, bool(not is_below.all() or probability.min() > 1 - _GUARD))
     if request.call.is_clipped and not outcomes_of(draw):
         yield Outcome("beyond JAX's limit", 0, False)
+    if request.call.is_sign_read and not outcomes_of(draw):
+        yield Outcome("negative", 0, bool((draw.values < 0).any()))
+        yield Outcome("positive", 1, bool((draw.values > 0).any()))
     if request.call.cuts and draw.distribution == "integer" and not request.parameters["low"].ndim:
         yield from _beside_own_cuts(request, draw)
 
@@ -177,11 +181,14 @@ class _Judge:
     do_results_differ: bool
     is_data_given: bool
     can_force: bool
+    of_all_passes: Sequence[Draw]
 
     def __post_init__(self) -> None:
         self.learned = self.replay.learned
         self.left_over, extras = self.replay.unpaired()
-        self.merged = {one for merge in self.learned.merges for one in merge}
+        nested = nested_coins(self.replay.partners, self.replay.torch_draws, self.of_all_passes)
+        self.merges = [*self.learned.merges, *nested]
+        self.merged = {one for merge in self.merges for one in merge}
         """The draws of both sides that may be right in a way that cannot be replayed."""
         self.extras = [x for x in extras if x not in self.learned.idle and x not in self.merged]
         """JAX's draws without a partner that change a result."""
@@ -311,7 +318,7 @@ class _Judge:
     # What is not understood
 
     def _not_comparable(self) -> Iterator[_Remark]:
-        for merge in self.learned.merges:
+        for merge in self.merges:
             yield _Remark(wording.merged(merge), merge.draw, merge.request.call)
         for request in self.extras:
             if counterparts := self._counterparts(request):
@@ -445,6 +452,7 @@ def judge_draws(
     earlier: UsedKeys | None = None,
     is_data_given: bool = False,
     fixed: Collection[RandomCall] = (),
+    of_all_passes: Sequence[Draw] = (),
 ) -> tuple[list[Finding], list[Finding]]:
     """Return what keeps the results from counting, and `findings` with any hint that the draws give.
 
@@ -459,9 +467,10 @@ def judge_draws(
         earlier: The keys of a loop's earlier steps. Those of this step are added.
         is_data_given: The port gets the model's own inputs, with all that the loop has drawn into them.
         fixed: The calls that ignore the key which the port is given.
+        of_all_passes: torch's draws in this pass and in the others, which may take other branches.
     """
     do_results_differ = any(finding.status == "fault" for finding in findings)
-    judge = _Judge(replay, calls, do_results_differ, is_data_given, can_force=step is None)
+    judge = _Judge(replay, calls, do_results_differ, is_data_given, step is None, of_all_passes)
     causes = _causes(judge, findings, earlier or {}, fixed)
     if earlier is not None:
         for request, partner in replay.partners.items():

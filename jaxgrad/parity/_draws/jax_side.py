@@ -42,9 +42,11 @@ _WITH_SHAPE_PARAMETERS = ("poisson", "gamma", "loggamma", "beta", "dirichlet")
 _KEEPING_RANKS = ("convert_element_type", "transpose", "reshape", "stop_gradient")
 # These shift, scale or repeat a draw, if their other operands are single numbers.
 _LINEAR = ("add", "sub", "mul", "div", "neg", "broadcast_in_dim", *_KEEPING_RANKS)
+_PARTS = ("slice", "dynamic_slice", "split")
 # The last two are functions that JAX wraps in a call.
 _CLIPS = ("max", "min", "clamp", "abs", "clip", "relu")
 _GUARD = 1e-4  # A bound this near to 0 or 1 only keeps the logarithm of a uniform number finite.
+_GUMBEL_GUARD = 1e-8  # So little leaves Gumbel noise large enough to make any likely category win.
 REPEATED = "jaxgrad_repeats_the_port"
 """The named scope in which a check calls the port once more, so that it draws with the same keys again."""
 
@@ -80,6 +82,7 @@ class RandomCall:
         picks_category: It is or becomes Gumbel noise, and its largest sum with the operand is picked.
         picks_branch: It chooses among more than two branches.
         is_clipped: It goes through `clip`, `abs` or the like before it meets the data.
+        is_sign_read: It is normal, and is compared with 0.
     """
 
     eqn: Equation
@@ -98,6 +101,7 @@ class RandomCall:
     picks_category: bool = False
     picks_branch: bool = False
     is_clipped: bool = False
+    is_sign_read: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -316,11 +320,24 @@ def _other_operand(eqn: Equation, var: Var) -> Atom:
     return second if first is var else first
 
 
+def _written_numbers(eqn: Equation) -> list[float]:
+    literals = [atom for atom in eqn.invars if isinstance(atom, Literal) and not np.ndim(atom.val)]
+    return [float(np.real(atom.val)) for atom in literals]
+
+
+def _past_guard(var: Var, index: _Index) -> Var:
+    """Return `var + 1e-20` or `maximum(var, 1e-20)`, if only that reads `var`. Otherwise return `var`."""
+    eqn = index.only_reader(var, "add") or index.only_reader(var, "max")
+    if eqn is not None and any(0 < number <= _GUMBEL_GUARD for number in _written_numbers(eqn)):
+        return eqn.outvars[0]
+    return var
+
+
 def _is_gumbel_max(drawn: Var, index: _Index) -> bool:
     """Return whether a uniform draw is used as in `argmax(logits - log(-log(uniform)))`."""
     noise = drawn
     for name in ("log", "neg", "log"):
-        if (eqn := index.only_reader(noise, name)) is None:
+        if (eqn := index.only_reader(_past_guard(noise, index), name)) is None:
             return False
         noise = eqn.outvars[0]
     if (negation := index.only_reader(noise, "neg")) is not None:
@@ -341,29 +358,49 @@ def _probabilities_of_choice(drawn: Var, index: _Index) -> LaterValue | None:
     return None
 
 
-def _is_guard(eqn: Equation, drawn: Var) -> bool:
-    bounds = [float(atom.val) for atom in eqn.invars if isinstance(atom, Literal) and not np.ndim(atom.val)]
-    return reads(eqn, drawn) and all(min(abs(bound), abs(bound - 1)) <= _GUARD for bound in bounds)
+def _is_guard(eqn: Equation, call: RandomCall, is_linear: bool) -> bool:
+    """Return whether a clip only keeps its operand off 0 or 1. `is_linear` is said of that operand."""
+    gaps = [min(abs(bound), abs(bound - 1)) for bound in _written_numbers(eqn)]
+    if call.distribution == "uniform" and reads(eqn, call.eqn.outvars[0]):
+        return all(gap <= _GUARD for gap in gaps)
+    # `exp` and `sigmoid` come near these ends without crossing them. A bound of exactly 1 may be a real one.
+    has_only_written_bounds = len(variables(eqn.invars)) == 1 and bool(gaps)
+    return not is_linear and has_only_written_bounds and all(0 < gap <= _GUARD for gap in gaps)
 
 
-def _is_clipped(call: RandomCall, index: _Index) -> bool:
-    """Return whether the draw reaches a clip, after only being shifted and scaled."""
-    (drawn,) = call.eqn.outvars
-    is_uniform = call.distribution == "uniform"
-    clips = _CLIPS if is_uniform else (*_CLIPS, *_COMPARISONS)  # `_find_threshold` reads a uniform one's.
-    linear = {drawn}
+def _uses_before_data(drawn: Var, index: _Index) -> Iterator[tuple[Equation, str, bool]]:
+    """Yield each equation that reads only single numbers and what is made of the draw's elements.
+
+    With it come its name, and whether the draw has only been shifted and scaled so far. A sum or a norm is
+    not followed, since a bound on that is no bound on a rare element.
+    """
+    is_linear = {drawn: True}
     waiting = [drawn]
     while waiting:
-        for eqn in index.readers_of(waiting.pop()):
-            if any(type_of(var).size > 1 and var not in linear for var in variables(eqn.invars)):
+        source = waiting.pop()
+        for eqn in index.readers_of(source):
+            if any(type_of(var).size > 1 and var not in is_linear for var in variables(eqn.invars)):
                 continue
             name = internals.jitted_name(eqn) or eqn.primitive.name
-            if name in clips and not (is_uniform and _is_guard(eqn, drawn)):
-                return True
-            if name in _LINEAR and eqn.outvars[0] not in linear:
-                linear.add(eqn.outvars[0])
-                waiting.append(eqn.outvars[0])
-    return False
+            yield eqn, name, is_linear[source]
+            for result in eqn.outvars:
+                has_elements = name in _PARTS or type_of(result).size >= type_of(source).size
+                is_number = name in _LINEAR or is_float(result.aval)
+                if has_elements and is_number and result not in is_linear:
+                    is_linear[result] = is_linear[source] and name in (*_LINEAR, *_PARTS)
+                    waiting.append(result)
+
+
+def _find_clips(call: RandomCall, index: _Index) -> None:
+    (drawn,) = call.eqn.outvars
+    # `_find_threshold` reads a uniform draw's comparisons.
+    clips = _CLIPS if call.distribution == "uniform" else (*_CLIPS, *_COMPARISONS)
+    for eqn, name, is_linear in _uses_before_data(drawn, index):
+        is_compared_itself = call.distribution == "normal" and name in _COMPARISONS and reads(eqn, drawn)
+        if is_compared_itself and _written_numbers(eqn) == [0]:
+            call.is_sign_read = True
+        elif name in clips and not _is_guard(eqn, call, is_linear):
+            call.is_clipped = True
 
 
 def _find_cuts(call: RandomCall, index: _Index) -> None:
@@ -380,7 +417,7 @@ def _follow(call: RandomCall, index: _Index) -> None:
         call.operand = _probabilities_of_choice(drawn, index)
         return
     if call.distribution in ("normal", "uniform", "beta") and call.function == call.distribution:
-        call.is_clipped = _is_clipped(call, index)
+        _find_clips(call, index)
     if call.distribution == "uniform":
         _find_threshold(call, index)
         call.picks_category = _is_gumbel_max(drawn, index)

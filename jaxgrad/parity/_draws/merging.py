@@ -56,6 +56,15 @@ def merged_coins(partners: Mapping[Request, Partner], unpaired: Sequence[Draw | 
                 break
 
 
+def nested_coins(
+    partners: Mapping[Request, Partner], own: Sequence[Draw], of_all_passes: Sequence[Draw]
+) -> Iterator[Merge]:
+    """Yield the `merged_coins` whose second coin is in a branch that only another pass has taken."""
+    tossed = {(draw.origin, str(draw.location)) for draw in own}
+    further = {(draw.origin, str(draw.location)): draw for draw in of_all_passes if not draw.is_unused}
+    return merged_coins(partners, [draw for toss, draw in further.items() if toss not in tossed])
+
+
 def _mixed(merge: Merge, partner: Partner, angle: float) -> Values:
     """Return the numbers for the port, if the two draws have the cosine and the sine as their weights."""
     paired = partner.values(merge.request)

@@ -461,10 +461,11 @@ def _jax_parameter(
 def _is_ruled_out(first: np.ndarray, second: np.ndarray, underflow: float) -> np.ndarray:
     """Return the categories that only the first probabilities rule out, as a top-k filter does."""
     is_ruled_out = (first == 0) & (second > underflow)
-    left = np.broadcast_to(second, is_ruled_out.shape)[is_ruled_out]
-    # `log(p + 1e-8)` leaves the same tiny probability to all of them, which a missing filter does not.
-    is_guard = left.size and left.max() < _GUARD and left.max() < 1.1 * left.min()
-    return is_ruled_out & (not is_guard)
+    most = np.where(is_ruled_out, second, 0).max(-1, keepdims=True)
+    least = np.where(is_ruled_out, second, 1).min(-1, keepdims=True)
+    # `log(p + 1e-8)` leaves the same tiny probability to all of a row's, which a missing filter does not.
+    is_guard = (most < _GUARD) & (most < 1.1 * least)
+    return is_ruled_out & ~is_guard
 
 
 def _difference(

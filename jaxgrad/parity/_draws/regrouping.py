@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxgrad.parity._draws.draw import Draw
 from jaxgrad.parity._draws.partners import Request, collapsed, partners, shape_for
+from jaxgrad.parity._jax_internals import body_of, shuffled_axis
 
 
 class _Style(NamedTuple):
@@ -137,11 +138,19 @@ def _next_regrouping(draws: list[Draw], requests: list[Request], style: _Style) 
     for alike, asking in itertools.product(torch_groups.values(), jax_groups.values()):
         draw, request = alike[0], asking[0]
         shape = shape_for(draw, request.distribution)
-        if shape is None or shape[: draw.values.ndim] != draw.shape or request.distribution == "permutation":
+        if shape is None or shape[: draw.values.ndim] != draw.shape:
+            continue
+        if request.distribution == "permutation" and not _shuffles_rows_like(draw, request):
             continue
         if regrouping := _in_pieces(draw, shape, asking, style) or _joined(alike, shape, request, style):
             return regrouping
     return None
+
+
+def _shuffles_rows_like(draw: Draw, request: Request) -> bool:
+    """Permutations can only be stacked, for a port that shuffles each row by itself."""
+    is_last_axis = shuffled_axis(body_of(request.call.program)) == len(request.shape) - 1
+    return draw.distribution == "permutation" and is_last_axis and request.shape[-1:] == draw.shape
 
 
 def _in_pieces(
@@ -218,6 +227,7 @@ def _stacked(draws: list[Draw]) -> Draw:
         operand=None,
         is_branch=any(draw.is_branch for draw in draws),
         is_clipped=any(draw.is_clipped for draw in draws),
+        has_crossed_clips=all(draw.has_crossed_clips for draw in draws if draw.is_clipped),
         is_unused=all(draw.is_unused for draw in draws),
         parts=tuple(draws),
     )

@@ -1,7 +1,7 @@
 """What the watched steps of a loop have not shown about its draws, which cannot be forced there."""
 
 from jaxgrad.parity._draws.draw import NUMPY, PYTHON
-from jaxgrad.parity._draws.outcomes import outcomes_of
+from jaxgrad.parity._draws.outcomes import has_tails, outcomes_of
 from jaxgrad.parity._draws.replay import Replay
 
 
@@ -18,9 +18,11 @@ class UnseenBranches:
 
     def add_step(self, replay: Replay) -> None:
         for partner in replay.partners.values():
-            for outcome in outcomes_of(partner.draw):
-                key = str(partner.draw.location or "an unknown line"), outcome.name
-                self._is_seen[key] = self._is_seen.get(key, False) or outcome.is_seen
+            draw = partner.draw
+            has_shown_tails = has_tails(draw) and draw.has_crossed_clips and not draw.is_branch
+            for outcome in outcomes_of(draw):
+                key = str(draw.location or "an unknown line"), outcome.name
+                self._is_seen[key] = self._is_seen.get(key, False) or outcome.is_seen or has_shown_tails
         # Only the state of these generators shows, and picking a batch moves that just as a coin does.
         for draw in replay.unknown:
             if draw.is_data and draw.source in (NUMPY, PYTHON) and not self._is_data_given:

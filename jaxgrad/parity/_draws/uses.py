@@ -161,17 +161,16 @@ class Uses:
             return values
         return _watched(values, derived)
 
-    def _note_paths(self, name: str, inputs: list[torch.Tensor]) -> None:
+    def _note_paths(self, name: str, args: Any, inputs: list[torch.Tensor], result: Any) -> None:
         """Note it if the operation treats some values of a draw in another way than others."""
         drawn = [x for x in inputs if x.untyped_storage() in self._derived]
         draws = [self._derived[x.untyped_storage()].draw for x in drawn]
         for x, draw in zip(drawn, draws, strict=True):
-            if draw.distribution == "uniform":
-                # A distribution of torch's that is made from uniform numbers is replayed as a whole.
-                is_sample = draw.location is not None and draw.location.operation.endswith("sample")
-                draw.is_clipped |= name in _CLIPS and not is_sample
-            else:
-                draw.is_clipped |= name in _CLIPS or name in _ORDERINGS
+            if _is_clip(name, draw):
+                with self.aside():
+                    is_crossed = _are_bounds_crossed(name, args, result)
+                draw.has_crossed_clips = is_crossed and (draw.has_crossed_clips or not draw.is_clipped)
+                draw.is_clipped = True
             draw.is_condition |= name in _SELECTIONS and x.dtype == torch.bool
             draw.is_condition |= name in _JOINS and len(set(draws)) > 1
 
@@ -198,7 +197,7 @@ class Uses:
         if operator.is_view:
             self._mark(outputs, derived)
             return
-        self._note_paths(operator.name.rstrip("_"), inputs)
+        self._note_paths(operator.name.rstrip("_"), args, inputs, result)
         others = [x for x in inputs if x.untyped_storage() not in self._derived]
         with self.aside():
             if self._note_use(operator, args, drawn, outputs):
@@ -254,6 +253,26 @@ class Uses:
         is_first = args[0] is drawn
         other = self._as_number(args[1] if is_first else args[0])
         return None if other is None else _applied(name, ends, other, is_first)
+
+
+def _is_clip(name: str, draw: Draw) -> bool:
+    if draw.distribution != "uniform":
+        return name in _CLIPS or name in _ORDERINGS
+    # Another distribution of torch's that is made from uniform numbers is replayed as a whole.
+    operation = "" if draw.location is None else draw.location.operation
+    is_whole = operation.endswith("sample") and not operation.startswith("Uniform.")
+    return name in _CLIPS and not is_whole
+
+
+def _are_bounds_crossed(name: str, args: Any, result: torch.Tensor) -> bool:
+    """Return whether the result of a clip shows elements beyond each of its bounds, and others within."""
+    if name in _ORDERINGS:
+        return bool(result.any() and not result.all())
+    bounds = [0] if name == "relu" else [bound for bound in args[1:] if bound is not None]
+    if not bounds or not all(isinstance(bound, int | float) for bound in bounds):
+        return False
+    at_bounds = [result == bound for bound in bounds]
+    return all(at.any() for at in at_bounds) and not functools.reduce(python.or_, at_bounds).all()
 
 
 def _applied(name: str, ends: Ends, other: float, is_first: bool) -> Ends | None:

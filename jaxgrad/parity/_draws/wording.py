@@ -145,7 +145,11 @@ def not_replayed(draw: Draw) -> str:
 
 def not_understood(draw: Draw, request: Request) -> str:
     advice = "Draw the same distribution and shape as torch does"
-    if draw.distribution in ("categorical", "choice"):
+    if draw.distribution == "choice":
+        advice = "torch draws without replacement, so use `jax.random.choice` with `replace=False` and `p=`"
+    elif draw.distribution == "categorical" and request.call.function == "choice":
+        advice = "Give `jax.random.choice` torch's probabilities as `p=`, with torch's shape and replacement"
+    elif draw.distribution == "categorical":
         advice = "Use `jax.random.categorical`, with logits of the shape that torch has"
     return (
         f"torch draws {described(draw)}, and JAX {described(request)}. The check cannot tell whether the "

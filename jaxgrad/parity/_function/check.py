@@ -25,6 +25,7 @@ from jaxgrad.parity._draws.findings import judge_draws
 from jaxgrad.parity._draws.fixed_keys import calls_with_fixed_keys
 from jaxgrad.parity._draws.jax_side import REPEATED, RandomCall
 from jaxgrad.parity._draws.replay import Replay
+from jaxgrad.parity._draws.undefined import Undefined
 from jaxgrad.parity._float64.inputs import widen_input
 from jaxgrad.parity._float64.interpreter import WideAndReal
 from jaxgrad.parity._float64.jax_settings import real_precision
@@ -167,6 +168,7 @@ class FunctionReplay:
         self.is_kept = is_kept
         self.fn = Isolated(fn)
         self._programs: dict[tuple[tuple[int, ...], ...], tuple[_Derivatives, Program]] = {}
+        self._undefined = Undefined()
         self._replays = {
             case["label"]: Replay(draws_from(case["draws"])) for case in recording.given["cases"]
         }
@@ -202,8 +204,12 @@ class FunctionReplay:
                     is_kept=self.is_kept,
                     replay=self._replays[case["label"]],
                 )
+            is_forced = any(draw["is_forced"] for draw in case["draws"])
             while results:
-                yield results.popitem()
+                key, result = results.popitem()
+                if is_forced and key in reference:
+                    result = self._undefined.left_out(reference[key], result)
+                yield key, result
 
     def _calls_with_fixed_keys(self, case: Case) -> list[RandomCall]:
         """Trace the port once more, with its keys as the only arguments."""
@@ -230,6 +236,7 @@ class FunctionReplay:
         fixed = self._calls_with_fixed_keys(cases[0])
         causes: dict[Hashable, Finding] = {}
         findings = {key_of(finding): finding for finding in ledger.report.findings}
+        all_draws = [draw for replay in self._replays.values() for draw in replay.torch_draws]
         for case in cases:
             derivatives = derivative_keys(case)
             keys = [
@@ -243,6 +250,7 @@ class FunctionReplay:
                 ledger,
                 name="the function",
                 fixed=fixed,
+                of_all_passes=all_draws,
             )
             findings.update(zip(keys, map(_blame.as_consequence, results) if wrong else results, strict=True))
             for cause in wrong:
@@ -267,6 +275,7 @@ class FunctionReplay:
         """Add to the comparisons what only the running port knows."""
         self._leave_out_refused_derivatives(ledger)
         self._judge_draws(ledger)
+        self._undefined.enter(ledger)
 
     def _causes(
         self, faults: Mapping[Key, Finding], case: Case, backward_pass: str, trace_of: Traces

@@ -25,9 +25,10 @@ from jaxgrad._params import PyTree
 from jaxgrad.parity import _blame
 from jaxgrad.parity._cause import explain
 from jaxgrad.parity._cause.guard import searching
-from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW
+from jaxgrad.parity._draws.draw import UNREPEATABLE_DRAW, Draw
 from jaxgrad.parity._draws.findings import judge_draws
 from jaxgrad.parity._draws.replay import Replay
+from jaxgrad.parity._draws.undefined import Undefined, has_nan
 from jaxgrad.parity._float64.jax_settings import real_precision
 from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._judge.finding import Finding, absent, with_hint
@@ -141,6 +142,8 @@ class ModelCheck:
             for path in self.pairing.by_leaf
         }
         self.results: Results = {}
+        self._undefined = Undefined()
+        self._coins: list[Draw] = []
         fn = self.flax.function(self.flax_fn)
         self._forward = ForwardRunner(self.flax, fn, self.pairing, self.leaves, self.channels_last)
 
@@ -153,6 +156,7 @@ class ModelCheck:
         report.findings += self._wrong_weights(may_be_fresh)
         report.findings += wrong_settings(self.pairing, self.flax, random=False)
         modes = [reference.mode for reference in references]
+        self._coins = [x for reference in references for x in reference.given.draws if x.is_branch]
         if not any(reference.order for reference in references):
             report.unchecked.append("the gradients")
         with real_precision(self.leaves, references[0].given.inputs), mesh_of(list(self.leaves.values())):
@@ -162,6 +166,7 @@ class ModelCheck:
             if mode not in modes:
                 report.unchecked.append(mode.name)
         report.unchecked += [f"{name}, which the mapping ignores" for name in self.pairing.ignored]
+        self._undefined.enter(self.ledger)
         return self.ledger.close()
 
     # 1. The weights
@@ -341,6 +346,9 @@ class ModelCheck:
             replay=traced.replay,
             refine=add_noise,
         )
+        if reference.mode.forced_draws:
+            for part in torch_parts.keys() & jax_parts.keys():
+                jax_parts[part] = self._undefined.left_out(torch_parts[part], jax_parts[part])
         return torch_parts, jax_parts
 
     def _compared(
@@ -372,7 +380,8 @@ class ModelCheck:
         for part, expected in torch_parts.items():
             key = part_key(self.pairing, mode, part)
             if part in jax_parts:
-                findings[part] = self.ledger.compare(key, expected, jax_parts[part], subject=key)
+                subject = None if mode.forced_draws and has_nan(expected) else key
+                findings[part] = self.ledger.compare(key, expected, jax_parts[part], subject)
                 if key.kind is Kind.STATISTIC and findings[part].status == "fault":
                     arrays = compared_arrays(findings[part].question, expected, jax_parts[part])
                     before = np.asarray(self.weights[part.name])
@@ -395,7 +404,13 @@ class ModelCheck:
         if fixed:
             reference.note_seeded_draws(traced.replay.torch_draws)
         wrong, findings = judge_draws(
-            traced.replay, calls, findings, self.ledger, where=f" {reference.mode.conditions}", fixed=fixed
+            traced.replay,
+            calls,
+            findings,
+            self.ledger,
+            where=f" {reference.mode.conditions}",
+            fixed=fixed,
+            of_all_passes=self._coins,
         )
         if _has_fault(wrong):
             # Where the layers have the same name, their settings say it more exactly.
