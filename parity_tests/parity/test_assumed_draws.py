@@ -236,12 +236,12 @@ def top_six_with_a_guard(x, key):
 
 def masked_mean(x):
     keep = torch.rand(4, 1) < 0.999
-    return (x * keep).sum(0) / keep.sum()
+    return x * keep / keep.sum()
 
 
 def guarded_mean(x, key):
     keep = jr.bernoulli(key, 0.999, (4, 1))
-    return (x * keep).sum(0) / jnp.maximum(keep.sum(), 1)
+    return x * keep / jnp.maximum(keep.sum(), 1)
 
 
 def coin_in_a_branch(x):
@@ -266,7 +266,16 @@ def shuffled_rows(x, key):
     return jnp.take_along_axis(x, orders, 1)
 
 
+def some_rows_noisy(x):
+    return torch.stack([noisy(row) if torch.rand([]) < 0.5 else row for row in x])
+
+
+def noise_where_a_coin_says(x, a, b):
+    return jnp.where(jr.bernoulli(a, 0.5, (4, 1)), x + jr.normal(b, x.shape), x)
+
+
 PASSES = {
+    "noise for some rows": (some_rows_noisy, two(noise_where_a_coin_says)),
     "a guard where torch divides by 0": (masked_mean, guarded_mean),
     "a guard behind sigmoid": (random_share, share_clipped_at(1e-6)),
     "gumbel-max with guards": (category, guarded_gumbel),
@@ -330,6 +339,11 @@ PASSES = {
     "a fixed seed on both sides": (with_own_seed, lambda x, key: x * jr.normal(jr.key(3), (8,))),
 }
 FAILS = {
+    "too much noise for some rows": (
+        some_rows_noisy,
+        two(lambda x, a, b: 2 * noise_where_a_coin_says(x / 2, a, b)),
+        "formula differs",
+    ),
     "a branch behind tolist": (read_with(lambda u: u.tolist()), lambda x, key: x, "Only torch draws"),
     "a branch behind asarray": (read_with(np.asarray), lambda x, key: x, "Only torch draws"),
     "a rate behind tolist": (read_with(lambda u: u.tolist()), rows_flipped_at(0.02), "but 0.02"),
@@ -395,8 +409,8 @@ OPEN = {
         "is infinite",
     ),
     "choice with replacement": (
-        lambda x: x[:, torch.ones(8).multinomial(3)],
-        lambda x, key: x[:, jr.choice(key, 8, (3,), p=jnp.ones(8) / 8)],
+        lambda x: x[:, torch.ones(8).multinomial(8)],
+        lambda x, key: x[:, jr.choice(key, 8, (8,), p=jnp.ones(8) / 8)],
         "replace=False",
     ),
     "a difference after a guessed grouping": (jitter, jitter_with(scale=2), "No way to group them"),

@@ -208,7 +208,7 @@ class _Judge:
             yield _Remark(wording.UNTRACEABLE, self.missing[0])
         for call in self.calls or ():
             if not call.distribution:
-                yield _Remark(wording.JAX_NOT_REPLAYED, None, call)
+                yield _Remark(wording.jax_not_replayed(call), None, call)
 
     # What is shown to be false
 

@@ -16,8 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgrad.parity._draws.draw import Draw
+from jaxgrad.parity._draws.outcomes import has_threshold
 from jaxgrad.parity._draws.partners import Request, collapsed, partners, shape_for
 from jaxgrad.parity._jax_internals import body_of, shuffled_axis
+
+Turns = dict[Draw, int]
+"""For each draw that follows a coin, how often that coin's line had been reached before."""
 
 
 class _Style(NamedTuple):
@@ -28,7 +32,8 @@ class _Style(NamedTuple):
         is_interleaved: Every second or third draw is joined, and not those in a row.
         axis: Which of the axes that could be cut is cut.
         is_reversed: The port goes through the pieces backwards.
-        spare: "first" or "last", if the port may draw noise for more steps than it uses.
+        spare: "first" or "last", if the port may draw noise for more steps than it uses. "skipped" if it
+            also draws for the turns of a loop in which a coin has kept torch from drawing.
     """
 
     is_by_line: bool = False
@@ -47,6 +52,7 @@ _USUAL = (
     _Style(axis=2),
 )
 _UNUSUAL = (
+    _Style(is_by_line=True, spare="skipped"),
     _Style(is_by_line=True, spare="last"),
     _Style(is_by_line=True, spare="first"),
     _Style(is_by_line=True, is_reversed=True),
@@ -80,8 +86,9 @@ class Plan(NamedTuple):
 def plans(all_draws: list[Draw], draws: list[Draw], requests: list[Request]) -> list[Plan]:
     """Return the different ways to regroup `draws` for `requests`. Both are those without a partner."""
     distinct: dict[Hashable, tuple[_Style, list[_Regrouping]]] = {}
+    turns = _turns(all_draws)
     for style in (*_USUAL, *_UNUSUAL):
-        regroupings = list(_regroupings(draws, list(requests), style))
+        regroupings = list(_regroupings(draws, list(requests), style, turns))
         if regroupings:
             distinct.setdefault(_identity(regroupings, style), (style, regroupings))
     usual_count = sum(style in _USUAL for style, _ in distinct.values())
@@ -99,6 +106,19 @@ def plans(all_draws: list[Draw], draws: list[Draw], requests: list[Request]) -> 
     return found
 
 
+def _turns(draws: list[Draw]) -> Turns:
+    turns = {}
+    tosses: collections.Counter[Hashable] = collections.Counter()
+    latest = None
+    for draw in draws:
+        if draw.values.size == 1 and has_threshold(draw):
+            latest = tosses[_line(draw)]
+            tosses[_line(draw)] += 1
+        elif latest is not None:
+            turns[draw] = latest
+    return turns
+
+
 def _identity(regroupings: list[_Regrouping], style: _Style) -> Hashable:
     """Return what is equal for two styles that have come to the same."""
     groups = frozenset((tuple(x.old), len(x.new), x.axis) for x in regroupings)
@@ -106,8 +126,10 @@ def _identity(regroupings: list[_Regrouping], style: _Style) -> Hashable:
     return groups, style.is_reversed, style.spare if has_spare else ""
 
 
-def _regroupings(draws: list[Draw], requests: list[Request], style: _Style) -> Iterator[_Regrouping]:
-    while regrouping := _next_regrouping(draws, requests, style):
+def _regroupings(
+    draws: list[Draw], requests: list[Request], style: _Style, turns: Turns
+) -> Iterator[_Regrouping]:
+    while regrouping := _next_regrouping(draws, requests, style, turns):
         yield regrouping
         used = set(regrouping.old)
         draws = [draw for draw in draws if draw not in used]
@@ -128,7 +150,9 @@ def _group(draw: Draw, style: _Style) -> Hashable:
     return draw.distribution, draw.shape, _line(draw), draw.scaling and tuple(draw.scaling), written
 
 
-def _next_regrouping(draws: list[Draw], requests: list[Request], style: _Style) -> _Regrouping | None:
+def _next_regrouping(
+    draws: list[Draw], requests: list[Request], style: _Style, turns: Turns
+) -> _Regrouping | None:
     torch_groups = collections.defaultdict(list)
     for draw in draws:
         torch_groups[_group(draw, style)].append(draw)
@@ -142,7 +166,9 @@ def _next_regrouping(draws: list[Draw], requests: list[Request], style: _Style) 
             continue
         if request.distribution == "permutation" and not _shuffles_rows_like(draw, request):
             continue
-        if regrouping := _in_pieces(draw, shape, asking, style) or _joined(alike, shape, request, style):
+        if regrouping := _in_pieces(draw, shape, asking, style) or _joined(
+            alike, shape, request, style, turns
+        ):
             return regrouping
     return None
 
@@ -175,7 +201,9 @@ def _leaves(shape: tuple[int, ...], axis: int, count: int, wanted: tuple[int, ..
     return [length for length in piece if length > 1] == [length for length in wanted if length > 1]
 
 
-def _joined(alike: list[Draw], shape: tuple[int, ...], request: Request, style: _Style) -> _Regrouping | None:
+def _joined(
+    alike: list[Draw], shape: tuple[int, ...], request: Request, style: _Style, turns: Turns
+) -> _Regrouping | None:
     """Stack some of these draws, if there are enough of them to fill the request."""
     count, rest = divmod(request.size, math.prod(shape))
     if rest or count < 2:
@@ -184,13 +212,28 @@ def _joined(alike: list[Draw], shape: tuple[int, ...], request: Request, style: 
     old = alike[::stride][:count]
     parts = old[::-1] if style.is_reversed else old
     if len(old) < count:
-        # Noise that the port does use changes its results for certain. A spare coin might not.
-        if not style.spare or old[0].distribution != "normal" or 2 * len(old) <= count:
+        places = _places_among_spare(parts, count, style, turns)
+        if not places:
             return None
-        noise = np.random.default_rng(0).standard_normal((count - len(old), *old[0].shape))
+        noise = np.random.default_rng(0).standard_normal((count, *old[0].shape))
+        placed = dict(zip(places, parts, strict=True))
         spare = [dataclasses.replace(old[0], values=values, operand=None) for values in noise]
-        parts = [*spare, *parts] if style.spare == "first" else [*parts, *spare]
+        parts = [placed.get(place, spare[place]) for place in range(count)]
     return _Regrouping(old, [_stacked(parts)], len(set(map(_line, old))) > 1)
+
+
+def _places_among_spare(draws: list[Draw], count: int, style: _Style, turns: Turns) -> list[int]:
+    """Return which of the port's `count` pieces these draws are, or nothing if the style does not fit."""
+    # Noise that the port does use changes its results for certain. A spare coin might not.
+    if not style.spare or draws[0].distribution != "normal":
+        return []
+    if style.spare == "skipped":
+        places = [turns.get(draw, count) for draw in draws]
+        return places if max(places) < count and len(set(places)) == len(places) else []
+    if 2 * len(draws) <= count:
+        return []
+    first = count - len(draws) if style.spare == "first" else 0
+    return list(range(first, first + len(draws)))
 
 
 def _spread(draw: Draw, name: str) -> np.ndarray:

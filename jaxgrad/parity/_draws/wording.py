@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxgrad.parity._draws.draw import COMPILED, Draw
+from jaxgrad.parity._draws.jax_side import RandomCall
 from jaxgrad.parity._draws.merging import Merge
 from jaxgrad.parity._draws.outcomes import MOST_BRANCHES, outcomes_of
 from jaxgrad.parity._draws.partners import Partner, Request
@@ -103,7 +104,11 @@ def unshared(request: Request) -> str:
 # Doubts
 
 UNTRACEABLE = "The port cannot be traced, so it cannot be given torch's draws. Make it work under jax.jit."
-JAX_NOT_REPLAYED = (
+_SHUFFLED_DATA = (
+    "This permutation cannot be given torch's numbers. If a gradient goes through what it shuffles, index "
+    "with `jax.random.permutation(key, length)` instead. Draw it outside any shard_map."
+)
+_JAX_NOT_REPLAYED = (
     "This draw of JAX's cannot be given torch's numbers. Use another function of jax.random, outside any "
     f"shard_map and without a gradient by its parameters, {_AS_INPUT}"
 )
@@ -141,6 +146,10 @@ MANY_BRANCHES = (
 def not_replayed(draw: Draw) -> str:
     advice = IN_THE_OPEN.get(draw.source, _DRAW_WITH_TORCH)
     return f"torch's side takes random numbers from {draw.source}, which cannot be replayed. {advice}"
+
+
+def jax_not_replayed(call: RandomCall) -> str:
+    return _SHUFFLED_DATA if call.function == "permutation" else _JAX_NOT_REPLAYED
 
 
 def not_understood(draw: Draw, request: Request) -> str:
