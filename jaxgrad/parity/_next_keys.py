@@ -23,9 +23,9 @@ def with_same_key(calls: Iterable[RandomCall], first: Replay, second: Replay) ->
     return [call for call in calls if call.callers in lines]
 
 
-def _drawn_by(run: Callable[[Isolated], PyTree], function: Isolated) -> Replay:
+def drawn_by(run: Callable[[], PyTree]) -> Replay:
     replay = Replay()
-    program = Program(lambda: run(function))
+    program = Program(run)
     program.play(replay)
     program.real()
     return replay
@@ -42,4 +42,9 @@ def not_advanced_outside(
         return fixed
     run(function)  # Without a trace, what it leaves for the next call has no tracers.
     later = function.advanced()
-    return with_same_key(fixed, _drawn_by(run, function), _drawn_by(run, later))
+    first = drawn_by(lambda: run(function))
+    try:
+        second = drawn_by(lambda: run(later))
+    except Exception:  # The user has provided for one call only, and may have no second key.
+        return []
+    return with_same_key(fixed, first, second)

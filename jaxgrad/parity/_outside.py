@@ -15,6 +15,7 @@ from there.
 """
 
 import abc
+import argparse
 import collections
 import contextlib
 import copy
@@ -23,6 +24,8 @@ import functools
 import inspect
 import itertools
 import operator
+import pickle
+import random
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -30,18 +33,29 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from jaxgrad._bridge.models import walk
+from jaxgrad._bridge.models import is_array, walk
 from jaxgrad.parity._cause.frames import is_users
 from jaxgrad.parity._jax_internals import is_of_current_trace
 
-_DEEPEST = 10
+_DEEPEST = 10  # How many references are followed from a function that the user has written.
 _LONGEST = 256  # A longer container holds data. It is put back too, but its entries are not looked into.
 _ABSENT = object()
 _CONTAINERS = (dict, list, set, collections.deque)
 # NNX refuses to change these under a trace that they were not made in, so each call is given copies.
 _NNX_OBJECTS = (nnx.Module, nnx.Optimizer, nnx.Variable, nnx.Rngs, nnx.RngStream, nnx.Metric)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_CACHED_FUNCTION = type(functools.cache(len))
+_LEAKED_TRACER = (
+    "The port has used an array from an earlier trace. A check traces the port, and puts back what that "
+    "assigns to variables, containers and objects of your own classes, but not to objects of other "
+    "libraries. Keep the array in one of the former or pass it as an argument, and make a cached array "
+    "before the check. If the port raises this without a check too, it assigns the array inside a `jit` or "
+    "a `grad`, and has to return it instead."
+)
 _COPYABLE_ITERATORS = tuple(map(type, (iter([]), iter(()), iter(range(0)), itertools.tee((), 1)[0])))
 
 
@@ -123,6 +137,33 @@ class _Attribute(_Place):
             delattr(self.owner, self.name)
 
 
+class _RandomState(_Place):
+    """That of a generator of NumPy's or Python's, or of a module that has a global one.
+
+    Each reading makes a new object, so it is pickled and kept as a key, which is compared by value.
+    """
+
+    def read(self) -> _Content:
+        if isinstance(self.owner, np.random.Generator):
+            state = self.owner.bit_generator.state
+        elif hasattr(self.owner, "get_state"):
+            state = self.owner.get_state(legacy=False)
+        else:
+            state = self.owner.getstate()
+        return _Content([], [pickle.dumps(state)])
+
+    def write(self, content: _Content) -> None:
+        (pickled,) = content.keys
+        assert isinstance(pickled, bytes)
+        state = pickle.loads(pickled)
+        if isinstance(self.owner, np.random.Generator):
+            self.owner.bit_generator.state = state
+        elif hasattr(self.owner, "set_state"):
+            self.owner.set_state(state)
+        else:
+            self.owner.setstate(state)
+
+
 State = dict[tuple[int, str], tuple[_Place, _Content]]
 """Some places, by their identities, each with a content."""
 
@@ -150,6 +191,24 @@ def _is_users_class(kind: type) -> bool:
     return _is_users(sys.modules.get(kind.__module__))
 
 
+def _is_own_function(value: object) -> bool:
+    """An installed library of models counts as the user's code too, but is too large to follow to its end."""
+    if type(value) is not types.FunctionType:
+        return False
+    file = value.__code__.co_filename
+    return is_users(file) and "-packages" not in file
+
+
+def _is_plain_attribute(name: str, value: object) -> bool:
+    return not name.startswith("__") and not hasattr(type(value), "__get__")
+
+
+def _is_layer(value: object) -> bool:
+    """Return whether it is a module of Flax, Equinox or Haiku, or the class of one."""
+    kind: Any = value if issubclass(type(value), type) else type(value)
+    return any(base.__name__ == "Module" for base in kind.__mro__)
+
+
 def _parts_of_model(model: object) -> list[Any]:
     """Return the classes of its layers and the objects that they hold, which each copy of it shares."""
     if not isinstance(model, _NNX_OBJECTS):
@@ -168,23 +227,29 @@ class _Reachable:
         state: As it was found.
         nnx_objects: The outermost ones.
         iterators: Such as a generator of keys.
+        caches: The functions under `functools.lru_cache`.
+        seen: All that has been reached, by its `id`.
     """
 
-    def __init__(self, roots: list[Any]) -> None:
+    def __init__(self, roots: list[Any], skips: Callable[[object], bool] = lambda value: False) -> None:
         self.state: State = {}
         self.nnx_objects: list[Any] = []
         self.iterators: list[Iterator[Any]] = []
-        self._seen: dict[int, object] = {}
+        self.caches: list[Callable[..., Any]] = []
+        self.seen: dict[int, object] = {}
         self._names: set[str] = set()
         """All that the functions so far look up, as globals or as attributes."""
-        level = roots
-        for _ in range(_DEEPEST):
-            level = [child for value in level if self._is_new(value) for child in self._children(value)]
-
-    def _is_new(self, value: object) -> bool:
-        is_new = id(value) not in self._seen
-        self._seen[id(value)] = value
-        return is_new
+        waiting = collections.deque((root, 0) for root in roots)
+        while waiting:
+            value, depth = waiting.popleft()
+            # A later function may look up other names in a module.
+            if (id(value) in self.seen and type(value) is not types.ModuleType) or skips(value):
+                continue
+            if _is_own_function(value):
+                depth = 0
+            if depth < _DEEPEST:
+                self.seen[id(value)] = value
+                waiting.extend((child, depth + 1) for child in self._children(value))
 
     def _noted(self, places: Iterable[_Place]) -> list[Any]:
         """Return what they hold."""
@@ -215,9 +280,17 @@ class _Reachable:
                     children.append(value.__func__)
                 elif isinstance(value, property):
                     children.append(value.fget)
-                elif not name.startswith("__") and not hasattr(type(value), "__get__"):
+                elif type(value) is _CACHED_FUNCTION or _is_plain_attribute(name, value):
                     children += self._noted([_Attribute(base, name)])
         return children
+
+    def _of_module(self, module: types.ModuleType) -> list[Any]:
+        if module is np.random or module is random:
+            return self._noted([_RandomState(module)])
+        if module is np:
+            return [np.random] if "random" in self._names else []
+        names = self._names & vars(module).keys() if _is_users(module) else set()
+        return self._noted(_Global(vars(module), name) for name in names)
 
     def _of_object(self, value: Any) -> list[Any]:
         kind = type(value)
@@ -227,7 +300,11 @@ class _Reachable:
         if kind.__module__ in ("builtins", "itertools") and issubclass(kind, Iterator):
             self.iterators.append(value)
             return []
-        if kind is not types.SimpleNamespace and not _is_users_class(kind):
+        if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
+            return self._noted([_RandomState(value)])
+        if kind is _CACHED_FUNCTION and _is_users(sys.modules.get(getattr(value, "__module__", ""))):
+            self.caches.append(value)
+        if not issubclass(kind, _NAMESPACES) and not _is_users_class(kind):
             # `jax.jit` and its like have the user's function here.
             return [getattr(value, "__dict__", {}).get("__wrapped__")] if callable(value) else []
         slots = (
@@ -251,11 +328,20 @@ class _Reachable:
         if kind is functools.partial:
             return [value.func, value.args, value.keywords]
         if kind is types.ModuleType:
-            names = self._names & vars(value).keys() if _is_users(value) else set()
-            return self._noted(_Global(vars(value), name) for name in names)
+            return self._of_module(value)
         if issubclass(kind, type):
             return self._of_class(value)
         return self._of_object(value)
+
+
+def reached_by(function: object) -> list[object]:
+    """Return all that the function can reach without going through a layer."""
+    return list(_Reachable([function], skips=_is_layer).seen.values())
+
+
+def reached_with(function: object, model: object) -> list[object]:
+    """Return all that the function or the model can reach."""
+    return list(_Reachable([function, *_parts_of_model(model)]).seen.values())
 
 
 # Stand-ins, for objects that cannot be put back
@@ -307,6 +393,24 @@ def _rewindable(iterator: Iterator[Any], successors: dict[int, object]) -> Itera
     return stand_in
 
 
+class _UntracedCache:
+    """Stands in for a cached function. A cache cannot be put back, so it must get arrays and no tracers."""
+
+    def __init__(self, cached: Any) -> None:
+        self._cached = cached
+        self.__wrapped__ = cached.__wrapped__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with jax.ensure_compile_time_eval():
+            return self._cached(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_cached"), name)
+
+
 # What a call has changed
 
 
@@ -333,21 +437,48 @@ def _has_tracer(value: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
+def _arrays_in(value: object) -> list[Any]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [x for entry in value for x in _arrays_in(entry)]
+    return [x for x in jax.tree.leaves(value) if is_array(x) and x.dtype != object]
+
+
 class _Changes:
     """The places that one call has changed.
 
     Attributes:
         state: Their new contents, with a `_Traced` for each value that has tracers.
         tracers: Those of all `_Traced`, in order.
+        new_arrays: The shape and dtype of each array that they did not hold before.
     """
 
-    def __init__(self, before: State) -> None:
+    def __init__(self, before: _Reachable) -> None:
         self.state: State = {}
         self.tracers: list[jax.Array] = []
+        self.new_arrays: list[jax.ShapeDtypeStruct] = []
         self._traced: dict[int, _Traced] = {}
-        for identity, (place, content) in before.items():
+        new_values = []
+        for place, content in before.state.values():
             if not (now := place.read()).is_same(content):
-                self.state[identity] = place, self._without_tracers(now, content)
+                new_values += self._note(place, now, content)
+        # An object that the call has made, such as a meter, has places that were not there before.
+        made = _Reachable(new_values, skips=lambda value: id(value) in before.seen)
+        for identity, (place, content) in made.state.items():
+            if identity not in before.state and any(map(_arrays_in, content.values)):
+                self._note(place, content, _Content([]))
+
+    def _note(self, place: _Place, now: _Content, before: _Content) -> list[Any]:
+        """Return the values that are new in this place."""
+        self.state[place.identity] = place, self._without_tracers(now, before)
+        old = set(map(id, before.values))
+        new_values = [x for x in now.values if id(x) not in old]
+        # Each call is given copies of the NNX objects, whose arrays are the same as before.
+        old_arrays = set(map(id, _arrays_in(list(before.values))))
+        arrays = [x for x in _arrays_in(new_values) if id(x) not in old_arrays]
+        self.new_arrays += [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+        return new_values
 
     def _without_tracers(self, now: _Content, before: _Content) -> _Content:
         old = set(map(id, before.values))
@@ -386,6 +517,9 @@ class _Changes:
         return state
 
 
+_NO_CHANGES = _Changes(_Reachable([]))
+
+
 class Isolated:
     """The user's function, which starts from the same outside state in each call and leaves it as it was."""
 
@@ -393,12 +527,17 @@ class Isolated:
         self._function = [function]  # It is in a place, since it may need a stand-in itself.
         self._start: State = {}
         """How that state differs from the user's own."""
-        self._changes = _Changes({})
+        self._changes = _NO_CHANGES
 
     @property
     def has_changed_anything(self) -> bool:
         """Whether the latest call may have."""
         return bool(self._changes.state)
+
+    @property
+    def new_arrays(self) -> list[jax.ShapeDtypeStruct]:
+        """Those that the latest call has stored, whether it was traced or not."""
+        return self._changes.new_arrays
 
     @property
     def assigned(self) -> list[jax.Array]:
@@ -415,11 +554,14 @@ class Isolated:
             found = _Reachable([self._function, *itertools.chain(*map(_parts_of_model, models))])
             own = found.state | own
             swaps: dict[int, object] = {id(x): _rewindable(x, successors) for x in found.iterators}
+            swaps |= {id(x): _UntracedCache(x) for x in found.caches}
             if found.nnx_objects:  # They are copied together, since they may share their `Rngs`.
                 swaps.update(zip(map(id, found.nnx_objects), nnx.clone(found.nnx_objects), strict=True))
             _write_all(found.state, swaps)
             yield self._function[0]
-            self._changes = _Changes(found.state)
+            self._changes = _Changes(found)
+        except jax.errors.UnexpectedTracerError as error:
+            raise RuntimeError(_LEAKED_TRACER) from error
         finally:
             _write_all(own, successors)
 
@@ -431,5 +573,5 @@ class Isolated:
         """Return the function that starts where the latest call has ended, given the values of `assigned`."""
         later = copy.copy(self)
         later._start = self._start | self._changes.filled(assigned)
-        later._changes = _Changes({})
+        later._changes = _NO_CHANGES
         return later

@@ -12,7 +12,7 @@ from flax.training.train_state import TrainState
 from torch import nn
 
 import jaxgrad
-from jaxgrad import parity, port
+from jaxgrad import optim, parity, port
 from parity_tests.helpers import normal
 
 pytestmark = [pytest.mark.usefixtures("float32"), pytest.mark.slow]
@@ -77,6 +77,7 @@ RIGHT = {
     "endless batches": (optax.MultiSteps(ADAM, 3), {"batches": itertools.cycle(DATA)}),
     "a shorter step": (optax.MultiSteps(ADAM, lambda step: 3 - 2 * step), {"counts": (3, 1)}),
     "a warm-up": (optax.MultiSteps(optax.adam(lambda step: 1e-3 * step), 3), WARM_UP),
+    "apply_every": (optax.chain(optax.apply_every(3), optax.sgd(lambda step: 1e-3 / 3)), SGD),
     "by hand": (by_hand(lambda step: 1e-3), SGD),
     "by hand, with a warm-up": (by_hand(lambda step: 1e-3 * step), SGD | WARM_UP),
     "the first is skipped": (optax.MultiSteps(ADAM, 3), {"counts": (3, 3, 3), "skipped": 0}),
@@ -102,6 +103,10 @@ WRONG = {
     "one step behind": (
         optax.MultiSteps(optax.adam(lambda step: 1e-3 * step), 3),
         {"schedule": lambda step: step + 1, "counts": (3, 3, 3)},
+    ),
+    "update": (
+        optax.inject_hyperparams(optax.sgd)(lambda step: 1e-3 * step),
+        SGD | {"schedule": lambda step: step + 1, "counts": (1, 1)},
     ),
     "rest were not used": (ADAM, {}),
 }
@@ -135,3 +140,37 @@ def test_nnx_with_dropout_statistics_and_clipping():
     optimizer = nnx.Optimizer(net, optax.MultiSteps(CLIPPED, 3), wrt=nnx.Param)
     report = parity.check_run(run, port.match(model, net), optimizer, step, DATA)
     assert report.ok, report
+
+
+def clipped_by(factor):
+    return optax.stateless(lambda grads, _: optax.tree.scale(factor(optax.tree.norm(grads)), grads))
+
+
+CLIPS = {
+    "optax": optax.clip_by_global_norm,
+    "optim": optim.clip_grad_norm,
+    "minimum": lambda limit: clipped_by(lambda norm: jnp.minimum(1, limit / (norm + 1e-6))),
+    "maximum": lambda limit: clipped_by(lambda norm: 1 / jnp.maximum(1, norm / limit)),
+    "where": lambda limit: clipped_by(lambda norm: jnp.where(norm > limit, limit / norm, 1)),
+}
+
+
+@pytest.mark.parametrize("clip", CLIPS.values(), ids=CLIPS)
+def test_a_limit_that_no_step_reaches_is_compared(clip):
+    same = checked(optax.chain(clip(30), ADAM), counts=(1, 1), limit=30)
+    assert same.ok and not same.unchecked, same
+    (failure,) = checked(optax.chain(clip(20), ADAM), counts=(1, 1), limit=30).failures
+    assert "30 in torch, but 20 in JAX" in failure.detail
+
+
+@pytest.mark.parametrize(("tx", "limit"), [(ADAM, 30), (optax.chain(CLIPS["optax"](30), ADAM), None)])
+def test_a_limit_that_only_one_side_has_is_listed(tx, limit):
+    report = checked(tx, counts=(1, 1), limit=limit)
+    (line,) = report.unchecked
+    assert report.ok and "norm of 30" in line, report
+
+
+@pytest.mark.parametrize(("eps", "verdict"), [(1e-8, "pass"), (1e-3, "fail")])
+def test_radams_injected_eps(eps, verdict):
+    tx = optax.inject_hyperparams(optax.radam)(1e-3, eps=eps)
+    assert checked(tx, torch.optim.RAdam, counts=(1, 1)).verdict == verdict

@@ -25,7 +25,7 @@ class InTorch(nn.Module):
         self.dense = nn.Linear(8, 8)
         self.is_seeded = is_seeded
 
-    def forward(self, x):
+    def forward(self, x, key=None):
         if self.is_seeded:
             torch.manual_seed(0)
         return nn.functional.dropout(self.dense(x), 0.25)
@@ -78,7 +78,41 @@ def hands_in_a_key(model, x):
     return model(x, jr.key(2))
 
 
+def counted_in_python(model, key):
+    model.calls = getattr(model, "calls", 0) + 1
+    return jr.fold_in(KEY, model.calls)
+
+
+def staying(model, key):
+    return model.rngs.default.key[...]
+
+
+def lost_in_checkpoint(model, key):
+    graph, state = nnx.split(model.rngs)
+    return jax.checkpoint(lambda state: nnx.merge(graph, state)())(state)
+
+
+def only_calls(model, x):
+    return model(x)
+
+
+class HandsInAKey:
+    def __call__(self, model, x):
+        return model(x, jr.key(2))
+
+
 PORTS = {
+    "a step's number": (
+        lambda: with_nnx(lambda model, step: jr.fold_in(KEY, step), kwargs={"key": 7}),
+        "pass",
+    ),
+    "a count in Python": (lambda: with_nnx(counted_in_python), "pass"),
+    "one that an object makes": (lambda: with_nnx(given, flax_fn=HandsInAKey()), "pass"),
+    "one that flax_fn reads": (lambda: with_nnx(given, flax_fn=lambda m, x: m(x, KEY)), "pass"),
+    "a state that stays in jit": (lambda: with_nnx(nnx.jit(staying)), "fail"),
+    "a state that stays, with flax_fn": (lambda: with_nnx(staying, flax_fn=only_calls), "fail"),
+    "a state that is lost": (lambda: with_nnx(lost_in_checkpoint, flax_fn=only_calls), "fail"),
+    "a global in Linen": (lambda: with_linen(lambda self: KEY), "fail"),
     "its state": (lambda: with_nnx(next_of_state), "pass"),
     "its state, in a copy": (lambda: with_nnx(next_of_state, flax_fn=lambda m, x: nnx.clone(m)(x)), "pass"),
     "an input": (lambda: with_nnx(given, KEY), "pass"),
@@ -119,3 +153,12 @@ def test_a_fixed_key_is_right_if_torch_seeds_each_call(is_seeded, verdict):
     mapping = matched(InTorch(is_seeded), InNnx(constant))
     assert parity.check_model(mapping, X, **FORWARD).verdict == verdict
     assert parity.replay(parity.record_model(mapping, X, **FORWARD), mapping.flax_model).verdict == verdict
+
+
+@pytest.mark.slow
+def test_a_fixed_key_under_checkpoint_is_found_with_gradients():
+    class Recomputed(InNnx):
+        def __call__(self, x):
+            return jax.checkpoint(lambda h: drop(h, jr.key(0)))(self.dense(x))
+
+    assert parity.check_model(matched(InTorch(), Recomputed(None)), X, modes=("train",)).verdict == "fail"

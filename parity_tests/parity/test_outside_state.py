@@ -1,5 +1,6 @@
 """Every call of a port starts from the same outside state, and a check leaves that as it was."""
 
+import argparse
 import collections
 import dataclasses
 import functools
@@ -103,7 +104,31 @@ def taking_from(keys):
     return lambda: next(keys)
 
 
+def in_a_namespace_made_late():
+    holders = {}
+
+    def next_key():
+        holder = holders.setdefault("keys", argparse.Namespace(key=KEY))
+        holder.key, key = jr.split(holder.key)
+        return key
+
+    return next_key
+
+
+def with_a_cache():
+    first_key = functools.cache(lambda: jr.key(0))
+    counter = itertools.count()
+    return lambda: jr.fold_in(first_key(), next(counter))
+
+
+def seeded_by(generator):
+    return lambda: jr.key(generator.integers(2**31))
+
+
 SOURCES = {
+    "a namespace that the first step makes": in_a_namespace_made_late,
+    "a cache": with_a_cache,
+    "NumPy's generator": lambda: seeded_by(np.random.default_rng(0)),
     "a list": lambda: functools.partial(list.pop, list(jr.split(KEY))),
     "a list's own method": lambda: list(jr.split(KEY)).pop,
     "an iterator": lambda: functools.partial(next, iter(list(jr.split(KEY)))),
@@ -120,6 +145,24 @@ def test_a_second_check_finds_the_same_keys(source):
         report = by_check_run(keys, 2, window.append)
         assert report.ok, report
     assert list(window) == [1.0]
+
+
+def test_one_step_needs_only_one_key():
+    table = jr.split(KEY, 1)
+    counter = itertools.count()
+    assert by_check_run(taking_from(iter(list(table)))).ok
+    assert by_check_run(lambda: table[next(counter)]).ok
+
+
+def test_a_tracer_that_cannot_be_put_back_gets_advice():
+    holder = collections.UserDict(key=KEY)
+
+    def next_key():
+        holder["key"], key = jr.split(holder["key"])
+        return key
+
+    with pytest.raises(RuntimeError, match="pass it as an argument"):
+        by_check_run(next_key, 2)
 
 
 def test_a_stateful_nnx_module_as_the_port():

@@ -249,12 +249,14 @@ class WatchedLoop:
         float64: What holds for its float64 run, or why it has none.
         products: How its float32 products were computed.
         unwatched: The parameters of the optimizers that first stepped after those phases.
+        idle_clips: The limit and the norm of each `clip_grad_norm_` that has changed nothing.
     """
 
     phases: list[WatchedStep]
     float64: Float64Facts | NoFloat64
     products: tuple[Products, ...]
     unwatched: list[str]
+    idle_clips: list[tuple[float, float]]
 
 
 def stored_step(step: WatchedStep) -> dict[str, Any]:
@@ -325,6 +327,7 @@ def stored_loop(loop: WatchedLoop) -> dict[str, Any]:
         "twin": twin,
         "products": list(loop.products),
         "unwatched": loop.unwatched,
+        "idle_clips": list(map(list, loop.idle_clips)),
     }
 
 
@@ -339,4 +342,5 @@ def loop_from(given: dict[str, Any]) -> WatchedLoop:
         float64 = NoFloat64(twin)
     else:
         float64 = Float64Facts(twin["rough"], twin["coarsest"], twin["kept"], twin["rounded"])
-    return WatchedLoop(phases_from(given), float64, tuple(given["products"]), given["unwatched"])
+    idle_clips = [(limit, norm) for limit, norm in given.get("idle_clips", [])]
+    return WatchedLoop(phases_from(given), float64, tuple(given["products"]), given["unwatched"], idle_clips)

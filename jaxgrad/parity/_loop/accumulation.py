@@ -3,6 +3,9 @@
 Under `optax.MultiSteps`, the step is called once for each micro-batch, and only the last call moves the
 weights. So calls that only gather gradients belong to one step, together with the call that uses those.
 
+A call counts as gathering only if it keeps an array that may be a gradient or a batch. A counter, a logged
+loss or a key is none. Otherwise a warm-up that wrongly starts from 0 would be taken for a micro-batch.
+
 But a step with a learning rate of 0 moves no weight either, and nor does one that a loss scaler skips. If the
 optimizer counts its updates, that tells them apart. Otherwise torch's loop does: if it first moves in its
 second step, and the port in its sixth call, then each step takes three calls.
@@ -12,18 +15,19 @@ import enum
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+import jax
 import numpy as np
 
 from jaxgrad._bridge.devices import is_key, on_host
+from jaxgrad._bridge.models import is_array
 from jaxgrad._params import PyTree
 from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._judge.keys import Kind
-from jaxgrad.parity._judge.numbers import is_float
 from jaxgrad.parity._judge.tolerances import Watching
 from jaxgrad.parity._loop.jax_side import Found
 from jaxgrad.parity._loop.optimizer_state import finished_steps, has_multi_steps
 from jaxgrad.parity._loop.run import joined, rounds
-from jaxgrad.parity._loop.user_step import Carried
+from jaxgrad.parity._loop.user_step import Carried, Leaves
 
 
 class Batches:
@@ -43,7 +47,7 @@ class Progress(enum.Enum):
     """What one call has done."""
 
     GATHERED = enum.auto()
-    """It has only changed what it hands on."""
+    """It has only kept gradients or data for a later call."""
     COUNTED = enum.auto()
     """Its optimizer has counted an update."""
     MOVED = enum.auto()
@@ -51,25 +55,47 @@ class Progress(enum.Enum):
     NOTHING = enum.auto()
 
 
-def _has_other_floats(before: Carried, after: Carried) -> bool:
+def _changed_arrays(before: Carried, after: Carried) -> Leaves:
     if len(before.arrays) != len(after.arrays):
-        return True
-    pairs = [
-        (a, b) for a, b in zip(before.arrays, after.arrays, strict=True) if not is_key(b) and is_float(b)
-    ]
-    return any(not np.array_equal(on_host(a), on_host(b)) for a, b in pairs)
+        return after.arrays
+    pairs = zip(before.arrays, after.arrays, strict=True)
+    return [b for a, b in pairs if not is_key(b) and not np.array_equal(on_host(a), on_host(b))]
+
+
+def _may_be_gathered(x: jax.ShapeDtypeStruct, least_axes: int) -> bool:
+    is_random_key = is_key(x) or (x.dtype == np.uint32 and x.shape[-1:] == (2,))
+    return not is_random_key and len(x.shape) >= least_axes
 
 
 def progress_of(
-    before: Carried, after: Carried, results: Found, trained: Collection[str], has_changed_outside: bool
+    before: Carried, after: Carried, results: Found, trained: Collection[str], kept_outside: Leaves
 ) -> Progress:
     if finished_steps(before.optimizer()) != finished_steps(after.optimizer()):
         return Progress.COUNTED
-    if any(key.kind is Kind.UPDATE and key.name in trained and np.any(x) for key, x in results.items()):
+    updates = [x for key, x in results.items() if key.kind is Kind.UPDATE and key.name in trained]
+    if any(map(np.any, updates)):
         return Progress.MOVED
-    if has_changed_outside or has_multi_steps(after.optimizer()) or _has_other_floats(before, after):
+    if has_multi_steps(after.optimizer()):
         return Progress.GATHERED
-    return Progress.NOTHING
+    least_axes = 1 if any(x.size > 1 for x in updates) else 0
+    kept = [*kept_outside, *_changed_arrays(before, after)]
+    return Progress.GATHERED if any(_may_be_gathered(x, least_axes) for x in kept) else Progress.NOTHING
+
+
+def _is_same_leaf(a: object, b: object) -> bool:
+    if not (is_array(a) and is_array(b)):
+        return a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
+    first, second = (on_host(jax.random.key_data(x) if is_key(x) else x) for x in (a, b))
+    return np.array_equal(first, second)
+
+
+def is_one_batch_repeated(step: WatchedStep, batches: Sequence[PyTree]) -> bool:
+    """Return whether torch has made a single backward pass, which these equal batches cannot be parts of."""
+    if len(step.losses) != 1 or len(batches) != 2:
+        return False
+    first, second = map(jax.tree.leaves, batches)
+    # Without an array, the step gets its data elsewhere.
+    return len(first) == len(second) and any(map(is_array, first)) and all(map(_is_same_leaf, first, second))
 
 
 def _has_moved(step: WatchedStep) -> bool:

@@ -30,6 +30,7 @@ from jaxgrad.parity._judge.numbers import epsilon, wide
 from jaxgrad.parity._judge.report import listed
 from jaxgrad.parity._judge.tolerances import RESOLUTION, Watching
 from jaxgrad.parity._loop.copies import Copier
+from jaxgrad.parity._loop.idle_limits import Clip, unreached
 from jaxgrad.parity._loop.shadows import PERTURBED, PLAIN
 
 _REDUCTIONS = ("linalg_vector_norm", "norm", "sum", "mean", "max", "amax", "dot", "vdot", "std", "var")
@@ -115,6 +116,7 @@ class ClippingWatcher:
         self._idle_limits: dict[str, float] = {}
         """For each parameter, the least limit of a `clip_grad_norm_` that has left its gradient as it was."""
         self._ever_clipped: set[str] = set()
+        self.idle_clips: dict[Clip, None] = {}
         self.forget()
 
     def forget(self) -> None:
@@ -205,6 +207,8 @@ class ClippingWatcher:
             self._before[id(param)] = norm.real
 
     def _note_idle_limit(self, names: frozenset[str], limit: float) -> None:
+        if limit < math.inf and self._latest_total is not None:
+            self.idle_clips[limit, float(wide(self._latest_total.real))] = None
         for name in names:
             self._idle_limits[name] = min(limit, self._idle_limits.get(name, math.inf))
 
@@ -217,10 +221,7 @@ class ClippingWatcher:
         lines = []
         for limit, names in by_limit.items():
             subject = listed(names) if self._ever_clipped or len(by_limit) > 1 else "the gradients"
-            lines.append(
-                f"the clipping of {subject} to a norm of {limit:g}, which no watched step has reached: watch "
-                "a step with larger gradients, or lower the limit on both sides"
-            )
+            lines.append(f"the clipping of {subject} {unreached(limit)}")
         return lines
 
     def _norm(self, grad: torch.Tensor, in_float64: bool) -> _Norm:

@@ -30,6 +30,7 @@ from jaxgrad.parity._loop.dtypes import other_dtypes
 from jaxgrad.parity._loop.float64_run import MeasuredStep
 from jaxgrad.parity._loop.gradient_factors import other_clipping
 from jaxgrad.parity._loop.hidden_factors import Assumptions
+from jaxgrad.parity._loop.idle_limits import IdleLimits
 from jaxgrad.parity._loop.norm_guard import Leeways
 from jaxgrad.parity._loop.radam import unseen_adaptive_steps, wrong_radam_settings
 from jaxgrad.parity._loop.rates import Rates
@@ -66,6 +67,7 @@ class RunReport:
         self._rates = Rates()
         self._unseen = UnseenBranches(self.is_data_given)
         self._leeways = Leeways(self.loop.phases)
+        self._limits = IdleLimits(self.loop.idle_clips)
 
     @property
     def report(self) -> Report:
@@ -117,10 +119,11 @@ class RunReport:
         if program.jaxpr is not None:
             conditions += wrong_settings(torch_step.whole, program.jaxpr, step.jax_results, torch_step.number)
             conditions += wrong_radam_settings(
-                torch_step.whole, program.jaxpr, step.jax_results, torch_step.number
+                torch_step.whole, program.jaxpr, step.jax.injected, step.jax_results, torch_step.number
             )
         if not any(x.status == "fault" and x.question == "formula" for x in results):
             conditions += other_dtypes(step.jax.lost_updates, torch_step.number)
+        conditions += self._limits.wrong_in_step(step.jax.clips, torch_step.number)
         if conditions:
             return _blame.after_unequal_conditions(conditions, results)
 
@@ -252,6 +255,7 @@ class RunReport:
             report.notes.append(
                 f"without float64, a fault of {self.hidden:.2%} of a step could hide where the steps agree"
             )
+        report.unchecked[:] = self._limits.unchecked(report.unchecked)
         report.unchecked += self._unseen.unchecked()
         report.unchecked += unseen_adaptive_steps(steps)
         self._assumptions.close()

@@ -196,7 +196,9 @@ def _advice_on_state(slots: Sequence[str]) -> str:
     else:
         reason = "the state of a parameter that several optimizers step is not compared"
     return (
-        f"The optimizer may hide a factor on them, as Adam does, and {reason}. Check one run with SGD on "
+        f"The optimizer may hide a factor on them, as Adam does, and {reason}. If the port keeps its "
+        "optimizer's state elsewhere, as on `self`, pass that state as `optimizer` and return it from the "
+        "step. Otherwise check one run with SGD on "
         "both sides, whose steps show that size, and the optimizer with `check_optimizer`. Or give each "
         "parameter one optimizer from `jaxgrad.optim`."
     )

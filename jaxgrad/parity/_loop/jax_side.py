@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Var
 
 from jaxgrad._bridge.disk import Disk
 from jaxgrad._bridge.links import by_leaf, read_on_host
@@ -21,14 +22,17 @@ from jaxgrad.parity._float64.interpreter import wider
 from jaxgrad.parity._float64.jax_settings import in_float64_mode, is_float64_on_host
 from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._io.fields import WatchedLoop
+from jaxgrad.parity._jax_internals import AnyJaxpr
 from jaxgrad.parity._judge.keys import Key, Kind, loss_key, step_key
 from jaxgrad.parity._judge.numbers import folded, is_float, wide
 from jaxgrad.parity._loop.dtypes import LostUpdates, lost_updates
 from jaxgrad.parity._loop.expected import Expected, change_key, result_of
 from jaxgrad.parity._loop.hidden_factors import clipped_parameters
+from jaxgrad.parity._loop.idle_limits import Clip
 from jaxgrad.parity._loop.optimizer_state import Placer, overflow_flags
+from jaxgrad.parity._loop.port_limits import limits_in
 from jaxgrad.parity._loop.run import TorchStep, optimizers_of
-from jaxgrad.parity._loop.scalars import shown_scalars
+from jaxgrad.parity._loop.scalars import ScalarRole, shown_scalars
 from jaxgrad.parity._loop.state_reader import StateReader
 from jaxgrad.parity._loop.user_step import Carried, Leaves, Outputs, Skeleton, UserStep
 from jaxgrad.parity._outside import Isolated
@@ -49,6 +53,8 @@ class JaxStep:
         reader: Of its optimizers' state.
         real: Its results.
         lost_updates: For each parameter that has another dtype than in torch, what that has changed.
+        injected: The settings that its optimizers keep in their states.
+        clips: Each time that it has set a norm against a limit.
     """
 
     torch: TorchStep
@@ -59,6 +65,8 @@ class JaxStep:
     reader: StateReader
     real: Found
     lost_updates: dict[str, LostUpdates]
+    injected: list[dict[str, float]]
+    clips: list[Clip]
 
 
 class Port:
@@ -139,11 +147,26 @@ class Port:
     def _has_clipping(self) -> bool:
         return any(phase.clipped_from or clipped_parameters(phase) for phase in self.loop.phases)
 
+    def _shown(self, jaxpr: AnyJaxpr) -> list[tuple[Var, ScalarRole]]:
+        roles = dict(shown_scalars(jaxpr, len(self.paths), with_norms=self._has_clipping))
+        for norm, _ in limits_in(jaxpr, len(self.paths)):
+            roles.setdefault(norm, ScalarRole.LIMITED)
+        return list(roles.items())
+
+    def clips(self, step: int, program: Program, results: Found) -> list[Clip]:
+        if program.jaxpr is None:
+            return []
+        clips = []
+        for norm, limit in limits_in(program.jaxpr, len(self.paths)):
+            role, index = program.host.shown[norm]
+            values = results.get(Key(role, str(index), step, Kind.INTERMEDIATE), ())
+            clips += [(limit, float(value)) for value in values]
+        return clips
+
     def program(self, call: UserStep, *arguments: Leaves) -> Program:
         """Each step is traced anew, since it may count in Python, or branch on its batch."""
-        shown = functools.partial(shown_scalars, weight_count=len(self.paths), with_norms=self._has_clipping)
         is_traceable = None not in self._programs
-        program = Program(call, *arguments, shown=shown, is_traceable=is_traceable, may_use_disk=True)
+        program = Program(call, *arguments, shown=self._shown, is_traceable=is_traceable, may_use_disk=True)
         known = self._programs.setdefault(program.fingerprint, program)
         return program if program.jaxpr is None else known
 

@@ -102,8 +102,19 @@ def finished_steps(optimizers: PyTree) -> list[int]:
     """Return the counters that stand still while gradients are only gathered."""
     if wrappers := _nodes(_plain(optimizers), optax.MultiStepsState):
         return [int(on_host(state.gradient_step)) for state in wrappers]
+    if _nodes(_plain(optimizers), optax.ApplyEvery):  # All that is chained with it counts each call.
+        return []
     kinds = optim.OptimizerState | optax.ScaleByAdamState | optax.ScaleByScheduleState
     return [int(np.max(on_host(state.count))) for state in _nodes(_plain(optimizers), kinds)]
+
+
+def injected_settings(optimizers: PyTree) -> list[dict[str, float]]:
+    """Return the numbers in each state of `optax.inject_hyperparams`."""
+    settings = []
+    for state in _nodes(_plain(optimizers), optax.InjectStatefulHyperparamsState):
+        numbers = {name: x for name, x in state.hyperparams.items() if np.shape(x) == ()}
+        settings.append({name: float(on_host(x).real) for name, x in numbers.items()})
+    return settings
 
 
 def has_average(optimizers: PyTree) -> bool:

@@ -38,9 +38,12 @@ def _first_adaptive_step(beta2: float, threshold: float) -> int | None:
     return None
 
 
-def _optax_settings(jaxpr: AnyJaxpr) -> tuple[set[float], set[float]]:
-    """Return the `eps` and the `threshold` of each `optax.radam`, unless they are injected as arrays."""
-    found: dict[str, set[float]] = {"add": set(), "ge": set()}
+def _optax_settings(
+    jaxpr: AnyJaxpr, injected: Sequence[Mapping[str, float]]
+) -> tuple[set[float], set[float]]:
+    """Return the `eps` and the `threshold` of each `optax.radam`, unless they are unknown arrays."""
+    own = [settings for settings in injected if {"b2", "eps", "threshold"} <= settings.keys()]
+    found = {"add": {x["eps"] for x in own}, "ge": {x["threshold"] for x in own}}
     roots = set()
     for visit in walk(jaxpr):
         eqn = visit.eqn
@@ -49,20 +52,25 @@ def _optax_settings(jaxpr: AnyJaxpr) -> tuple[set[float], set[float]]:
             roots.update(eqn.outvars)
         is_setting = name == "ge" or (name == "add" and not roots.isdisjoint(variables(eqn.invars)))
         if is_setting and any("scale_by_radam" in frame.function for frame in frames_of(eqn)):
-            if not isinstance(eqn.invars[1], Literal):
+            if isinstance(eqn.invars[1], Literal):
+                found[name].add(float(eqn.invars[1].val))
+            elif not own:
                 return set(), set()
-            found[name].add(float(eqn.invars[1].val))
     return found["add"], found["ge"]
 
 
 def wrong_radam_settings(
-    step: WatchedStep, jaxpr: AnyJaxpr, jax_results: Results, number: int
+    step: WatchedStep,
+    jaxpr: AnyJaxpr,
+    injected: Sequence[Mapping[str, float]],
+    jax_results: Results,
+    number: int,
 ) -> Iterator[Finding]:
     """Yield the first setting of torch's RAdam that no `optax.radam` of the port has, if it has any."""
     groups = _radam_groups(step)
     if not groups:
         return
-    all_eps, thresholds = _optax_settings(jaxpr)
+    all_eps, thresholds = _optax_settings(jaxpr, injected)
     for name, group in groups.items():
         if step_key(Kind.RATE, name, number) in jax_results:
             continue  # An optimizer of `jaxgrad.optim` steps it, whose settings are compared anyway.

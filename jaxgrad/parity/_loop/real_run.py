@@ -26,16 +26,27 @@ import numpy as np
 from jaxgrad._bridge.devices import is_key, on_host
 from jaxgrad._params import PyTree
 from jaxgrad.parity._draws.draw import Draw, draws_from
-from jaxgrad.parity._draws.fixed_keys import calls_with_fixed_keys
+from jaxgrad.parity._draws.fixed_keys import calls_with_fixed_keys, looks_up_keys
 from jaxgrad.parity._draws.jax_side import RandomCall
 from jaxgrad.parity._draws.replay import Replay, agreement
 from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._judge.keys import Kind
 from jaxgrad.parity._judge.numbers import is_float, wide
 from jaxgrad.parity._judge.tolerances import Watching
-from jaxgrad.parity._loop.accumulation import Batches, Progress, calls_in_step, progress_of
+from jaxgrad.parity._loop.accumulation import (
+    Batches,
+    Progress,
+    calls_in_step,
+    is_one_batch_repeated,
+    progress_of,
+)
 from jaxgrad.parity._loop.jax_side import Found, JaxStep, Port
-from jaxgrad.parity._loop.optimizer_state import has_multi_steps, step_counts, update_counts
+from jaxgrad.parity._loop.optimizer_state import (
+    has_multi_steps,
+    injected_settings,
+    step_counts,
+    update_counts,
+)
 from jaxgrad.parity._loop.run import Optimizer, TorchStep, optimizers_of, rounds
 from jaxgrad.parity._loop.state_reader import StateReader
 from jaxgrad.parity._loop.user_step import Carried, Leaves, Outputs, Skeleton, UserStep
@@ -160,16 +171,16 @@ class _StepRunner:
             outcome.reader,
             outcome.results | outcome.states,
             self.port.lost_updates(outcome.torch_step, self.weights, outcome.outputs.weights),
+            injected_settings(outcome.carried.optimizer()),
+            self.port.clips(self.number, self.program, outcome.results),
         )
 
     def next_start(self, outcome: _Outcome) -> _Start:
         return _Start(outcome.carried, self.call.train_step.advanced(outcome.outputs.assigned))
 
     def progress(self, outcome: _Outcome) -> Progress:
-        has_changed_outside = self.call.train_step.has_changed_anything
-        return progress_of(
-            self.carried, outcome.carried, outcome.results, self.port.trained, has_changed_outside
-        )
+        kept_outside = self.call.train_step.new_arrays
+        return progress_of(self.carried, outcome.carried, outcome.results, self.port.trained, kept_outside)
 
     def update_count(self, outcome: _Outcome) -> int:
         """Return how often its busiest optimizer has stepped, or 0 if none counts."""
@@ -286,10 +297,16 @@ def _fixed_keys(port: Port, step: JaxStep, batches: list[PyTree], after: _Start)
     suspects = calls_with_fixed_keys(step.program.jaxpr, [False] * other_count + [True] * len(step.batch))
     if not suspects:
         return []
-    runner = _StepRunner(port, batches, after, step.torch)
-    second = runner.run(_replay_of(step.torch.phases, step.batch), step.torch)
-    step.program.play(step.replay)
+    try:
+        runner = _StepRunner(port, batches, after, step.torch)
+        second = runner.run(_replay_of(step.torch.phases, step.batch), step.torch)
+    except Exception:  # The user has provided for one step only, and may have no second key.
+        return None
+    finally:
+        step.program.play(step.replay)
     fixed = with_same_key(suspects, step.replay, second.replay)
+    if fixed and looks_up_keys(step.program.jaxpr):  # An index past the end gives the last key again.
+        return None
     # The key may be made from a step's number in the batch, which is a constant in the trace.
     if fixed and runner.call.batches.has_python_integers and not any(map(is_key, step.batch)):
         return None
@@ -335,6 +352,9 @@ class _Driver:
 
     def _call_count(self, torch_step: TorchStep) -> int | None:
         """Return how many calls make this step, or None if the batches end in the middle of it."""
+        if is_one_batch_repeated(torch_step.whole, self.batches.part(self.run.batch_count, 2)):
+            self.may_group = False
+            return 1
         ahead = self.port.loop.phases[torch_step.span.start :]
         if not self.port.has_loss_scaler:
             ahead = [phase for phase in ahead if not phase.skipped]

@@ -50,6 +50,7 @@ class ScalarRole(enum.StrEnum):
     BEFORE_LOSS = "a number on the way to a loss"
     ROOT = "a square root on the way to the weights"
     OTHER = "another number on the way to the weights"
+    LIMITED = "a norm that is only compared with a limit"
 
 
 OPTIMIZER_SCOPE = re.compile(r"jaxgrad\.\w+\[(.*?)\]")
@@ -76,10 +77,14 @@ def _is_forward_pass(eqn: Equation) -> bool:
     return applied.is_differentiated and not applied.is_transposed
 
 
-def _is_outside_differentiation(eqn: Equation) -> bool:
+def is_outside_differentiation(eqn: Equation) -> bool:
     """What is inside a `shard_map` does not count, since the host cannot be shown its values."""
     applied = transformations_of(eqn)
     return not (applied.is_differentiated or applied.is_transposed or eqn.primitive.name == "shard_map")
+
+
+def is_in_an_optimizer(eqn: Equation) -> bool:
+    return bool(OPTIMIZER_SCOPE.search(scope_path(eqn)))
 
 
 def _is_only_read_by(primitives: Collection[str], readers: Sequence[Equation]) -> bool:
@@ -126,7 +131,7 @@ def _possible_norms_and_factors(visit: Visit, readers: Readers, with_norms: bool
     scalars = _real_results(eqn, most_axes=0)
     if inner_programs(eqn) or is_moved or not scalars:
         return
-    if any(OPTIMIZER_SCOPE.search(scope_path(x)) for x in (eqn, *visit.callers)):
+    if any(map(is_in_an_optimizer, (eqn, *visit.callers))):
         return
     for var in scalars:
         own_readers = _readers_beyond_copies(var, readers)
@@ -143,14 +148,14 @@ def shown_scalars(jaxpr: AnyJaxpr, weight_count: int, with_norms: bool) -> Itera
     needed = leading_to_first_results(jaxpr, weight_count)
     readers_by_body: dict[int, Readers] = {}
     converted: set[Var] = set()
-    for visit in walk(jaxpr, enters=_is_outside_differentiation):
+    for visit in walk(jaxpr, enters=is_outside_differentiation):
         if id(visit.body) not in readers_by_body:
             readers_by_body[id(visit.body)] = _readers_in(visit.body)
         readers = readers_by_body[id(visit.body)]
         eqn = visit.eqn
         if _is_forward_pass(eqn):
             yield from _possible_losses(visit, readers)
-        elif _is_outside_differentiation(eqn) and not needed.isdisjoint(eqn.outvars):
+        elif is_outside_differentiation(eqn) and not needed.isdisjoint(eqn.outvars):
             if eqn.primitive.name == "convert_element_type":  # A count is converted once for each gradient.
                 if converted.issuperset(variables(eqn.invars)):
                     continue

@@ -389,7 +389,8 @@ def _fill(run: Run, observer: Observer) -> None:
     late_optimizers = observer.stepped - set(optimizers_of(*phases))
     unwatched = sorted(set().union(*late_optimizers))
     products = tuple(sorted(observer.recorder.probe.seen))
-    run.given |= stored_loop(WatchedLoop(phases, float64, products, unwatched))
+    idle_clips = list(observer.backward.clipping.idle_clips)
+    run.given |= stored_loop(WatchedLoop(phases, float64, products, unwatched, idle_clips))
     run.unchecked += dict.fromkeys(observer.copier.unchecked)
     run.unchecked += observer.backward.clipping.unreached_limits()
 

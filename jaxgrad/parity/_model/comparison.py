@@ -400,7 +400,9 @@ class ModelCheck:
         calls = traced.program.random_calls
         fixed = []
         if calls:
-            fixed = draws_that_repeat(traced.jax_pass, self.leaves, has_own_caller=self.flax_fn is not None)
+            fixed = draws_that_repeat(
+                traced.jax_pass, self.leaves, traced.replay, has_own_caller=self.flax_fn is not None
+            )
         if fixed:
             reference.note_seeded_draws(traced.replay.torch_draws)
         wrong, findings = judge_draws(

@@ -146,10 +146,14 @@ class JaxPass:
         mask = self.given.mask_for(y)
         return y if mask is None else jnp.where(mask, y, jnp.zeros((), y.dtype))
 
+    def inputs(self, arrays: Arrays) -> PyTree:
+        """Return the model's positional and keyword arguments, with these arrays."""
+        arrays = {name: self.channels.input_for_jax(x) for name, x in arrays.items()}
+        return with_keys(with_leaves(self.given.inputs, "", arrays))
+
     def call(self, values: Values, arrays: Arrays) -> tuple[Arrays, Values]:
         """Run the model with these leaves and inputs. Return its outputs, and all its leaves afterwards."""
-        arrays = {name: self.channels.input_for_jax(x) for name, x in arrays.items()}
-        args, kwargs = with_keys(with_leaves(self.given.inputs, "", arrays))
+        args, kwargs = self.inputs(arrays)
         with self.isolated.entered(self.flax.model) as fn:
             result, after = self.flax.call(fn, values, self.train, args, kwargs)
         return {name: self._as_in_torch(name, y) for name, y in self._named(result).items()}, after

@@ -1,0 +1,64 @@
+"""Limits of clipping that a step has not reached, so that its results say nothing about them.
+
+One of torch's is compared with one of the port's if both have been set against the same norm.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from jaxgrad.parity._judge.finding import Finding, finding_on
+from jaxgrad.parity._judge.keys import Key, Kind
+from jaxgrad.parity._judge.rules import is_same_setting
+
+Clip = tuple[float, float]
+"""A limit, and the norm that it was set against."""
+_SAME_NORM = 1e-3
+
+
+def unreached(limit: float) -> str:
+    """Return the end of the line in `unchecked`."""
+    return (
+        f"to a norm of {limit:g}, which no watched step has reached: watch a step with larger gradients, or "
+        "lower the limit on both sides"
+    )
+
+
+def _limits_on(norm: float, clips: Iterable[Clip]) -> list[float]:
+    return [
+        limit for limit, other in clips if limit >= other and math.isclose(norm, other, rel_tol=_SAME_NORM)
+    ]
+
+
+class IdleLimits:
+    """Compares the port's with `in_torch`, step by step."""
+
+    def __init__(self, in_torch: Sequence[Clip]) -> None:
+        self._in_torch = in_torch
+        self._in_jax: list[Clip] = []
+        self._equal: set[float] = set()
+        self._compared: set[float] = set()
+
+    def wrong_in_step(self, in_jax: Sequence[Clip], number: int) -> list[Finding]:
+        self._in_jax += in_jax
+        for _, norm in self._in_torch:
+            if not (ports := _limits_on(norm, in_jax)):
+                continue
+            torchs = _limits_on(norm, self._in_torch)
+            if any(is_same_setting(x, y) for x in torchs for y in ports):
+                self._equal.update(x for x in torchs if any(is_same_setting(x, y) for y in ports))
+                continue
+            self._compared.update(torchs, ports)
+            key = Key("the gradients", "the limit of their clipping", number, Kind.SETTING)
+            detail = f"It is {min(torchs):g} in torch, but {min(ports):g} in JAX."
+            return [finding_on(key, "fault", "form", detail)]
+        return []
+
+    def unchecked(self, lines: Iterable[str]) -> list[str]:
+        """Return the lines without the limits that were compared, and with those that only the port has."""
+        settled = self._equal | self._compared
+        kept = [line for line in lines if not line.endswith(tuple(map(unreached, settled)))]
+        reached = {limit for limit, norm in self._in_jax if not norm < limit}
+        for limit in sorted({limit for limit, _ in self._in_jax} - reached):
+            if not any(is_same_setting(x, limit) for x in settled):
+                kept.append(f"the port's clipping {unreached(limit)}")
+        return kept
