@@ -82,7 +82,7 @@ def progress_of(
     return Progress.GATHERED if any(_may_be_gathered(x, least_axes) for x in kept) else Progress.NOTHING
 
 
-def _is_same_leaf(a: object, b: object) -> bool:
+def _is_same_leaf(a: PyTree, b: PyTree) -> bool:
     if not (is_array(a) and is_array(b)):
         return a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
     first, second = (on_host(jax.random.key_data(x) if is_key(x) else x) for x in (a, b))

@@ -305,7 +305,8 @@ def _fixed_keys(port: Port, step: JaxStep, batches: list[PyTree], after: _Start)
     finally:
         step.program.play(step.replay)
     fixed = with_same_key(suspects, step.replay, second.replay)
-    if fixed and looks_up_keys(step.program.jaxpr):  # An index past the end gives the last key again.
+    # An index past the end of an array gives its last key again.
+    if fixed and runner.program.jaxpr is not None and looks_up_keys(runner.program.jaxpr):
         return None
     # The key may be made from a step's number in the batch, which is a constant in the trace.
     if fixed and runner.call.batches.has_python_integers and not any(map(is_key, step.batch)):

@@ -129,6 +129,7 @@ def _after_a_call(jax_pass: JaxPass, weights: Indexed, arrays: Arrays) -> JaxPas
 
 def _with_next_integers(jax_pass: JaxPass) -> Iterator[JaxPass]:
     """Yield a pass for each integer among the inputs, which may be the number of a step."""
+    structure: Any
     leaves, structure = jax.tree.flatten(jax_pass.given.inputs)
     for i, leaf in enumerate(leaves):
         if type(leaf) is int or isinstance(leaf, np.integer):
