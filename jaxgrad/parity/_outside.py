@@ -520,6 +520,15 @@ class _Changes:
 _NO_CHANGES = _Changes(_Reachable([]))
 
 
+@contextlib.contextmanager
+def explaining_leaks() -> Iterator[None]:
+    """JAX may notice a tracer of an earlier call only once the program runs."""
+    try:
+        yield
+    except jax.errors.UnexpectedTracerError as error:
+        raise RuntimeError(_LEAKED_TRACER) from error
+
+
 class Isolated:
     """The user's function, which starts from the same outside state in each call and leaves it as it was."""
 
@@ -560,8 +569,6 @@ class Isolated:
             _write_all(found.state, swaps)
             yield self._function[0]
             self._changes = _Changes(found)
-        except jax.errors.UnexpectedTracerError as error:
-            raise RuntimeError(_LEAKED_TRACER) from error
         finally:
             _write_all(own, successors)
 

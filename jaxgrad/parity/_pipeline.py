@@ -24,6 +24,7 @@ from jaxgrad.parity._judge.numbers import is_float, wide
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.wording import compare, note_on_products, notes_on
 from jaxgrad.parity._memory import explaining_memory, reserve
+from jaxgrad.parity._outside import explaining_leaks
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -106,7 +107,7 @@ def _progress(title: str) -> Iterator[Show]:
 @contextlib.contextmanager
 def running(name: str, memory: float, disk: float = 0) -> Iterator[Show]:
     """Refuse a check that needs more bytes than are free, show its progress, and explain a lack of memory."""
-    with explaining_memory(), _progress(reserve(name, memory, disk)) as show:
+    with explaining_memory(), explaining_leaks(), _progress(reserve(name, memory, disk)) as show:
         yield show
 
 
