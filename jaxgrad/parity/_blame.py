@@ -7,14 +7,13 @@ status "consequence":
 
 | An earlier fault in        | accounts for                                                              |
 |----------------------------|---------------------------------------------------------------------------|
-| a draw, or an optimizer's  | every result that was computed with it                                    |
-| setting                    |                                                                           |
+| a draw or a setting        | every result that was computed with it                                    |
 | an output                  | the derivatives of the same pass                                          |
 | a result of a function     | that result on other inputs, and other faults at the same lines           |
 | a line of a model          | the results that torch computes from that line                            |
 | a layer                    | all else that differs in that layer                                       |
 | a training step            | all later steps                                                           |
-| a tensor in a step         | the rest of that tensor, later optimizers, and all without another cause  |
+| a tensor in a step         | the rest of it, later optimizers, and tensors that show no other cause    |
 
 Looking for a line is slow, so the checks pass in functions that do it, and those are called only for causes.
 Nothing here changes a verdict: a consequence always follows a finding that has already decided it.

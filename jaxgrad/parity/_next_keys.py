@@ -10,7 +10,7 @@ from jaxgrad._params import PyTree
 from jaxgrad.parity._draws.jax_side import RandomCall
 from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._float64.program import Program
-from jaxgrad.parity._outside import Isolated
+from jaxgrad.parity._outside.isolated import Isolated
 
 
 def _lines_and_keys(replay: Replay) -> set[tuple[Hashable, bytes]]:

@@ -24,7 +24,7 @@ from jaxgrad.parity._judge.numbers import is_float, wide
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._judge.wording import compare, note_on_products, notes_on
 from jaxgrad.parity._memory import explaining_memory, reserve
-from jaxgrad.parity._outside import explaining_leaks
+from jaxgrad.parity._outside.isolated import explaining_leaks
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -4,6 +4,7 @@ import argparse
 import collections
 import dataclasses
 import functools
+import importlib
 import itertools
 
 import jax
@@ -179,3 +180,25 @@ def test_the_line_at_which_tracing_stops_is_named():
 
     (doubt,) = by_check_run(Keys(KEY), log=log).unresolved
     assert doubt.jax_at.code == "return float(loss)"
+
+
+def test_state_in_a_module_a_class_or_a_named_tuple_is_put_back(tmp_path, monkeypatch):
+    (tmp_path / "shared_state.py").write_text("import jax\nrate = 0.5\nkey = jax.random.key(0)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    state = importlib.import_module("shared_state")
+    first_key = state.key
+    context = collections.namedtuple("Context", "scales")(iter([1.0]))
+
+    class Log:
+        pass
+
+    def split():
+        state.key, subkey = jr.split(state.key)
+        return subkey
+
+    def ported(x):
+        Log.latest = y = next(context.scales) * x * jr.bernoulli(split(), state.rate, x.shape)
+        return 2 * y
+
+    parity.check(nn.Dropout(), ported, X).assert_ok()
+    assert state.key is first_key and not hasattr(Log, "latest") and list(context.scales) == [1.0]

@@ -90,7 +90,7 @@ class _Evidence:
         if is_same_count and all(map(self._is_torchs_input, self.jax_inputs)):
             return None
         nearest = self.jax_graph.matched_inputs(suspect)
-        # The smaller of two equal values is that value again.
+        # `minimum(q1, q2)` hides that the two are the same, so its operands count too.
         nearest |= self.jax_graph.parents_of(x for x in nearest if _equals_an_operand(self.jax_trace, x))
         for jax_id in sorted(nearest, reverse=True):
             if self.jax_graph.is_surely_matched(jax_id) and self._is_repeated(jax_id):
@@ -98,7 +98,7 @@ class _Evidence:
         return None
 
     def unfinished_line(self, torch_id: ValueId, is_only_in_torch: bool) -> Location | None:
-        """torch's line goes on with `torch_id`, from a value at which JAX's line ends."""
+        """A line stops one operation short, as `y = f(x)` does of torch's `y = f(x) * m`."""
         read = [
             x for x in self.torch_graph.values[torch_id].parents if self.torch_graph.values[x].is_distinctive
         ]

@@ -18,8 +18,8 @@ compared instead, wherever in the traces they are:
 - The fault lies in the root's *region*: all that it is computed from, back to the values that the other side
   has in the same order and at the same scale.
 
-`matching.py` finds the matches, `graph.py` the roots and regions, and `ranking.py` orders a region. This file
-picks a root on each side, and says how the two differ.
+`matching.py` finds the matches, `graph.py` the roots and regions, and `ranking.py` orders a region. That also
+says what a *table* is. This file picks a root on each side, and says how the two differ.
 """
 
 import functools
@@ -99,11 +99,11 @@ class _Lineage(NamedTuple):
     origins: set[ValueId]
 
 
-def _roots(graph: Graph, but_for_a_factor: bool) -> list[ValueId]:
+def _roots(graph: Graph, up_to_a_factor: bool) -> list[ValueId]:
     """Return one side's roots, with the sums of gradients last."""
     roots = graph.roots(graph.reconverges_at([*graph.partners, *graph.multiples]))
     # Where gradients first differ in a sum, one of its terms has been a multiple of the other side's.
-    if all(map(graph.is_gradient_sum, roots)) and not but_for_a_factor:
+    if all(map(graph.is_gradient_sum, roots)) and not up_to_a_factor:
         roots = graph.roots(graph.reconverges_at(graph.partners)) or roots
     return sorted(roots, key=graph.is_gradient_sum)
 
@@ -154,19 +154,19 @@ class Search:
     # A wrong formula
 
     def formula(
-        self, *, is_same_dtype: bool = False, but_for_a_factor: bool = False, has_wrong_results: bool = True
+        self, *, is_same_dtype: bool = False, up_to_a_factor: bool = False, has_wrong_results: bool = True
     ) -> Divergence | None:
         """Return where the sides first compute other values, or None if there is no single such place.
 
         Args:
             is_same_dtype: Values in different dtypes do not match.
-            but_for_a_factor: Multiples of a value do, as under a loss scaler.
+            up_to_a_factor: Multiples of a value count as matches, as under a loss scaler.
             has_wrong_results: The judge has found the targets to differ.
         """
-        if not self._find_partners(is_same_dtype, but_for_a_factor):
+        if not self._find_partners(is_same_dtype, up_to_a_factor):
             return None
-        torch_roots = _roots(self.torch_graph, but_for_a_factor)
-        jax_roots = _roots(self.jax_graph, but_for_a_factor)
+        torch_roots = _roots(self.torch_graph, up_to_a_factor)
+        jax_roots = _roots(self.jax_graph, up_to_a_factor)
         if not self.order:
             torch_roots, jax_roots = self._past_other_signs(torch_roots, jax_roots)
         if self.order and (at_a_stop := self._at_a_stop(torch_roots, jax_roots)) is not None:
@@ -183,12 +183,12 @@ class Search:
         other_roots = [] if self.order else [root for root in jax_roots if root != jax_root]
         return self._at_roots(torch_root, jax_root, other_roots)
 
-    def _find_partners(self, is_same_dtype: bool, but_for_a_factor: bool) -> bool:
+    def _find_partners(self, is_same_dtype: bool, up_to_a_factor: bool) -> bool:
         """Fill in the graphs' partners and multiples. Return False if no distance tells which are equal."""
         if is_same_dtype:
             self._matches = list(filter(self._has_same_dtype, self._matches))
         within = (
-            FLOOR if but_for_a_factor else matching.threshold(self.torch_graph, self.jax_graph, self._matches)
+            FLOOR if up_to_a_factor else matching.threshold(self.torch_graph, self.jax_graph, self._matches)
         )
         if within is None:
             return False

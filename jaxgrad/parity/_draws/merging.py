@@ -1,6 +1,6 @@
 """Recognizing two draws of one side that the other side makes as one.
 
-Two coins that both have to fall true are one coin, and the sum of two normal numbers is one normal number.
+Two coins that are joined by `and` are one coin, and the sum of two normal numbers is one normal number.
 Such a port may be right, though it has another rate or lacks a draw. The check cannot replay it, so all that
 this module finds is a doubt, which keeps the port from failing.
 """
@@ -84,10 +84,10 @@ def _reaches_zero(distance: Callable[[float], float]) -> bool:
     for _ in range(_HALVINGS):
         best = min(distances, key=distances.__getitem__)
         if not distances[best]:
-            return True
+            break
         step /= 2
         distances |= {angle: distance(angle) for angle in (best - step, best + step)}
-    return False
+    return not min(distances.values())
 
 
 def merged_noise(

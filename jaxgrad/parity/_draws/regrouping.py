@@ -188,14 +188,14 @@ def _in_pieces(
     axes = [axis for axis, length in enumerate(draw.shape) if count and length % count == 0]
     if rest or not 1 < count <= len(asking) or not axes:
         return None
-    fitting = [axis for axis in axes if _leaves(shape, axis, count, request.shape)] or axes
+    fitting = [axis for axis in axes if _cut_gives(shape, axis, count, request.shape)] or axes
     axis = fitting[style.axis] if style.axis < len(fitting) else fitting[0]
     pieces = _split(draw, count, axis)
     from_same_line = sum(other.call.callers == request.call.callers for other in asking)
     return _Regrouping([draw], pieces[::-1] if style.is_reversed else pieces, from_same_line < count, axis)
 
 
-def _leaves(shape: tuple[int, ...], axis: int, count: int, wanted: tuple[int, ...]) -> bool:
+def _cut_gives(shape: tuple[int, ...], axis: int, count: int, wanted: tuple[int, ...]) -> bool:
     """Return whether cutting this axis gives pieces of the wanted shape, but for axes of length 1."""
     piece = (*shape[:axis], shape[axis] // count, *shape[axis + 1 :])
     return [length for length in piece if length > 1] == [length for length in wanted if length > 1]

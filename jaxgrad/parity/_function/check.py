@@ -41,7 +41,7 @@ from jaxgrad.parity._judge.numbers import is_float, scaled
 from jaxgrad.parity._judge.report import Report
 from jaxgrad.parity._memory import Sizes
 from jaxgrad.parity._next_keys import not_advanced_outside
-from jaxgrad.parity._outside import Isolated
+from jaxgrad.parity._outside.isolated import Isolated
 from jaxgrad.parity._pipeline import Ledger, checked_tolerance, exclusive, running
 from jaxgrad.parity._trees import float_leaves, key_inputs, named_leaves, with_keys, with_leaves
 

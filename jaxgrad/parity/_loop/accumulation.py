@@ -111,12 +111,15 @@ def calls_in_step(calls: Iterator[Progress], ahead: Sequence[WatchedStep]) -> in
     """
     steps = [joined(ahead[span.start : span.stop]) for span in rounds(ahead)]
     skipped = len(list(itertools.takewhile(lambda step: step.skipped, steps)))
-    still = len(list(itertools.takewhile(lambda step: not _has_moved(step), steps)))
-    most = (still + 1) * max([Watching.MOST_MICRO_BATCHES, *(2 * len(step.losses) for step in steps)])
-    for count, progress in enumerate(itertools.islice(calls, most), 1):
+    motionless = len(list(itertools.takewhile(lambda step: not _has_moved(step), steps)))
+    most_calls = (motionless + 1) * max(
+        [Watching.MOST_MICRO_BATCHES, *(2 * len(step.losses) for step in steps)]
+    )
+    for count, progress in enumerate(itertools.islice(calls, most_calls), 1):
         if progress is Progress.NOTHING and count == 1:
             return 1
         if progress in (Progress.COUNTED, Progress.MOVED):
-            covered = 1 + (skipped if progress is Progress.COUNTED else still)
-            return 1 if count % covered else count // covered
+            steps_covered = 1 + (skipped if progress is Progress.COUNTED else motionless)
+            # Calls that do not divide among those steps are no micro-batches.
+            return 1 if count % steps_covered else count // steps_covered
     return None

@@ -6,6 +6,8 @@ One of torch's is compared with one of the port's if both have been set against 
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from jaxgrad.parity._judge.finding import Finding, finding_on
 from jaxgrad.parity._judge.keys import Key, Kind
 from jaxgrad.parity._judge.rules import is_same_setting
@@ -35,8 +37,8 @@ class IdleLimits:
     def __init__(self, in_torch: Sequence[Clip]) -> None:
         self._in_torch = in_torch
         self._in_jax: list[Clip] = []
-        self._equal: set[float] = set()
-        self._compared: set[float] = set()
+        self._compared: list[float] = []
+        """The norms at which both sides' limits are known."""
 
     def wrong_in_step(self, in_jax: Sequence[Clip], number: int) -> list[Finding]:
         self._in_jax += in_jax
@@ -44,21 +46,23 @@ class IdleLimits:
             if not (ports := _limits_on(norm, in_jax)):
                 continue
             torchs = _limits_on(norm, self._in_torch)
+            self._compared.append(norm)
             if any(is_same_setting(x, y) for x in torchs for y in ports):
-                self._equal.update(x for x in torchs if any(is_same_setting(x, y) for y in ports))
                 continue
-            self._compared.update(torchs, ports)
             key = Key("the gradients", "the limit of their clipping", number, Kind.SETTING)
             detail = f"It is {min(torchs):g} in torch, but {min(ports):g} in JAX."
             return [finding_on(key, "fault", "form", detail)]
         return []
 
+    def _open_limits(self, clips: Sequence[Clip]) -> set[float]:
+        """Return those that were not compared each time. Two networks may well have the same limit."""
+        return {limit for limit, norm in clips if not np.isclose(norm, self._compared, _SAME_NORM, 0).any()}
+
     def unchecked(self, lines: Iterable[str]) -> list[str]:
         """Return the lines without the limits that were compared, and with those that only the port has."""
-        settled = self._equal | self._compared
+        settled = {limit for limit, _ in self._in_torch} - self._open_limits(self._in_torch)
         kept = [line for line in lines if not line.endswith(tuple(map(unreached, settled)))]
         reached = {limit for limit, norm in self._in_jax if not norm < limit}
-        for limit in sorted({limit for limit, _ in self._in_jax} - reached):
-            if not any(is_same_setting(x, limit) for x in settled):
-                kept.append(f"the port's clipping {unreached(limit)}")
+        for limit in sorted(self._open_limits(self._in_jax) - reached):
+            kept.append(f"the port's clipping {unreached(limit)}")
         return kept

@@ -35,7 +35,7 @@ from jaxgrad.parity._loop.run import TorchStep, optimizers_of
 from jaxgrad.parity._loop.scalars import ScalarRole, shown_scalars
 from jaxgrad.parity._loop.state_reader import StateReader
 from jaxgrad.parity._loop.user_step import Carried, Leaves, Outputs, Skeleton, UserStep
-from jaxgrad.parity._outside import Isolated
+from jaxgrad.parity._outside.isolated import Isolated
 
 Found = dict[Key, np.ndarray]
 

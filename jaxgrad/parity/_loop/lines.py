@@ -5,8 +5,9 @@ taken to be a differentiated scalar that no other is computed from, and the grad
 the backward pass. The search goes back from the losses first, and from the gradients if those agree. If the
 gradients agree too, the fault comes after the backward pass, as in the clipping, and no line is named.
 
-One JAX step may hold several of torch's phases, such as a critic's update and then an actor's. Only the
-losses of the phase at hand are searched, with their gradients.
+A *phase* is a step of one of torch's optimizers, with the passes before it. One JAX step may hold several,
+such as a critic's update and then an actor's. Only the losses of the phase at hand are searched, with their
+gradients.
 """
 
 import dataclasses
@@ -65,9 +66,9 @@ def _data_of(trace: Trace) -> list[Value]:
 
 
 def _share_the_data(trace: Trace, other: Trace) -> None:
-    """Take for data in one trace all that is data in the other.
+    """Mark a value as input data in one trace if it is that in the other.
 
-    torch knows only the model's arguments for data, and JAX only the batch. A reward is no argument, and a
+    torch's marks only the model's arguments, and JAX's only the batch. A reward is no argument, and a
     replay buffer is no batch.
     """
     data = _data_of(other)
@@ -319,7 +320,7 @@ class _Traces:
         _stop_at_the_edge_of_grad(self.torch, self.jax)
         backward = [index for index, value in enumerate(self.torch.values) if value.order]
         search = Search(self.torch, self.jax, _last_of(self.torch, backward), jax_gradients, 1)
-        place = search.formula(has_wrong_results=False, but_for_a_factor=is_scaled)
+        place = search.formula(has_wrong_results=False, up_to_a_factor=is_scaled)
         if place is None or place.torch_id is None:
             return None
         if place.is_at_a_stop:

@@ -51,7 +51,7 @@ from jaxgrad.parity._loop.run import Optimizer, TorchStep, optimizers_of, rounds
 from jaxgrad.parity._loop.state_reader import StateReader
 from jaxgrad.parity._loop.user_step import Carried, Leaves, Outputs, Skeleton, UserStep
 from jaxgrad.parity._next_keys import with_same_key
-from jaxgrad.parity._outside import Isolated
+from jaxgrad.parity._outside.isolated import Isolated
 from jaxgrad.parity._pipeline import Show
 
 

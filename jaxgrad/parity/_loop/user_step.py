@@ -15,7 +15,7 @@ from flax import nnx
 
 from jaxgrad._bridge.models import JaxModel, Path, jax_model
 from jaxgrad._params import PyTree
-from jaxgrad.parity._outside import Isolated
+from jaxgrad.parity._outside.isolated import Isolated
 
 Leaves = list[Any]
 """Arrays of NumPy or JAX, tracers, or arrays that wait on disk."""

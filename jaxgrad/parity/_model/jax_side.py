@@ -17,7 +17,7 @@ from jaxgrad._params import PyTree
 from jaxgrad.parity._float64.program import Program
 from jaxgrad.parity._judge.numbers import folded, is_float
 from jaxgrad.parity._model.passes import Part, PassInputs, Role, input_name
-from jaxgrad.parity._outside import Isolated
+from jaxgrad.parity._outside.isolated import Isolated
 from jaxgrad.parity._trees import float_leaves, named_leaves, with_keys, with_leaves
 
 

@@ -28,7 +28,7 @@ from jaxgrad.parity._float64.program import UNTRACEABLE
 from jaxgrad.parity._jax_internals import CALLS, Atom, body_of, inner_programs, scan_operands
 from jaxgrad.parity._model.jax_side import Arrays, Indexed, JaxPass
 from jaxgrad.parity._next_keys import drawn_by
-from jaxgrad.parity._outside import reached_by, reached_with
+from jaxgrad.parity._outside.reachable import reached_outside_layers, reached_with_model
 from jaxgrad.parity._trees import key_inputs, with_keys
 
 # What one trace shows
@@ -60,9 +60,9 @@ def _is_key_or_count(var: Var) -> bool:
 
 
 def _left_to_caller(body: Jaxpr, caller: Caller) -> set[Var]:
-    """Return the variables that the caller computes with, or whose successors it may have thrown away.
+    """Return the variables that `flax_fn` computes with itself, or whose advanced value it may discard.
 
-    It does the latter if it runs a copy of the model. A successor that is lost inside a layer's own `jit` or
+    It discards that if it runs a copy of the model. One that is lost inside a layer's own `jit` or
     `checkpoint` never gets this far.
     """
     used = set(variables(body.outvars))
@@ -77,8 +77,8 @@ def _left_to_caller(body: Jaxpr, caller: Caller) -> set[Var]:
 
 
 def _caller_of(jax_pass: JaxPass) -> Caller:
-    own = reached_by(jax_pass.fn)
-    all_keys = set(map(key_bytes, reached_with(jax_pass.fn, jax_pass.flax.model)))
+    own = reached_outside_layers(jax_pass.fn)
+    all_keys = set(map(key_bytes, reached_with_model(jax_pass.fn, jax_pass.flax.model)))
     models_keys = {key for key in all_keys - set(map(key_bytes, own)) if key is not None}
     classes = {base.__qualname__ for kind in own if isinstance(kind, type) for base in kind.__mro__}
     return Caller(classes, models_keys)

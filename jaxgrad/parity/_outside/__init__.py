@@ -1,0 +1,1 @@
+"""The state that a port keeps outside its arguments. Start at `isolated.py`."""
