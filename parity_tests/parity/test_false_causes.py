@@ -195,3 +195,13 @@ def test_a_step_with_two_updates_gets_a_report(rate, activation, code):
 def test_a_fix_for_a_gradient_is_offered_once_it_has_given_that_gradient(in_torch, in_jax, fix):
     x = np.concatenate([X, np.eye(8, dtype="float32")[:1]])
     assert [failure.fix for failure in parity.check(in_torch, in_jax, x).failures] == [fix]
+
+
+def test_a_line_that_only_python_computes_is_a_suspect():
+    def in_jax(x):
+        spacing = 8 / 5
+        h = jnp.sin(x) / spacing
+        return h.cumsum(1)
+
+    (failure,) = parity.check(lambda x: (x.sin() / 2).cumsum(1), in_jax, X, order=0).failures
+    assert "spacing = 8 / 5" in [at.code for at in failure.suspects], failure

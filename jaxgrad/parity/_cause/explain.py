@@ -15,6 +15,7 @@ import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable
 
 from jaxgrad.parity._cause import fixes, operands, remedies
+from jaxgrad.parity._cause.definitions import plain_definitions
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.repairs import Repairs
 from jaxgrad.parity._cause.search import Divergence, Search
@@ -235,13 +236,19 @@ def _torch_location(torch_trace: Trace, index: int | None) -> Location | None:
     return call.location and dataclasses.replace(call.location, arguments=fixes.arguments_of(call))
 
 
+def _without_operations(lines: list[Location], place: Divergence) -> list[Location]:
+    traced = {(at.file, at.line) for at in place.operand_lines}
+    return [at for at in lines if (at.file, at.line) not in traced]
+
+
 def _jax_suspects(jax_trace: JaxTrace, place: Divergence) -> list[Location]:
     """A wrong argument comes from a caller, or from a value that agrees with another one of torch's."""
     indices = [index for index in (place.jax_id, *place.suspects[1]) if index is not None]
     inside = _each_line_once(map(jax_trace.location, indices))
+    defining = [] if place.fix or not inside else _without_operations(plain_definitions(inside[0]), place)
     # If an operation is there twice, either may be the one too many.
     if place.is_tested and len(inside) == 1 and place.only_in != "JAX":
-        return _each_line_once([*inside, *jax_trace.callers(indices[0])[1:2]])
+        return _each_line_once([*inside, *defining, *jax_trace.callers(indices[0])[1:2]])
     around: list[Location | None] = []
     further_out: list[Location | None] = []
     for index in (place.jax_id, place.roots[1]):
@@ -251,8 +258,8 @@ def _jax_suspects(jax_trace: JaxTrace, place: Divergence) -> list[Location]:
             further_out += callers[2:]
     around += map(jax_trace.location, place.border)
     # The list is cut off, so the best of each group comes before the rest of any.
-    ranked = [*inside[:3], *place.operand_lines[:3], *inside[3:5], *around[:3], *inside[5:], *around[3:]]
-    ranked += further_out
+    ranked = [*inside[:3], *place.operand_lines[:3], *defining[:2], *inside[3:5], *around[:3]]
+    ranked += [*inside[5:], *around[3:], *further_out]
     return _each_line_once(ranked)[: Locating.SUSPECTS]
 
 

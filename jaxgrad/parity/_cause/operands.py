@@ -21,6 +21,7 @@ from jaxgrad.parity._cause.trace import Trace, ValueId
 from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.tolerances import FLOOR
 
+_JOINING = ("stack", "concatenate")
 _SELECTING_IN_JAX = ("select_n", "max", "min", "clamp")
 _SELECTING_IN_TORCH = ("where", "masked_fill", "clamp", "clip", "max", "min", "relu")
 
@@ -118,6 +119,16 @@ class _Evidence:
             return None
         return self.jax_trace.location(unfinished[0])
 
+    def after_stacking(self) -> Location | None:
+        """The root only stacks values that agree, where torch computes with them one by one."""
+        is_stacking = self.jax_trace.primitive(self.jax_root) in _JOINING and len(self.jax_inputs) > 1
+        if not is_stacking or self.torch_graph.values[self.torch_root].action == "move":
+            return None
+        for jax_id in self.jax_graph.descendants(self.jax_root):
+            if not self.jax_trace.is_same_line(jax_id, self.jax_root):
+                return self.jax_trace.location(jax_id)
+        return None
+
     def call_of_proven_helper(self) -> Location | None:
         """The root's line reads a weight, and is right in other calls. So a caller picks another weight."""
         if all(x.is_activation or x.size == 1 for x in self.jax_graph.operands(self.jax_root)):
@@ -170,5 +181,5 @@ def with_operands(torch_trace: Trace, jax_trace: JaxTrace, search: Search, place
     line = None if place.is_tested else evidence.repeated_computation(place.jax_id)
     if line is None and place.jax_id == jax_root:  # Otherwise a table or a factor is known to be wrong.
         line = evidence.unfinished_line(place.torch_id, place.only_in == "torch")
-        line = line or evidence.call_of_proven_helper()
+        line = line or evidence.after_stacking() or evidence.call_of_proven_helper()
     return place._replace(likelier_line=line)

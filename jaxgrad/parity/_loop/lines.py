@@ -126,7 +126,8 @@ def _of_this_phase(torch_trace: Trace, jax_trace: JaxTrace, is_cut_off: bool) ->
         return all_losses, gradients
 
     losses = _losses_with_evidence(torch_trace, jax_trace, list(by_code.values())) or all_losses
-    return losses, _gradients_of(losses, all_losses, gradients) or gradients
+    own_gradients = _gradients_of(losses, all_losses, gradients)
+    return losses, own_gradients if own_gradients or is_cut_off else gradients
 
 
 def _without_metrics(jax_trace: JaxTrace, scalars: list[int]) -> list[int]:
@@ -144,15 +145,16 @@ def _without_metrics(jax_trace: JaxTrace, scalars: list[int]) -> list[int]:
 
 def _losses_with_evidence(torch_trace: Trace, jax_trace: JaxTrace, groups: list[list[int]]) -> list[int]:
     """Return the groups of losses for which torch has computed something that goes into no other group."""
-    matched = set()
+    partners: matching.Partners = {}
     for match in matching.possible_matches(torch_trace, jax_trace):
         value = jax_trace.values[match.jax_id]
         if match.distance <= FLOOR and value.is_distinctive and value.has_call:
-            matched.add(match.jax_id)
-    evidence = []
+            partners.setdefault(match.jax_id, []).append(match.torch_id)
+    # These are torch's values, since two phases may each compute the same one, as a GAN's fakes.
+    evidence: list[set[int]] = []
     for group in groups:
-        graph = Graph(jax_trace.values, torch_trace.values, group, 0)
-        evidence.append(set(filter(graph.is_candidate, matched.intersection(graph.relevant))))
+        graph = Graph(jax_trace.values, torch_trace.values, group, 0, partners)
+        evidence.append(graph.partners_of(filter(graph.is_candidate, graph.relevant)))
     losses = []
     for group, own in zip(groups, evidence, strict=True):
         if own.difference(*(other for other in evidence if other is not own)):
@@ -294,7 +296,8 @@ class _Traces:
         )
         if is_only_scaled and self.loss_factor is not None and not self.has_lasting_factor(symptom):
             return None  # The port makes up for that factor later.
-        if is_sum_against_mean or (len(self.jax_losses) == 1 and not math.isnan(self.actual)):
+        is_comparable = is_sum_against_mean or len(self.jax_losses) == 1
+        if is_comparable and finding.kind is not Kind.LOSS:  # Such a finding has both numbers already.
             losses = f"The loss is {self.expected:.9g} in torch, and {self.actual:.9g} in JAX."
             finding = with_hint(finding, losses)
         if is_sum_against_mean:
