@@ -8,8 +8,8 @@ from flax import nnx
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.lines_in_loops.development import next_token_port
 from benchmarks.lines_in_loops.loop import Case, CaseFor, Loop
-from benchmarks.lines_in_loops.unseen import next_token_port
 from jaxgrad import parity, port
 
 VOCABULARY, CONTEXT, WIDTH, HEADS, HIDDEN = 11, 6, 8, 2, 12

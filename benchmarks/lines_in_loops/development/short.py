@@ -1,6 +1,6 @@
-"""The five loops on which the search for the faulty line was developed.
+"""Five loops of one step each, which share their networks and their batch.
 
-Each has a port of the same name in `development_ports.py`.
+Each has a port of the same name in `short_ports.py`.
 """
 
 import copy
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from benchmarks.lines_in_loops import development_ports
+from benchmarks.lines_in_loops.development import short_ports
 from benchmarks.lines_in_loops.loop import Case, CaseFor, Loop
 from jaxgrad import parity, port
 
@@ -115,7 +115,7 @@ def _watch(torch_step: TorchStep, sizes: Sizes) -> CaseFor:
     # With a limit of one step, watching would end before a second optimizer has shown itself.
     with parity.watch(nets, steps=2) as run:
         torch_step(nets, frozen, list(map(torch.tensor, batch)))
-    init = development_ports.ADAM.init
+    init = short_ports.ADAM.init
     state = (init(params["q"]), init(params["pi"])) if "q" in params else init(params)
 
     def case_for(module: ModuleType) -> Case:
@@ -128,7 +128,7 @@ def _watch(torch_step: TorchStep, sizes: Sizes) -> CaseFor:
 def _loop(torch_step: TorchStep, sizes: Sizes) -> Loop:
     return Loop(
         functools.partial(_watch, torch_step, sizes),
-        development_ports,
+        short_ports,
         formulas=("mlp", torch_step.__name__),
         plumbing=("_stepped", "is_due", "_state"),
     )

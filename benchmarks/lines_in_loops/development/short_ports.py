@@ -1,4 +1,4 @@
-"""Right ports of the training loops in `development.py`.
+"""Right ports of the training loops in `short.py`.
 
 Each step takes the weights, the optimizer's state and a batch, and then the weights that are not trained.
 """

@@ -1,0 +1,15 @@
+"""The ten loops on which the search for the faulty line was developed.
+
+Five are in `short.py`. Each of the others has one file for torch, and one for its port.
+"""
+
+from benchmarks.lines_in_loops.development import a2c, c51, gan, next_token, sac, short
+
+LOOPS = {
+    **short.LOOPS,
+    "SAC": sac.LOOP,
+    "A2C": a2c.LOOP,
+    "C51": c51.LOOP,
+    "GAN": gan.LOOP,
+    "next token": next_token.LOOP,
+}
