@@ -35,10 +35,10 @@ def one_step(torch_loss, flax_loss):
         torch_loss(model, torch.tensor(X)).backward()
         torch.optim.SGD(model.parameters(), 0.1).step()
 
-    def step(net, optimizer, x):
-        optimizer.update(net, nnx.grad(flax_loss)(net, x))
+    def step(net, optimizer, batch):
+        optimizer.update(net, nnx.grad(flax_loss)(net, *batch))
 
-    return parity.check_run(run, mapping, sgd(mapping), step, [X])
+    return parity.check_run(run, mapping, sgd(mapping), step, [(X, KEY)])
 
 
 # Kernels that draw inside
@@ -53,8 +53,8 @@ def loss_with_attention(model, x):
     return model(simulations.call_attention(x, 0.25)).square().mean()
 
 
-def ported_loss_with_attention(net, x):
-    return jnp.mean(net(attention(x, KEY)) ** 2)
+def ported_loss_with_attention(net, x, key=KEY):
+    return jnp.mean(net(attention(x, key)) ** 2)
 
 
 def test_the_checks_see_attentions_dropout():
@@ -78,8 +78,8 @@ def test_a_watched_fused_attention_names_the_setting_and_that_settles_it():
 
 
 def with_cudnns_rnn(dropout, factor=1.0):
-    def flax_loss(net, x):
-        mask = jax.random.bernoulli(KEY, 1 - dropout, x.shape) / (1 - dropout) if dropout else 1
+    def flax_loss(net, x, key):
+        mask = jax.random.bernoulli(key, 1 - dropout, x.shape) / (1 - dropout) if dropout else 1
         return factor * jnp.sum(jnp.tanh(net(x)) * mask)
 
     with simulations.cudnn_rnn():

@@ -197,6 +197,19 @@ def test_a_fix_for_a_gradient_is_offered_once_it_has_given_that_gradient(in_torc
     assert [failure.fix for failure in parity.check(in_torch, in_jax, x).failures] == [fix]
 
 
+@pytest.mark.slow
+def test_a_mean_for_a_sum_that_is_divided_later_is_not_blamed():
+    def in_torch(x):
+        return (x.square().sum() + 0.3 * x.sin().sum()) / len(x)
+
+    def in_jax(x):
+        size = jnp.square(x).sum(1).mean()
+        wave = jnp.cos(x).sum(1).mean()
+        return size + 0.3 * wave
+
+    assert parity.check(in_torch, in_jax, X, order=0).failures[0].jax_at.code.startswith("wave")
+
+
 def test_a_line_that_only_python_computes_is_a_suspect():
     def in_jax(x):
         spacing = 8 / 5

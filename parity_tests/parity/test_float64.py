@@ -156,10 +156,10 @@ def test_a_slip_of_ours_in_a_float64_run_is_logged_and_the_ports_own_error_is_no
     def only_float32(x):
         return {np.dtype("float32"): jnp.tanh}[x.dtype](np.asarray(x))
 
-    assert "raised KeyError" in " ".join(parity.check(torch.tanh, only_float32, X, order=0).notes)
+    assert "does not run in float64" in " ".join(parity.check(torch.tanh, only_float32, X, order=0).notes)
     assert not search_errors
     monkeypatch.delattr(Interpreter, "_in_float64")
-    assert "raised AttributeError" in " ".join(parity.check(torch.tanh, jnp.tanh, X, order=0).notes)
+    assert "does not run in float64" in " ".join(parity.check(torch.tanh, jnp.tanh, X, order=0).notes)
     assert {type(error) for error in search_errors} == {AttributeError}
     search_errors.clear()
 

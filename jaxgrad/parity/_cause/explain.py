@@ -19,7 +19,7 @@ from jaxgrad.parity._cause.definitions import plain_definitions
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.repairs import Repairs
 from jaxgrad.parity._cause.search import Divergence, Search
-from jaxgrad.parity._cause.trace import Trace
+from jaxgrad.parity._cause.trace import WEIGHTS, Trace
 from jaxgrad.parity._cause.trials import Repair
 from jaxgrad.parity._judge.finding import Finding, Location, with_hint
 from jaxgrad.parity._judge.keys import Kind
@@ -77,20 +77,25 @@ def _as_one(search: Search, jax_trace: JaxTrace, first: Divergence, second: Dive
     return first._replace(torch_id=second.torch_id, only_in="", is_moved=True, is_tested=False, fix="")
 
 
-def _line_and_masks(jax_trace: JaxTrace, place: Divergence) -> set[Hashable]:
-    """Return JAX's line at a place, with the origins of the masks that its operation reads."""
-    if place.jax_id is None:
-        return set()
-    # A library's layers, as in a `Sequential`, all have the line that calls them.
-    at = jax_trace.location(place.jax_id)
-    is_own_code = at is not None and at.code and not at.operation[:1].isupper() and not place.fix
-    found: set[Hashable] = {(at.file, at.line)} if at is not None and is_own_code else set()
-    for index in jax_trace.values[place.jax_id].parents:
+def _masks_read_by(jax_trace: JaxTrace, jax_id: int) -> set[Hashable]:
+    """Return their origins."""
+    found = set()
+    for index in jax_trace.values[jax_id].parents:
         while jax_trace.values[index].action == "move":
             index = jax_trace.values[index].parents[0]
         if jax_trace.values[index].dtype == "bool" and not jax_trace.values[index].is_activation:
             found.add(jax_trace.origin(index))
     return found - {None}
+
+
+def _are_in_one_expression(jax_trace: JaxTrace, first: Divergence, second: Divergence) -> bool:
+    """Return whether both are on one line, with no layer between them and no fix of its own for either."""
+    if first.jax_id is None or second.jax_id is None or first.fix or second.fix:
+        return False
+    start, stop = sorted((first.jax_id, second.jax_id))
+    between = (value for value in jax_trace.values[start : stop + 1] if value.is_activation)
+    has_layer = any(jax_trace.values[x].sources == WEIGHTS for value in between for x in value.parents)
+    return jax_trace.is_same_line(start, stop) and not has_layer
 
 
 @dataclasses.dataclass
@@ -139,8 +144,13 @@ class _DistinctPlaces:
 
     def _shares_with_earlier_fault(self, place: Divergence) -> bool:
         """One wrong name or mask spoils each operation that reads it."""
-        own = _line_and_masks(self.repairs.jax_trace, place)
-        return any(not own.isdisjoint(_line_and_masks(self.repairs.jax_trace, x)) for x in self.found)
+        jax_trace = self.repairs.jax_trace
+        assert place.jax_id is not None
+        masks = _masks_read_by(jax_trace, place.jax_id)
+        for earlier in self.found:
+            if earlier.jax_id is not None and not masks.isdisjoint(_masks_read_by(jax_trace, earlier.jax_id)):
+                return True
+        return _are_in_one_expression(jax_trace, self.found[-1], place)
 
     def _may_come_from_earlier_fault(self, search: Search, place: Divergence) -> bool:
         """Return whether code that is under suspicion has run since the sides last agreed closely.

@@ -48,7 +48,7 @@ class Graph:
         order: The order of the derivative that those are.
         partners: For each matched value, the other side's.
         multiples: Likewise, where the other side's are multiples of it.
-        opposites: Likewise, where the factor is negative.
+        rescaled: Likewise, where the factor is negative, or is a count between two single numbers.
         relevant: The targets and all that they are computed from, in order.
     """
 
@@ -58,7 +58,7 @@ class Graph:
     order: int
     partners: dict[ValueId, list[ValueId]] = dataclasses.field(default_factory=dict)
     multiples: dict[ValueId, list[ValueId]] = dataclasses.field(default_factory=dict)
-    opposites: dict[ValueId, list[ValueId]] = dataclasses.field(default_factory=dict)
+    rescaled: dict[ValueId, list[ValueId]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.relevant = sorted(self.ancestors(self.targets, lambda value_id: True))

@@ -122,6 +122,20 @@ def opposites(torch_graph: Graph, jax_graph: Graph, within: float) -> Iterator[M
                 yield Match(torch_ids[i], jax_id, float(distances[i]))
 
 
+def sums_and_means(torch_graph: Graph, jax_graph: Graph, within: float) -> Iterator[Match]:
+    """Yield the pairs of single numbers of which one is the other times a count, with either sign."""
+
+    def magnitudes(graph: Graph) -> dict[ValueId, float]:
+        scalars = [x for x in graph.relevant if graph.values[x].size == 1 and graph.is_candidate(x)]
+        return {x: sketch.rms for x in scalars if (sketch := graph.values[x].sketch) and sketch.rms}
+
+    pairs = itertools.product(magnitudes(torch_graph).items(), magnitudes(jax_graph).items())
+    for (torch_id, in_torch), (jax_id, in_jax) in pairs:
+        ratio = max(in_torch, in_jax) / min(in_torch, in_jax)
+        if 1.5 < ratio < Locating.LARGEST_COUNT and abs(ratio - round(ratio)) <= within * ratio:
+            yield Match(torch_id, jax_id, 0.0)
+
+
 def partners_by_side(matches: Iterable[Match]) -> tuple[Partners, Partners]:
     """Return JAX's values for each of torch's, and torch's for each of JAX's."""
     of_torch: Partners = {}

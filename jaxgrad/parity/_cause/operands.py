@@ -120,7 +120,12 @@ class _Evidence:
         return self.jax_trace.location(unfinished[0])
 
     def after_stacking(self) -> Location | None:
-        """The root only stacks values that agree, where torch computes with them one by one."""
+        """The root only stacks values that agree, where torch computes with them one by one.
+
+        The other way round, it is one row of an array that a `scan` goes through.
+        """
+        if not self.jax_trace.primitive(self.jax_root) and len(self.jax_graph.operands(self.jax_root)) == 1:
+            return self.jax_trace.location(self.jax_graph.values[self.jax_root].parents[0])
         is_stacking = self.jax_trace.primitive(self.jax_root) in _JOINING and len(self.jax_inputs) > 1
         if not is_stacking or self.torch_graph.values[self.torch_root].action == "move":
             return None

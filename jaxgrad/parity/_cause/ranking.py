@@ -71,7 +71,7 @@ class _Ranking:
         graph = self._graph
         factors = sum(x.is_activation and x.order == graph.order for x in graph.operands(self._root))
         is_product = graph.values[self._root].action == "product" and factors >= 2
-        return not is_product or self._root in graph.multiples or self._root in graph.opposites
+        return not is_product or self._root in graph.multiples or self._root in graph.rescaled
 
     def _of_table(self, value_id: ValueId, is_reordered: bool) -> SuspectRank:
         value = self._graph.values[value_id]

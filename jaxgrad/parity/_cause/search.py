@@ -168,7 +168,7 @@ class Search:
         torch_roots = _roots(self.torch_graph, up_to_a_factor)
         jax_roots = _roots(self.jax_graph, up_to_a_factor)
         if not self.order:
-            torch_roots, jax_roots = self._past_other_signs(torch_roots, jax_roots)
+            torch_roots, jax_roots = self._past_other_signs_and_counts(torch_roots, jax_roots)
         if self.order and (at_a_stop := self._at_a_stop(torch_roots, jax_roots)) is not None:
             return at_a_stop._replace(is_at_a_stop=True)
         # JAX's backward pass has many values that torch's lacks, so a root there alone proves nothing.
@@ -199,18 +199,20 @@ class Search:
             self.torch_graph.multiples, self.jax_graph.multiples = matching.partners_by_side(multiples)
         return True
 
-    def _past_other_signs(
+    def _past_other_signs_and_counts(
         self, torch_roots: list[ValueId], jax_roots: list[ValueId]
     ) -> tuple[list[ValueId], list[ValueId]]:
-        """Leave out the roots that only lead to torch's values with the other sign, if any root is left.
+        """Leave out the roots that lead to torch's values with another sign or count, if any root is left.
 
-        A port may well subtract a gain where torch adds a loss. But without another root, the sign is wrong.
+        A port may well subtract a gain where torch adds a loss, or take a mean where torch divides a sum
+        later. But without another root, it is the sign or the count that is wrong.
         """
-        opposites = matching.opposites(self.torch_graph, self.jax_graph, min(self.within, FLOOR))
-        self.torch_graph.opposites, self.jax_graph.opposites = matching.partners_by_side(opposites)
+        pair = self.torch_graph, self.jax_graph, min(self.within, FLOOR)
+        rescaled = [*matching.opposites(*pair), *matching.sums_and_means(*pair)]
+        self.torch_graph.rescaled, self.jax_graph.rescaled = matching.partners_by_side(rescaled)
         later = []
         for graph, roots in ((self.torch_graph, torch_roots), (self.jax_graph, jax_roots)):
-            found = graph.roots(graph.reconverges_at([*graph.partners, *graph.multiples, *graph.opposites]))
+            found = graph.roots(graph.reconverges_at([*graph.partners, *graph.multiples, *graph.rescaled]))
             later.append([x for x in found if x in roots] + [x for x in found if x not in roots])
         in_torch, in_jax = later
         if set(in_torch).isdisjoint(torch_roots) and set(in_jax).isdisjoint(jax_roots):

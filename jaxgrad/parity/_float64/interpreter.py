@@ -390,7 +390,7 @@ class Interpreter:
             is_running = goes_on(carry)  # Under vmap there is one condition for each member of the batch.
             if not is_running.ndim:
                 return stepped
-            return jax.tree.map(lambda new, old: jnp.where(is_running, new.T, old.T).T, stepped, carry)
+            return jax.tree.map(lambda new, old: jnp.where(is_running.T, new.T, old.T).T, stepped, carry)
 
         return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, inputs[carry_start:])
 

@@ -144,6 +144,8 @@ class Locating:
     """Two values that are correlated like this are taken for the same one with a small fault."""
     LARGEST_IN_PIECES = 1 << 20
     """A larger tensor is not recognised if the port computes it in pieces."""
+    LARGEST_COUNT = 4096
+    """A sum is recognized in a mean of up to so many terms. Among larger counts, one fits by chance."""
     SUSPECTS = 8
     """So many lines of each side are listed."""
     WINDOW = 64
