@@ -126,14 +126,24 @@ def possible_causes(faults: Mapping[K, Finding]) -> list[K]:
     return list(faults)
 
 
+def _has_same_jax_place(finding: Finding, earlier: Iterable[Finding]) -> bool:
+    places = [x.jax_at for x in earlier if x.status == "fault" and x.jax_at is not None and x.jax_at.code]
+    at = finding.jax_at
+    return at is not None and any(
+        (x.file, x.line, x.operation) == (at.file, at.line, at.operation) for x in places
+    )
+
+
 def in_model_pass(faults: Mapping[K, Finding], locate: Callable[[K, Finding], Located[K]]) -> list[Finding]:
     """Return the faults of one pass as one cause for each place, and the consequences of those."""
     unexplained = set(possible_causes(faults))
-    findings = []
+    findings: list[Finding] = []
     for result, fault in faults.items():
         if result in unexplained:
             located = locate(result, fault)
-            findings += located.causes
+            # A `stop_gradient` cuts off several gradients, each at another place in torch's backward pass.
+            is_known = fault.kind.is_derivative and _has_same_jax_place(located.causes[0], findings)
+            findings += map(as_consequence, located.causes) if is_known else located.causes
             unexplained -= located.downstream
         else:
             findings.append(as_consequence(fault))

@@ -18,7 +18,7 @@ from jaxgrad.parity._cause.graph import Graph
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.rebuilding import Rebuilder
 from jaxgrad.parity._cause.search import Search
-from jaxgrad.parity._cause.trace import Trace, Value, ValueId
+from jaxgrad.parity._cause.trace import WEIGHTS, Trace, Value, ValueId
 from jaxgrad.parity._draws.partners import Rearrangement, rearrangements
 from jaxgrad.parity._float64.stepwise import Stored
 from jaxgrad.parity._judge.tolerances import Locating
@@ -96,6 +96,10 @@ def _candidates(graph: Graph, root: ValueId) -> list[ValueId]:
 
 def _is_table(value: Value) -> bool:
     return value.sketch is not None and value.size > 1 and not value.is_activation
+
+
+def _count_of_weights(graph: Graph, value_id: ValueId) -> int:
+    return sum(operand.sources == WEIGHTS for operand in graph.operands(value_id))
 
 
 class TorchActivations:
@@ -228,12 +232,24 @@ class Trials:
         array = fit.view.reshape(in_jax.shape)
         return Repair(torch_id, jax_id, array, fit.correlation, fit.rearrangement, len(ways) == 1)
 
+    def _is_before_its_bias(self, jax_id: ValueId) -> bool:
+        graph = self.search.jax_graph
+
+        def adds_a_weight(value_id: ValueId) -> bool:
+            return graph.values[value_id].action == "sum" and _count_of_weights(graph, value_id) > 0
+
+        is_product = graph.values[jax_id].action == "product" and _count_of_weights(graph, jax_id) > 0
+        return is_product and any(map(adds_a_weight, graph.children(jax_id)))
+
     def _proposals(self, torch_ids: Sequence[ValueId], jax_ids: Sequence[ValueId]) -> Iterator[Repair]:
         """Yield the repairs among these values. The smallest changes, nearest to the fault, come first."""
         ranks = {}
         for jax_place, jax_id in enumerate(jax_ids):
             jax_array = np.asarray(self._jax_arrays[jax_id])
             fitting = [x for x in torch_ids if self._torch_arrays[x].size == jax_array.size]
+            if self._is_before_its_bias(jax_id):
+                # A bias that is added twice would go unseen in a spread, and show as a fault after it.
+                fitting = [x for x in fitting if _count_of_weights(self.search.torch_graph, x) < 2]
             for torch_place, torch_id in enumerate(fitting):
                 correlation = round(best_fit(self._torch_arrays[torch_id], jax_array).correlation, 9)
                 if correlation > Locating.CORRELATED:
