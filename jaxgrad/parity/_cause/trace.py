@@ -186,6 +186,25 @@ class Trace:
         self.values.append(value)
         return len(self.values) - 1
 
+    def with_values_of(self, others: Iterable["Trace"]) -> "Trace":
+        """Return a trace that has their forward values too. None of its own is computed from those."""
+        joined = dataclasses.replace(
+            self, values=list(self.values), calls=list(self.calls), rounded=set(self.rounded)
+        )
+        for other in others:
+            first_value = len(joined.values)
+            first_call = len(joined.calls)
+            joined.calls += other.calls
+            joined.rounded.update(first_value + x for x in other.rounded)
+            for value in other.values:
+                parents = tuple(first_value + x for x in value.parents)
+                call_index = first_call + value.call_index if value.has_call else NO_CALL
+                sketch = None if value.order else value.sketch
+                joined.values.append(
+                    dataclasses.replace(value, parents=parents, call_index=call_index, sketch=sketch)
+                )
+        return joined
+
     def inherit_sources(self) -> None:
         """Pass on to its descendants whatever has been added to the sources of a value."""
         for value in self.values:

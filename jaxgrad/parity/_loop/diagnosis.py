@@ -201,8 +201,14 @@ class Diagnoser:
             with searching() as attempt:
                 attempt.note_limits_of(self.step.jax.program)
                 torch_trace = Trace.from_stored(self.torch_traces[index + 1])
+                stored = filter(
+                    None, (self.torch_traces.get(x + 1) for x in range(torch_step.span.start, index))
+                )
+                earlier_traces = list(map(Trace.from_stored, stored))
                 jax_trace, arguments = self.step.trace(torch_trace)
-                if located := line_in_phase(finding, torch_trace, jax_trace, arguments, symptom):
+                if located := line_in_phase(
+                    finding, torch_trace, earlier_traces, jax_trace, arguments, symptom
+                ):
                     return located
             if attempt.failure:
                 return explain.unknown(finding, attempt.failure)

@@ -12,7 +12,7 @@ gradients.
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -342,26 +342,32 @@ class _Traces:
 def line_in_phase(
     finding: Finding,
     torch_trace: Trace,
+    earlier_traces: Sequence[Trace],
     jax_trace: JaxTrace,
     arguments: list[WideAndReal],
     symptom: Symptom,
 ) -> Finding | None:
-    """Return the finding with what the traces show, or None if they show nothing."""
+    """Return the finding with what the traces show, or None if they show nothing.
+
+    `earlier_traces` are of the phases before it in the same step, which may have computed its targets.
+    """
     jax_trace = jax_trace.along_taken_branches(arguments, torch_trace)
     jax_trace.take_updates_for_weights()
     if not torch_trace.results or not _float_scalars(jax_trace):
         return None
     jax_trace.evaluate(arguments, jax_trace.in_backward_pass, largest=Locating.LARGEST_WATCHED)
     torch_trace.has_input_gradients = jax_trace.has_input_gradients = False
-    _note_rounded_data(torch_trace)
-    _share_the_data(torch_trace, jax_trace)
+    for trace in (torch_trace, *earlier_traces):
+        _note_rounded_data(trace)
+        _share_the_data(trace, jax_trace)
     _share_the_data(jax_trace, torch_trace)
     jax_losses, jax_gradients = _of_this_phase(torch_trace, jax_trace, symptom.is_cut_off)
     differentiated = list(torch_trace.results.values())
     torch_losses = [_unscaled(torch_trace, loss) for loss in differentiated]
     factors = [] if symptom.is_cut_off else _common_factors(torch_trace, jax_trace, jax_gradients)
     traces = _Traces(torch_trace, jax_trace, torch_losses, jax_losses, factors)
-    if located := traces.at_the_loss(finding, symptom):
+    with_earlier = dataclasses.replace(traces, torch=torch_trace.with_values_of(earlier_traces))
+    if located := with_earlier.at_the_loss(finding, symptom):
         return located
     if factors and (traces.loss_factor is not None or not traces.has_lasting_factor(symptom)):
         return None
