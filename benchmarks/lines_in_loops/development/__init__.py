@@ -1,9 +1,20 @@
-"""The ten loops on which the search for the faulty line was developed.
+"""The fourteen loops on which the search for the faulty line was developed.
 
 Five are in `short.py`. Each of the others has one file for torch, and one for its port.
 """
 
-from benchmarks.lines_in_loops.development import a2c, c51, gan, next_token, sac, short
+from benchmarks.lines_in_loops.development import (
+    a2c,
+    c51,
+    gan,
+    impala,
+    iql,
+    next_token,
+    sac,
+    short,
+    two_towers,
+    vae,
+)
 
 LOOPS = {
     **short.LOOPS,
@@ -12,4 +23,8 @@ LOOPS = {
     "C51": c51.LOOP,
     "GAN": gan.LOOP,
     "next token": next_token.LOOP,
+    "IQL": iql.LOOP,
+    "IMPALA": impala.LOOP,
+    "VAE": vae.LOOP,
+    "two towers": two_towers.LOOP,
 }

@@ -4,11 +4,11 @@ Each has one file for torch, and one for its port. If the search is changed for 
 loop no longer shows how the search does on new code.
 """
 
-from benchmarks.lines_in_loops.unseen import impala, iql, two_towers, vae
+from benchmarks.lines_in_loops.unseen import ddpg, diffusion, fixmatch, reinforce
 
 LOOPS = {
-    "IQL": iql.LOOP,
-    "IMPALA": impala.LOOP,
-    "VAE": vae.LOOP,
-    "two towers": two_towers.LOOP,
+    "DDPG": ddpg.LOOP,
+    "REINFORCE": reinforce.LOOP,
+    "diffusion": diffusion.LOOP,
+    "FixMatch": fixmatch.LOOP,
 }

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.lines_in_loops.development import impala_port
 from benchmarks.lines_in_loops.loop import Case, CaseFor, Loop
-from benchmarks.lines_in_loops.unseen import impala_port
 from jaxgrad import parity, port
 
 OBSERVATIONS, ACTIONS, HIDDEN = 6, 3, 8

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.lines_in_loops.development import iql_port
 from benchmarks.lines_in_loops.loop import Case, CaseFor, Loop
-from benchmarks.lines_in_loops.unseen import iql_port
 from jaxgrad import parity, port
 
 OBSERVATIONS, ACTIONS, HIDDEN = 5, 2, 8

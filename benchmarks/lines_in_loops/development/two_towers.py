@@ -9,8 +9,8 @@ from flax import nnx
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.lines_in_loops.development import two_towers_port
 from benchmarks.lines_in_loops.loop import Case, CaseFor, Loop
-from benchmarks.lines_in_loops.unseen import two_towers_port
 from jaxgrad import parity, port
 
 PIXELS, VOCABULARY, HIDDEN, EMBEDDING = 10, 13, 8, 4

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.distributions import Normal, kl_divergence
 from torch.nn import functional as F
 
+from benchmarks.lines_in_loops.development import vae_port
 from benchmarks.lines_in_loops.loop import Case, CaseFor, Loop
-from benchmarks.lines_in_loops.unseen import vae_port
 from jaxgrad import parity, port
 
 PIXELS, HIDDEN, LATENT = 12, 8, 3
