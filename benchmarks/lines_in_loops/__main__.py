@@ -41,7 +41,7 @@ def main() -> int:
     parser.add_argument(
         "--faults", type=int, default=7, help="how many in each loop; 0 only checks the ports"
     )
-    parser.add_argument("--seed", type=int, default=1, help="the search was developed on 0")
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", default="", help="run the loops that have this in their names")
     args = parser.parse_args()
     loops = development.LOOPS if args.development else unseen.LOOPS
