@@ -326,7 +326,10 @@ def of_update(
         return NotStepped(None if by_step is None else _rounded(1 + by_step, 4))
     if step.groups[name].get("lr") == 0 and not change.any():
         return OtherRate(math.inf, 0.0, known.rate)
-    if (rate := _other_rate(step, name, by_step, known)) is not None:
+    # Any update that is far smaller than torch's leaves a gap that fits, so it has to fit itself too.
+    jax_change = change + gap
+    is_multiple = not jax_change.any() or fit(jax_change, change) is not None
+    if is_multiple and (rate := _other_rate(step, name, by_step, known)) is not None:
         return rate
     if known.has_same_moments and (eps := _other_eps(step, name, gap)) is not None:
         return OtherEps(float(step.groups[name]["eps"]), _rounded(eps, 2))

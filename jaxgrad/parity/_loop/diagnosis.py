@@ -16,7 +16,7 @@ from jaxgrad.parity._cause.trace import Trace
 from jaxgrad.parity._io.fields import WatchedStep
 from jaxgrad.parity._judge.finding import Finding, with_advice, with_hint
 from jaxgrad.parity._judge.keys import Key, Kind, state_key, step_key
-from jaxgrad.parity._judge.numbers import folded, wide
+from jaxgrad.parity._judge.numbers import folded, largest, wide
 from jaxgrad.parity._judge.tolerances import Explaining
 from jaxgrad.parity._judge.wording import compared_arrays
 from jaxgrad.parity._loop import causes
@@ -180,8 +180,11 @@ class Diagnoser:
         return math.isclose(unclipped, factor, rel_tol=Explaining.SAME_FACTOR)
 
     def _is_cut_off(self, finding: Finding, factor: float | None) -> bool:
-        update = self.step.jax_results.get(step_key(Kind.UPDATE, finding.name, self.step.jax.torch.number))
-        has_stayed = update is not None and not update.value.any()
+        key = step_key(Kind.UPDATE, finding.name, self.step.jax.torch.number)
+        has_stayed = False
+        if key in self.step.jax_results:  # Its weight decay may still move it a little.
+            in_torch = largest(self.step.torch_results[key].value)
+            has_stayed = largest(self.step.jax_results[key].value) <= Explaining.UNEXPLAINED * in_torch
         return has_stayed or (factor is not None and abs(factor) < Explaining.FAINT)
 
     def with_line(self, finding: Finding, factor: float | None = None) -> Finding:
