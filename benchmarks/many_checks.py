@@ -4,6 +4,7 @@ import argparse
 import gc
 import pathlib
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
@@ -18,7 +19,8 @@ def check(seed: int) -> None:
     rng = np.random.default_rng(seed)
     x = rng.standard_normal((2, 16 + seed), np.float32)
     weight = rng.standard_normal((16 + seed, 512 if seed % 2 else 1), np.float32)
-    in_torch, in_jax = torch.from_numpy(weight), jnp.asarray(weight)
+    in_torch = torch.from_numpy(weight)
+    in_jax = jax.device_put(weight)  # `jnp.asarray` itself keeps a compiled program for each new shape.
     parity.check(lambda x: x.sin() @ in_torch, lambda x: jnp.sin(x) @ in_jax, x).assert_ok()
 
 
