@@ -202,3 +202,36 @@ def test_state_in_a_module_a_class_or_a_named_tuple_is_put_back(tmp_path, monkey
 
     parity.check(nn.Dropout(), ported, X).assert_ok()
     assert state.key is first_key and not hasattr(Log, "latest") and list(context.scales) == [1.0]
+
+
+@pytest.mark.parametrize("base", [dict, collections.OrderedDict, list, set, collections.deque])
+def test_a_check_calls_no_method_of_a_container_that_the_port_can_reach(base):
+    def refuse(self, *args):
+        raise AssertionError("the port never asks for this")
+
+    methods = dict.fromkeys(["__iter__", "__getitem__", "values", "items", "keys", "clear"], refuse)
+    registry = type("Registry", (base,), methods)()
+    registry.calls = 0
+
+    def ported(x):
+        registry.calls += 1
+        return jnp.tanh(x)
+
+    parity.check(torch.tanh, ported, X).assert_ok()
+    assert registry.calls == 0
+
+
+def test_a_key_in_a_dict_that_mirrors_its_attributes_is_put_back():
+    class Settings(dict):
+        def __setattr__(self, name, value):
+            vars(self)[name] = self[name] = value
+
+    settings = Settings()
+    settings.key = KEY
+
+    def next_key():
+        settings.key, key = jr.split(settings.key)
+        return key
+
+    assert by_check_run(next_key, 2).verdict == "pass"
+    assert settings.key is KEY and settings["key"] is KEY

@@ -1,6 +1,7 @@
 """The places that hold state, such as a global variable or a list. Each can be read and written back."""
 
 import abc
+import collections
 import contextlib
 import dataclasses
 import operator
@@ -12,6 +13,7 @@ import numpy as np
 
 LONGEST = 256  # A longer container holds data. It is put back too, but its entries are not looked into.
 ABSENT = object()
+CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 
 
 class Content(NamedTuple):
@@ -43,22 +45,33 @@ class Place(abc.ABC):
 
 
 class Container(Place):
-    """All entries of a dict, a list, a set or a deque. An object's attributes are those of its dict."""
+    """All entries of a dict, a list, a set or a deque. An object's attributes are those of its dict.
+
+    Only the methods of the standard type are called. Those of a subclass may do anything: in transformers,
+    asking one dict for its values imports every model.
+    """
+
+    @property
+    def _standard_type(self) -> Any:
+        return next(kind for kind in CONTAINERS if issubclass(type(self.owner), kind))
 
     def read(self) -> Content:
-        if isinstance(self.owner, dict):
-            return Content(list(self.owner.values()), list(self.owner))
-        return Content(list(self.owner))
+        kind = self._standard_type
+        entries = list(kind.__iter__(self.owner))
+        if issubclass(kind, dict):
+            return Content(list(kind.values(self.owner)), entries)
+        return Content(entries)
 
     def write(self, content: Content) -> None:
-        self.owner.clear()
-        if isinstance(self.owner, dict):
+        kind = self._standard_type
+        kind.clear(self.owner)
+        if issubclass(kind, dict):
             for key, value in zip(content.keys, content.values, strict=True):
-                self.owner[key] = value
-        elif isinstance(self.owner, set):
-            self.owner.update(content.values)
+                kind.__setitem__(self.owner, key, value)
+        elif kind is set:
+            set.update(self.owner, content.values)
         else:
-            self.owner.extend(content.values)
+            kind.extend(self.owner, content.values)
 
 
 class Global(Place):

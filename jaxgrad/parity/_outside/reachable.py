@@ -16,6 +16,7 @@ from flax import nnx
 from jaxgrad._bridge.models import walk
 from jaxgrad.parity._cause.frames import is_users
 from jaxgrad.parity._outside.places import (
+    CONTAINERS,
     LONGEST,
     Attribute,
     ClassAttributes,
@@ -27,7 +28,8 @@ from jaxgrad.parity._outside.places import (
 )
 
 _DEEPEST = 10  # How many references are followed from a function that the user has written.
-_CONTAINERS = (dict, list, set, collections.deque)
+# A function of an installed library counts as so many. Otherwise one class would lead to all of transformers.
+_THROUGH_INSTALLED = 4
 # NNX refuses to change these under a trace that they were not made in, so each call is given copies.
 _NNX_OBJECTS = (nnx.Module, nnx.Optimizer, nnx.Variable, nnx.Rngs, nnx.RngStream, nnx.Metric)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
@@ -55,12 +57,9 @@ def _is_users_class(kind: type) -> bool:
     return _is_users(sys.modules.get(kind.__module__))
 
 
-def _is_own_function(value: object) -> bool:
-    """An installed library of models counts as the user's code too, but is too large to follow to its end."""
-    if type(value) is not types.FunctionType:
-        return False
-    file = value.__code__.co_filename
-    return is_users(file) and "-packages" not in file
+def _is_users_function(value: object) -> bool:
+    """An installed library of models counts as the user's code too."""
+    return type(value) is types.FunctionType and is_users(value.__code__.co_filename)
 
 
 def _is_layer(value: object) -> bool:
@@ -116,11 +115,13 @@ class Reachable:
             value, depth = waiting.popleft()
             if id(value) in self.seen or self._skips(value):
                 continue
-            if _is_own_function(value):
+            is_installed = _is_users_function(value) and "-packages" in value.__code__.co_filename
+            if _is_users_function(value) and not is_installed:
                 depth = 0
             if depth < _DEEPEST:
                 self.seen[id(value)] = value
-                waiting.extend((child, depth + 1) for child in self._children(value))
+                depth += _THROUGH_INSTALLED if is_installed else 1
+                waiting.extend((child, depth) for child in self._children(value))
 
     def _noted(self, places: Iterable[Place]) -> list[Any]:
         """Return what they hold."""
@@ -189,8 +190,10 @@ class Reachable:
         kind = type(value)
         if kind is types.FunctionType:
             return self._of_function(value)
-        if issubclass(kind, _CONTAINERS):
+        if kind in CONTAINERS:
             return self._noted([Container(value)])
+        if issubclass(kind, CONTAINERS):  # It may have attributes too.
+            return self._noted([Container(value)]) + self._of_object(value)
         if issubclass(kind, tuple):
             return list(value[:LONGEST])
         if kind is types.MethodType:
