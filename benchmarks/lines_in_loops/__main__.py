@@ -35,9 +35,7 @@ def outcomes(name: str, loop: Loop, faults: int, seed: int) -> collections.Count
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.lines_in_loops", description=__doc__)
-    parser.add_argument(
-        "--development", action="store_true", help="take the fourteen loops of the development"
-    )
+    parser.add_argument("--development", action="store_true", help="take the loops of the development")
     parser.add_argument(
         "--faults", type=int, default=7, help="how many in each loop; 0 only checks the ports"
     )

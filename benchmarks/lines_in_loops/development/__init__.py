@@ -1,4 +1,4 @@
-"""The fourteen loops on which the search for the faulty line was developed.
+"""The loops on which the search for the faulty line was developed.
 
 Five are in `short.py`. Each of the others has one file for torch, and one for its port.
 """
@@ -6,10 +6,14 @@ Five are in `short.py`. Each of the others has one file for torch, and one for i
 from benchmarks.lines_in_loops.development import (
     a2c,
     c51,
+    ddpg,
+    diffusion,
+    fixmatch,
     gan,
     impala,
     iql,
     next_token,
+    reinforce,
     sac,
     short,
     two_towers,
@@ -27,4 +31,8 @@ LOOPS = {
     "IMPALA": impala.LOOP,
     "VAE": vae.LOOP,
     "two towers": two_towers.LOOP,
+    "DDPG": ddpg.LOOP,
+    "REINFORCE": reinforce.LOOP,
+    "diffusion": diffusion.LOOP,
+    "FixMatch": fixmatch.LOOP,
 }

@@ -4,11 +4,11 @@ Each has one file for torch, and one for its port. If the search is changed for 
 loop no longer shows how the search does on new code.
 """
 
-from benchmarks.lines_in_loops.unseen import ddpg, diffusion, fixmatch, reinforce
+from benchmarks.lines_in_loops.unseen import cql, dpo, mae, mappo
 
 LOOPS = {
-    "DDPG": ddpg.LOOP,
-    "REINFORCE": reinforce.LOOP,
-    "diffusion": diffusion.LOOP,
-    "FixMatch": fixmatch.LOOP,
+    "MAPPO": mappo.LOOP,
+    "CQL": cql.LOOP,
+    "DPO": dpo.LOOP,
+    "MAE": mae.LOOP,
 }

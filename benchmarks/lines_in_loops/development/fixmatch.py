@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.lines_in_loops.development import fixmatch_port
 from benchmarks.lines_in_loops.loop import Case, CaseFor, Loop
-from benchmarks.lines_in_loops.unseen import fixmatch_port
 from jaxgrad import parity, port
 
 FEATURES, HIDDEN, CLASSES = 6, 8, 3

@@ -8,8 +8,8 @@ from flax import nnx
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.lines_in_loops.development import ddpg_port
 from benchmarks.lines_in_loops.loop import Case, CaseFor, Loop
-from benchmarks.lines_in_loops.unseen import ddpg_port
 from jaxgrad import parity, port
 
 OBSERVATIONS, ACTIONS, HIDDEN = 5, 2, 8

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 from torch.nn import functional as F
 
+from benchmarks.lines_in_loops.development import reinforce_port
 from benchmarks.lines_in_loops.loop import Case, CaseFor, Loop
-from benchmarks.lines_in_loops.unseen import reinforce_port
 from jaxgrad import parity, port
 
 OBSERVATIONS, ACTIONS, HIDDEN = 4, 2, 8

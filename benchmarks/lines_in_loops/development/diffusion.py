@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.lines_in_loops.development import diffusion_port
 from benchmarks.lines_in_loops.loop import Case, CaseFor, Loop
-from benchmarks.lines_in_loops.unseen import diffusion_port
 from jaxgrad import parity, port
 
 FEATURES, HIDDEN, FREQUENCIES = 5, 8, 3
