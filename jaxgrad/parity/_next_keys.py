@@ -10,7 +10,18 @@ from jaxgrad._params import PyTree
 from jaxgrad.parity._draws.jax_side import RandomCall
 from jaxgrad.parity._draws.replay import Replay
 from jaxgrad.parity._float64.program import Program
+from jaxgrad.parity._judge.keys import Key, Kind
 from jaxgrad.parity._outside.isolated import Isolated
+from jaxgrad.parity._pipeline import Ledger
+
+
+def assume_another_key(ledger: Ledger, error: Exception) -> None:
+    """Call this if the second call has raised, as when the user has provided one key only."""
+    ledger.assume(
+        Key("the port's key", "whether it changes from call to call", kind=Kind.RANDOMNESS),
+        f"It does not come from the port's arguments, and a second call has raised {type(error).__name__}. "
+        "Let the port be called twice, or have it draw with a key that it is given.",
+    )
 
 
 def _lines_and_keys(replay: Replay) -> set[tuple[Hashable, bytes]]:
@@ -32,7 +43,7 @@ def drawn_by(run: Callable[[], PyTree]) -> Replay:
 
 
 def not_advanced_outside(
-    fixed: list[RandomCall], function: Isolated, run: Callable[[Isolated], PyTree]
+    fixed: list[RandomCall], function: Isolated, run: Callable[[Isolated], PyTree], ledger: Ledger
 ) -> list[RandomCall]:
     """Return those of the draws that are `fixed` in a trace whose key does not advance in Python either.
 
@@ -45,6 +56,7 @@ def not_advanced_outside(
     first = drawn_by(lambda: run(function))
     try:
         second = drawn_by(lambda: run(later))
-    except Exception:  # The user has provided for one call only, and may have no second key.
+    except Exception as error:
+        assume_another_key(ledger, error)
         return []
     return with_same_key(fixed, first, second)

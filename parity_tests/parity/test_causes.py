@@ -177,6 +177,27 @@ def test_an_edited_file_is_quoted_as_it_is_now(tmp_path, monkeypatch):
         ("SimSiam", "(unit(guess) * unit(other)).sum(-1)", "1.1 * (unit(guess) * unit(other)).sum(-1)", ""),
         ("SimSiam", "approximate=False", "approximate=True", "use: jax.nn.gelu(x, approximate=False)"),
         ("SimSiam", "jnp.maximum(length, 1e-12)", "(length + 1e-3)", "use: x / jnp.maximum("),
+        # In these, a line that is right has no match in torch either.
+        ("diffusion", "alpha_bar / (1 - alpha_bar)", "1.1 * alpha_bar / (1 - alpha_bar)", ""),
+        ("PPO", "- 0.01 * entropy", "+ 0.01 * entropy", ""),
+        ("IMPALA", "BASELINE_COST * baseline_loss", "BASELINE_COST / baseline_loss", ""),
+        (
+            "FixMatch",
+            "Classifier().apply(variables, inputs)",
+            "Classifier().apply(variables, inputs)[:, ::-1]",
+            "",
+        ),
+        # torch drops the rows that the port masks.
+        ("REINFORCE", "-0.5 * z**2 - jnp.log(std)", "-0.5 * z**2 + jnp.log(std)", ""),
+        # The temperature's loss calls no module.
+        ("SAC", "entropy = -log_prob.mean()", "entropy = -1.1 * log_prob.mean()", ""),
+        ("GAN", "real_loss + fake_loss", "jax.lax.stop_gradient(real_loss) + fake_loss", "Only JAX cuts"),
+        (
+            "VAE",
+            'state.apply_fn({"params": params}, images, key)',
+            'jax.lax.stop_gradient(state.apply_fn({"params": params}, images, key))',
+            "Only JAX cuts",
+        ),
     ],
 )
 def test_the_line_in_a_loop(loop, right, wrong, said, tmp_path):
@@ -188,6 +209,46 @@ def test_the_line_in_a_loop(loop, right, wrong, said, tmp_path):
     (failure,) = report.failures
     assert failure.jax_at.line == source[: source.index(right)].count("\n") + 1, report
     assert said in str(failure), report
+
+
+@pytest.mark.slow
+def test_a_saved_run_finds_the_same_line(tmp_path):
+    row = development.LOOPS["diffusion"]
+    (tmp_path / "port.py").write_text(row.source().replace("snr = alpha_bar", "snr = 1.1 * alpha_bar"))
+    case = row.watch()(planting.imported("changed_port", tmp_path / "port.py"))
+    case.run.save(tmp_path / "run.zip")
+    (failure,) = case._replace(run=tmp_path / "run.zip").check().failures
+    assert failure.jax_at.code.startswith("snr = ")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrong", ["actor", "critic"])
+def test_two_losses_of_one_forward_pass_each_get_their_line(wrong):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({name: nn.Linear(8, 1, bias=False) for name in ("actor", "critic")})
+    mapping = port.match(model, {name: {"kernel": jnp.zeros((8, 1))} for name in model})
+    x = torch.tensor(X)
+    with parity.watch(model, steps=1) as run:
+        optimizers = [torch.optim.SGD(net.parameters(), 0.1) for net in model.values()]
+        value = model.critic(x)
+        losses = (model.actor(x).tanh() * value.detach()).mean(), value.sigmoid().square().mean()
+        for loss, optimizer in zip(losses, optimizers, strict=True):
+            loss.backward()
+            optimizer.step()
+
+    def loss_fn(params, x):
+        value = x @ params["critic"]["kernel"]
+        actor = (jnp.sin if wrong == "actor" else jnp.tanh)(x @ params["actor"]["kernel"])
+        critic = (jnp.exp if wrong == "critic" else jax.nn.sigmoid)(value)
+        return jnp.mean(actor * jax.lax.stop_gradient(value)), jnp.mean(critic**2)
+
+    def step(params, state, x):
+        actor = jax.grad(lambda params: loss_fn(params, x)[0])(params)["actor"]
+        critic = jax.grad(lambda params: loss_fn(params, x)[1])(params)["critic"]
+        return optax.tree.add_scale(params, -0.1, {"actor": actor, "critic": critic}), state
+
+    (failure,) = parity.check_run(run, mapping, (), step, [X]).failures
+    assert failure.jax_at.code.startswith(f"{wrong} = "), failure
 
 
 @pytest.mark.slow

@@ -92,6 +92,10 @@ def lost_in_checkpoint(model, key):
     return jax.checkpoint(lambda state: nnx.merge(graph, state)())(state)
 
 
+def lost_in_a_clone(model, key):
+    return nnx.clone(model.rngs)()
+
+
 def only_calls(model, x):
     return model(x)
 
@@ -112,6 +116,7 @@ PORTS = {
     "a state that stays in jit": (lambda: with_nnx(nnx.jit(staying)), "fail"),
     "a state that stays, with flax_fn": (lambda: with_nnx(staying, flax_fn=only_calls), "fail"),
     "a state that is lost": (lambda: with_nnx(lost_in_checkpoint, flax_fn=only_calls), "fail"),
+    "a state that the model clones": (lambda: with_nnx(lost_in_a_clone, flax_fn=only_calls), "fail"),
     "a global in Linen": (lambda: with_linen(lambda self: KEY), "fail"),
     "its state": (lambda: with_nnx(next_of_state), "pass"),
     "its state, in a copy": (lambda: with_nnx(next_of_state, flax_fn=lambda m, x: nnx.clone(m)(x)), "pass"),

@@ -235,3 +235,21 @@ def test_a_key_in_a_dict_that_mirrors_its_attributes_is_put_back():
 
     assert by_check_run(next_key, 2).verdict == "pass"
     assert settings.key is KEY and settings["key"] is KEY
+
+
+@pytest.mark.parametrize("check", [by_check, by_check_model])
+def test_a_key_is_not_taken_to_change_because_a_second_call_raises(check):
+    report = check(taking_from(iter([KEY])))
+    assert report.verdict == "inconclusive", report
+    assert "a second call has raised StopIteration" in report.unresolved[0].detail
+
+
+def test_a_counter_in_a_numpy_array_advances_and_is_put_back():
+    count = np.zeros((), int)
+
+    def next_key():
+        count[...] += 1
+        return jr.fold_in(KEY, int(count))
+
+    assert by_check_run(next_key, 2).verdict == "pass"
+    assert count == 0

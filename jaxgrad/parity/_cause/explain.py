@@ -297,9 +297,7 @@ def _what_differs(torch_trace: Trace, jax_trace: JaxTrace, place: Divergence) ->
         return f"From this line on, JAX's values are torch's times {factor}."
     if place.is_broadcast and place.jax_id is not None:
         shape = jax_trace.values[place.jax_id].shape
-        return (
-            f"JAX broadcasts a row and a column to the shape {shape} here. torch has no value of that size."
-        )
+        return f"JAX broadcasts a row and a column to the shape {shape} here. torch has only its diagonal."
     if place.is_reordered:
         return "At this line JAX has torch's numbers in another order."
     if place.is_moved:

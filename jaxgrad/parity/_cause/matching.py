@@ -132,8 +132,22 @@ def sums_and_means(torch_graph: Graph, jax_graph: Graph, within: float) -> Itera
     pairs = itertools.product(magnitudes(torch_graph).items(), magnitudes(jax_graph).items())
     for (torch_id, in_torch), (jax_id, in_jax) in pairs:
         ratio = max(in_torch, in_jax) / min(in_torch, in_jax)
-        if 1.5 < ratio < Locating.LARGEST_COUNT and abs(ratio - round(ratio)) <= within * ratio:
+        if ratio < Locating.LARGEST_COUNT and abs(ratio - round(ratio)) <= within * ratio:
             yield Match(torch_id, jax_id, 0.0)
+
+
+def partial_sums(torch_graph: Graph, jax_graph: Graph, within: float) -> Iterator[Match]:
+    """Yield each array of JAX's with the number of torch's that it adds up to, as losses under `vmap` do."""
+    scalars = [
+        x for x in filter(torch_graph.is_candidate, torch_graph.relevant) if torch_graph.values[x].size == 1
+    ]
+    in_torch = np.array([sketch.rms for x in scalars if (sketch := torch_graph.values[x].sketch)])
+    for jax_id in filter(jax_graph.is_candidate, jax_graph.relevant):
+        value = jax_graph.values[jax_id]
+        if value.sketch is not None and value.size > 1:
+            totals = np.abs(value.sketch.mean) * np.array([[1], [value.size]])
+            for i in np.flatnonzero(np.isclose(in_torch, totals, within, 0).any(axis=0)):
+                yield Match(scalars[i], jax_id, 0.0)
 
 
 def partners_by_side(matches: Iterable[Match]) -> tuple[Partners, Partners]:

@@ -14,10 +14,13 @@ import collections
 import dataclasses
 import functools
 
+import numpy as np
+
 from jaxgrad.parity._cause import sketches
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import Trace, ValueId
+from jaxgrad.parity._cause.trials import TorchActivations
 from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.tolerances import FLOOR
 
@@ -105,6 +108,8 @@ class _Evidence:
         ]
         if len(read) != 1 or not self.torch_trace.is_same_line(read[0], torch_id):
             return None
+        if self.torch_graph.values[read[0]].action == "stop":  # The line has not computed it.
+            return None
         operands = [
             x for x in self.jax_graph.values[self.jax_root].parents if self.jax_graph.values[x].is_distinctive
         ]
@@ -148,16 +153,19 @@ class _Evidence:
         return unproven[-1] if proven and unproven else None
 
 
-def _outer_product(torch_trace: Trace, search: Search, jax_root: ValueId) -> ValueId | None:
-    """Return where JAX first makes a square of a row and a column, if torch has nothing of that size."""
+def _outer_product(torch_trace: Trace, jax_trace: JaxTrace, search: Search, root: ValueId) -> ValueId | None:
+    """Return where JAX first makes a square of a row and a column, of which torch has only the diagonal."""
     graph = search.jax_graph
     torch_sizes = {value.size for value in torch_trace.values}
-    for value_id in sorted(graph.ancestors([jax_root], lambda x: True)):
+    for value_id in sorted(graph.ancestors([root], lambda x: True)):
         value = graph.values[value_id]
         if len(value.shape) != 2 or not value.is_float or value.size in torch_sizes:
             continue
         rows, columns = value.shape
-        if rows == columns and {x.shape for x in graph.operands(value_id)} == {(rows, 1), (1, columns)}:
+        if rows != columns or {x.shape for x in graph.operands(value_id)} != {(rows, 1), (1, columns)}:
+            continue
+        diagonal = np.diagonal(jax_trace.arrays([value_id], {})[value_id])
+        if TorchActivations(torch_trace).include(jax_trace.sketch_of(diagonal), max(search.within, FLOOR)):
             return value_id
     return None
 
@@ -175,7 +183,7 @@ def with_operands(torch_trace: Trace, jax_trace: JaxTrace, search: Search, place
     torch_root, jax_root = place.roots
     if search.order or jax_root is None or place.fix:
         return place
-    if (square := _outer_product(torch_trace, search, jax_root)) is not None:
+    if (square := _outer_product(torch_trace, jax_trace, search, jax_root)) is not None:
         lines = _operand_lines(jax_trace, search, square)
         place = place._replace(jax_id=square, is_broadcast=True, is_tested=False, only_in="", factor=None)
         return place._replace(operand_lines=[*filter(None, lines)])

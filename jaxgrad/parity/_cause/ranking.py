@@ -87,7 +87,8 @@ class _Ranking:
         """What is divided by a wrong spread is still a multiple of torch's, so the root comes much later."""
         value = self._graph.values[value_id]
         is_scalar = value.size == 1 and value.is_distinctive and not value.order
-        return is_scalar and value_id != self._root and not self._reconverges(value_id)
+        is_accounted_for = self._reconverges(value_id) or value_id in self._graph.rescaled
+        return is_scalar and value_id != self._root and not is_accounted_for
 
     def _is_wrong_mask(self, value_id: ValueId) -> bool:
         """Booleans do not count, since many of JAX's functions make their own."""

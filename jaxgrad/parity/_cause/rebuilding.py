@@ -1,8 +1,9 @@
 """Getting some of torch's arrays without torch.
 
-A recording and a watched loop have only the sketches of torch's values, and a trial needs the elements. Two
-kinds of values can be had all the same. One that JAX has too is taken from JAX. And the result of a known
-trap is computed by running its fix on JAX's values. It counts only if it then has the sketch of torch's.
+A trial needs the elements of torch's values, and a recording has their sketches. Only a loop has kept its
+small arrays too. Two more kinds of values can be had all the same. One that JAX has too is taken from JAX.
+And the result of a known trap is computed by running its fix on JAX's values. It counts only if it then has
+the sketch of torch's.
 """
 
 import itertools
@@ -53,17 +54,19 @@ class Rebuilder:
         self._replaced = replaced
 
     def fetch(self, torch_ids: Collection[ValueId]) -> dict[ValueId, Stored]:
-        """Return those of these values that can be had. They are in JAX's layout."""
+        """Return those of these values that can be had, in either side's layout."""
+        kept = self._torch_trace.kept
+        arrays: dict[ValueId, Stored] = {x: kept[x] for x in torch_ids if x in kept}
         partners = {}
         by_call: dict[int, list[ValueId]] = {}
-        for torch_id in torch_ids:
+        for torch_id in itertools.filterfalse(kept.__contains__, torch_ids):
             value = self._torch_trace.values[torch_id]
             if same := self._same_in_jax(torch_id):
                 partners[torch_id] = same[0]
             elif value.has_call:
                 by_call.setdefault(value.call_index, []).append(torch_id)
         in_jax = self._jax_trace.arrays(partners.values(), self._replaced)
-        arrays = {torch_id: in_jax[jax_id] for torch_id, jax_id in partners.items()}
+        arrays |= {torch_id: in_jax[jax_id] for torch_id, jax_id in partners.items()}
         for call_index, results in by_call.items():
             arrays |= self.results_of_fix(call_index, results)
         return dict(sorted(arrays.items()))

@@ -13,19 +13,19 @@ same line, the next search finds the norm.
 """
 
 import collections
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad.parity._cause import operands, remedies, sketches
+from jaxgrad.parity._cause import operands, remedies
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import Trace, Value, ValueId
-from jaxgrad.parity._cause.trials import Arrays, Repair, TorchActivations, Trials, best_fit
+from jaxgrad.parity._cause.trials import Arrays, Repair, TorchActivations, Trials, best_fit, results_agree
 from jaxgrad.parity._draws.partners import Rearrangement
 from jaxgrad.parity._float64.stepwise import Stored
-from jaxgrad.parity._judge.tolerances import FLOOR, Locating
+from jaxgrad.parity._judge.tolerances import Locating
 
 _LEEWAY = 100  # A fault may make its value so many times less like torch's when it recurs.
 
@@ -200,15 +200,6 @@ class Repairs:
             start, end, depths[repair.jax_id], unused, repair.rearrangement, repair.correlation
         )
 
-    def _settles(self, torch_results: Collection[ValueId], jax_results: Collection[ValueId]) -> bool:
-        """Return whether the results agree with the repairs as they are. This takes no other sketches."""
-        expected = [self.torch_trace.values[x].sketch for x in torch_results]
-        arrays = self.jax_trace.arrays(jax_results, self.replaced).values()
-        for sketch in filter(None, map(self.jax_trace.sketch_of, arrays)):
-            if any(sketches.distance(x, sketch) <= FLOOR for x in filter(None, expected)):
-                return True
-        return False
-
     def go_on(self, search: Search, jax_root: ValueId, repair: Repair) -> bool:
         """Make the repair, and the same one wherever the fault recurs.
 
@@ -218,7 +209,7 @@ class Repairs:
         self.recurrences.append(self._recurrence(search, jax_root, repair))
         self.replaced[repair.jax_id] = repair.array
         may_recur = any(known.unused for known in self.recurrences)
-        if not may_recur and self._settles(search.torch_graph.targets, search.jax_graph.targets):
+        if not may_recur and results_agree(self.jax_trace, search, self.replaced):
             return False
         self.jax_trace.sketch_again(_RepairedRun(self, search).replacement)
         return True

@@ -39,6 +39,8 @@ from jaxgrad.parity._judge.finding import Location
 from jaxgrad.parity._judge.numbers import epsilon
 from jaxgrad.parity._judge.tolerances import FLOOR, IMPRECISION_COARSER, MARGIN, Locating
 
+_REORDERING = ("transpose", "reshape", "rev", "concatenate", "gather", "stack", "tile")
+
 
 class Divergence(NamedTuple):
     """A place where the two sides begin to differ.
@@ -168,7 +170,10 @@ class Search:
         torch_roots = _roots(self.torch_graph, up_to_a_factor)
         jax_roots = _roots(self.jax_graph, up_to_a_factor)
         if not self.order:
-            torch_roots, jax_roots = self._past_other_signs_and_counts(torch_roots, jax_roots)
+            in_torch, in_jax = self._past_other_signs_and_counts(torch_roots, jax_roots)
+            # Without another root among the first, it is the sign or the count that is wrong.
+            if set(in_torch).intersection(torch_roots) or set(in_jax).intersection(jax_roots):
+                torch_roots, jax_roots = in_torch, in_jax
         if self.order and (at_a_stop := self._at_a_stop(torch_roots, jax_roots)) is not None:
             return at_a_stop._replace(is_at_a_stop=True)
         # JAX's backward pass has many values that torch's lacks, so a root there alone proves nothing.
@@ -183,6 +188,21 @@ class Search:
         other_roots = [] if self.order else [root for root in jax_roots if root != jax_root]
         return self._at_roots(torch_root, jax_root, other_roots)
 
+    def up_to(self, torch_id: ValueId, jax_id: ValueId) -> tuple["Search", Divergence]:
+        """Search again, given that all is right once this value of torch's replaces that of JAX's.
+
+        Call it after `formula`. It returns the new search too, whose targets are those two.
+        """
+        search = Search(*self._traces, [torch_id], [jax_id], self.order)
+        search._pair_up_within(self.within, has_multiples=True)
+        roots = [_roots(graph, up_to_a_factor=False) for graph in (search.torch_graph, search.jax_graph)]
+        # If an earlier sign or count were the fault, replacing that value would have made all right.
+        torch_roots, jax_roots = search._past_other_signs_and_counts(*roots)
+        if not jax_roots:
+            torch_roots, jax_roots = roots
+        torch_root, jax_root = search._best_pair(torch_roots or [torch_id], jax_roots or [jax_id])
+        return search, search._at_roots(torch_root, jax_root, [x for x in jax_roots if x != jax_root])
+
     def _find_partners(self, is_same_dtype: bool, up_to_a_factor: bool) -> bool:
         """Fill in the graphs' partners and multiples. Return False if no distance tells which are equal."""
         if is_same_dtype:
@@ -192,31 +212,36 @@ class Search:
         )
         if within is None:
             return False
+        self._pair_up_within(within, has_multiples=not is_same_dtype)
+        return True
+
+    def _pair_up_within(self, within: float, has_multiples: bool) -> None:
         self.within = within
         self._pair_up(within)
-        if not is_same_dtype:
+        if has_multiples:
             multiples = matching.multiples(*self._traces, min(within, FLOOR))
             self.torch_graph.multiples, self.jax_graph.multiples = matching.partners_by_side(multiples)
-        return True
 
     def _past_other_signs_and_counts(
         self, torch_roots: list[ValueId], jax_roots: list[ValueId]
     ) -> tuple[list[ValueId], list[ValueId]]:
-        """Leave out the roots that lead to torch's values with another sign or count, if any root is left.
+        """Return the roots that there are if values with another sign or count are taken to match.
 
         A port may well subtract a gain where torch adds a loss, or take a mean where torch divides a sum
-        later. But without another root, it is the sign or the count that is wrong.
+        later.
         """
         pair = self.torch_graph, self.jax_graph, min(self.within, FLOOR)
-        rescaled = [*matching.opposites(*pair), *matching.sums_and_means(*pair)]
+        rescaled = [
+            *matching.opposites(*pair),
+            *matching.sums_and_means(*pair),
+            *matching.partial_sums(*pair),
+        ]
         self.torch_graph.rescaled, self.jax_graph.rescaled = matching.partners_by_side(rescaled)
         later = []
         for graph, roots in ((self.torch_graph, torch_roots), (self.jax_graph, jax_roots)):
             found = graph.roots(graph.reconverges_at([*graph.partners, *graph.multiples, *graph.rescaled]))
             later.append([x for x in found if x in roots] + [x for x in found if x not in roots])
         in_torch, in_jax = later
-        if set(in_torch).isdisjoint(torch_roots) and set(in_jax).isdisjoint(jax_roots):
-            return torch_roots, jax_roots
         return in_torch, in_jax
 
     def _has_same_dtype(self, match: matching.Match) -> bool:
@@ -353,6 +378,9 @@ class Search:
     def _with_jax_suspects(
         self, torch_root: ValueId | None, jax_root: ValueId, jax_suspects: list[ValueId]
     ) -> Divergence:
+        is_reordered = bool(self.jax_graph.is_reordered(jax_suspects[0], self._order_tolerance))
+        if is_reordered:
+            jax_suspects = [self._last_to_reorder(jax_suspects[0]), *jax_suspects]
         likeliest = jax_suspects[0]
         torch_suspects = []
         if torch_root is not None:
@@ -368,8 +396,16 @@ class Search:
             border=self.jax_graph.border(jax_suspects),
             only_in="JAX" if torch_root is None else "",
             factor=self._lasting_factor(likeliest) if self.jax_graph.is_scaling(likeliest) else None,
-            is_reordered=bool(self.jax_graph.is_reordered(likeliest, self._order_tolerance)),
+            is_reordered=is_reordered,
         )
+
+    def _last_to_reorder(self, jax_id: ValueId) -> ValueId:
+        """A wrong order may show only in a slice or a sum of the value that has it."""
+        _, jax_trace = self._traces
+        region = self.jax_graph.region(jax_id, self._order_tolerance)
+        is_activation = self.jax_graph.values[jax_id].is_activation
+        alike = (x for x in region if self.jax_graph.values[x].is_activation == is_activation)
+        return max((x for x in alike if jax_trace.primitive(x) in _REORDERING), default=jax_id)
 
     def _lasting_factor(self, start: ValueId) -> float | None:
         """Return the factor by which JAX's value ends up differing from torch's, after all their products."""

@@ -140,6 +140,7 @@ class Trace:
         calls: torch's, by the `call_index` of the values.
         layers: The layers that have a counterpart, in the order in which torch called them.
         results: The id of each value that the check compares, by its key there.
+        kept: The elements of a loop's small forward values, in the float64 run.
         weight_sizes: Of the large weights. Their gradients get no sketch, since that would take long.
         has_input_gradients: The float inputs get gradients too, unlike those of a training step.
         rounded: The values that are known only to the digits of their real dtype.
@@ -150,6 +151,7 @@ class Trace:
     calls: list[TorchCall] = dataclasses.field(default_factory=list)
     layers: list[str] = dataclasses.field(default_factory=list)
     results: dict[Hashable, ValueId] = dataclasses.field(default_factory=dict)
+    kept: dict[ValueId, np.ndarray] = dataclasses.field(default_factory=dict)
 
     weight_sizes: set[int] = dataclasses.field(default_factory=set)
     has_input_gradients: bool = True
@@ -188,13 +190,14 @@ class Trace:
 
     def with_values_of(self, others: Iterable["Trace"]) -> "Trace":
         """Return a trace that has their forward values too. None of its own is computed from those."""
-        joined = dataclasses.replace(
-            self, values=list(self.values), calls=list(self.calls), rounded=set(self.rounded)
-        )
+        joined = dataclasses.replace(self, values=list(self.values), calls=list(self.calls))
+        joined.kept = dict(self.kept)
+        joined.rounded = set(self.rounded)
         for other in others:
             first_value = len(joined.values)
             first_call = len(joined.calls)
             joined.calls += other.calls
+            joined.kept |= {first_value + x: array for x, array in other.kept.items()}
             joined.rounded.update(first_value + x for x in other.rounded)
             for value in other.values:
                 parents = tuple(first_value + x for x in value.parents)
@@ -239,13 +242,25 @@ class Trace:
             calls.append((location, args, kwargs, position))
         text = json.dumps(values).encode()
         results = {_as_tuple(key): value_id for key, value_id in self.results.items()}
-        return {
+        stored = {
             "values": disk.keep(np.frombuffer(text, np.uint8)),
             "numbers": disk.keep(statistics),
             "calls": calls,
             "layers": self.layers,
             "results": results,
         }
+        if self.kept:
+            elements = np.concatenate([x.ravel() for x in self.kept.values()], dtype=float)
+            stored |= {"kept": list(self.kept), "elements": disk.keep(elements)}
+        return stored
+
+    def _unpack_kept(self, value_ids: Iterable[ValueId], elements: np.ndarray) -> None:
+        start = 0
+        for value_id in value_ids:
+            value = self.values[value_id]
+            array = elements[start : start + value.size].reshape(value.shape)
+            self.kept[value_id] = array if value.is_float else array.astype(value.dtype)
+            start += value.size
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Trace":
@@ -274,6 +289,8 @@ class Trace:
                 file, line, function, operation, code, layer = location
                 location = Location(file, line, function, operation, code, layer=layer)
             trace.calls.append(TorchCall(location, args, kwargs, position))
+        if "kept" in stored:
+            trace._unpack_kept(stored["kept"], np.asarray(stored["elements"]))
         return trace
 
 

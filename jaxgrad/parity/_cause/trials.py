@@ -21,7 +21,7 @@ from jaxgrad.parity._cause.search import Search
 from jaxgrad.parity._cause.trace import WEIGHTS, Trace, Value, ValueId
 from jaxgrad.parity._draws.partners import Rearrangement, rearrangements
 from jaxgrad.parity._float64.stepwise import Stored
-from jaxgrad.parity._judge.tolerances import Locating
+from jaxgrad.parity._judge.tolerances import FLOOR, Locating
 
 _SAMPLES = 4096  # So many elements are enough for a correlation.
 _TRIALS_FOR_ONE_SIDE = 2  # So many repairs are tried, to see whether only one side has an operation.
@@ -100,6 +100,16 @@ def _is_table(value: Value) -> bool:
 
 def _count_of_weights(graph: Graph, value_id: ValueId) -> int:
     return sum(operand.sources == WEIGHTS for operand in graph.operands(value_id))
+
+
+def results_agree(jax_trace: JaxTrace, search: Search, replaced: Mapping[ValueId, Stored]) -> bool:
+    """Return whether the search's targets agree with these values replaced. It takes no other sketches."""
+    expected = [search.torch_graph.values[x].sketch for x in search.torch_graph.targets]
+    arrays = jax_trace.arrays(search.jax_graph.targets, replaced).values()
+    for sketch in filter(None, map(jax_trace.sketch_of, arrays)):
+        if any(sketches.distance(x, sketch) <= FLOOR for x in filter(None, expected)):
+            return True
+    return False
 
 
 class TorchActivations:
@@ -201,6 +211,9 @@ class Trials:
     def _works(self, repair: Repair) -> bool:
         return self.agrees_with(repair.jax_id, repair.array)
 
+    def _settles(self, repair: Repair) -> bool:
+        return results_agree(self.jax_trace, self.search, {**self._replaced, repair.jax_id: repair.array})
+
     def is_at_the_end(self, repair: Repair) -> bool:
         """Return whether it puts torch's result in the place of JAX's, which leaves nothing to differ."""
         return self.search.torch_graph.is_last(repair.torch_id) and self.search.jax_graph.is_last(
@@ -262,7 +275,9 @@ class Trials:
 
     def _first_working(self, torch_ids: Sequence[ValueId], jax_ids: Sequence[ValueId]) -> Repair | None:
         likeliest = itertools.islice(self._proposals(torch_ids, jax_ids), _TRIALS_FOR_ONE_SIDE)
-        return next(filter(self._works, likeliest), None)
+        working = filter(self._works, likeliest)
+        # The sides of a loss often take the same operations in another order, which would work too.
+        return next(filter(self._settles, working) if self.torch_trace.kept else working, None)
 
     # Where the fault ends
 

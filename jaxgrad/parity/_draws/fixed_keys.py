@@ -62,10 +62,12 @@ class Caller:
     Attributes:
         classes: The qualified names of the classes that it uses, and that are no layers.
         models_keys: The data of the keys that the model can reach, and it cannot.
+        may_copy: It may run a copy of the model, whose advanced state is then lost.
     """
 
     classes: Collection[str]
     models_keys: Collection[bytes]
+    may_copy: bool
 
     def has_called_a_layer_for(self, eqn: Equation) -> bool:
         frames = list(frames_of(eqn))

@@ -157,8 +157,17 @@ def _draws(eqn: Equation) -> bool:
     return any(x.primitive.name in internals.RANDOM_SOURCES for x in (eqn, *equations_inside(eqn)))
 
 
+def _is_users_stop(eqn: Equation) -> bool:
+    if eqn.primitive.name != "stop_gradient":
+        return False
+    called = Stack.of(frames_of(eqn)).called
+    return bool(called) and called[0].function == "stop_gradient"
+
+
 def _used_draws(body: Jaxpr) -> list[Equation]:
-    return list(filter(_draws, needed_for(body.outvars, body.eqns)))
+    """`jax.grad` drops the loss itself. So no result depends on a term of it whose gradient is stopped."""
+    stopped = [eqn.outvars[0] for eqn in body.eqns if _is_users_stop(eqn)]
+    return list(filter(_draws, needed_for([*body.outvars, *stopped], body.eqns)))
 
 
 def _is_one_draw(eqn: Equation) -> bool:

@@ -1,5 +1,7 @@
 """Reading a traced JAX program: walking through its equations, and what it does with each dtype."""
 
+import contextlib
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -46,10 +48,22 @@ _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _FORMATS = {(8, 23): np.dtype(np.float32), (8, 7): np.dtype(jnp.bfloat16), (5, 10): np.dtype(np.float16)}
 
 
+@contextlib.contextmanager
+def _without_logging_errors() -> Iterator[None]:
+    """A step may log its loss. `logging` cannot format a tracer, and would print a traceback."""
+    before = logging.raiseExceptions
+    logging.raiseExceptions = False
+    try:
+        yield
+    finally:
+        logging.raiseExceptions = before
+
+
 def traced(fn: Callable[..., PyTree], *example: PyTree) -> tuple[AnyJaxpr, PyTree]:
     """Return the program, and the shapes of its results."""
     # JAX caches traces by function. A new lambda makes it see what has changed in `fn` since an earlier one.
-    jaxpr, shapes = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*example)
+    with _without_logging_errors():
+        jaxpr, shapes = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*example)
     return with_visible_programs(jaxpr, jax.tree.leaves(example)), shapes
 
 

@@ -70,6 +70,14 @@ def _users_line(error: Exception) -> Location | None:
     return location and dataclasses.replace(location, side="JAX")
 
 
+def _runs_untraced(fn: Callable[..., PyTree], example: tuple[PyTree, ...]) -> bool:
+    try:
+        fn(*jax.tree.map(jnp.asarray, example))
+    except Exception:
+        return False
+    return True
+
+
 def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if is_sharded(x) else None)
 
@@ -123,7 +131,10 @@ class Program:
         if is_traceable:
             try:
                 self.jaxpr, outputs = traced(self.fn, *example)
-            except UNTRACEABLE as error:
+            except Exception as error:
+                # Python and NumPy have their own errors for a tracer, as when a step formats its loss.
+                if not isinstance(error, UNTRACEABLE) and not _runs_untraced(self.fn, example):
+                    raise
                 self.stopped_at = _users_line(error)
         if self.jaxpr is None:
             self.fallback_reason = "the port cannot be traced, so its casts stay in"

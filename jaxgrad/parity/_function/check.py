@@ -211,7 +211,7 @@ class FunctionReplay:
                     result = self._undefined.left_out(reference[key], result)
                 yield key, result
 
-    def _calls_with_fixed_keys(self, case: Case) -> list[RandomCall]:
+    def _calls_with_fixed_keys(self, case: Case, ledger: Ledger) -> list[RandomCall]:
         """Trace the port once more, with its keys as the only arguments."""
         keys = with_keys(key_inputs(case["inputs"]))
         port, program = self._program(case, "gradient")
@@ -228,12 +228,12 @@ class FunctionReplay:
             return _Derivatives(fn, case["inputs"], case["frozen"]).outputs(jax.tree.map(jnp.asarray, floats))
 
         with real_precision(case | {"draws": []}):
-            return not_advanced_outside(calls_with_fixed_keys(jaxpr), self.fn, run)
+            return not_advanced_outside(calls_with_fixed_keys(jaxpr), self.fn, run, ledger)
 
     def _judge_draws(self, ledger: Ledger) -> None:
         """Add what is wrong with the random draws, of which the differences are then consequences."""
         cases = self.recording.given["cases"]
-        fixed = self._calls_with_fixed_keys(cases[0])
+        fixed = self._calls_with_fixed_keys(cases[0], ledger)
         causes: dict[Hashable, Finding] = {}
         findings = {key_of(finding): finding for finding in ledger.report.findings}
         all_draws = [draw for replay in self._replays.values() for draw in replay.torch_draws]

@@ -162,6 +162,10 @@ class Locating:
     """The gradient of a weight with so many elements is passed over."""
     LARGEST_WATCHED = 1 << 19
     """In a training loop a larger tensor is passed over, since every step is traced, right or wrong."""
+    LARGEST_KEPT = 1 << 14
+    """A loop's trace has the elements of the forward values up to this size."""
+    MOST_KEPT = 1 << 18
+    """It has so many elements in all. The largest values are left out first."""
 
 
 class Explaining:

@@ -56,6 +56,16 @@ class GradientFactor:
 
 
 @dataclasses.dataclass(frozen=True)
+class NoGradient:
+    """The port's optimizer is as it would be after a gradient of zeros, or after no step at all."""
+
+    advice = "Make the step apply its gradients, and keep the optimizer's new state."
+
+    def __str__(self) -> str:
+        return "The state that the port's optimizer is left with has taken in no gradient for this parameter."
+
+
+@dataclasses.dataclass(frozen=True)
 class NotStepped:
     """No optimizer of torch's had a gradient for it. `factor` is JAX's change over torch's, if it has one."""
 
@@ -107,7 +117,12 @@ class OtherRate:
     torch_rate: float = dataclasses.field(compare=False)
     jax_rate: float | None = dataclasses.field(compare=False)
     may_be_gradient: bool = dataclasses.field(default=False, compare=False)
-    advice = "Compare the learning rates."
+
+    @property
+    def advice(self) -> str:
+        if self.may_be_gradient:
+            return "Compare the learning rates, and how the two loops scale and add up their gradients."
+        return "Compare the learning rates."
 
     def __str__(self) -> str:
         if self.factor == math.inf:
@@ -166,7 +181,21 @@ class OtherWeightDecay:
         return f"The difference is {share:.3g} times the weight: the port has {more} weight decay."
 
 
-Cause = GradientFactor | NotStepped | Skipped | OtherRate | OtherBeta | OtherEps | OtherWeightDecay
+@dataclasses.dataclass(frozen=True)
+class DecayInGradient:
+    """JAX's gradient is torch's plus `share_of_weight` times the weight."""
+
+    share_of_weight: float
+    advice = "Compare the weight decay: Adam and SGD add theirs to the gradient, and AdamW does not."
+
+    def __str__(self) -> str:
+        sign = "plus" if self.share_of_weight > 0 else "minus"
+        share = abs(self.share_of_weight)
+        return f"The port's moments have taken in torch's gradient {sign} {share:.3g} times the weight."
+
+
+OfGradient = GradientFactor | NoGradient | DecayInGradient
+Cause = OfGradient | NotStepped | Skipped | OtherRate | OtherBeta | OtherEps | OtherWeightDecay
 
 
 def are_alike(first: Cause, second: Cause) -> bool:
@@ -282,8 +311,10 @@ def of_moment(
     return OtherBeta(index, beta, jax_beta)
 
 
-def of_gradients(step: WatchedStep, factor: float) -> GradientFactor:
+def of_gradients(step: WatchedStep, factor: float) -> GradientFactor | NoGradient:
     """Return what torch's clipping says about a factor on all gradients."""
+    if abs(factor) < Explaining.FAINT:
+        return NoGradient()
     raw, norm = _norms(step)
     if not raw or _is_unchanged(raw, norm):
         return GradientFactor(_rounded(factor, 3))
@@ -296,11 +327,13 @@ class Known(NamedTuple):
     Attributes:
         rate: Its learning rate, or None if that cannot be read.
         has_same_gradient: A slot that has taken in the gradient agrees with torch's.
+        has_other_moment: Such a slot differs from torch's.
         has_same_moments: Both of Adam's do.
     """
 
     rate: float | None
     has_same_gradient: bool
+    has_other_moment: bool
     has_same_moments: bool
 
 
@@ -333,6 +366,6 @@ def of_update(
         return rate
     if known.has_same_moments and (eps := _other_eps(step, name, gap)) is not None:
         return OtherEps(float(step.groups[name]["eps"]), _rounded(eps, 2))
-    if (by_weight := fit(gap, folded(step.before[name]))) is not None:
+    if not known.has_other_moment and (by_weight := fit(gap, folded(step.before[name]))) is not None:
         return OtherWeightDecay(_rounded(by_weight, 3))
     return None

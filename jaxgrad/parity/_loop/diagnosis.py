@@ -21,7 +21,7 @@ from jaxgrad.parity._judge.tolerances import Explaining
 from jaxgrad.parity._judge.wording import compared_arrays
 from jaxgrad.parity._loop import causes
 from jaxgrad.parity._loop.float64_run import MeasuredStep
-from jaxgrad.parity._loop.gradient_factors import OtherClipping, factor_in, other_clipping
+from jaxgrad.parity._loop.gradient_factors import OtherClipping, decay_in_gradient, factor_in, other_clipping
 from jaxgrad.parity._loop.lines import Symptom, line_in_phase
 from jaxgrad.parity._loop.norm_guard import MissingGuard, missing_guard
 from jaxgrad.parity._loop.scalars import ScalarRole, jax_estimates
@@ -38,14 +38,14 @@ class Diagnoser:
 
     Attributes:
         findings: The comparison of each of its results.
-        torch_traces: The stored trace of each phase of the loop, by its number from 1.
+        torch_traces: As `Observer.traces`.
         with_other_rate: The updates that a learning rate has explained so far.
     """
 
     step: MeasuredStep
     findings: Mapping[Key, Finding]
     pairing: Pairing
-    torch_traces: Mapping[int, dict[str, Any]]
+    torch_traces: Mapping[int | tuple[int, int], dict[str, Any]]
     with_other_rate: list[Key] = dataclasses.field(default_factory=list)
     _causes: list[causes.Cause] = dataclasses.field(default_factory=list)
     _clippings: dict[int, OtherClipping | None] = dataclasses.field(default_factory=dict)
@@ -80,7 +80,8 @@ class Diagnoser:
         if (reason := setting or missing_guard(self.step, key)) is not None:
             return _caused_by(reason, finding)
         factor = self._gradient_factor(key)
-        if factor is not None and key.kind is not Kind.UPDATE:
+        if factor is not None and key.kind is not Kind.UPDATE and self._could_show_a_factor(key.name):
+            factor = 0.0 if abs(factor) < Explaining.FAINT else factor
             finding = with_hint(finding, f"This gradient is torch's times {factor:.5g}.")
         if is_first and not self._do_gradients_agree(key):
             finding = self.with_line(finding, factor)
@@ -98,6 +99,10 @@ class Diagnoser:
             return finding.status == "ok"
         factor = factor_in(self.step, name, slot)  # `check_training` does not judge every state.
         return factor is not None and math.isclose(factor, 1, rel_tol=Explaining.SAME_GRADIENT)
+
+    def _differs(self, name: str, slot: str) -> bool:
+        finding = self.findings.get(state_key(name, slot, self.step.jax.torch.number))
+        return finding is not None and finding.status == "fault"
 
     def _skipping(self, key: Key, gap: np.ndarray) -> causes.Skipped | None:
         torch_step = self.step.jax.torch
@@ -137,9 +142,12 @@ class Diagnoser:
         self, key: Key, expected: np.ndarray, gap: np.ndarray, factor: float | None
     ) -> causes.Cause | None:
         torch_step = self.step.jax.torch
+        if (decay := decay_in_gradient(self.step, key.name)) is not None:
+            return decay
+        shows_factors = self._could_show_a_factor(key.name)
         if key.kind is Kind.UPDATE:
             # `check_training` judges few states, so there an update is the first to show such a factor.
-            for slot in causes.FIRST_MOMENTS:
+            for slot in causes.FIRST_MOMENTS if shows_factors else ():
                 in_moment = factor_in(self.step, key.name, slot)
                 if in_moment is not None and not self._agrees(key.name, slot):
                     return causes.of_gradients(self._phase_of(key.name), in_moment)
@@ -148,12 +156,18 @@ class Diagnoser:
             known = causes.Known(
                 rate=None if rate is None else float(rate.value),
                 has_same_gradient=any(self._agrees(key.name, slot) for slot in slots),
+                has_other_moment=any(self._differs(key.name, slot) for slot in slots),
                 has_same_moments=all(self._agrees(key.name, slot) for slot in causes.ADAMS_MOMENTS),
             )
             return causes.of_update(torch_step.whole, key.name, expected, gap, known)
-        if factor is not None:
+        if factor is not None and shows_factors:
             return causes.of_gradients(self._phase_of(key.name), factor)
         return None
+
+    def _could_show_a_factor(self, name: str) -> bool:
+        """Any number is a multiple of any other. So a single one counts only if it is all that is trained."""
+        grads = self.step.jax.torch.whole.grads
+        return name in grads and (grads[name].size > 1 or len(grads) == 1)
 
     def _phase_of(self, parameter: str) -> WatchedStep:
         """Return the last one that steps it. A later backward pass may leave other gradients in it."""
@@ -190,20 +204,25 @@ class Diagnoser:
     def with_line(self, finding: Finding, factor: float | None = None) -> Finding:
         """Look through the phases in which this tensor is stepped, in order."""
         torch_step = self.step.jax.torch
+        if self.step.jax.program.jaxpr is None:
+            return explain.unknown(finding, explain.UNTRACEABLE)
         is_parameter = finding.name in self.pairing.parameters
         for index, phase in zip(torch_step.span, torch_step.phases, strict=True):
-            is_stepped = any(finding.name in names for names in phase.optimizers)
-            if index + 1 not in self.torch_traces or (is_parameter and not is_stepped):
+            positions = [i for i, names in enumerate(phase.optimizers) if finding.name in names]
+            keys: list[int | tuple[int, int]] = [*((index + 1, i) for i in positions), index + 1]
+            key = next((key for key in keys if key in self.torch_traces), None)
+            if key is None or (is_parameter and not positions):
                 continue
             earlier = torch_step.phases[: index - torch_step.span.start]
             symptom = Symptom(
                 has_factor=functools.partial(self._has_factor, phase, factor),
                 is_cut_off=self._is_cut_off(finding, factor),
+                torch_norm=math.hypot(*(phase.norms.get(name, 0.0) for name in phase.grads)),
                 is_stepped_before=any(finding.name in x.grads for x in earlier),
             )
             with searching() as attempt:
                 attempt.note_limits_of(self.step.jax.program)
-                torch_trace = Trace.from_stored(self.torch_traces[index + 1])
+                torch_trace = Trace.from_stored(self.torch_traces[key])
                 stored = filter(
                     None, (self.torch_traces.get(x + 1) for x in range(torch_step.span.start, index))
                 )

@@ -48,14 +48,14 @@ class RunReport:
     """Collects the findings, step by step.
 
     Attributes:
-        torch_traces: The stored trace of each phase, by its number from 1.
+        torch_traces: As `Observer.traces`.
         is_data_given: The port gets the model's own inputs, with all that the loop has drawn into them.
         used_keys: The random keys of the steps so far. None where the step has no way to get a new one.
         hidden: The largest fault that a step without float64 runs could hide, as a share of that step.
     """
 
     loop: WatchedLoop
-    torch_traces: Mapping[int, dict[str, Any]]
+    torch_traces: Mapping[int | tuple[int, int], dict[str, Any]]
     pairing: Pairing
     ledger: Ledger
     is_data_given: bool

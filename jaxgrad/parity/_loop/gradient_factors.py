@@ -19,7 +19,7 @@ from jaxgrad.parity._judge.numbers import folded, wide
 from jaxgrad.parity._judge.report import listed
 from jaxgrad.parity._judge.tolerances import Explaining
 from jaxgrad.parity._judge.wording import factor_between
-from jaxgrad.parity._loop.causes import ADAMS_MOMENTS
+from jaxgrad.parity._loop.causes import ADAMS_MOMENTS, FIRST_MOMENTS, DecayInGradient, fit
 from jaxgrad.parity._loop.float64_run import MeasuredStep
 from jaxgrad.parity._loop.run import rate_of
 
@@ -58,6 +58,20 @@ def _gap(step: MeasuredStep, name: str, slot: str | None) -> np.ndarray | None:
     if exact is None or in_jax.exact is None:
         return in_jax.value - wide(real)
     return in_jax.exact - wide(exact)
+
+
+def decay_in_gradient(step: MeasuredStep, name: str) -> DecayInGradient | None:
+    """Return the multiple of the weight that only one side has added to its gradient, if any."""
+    watched = step.jax.torch.whole
+    if name not in watched.grads:
+        return None
+    weight = folded(wide(watched.before[name]))
+    for slot in FIRST_MOMENTS:
+        share = weight_in(watched, name, slot)
+        gap = _gap(step, name, slot) if share else None
+        if share and gap is not None and gap.shape == weight.shape and (multiple := fit(gap, weight)):
+            return DecayInGradient(multiple / share)
+    return None
 
 
 def factor_in(step: MeasuredStep, name: str, slot: str | None) -> float | None:

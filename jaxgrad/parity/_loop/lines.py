@@ -18,8 +18,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgrad.parity._cause import explain, matching, sketches
+from jaxgrad.parity._cause.elements import Elements
 from jaxgrad.parity._cause.graph import Graph
 from jaxgrad.parity._cause.jax_side import JaxTrace
+from jaxgrad.parity._cause.narrowing import first_settling_pair
 from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import INPUTS, WEIGHTS, Trace, Value
 from jaxgrad.parity._float64.interpreter import WideAndReal
@@ -144,11 +146,14 @@ def _without_metrics(jax_trace: JaxTrace, scalars: list[int]) -> list[int]:
 
 
 def _losses_with_evidence(torch_trace: Trace, jax_trace: JaxTrace, groups: list[list[int]]) -> list[int]:
-    """Return the groups of losses for which torch has computed something that goes into no other group."""
+    """Return the groups of losses that have something of torch's loss which no other group has."""
+    torch_graph = Graph(torch_trace.values, jax_trace.values, torch_trace.results.values(), 0)
+    in_torchs_loss = set(torch_graph.relevant)
     partners: matching.Partners = {}
     for match in matching.possible_matches(torch_trace, jax_trace):
         value = jax_trace.values[match.jax_id]
-        if match.distance <= FLOOR and value.is_distinctive and value.has_call:
+        is_telling = value.is_distinctive and value.has_call and match.torch_id in in_torchs_loss
+        if match.distance <= FLOOR and is_telling:
             partners.setdefault(match.jax_id, []).append(match.torch_id)
     # These are torch's values, since two phases may each compute the same one, as a GAN's fakes.
     evidence: list[set[int]] = []
@@ -234,11 +239,13 @@ class Symptom(NamedTuple):
     Attributes:
         has_factor: Returns whether they are torch's times this number, before any clipping.
         is_cut_off: That of the wrong parameter is zero in JAX.
+        torch_norm: That of all gradients which torch's optimizer steps, before any clipping.
         is_stepped_before: An earlier phase of the same step has changed that parameter too.
     """
 
     has_factor: Callable[[float], bool]
     is_cut_off: bool
+    torch_norm: float
     is_stepped_before: bool
 
 
@@ -267,9 +274,16 @@ class _Traces:
             return math.nan
         return sum(_scalar(self.jax, loss) for loss in self.jax_losses)
 
-    def _has_same_loss(self) -> bool:
-        candidates = [self.actual, *(_scalar(self.jax, loss) for loss in self.jax_losses)]
-        return any(math.isclose(x, self.expected, rel_tol=FLOOR / MARGIN) for x in candidates)
+    def _agree_with_torchs(self, losses: Sequence[float]) -> bool:
+        """Return whether one of these values of JAX's losses is torch's, or else their sum is."""
+        candidates = [*losses, sum(losses)] if len(losses) == len(self.torch_losses) else losses
+        is_rounded = not self.torch.rounded.isdisjoint(self.torch_losses)
+        tolerance = FLOOR if is_rounded else FLOOR / MARGIN
+        # The terms of a loss may nearly cancel, and their rounding does not.
+        terms = [self.torch.values[x] for loss in self.torch_losses for x in self.torch.values[loss].parents]
+        sizes = [x.sketch.statistics[sketches.MEAN_MAGNITUDE] for x in terms if x.sketch and x.is_activation]
+        allowed = tolerance * max([abs(self.expected), *sizes])
+        return any(abs(x - self.expected) <= allowed for x in candidates)
 
     @property
     def loss_factor(self) -> float | None:
@@ -282,11 +296,22 @@ class _Traces:
         factors = [x for x in self.gradient_factors if abs(x - 1) > Explaining.SAME_GRADIENT]
         return any(map(symptom.has_factor, filter(None, [self.loss_factor, *factors])))
 
-    def at_the_loss(self, finding: Finding, symptom: Symptom) -> Finding | None:
+    def may_lack_a_term(self, jax_gradients: list[int], symptom: Symptom) -> bool:
+        """Each of JAX's gradients may be one of torch's, and yet only one of the terms that torch adds up."""
+        values = [self.jax.values[index] for index in jax_gradients]
+        if len(self.jax_losses) != 1 or not all(value.sketch for value in values):
+            return False
+        norm = math.sqrt(sum(x.size * x.sketch.rms**2 for x in values if x.sketch))
+        expected = np.multiply(self.gradient_factors, symptom.torch_norm)
+        return not np.isclose(norm, expected, Explaining.SAME_FACTOR, 0).any()
+
+    def at_the_loss(self, finding: Finding, symptom: Symptom, elements: Elements) -> Finding | None:
         """Return the finding with its line, or None if the losses do not account for it."""
+        if self._agree_with_torchs([_scalar(self.jax, loss) for loss in self.jax_losses]):
+            return None
         search = Search(self.torch, self.jax, [_add_total(self.torch, self.torch_losses)], self.jax_losses, 0)
         place = search.formula(has_wrong_results=False)
-        if place is None or self._has_same_loss():
+        if place is None:
             return None
         if symptom.is_stepped_before and _reads_an_update(self.jax, place):
             return finding  # It is that earlier update which is wrong, and not the line that reads it.
@@ -306,8 +331,21 @@ class _Traces:
                 "the other takes their mean."
             )
             finding = with_hint(finding, cause)
-        place = explain.tested(self.torch, self.jax, search, place)
+            place = explain.tested(self.torch, self.jax, search, place)
+        else:
+            place = self._narrowed(search, place, elements)
         return explain.located(finding, self.torch, self.jax, place)
+
+    def _narrowed(self, search: Search, place: Divergence, elements: Elements) -> Divergence:
+        pair = first_settling_pair(self.jax, elements, search, self._agree_with_torchs)
+        if pair is None:
+            return explain.tested(self.torch, self.jax, search, place)
+        place = explain.tested(self.torch, self.jax, *search.up_to(*pair))
+        if place.fix:
+            return place
+        # The fault may lie as late as the value that had to be replaced.
+        torch_suspects, jax_suspects = place.suspects
+        return place._replace(suspects=(torch_suspects, [*jax_suspects, pair[1]]))
 
     def _is_sum_against_mean(self, place: Divergence) -> bool:
         """Return whether the losses differ by the number of micro-batches, and only from a scalar on."""
@@ -361,16 +399,22 @@ def line_in_phase(
         _note_rounded_data(trace)
         _share_the_data(trace, jax_trace)
     _share_the_data(jax_trace, torch_trace)
+    with_earlier = torch_trace.with_values_of(earlier_traces)
+    elements = Elements(with_earlier, jax_trace)
+    in_rows = list(elements.matches_in_rows())
+    jax_trace.contained += [match for match in in_rows if match[0] < len(torch_trace.values)]
     jax_losses, jax_gradients = _of_this_phase(torch_trace, jax_trace, symptom.is_cut_off)
     differentiated = list(torch_trace.results.values())
     torch_losses = [_unscaled(torch_trace, loss) for loss in differentiated]
     factors = [] if symptom.is_cut_off else _common_factors(torch_trace, jax_trace, jax_gradients)
     traces = _Traces(torch_trace, jax_trace, torch_losses, jax_losses, factors)
-    with_earlier = dataclasses.replace(traces, torch=torch_trace.with_values_of(earlier_traces))
-    if located := with_earlier.at_the_loss(finding, symptom):
+    if located := dataclasses.replace(traces, torch=with_earlier).at_the_loss(finding, symptom, elements):
         return located
-    if factors and (traces.loss_factor is not None or not traces.has_lasting_factor(symptom)):
+    seem_right = bool(factors) and (traces.loss_factor is not None or not traces.has_lasting_factor(symptom))
+    if seem_right and not traces.may_lack_a_term(jax_gradients, symptom):
         return None
     is_scaled = torch_losses != differentiated or traces.loss_factor is not None
     place = traces.in_the_backward_pass(jax_gradients, is_scaled)
-    return None if place is None else explain.located(finding, torch_trace, jax_trace, place)
+    if place is None or (seem_right and not place.is_at_a_stop):
+        return None
+    return explain.located(finding, torch_trace, jax_trace, place)

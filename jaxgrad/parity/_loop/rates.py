@@ -4,8 +4,11 @@ An optimizer's state does not depend on its rate, and each step starts from torc
 update is still a multiple of torch's, which gives the rate that the port has had in that step.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from jaxgrad.parity._judge.finding import Finding, key_of, with_hint
 from jaxgrad.parity._judge.keys import Key, Kind, step_key
@@ -14,6 +17,9 @@ from jaxgrad.parity._judge.wording import compared_arrays
 from jaxgrad.parity._loop.causes import fit
 from jaxgrad.parity._loop.float64_run import MeasuredStep
 from jaxgrad.parity._loop.run import rate_of
+
+_NO_RATE = "But a later step is no multiple of torch's, so no learning rate accounts for all of it."
+_OTHER_RULE = "Compare the two optimizers and all their options."
 
 
 def _are_equal(first: Sequence[float], second: Sequence[float]) -> bool:
@@ -32,28 +38,27 @@ def _advice(in_torch: list[float], in_jax: list[float]) -> str:
     known = [factor for factor in factors if not math.isnan(factor)]
     if len(in_torch) < 2 or not known:
         return ""
+    # This comes first, since a shift of an exponential schedule is a factor too.
+    if known[0] and _are_equal(factors, [known[0]] * len(factors)):
+        return f"That factor is the same in every step, so divide the port's rate by {known[0]:.4g}."
     if _are_equal(in_torch[1:], in_jax):
         return (
             "The port's schedule is one step ahead of torch's: evaluate it at the count of the steps before."
         )
     if _are_equal(in_torch, in_jax[1:]):
         return "The port's schedule is one step behind torch's: evaluate it one step later."
-    if known[0] and _are_equal(factors, [known[0]] * len(factors)):
-        return f"That factor is the same in every step, so divide the port's rate by {known[0]:.4g}."
     return (
         f"Compare the schedules: torch's rates are {_in_words(in_torch)}, and the port's steps are those of "
         f"{_in_words(in_jax)}."
     )
 
 
-def _implied_rate(step: MeasuredStep, name: str) -> float:
-    """Return the rate with which torch would have made the port's update, or NaN if there is none."""
-    key = step_key(Kind.UPDATE, name, step.jax.torch.number)
-    expected, actual = compared_arrays("formula", step.torch_results[key], step.jax_results[key])
+def _factor(expected: np.ndarray, actual: np.ndarray) -> float:
+    """Return the multiple of torch's update that the port's is, or NaN if it is none."""
     if not actual.any() and expected.any():
         return 0.0
     factor = fit(actual, expected)
-    return math.nan if factor is None else factor * rate_of(step.jax.torch.whole, name)
+    return math.nan if factor is None else factor
 
 
 class Rates:
@@ -65,6 +70,8 @@ class Rates:
         self._in_torch: list[dict[str, float]] = []
         self._in_jax: dict[int, float] = {}
         """By the step's position, from the blamed step on. Until then they were torch's."""
+        self._is_refuted = False
+        """Whether a later update is no multiple of torch's."""
 
     def follow(self, explained: Sequence[Key], findings: Sequence[Finding]) -> None:
         """Take the first of the `explained` updates, preferably one that is a fault of its own."""
@@ -77,7 +84,11 @@ class Rates:
     def add_step(self, step: MeasuredStep) -> None:
         watched = step.jax.torch.whole
         if self._blamed is not None and self._blamed.name in watched.grads:
-            self._in_jax[len(self._in_torch)] = _implied_rate(step, self._blamed.name)
+            key = step_key(Kind.UPDATE, self._blamed.name, step.jax.torch.number)
+            expected, actual = compared_arrays("formula", step.torch_results[key], step.jax_results[key])
+            factor = _factor(expected, actual)
+            self._is_refuted |= math.isnan(factor) and bool(expected.any())
+            self._in_jax[len(self._in_torch)] = factor * rate_of(watched, self._blamed.name)
         self._in_torch.append({name: rate_of(watched, name) for name in watched.grads})
 
     def with_advice(self, findings: list[Finding]) -> list[Finding]:
@@ -85,5 +96,11 @@ class Rates:
             return findings
         name = self._blamed.name
         in_torch = {index: rates[name] for index, rates in enumerate(self._in_torch) if name in rates}
-        advice = _advice(list(in_torch.values()), list((in_torch | self._in_jax).values()))
-        return [with_hint(x, advice) if key_of(x) == self._reported_in else x for x in findings]
+        in_jax = in_torch | self._in_jax
+
+        def advised(finding: Finding) -> Finding:
+            if self._is_refuted:
+                return dataclasses.replace(with_hint(finding, _NO_RATE), advice=_OTHER_RULE)
+            return with_hint(finding, _advice(list(in_torch.values()), list(in_jax.values())))
+
+        return [advised(x) if key_of(x) == self._reported_in else x for x in findings]

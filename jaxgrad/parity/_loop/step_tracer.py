@@ -2,16 +2,21 @@
 
 A phase begins when the model is called. But by then the loop may have computed a target, with another network
 or with none. So the trace begins earlier, where the previous phase has ended.
+
+A further optimizer may step with no call of the model in between, as that of SAC's temperature does. Its loss
+comes from the values of the phase before, so the trace of that phase goes on until the next one begins.
 """
 
+import heapq
 from typing import Any
 
+import numpy as np
 import torch
 
 from jaxgrad._bridge.torch_internals import running_node
 from jaxgrad.parity._cause.guard import searching
 from jaxgrad.parity._cause.torch_side import Tracer
-from jaxgrad.parity._cause.trace import COTANGENTS, INDICES, INPUTS, WEIGHTS
+from jaxgrad.parity._cause.trace import COTANGENTS, INDICES, INPUTS, WEIGHTS, Value
 from jaxgrad.parity._float64.operators import is_inexact
 from jaxgrad.parity._float64.shadows import Operation, Shadows
 from jaxgrad.parity._judge.tolerances import Locating
@@ -30,23 +35,48 @@ class StepTracer(Tracer):
         self._is_in_phase = False
         self._has_failed = False
 
+    def start_anew(self) -> None:
+        super().start_anew()
+        self._largest_first: list[tuple[int, int]] = []
+        """A heap of the kept arrays, each as its negative size and its index."""
+        self._kept_elements = 0
+
+    def _add(self, value: Value, exact: np.ndarray, original: Value | None = None) -> int:
+        """The loop cannot be run again for a trial, so its small values are kept."""
+        index = super()._add(value, exact, original)
+        if not value.order and not value.is_complex and 0 < value.size <= Locating.LARGEST_KEPT:
+            self.trace.kept[index] = exact.copy()
+            heapq.heappush(self._largest_first, (-value.size, index))
+            self._kept_elements += value.size
+        while self._kept_elements > Locating.MOST_KEPT:
+            _, largest = heapq.heappop(self._largest_first)
+            self._kept_elements -= self.trace.kept.pop(largest).size
+        return index
+
     @property
     def is_whole(self) -> bool:
         """Whether the trace has all of a phase."""
         return self._is_in_phase and not self._has_failed
 
     @property
-    def _has_given_up(self) -> bool:
+    def has_given_up(self) -> bool:
         is_too_long = not self._is_in_phase and len(self.trace.values) > _MOST_VALUES_BEFORE_PHASE
         return self._has_failed or is_too_long
 
     def begin_phase(self) -> None:
-        if self._has_given_up:
+        if self.has_given_up:
             self.start_anew()
             self._has_failed = False
         self._is_in_phase = True
         for weight in self._model.parameters():
             self.declare(weight, WEIGHTS)
+
+    def await_further_loss(self) -> None:
+        """Forget the losses and the gradients so far, whose optimizer has stepped."""
+        self.trace.results = {}
+        for value in self.trace.values:
+            if value.order:
+                value.sketch = None
 
     def index_of(self, tensor: torch.Tensor) -> int:
         index = super().index_of(tensor)
@@ -79,7 +109,7 @@ class StepTracer(Tracer):
 
     def __call__(self, operation: Operation, args: Any, kwargs: Any) -> None:
         """Whatever happens to the trace, the real run goes on."""
-        if self._has_given_up:
+        if self.has_given_up:
             return
         self._has_failed = True
         with searching():

@@ -29,6 +29,7 @@ from jaxgrad.parity._draws.other_generators import OtherGenerators, noticing_res
 from jaxgrad.parity._draws.torch_side import DrawRecorder
 from jaxgrad.parity._float64.operators import Operator, tensors_in
 from jaxgrad.parity._float64.settings import RandomState
+from jaxgrad.parity._float64.shadows import Operation
 from jaxgrad.parity._float64.tf32 import MULTIPLYING, ProductProbe
 from jaxgrad.parity._io.fields import (
     Float64Facts,
@@ -122,7 +123,8 @@ class Observer:
     """Turns the hooks of the model and of the optimizers into the transitions of `Phases`.
 
     Attributes:
-        traces: Of the passes of each phase, by its number from 1.
+        traces: Of the passes of each phase, by its number from 1. If a further optimizer has passes of its
+            own, their key is that number with the optimizer's position in the phase.
         stepped: The parameters of each optimizer that has stepped in the block.
     """
 
@@ -134,13 +136,15 @@ class Observer:
         self.phases = Phases()
         self.backward = BackwardWatcher(self.model, self.phases, copier)
         self.recorder = _LoopRecorder(modules, self.backward)
-        self.traces: dict[int, dict[str, Any]] = {}
+        self.traces: dict[int | tuple[int, int], dict[str, Any]] = {}
         self.stepped: set[Optimizer] = set()
         # A loop may drop an optimizer and make another, which can then get the same `id`.
         self._seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._known: set[Optimizer] = set()
         """The optimizers whose state the float64 run has."""
         self._tracer: StepTracer | None = None
+        self._previous_tracer: StepTracer | None = None
+        """That of the phase which has ended, while a further optimizer could still reopen it."""
         self._changed_late: set[str] = set()
         """The tensors that the loop has changed between an optimizer's step and the next forward pass."""
         modules.on_enter = self._on_call
@@ -176,6 +180,7 @@ class Observer:
     def _begin_phase(self, phase: WatchedStep) -> None:
         if self.copier.float64 is not None:
             phase.float64 = Float64Step()
+        self._previous_tracer = None
         if self._tracer is None:
             self._begin_trace()
         if self._tracer is not None:
@@ -185,15 +190,26 @@ class Observer:
     def _begin_trace(self) -> None:
         if (shadows := self.copier.float64) is not None:
             self._tracer = StepTracer(shadows, self.model)
-            shadows.on_operation = self._tracer
+            shadows.on_operation = self._trace
+
+    def _trace(self, operation: Operation, args: Any, kwargs: Any) -> None:
+        assert self._tracer is not None
+        self._tracer(operation, args, kwargs)
+        if self._previous_tracer is not None and not self._tracer.has_given_up:
+            self._previous_tracer(operation, args, kwargs)
 
     def _end_trace(self) -> None:
         """The trace has the passes of a phase, and not the optimizer's step."""
         shadows = self.copier.float64
         if shadows is None or self._tracer is None:
             return
+        ended = self.phases.ended
+        previous = self._previous_tracer
         if self._tracer.is_whole:
-            self.traces[len(self.phases.ended) + 1] = self._tracer.trace.stored(self.copier.disk)
+            self.traces[len(ended) + 1] = self._tracer.trace.stored(self.copier.disk)
+            self._previous_tracer = self._tracer
+        elif previous is not None and previous.is_whole and previous.trace.results:
+            self.traces[len(ended), len(ended[-1].optimizers)] = previous.trace.stored(self.copier.disk)
         self._tracer = None
         shadows.on_operation = None
 
@@ -206,6 +222,11 @@ class Observer:
             phase.draws.append(draw.stored(self.copier.disk.keep))
         self.backward.end_phase()
         self.phases.end()
+        trained = {name for name, param in self.model.named_parameters() if param.requires_grad}
+        if not trained.difference(*phase.optimizers):
+            self._previous_tracer = None
+        elif self._previous_tracer is not None:
+            self._previous_tracer.await_further_loss()
         self._begin_trace()
 
     def _stop_if_capturing(self) -> None:
@@ -384,8 +405,9 @@ def _fill(run: Run, observer: Observer) -> None:
             phase.state.pop(name, None)
         if isinstance(float64, NoFloat64):
             phase.float64 = None
-        elif number in observer.traces:
-            run.traces[number] = observer.traces[number]
+            continue
+        keys = [number, *((number, position) for position in range(len(phase.optimizers)))]
+        run.traces |= {key: observer.traces[key] for key in keys if key in observer.traces}
     late_optimizers = observer.stepped - set(optimizers_of(*phases))
     unwatched = sorted(set().union(*late_optimizers))
     products = tuple(sorted(observer.recorder.probe.seen))

@@ -401,7 +401,11 @@ class ModelCheck:
         fixed = []
         if calls:
             fixed = draws_that_repeat(
-                traced.jax_pass, self.leaves, traced.replay, has_own_caller=self.flax_fn is not None
+                traced.jax_pass,
+                self.leaves,
+                traced.replay,
+                self.ledger,
+                has_own_caller=self.flax_fn is not None,
             )
         if fixed:
             reference.note_seeded_draws(traced.replay.torch_draws)

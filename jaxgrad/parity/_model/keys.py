@@ -8,6 +8,7 @@ Python. So the model is really called again, and only a key that comes back then
 import contextlib
 import copy
 import dataclasses
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,8 +28,9 @@ from jaxgrad.parity._float64.jaxprs import traced, variables
 from jaxgrad.parity._float64.program import UNTRACEABLE
 from jaxgrad.parity._jax_internals import CALLS, Atom, body_of, inner_programs, scan_operands
 from jaxgrad.parity._model.jax_side import Arrays, Indexed, JaxPass
-from jaxgrad.parity._next_keys import drawn_by
+from jaxgrad.parity._next_keys import assume_another_key, drawn_by
 from jaxgrad.parity._outside.reachable import reached_outside_layers, reached_with_model
+from jaxgrad.parity._pipeline import Ledger
 from jaxgrad.parity._trees import key_inputs, with_keys
 
 # What one trace shows
@@ -70,10 +72,18 @@ def _left_to_caller(body: Jaxpr, caller: Caller) -> set[Var]:
     for eqn in reversed(body.eqns):
         operands = list(filter(_is_key_or_count, variables(eqn.invars)))
         is_lost = any(var in found or var not in used for var in filter(_is_key_or_count, eqn.outvars))
-        if operands and (is_lost or not caller.has_called_a_layer_for(eqn)):
+        if operands and ((is_lost and caller.may_copy) or not caller.has_called_a_layer_for(eqn)):
             found.update(operands)
         used.update(operands)
     return found
+
+
+def _could_copy_a_model(value: object) -> bool:
+    """Return whether it is a module or a function of a package that can, as by `nnx.clone` or `jax.jit`."""
+    origin = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+    if not isinstance(origin, str) or "numpy" in origin:
+        return False
+    return origin.partition(".")[0] in ("copy", "pickle", "flax", "jax", "jaxlib", "equinox")
 
 
 def _caller_of(jax_pass: JaxPass) -> Caller:
@@ -81,7 +91,7 @@ def _caller_of(jax_pass: JaxPass) -> Caller:
     all_keys = set(map(key_bytes, reached_with_model(jax_pass.fn, jax_pass.flax.model)))
     models_keys = {key for key in all_keys - set(map(key_bytes, own)) if key is not None}
     classes = {base.__qualname__ for kind in own if isinstance(kind, type) for base in kind.__mro__}
-    return Caller(classes, models_keys)
+    return Caller(classes, models_keys, may_copy=any(map(_could_copy_a_model, own)))
 
 
 def _suspects(jax_pass: JaxPass, leaves: Values, has_own_caller: bool) -> list[RandomCall]:
@@ -140,7 +150,7 @@ def _with_next_integers(jax_pass: JaxPass) -> Iterator[JaxPass]:
 
 
 def draws_that_repeat(
-    jax_pass: JaxPass, leaves: Values, replay: Replay, has_own_caller: bool
+    jax_pass: JaxPass, leaves: Values, replay: Replay, ledger: Ledger, has_own_caller: bool
 ) -> list[RandomCall]:
     """Return those of the draws in `replay` that would give the same numbers in every call of the model."""
     lines = {call.callers for call in _suspects(jax_pass, leaves, has_own_caller)}
@@ -155,7 +165,8 @@ def draws_that_repeat(
     try:
         later = _after_a_call(jax_pass, weights, arrays)
         repeated = keys_of(later)
-    except Exception:  # The user has provided for one call only, and may have no second key.
+    except Exception as error:
+        assume_another_key(ledger, error)
         return []
     for other in _with_next_integers(later):
         with contextlib.suppress(Exception):  # The integer is a size, or the like.

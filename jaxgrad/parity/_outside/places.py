@@ -123,6 +123,18 @@ def _is_plain_attribute(name: str, value: object) -> bool:
     return not name.startswith("__") and not hasattr(type(value), "__get__")
 
 
+class ArrayElements(Place):
+    """Those of a NumPy array, which a step may count or log in. They stand in `keys` as bytes."""
+
+    def read(self) -> Content:
+        return Content([], [self.owner.tobytes()])
+
+    def write(self, content: Content) -> None:
+        (elements,) = content.keys
+        assert isinstance(elements, bytes)
+        self.owner[...] = np.frombuffer(elements, self.owner.dtype).reshape(self.owner.shape)
+
+
 class RandomState(Place):
     """That of a generator of NumPy's or Python's, or of a module that has a global one.
 

@@ -18,6 +18,7 @@ from jaxgrad.parity._cause.frames import is_users
 from jaxgrad.parity._outside.places import (
     CONTAINERS,
     LONGEST,
+    ArrayElements,
     Attribute,
     ClassAttributes,
     Container,
@@ -196,6 +197,9 @@ class Reachable:
             return self._noted([Container(value)]) + self._of_object(value)
         if issubclass(kind, tuple):
             return list(value[:LONGEST])
+        if kind is np.ndarray:
+            may_be_state = value.flags.writeable and value.size <= LONGEST and not value.dtype.hasobject
+            return self._noted([ArrayElements(value)] if may_be_state else [])
         if kind is types.MethodType:
             return [value.__func__, value.__self__]
         if kind is types.BuiltinMethodType:  # Such as the `append` of a list.
