@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 
 from jaxgrad.parity._cause import sketches
-from jaxgrad.parity._cause.trace import Value, ValueId
+from jaxgrad.parity._cause.trace import NO_CALL, Value, ValueId
 from jaxgrad.parity._judge.tolerances import CANCELLED, FLOOR, Locating
 
 Predicate = Callable[[ValueId], bool]
@@ -49,6 +49,7 @@ class Graph:
         partners: For each matched value, the other side's.
         multiples: Likewise, where the other side's are multiples of it.
         rescaled: Likewise, where the factor is negative, or is a count between two single numbers.
+        cleared: Those of `rescaled` whose other sign or count has been shown to do no harm.
         relevant: The targets and all that they are computed from, in order.
     """
 
@@ -59,6 +60,7 @@ class Graph:
     partners: dict[ValueId, list[ValueId]] = dataclasses.field(default_factory=dict)
     multiples: dict[ValueId, list[ValueId]] = dataclasses.field(default_factory=dict)
     rescaled: dict[ValueId, list[ValueId]] = dataclasses.field(default_factory=dict)
+    cleared: Collection[ValueId] = ()
 
     def __post_init__(self) -> None:
         self.relevant = sorted(self.ancestors(self.targets, lambda value_id: True))
@@ -111,6 +113,16 @@ class Graph:
             for x, value in enumerate(self.values)
             if (value.call_index, value.order) == (own.call_index, own.order)
         ]
+
+    @functools.cached_property
+    def results_of_calls(self) -> set[ValueId]:
+        """The values that one call makes and another reads."""
+        results = set()
+        for value in self.values:
+            results.update(
+                x for x in value.parents if self.values[x].call_index not in (NO_CALL, value.call_index)
+            )
+        return results
 
     def masks_its_terms(self, value_id: ValueId) -> bool:
         """Return whether it is a value of torch's, in a fused call that makes a mask, as a loss does."""

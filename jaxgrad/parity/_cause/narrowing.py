@@ -53,7 +53,7 @@ def _likeliest(elements: Elements, search: Search, jax_id: ValueId) -> list[Coun
             return []
         torch_id = counterpart.torch_id
         is_lacking = not search.torch_graph.is_surely_matched(torch_id)
-        if search.torch_graph.values[torch_id].has_call and (is_lacking or torch_id in earlier):
+        if torch_id in search.torch_graph.results_of_calls and (is_lacking or torch_id in earlier):
             different.setdefault(counterpart.array.tobytes(), counterpart)
     ranked = sorted(different.values(), key=lambda x: _unlikeness(x, jax_array))
     unlike_but_near = [x for x in ranked[_TRIALS_OF_ONE_VALUE:] if x.torch_id in earlier]

@@ -87,8 +87,7 @@ class _Ranking:
         """What is divided by a wrong spread is still a multiple of torch's, so the root comes much later."""
         value = self._graph.values[value_id]
         is_scalar = value.size == 1 and value.is_distinctive and not value.order
-        is_accounted_for = self._reconverges(value_id) or value_id in self._graph.rescaled
-        return is_scalar and value_id != self._root and not is_accounted_for
+        return is_scalar and value_id != self._root and not self._reconverges(value_id)
 
     def _is_wrong_mask(self, value_id: ValueId) -> bool:
         """Booleans do not count, since many of JAX's functions make their own."""
@@ -104,7 +103,10 @@ class _Ranking:
         if is_reordered:
             return SuspectRank.REORDERED
         is_lone_factor = self._is_unmatched(value_id) and self._graph.is_scaling(value_id)
-        if self._is_wrong_scalar(value_id) or (is_lone_factor and self._can_a_factor_explain_the_root()):
+        is_scaled = self._is_wrong_scalar(value_id) or (
+            is_lone_factor and self._can_a_factor_explain_the_root()
+        )
+        if is_scaled and value_id not in self._graph.cleared:
             return SuspectRank.SCALED
         return SuspectRank.ROOT if value_id == self._root else SuspectRank.BEFORE_ROOT
 

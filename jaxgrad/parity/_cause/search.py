@@ -198,7 +198,9 @@ class Search:
         roots = [_roots(graph, up_to_a_factor=False) for graph in (search.torch_graph, search.jax_graph)]
         # If an earlier sign or count were the fault, replacing that value would have made all right.
         torch_roots, jax_roots = search._past_other_signs_and_counts(*roots)
-        if not jax_roots:
+        if jax_roots:
+            search.jax_graph.cleared = search.jax_graph.rescaled.keys()
+        else:
             torch_roots, jax_roots = roots
         torch_root, jax_root = search._best_pair(torch_roots or [torch_id], jax_roots or [jax_id])
         return search, search._at_roots(torch_root, jax_root, [x for x in jax_roots if x != jax_root])
