@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgrad.parity._cause.jax_side import JaxTrace
-from jaxgrad.parity._cause.trace import Trace, ValueId
+from jaxgrad.parity._cause.trace import Trace, Value, ValueId
 from jaxgrad.parity._draws.partners import rearrangements
 from jaxgrad.parity._judge.tolerances import FLOOR, Locating
 
@@ -49,6 +49,12 @@ class Counterpart(NamedTuple):
         return float(np.abs(in_torch - in_jax).max() / (np.abs([in_torch, in_jax]).max() or 1))
 
 
+def _is_small_forward_value(value: Value) -> bool:
+    # A value that is all NaN has no sketch.
+    has_numbers = value.sketch is not None or (value.is_activation and value.is_float)
+    return has_numbers and not value.order and 0 < value.size <= Locating.LARGEST_KEPT
+
+
 class Elements:
     """The small arrays of both sides' forward passes. `jax_trace` has been evaluated."""
 
@@ -58,11 +64,7 @@ class Elements:
         self._torch_ids_by_size: dict[int, list[ValueId]] = collections.defaultdict(list)
         for torch_id, array in sorted(torch_trace.kept.items()):
             self._torch_ids_by_size[array.size].append(torch_id)
-        small = [
-            jax_id
-            for jax_id, value in enumerate(jax_trace.values)
-            if value.sketch is not None and not value.order and 0 < value.size <= Locating.LARGEST_KEPT
-        ]
+        small = [jax_id for jax_id, value in enumerate(jax_trace.values) if _is_small_forward_value(value)]
         arrays = jax_trace.arrays(small, {}) if torch_trace.kept else {}
         self.jax_arrays = {jax_id: np.asarray(x) for jax_id, x in arrays.items() if not np.iscomplexobj(x)}
         self._masks = self._distinct_masks()
@@ -98,6 +100,21 @@ class Elements:
         jax_array = self.jax_arrays[jax_id]
         with np.errstate(invalid="ignore"):  # A float that is no number does not fit an integer.
             return [*self._with_all_rows(jax_array), *self._with_fewer_rows(jax_array)]
+
+    def origin_of_nan(self, jax_id: ValueId) -> ValueId | None:
+        """Return where this value, which is NaN or infinite, has first become so. None if that is unknown."""
+        values = self._jax_trace.values
+        while True:
+            operands = [x for x in values[jax_id].parents if values[x].is_activation and values[x].is_float]
+            if not all(x in self.jax_arrays for x in operands):
+                return None
+            with_nan = [x for x in operands if np.isnan(self.jax_arrays[x]).any()]
+            # A mask puts infinities in on purpose, and the fault is then in what meets them.
+            infinite = [x for x in operands if np.isinf(self.jax_arrays[x]).any()]
+            earlier = with_nan or [x for x in infinite if self._jax_trace.primitive(x) != "select_n"]
+            if not earlier:
+                return jax_id
+            jax_id = earlier[0]
 
     def matches_in_rows(self) -> Iterator[tuple[ValueId, ValueId, float]]:
         """Yield each value of torch's that is some rows of one of JAX's, with that, and a distance of 0."""

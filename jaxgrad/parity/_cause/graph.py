@@ -117,7 +117,7 @@ class Graph:
     @functools.cached_property
     def results_of_calls(self) -> set[ValueId]:
         """The values that one call makes and another reads."""
-        results = set()
+        results: set[ValueId] = set()
         for value in self.values:
             results.update(
                 x for x in value.parents if self.values[x].call_index not in (NO_CALL, value.call_index)

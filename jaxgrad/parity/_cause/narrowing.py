@@ -99,4 +99,6 @@ def first_settling_pair(
                 return counterpart.torch_id, jax_id
     (torch_loss,) = search.torch_graph.targets
     wrong_losses = [loss for loss in losses if not graph.is_surely_matched(loss)]
-    return (torch_loss, wrong_losses[0]) if len(wrong_losses) == 1 and affected_by else None
+    if len(wrong_losses) != 1 or not affected_by or not np.isfinite(known[wrong_losses[0]]):
+        return None
+    return torch_loss, wrong_losses[0]

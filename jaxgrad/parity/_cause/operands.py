@@ -7,7 +7,8 @@ A match shows that torch computes a value somewhere, and not that it uses it at 
 
 the first line is wrong, though torch has its result too, since it picks the action by it. The values first
 differ in the second line. So the lines that make a root's operands are always listed, and each function
-below looks for one kind of evidence that puts one of them first. None of them states a cause.
+below looks for one kind of evidence that puts one of them first. Only `_outer_product` states a cause,
+which it tests.
 """
 
 import collections
@@ -45,11 +46,9 @@ def idle_selection(
     at = torch_trace.location(torch_root)
     if at is None or not at.operation.startswith(_SELECTING_IN_TORCH):
         return None
-    inputs = search.torch_graph.matched_inputs(torch_root)
     for value_id in sorted(search.jax_graph.with_origins(search.jax_graph.matched_inputs(jax_root))):
-        is_torchs_input = not inputs.isdisjoint(search.jax_graph.partners.get(value_id, ()))
         selects = jax_trace.primitive(value_id) in _SELECTING_IN_JAX
-        if is_torchs_input and selects and _equals_an_operand(jax_trace, value_id):
+        if selects and search.is_input_of(torch_root, value_id) and _equals_an_operand(jax_trace, value_id):
             return value_id
     return None
 
@@ -76,9 +75,6 @@ class _Evidence:
         self.torch_inputs = self.torch_graph.matched_inputs(self.torch_root)
         self.jax_inputs = sorted(self.jax_graph.matched_inputs(self.jax_root), reverse=True)
 
-    def _is_torchs_input(self, jax_id: ValueId) -> bool:
-        return not self.torch_inputs.isdisjoint(self.jax_graph.partners.get(jax_id, ()))
-
     def _is_repeated(self, jax_id: ValueId) -> bool:
         """Return whether JAX computes it from more places than torch does."""
         in_torch = self.jax_graph.partners.get(jax_id, [])
@@ -91,7 +87,7 @@ class _Evidence:
     def repeated_computation(self, suspect: ValueId) -> Location | None:
         """JAX computes one value twice and lacks another, as if it called the wrong network."""
         is_same_count = len(self.jax_inputs) == len(self.torch_inputs)
-        if is_same_count and all(map(self._is_torchs_input, self.jax_inputs)):
+        if is_same_count and all(self.search.is_input_of(self.torch_root, x) for x in self.jax_inputs):
             return None
         nearest = self.jax_graph.matched_inputs(suspect)
         # `minimum(q1, q2)` hides that the two are the same, so its operands count too.

@@ -57,6 +57,7 @@ class Divergence(NamedTuple):
         factor: JAX's values are torch's times this, from there on.
         is_reordered: JAX's value has torch's elements, in another order.
         is_broadcast: JAX's value is a square that has been made of a row and a column.
+        is_nan: JAX's value is the first that is NaN or infinite on the way to a result that is.
         is_moved: Both sides have the operation, in different places.
         is_at_a_stop: The side `only_in` cuts a gradient off there.
         is_tested: The fault has been shown to lie in the one operation, or line, of JAX's value.
@@ -76,6 +77,7 @@ class Divergence(NamedTuple):
     factor: float | None = None
     is_reordered: bool = False
     is_broadcast: bool = False
+    is_nan: bool = False
     is_moved: bool = False
     is_at_a_stop: bool = False
     is_tested: bool = False
@@ -315,6 +317,12 @@ class Search:
             torch_flow, jax_flow = self._flows
             divergence = divergence.suspecting_first(jax_flow.lone_stops(torch_flow))
         return divergence
+
+    def is_input_of(self, torch_root: ValueId, jax_id: ValueId) -> bool:
+        """Return whether this value of JAX's is one of those that torch's root is computed from."""
+        return not self.torch_graph.matched_inputs(torch_root).isdisjoint(
+            self.jax_graph.partners.get(jax_id, ())
+        )
 
     def tables_of(self, jax_id: ValueId) -> list[ValueId]:
         """Return the masks and other tables that it is computed from, the likeliest to be wrong first."""

@@ -338,6 +338,12 @@ class _Traces:
 
     def _narrowed(self, search: Search, place: Divergence, elements: Elements) -> Divergence:
         pair = first_settling_pair(self.jax, elements, search, self._agree_with_torchs)
+        not_finite = [loss for loss in self.jax_losses if not math.isfinite(_scalar(self.jax, loss))]
+        origin = elements.origin_of_nan(not_finite[0]) if not_finite else None
+        if pair is None and origin is not None and math.isfinite(self.expected):
+            # An earlier fault may have led to it, such as a wrong sign under a logarithm.
+            place = place.suspecting_first([x for x in [place.jax_id] if x is not None])
+            return place._replace(jax_id=origin, only_in="", factor=None, is_nan=True, may_hide_more=True)
         if pair is None:
             return explain.tested(self.torch, self.jax, search, place)
         place = explain.tested(self.torch, self.jax, *search.up_to(*pair))
