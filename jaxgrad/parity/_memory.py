@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import gc
 import math
 import pathlib
 import platform
@@ -102,6 +103,9 @@ def _with_advice(problem: str, advice: str) -> MemoryError:
 def reserve(name: str, memory: float, disk: float) -> str:
     """Refuse a check that cannot fit. Return the title for its progress."""
     memory += min(memory, _COMPILER)
+    if memory > free_memory():  # Much may only be left over, as from the loop that was watched.
+        gc.collect()
+        trim_heap()
     if memory > (free := free_memory()):
         raise _with_advice(f"{name} needs about {_gib(memory)} of memory, and {_gib(free)} is free", _ADVICE)
     if disk > (free := shutil.disk_usage(tempfile.gettempdir()).free):
