@@ -19,8 +19,8 @@ def assume_another_key(ledger: Ledger, error: Exception) -> None:
     """Call this if the second call has raised, as when the user has provided one key only."""
     ledger.assume(
         Key("the port's key", "whether it changes from call to call", kind=Kind.RANDOMNESS),
-        f"It does not come from the port's arguments, and a second call has raised {type(error).__name__}. "
-        "Let the port be called twice, or have it draw with a key that it is given.",
+        "The check calls the port twice to see that, and a second call has raised "
+        f"{type(error).__name__}. Provide for two calls, or have the port draw with a key that it is given.",
     )
 
 

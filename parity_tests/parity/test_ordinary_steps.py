@@ -71,7 +71,7 @@ def test_a_step_that_reads_its_loss_gets_a_verdict(check, log):
 
 def test_an_error_of_the_step_itself_is_raised(check):
     with pytest.raises(ZeroDivisionError):
-        check(log=lambda loss: 1 / 0)
+        check(log=lambda loss: (f"{loss:.4f}", 1 / 0))
 
 
 @pytest.mark.slow

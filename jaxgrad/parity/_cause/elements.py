@@ -51,7 +51,7 @@ class Counterpart(NamedTuple):
 
 def _is_small_forward_value(value: Value) -> bool:
     # A value that is all NaN has no sketch.
-    has_numbers = value.sketch is not None or (value.is_activation and value.is_float)
+    has_numbers = value.sketch is not None or (value.has_call and value.is_float)
     return has_numbers and not value.order and 0 < value.size <= Locating.LARGEST_KEPT
 
 
@@ -102,22 +102,22 @@ class Elements:
             return [*self._with_all_rows(jax_array), *self._with_fewer_rows(jax_array)]
 
     def origin_of_nan(self, jax_id: ValueId) -> ValueId | None:
-        """Return where this value, which is NaN or infinite, has first become so. None if that is unknown."""
+        """Return the operation that has made the NaN in this value, or None if there is none to be found.
+
+        An infinity before it is not followed, since a mask may have put that in on purpose.
+        """
         values = self._jax_trace.values
+        if jax_id not in self.jax_arrays or not np.isnan(self.jax_arrays[jax_id]).any():
+            return None
         while True:
-            operands = [x for x in values[jax_id].parents if values[x].is_activation and values[x].is_float]
-            if not all(x in self.jax_arrays for x in operands):
-                return None
-            with_nan = [x for x in operands if np.isnan(self.jax_arrays[x]).any()]
-            # A mask puts infinities in on purpose, and the fault is then in what meets them.
-            infinite = [x for x in operands if np.isinf(self.jax_arrays[x]).any()]
-            earlier = with_nan or [x for x in infinite if self._jax_trace.primitive(x) != "select_n"]
-            if not earlier:
-                return jax_id
-            jax_id = earlier[0]
+            computed = [x for x in values[jax_id].parents if values[x].has_call and values[x].is_float]
+            with_nan = [x for x in computed if x in self.jax_arrays and np.isnan(self.jax_arrays[x]).any()]
+            if not with_nan:
+                return jax_id if all(x in self.jax_arrays for x in computed) else None
+            jax_id = with_nan[0]
 
     def matches_in_rows(self) -> Iterator[tuple[ValueId, ValueId, float]]:
-        """Yield each value of torch's that is some rows of one of JAX's, with that, and a distance of 0."""
+        """Yield `(torch_id, jax_id, distance)` where torch's value equals the selected rows of JAX's."""
         for jax_id, jax_array in self.jax_arrays.items():
             if not self._jax_trace.values[jax_id].is_distinctive:
                 continue

@@ -299,7 +299,7 @@ def _what_differs(torch_trace: Trace, jax_trace: JaxTrace, place: Divergence) ->
         shape = jax_trace.values[place.jax_id].shape
         return f"JAX broadcasts a row and a column to the shape {shape} here. torch has only its diagonal."
     if place.is_nan:
-        return "JAX's values first become NaN or infinite at this line."
+        return "The NaN in JAX's loss is made at this line."
     if place.is_reordered:
         return "At this line JAX has torch's numbers in another order."
     if place.is_moved:

@@ -137,7 +137,7 @@ def sums_and_means(torch_graph: Graph, jax_graph: Graph, within: float) -> Itera
 
 
 def partial_sums(torch_graph: Graph, jax_graph: Graph, within: float) -> Iterator[Match]:
-    """Yield each array of JAX's with the number of torch's that it adds up to, as losses under `vmap` do."""
+    """Match each JAX array, such as the losses under `vmap`, to a torch scalar that is its sum or mean."""
     scalars = [
         x for x in filter(torch_graph.is_candidate, torch_graph.relevant) if torch_graph.values[x].size == 1
     ]

@@ -11,7 +11,8 @@ With torch's `weights` in place of JAX's, the loss agrees. That shows that every
 `weights`, so the search starts from there, and never sees `errors`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -60,12 +61,21 @@ def _likeliest(elements: Elements, search: Search, jax_id: ValueId) -> list[Coun
     return ranked[:_TRIALS_OF_ONE_VALUE] + unlike_but_near[:_TRIALS_OF_ONE_VALUE]
 
 
-def first_settling_pair(
-    jax_trace: JaxTrace, elements: Elements, search: Search, is_right: Callable[[Sequence[float]], bool]
-) -> tuple[ValueId, ValueId] | None:
-    """Return a value of torch's, and the earliest of JAX's that it has to replace for the losses to agree.
+class Narrowing(NamedTuple):
+    """The losses agree once `torch_id` replaces `jax_id`. Replacing any of `tried` was not enough."""
 
-    If there is no other, they are the losses themselves. None means that this is unknown.
+    torch_id: ValueId
+    jax_id: ValueId
+    tried: Collection[ValueId]
+
+
+def narrowed(
+    jax_trace: JaxTrace, elements: Elements, search: Search, is_right: Callable[[Sequence[float]], bool]
+) -> Narrowing | None:
+    """Find the earliest JAX value whose replacement makes the losses agree. That may be the loss itself.
+
+    It returns None if that takes too much work, or if it ends at a loss that is not finite or is one of
+    several wrong ones.
 
     Args:
         jax_trace: It has been evaluated.
@@ -96,9 +106,9 @@ def first_settling_pair(
             given = unaffected | {jax_id: counterpart.array}
             results = given | dict(jax_trace.continued(given, affected.intersection(losses)))
             if is_right([float(np.asarray(results[loss])) for loss in losses]):
-                return counterpart.torch_id, jax_id
+                return Narrowing(counterpart.torch_id, jax_id, [x for x in affected_by if x < jax_id])
     (torch_loss,) = search.torch_graph.targets
     wrong_losses = [loss for loss in losses if not graph.is_surely_matched(loss)]
     if len(wrong_losses) != 1 or not affected_by or not np.isfinite(known[wrong_losses[0]]):
         return None
-    return torch_loss, wrong_losses[0]
+    return Narrowing(torch_loss, wrong_losses[0], list(affected_by))

@@ -57,7 +57,7 @@ class Divergence(NamedTuple):
         factor: JAX's values are torch's times this, from there on.
         is_reordered: JAX's value has torch's elements, in another order.
         is_broadcast: JAX's value is a square that has been made of a row and a column.
-        is_nan: JAX's value is the first that is NaN or infinite on the way to a result that is.
+        is_nan: JAX's value is where the NaN in a result comes from.
         is_moved: Both sides have the operation, in different places.
         is_at_a_stop: The side `only_in` cuts a gradient off there.
         is_tested: The fault has been shown to lie in the one operation, or line, of JAX's value.
@@ -173,7 +173,7 @@ class Search:
         jax_roots = _roots(self.jax_graph, up_to_a_factor)
         if not self.order:
             in_torch, in_jax = self._past_other_signs_and_counts(torch_roots, jax_roots)
-            # Without another root among the first, it is the sign or the count that is wrong.
+            # Signs and counts are ignored only if one of the roots remains. Otherwise they are the fault.
             if set(in_torch).intersection(torch_roots) or set(in_jax).intersection(jax_roots):
                 torch_roots, jax_roots = in_torch, in_jax
         if self.order and (at_a_stop := self._at_a_stop(torch_roots, jax_roots)) is not None:
@@ -190,19 +190,22 @@ class Search:
         other_roots = [] if self.order else [root for root in jax_roots if root != jax_root]
         return self._at_roots(torch_root, jax_root, other_roots)
 
-    def up_to(self, torch_id: ValueId, jax_id: ValueId) -> tuple["Search", Divergence]:
+    def up_to(
+        self, torch_id: ValueId, jax_id: ValueId, tried: Collection[ValueId]
+    ) -> tuple["Search", Divergence]:
         """Search again, given that all is right once this value of torch's replaces that of JAX's.
 
         Call it after `formula`. It returns the new search too, whose targets are those two.
+        `tried` has the earlier values of JAX's whose replacement was not enough.
         """
         search = Search(*self._traces, [torch_id], [jax_id], self.order)
         search._pair_up_within(self.within, has_multiples=True)
         roots = [_roots(graph, up_to_a_factor=False) for graph in (search.torch_graph, search.jax_graph)]
-        # If an earlier sign or count were the fault, replacing that value would have made all right.
         torch_roots, jax_roots = search._past_other_signs_and_counts(*roots)
-        if jax_roots:
-            search.jax_graph.cleared = search.jax_graph.rescaled.keys()
-        else:
+        # If the sign or the count of such a value were the fault, replacing it would have been enough.
+        search.jax_graph.cleared = search.jax_graph.rescaled.keys() & tried
+        was_all_tried = all(root in tried or root in jax_roots for root in roots[1])
+        if not jax_roots or not was_all_tried:
             torch_roots, jax_roots = roots
         torch_root, jax_root = search._best_pair(torch_roots or [torch_id], jax_roots or [jax_id])
         return search, search._at_roots(torch_root, jax_root, [x for x in jax_roots if x != jax_root])
@@ -410,7 +413,7 @@ class Search:
         )
 
     def _last_to_reorder(self, jax_id: ValueId) -> ValueId:
-        """A wrong order may show only in a slice or a sum of the value that has it."""
+        """Return the last operation up to this value that rearranges. Its order may show only in a slice."""
         _, jax_trace = self._traces
         region = self.jax_graph.region(jax_id, self._order_tolerance)
         is_activation = self.jax_graph.values[jax_id].is_activation

@@ -276,7 +276,8 @@ class Trials:
     def _first_working(self, torch_ids: Sequence[ValueId], jax_ids: Sequence[ValueId]) -> Repair | None:
         likeliest = itertools.islice(self._proposals(torch_ids, jax_ids), _TRIALS_FOR_ONE_SIDE)
         working = filter(self._works, likeliest)
-        # The sides of a loss often take the same operations in another order, which would work too.
+        # A loss may take torch's operations in another order, which passes `_works` too. So in a loop, whose
+        # trace has kept its arrays, the results have to agree as well.
         return next(filter(self._settles, working) if self.torch_trace.kept else working, None)
 
     # Where the fault ends

@@ -165,7 +165,10 @@ def _is_users_stop(eqn: Equation) -> bool:
 
 
 def _used_draws(body: Jaxpr) -> list[Equation]:
-    """`jax.grad` drops the loss itself. So no result depends on a term of it whose gradient is stopped."""
+    """Return the draws that reach a result, or a `stop_gradient` of the user's.
+
+    `jax.grad` drops the loss itself, so a term of it whose gradient is stopped would look unused.
+    """
     stopped = [eqn.outvars[0] for eqn in body.eqns if _is_users_stop(eqn)]
     return list(filter(_draws, needed_for([*body.outvars, *stopped], body.eqns)))
 

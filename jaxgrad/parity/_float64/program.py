@@ -70,14 +70,6 @@ def _users_line(error: Exception) -> Location | None:
     return location and dataclasses.replace(location, side="JAX")
 
 
-def _runs_untraced(fn: Callable[..., PyTree], example: tuple[PyTree, ...]) -> bool:
-    try:
-        fn(*jax.tree.map(jnp.asarray, example))
-    except Exception:
-        return False
-    return True
-
-
 def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if is_sharded(x) else None)
 
@@ -128,14 +120,18 @@ class Program:
         self.stopped_at: Location | None = None
         """The user's line at which tracing has failed."""
         self._outputs: Any  # The tree structure of the results.
+        may_be_real = False
         if is_traceable:
             try:
                 self.jaxpr, outputs = traced(self.fn, *example)
             except Exception as error:
-                # Python and NumPy have their own errors for a tracer, as when a step formats its loss.
-                if not isinstance(error, UNTRACEABLE) and not _runs_untraced(self.fn, example):
-                    raise
+                note_if_slip(error)
                 self.stopped_at = _users_line(error)
+                may_be_real = not isinstance(error, UNTRACEABLE)
+        # Python and NumPy have their own errors for a tracer, as when a step formats its loss. An error
+        # that has nothing to do with tracing is raised again by a plain call.
+        if may_be_real:
+            self.fn(*jax.tree.map(jnp.asarray, example))
         if self.jaxpr is None:
             self.fallback_reason = "the port cannot be traced, so its casts stay in"
             floats = [x.dtype for x in jax.tree.leaves(example) if is_float(x)]

@@ -183,6 +183,8 @@ class Explaining:
     """Two learning rates that are this close are taken for one."""
     SAME_CLIPPING = 2e-3
     """Gradients that have shrunk by factors this close have been clipped together."""
+    NO_GRADIENT = 2.0**-21
+    """A factor on a gradient that is this small is a zero, but for float32's rounding."""
     FAINT = 1e-4
     """A gradient with this share of the norm of all may be only rounding, and shows no factor."""
     SAME_POWER = 1e-3

@@ -59,10 +59,12 @@ class GradientFactor:
 class NoGradient:
     """The port's optimizer is as it would be after a gradient of zeros, or after no step at all."""
 
-    advice = "Make the step apply its gradients, and keep the optimizer's new state."
+    advice = (
+        "Make the step apply its gradients and keep the optimizer's new state, and look for a stop_gradient."
+    )
 
     def __str__(self) -> str:
-        return "The state that the port's optimizer is left with has taken in no gradient for this parameter."
+        return "The state of the port's optimizer shows no gradient for this parameter."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -313,7 +315,7 @@ def of_moment(
 
 def of_gradients(step: WatchedStep, factor: float) -> GradientFactor | NoGradient:
     """Return what torch's clipping says about a factor on all gradients."""
-    if abs(factor) < Explaining.FAINT:
+    if abs(factor) < Explaining.NO_GRADIENT:
         return NoGradient()
     raw, norm = _norms(step)
     if not raw or _is_unchanged(raw, norm):

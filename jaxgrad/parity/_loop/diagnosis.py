@@ -81,7 +81,7 @@ class Diagnoser:
             return _caused_by(reason, finding)
         factor = self._gradient_factor(key)
         if factor is not None and key.kind is not Kind.UPDATE and self._could_show_a_factor(key.name):
-            factor = 0.0 if abs(factor) < Explaining.FAINT else factor
+            factor = 0.0 if abs(factor) < Explaining.NO_GRADIENT else factor
             finding = with_hint(finding, f"This gradient is torch's times {factor:.5g}.")
         if is_first and not self._do_gradients_agree(key):
             finding = self.with_line(finding, factor)
@@ -142,8 +142,9 @@ class Diagnoser:
         self, key: Key, expected: np.ndarray, gap: np.ndarray, factor: float | None
     ) -> causes.Cause | None:
         torch_step = self.step.jax.torch
-        if (decay := decay_in_gradient(self.step, key.name)) is not None:
-            return decay
+        for slot in causes.FIRST_MOMENTS:
+            if self._differs(key.name, slot) and (decay := decay_in_gradient(self.step, key.name, slot)):
+                return decay
         shows_factors = self._could_show_a_factor(key.name)
         if key.kind is Kind.UPDATE:
             # `check_training` judges few states, so there an update is the first to show such a factor.
@@ -165,7 +166,10 @@ class Diagnoser:
         return None
 
     def _could_show_a_factor(self, name: str) -> bool:
-        """Any number is a multiple of any other. So a single one counts only if it is all that is trained."""
+        """Return whether a factor on this gradient means anything.
+
+        One element fits any factor, so it counts only if nothing else is trained.
+        """
         grads = self.step.jax.torch.whole.grads
         return name in grads and (grads[name].size > 1 or len(grads) == 1)
 

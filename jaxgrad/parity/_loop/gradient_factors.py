@@ -19,7 +19,7 @@ from jaxgrad.parity._judge.numbers import folded, wide
 from jaxgrad.parity._judge.report import listed
 from jaxgrad.parity._judge.tolerances import Explaining
 from jaxgrad.parity._judge.wording import factor_between
-from jaxgrad.parity._loop.causes import ADAMS_MOMENTS, FIRST_MOMENTS, DecayInGradient, fit
+from jaxgrad.parity._loop.causes import ADAMS_MOMENTS, DecayInGradient, fit
 from jaxgrad.parity._loop.float64_run import MeasuredStep
 from jaxgrad.parity._loop.run import rate_of
 
@@ -60,25 +60,27 @@ def _gap(step: MeasuredStep, name: str, slot: str | None) -> np.ndarray | None:
     return in_jax.exact - wide(exact)
 
 
-def decay_in_gradient(step: MeasuredStep, name: str) -> DecayInGradient | None:
-    """Return the multiple of the weight that only one side has added to its gradient, if any."""
+def _is_stepped_once(watched: WatchedStep, name: str) -> bool:
+    """Of several updates, only the last one's gradient is known."""
+    return name in watched.grads and sum(name in names for names in watched.optimizers) == 1
+
+
+def decay_in_gradient(step: MeasuredStep, name: str, slot: str) -> DecayInGradient | None:
+    """Return the multiple of the weight that this slot shows only one side to add to its gradient."""
     watched = step.jax.torch.whole
-    if name not in watched.grads:
-        return None
+    share = weight_in(watched, name, slot) if _is_stepped_once(watched, name) else None
+    gap = _gap(step, name, slot) if share else None
     weight = folded(wide(watched.before[name]))
-    for slot in FIRST_MOMENTS:
-        share = weight_in(watched, name, slot)
-        gap = _gap(step, name, slot) if share else None
-        if share and gap is not None and gap.shape == weight.shape and (multiple := fit(gap, weight)):
-            return DecayInGradient(multiple / share)
-    return None
+    if not share or gap is None or gap.shape != weight.shape:
+        return None
+    multiple = fit(gap, weight)
+    return None if multiple is None else DecayInGradient(multiple / share)
 
 
 def factor_in(step: MeasuredStep, name: str, slot: str | None) -> float | None:
     """Return JAX's gradient over torch's, if this slot, or else the update, shows that it is a multiple."""
     watched = step.jax.torch.whole
-    # Of several updates, only the last one's gradient is known.
-    if name not in watched.grads or sum(name in names for names in watched.optimizers) != 1:
+    if not _is_stepped_once(watched, name):
         return None
     share = weight_in(watched, name, slot)
     gap = _gap(step, name, slot) if share else None

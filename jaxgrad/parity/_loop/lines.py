@@ -21,7 +21,7 @@ from jaxgrad.parity._cause import explain, matching, sketches
 from jaxgrad.parity._cause.elements import Elements
 from jaxgrad.parity._cause.graph import Graph
 from jaxgrad.parity._cause.jax_side import JaxTrace
-from jaxgrad.parity._cause.narrowing import first_settling_pair
+from jaxgrad.parity._cause.narrowing import narrowed
 from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import INPUTS, WEIGHTS, Trace, Value
 from jaxgrad.parity._float64.interpreter import WideAndReal
@@ -297,7 +297,10 @@ class _Traces:
         return any(map(symptom.has_factor, filter(None, [self.loss_factor, *factors])))
 
     def may_lack_a_term(self, jax_gradients: list[int], symptom: Symptom) -> bool:
-        """Each of JAX's gradients may be one of torch's, and yet only one of the terms that torch adds up."""
+        """Return whether the norm of all gradients differs, though each of JAX's matches a value of torch's.
+
+        Those values may be single terms of the sums that torch's gradients are.
+        """
         values = [self.jax.values[index] for index in jax_gradients]
         if len(self.jax_losses) != 1 or not all(value.sketch for value in values):
             return False
@@ -333,25 +336,24 @@ class _Traces:
             finding = with_hint(finding, cause)
             place = explain.tested(self.torch, self.jax, search, place)
         else:
-            place = self._narrowed(search, place, elements)
+            place = self._likeliest_place(search, place, elements)
         return explain.located(finding, self.torch, self.jax, place)
 
-    def _narrowed(self, search: Search, place: Divergence, elements: Elements) -> Divergence:
-        pair = first_settling_pair(self.jax, elements, search, self._agree_with_torchs)
-        not_finite = [loss for loss in self.jax_losses if not math.isfinite(_scalar(self.jax, loss))]
-        origin = elements.origin_of_nan(not_finite[0]) if not_finite else None
-        if pair is None and origin is not None and math.isfinite(self.expected):
+    def _likeliest_place(self, search: Search, place: Divergence, elements: Elements) -> Divergence:
+        narrowing = narrowed(self.jax, elements, search, self._agree_with_torchs)
+        origins = [x for x in map(elements.origin_of_nan, self.jax_losses) if x is not None]
+        if narrowing is None and origins and math.isfinite(self.expected):
             # An earlier fault may have led to it, such as a wrong sign under a logarithm.
             place = place.suspecting_first([x for x in [place.jax_id] if x is not None])
-            return place._replace(jax_id=origin, only_in="", factor=None, is_nan=True, may_hide_more=True)
-        if pair is None:
+            return place._replace(jax_id=origins[0], only_in="", factor=None, is_nan=True, may_hide_more=True)
+        if narrowing is None:
             return explain.tested(self.torch, self.jax, search, place)
-        place = explain.tested(self.torch, self.jax, *search.up_to(*pair))
+        place = explain.tested(self.torch, self.jax, *search.up_to(*narrowing))
         if place.fix:
             return place
         # The fault may lie as late as the value that had to be replaced.
         torch_suspects, jax_suspects = place.suspects
-        return place._replace(suspects=(torch_suspects, [*jax_suspects, pair[1]]))
+        return place._replace(suspects=(torch_suspects, [*jax_suspects, narrowing.jax_id]))
 
     def _is_sum_against_mean(self, place: Divergence) -> bool:
         """Return whether the losses differ by the number of micro-batches, and only from a scalar on."""

@@ -18,7 +18,7 @@ from jaxgrad.parity._loop.causes import fit
 from jaxgrad.parity._loop.float64_run import MeasuredStep
 from jaxgrad.parity._loop.run import rate_of
 
-_NO_RATE = "But a later step is no multiple of torch's, so no learning rate accounts for all of it."
+_NO_RATE = "But a later update of the port's is no multiple of torch's, so the rate does not explain it all."
 _OTHER_RULE = "Compare the two optimizers and all their options."
 
 
@@ -38,15 +38,21 @@ def _advice(in_torch: list[float], in_jax: list[float]) -> str:
     known = [factor for factor in factors if not math.isnan(factor)]
     if len(in_torch) < 2 or not known:
         return ""
-    # This comes first, since a shift of an exponential schedule is a factor too.
-    if known[0] and _are_equal(factors, [known[0]] * len(factors)):
-        return f"That factor is the same in every step, so divide the port's rate by {known[0]:.4g}."
+    shift = ""
     if _are_equal(in_torch[1:], in_jax):
-        return (
+        shift = (
             "The port's schedule is one step ahead of torch's: evaluate it at the count of the steps before."
         )
-    if _are_equal(in_torch, in_jax[1:]):
-        return "The port's schedule is one step behind torch's: evaluate it one step later."
+    elif _are_equal(in_torch, in_jax[1:]):
+        shift = "The port's schedule is one step behind torch's: evaluate it one step later."
+    if known[0] and _are_equal(factors, [known[0]] * len(factors)):
+        if shift:  # Over a few steps, a shift of a smooth schedule is a factor too.
+            return (
+                f"{shift} Or, as fits these steps just as well, it has a factor of {known[0]:.4g} throughout."
+            )
+        return f"That factor is the same in every step, so divide the port's rate by {known[0]:.4g}."
+    if shift:
+        return shift
     return (
         f"Compare the schedules: torch's rates are {_in_words(in_torch)}, and the port's steps are those of "
         f"{_in_words(in_jax)}."
@@ -71,7 +77,7 @@ class Rates:
         self._in_jax: dict[int, float] = {}
         """By the step's position, from the blamed step on. Until then they were torch's."""
         self._is_refuted = False
-        """Whether a later update is no multiple of torch's."""
+        """Whether the port's rate was only inferred, and a later update is no multiple of torch's."""
 
     def follow(self, explained: Sequence[Key], findings: Sequence[Finding]) -> None:
         """Take the first of the `explained` updates, preferably one that is a fault of its own."""
@@ -87,7 +93,9 @@ class Rates:
             key = step_key(Kind.UPDATE, self._blamed.name, step.jax.torch.number)
             expected, actual = compared_arrays("formula", step.torch_results[key], step.jax_results[key])
             factor = _factor(expected, actual)
-            self._is_refuted |= math.isnan(factor) and bool(expected.any())
+            is_rate_read = step_key(Kind.RATE, key.name, step.jax.torch.number) in step.jax_results
+            could_fit = expected.size > 1 and bool(expected.any())
+            self._is_refuted |= math.isnan(factor) and could_fit and not is_rate_read
             self._in_jax[len(self._in_torch)] = factor * rate_of(watched, self._blamed.name)
         self._in_torch.append({name: rate_of(watched, name) for name in watched.grads})
 

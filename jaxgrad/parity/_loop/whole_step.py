@@ -181,10 +181,15 @@ class StepScalars:
         jax_losses = self._in_jax(ScalarRole.LOSS)
         torch_losses = self._torch_losses(phase)
         total = _total(torch_losses)
-        if not torch_losses or not jax_losses or not math.isfinite(total.value):
+        has_loss = any(
+            x.name == ScalarRole.LOSS and result.value.size for x, result in self.jax_results.items()
+        )
+        if not torch_losses or not has_loss or not math.isfinite(total.value):
             return None
         if (equal := self._equal_loss(total, jax_losses)) is not None:
             return self._passed(key, _relative_error(*equal))
+        if not jax_losses:
+            return self._failed(key, f"It is {total.value:.9g} in torch, and NaN or infinite in JAX.")
         if self._differs_by_a_factor(torch_losses, jax_losses):
             return self._passed(key)
         nearest = min(jax_losses, key=lambda x: abs(x.value - total.value))

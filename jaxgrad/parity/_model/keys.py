@@ -81,7 +81,7 @@ def _left_to_caller(body: Jaxpr, caller: Caller) -> set[Var]:
 def _could_copy_a_model(value: object) -> bool:
     """Return whether it is a module or a function of a package that can, as by `nnx.clone` or `jax.jit`."""
     origin = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
-    if not isinstance(origin, str) or "numpy" in origin:
+    if not isinstance(origin, str) or "numpy" in origin or is_array(value):
         return False
     return origin.partition(".")[0] in ("copy", "pickle", "flax", "jax", "jaxlib", "equinox")
 

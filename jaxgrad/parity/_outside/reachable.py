@@ -29,7 +29,7 @@ from jaxgrad.parity._outside.places import (
 )
 
 _DEEPEST = 10  # How many references are followed from a function that the user has written.
-# A function of an installed library counts as so many. Otherwise one class would lead to all of transformers.
+# An installed function uses up this much of that depth, or one class would lead to all of transformers.
 _THROUGH_INSTALLED = 4
 # NNX refuses to change these under a trace that they were not made in, so each call is given copies.
 _NNX_OBJECTS = (nnx.Module, nnx.Optimizer, nnx.Variable, nnx.Rngs, nnx.RngStream, nnx.Metric)
