@@ -189,7 +189,8 @@ def test_an_edited_file_is_quoted_as_it_is_now(tmp_path, monkeypatch):
         ),
         # torch drops the rows that the port masks.
         ("REINFORCE", "-0.5 * z**2 - jnp.log(std)", "-0.5 * z**2 + jnp.log(std)", ""),
-        ("REINFORCE", "jnp.log(std) + 0.5", "jnp.log(-std) + 0.5", "The NaN in JAX's loss is made"),
+        ("REINFORCE", "jnp.log(std) + 0.5", "jnp.log(-std) + 0.5", "and NaN or infinite in JAX"),
+        ("REINFORCE", "jnp.sum(x * valid)", "jnp.sum(jnp.sqrt(x) * valid)", "The NaN in JAX's loss is made"),
         # The temperature's loss calls no module.
         ("SAC", "entropy = -log_prob.mean()", "entropy = -1.1 * log_prob.mean()", ""),
         ("GAN", "real_loss + fake_loss", "jax.lax.stop_gradient(real_loss) + fake_loss", "Only JAX cuts"),
