@@ -302,6 +302,8 @@ def _what_differs(torch_trace: Trace, jax_trace: JaxTrace, place: Divergence) ->
         return "The NaN in JAX's loss is made at this line."
     if place.is_reordered:
         return "At this line JAX has torch's numbers in another order."
+    if place.is_wrong_operand:
+        return "The operation that uses this value is right: it gives torch's result from torch's value."
     if place.is_moved:
         return "JAX applies this mask earlier than torch does."
     if place.only_in == "torch" and place.torch_id is not None:

@@ -177,7 +177,7 @@ def _operand_lines(jax_trace: JaxTrace, search: Search, jax_root: ValueId) -> li
 def with_operands(torch_trace: Trace, jax_trace: JaxTrace, search: Search, place: Divergence) -> Divergence:
     """Return a place in a forward pass with the lines of its operands, and perhaps a likelier line."""
     torch_root, jax_root = place.roots
-    if search.order or jax_root is None or place.fix:
+    if search.order or jax_root is None or place.fix or place.is_wrong_operand:
         return place
     if (square := _outer_product(torch_trace, jax_trace, search, jax_root)) is not None:
         lines = _operand_lines(jax_trace, search, square)

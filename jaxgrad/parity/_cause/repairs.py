@@ -23,6 +23,7 @@ from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.search import Divergence, Search
 from jaxgrad.parity._cause.trace import Trace, Value, ValueId
 from jaxgrad.parity._cause.trials import Arrays, Repair, TorchActivations, Trials, best_fit, results_agree
+from jaxgrad.parity._cause.wrong_operand import at_operand, wrong_operand
 from jaxgrad.parity._draws.partners import Rearrangement
 from jaxgrad.parity._float64.stepwise import Stored
 from jaxgrad.parity._judge.tolerances import Locating
@@ -46,6 +47,19 @@ def _depth(value: Value, depths: Mapping[ValueId, int]) -> int:
     if not value.is_activation:
         return 0
     return 1 + max((depths.get(parent, 0) for parent in value.parents), default=0)
+
+
+def _blames_the_root(trials: Trials, place: Divergence) -> bool:
+    """Return False if the sketches have already shown a value before the root to be wrong."""
+    return place.jax_id in trials.window and not place.is_reordered
+
+
+def _to_go_on_with(place: Divergence, repair: Repair | None) -> Repair | None:
+    if repair is None:
+        return None
+    # Once the order of the elements is wrong, likeness no longer shows how to lay torch's value out.
+    is_alike = repair.correlation > Locating.CORRELATED and not place.is_reordered
+    return repair if is_alike or repair.is_order_certain else None
 
 
 class _Recurrence(NamedTuple):
@@ -178,12 +192,9 @@ class Repairs:
         if not trials.is_settled_by_dividing(place.jax_id, place.factor):
             place = place._replace(factor=None)
         repair = working or trials.slightest()
-        place = remedies.with_remedy(trials, place, repair)
-        if repair is None:
-            return place, None
-        # Once the order of the elements is wrong, likeness no longer shows how to lay torch's value out.
-        is_alike = repair.correlation > Locating.CORRELATED and not place.is_reordered
-        return place, repair if is_alike or repair.is_order_certain else None
+        if _blames_the_root(trials, place) and (operand := wrong_operand(trials, working)) is not None:
+            return at_operand(trials, place, operand), _to_go_on_with(place, working) or operand
+        return remedies.with_remedy(trials, place, repair), _to_go_on_with(place, repair)
 
     def _recurrence(self, search: Search, jax_root: ValueId, repair: Repair) -> _Recurrence:
         depths: dict[ValueId, int] = {}

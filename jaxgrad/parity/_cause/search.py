@@ -57,6 +57,7 @@ class Divergence(NamedTuple):
         factor: JAX's values are torch's times this, from there on.
         is_reordered: JAX's value has torch's elements, in another order.
         is_broadcast: JAX's value is a square that has been made of a row and a column.
+        is_wrong_operand: JAX's value makes an operand of the root, which is right with torch's operand.
         is_nan: JAX's value is where the NaN in a result comes from.
         is_moved: Both sides have the operation, in different places.
         is_at_a_stop: The side `only_in` cuts a gradient off there.
@@ -77,6 +78,7 @@ class Divergence(NamedTuple):
     factor: float | None = None
     is_reordered: bool = False
     is_broadcast: bool = False
+    is_wrong_operand: bool = False
     is_nan: bool = False
     is_moved: bool = False
     is_at_a_stop: bool = False

@@ -98,6 +98,12 @@ def _is_table(value: Value) -> bool:
     return value.sketch is not None and value.size > 1 and not value.is_activation
 
 
+def _operands_of_call(graph: Graph, value_id: ValueId) -> set[ValueId]:
+    call = graph.of_same_call(value_id)
+    read = graph.parents_of(call).difference(call)
+    return {x for x in read if graph.values[x].sketch is not None and graph.values[x].size > 1}
+
+
 def _count_of_weights(graph: Graph, value_id: ValueId) -> int:
     return sum(operand.sources == WEIGHTS for operand in graph.operands(value_id))
 
@@ -137,6 +143,9 @@ class Trials:
         search: It has found the roots.
         roots: torch's and JAX's.
         replaced: The repairs that have been made so far.
+
+    Attributes:
+        torch_operands: The arrays that the call of torch's root reads, but for weights and single numbers.
     """
 
     def __init__(
@@ -170,9 +179,11 @@ class Trials:
 
         self._rebuilder = Rebuilder(torch_trace, jax_trace, search, self.window, replaced)
         self._fetch = torch_trace.fetch or self._rebuilder.fetch
-        self._torch_arrays = self._fetched(
-            [*self._torch_inputs, *_candidates(search.torch_graph, torch_root)]
-        )
+        for_repairs = {*self._torch_inputs, *_candidates(search.torch_graph, torch_root)}
+        operands = _operands_of_call(search.torch_graph, torch_root)
+        fetched = self._fetch(for_repairs | operands)  # Each fetch runs torch again.
+        self._torch_arrays = {x: a for x, a in fetched.items() if x in for_repairs and a.dtype == float}
+        self.torch_operands = {x: a for x, a in fetched.items() if x in operands}
         self._axes_of_inputs = self._how_inputs_are_transposed()
 
     def _fetched(self, torch_ids: Collection[ValueId]) -> Arrays:
@@ -190,15 +201,22 @@ class Trials:
         is_computed = graph.is_candidate(jax_id) and graph.values[jax_id].action != "move"
         return is_computed and jax_id not in graph.partners
 
+    def _computed_with(
+        self, jax_id: ValueId, array: np.ndarray, wanted: Collection[ValueId]
+    ) -> Iterator[Stored]:
+        """Yield the `wanted` values of the window, as they are if this one is `array`."""
+        affected = set(self.search.jax_graph.descendants(jax_id))
+        given = {value_id: x for value_id, x in self._known.items() if value_id not in affected}
+        for _, computed in self.jax_trace.continued(given | {jax_id: array}, wanted):
+            yield computed
+
     def agrees_with(self, jax_id: ValueId, array: np.ndarray) -> bool:
         """Return whether one of the next values comes to agree with torch's, if this one is `array`."""
         within = self.search.within
-        affected = set(self.search.jax_graph.descendants(jax_id)) - {jax_id}
-        watched = [x for x in self.window if x in affected and self._could_come_to_agree(x)]
-        given = {value_id: x for value_id, x in self._known.items() if value_id not in affected}
-        given[jax_id] = array
+        affected = self.search.jax_graph.descendants(jax_id)[1:]
+        watched = [x for x in affected if x in self.window and self._could_come_to_agree(x)]
         put_in = self.jax_trace.sketch_of(array)
-        for _, computed in self.jax_trace.continued(given, watched[: Locating.CANDIDATES]):
+        for computed in self._computed_with(jax_id, array, watched[: Locating.CANDIDATES]):
             sketch = self.jax_trace.sketch_of(computed)
             if put_in is None or sketch is None:
                 continue
@@ -213,6 +231,15 @@ class Trials:
 
     def _settles(self, repair: Repair) -> bool:
         return results_agree(self.jax_trace, self.search, {**self._replaced, repair.jax_id: repair.array})
+
+    def does_as_well(self, repair: Repair, later: Repair | None) -> bool:
+        """Return whether it leads to the value that `later` puts in, or without that, to torch's results."""
+        if later is None:
+            return self._settles(repair)
+        expected = self.torch_trace.values[later.torch_id].sketch
+        (computed,) = self._computed_with(repair.jax_id, repair.array, [later.jax_id])
+        sketch = self.jax_trace.sketch_of(computed)
+        return bool(expected and sketch and sketches.distance(expected, sketch) <= self.search.within)
 
     def is_at_the_end(self, repair: Repair) -> bool:
         """Return whether it puts torch's result in the place of JAX's, which leaves nothing to differ."""

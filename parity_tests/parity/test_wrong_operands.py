@@ -1,0 +1,116 @@
+"""A right operation that is given a wrong operand is not blamed, and torch's call is not offered as a fix."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from jaxgrad import parity
+from parity_tests.helpers import normal
+
+pytestmark = pytest.mark.usefixtures("float32")
+QUERY, KEY, VALUE = (normal(seed, (2, 3, 6, 4), "float32") for seed in range(3))
+TOKENS = np.array([[1, 2, 3, 4, 0, 0], [1, 1, 1, 0, 0, 0]])
+
+
+def causal(arange, tokens):
+    return arange(6)[:, None] >= arange(6)[None]
+
+
+def anticausal(arange, tokens):
+    return arange(6)[:, None] <= arange(6)[None]
+
+
+def one_ahead(arange, tokens):
+    return arange(6)[:, None] + 1 >= arange(6)[None]
+
+
+def distances(arange, tokens):
+    return 0.25 * (arange(6)[:, None] - arange(6)[None])
+
+
+def transposed_distances(arange, tokens):
+    return 0.25 * (arange(6)[None] - arange(6)[:, None])
+
+
+def padded_keys(arange, tokens):
+    return (tokens != 0)[:, None, None, :]
+
+
+def padded_queries(arange, tokens):
+    return (tokens != 0)[:, None, :, None]
+
+
+def selecting(scores, mask):
+    return jnp.where(mask, scores, -1e9)
+
+
+def adding(scores, mask):
+    return scores + jnp.where(mask, 0, -1e9)
+
+
+def biasing(scores, bias):
+    return scores + bias
+
+
+def check_attention(torch_mask, jax_mask, masking, temperature=1):
+    def in_torch(query, key, value, tokens):
+        mask = torch_mask(torch.arange, tokens)
+        return F.scaled_dot_product_attention(query, key, value, attn_mask=mask).tanh()
+
+    def in_jax(query, key, value, tokens):
+        mask = jax_mask(jnp.arange, tokens)
+        scores = masking(query @ key.swapaxes(-1, -2) / 2, mask)
+        return jnp.tanh(jax.nn.softmax(scores / temperature) @ value)
+
+    return parity.check(in_torch, in_jax, QUERY, KEY, VALUE, TOKENS, order=0)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    ("torch_mask", "jax_mask", "masking"),
+    [
+        (causal, anticausal, selecting),
+        (causal, anticausal, adding),
+        (causal, one_ahead, selecting),
+        (distances, transposed_distances, biasing),
+        (padded_keys, padded_queries, selecting),
+    ],
+)
+def test_a_wrong_mask_is_blamed_on_the_line_that_makes_it(torch_mask, jax_mask, masking):
+    report = check_attention(torch_mask, jax_mask, masking)
+    (failure,) = report.failures
+    assert (failure.jax_at.function, failure.torch_at.function) == (jax_mask.__name__, torch_mask.__name__)
+    assert failure.fix == "" and "at least" not in str(report), report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("masking", [selecting, adding])
+def test_a_right_mask_in_another_form_is_not_blamed_for_a_later_fault(masking):
+    (failure,) = check_attention(causal, causal, masking, temperature=2).failures
+    assert failure.jax_at.function != "causal" and "uses this value" not in failure.detail, failure
+
+
+def transposed_product(x, y):
+    product = y @ x.T
+    return jnp.tanh(product.std(-1, ddof=1))
+
+
+def wrong_axis(x, y):
+    product = x @ y.T
+    return jnp.tanh(product.std(0, ddof=1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("in_jax", "code", "fix"),
+    [(transposed_product, "y @ x.T", ""), (wrong_axis, "product.std", "jnp.std(x, axis=-1, ddof=1)")],
+)
+def test_a_transposed_square_is_told_from_a_wrong_axis(in_jax, code, fix):
+    def in_torch(x, y):
+        return (x @ y.T).std(-1).tanh()
+
+    (failure,) = parity.check(in_torch, in_jax, QUERY[0, 0], KEY[0, 0], order=0).failures
+    assert code in failure.jax_at.code and failure.fix == fix, failure
