@@ -163,9 +163,8 @@ def test_a_limit_that_no_step_reaches_is_compared(clip):
     assert "30 in torch, but 20 in JAX" in failure.detail
 
 
-@pytest.mark.parametrize(("tx", "limit"), [(ADAM, 30), (optax.chain(CLIPS["optax"](30), ADAM), None)])
-def test_a_limit_that_only_one_side_has_is_listed(tx, limit):
-    report = checked(tx, counts=(1, 1), limit=limit)
+def test_a_limit_that_only_the_port_has_is_listed():
+    report = checked(optax.chain(CLIPS["optax"](30), ADAM), counts=(1, 1), limit=None)
     (line,) = report.unchecked
     assert report.ok and "norm of 30" in line, report
 

@@ -8,11 +8,12 @@ import optax
 import pytest
 import torch
 from flax import nnx
+from jax.flatten_util import ravel_pytree
 from torch import nn
 from torch.optim import lr_scheduler
 
 from benchmarks import generated_loops
-from jaxgrad import optim, parity, port
+from jaxgrad import clip_gradient_norm, optim, parity, port
 from parity_tests.helpers import assert_equal, normal
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -192,12 +193,9 @@ def test_no_clipping_hides_a_factor(name):
     clip, link, verdicts = CLIPPINGS[name]
     seen = watched(lambda params: torch.optim.SGD(params, 1.0), 1, clip)
 
-    def logging(params, x):
-        grads = jax.grad(jax_loss)(params, x)
-        jax.debug.callback(lambda norm: None, optax.tree.norm(grads))
-        return grads
-
-    reports = [checked(seen, optax.chain(link, optax.sgd(1.0)), logging, factor) for factor in (1, 256)]
+    reports = [
+        checked(seen, optax.chain(link, optax.sgd(1.0)), logging_the_norm, factor) for factor in (1, 256)
+    ]
     assert tuple(report.verdict for report in reports) == verdicts, reports
 
 
@@ -262,10 +260,38 @@ def test_a_wrong_norm_leads_the_report_even_behind_a_nan_guard():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("limit", "count"), [(1000, 1), (float("inf"), 0)])
-def test_a_limit_that_was_never_reached_is_unchecked(limit, count):
+@pytest.mark.parametrize(("limit", "count"), [(1e9, 1), (float("inf"), 0)])
+def test_a_port_may_leave_out_a_limit_that_only_logs_the_norm(limit, count):
     report = checked(watched(torch.optim.Adam, 1, clipped_to(limit)), ADAM)
-    assert report.ok and ["norm of 1000," in line for line in report.unchecked] == [True] * count, report
+    assert report.ok and ["norm of 1e+09," in line for line in report.unchecked] == [True] * count, report
+
+
+def logging_the_norm(params, x):
+    grads = jax.grad(jax_loss)(params, x)
+    jax.debug.callback(lambda norm: None, optax.tree.norm(grads))
+    return grads
+
+
+def clipping_in_the_backward_pass(params, x):
+    flat, unflatten = ravel_pytree(params)
+    return unflatten(jax.grad(lambda flat: jax_loss(unflatten(clip_gradient_norm(flat, 1000)), x))(flat))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tx", "gradient", "verdict"),
+    [
+        (ADAM, None, "inconclusive"),
+        (optim.adam(), logging_the_norm, "inconclusive"),
+        (optax.chain(optim.clip_grad_norm(1000), ADAM), None, "pass"),
+        (optax.chain(optax.inject_hyperparams(optax.clip_by_global_norm)(1000.0), ADAM), None, "pass"),
+        (ADAM, clipping_in_the_backward_pass, "pass"),
+    ],
+)
+def test_a_port_needs_clipping_even_if_no_step_reaches_the_limit(tx, gradient, verdict):
+    report = checked(watched(torch.optim.Adam, 1, clipped_to(1000)), tx, gradient)
+    assert report.verdict == verdict, report
+    assert ("optim.clip_grad_norm(1000)" in str(report)) == (verdict == "inconclusive"), report
 
 
 @pytest.mark.slow

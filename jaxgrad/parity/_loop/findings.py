@@ -68,6 +68,7 @@ class RunReport:
         self._unseen = UnseenBranches(self.is_data_given)
         self._leeways = Leeways(self.loop.phases)
         self._limits = IdleLimits(self.loop.idle_clips)
+        self._lacks_clipping: list[bool] = []
 
     @property
     def report(self) -> Report:
@@ -123,6 +124,7 @@ class RunReport:
             )
         if not any(x.status == "fault" and x.question == "formula" for x in results):
             conditions += other_dtypes(step.jax.lost_updates, torch_step.number)
+        self._lacks_clipping.append(step.jax.lacks_clipping)
         conditions += self._limits.wrong_in_step(step.jax.clips, torch_step.number)
         if conditions:
             return _blame.after_unequal_conditions(conditions, results)
@@ -255,6 +257,10 @@ class RunReport:
             report.notes.append(
                 f"without float64, a fault of {self.hidden:.2%} of a step could hide where the steps agree"
             )
+        unmapped = self._unmapped(steps)
+        # If the user has left some weights out, torch may clip only those.
+        if self._lacks_clipping and all(self._lacks_clipping) and not unmapped:
+            self._limits.require_clipping(self.ledger)
         report.unchecked[:] = self._limits.unchecked(report.unchecked)
         report.unchecked += self._unseen.unchecked()
         report.unchecked += unseen_adaptive_steps(steps)
@@ -266,7 +272,7 @@ class RunReport:
         if has_average and Kind.AVERAGE not in kinds:
             report.unchecked.append("the average of the weights in the JAX optimizer's state")
         report.unchecked += self._steps_not_taken(run)
-        report.unchecked += self._unmapped(steps)
+        report.unchecked += unmapped
         return self.ledger.close()
 
     def _require_all_optimizers(self, run: RealRun) -> None:

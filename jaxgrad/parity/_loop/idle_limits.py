@@ -1,6 +1,7 @@
 """Limits of clipping that a step has not reached, so that its results say nothing about them.
 
-One of torch's is compared with one of the port's if both have been set against the same norm.
+One of torch's is compared with one of the port's if both have been set against the same norm. A port that
+takes no norm at all lacks torch's clipping, and would take other steps as soon as its gradients grew.
 """
 
 import math
@@ -11,10 +12,12 @@ import numpy as np
 from jaxgrad.parity._judge.finding import Finding, finding_on
 from jaxgrad.parity._judge.keys import Key, Kind
 from jaxgrad.parity._judge.rules import is_same_setting
+from jaxgrad.parity._pipeline import Ledger
 
 Clip = tuple[float, float]
 """A limit, and the norm that it was set against."""
 _SAME_NORM = 1e-3
+_OUT_OF_REACH = 1e6  # Loops pass such a limit to `clip_grad_norm_` only to log the norm that it returns.
 
 
 def unreached(limit: float) -> str:
@@ -39,6 +42,17 @@ class IdleLimits:
         self._in_jax: list[Clip] = []
         self._compared: list[float] = []
         """The norms at which both sides' limits are known."""
+
+    def require_clipping(self, ledger: Ledger) -> None:
+        """Leave the check open for a port that has no clipping, unless torch could never reach a limit."""
+        limit = min((limit for limit, _ in self._in_torch), default=math.inf)
+        if limit < _OUT_OF_REACH:
+            ledger.require(
+                Key("the gradients", "their clipping"),
+                f"Clip the port's gradients too, as `optim.clip_grad_norm({limit:g})` does. torch clips to "
+                "that norm, which no watched step has reached, and the port takes no norm. If torch's call "
+                "is only there to log the norm, give it `max_norm=math.inf`.",
+            )
 
     def wrong_in_step(self, in_jax: Sequence[Clip], number: int) -> list[Finding]:
         self._in_jax += in_jax

@@ -30,7 +30,7 @@ from jaxgrad.parity._loop.expected import Expected, change_key, result_of
 from jaxgrad.parity._loop.hidden_factors import clipped_parameters
 from jaxgrad.parity._loop.idle_limits import Clip
 from jaxgrad.parity._loop.optimizer_state import Placer, overflow_flags
-from jaxgrad.parity._loop.port_limits import limits_in
+from jaxgrad.parity._loop.port_limits import could_take_a_norm, limits_in
 from jaxgrad.parity._loop.run import TorchStep, optimizers_of
 from jaxgrad.parity._loop.scalars import ScalarRole, shown_scalars
 from jaxgrad.parity._loop.state_reader import StateReader
@@ -55,6 +55,7 @@ class JaxStep:
         lost_updates: For each parameter that has another dtype than in torch, what that has changed.
         injected: The settings that its optimizers keep in their states.
         clips: Each time that it has set a norm against a limit.
+        lacks_clipping: torch has a limit that it has not reached, and this step takes no norm at all.
     """
 
     torch: TorchStep
@@ -67,6 +68,7 @@ class JaxStep:
     lost_updates: dict[str, LostUpdates]
     injected: list[dict[str, float]]
     clips: list[Clip]
+    lacks_clipping: bool
 
 
 class Port:
@@ -162,6 +164,11 @@ class Port:
             values = results.get(Key(role, str(index), step, Kind.INTERMEDIATE), ())
             clips += [(limit, float(value)) for value in values]
         return clips
+
+    def lacks_clipping(self, program: Program) -> bool:
+        if not self.loop.idle_clips or program.jaxpr is None:
+            return False
+        return not could_take_a_norm(program.jaxpr, len(self.paths))
 
     def program(self, call: UserStep, *arguments: Leaves) -> Program:
         """Each step is traced anew, since it may count in Python, or branch on its batch."""

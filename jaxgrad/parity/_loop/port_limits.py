@@ -16,13 +16,24 @@ from typing import NamedTuple
 import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var
 
-from jaxgrad.parity._float64.jaxprs import variables
-from jaxgrad.parity._jax_internals import CALLS, AnyJaxpr, Atom, Equation, body_of, inner_programs, type_of
+from jaxgrad.parity._float64.jaxprs import variables, walk
+from jaxgrad.parity._jax_internals import (
+    CALLS,
+    AnyJaxpr,
+    Atom,
+    Equation,
+    body_of,
+    inner_programs,
+    transformations_of,
+    type_of,
+)
 from jaxgrad.parity._loop.dataflow import leading_to_first_results
 from jaxgrad.parity._loop.scalars import is_in_an_optimizer, is_outside_differentiation
 
 _COPIES = ("convert_element_type", "copy", "squeeze", "reshape", "stop_gradient")
 _CHOICES = ("lt", "le", "gt", "ge", "min", "max")
+_REDUCTIONS = ("reduce_sum", "reduce_max", "dot_general")
+_OPAQUE = ("shard_map", "pure_callback", "io_callback", "ffi_call", "pallas_call")
 _LARGEST_GUARD = 1e-5  # What is added to a norm only keeps it from 0.
 
 
@@ -102,3 +113,21 @@ def limits_in(jaxpr: AnyJaxpr, weight_count: int) -> list[PortLimit]:
     reader = _Reader(leading_to_first_results(jaxpr, weight_count))
     reader.read(body_of(jaxpr), [])
     return reader.limits
+
+
+def could_take_a_norm(jaxpr: AnyJaxpr, weight_count: int) -> bool:
+    """Return False if the step surely takes no norm of its gradients on the way to the new weights."""
+    needed = leading_to_first_results(jaxpr, weight_count)
+    has_gradients = False
+    for eqn, _, callers in walk(jaxpr):
+        name = eqn.primitive.name
+        is_backward = any(transformations_of(x).is_transposed for x in (eqn, *callers))
+        has_gradients = has_gradients or is_backward
+        if needed.isdisjoint(eqn.outvars):
+            continue
+        # A backward pass is full of sums, but only a `custom_vjp` that clips takes a root there.
+        if name in _OPAQUE or (is_backward and name in ("sqrt", "rsqrt")):
+            return True
+        if has_gradients and name in _REDUCTIONS and all(map(is_outside_differentiation, (eqn, *callers))):
+            return True
+    return not has_gradients  # Gradients that are written out by hand cannot be told from the rest.

@@ -173,6 +173,7 @@ class _StepRunner:
             self.port.lost_updates(outcome.torch_step, self.weights, outcome.outputs.weights),
             injected_settings(outcome.carried.optimizer()),
             self.port.clips(self.number, self.program, outcome.results),
+            self.port.lacks_clipping(self.program),
         )
 
     def next_start(self, outcome: _Outcome) -> _Start:
