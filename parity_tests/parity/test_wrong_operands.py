@@ -51,6 +51,14 @@ def adding(scores, mask):
     return scores + jnp.where(mask, 0, -1e9)
 
 
+def transposing(scores, mask):
+    return jnp.where(mask.T, scores, -1e9)
+
+
+def hiding(scores, mask):
+    return jnp.where(mask, -1e9, scores)
+
+
 def biasing(scores, bias):
     return scores + bias
 
@@ -90,7 +98,15 @@ def test_a_wrong_mask_is_blamed_on_the_line_that_makes_it(torch_mask, jax_mask, 
 @pytest.mark.parametrize("masking", [selecting, adding])
 def test_a_right_mask_in_another_form_is_not_blamed_for_a_later_fault(masking):
     (failure,) = check_attention(causal, causal, masking, temperature=2).failures
-    assert failure.jax_at.function != "causal" and "uses this value" not in failure.detail, failure
+    assert failure.jax_at.function != "causal" and "next values agree" not in failure.detail, failure
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("masking", "hint"), [(transposing, "order of its axes"), (hiding, "the opposite")])
+def test_a_right_mask_that_is_misused_is_blamed_on_its_use(masking, hint):
+    (failure,) = check_attention(causal, causal, masking).failures
+    assert (failure.jax_at.function, failure.fix) == (masking.__name__, ""), failure
+    assert hint in failure.detail, failure
 
 
 def transposed_product(x, y):
@@ -105,12 +121,12 @@ def wrong_axis(x, y):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("in_jax", "code", "fix"),
-    [(transposed_product, "y @ x.T", ""), (wrong_axis, "product.std", "jnp.std(x, axis=-1, ddof=1)")],
+    ("in_jax", "fix"), [(transposed_product, ""), (wrong_axis, "jnp.std(x, axis=-1, ddof=1)")]
 )
-def test_a_transposed_square_is_told_from_a_wrong_axis(in_jax, code, fix):
+def test_a_square_may_be_transposed_on_purpose_but_then_torchs_axes_are_no_fix(in_jax, fix):
     def in_torch(x, y):
         return (x @ y.T).std(-1).tanh()
 
     (failure,) = parity.check(in_torch, in_jax, QUERY[0, 0], KEY[0, 0], order=0).failures
-    assert code in failure.jax_at.code and failure.fix == fix, failure
+    assert "product.std" in failure.jax_at.code and failure.fix == fix, failure
+    assert fix or any("y @ x.T" in at.code for at in failure.suspects), failure

@@ -18,7 +18,7 @@ from jaxgrad.parity._cause import fixes, operands, remedies
 from jaxgrad.parity._cause.definitions import plain_definitions
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.repairs import Repairs
-from jaxgrad.parity._cause.search import Divergence, Search
+from jaxgrad.parity._cause.search import Divergence, OperandFault, Search
 from jaxgrad.parity._cause.trace import WEIGHTS, Trace
 from jaxgrad.parity._cause.trials import Repair
 from jaxgrad.parity._judge.finding import Finding, Location, with_hint
@@ -27,6 +27,16 @@ from jaxgrad.parity._judge.tolerances import FLOOR, Locating
 
 NOT_RECORDED = "the recording has no trace of torch's lines (record it again)"
 UNTRACEABLE = "the port cannot be traced"
+_ON_OPERANDS = {
+    OperandFault.WHERE_MADE: (
+        "JAX's line makes another array than torch uses. With torch's in its place, the next values agree."
+    ),
+    OperandFault.AT_ITS_USE: (
+        "An operand of JAX's line differs from torch's, perhaps only in the order of its axes. With torch's "
+        "in its place, the next values agree."
+    ),
+    OperandFault.INVERTED: "With the opposite of the mask that JAX's line uses, the next values agree.",
+}
 
 
 def unknown(finding: Finding, reason: str) -> Finding:
@@ -302,8 +312,8 @@ def _what_differs(torch_trace: Trace, jax_trace: JaxTrace, place: Divergence) ->
         return "The NaN in JAX's loss is made at this line."
     if place.is_reordered:
         return "At this line JAX has torch's numbers in another order."
-    if place.is_wrong_operand:
-        return "The operation that uses this value is right: it gives torch's result from torch's value."
+    if place.operand_fault is not None:
+        return _ON_OPERANDS[place.operand_fault]
     if place.is_moved:
         return "JAX applies this mask earlier than torch does."
     if place.only_in == "torch" and place.torch_id is not None:

@@ -177,13 +177,15 @@ def _operand_lines(jax_trace: JaxTrace, search: Search, jax_root: ValueId) -> li
 def with_operands(torch_trace: Trace, jax_trace: JaxTrace, search: Search, place: Divergence) -> Divergence:
     """Return a place in a forward pass with the lines of its operands, and perhaps a likelier line."""
     torch_root, jax_root = place.roots
-    if search.order or jax_root is None or place.fix or place.is_wrong_operand:
+    if search.order or jax_root is None or place.fix:
         return place
     if (square := _outer_product(torch_trace, jax_trace, search, jax_root)) is not None:
         lines = _operand_lines(jax_trace, search, square)
         place = place._replace(jax_id=square, is_broadcast=True, is_tested=False, only_in="", factor=None)
         return place._replace(operand_lines=[*filter(None, lines)])
     place = place._replace(operand_lines=[*filter(None, _operand_lines(jax_trace, search, jax_root))])
+    if place.operand_fault is not None:
+        return place
     if torch_root is None or place.torch_id is None or place.jax_id is None or place.only_in == "JAX":
         return place
     evidence = _Evidence(torch_trace, jax_trace, search, torch_root, jax_root)

@@ -22,6 +22,7 @@ compared instead, wherever in the traces they are:
 says what a *table* is. This file picks a root on each side, and says how the two differ.
 """
 
+import enum
 import functools
 import itertools
 from collections.abc import Collection, Sequence
@@ -42,6 +43,17 @@ from jaxgrad.parity._judge.tolerances import FLOOR, IMPRECISION_COARSER, MARGIN,
 _REORDERING = ("transpose", "reshape", "rev", "concatenate", "gather", "stack", "tile")
 
 
+class OperandFault(enum.Enum):
+    """What is known of an operand that makes an operation go wrong."""
+
+    WHERE_MADE = enum.auto()
+    """It is a mask or a table that is wrong before the line that uses it."""
+    AT_ITS_USE = enum.auto()
+    """It differs from torch's where it is used, for whichever reason."""
+    INVERTED = enum.auto()
+    """It is a mask that keeps what it should hide."""
+
+
 class Divergence(NamedTuple):
     """A place where the two sides begin to differ.
 
@@ -57,7 +69,7 @@ class Divergence(NamedTuple):
         factor: JAX's values are torch's times this, from there on.
         is_reordered: JAX's value has torch's elements, in another order.
         is_broadcast: JAX's value is a square that has been made of a row and a column.
-        is_wrong_operand: JAX's value makes an operand of the root, which is right with torch's operand.
+        operand_fault: An operation there gives torch's result once one of its operands is replaced.
         is_nan: JAX's value is where the NaN in a result comes from.
         is_moved: Both sides have the operation, in different places.
         is_at_a_stop: The side `only_in` cuts a gradient off there.
@@ -78,7 +90,7 @@ class Divergence(NamedTuple):
     factor: float | None = None
     is_reordered: bool = False
     is_broadcast: bool = False
-    is_wrong_operand: bool = False
+    operand_fault: OperandFault | None = None
     is_nan: bool = False
     is_moved: bool = False
     is_at_a_stop: bool = False

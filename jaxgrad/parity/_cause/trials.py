@@ -145,7 +145,7 @@ class Trials:
         replaced: The repairs that have been made so far.
 
     Attributes:
-        torch_operands: The arrays that the call of torch's root reads, but for weights and single numbers.
+        torch_operands: The matched inputs of torch's root, and the other arrays that its call reads.
     """
 
     def __init__(
@@ -180,7 +180,7 @@ class Trials:
         self._rebuilder = Rebuilder(torch_trace, jax_trace, search, self.window, replaced)
         self._fetch = torch_trace.fetch or self._rebuilder.fetch
         for_repairs = {*self._torch_inputs, *_candidates(search.torch_graph, torch_root)}
-        operands = _operands_of_call(search.torch_graph, torch_root)
+        operands = _operands_of_call(search.torch_graph, torch_root) | self._torch_inputs
         fetched = self._fetch(for_repairs | operands)  # Each fetch runs torch again.
         self._torch_arrays = {x: a for x, a in fetched.items() if x in for_repairs and a.dtype == float}
         self.torch_operands = {x: a for x, a in fetched.items() if x in operands}

@@ -1,25 +1,36 @@
-"""Testing whether the root's operation is right, and is only given a wrong operand.
+"""Testing whether an operation goes wrong only because of one operand. `search.py` explains the terms.
 
-A sketch cannot tell a square array from its transpose, and says little about a mask. So in
+A sketch ignores the order of the elements. So it cannot tell a square array from its transpose, and knows
+only how many ones a mask has. In
 
     mask = rows <= columns               # torch has >= here
     scores = jnp.where(mask, scores, -jnp.inf)
 
-the values seem to differ first in the second line, and torch's attention seems to be the fix. The elements of
-the operands decide it: with torch's `mask` in the place of JAX's, the second line gives torch's result.
+the values therefore seem to differ first in the second line. A trial shows more: with torch's `mask` in the
+place of JAX's, the second line gives torch's result.
+
+That alone does not say which line to change. A port may keep an array transposed on purpose and then use the
+wrong axis, or it may pick the wrong one of two right masks. So the line that makes the operand comes first
+only for a mask or a table that is used as it is, and that is no other value of torch's.
 """
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad.parity._cause.search import Divergence
+from jaxgrad.parity._cause.search import Divergence, OperandFault
 from jaxgrad.parity._cause.trace import Value, ValueId
 from jaxgrad.parity._cause.trials import Repair, Trials
 from jaxgrad.parity._judge.tolerances import FLOOR, Locating
 
-_TRIALS = 4
+
+class WrongOperand(NamedTuple):
+    """`is_inverted` says that JAX has torch's mask, and that the repair is its opposite."""
+
+    repair: Repair
+    is_inverted: bool
 
 
 def _is_mask_or_table(value: Value) -> bool:
@@ -27,7 +38,7 @@ def _is_mask_or_table(value: Value) -> bool:
 
 
 def _could_stand_for(trials: Trials, torch_id: ValueId, jax_id: ValueId) -> bool:
-    """An activation of JAX's that is not even a partner would be a root itself."""
+    """Return whether both are masks or tables, or else are activations with the same elements."""
     jax_value = trials.jax_trace.values[jax_id]
     if not jax_value.has_call or jax_value.sketch is None or jax_value.size <= 1:
         return False
@@ -36,8 +47,8 @@ def _could_stand_for(trials: Trials, torch_id: ValueId, jax_id: ValueId) -> bool
     return torch_id in trials.search.jax_graph.partners.get(jax_id, ())
 
 
-def _broadcast_to(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-    """Return the array in this shape, without transposing it. Each side broadcasts at its own time."""
+def _in_shape(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Broadcast the array to this shape, or undo a broadcast by taking the first slice of an axis."""
     padded = (1,) * (array.ndim - len(shape)) + shape
     own = (1,) * (len(shape) - array.ndim) + array.shape
     if any(1 not in lengths and lengths[0] != lengths[1] for lengths in zip(own, padded, strict=True)):
@@ -47,74 +58,96 @@ def _broadcast_to(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | Non
 
 
 def _two_values_of(array: np.ndarray) -> np.ndarray | None:
-    """Return the lower and the higher one, if it has no others."""
+    """Return its lowest and its highest element, if it has no others."""
     if array.dtype == bool:
         return np.array([False, True])
     ends = np.array([array.min(), array.max()])
     return ends if ends[0] < ends[1] and np.isin(array, ends).all() else None
 
 
-def _meanings(torch_array: np.ndarray, jax_array: np.ndarray) -> list[np.ndarray]:
-    """Return the arrays that could stand for torch's in the port."""
-    in_torch = _broadcast_to(torch_array, jax_array.shape)
-    if in_torch is None:
+def _in_form_of(model: np.ndarray, array: np.ndarray) -> list[np.ndarray]:
+    """Return `array` with the shape and the dtype of `model`. A mask comes both ways round."""
+    shaped = _in_shape(array, model.shape)
+    if shaped is None:
         return []
-    torch_values = _two_values_of(in_torch)
-    jax_values = _two_values_of(jax_array)
-    if torch_values is None or jax_values is None:
-        return [in_torch.astype(jax_array.dtype)] if in_torch.dtype.kind == jax_array.dtype.kind else []
+    own_values = _two_values_of(shaped)
+    model_values = _two_values_of(model)
+    if own_values is None or model_values is None:
+        return [shaped.astype(model.dtype)] if shaped.dtype.kind == model.dtype.kind else []
     # A mask may say what to keep or what to hide, and may be added, multiplied or selected by.
-    is_lower = in_torch == torch_values[0]
-    return [np.where(is_lower, *jax_values), np.where(~is_lower, *jax_values)]
+    is_low = shaped == own_values[0]
+    return [np.where(is_low, *model_values), np.where(~is_low, *model_values)]
 
 
-def _proposals(trials: Trials) -> Iterator[Repair]:
-    operation = trials.window[: Locating.CANDIDATES]
-    jax_operands = sorted(trials.search.jax_graph.parents_of(operation) - set(trials.window))
+def _is_close(first: np.ndarray, second: np.ndarray) -> bool:
+    """Each side masks with a huge number of its own."""
+    if first.dtype == float:
+        first = np.clip(first, -Locating.MASKED, Locating.MASKED)
+        second = np.clip(second, -Locating.MASKED, Locating.MASKED)
+    return np.allclose(first, second, rtol=FLOOR, atol=Locating.EQUAL)
+
+
+def _proposals(trials: Trials) -> Iterator[WrongOperand]:
+    """JAX may take several operations for torch's call, so the first few after the root count too."""
+    operations = trials.window[: Locating.CANDIDATES]
+    jax_operands = sorted(trials.search.jax_graph.parents_of(operations) - set(trials.window))
     for jax_id, torch_id in itertools.product(jax_operands, trials.torch_operands):
         if not _could_stand_for(trials, torch_id, jax_id):
             continue
         jax_array = trials.jax_array(jax_id)
-        meanings = _meanings(np.asarray(trials.torch_operands[torch_id]), jax_array)
-        if not any(np.allclose(array, jax_array, FLOOR, 0) for array in meanings):
-            for array in meanings:
-                yield Repair(torch_id, jax_id, array, 0.0, None, is_order_certain=True)
+        forms = _in_form_of(jax_array, np.asarray(trials.torch_operands[torch_id]))
+        different = [array for array in forms if not _is_close(array, jax_array)]
+        for array in different:
+            repair = Repair(torch_id, jax_id, array, correlation=0, rearrangement=None, is_order_certain=True)
+            yield WrongOperand(repair, is_inverted=len(different) < len(forms))
 
 
-def wrong_operand(trials: Trials, working: Repair | None) -> Repair | None:
-    """Return the repair of an operand, if it does all that `working` does by replacing a later value."""
-    for repair in itertools.islice(_proposals(trials), _TRIALS):
-        if trials.does_as_well(repair, working):
-            return repair
+def wrong_operand(trials: Trials, later: Repair | None) -> WrongOperand | None:
+    """Return an operand whose repair does all that `later` does by replacing the operation's result."""
+    for proposal in itertools.islice(_proposals(trials), Locating.TRIALS):
+        if trials.does_as_well(proposal.repair, later):
+            return proposal
     return None
 
 
-def _makers(trials: Trials, operand: ValueId) -> list[ValueId]:
-    """Return the values that the operand is made of, the likeliest to be at fault first."""
+def _made_of(trials: Trials, operand: ValueId) -> list[ValueId]:
+    """Return the operand, and the values from which it may have its fault. The latest comes first."""
     values = trials.jax_trace.values
     graph = trials.search.jax_graph
-    if _is_mask_or_table(values[operand]):
-        made_of = graph.ancestors([operand], lambda x: _is_mask_or_table(values[x]))
-    else:
-        made_of = graph.with_origins({operand})
-    nearest_first = sorted((x for x in made_of if values[x].has_call), reverse=True)
-    # The line that uses the operand may also broadcast it, or turn a mask into numbers.
-    _, jax_root = trials.roots
-    on_other_lines = [x for x in nearest_first if not trials.jax_trace.is_same_line(x, jax_root)]
-    # The two axes of a table are most easily mixed up where a row and a column first meet.
-    matrices = [x for x in nearest_first if values[x].size > max(values[x].shape, default=1)]
-    return [*on_other_lines[:1], *matrices[-1:], *nearest_first]
+    sizes = {values[x].size for x in graph.with_origins({operand})}
+    found = graph.ancestors([operand], lambda x: _is_mask_or_table(values[x]) or values[x].size in sizes)
+    return sorted((x for x in found if values[x].has_call), reverse=True)
 
 
-def at_operand(trials: Trials, place: Divergence, repair: Repair) -> Divergence:
-    """Return the place, moved to the line that makes this operand."""
-    makers = _makers(trials, repair.jax_id)
-    has_torch_line = trials.torch_trace.values[repair.torch_id].has_call
-    return place.suspecting_first(makers)._replace(
-        torch_id=repair.torch_id if has_torch_line else place.torch_id,
-        jax_id=makers[0],
-        is_wrong_operand=True,
-        is_tested=False,
-        only_in="",
-        factor=None,
-    )
+def _is_made_wrong(trials: Trials, repair: Repair, maker: ValueId) -> bool:
+    """Return whether `maker`, which is the operand before the line that uses it, is itself at fault."""
+    value = trials.jax_trace.values[maker]
+    if value.sketch is None or not _is_mask_or_table(value):
+        return False
+    operand = trials.jax_array(repair.jax_id)
+    if _is_close(np.sort(operand, axis=None), np.sort(repair.array, axis=None)):
+        # Only the order is wrong. The line that uses it is innocent if it does no more than broadcast.
+        return any(_is_close(array, operand) for array in _in_form_of(operand, trials.jax_array(maker)))
+    # The sketch of a mask that is added has only its zeros, so its partners mean nothing.
+    return value.sketch.is_constant or maker not in trials.search.jax_graph.partners
+
+
+def at_operand(trials: Trials, place: Divergence, wrong: WrongOperand) -> Divergence:
+    """Return the place at the line that uses this operand, or at the one that makes it."""
+    repair = wrong.repair
+    values = trials.jax_trace.values
+    user = next(x for x in trials.window if repair.jax_id in values[x].parents)
+    makers = [x for x in _made_of(trials, repair.jax_id) if not trials.jax_trace.is_same_line(x, user)]
+    # Two axes are most easily mixed up where a row and a column first meet.
+    matrices = [x for x in makers if values[x].size > max(values[x].shape, default=1)]
+    first_matrix = matrices[-1:]
+    place = place.suspecting_first([user, *makers[:1], *first_matrix, *makers[1:]])
+    place = place._replace(jax_id=user, is_tested=False, only_in="", factor=None)
+
+    if wrong.is_inverted:
+        return place._replace(operand_fault=OperandFault.INVERTED)
+    if not makers or not _is_made_wrong(trials, repair, makers[0]):
+        return place._replace(operand_fault=OperandFault.AT_ITS_USE)
+    if trials.torch_trace.values[repair.torch_id].has_call:
+        place = place._replace(torch_id=repair.torch_id)
+    return place._replace(jax_id=makers[0], operand_fault=OperandFault.WHERE_MADE)
