@@ -130,3 +130,18 @@ def test_a_square_may_be_transposed_on_purpose_but_then_torchs_axes_are_no_fix(i
     (failure,) = parity.check(in_torch, in_jax, QUERY[0, 0], KEY[0, 0], order=0).failures
     assert "product.std" in failure.jax_at.code and failure.fix == fix, failure
     assert fix or any("y @ x.T" in at.code for at in failure.suspects), failure
+
+
+@pytest.mark.slow
+def test_a_right_norm_is_not_blamed_for_channels_in_another_order():
+    def in_torch(x, weight):
+        return F.layer_norm(x.sin(), (4,), weight).tanh()
+
+    def in_jax(x, weight):
+        h = jnp.roll(jnp.sin(x), 1, -1)
+        centered = h - h.mean(-1, keepdims=True)
+        scale = jax.lax.rsqrt(h.var(-1, keepdims=True) + 1e-5) * weight
+        return jnp.tanh(centered * scale)
+
+    (failure,) = parity.check(in_torch, in_jax, QUERY, KEY[0, 0, 0], order=0).failures
+    assert failure.fix == "" and any("jnp.roll" in at.code for at in failure.suspects), failure

@@ -189,10 +189,13 @@ class Trials:
     def _fetched(self, torch_ids: Collection[ValueId]) -> Arrays:
         return {torch_id: x for torch_id, x in self._fetch(torch_ids).items() if x.dtype == float}
 
+    def jax_arrays(self, jax_ids: Collection[ValueId]) -> dict[ValueId, np.ndarray]:
+        if missing := set(jax_ids).difference(self._jax_arrays):
+            self._jax_arrays |= self.jax_trace.arrays(missing, self._replaced)
+        return {jax_id: np.asarray(self._jax_arrays[jax_id]) for jax_id in jax_ids}
+
     def jax_array(self, jax_id: ValueId) -> np.ndarray:
-        if jax_id not in self._jax_arrays:
-            self._jax_arrays |= self.jax_trace.arrays([jax_id], self._replaced)
-        return np.asarray(self._jax_arrays[jax_id])
+        return self.jax_arrays([jax_id])[jax_id]
 
     # One trial
 

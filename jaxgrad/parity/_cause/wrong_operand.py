@@ -37,6 +37,10 @@ def _is_mask_or_table(value: Value) -> bool:
     return not value.is_activation or (value.sketch is not None and value.sketch.is_mask)
 
 
+def _is_varied(value: Value) -> bool:
+    return value.size > 1 and value.sketch is not None and not value.sketch.is_constant
+
+
 def _could_stand_for(trials: Trials, torch_id: ValueId, jax_id: ValueId) -> bool:
     """Return whether both are masks or tables, or else are activations with the same elements."""
     jax_value = trials.jax_trace.values[jax_id]
@@ -90,7 +94,10 @@ def _is_close(first: np.ndarray, second: np.ndarray) -> bool:
 def _proposals(trials: Trials) -> Iterator[WrongOperand]:
     """JAX may take several operations for torch's call, so the first few after the root count too."""
     operations = trials.window[: Locating.CANDIDATES]
-    jax_operands = sorted(trials.search.jax_graph.parents_of(operations) - set(trials.window))
+    graph = trials.search.jax_graph
+    read = graph.parents_of(operations).difference(trials.window)
+    # A norm first subtracts the mean, so torch's operand may stand for a value further back.
+    jax_operands = sorted(read | graph.matched_inputs(trials.window[0]))
     for jax_id, torch_id in itertools.product(jax_operands, trials.torch_operands):
         if not _could_stand_for(trials, torch_id, jax_id):
             continue
@@ -119,15 +126,33 @@ def _made_of(trials: Trials, operand: ValueId) -> list[ValueId]:
     return sorted((x for x in found if values[x].has_call), reverse=True)
 
 
-def _is_made_wrong(trials: Trials, repair: Repair, maker: ValueId) -> bool:
+def _first_with_same_pattern(trials: Trials, operand: ValueId, made_of: list[ValueId]) -> ValueId:
+    """Return the earliest table that has only been broadcast, or turned into another kind of mask, since."""
+    values = trials.jax_trace.values
+    tables = [x for x in made_of[: Locating.WINDOW] if _is_mask_or_table(values[x]) and _is_varied(values[x])]
+    operand_array = trials.jax_array(operand)
+    first = operand
+    for jax_id, array in sorted(trials.jax_arrays(tables).items(), reverse=True):
+        if any(_is_close(form, operand_array) for form in _in_form_of(operand_array, array)):
+            first = jax_id
+    return first
+
+
+def _where_patterns_begin(trials: Trials, made_of: list[ValueId]) -> list[ValueId]:
+    """Return the matrices that come from no other, as where a row and a column of positions meet."""
+    values = trials.jax_trace.values
+    matrices = [x for x in made_of if _is_varied(values[x]) and values[x].size > max(values[x].shape)]
+    return [x for x in matrices if set(values[x].parents).isdisjoint(matrices)]
+
+
+def _is_made_wrong(trials: Trials, repair: Repair, maker: ValueId, is_used_as_it_is: bool) -> bool:
     """Return whether `maker`, which is the operand before the line that uses it, is itself at fault."""
     value = trials.jax_trace.values[maker]
     if value.sketch is None or not _is_mask_or_table(value):
         return False
     operand = trials.jax_array(repair.jax_id)
     if _is_close(np.sort(operand, axis=None), np.sort(repair.array, axis=None)):
-        # Only the order is wrong. The line that uses it is innocent if it does no more than broadcast.
-        return any(_is_close(array, operand) for array in _in_form_of(operand, trials.jax_array(maker)))
+        return is_used_as_it_is  # Only the order is wrong, which either line could have caused.
     # The sketch of a mask that is added has only its zeros, so its partners mean nothing.
     return value.sketch.is_constant or maker not in trials.search.jax_graph.partners
 
@@ -135,19 +160,19 @@ def _is_made_wrong(trials: Trials, repair: Repair, maker: ValueId) -> bool:
 def at_operand(trials: Trials, place: Divergence, wrong: WrongOperand) -> Divergence:
     """Return the place at the line that uses this operand, or at the one that makes it."""
     repair = wrong.repair
-    values = trials.jax_trace.values
-    user = next(x for x in trials.window if repair.jax_id in values[x].parents)
-    makers = [x for x in _made_of(trials, repair.jax_id) if not trials.jax_trace.is_same_line(x, user)]
-    # Two axes are most easily mixed up where a row and a column first meet.
-    matrices = [x for x in makers if values[x].size > max(values[x].shape, default=1)]
-    first_matrix = matrices[-1:]
-    place = place.suspecting_first([user, *makers[:1], *first_matrix, *makers[1:]])
+    following = trials.search.jax_graph.descendants(repair.jax_id)
+    user = next(x for x in following if x in trials.window)
+    made_of = _made_of(trials, repair.jax_id)
+    makers = [x for x in made_of if not trials.jax_trace.is_same_line(x, user)]
+    origin = _first_with_same_pattern(trials, repair.jax_id, made_of)
+    nearest = [origin] if origin in makers else makers[:1]
+    place = place.suspecting_first([user, *nearest, *_where_patterns_begin(trials, made_of), *makers])
     place = place._replace(jax_id=user, is_tested=False, only_in="", factor=None)
 
     if wrong.is_inverted:
         return place._replace(operand_fault=OperandFault.INVERTED)
-    if not makers or not _is_made_wrong(trials, repair, makers[0]):
+    if not nearest or not _is_made_wrong(trials, repair, nearest[0], origin in makers):
         return place._replace(operand_fault=OperandFault.AT_ITS_USE)
     if trials.torch_trace.values[repair.torch_id].has_call:
         place = place._replace(torch_id=repair.torch_id)
-    return place._replace(jax_id=makers[0], operand_fault=OperandFault.WHERE_MADE)
+    return place._replace(jax_id=nearest[0], operand_fault=OperandFault.WHERE_MADE)
