@@ -1,5 +1,6 @@
 """Layers under torch's weight and spectral norm, against hand-written ones in JAX."""
 
+import contextlib
 import copy
 import functools
 
@@ -196,7 +197,11 @@ def test_flaxs_weight_norm_is_loaded_and_its_refusal_says_what_to_write():
     model = WEIGHT_NORMS["parametrization"](nn.Linear(4, 6))
     net = nnx.WeightNorm(nnx.Linear(4, 6, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
     mapping = port.match(model, net)
-    with pytest.raises(ValueError, match=r"nnx\.WeightNorm does not train its scale.*weight_g and weight_v"):
+    if all(isinstance(scale, nnx.Param) for scale in net.scales.values()):  # As in Flax 0.12.12.
+        expectation = contextlib.nullcontext()
+    else:
+        expectation = pytest.raises(ValueError, match=r"WeightNorm does not train.*weight_g and weight_v")
+    with expectation:
         port.resume(mapping, torch.optim.Adam(model.parameters()))
     frozen = copy.deepcopy(model)
     frozen.parametrizations.weight.original0.requires_grad_(False)
