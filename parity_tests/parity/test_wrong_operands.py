@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 from torch.nn import functional as F
 
-from jaxgrad import parity
+from jaxgrad import parity, port
 from parity_tests.helpers import normal
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -102,7 +103,9 @@ def test_a_right_mask_in_another_form_is_not_blamed_for_a_later_fault(masking):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("masking", "hint"), [(transposing, "order of its axes"), (hiding, "the opposite")])
+@pytest.mark.parametrize(
+    ("masking", "hint"), [(transposing, "order of its elements"), (hiding, "the opposite")]
+)
 def test_a_right_mask_that_is_misused_is_blamed_on_its_use(masking, hint):
     (failure,) = check_attention(causal, causal, masking).failures
     assert (failure.jax_at.function, failure.fix) == (masking.__name__, ""), failure
@@ -132,16 +135,43 @@ def test_a_square_may_be_transposed_on_purpose_but_then_torchs_axes_are_no_fix(i
     assert fix or any("y @ x.T" in at.code for at in failure.suspects), failure
 
 
+class TorchBlock(torch.nn.Module):
+    """It merges the batch and the positions, which the port does not."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.Linear(4, 4)
+        self.norm = torch.nn.LayerNorm(4)
+        self.dense = torch.nn.Linear(4, 4)
+        self.last = torch.nn.LayerNorm(4)
+
+    def forward(self, x):
+        h = (self.first(x) + x).reshape(-1, 4)
+        h = h + self.dense(self.norm(h)).tanh()
+        return self.last(h.reshape(x.shape))
+
+
+class RollingBlock(nnx.Module):
+    def __init__(self, rngs):
+        self.first = nnx.Linear(4, 4, rngs=rngs)
+        self.norm = nnx.LayerNorm(4, epsilon=1e-5, rngs=rngs)
+        self.dense = nnx.Linear(4, 4, rngs=rngs)
+        self.last = nnx.LayerNorm(4, epsilon=1e-5, rngs=rngs)
+
+    def __call__(self, x):
+        h = jnp.roll(self.first(x) + x, 1, -1)
+        h = h + jnp.tanh(self.dense(self.norm(h)))
+        return self.last(h)
+
+
 @pytest.mark.slow
-def test_a_right_norm_is_not_blamed_for_channels_in_another_order():
-    def in_torch(x, weight):
-        return F.layer_norm(x.sin(), (4,), weight).tanh()
-
-    def in_jax(x, weight):
-        h = jnp.roll(jnp.sin(x), 1, -1)
-        centered = h - h.mean(-1, keepdims=True)
-        scale = jax.lax.rsqrt(h.var(-1, keepdims=True) + 1e-5) * weight
-        return jnp.tanh(centered * scale)
-
-    (failure,) = parity.check(in_torch, in_jax, QUERY, KEY[0, 0, 0], order=0).failures
+def test_channels_in_another_order_are_one_fault_and_not_that_of_a_norm():
+    torch.manual_seed(0)
+    model = TorchBlock()
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    mapping = port.match(model, RollingBlock(nnx.Rngs(0)))
+    mapping.copy_weights()
+    x = normal(0, (3, 5, 4), "float32")
+    (failure,) = parity.check_model(mapping, x, modes=("eval",), order=0).failures
     assert failure.fix == "" and any("jnp.roll" in at.code for at in failure.suspects), failure

@@ -19,7 +19,7 @@ from jaxgrad.parity._cause.definitions import plain_definitions
 from jaxgrad.parity._cause.jax_side import JaxTrace
 from jaxgrad.parity._cause.repairs import Repairs
 from jaxgrad.parity._cause.search import Divergence, OperandFault, Search
-from jaxgrad.parity._cause.trace import WEIGHTS, Trace
+from jaxgrad.parity._cause.trace import WEIGHTS, Trace, ValueId
 from jaxgrad.parity._cause.trials import Repair
 from jaxgrad.parity._judge.finding import Finding, Location, with_hint
 from jaxgrad.parity._judge.keys import Kind
@@ -32,8 +32,8 @@ _ON_OPERANDS = {
         "JAX's line makes another array than torch uses. With torch's in its place, the next values agree."
     ),
     OperandFault.AT_ITS_USE: (
-        "An operand of JAX's line differs from torch's, perhaps only in the order of its axes. With torch's "
-        "in its place, the next values agree."
+        "An operand of JAX's line differs from torch's, perhaps only in the order of its elements. With "
+        "torch's in its place, the next values agree."
     ),
     OperandFault.INVERTED: "With the opposite of the mask that JAX's line uses, the next values agree.",
 }
@@ -116,6 +116,7 @@ class _DistinctPlaces:
         within: The distance up to which values were equal in the first search.
         origins: Of the JAX values that were blamed. One wrong table or helper shows in several places.
         suspected_origins: Of all JAX values among which the earlier faults lie.
+        misordered_origins: Of the JAX values that may have torch's elements in a wrong order.
         has_doubts: A place was left out that could also be a fault of its own.
     """
 
@@ -124,6 +125,7 @@ class _DistinctPlaces:
     found: list[Divergence] = dataclasses.field(default_factory=list)
     origins: set[Hashable] = dataclasses.field(default_factory=set)
     suspected_origins: set[Hashable] = dataclasses.field(default_factory=set)
+    misordered_origins: set[Hashable] = dataclasses.field(default_factory=set)
     has_doubts: bool = False
 
     def add(self, search: Search, place: Divergence, repair: Repair | None) -> None:
@@ -136,10 +138,15 @@ class _DistinctPlaces:
             pass
         elif self._shares_with_earlier_fault(place) or self._may_come_from_earlier_fault(search, place):
             self.has_doubts = True
+        elif self._reads_misordered_value(search, place.jax_id):
+            self.has_doubts = True
         else:
             self.found.append(place)
         if place.jax_id is not None:
             self.origins.add(jax_trace.origin(place.jax_id))
+        misordered = place.jax_id if place.is_reordered else place.operand
+        if misordered is not None and jax_trace.origin(misordered) is not None:
+            self.misordered_origins.add(jax_trace.origin(misordered))
         for index in place.suspects[1]:
             is_table = not jax_trace.values[index].sources
             if is_table:
@@ -161,6 +168,11 @@ class _DistinctPlaces:
             if earlier.jax_id is not None and not masks.isdisjoint(_masks_read_by(jax_trace, earlier.jax_id)):
                 return True
         return _are_in_one_expression(jax_trace, self.found[-1], place)
+
+    def _reads_misordered_value(self, search: Search, jax_id: ValueId) -> bool:
+        """Such a value still matches, and a residual connection carries it past the repair of its use."""
+        unrepaired = search.jax_graph.ancestors([jax_id], lambda x: x not in self.repairs.replaced)
+        return not self.misordered_origins.isdisjoint(map(self.repairs.jax_trace.origin, unrepaired))
 
     def _may_come_from_earlier_fault(self, search: Search, place: Divergence) -> bool:
         """Return whether code that is under suspicion has run since the sides last agreed closely.

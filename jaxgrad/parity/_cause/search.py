@@ -69,7 +69,8 @@ class Divergence(NamedTuple):
         factor: JAX's values are torch's times this, from there on.
         is_reordered: JAX's value has torch's elements, in another order.
         is_broadcast: JAX's value is a square that has been made of a row and a column.
-        operand_fault: An operation there gives torch's result once one of its operands is replaced.
+        operand: A value of JAX's whose replacement makes the operation there give torch's result.
+        operand_fault: What is known of that operand.
         is_nan: JAX's value is where the NaN in a result comes from.
         is_moved: Both sides have the operation, in different places.
         is_at_a_stop: The side `only_in` cuts a gradient off there.
@@ -90,6 +91,7 @@ class Divergence(NamedTuple):
     factor: float | None = None
     is_reordered: bool = False
     is_broadcast: bool = False
+    operand: ValueId | None = None
     operand_fault: OperandFault | None = None
     is_nan: bool = False
     is_moved: bool = False

@@ -24,6 +24,7 @@ from jaxgrad.parity._float64.stepwise import Stored
 from jaxgrad.parity._judge.tolerances import FLOOR, Locating
 
 _SAMPLES = 4096  # So many elements are enough for a correlation.
+_PARTNERS_OF_AN_OPERAND = 3
 _TRIALS_FOR_ONE_SIDE = 2  # So many repairs are tried, to see whether only one side has an operation.
 
 Arrays = dict[ValueId, Stored]
@@ -104,6 +105,15 @@ def _operands_of_call(graph: Graph, value_id: ValueId) -> set[ValueId]:
     return {x for x in read if graph.values[x].sketch is not None and graph.values[x].size > 1}
 
 
+def _latest_partners(search: Search, torch_ids: Iterable[ValueId], jax_root: ValueId) -> set[ValueId]:
+    before_root = search.jax_graph.ancestors([jax_root], lambda value_id: True)
+    latest = set()
+    for torch_id in filter(search.torch_graph.is_surely_matched, torch_ids):
+        partners = before_root.intersection(search.torch_graph.partners[torch_id])
+        latest.update(sorted(partners)[-_PARTNERS_OF_AN_OPERAND:])
+    return latest
+
+
 def _count_of_weights(graph: Graph, value_id: ValueId) -> int:
     return sum(operand.sources == WEIGHTS for operand in graph.operands(value_id))
 
@@ -146,6 +156,7 @@ class Trials:
 
     Attributes:
         torch_operands: The matched inputs of torch's root, and the other arrays that its call reads.
+        jax_operands: JAX's last few values that have the elements of one of those.
     """
 
     def __init__(
@@ -174,13 +185,15 @@ class Trials:
         # A trial runs only the window of values after the root, from the activations that flow into it.
         self.window = search.jax_graph.descendants(jax_root)[: Locating.WINDOW]
         into_window = search.jax_graph.activations_into(self.window)
-        self._jax_arrays = jax_trace.arrays({*into_window, *self._candidates, *self._jax_inputs}, replaced)
+        operands = _operands_of_call(search.torch_graph, torch_root) | self._torch_inputs
+        self.jax_operands = _latest_partners(search, operands, jax_root)
+        needed = {*into_window, *self._candidates, *self._jax_inputs, *self.jax_operands}
+        self._jax_arrays = jax_trace.arrays(needed, replaced)
         self._known = {**replaced, **{x: self._jax_arrays[x] for x in into_window}}
 
         self._rebuilder = Rebuilder(torch_trace, jax_trace, search, self.window, replaced)
         self._fetch = torch_trace.fetch or self._rebuilder.fetch
         for_repairs = {*self._torch_inputs, *_candidates(search.torch_graph, torch_root)}
-        operands = _operands_of_call(search.torch_graph, torch_root) | self._torch_inputs
         fetched = self._fetch(for_repairs | operands)  # Each fetch runs torch again.
         self._torch_arrays = {x: a for x, a in fetched.items() if x in for_repairs and a.dtype == float}
         self.torch_operands = {x: a for x, a in fetched.items() if x in operands}

@@ -23,6 +23,7 @@ import numpy as np
 from jaxgrad.parity._cause.search import Divergence, OperandFault
 from jaxgrad.parity._cause.trace import Value, ValueId
 from jaxgrad.parity._cause.trials import Repair, Trials
+from jaxgrad.parity._draws.partners import rearrangements
 from jaxgrad.parity._judge.tolerances import FLOOR, Locating
 
 
@@ -51,8 +52,15 @@ def _could_stand_for(trials: Trials, torch_id: ValueId, jax_id: ValueId) -> bool
     return torch_id in trials.search.jax_graph.partners.get(jax_id, ())
 
 
+def _is_plain_reshape(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Return whether the one shape is the other with some neighbouring axes merged."""
+    return any(way.axes == tuple(sorted(way.axes)) for way in rearrangements(first, second))
+
+
 def _in_shape(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-    """Broadcast the array to this shape, or undo a broadcast by taking the first slice of an axis."""
+    """Merge, split or broadcast its axes, or undo a broadcast by taking the first slice of an axis."""
+    if array.ndim != len(shape) and _is_plain_reshape(array.shape, shape):
+        return array.reshape(shape)
     padded = (1,) * (array.ndim - len(shape)) + shape
     own = (1,) * (len(shape) - array.ndim) + array.shape
     if any(1 not in lengths and lengths[0] != lengths[1] for lengths in zip(own, padded, strict=True)):
@@ -94,10 +102,9 @@ def _is_close(first: np.ndarray, second: np.ndarray) -> bool:
 def _proposals(trials: Trials) -> Iterator[WrongOperand]:
     """JAX may take several operations for torch's call, so the first few after the root count too."""
     operations = trials.window[: Locating.CANDIDATES]
-    graph = trials.search.jax_graph
-    read = graph.parents_of(operations).difference(trials.window)
+    read = trials.search.jax_graph.parents_of(operations)
     # A norm first subtracts the mean, so torch's operand may stand for a value further back.
-    jax_operands = sorted(read | graph.matched_inputs(trials.window[0]))
+    jax_operands = sorted((read | trials.jax_operands).difference(trials.window))
     for jax_id, torch_id in itertools.product(jax_operands, trials.torch_operands):
         if not _could_stand_for(trials, torch_id, jax_id):
             continue
@@ -167,7 +174,7 @@ def at_operand(trials: Trials, place: Divergence, wrong: WrongOperand) -> Diverg
     origin = _first_with_same_pattern(trials, repair.jax_id, made_of)
     nearest = [origin] if origin in makers else makers[:1]
     place = place.suspecting_first([user, *nearest, *_where_patterns_begin(trials, made_of), *makers])
-    place = place._replace(jax_id=user, is_tested=False, only_in="", factor=None)
+    place = place._replace(jax_id=user, operand=repair.jax_id, is_tested=False, only_in="", factor=None)
 
     if wrong.is_inverted:
         return place._replace(operand_fault=OperandFault.INVERTED)
