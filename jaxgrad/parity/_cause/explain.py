@@ -136,9 +136,11 @@ class _DistinctPlaces:
             self.found[-1] = both
         elif place.jax_id is None or jax_trace.origin(place.jax_id) in self.origins:
             pass
-        elif self._shares_with_earlier_fault(place) or self._may_come_from_earlier_fault(search, place):
-            self.has_doubts = True
-        elif self._reads_misordered_value(search, place.jax_id):
+        elif (
+            self._shares_with_earlier_fault(place)
+            or self._may_come_from_earlier_fault(search, place)
+            or self._reads_misordered_value(search, place.jax_id)
+        ):
             self.has_doubts = True
         else:
             self.found.append(place)
