@@ -191,9 +191,9 @@ class Repairs:
         place = self._on_one_side(trials, search, place)
         if not trials.is_settled_by_dividing(place.jax_id, place.factor):
             place = place._replace(factor=None)
-        repair = working or trials.slightest()
         if _blames_the_root(trials, place) and (operand := wrong_operand(trials, working)) is not None:
             return at_operand(trials, place, operand), _to_go_on_with(place, working) or operand.repair
+        repair = working or trials.slightest()
         return remedies.with_remedy(trials, place, repair), _to_go_on_with(place, repair)
 
     def _recurrence(self, search: Search, jax_root: ValueId, repair: Repair) -> _Recurrence:

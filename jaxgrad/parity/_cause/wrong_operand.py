@@ -138,11 +138,10 @@ def _first_with_same_pattern(trials: Trials, operand: ValueId, made_of: list[Val
     values = trials.jax_trace.values
     tables = [x for x in made_of[: Locating.WINDOW] if _is_mask_or_table(values[x]) and _is_varied(values[x])]
     operand_array = trials.jax_array(operand)
-    first = operand
-    for jax_id, array in sorted(trials.jax_arrays(tables).items(), reverse=True):
+    for jax_id, array in trials.jax_arrays(sorted(tables)).items():
         if any(_is_close(form, operand_array) for form in _in_form_of(operand_array, array)):
-            first = jax_id
-    return first
+            return jax_id
+    return operand
 
 
 def _where_patterns_begin(trials: Trials, made_of: list[ValueId]) -> list[ValueId]:

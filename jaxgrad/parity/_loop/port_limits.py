@@ -19,6 +19,7 @@ from jax.extend.core import Jaxpr, Literal, Var
 from jaxgrad.parity._float64.jaxprs import variables, walk
 from jaxgrad.parity._jax_internals import (
     CALLS,
+    FOREIGN_CALLS,
     AnyJaxpr,
     Atom,
     Equation,
@@ -33,7 +34,7 @@ from jaxgrad.parity._loop.scalars import is_in_an_optimizer, is_outside_differen
 _COPIES = ("convert_element_type", "copy", "squeeze", "reshape", "stop_gradient")
 _CHOICES = ("lt", "le", "gt", "ge", "min", "max")
 _REDUCTIONS = ("reduce_sum", "reduce_max", "dot_general")
-_OPAQUE = ("shard_map", "pure_callback", "io_callback", "ffi_call", "pallas_call")
+_OPAQUE = (*FOREIGN_CALLS, "shard_map", "pallas_call")
 _LARGEST_GUARD = 1e-5  # What is added to a norm only keeps it from 0.
 
 
