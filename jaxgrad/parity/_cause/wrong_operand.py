@@ -11,7 +11,8 @@ place of JAX's, the second line gives torch's result.
 
 That alone does not say which line to change. A port may keep an array transposed on purpose and then use the
 wrong axis, or it may pick the wrong one of two right masks. So the line that makes the operand comes first
-only for a mask or a table that is used as it is, and that is no other value of torch's.
+only for a mask or a table, and only in two cases: torch never computes it, or just its order is wrong and the
+line that uses it does not rearrange it. `ranking.py` says what a table is.
 """
 
 import itertools
@@ -117,7 +118,10 @@ def _proposals(trials: Trials) -> Iterator[WrongOperand]:
 
 
 def wrong_operand(trials: Trials, later: Repair | None) -> WrongOperand | None:
-    """Return an operand whose repair does all that `later` does by replacing the operation's result."""
+    """Return an operand whose replacement helps as much as `later`, which replaces the operation's result.
+
+    If there is no such repair, replacing the operand has to make the final results agree.
+    """
     for proposal in itertools.islice(_proposals(trials), Locating.TRIALS):
         if trials.does_as_well(proposal.repair, later):
             return proposal
@@ -134,7 +138,7 @@ def _made_of(trials: Trials, operand: ValueId) -> list[ValueId]:
 
 
 def _first_with_same_pattern(trials: Trials, operand: ValueId, made_of: list[ValueId]) -> ValueId:
-    """Return the earliest table that has only been broadcast, or turned into another kind of mask, since."""
+    """Return the earliest table with the operand's pattern, however it is broadcast or encoded."""
     values = trials.jax_trace.values
     tables = [x for x in made_of[: Locating.WINDOW] if _is_mask_or_table(values[x]) and _is_varied(values[x])]
     operand_array = trials.jax_array(operand)
@@ -152,7 +156,7 @@ def _where_patterns_begin(trials: Trials, made_of: list[ValueId]) -> list[ValueI
 
 
 def _is_made_wrong(trials: Trials, repair: Repair, maker: ValueId, is_used_as_it_is: bool) -> bool:
-    """Return whether `maker`, which is the operand before the line that uses it, is itself at fault."""
+    """Return whether `maker`, the value from an earlier line that becomes the operand, is at fault."""
     value = trials.jax_trace.values[maker]
     if value.sketch is None or not _is_mask_or_table(value):
         return False

@@ -117,7 +117,7 @@ def limits_in(jaxpr: AnyJaxpr, weight_count: int) -> list[PortLimit]:
 
 
 def could_take_a_norm(jaxpr: AnyJaxpr, weight_count: int) -> bool:
-    """Return False if the step surely takes no norm of its gradients on the way to the new weights."""
+    """Return whether the new weights may depend on a norm of the gradients. If in doubt, they may."""
     needed = leading_to_first_results(jaxpr, weight_count)
     has_gradients = False
     for eqn, _, callers in walk(jaxpr):
